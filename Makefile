@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: reports test lab setup test-browser
+
+reports: setup
+	$(BIN)/slowbook run $(ARGS)
+
+test: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest $(ARGS)
+
+lab: setup
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab $(ARGS)
+
+test-browser: setup
+	$(BIN)/python -m pip install --quiet playwright
+	$(BIN)/pytest -m browser $(ARGS)
+
+# Returns at once when .venv is complete and up to date.
+setup:
+	@$(PYTHON) scripts/setup_env.py

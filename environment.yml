@@ -1,0 +1,26 @@
+# Read by scripts/setup_env.py, which adds the PyTorch build that suits the machine.
+name: slowbook
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - pytorch>=2.1
+  - jupyterlab>=4
+  - papermill>=2.6
+  - nbconvert-core>=7.14
+  - ipykernel
+  - jinja2
+  - pandas>=2.1
+  - scipy>=1.11
+  - seaborn-base>=0.13
+  - pillow
+  - psutil
+  - pyyaml
+  - pip
+  - hatchling
+  - editables
+  - ruff
+  - mypy
+  - pytest
+  - hypothesis

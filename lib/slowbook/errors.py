@@ -1,0 +1,36 @@
+"""The errors that slowbook raises on purpose. Each names a cause and a remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SlowbookError(Exception):
+    def _render_traceback_(self) -> list[str]:
+        # Jupyter shows this in place of the library's frames, which would bury the message.
+        return [f"{type(self).__name__}: {self}"]
+
+
+class BadInput(SlowbookError):
+    """Something asked for cannot be done as written. Nothing was measured."""
+
+
+class Unavailable(SlowbookError):
+    """An environment could not be built on this machine."""
+
+
+class WorkloadError(SlowbookError):
+    """The code under test raised, exited or hung."""
+
+    def __init__(self, message: str, *, crowded: bool = False) -> None:
+        super().__init__(message)
+        # Out of memory, or locked out of the GPU: it might have run if it had been alone.
+        self.crowded = crowded
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """Return sentences that suggest the closest choice and list them all."""
+    choices = list(choices)
+    closest = difflib.get_close_matches(word, choices, n=1, cutoff=0)
+    if not closest:
+        return "There are none to choose from."
+    return f"Did you mean {closest[0]}? The choices are {', '.join(choices)}."

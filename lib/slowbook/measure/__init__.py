@@ -1,0 +1,1 @@
+"""Arms, environments, launching, scheduling and statistics."""

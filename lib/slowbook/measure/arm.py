@@ -1,0 +1,80 @@
+"""An arm: a workload with its settings, interpreter and environment variables."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from slowbook.errors import BadInput
+from slowbook.store import Json
+from slowbook.worker.facts import PERFORMANCE_VARIABLES
+
+
+class Arm:
+    """A workload with its settings, interpreter and environment variables.
+
+    `workload` is the name of a `%%workload` cell, or `path/to/file.py:build`. Keyword
+    arguments go to `build`; pass one that is called `label`, `python` or `env` in `settings`.
+    The file is read afresh by every trial.
+    """
+
+    def __init__(
+        self,
+        workload: str | os.PathLike[str],
+        /,
+        label: str | None = None,
+        *,
+        python: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str | int] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        **more_settings: Any,
+    ) -> None:
+        self.workload = os.fspath(workload)
+        self.python = os.fspath(python or sys.executable)
+        self.env = {name: str(value) for name, value in (env or {}).items()}
+        self.settings = {
+            name: _plain(name, value)
+            for name, value in {**(settings or {}), **more_settings}.items()
+        }
+        described = ", ".join(f"{name}={value}" for name, value in self.settings.items())
+        self.label = str(label or described or os.path.basename(self.workload))
+
+    def but(
+        self,
+        label: str,
+        *,
+        python: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str | int] | None = None,
+        **settings: Any,
+    ) -> "Arm":
+        """Return a copy under a new label, with these changes."""
+        return Arm(
+            self.workload,
+            label,
+            python=python or self.python,
+            env={**self.env, **(env or {})},
+            settings=self.settings | settings,
+        )
+
+    def __repr__(self) -> str:
+        return f"Arm({self.workload!r}, {self.label!r}, settings={self.settings!r})"
+
+
+def describe(arm: Arm) -> Json:
+    """Return what is stored of an arm. A variable's value may be a secret, so few are kept."""
+    env = {n: v if n in PERFORMANCE_VARIABLES else "(set)" for n, v in arm.env.items()}
+    return vars(arm) | {"env": env}
+
+
+def _plain(name: str, value: Any) -> Any:
+    def convert(item: Any) -> Any:
+        return item.tolist() if hasattr(item, "tolist") else os.fspath(item)
+
+    try:
+        return json.loads(json.dumps(value, default=convert))
+    except (TypeError, ValueError) as error:
+        raise BadInput(
+            f"Cannot set {name} to a {type(value).__name__}: settings go to another process. "
+            "Pass numbers, text, lists or dicts, and make the object inside build()."
+        ) from error

@@ -1,0 +1,238 @@
+"""Runs experiments on one device, and stores each trial as it ends."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from slowbook.errors import BadInput, WorkloadError, nearest
+from slowbook.measure import machine, planning, statistics
+from slowbook.measure.arm import Arm, describe
+from slowbook.measure.launcher import Launcher, parent_key
+from slowbook.measure.progress import Progress
+from slowbook.measure.records import Experiment, Trial
+from slowbook.measure.rounds import Round, window
+from slowbook.store import Json, Run
+
+PILOT_WARMUP_SECONDS = 0.1
+PILOT_SHARE = 0.02  # of the budget, for each arm
+LONGEST_PILOT_SECONDS = 0.5
+GPU_BUSY_STEPS = 5
+STORED_OUTPUT_CHARACTERS = 20_000
+
+
+class Bench:
+    def __init__(
+        self,
+        run: Run,
+        launcher: Launcher,
+        device: str,
+        progress: Progress,
+        *,
+        seed: int = 0,
+        quick: bool = False,
+        patience_seconds: float = 60.0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.run, self.launcher, self.device, self.progress = run, launcher, device, progress
+        self.seed, self.quick, self.patience_seconds = seed, quick, patience_seconds
+        self.clock = clock
+
+    def compare(
+        self,
+        name: str,
+        arms: Sequence[Arm],
+        budget: float,
+        settled: Callable[[Experiment], bool],
+        steps: int | None = None,
+        warmup: int | None = None,
+    ) -> Experiment:
+        """Measure pairs until a look is `settled`, or the budget will not reach the next look."""
+        looks = statistics.looks(len(arms) - 1)
+        deadline = self.clock() + budget
+        # Forks of one parent share its luck, so arms that have their own get a new one each pair.
+        own_parents = len({parent_key(arm) for arm in arms}) > 1
+        with self._experiment(name, "compare", arms, budget) as experiment:
+            began = self.clock()
+            self.launcher.prepare(arms)
+            parent_seconds = self.clock() - began if own_parents else 0.0
+            seconds = min(LONGEST_PILOT_SECONDS, PILOT_SHARE * budget)
+            busy = {"command": "profile", "steps": GPU_BUSY_STEPS} if self.device != "cpu" else None
+            pilots = self._pilot(experiment, warmup, window(1, seconds), busy)
+            plan = planning.for_comparison(
+                pilots, deadline - self.clock(), looks, parent_seconds, steps, warmup
+            )
+            experiment.partial_epoch = plan.partial_epoch
+
+            began, rounds = self.clock(), experiment.counted_rounds
+            while True:
+                self.progress.say(f"pair {len(rounds) + 1}")
+                if own_parents:
+                    self.launcher.close()
+                number = self._next_round(experiment, plan)
+                experiment.seconds_per_round = (self.clock() - began) / number
+                affordable = (deadline - self.clock()) / max(experiment.seconds_per_round, 1e-9)
+                if len(rounds) in looks:
+                    if len(rounds) == looks[-1] or settled(experiment) or affordable < len(rounds):
+                        break
+                elif affordable < 1 or self.quick:
+                    break
+            # Reading the result anywhere but at a look would spend more than its share of alpha.
+            del rounds[max((n for n in looks if n <= len(rounds)), default=len(rounds)) :]
+        return experiment
+
+    def sweep(
+        self,
+        name: str,
+        arms: Sequence[Arm],
+        budget: float,
+        trials: int,
+        steps: int | None = None,
+        warmup: int | None = None,
+    ) -> Experiment:
+        """Measure a few trials of each arm, for `steps` or else for an equal share of the time."""
+        deadline = self.clock() + budget
+        trials = 1 if self.quick else trials
+        with self._experiment(name, "sweep", arms, budget) as experiment:
+            began = self.clock()
+            seconds = min(planning.LONGEST_TRIAL_SECONDS, budget / 2 / (trials + 1) / len(arms))
+            pilots = self._pilot(experiment, warmup, window(steps) if steps else window(2, seconds))
+            plan = planning.for_sweep(pilots, warmup)
+            rounds, number = experiment.counted_rounds, 0
+            if experiment.method == "whole" or trials == 1:
+                rounds.append(0)  # the pilot was a whole run like any other
+            while len(rounds) < trials:
+                if self.clock() + (self.clock() - began) / (number + 1) > deadline:
+                    break
+                self.progress.say(f"trial {len(rounds) + 1} of {trials}")
+                number = self._next_round(experiment, plan)
+            if rounds in ([], [0]):
+                experiment.method, rounds[:] = "whole", [0]
+        return experiment
+
+    def once(
+        self,
+        name: str,
+        kind: str,
+        arms: Sequence[Arm],
+        warmup: int = 0,
+        steps: int = 0,
+        then: Json | None = None,
+    ) -> Experiment:
+        """Run each arm alone, once."""
+        with self._experiment(name, kind, arms, 0) as experiment:
+            self.launcher.prepare(arms)
+            for arm in arms:
+                self._round(experiment, 0).alone(arm, window(warmup), window(steps), then)
+            experiment.counted_rounds.append(0)
+        return experiment
+
+    def sources(self, arms: Sequence[Arm]) -> dict[str, str]:
+        """Return the text of the arms' files, and of the notebook's workloads that they import."""
+        paths = [Path(self.locate(arm)["path"]) for arm in arms]
+        cells = list(self.run.workload_path("_").parent.glob("*.py"))
+        sources: dict[str, str] = {}
+        for path in paths:  # grows as imports are found
+            if str(path) not in sources:
+                text = sources[str(path)] = path.read_text(errors="replace")
+                paths += [
+                    cell
+                    for cell in cells
+                    if f"import {cell.stem}" in text or f"from {cell.stem} " in text
+                ]
+        return sources
+
+    def locate(self, arm: Arm) -> Json:
+        name, colon, function = arm.workload.rpartition(":")
+        if not (colon and function.isidentifier()):
+            name, function = arm.workload, "build"
+        path = Path(name).absolute() if name.endswith(".py") else self.run.workload_path(name)
+        if not path.is_file():
+            if name.endswith(".py"):
+                raise BadInput(f"There is no workload file {name}. Check its path.")
+            written = sorted(cell.stem for cell in self.run.workload_path("_").parent.glob("*.py"))
+            raise BadInput(
+                f"There is no workload {name}: run its %%workload cell first. "
+                + nearest(name, written)
+            )
+        return {"device": self.device, "path": str(path), "function": function}
+
+    def _pilot(
+        self,
+        experiment: Experiment,
+        warmup: int | None,
+        timed: Json | None,
+        then: Json | None = None,
+    ) -> list[Trial]:
+        self.progress.say("pilot")
+        self.launcher.prepare(experiment.arms)
+        lead_in = window(2, PILOT_WARMUP_SECONDS) if warmup is None else window(warmup)
+        watched = timed and timed | {"watch": True}
+        pilot = self._round(experiment, 0)
+        pilots = [pilot.alone(arm, lead_in, watched, then) for arm in experiment.arms]
+        experiment.why_whole = planning.why_whole(pilots, machine.available_bytes())
+        experiment.method = "whole" if experiment.why_whole else "turns"
+        return pilots
+
+    def _next_round(self, experiment: Experiment, plan: planning.Plan) -> int:
+        number = experiment.trials[-1].round + 1
+        this = self._round(experiment, number)
+        if experiment.method == "whole":
+            this.whole(experiment.arms, plan)
+        else:
+            try:
+                this.turns(experiment.arms, plan)
+            except WorkloadError as error:
+                if not error.crowded:
+                    raise
+                # Each ran alone in the pilot. Pairs of the two methods are never mixed.
+                experiment.method = "whole"
+                experiment.why_whole = "the arms could not share the device or its memory"
+                experiment.counted_rounds.clear()
+                return self._next_round(experiment, plan)
+        experiment.counted_rounds.append(number)
+        return number
+
+    def _round(self, experiment: Experiment, number: int) -> Round:
+        def keep(trial: Trial) -> None:
+            experiment.trials.append(trial)
+            stored = vars(trial) | {"output": trial.output[-STORED_OUTPUT_CHARACTERS:]}
+            self.run.write(f"{experiment.folder}/trial-{len(experiment.trials):03}.json", stored)
+
+        seed = self.seed + number
+        return Round(self.launcher, number, seed, self.patience_seconds, self.locate, keep)
+
+    @contextmanager
+    def _experiment(
+        self, name: str, kind: str, arms: Sequence[Arm], budget: float
+    ) -> Iterator[Experiment]:
+        _check_arms(arms)
+        sources = self.sources(arms)
+        experiment = Experiment(name, kind, tuple(arms), sources, self.run.new_experiment(name))
+        self._store(experiment)
+        began, others = self.clock(), machine.busy_seconds() - self.launcher.cpu_seconds()
+        try:
+            with self.progress.task(name, budget):
+                yield experiment
+        except BaseException:
+            self.launcher.close()
+            raise
+        self.launcher.close(keep_own=True)
+        experiment.seconds = self.clock() - began
+        others = machine.busy_seconds() - self.launcher.cpu_seconds() - others
+        capacity = max(experiment.seconds, 1.0) * len(machine.allowed_cores())
+        experiment.others_share = max(0.0, others / capacity)
+        self._store(experiment)
+
+    def _store(self, experiment: Experiment) -> None:
+        stored = vars(experiment) | {"arms": [describe(arm) for arm in experiment.arms]}
+        del stored["trials"]
+        self.run.write(f"{experiment.folder}/experiment.json", stored)
+
+
+def _check_arms(arms: Sequence[Arm]) -> None:
+    if not arms or not all(isinstance(arm, Arm) for arm in arms):
+        raise BadInput('Pass each arm as its own argument, such as Arm("workload", "label").')
+    labels = [arm.label for arm in arms]
+    if repeated := next((label for label in labels if labels.count(label) > 1), None):
+        raise BadInput(f'Two arms are labelled "{repeated}". Give each its own label.')

@@ -1,0 +1,125 @@
+"""Which PyTorch build suits this machine, and the commands that install it.
+
+scripts/setup_env.py loads this file before anything is installed, so it keeps to the
+standard library and to Python 3.8.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from typing import List, NamedTuple, Optional, Tuple
+
+Version = Tuple[int, ...]
+
+# The first CUDA with kernels for each generation of card, by compute capability.
+_FIRST_CUDA = [((10, 0), (12, 8)), ((8, 9), (11, 8)), ((8, 6), (11, 1)), ((0, 0), (11, 0))]
+# The CUDA that each release's default Linux wheel was built with, from that release on.
+_WHEEL_CUDA = [
+    ((2, 11), (13, 0)),
+    ((2, 8), (12, 8)),
+    ((2, 7), (12, 6)),
+    ((2, 5), (12, 4)),
+    ((2, 1), (12, 1)),
+    ((1, 13), (11, 7)),
+    ((0, 0), (10, 2)),
+]
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: Version
+    driver_cuda: Version  # the newest CUDA that the driver supports
+
+    def cuda_range(self) -> Tuple[Version, Version]:
+        """Return the oldest and newest CUDA that both the card and the driver can run."""
+        oldest = next(cuda for card, cuda in _FIRST_CUDA if self.capability >= card)
+        # A driver runs any build of its own major version. CUDA 13 dropped cards before Turing.
+        major = min(self.driver_cuda[0], 12 if self.capability < (7, 5) else 99)
+        return oldest, (major, 99)
+
+    def __str__(self) -> str:
+        return "{} (compute capability {}, driver for CUDA {})".format(
+            self.name, dotted(self.capability), dotted(self.driver_cuda)
+        )
+
+
+def parse_version(text: str) -> Version:
+    return tuple(int(part) for part in re.findall(r"\d+", text)[:3])
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+def find_gpu() -> Optional[Gpu]:
+    """Ask the driver, as no torch is installed yet. Of several cards, the first counts."""
+    try:
+        banner = _output("nvidia-smi")
+        row = _output("nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader")
+    except (OSError, subprocess.SubprocessError):
+        return None
+    cuda = re.search(r"CUDA (?:UMD )?Version: *([\d.]+)", banner)
+    name, _, capability = row.partition("\n")[0].rpartition(",")
+    if not (cuda and parse_version(capability)):
+        return None
+    return Gpu(name.strip(), parse_version(capability), parse_version(cuda.group(1)))
+
+
+def find_conda() -> Optional[str]:
+    """Return micromamba, mamba or conda; SLOWBOOK_INSTALLER names one, or pip for none."""
+    wanted = os.environ.get("SLOWBOOK_INSTALLER")
+    if wanted:
+        return None if wanted == "pip" else shutil.which(wanted) or wanted
+    # Where they are shell functions, only the variables say where the programs are.
+    names = ["micromamba", "mamba", "conda", os.getenv("MAMBA_EXE"), os.getenv("CONDA_EXE")]
+    return next(filter(None, (shutil.which(name) for name in names if name)), None)
+
+
+def conda_create(conda: str, prefix: str, specs: List[str]) -> List[str]:
+    options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+    return [conda, "create", "--prefix", prefix, *options, *specs]
+
+
+def conda_torch(version: str, gpu: Optional[Gpu]) -> List[str]:
+    """Return specs that name the kind of build, so that the solver cannot swap in the other."""
+    if gpu is None:
+        return ["pytorch {} cpu*".format(version)]
+    oldest, newest = gpu.cuda_range()
+    return [
+        "pytorch {} cuda*".format(version),
+        "cuda-version >={},<{}".format(dotted(oldest), newest[0] + 1),
+    ]
+
+
+def pip_torch(python: str, version: str) -> List[str]:
+    index = os.environ.get("SLOWBOOK_TORCH_INDEX")
+    options = ["--quiet", "--only-binary=:all:", *(["--index-url", index] if index else [])]
+    return [python, "-m", "pip", "install", *options, "torch==" + version]
+
+
+def why_wheel_cannot_run(version: str, gpu: Optional[Gpu]) -> Optional[str]:
+    """Check the default wheel against the GPU before gigabytes are downloaded."""
+    if gpu is None or os.environ.get("SLOWBOOK_TORCH_INDEX"):
+        return None
+    release = parse_version(version)
+    cuda = next(cuda for first, cuda in _WHEEL_CUDA if release >= first)
+    oldest, newest = gpu.cuda_range()
+    # The CUDA 12.8 wheels leave out cards before Volta, though that CUDA still has them.
+    if oldest <= cuda <= newest and not (cuda >= (12, 8) and gpu.capability < (7, 0)):
+        return None
+    return (
+        "The wheel of torch {} is built with CUDA {}, which cannot run on {}. Choose another "
+        "release, install micromamba, or set SLOWBOOK_TORCH_INDEX to an index with a build "
+        "that suits it.".format(version, dotted(cuda), gpu)
+    )
+
+
+def check_command(python: str, gpu: Optional[Gpu]) -> List[str]:
+    """Return a command that fails unless torch computes on the device that it was chosen for."""
+    code = "import torch; torch.ones(8, device={!r}).mul(2).sum().item()"
+    return [python, "-c", code.format("cuda" if gpu else "cpu")]
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout

@@ -1,0 +1,73 @@
+"""Keeps a parent for each interpreter and environment, and finds the device."""
+
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
+
+from slowbook.errors import BadInput, nearest
+from slowbook.measure.arm import Arm
+from slowbook.measure.processes import IMPORT_PATIENCE_SECONDS, Parent, TrialProcess
+from slowbook.store import Json
+
+ParentKey = tuple[str, tuple[tuple[str, str], ...]]
+_OWN: ParentKey = (sys.executable, ())
+
+
+def parent_key(arm: Arm) -> ParentKey:
+    return arm.python, tuple(sorted(arm.env.items()))
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self._parents: dict[ParentKey, Parent] = {}
+
+    def prepare(self, arms: Iterable[Arm]) -> None:
+        """Start the parents side by side, and wait: an import must not run into a timed window."""
+        for parent in [self._parent(parent_key(arm)) for arm in arms]:
+            parent.wait_until_ready()
+
+    def launch(self, arm: Arm, patience_seconds: float) -> TrialProcess:
+        return TrialProcess(self._parent(parent_key(arm)), arm.label, patience_seconds)
+
+    def probe(self, device: str, python: str = sys.executable) -> Json:
+        """Return the resolved device and the facts about it, or raise if it is absent."""
+        check_device_name(device)
+        process = TrialProcess(self._parent((python, ())), "device probe", IMPORT_PATIENCE_SECONDS)
+        try:
+            found = process.ask("probe", device=device)
+        finally:
+            process.end()
+        if not found["device"]:
+            present = ["cpu", *(f"cuda:{index}" for index in range(found["gpus"]))]
+            raise BadInput(
+                f"There is no device {device}: {found['why']}. {nearest(device, present)}"
+            )
+        return found
+
+    def cpu_seconds(self) -> float:
+        """Return the processor time of this process, its parents and their ended trials."""
+        total = 0.0
+        for pid in (None, *(parent.process.pid for parent in self._parents.values())):
+            with suppress(psutil.Error):
+                total += sum(psutil.Process(pid).cpu_times()[:4])
+        return total
+
+    def close(self, keep_own: bool = False) -> None:
+        for key in [key for key in self._parents if not (keep_own and key == _OWN)]:
+            self._parents.pop(key).close()
+
+    def _parent(self, key: ParentKey) -> Parent:
+        if key in self._parents and self._parents[key].process.poll() is not None:
+            self._parents.pop(key).close()
+        if key not in self._parents:
+            self._parents[key] = Parent(key[0], dict(key[1]))
+        return self._parents[key]
+
+
+def check_device_name(device: str) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+        advice = nearest(device.lower().replace("gpu", "cuda"), ["auto", "cpu", "cuda", "cuda:N"])
+        raise BadInput(f"There is no device {device!r}. {advice}")

@@ -1,0 +1,35 @@
+"""What else the machine is doing, and how much room it has."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from slowbook.worker.facts import cgroup_folders
+
+
+def allowed_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def busy_seconds() -> float:
+    """Return the time that our cores have spent on anyone's work, a hypervisor's included."""
+    cores = psutil.cpu_times(percpu=True)
+    return sum(
+        getattr(cores[index], kind, 0.0)
+        for index in allowed_cores()
+        if index < len(cores)
+        for kind in ("user", "nice", "system", "steal")
+    )
+
+
+def available_bytes() -> int:
+    limits = [psutil.virtual_memory().available]
+    for folder in cgroup_folders("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int(Path(folder, name).read_text()))
+    return min(limits)

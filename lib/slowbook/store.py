@@ -1,0 +1,172 @@
+"""A run's folder and its format. docs/reference.md describes the files."""
+
+import getpass
+import json
+import math
+import os
+import re
+import secrets
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from slowbook.errors import BadInput
+
+FORMAT = 1
+Json = dict[str, Any]
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Write aside, then move into place: a reader sees the old file or the new, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        aside.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def require_writable(folder: Path, option: str) -> None:
+    """Check without creating anything."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise BadInput(
+            f"Cannot write to {folder}: {existing} is not a writable folder. "
+            f"Name another with {option}."
+        )
+
+
+def blank_finding(notebook: str, parameters: Json) -> Json:
+    """What a run says until it concludes, so that a killed run never passes for a finished one."""
+    return {
+        "format": FORMAT,
+        "notebook": notebook,
+        "status": "interrupted",
+        "error": "The run has not saved a finding: it was stopped, or is still going.",
+        "quick": bool(parameters.get("quick")),
+        "parameters": parameters,
+        "outcome": None,
+        "headline": "No finding: the run did not finish.",
+        "reported": None,
+        "device": {"type": "unknown", "name": "unknown"},
+        "comparisons": [],
+        "causes": [],
+        "fixes": [],
+        "operators": [],
+        "details": {},
+        "caveats": [],
+    }
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @classmethod
+    def create(cls, runs_dir: Path, notebook: str, parameters: Json) -> "Run":
+        started = datetime.now(UTC)
+        name = f"{started:%Y%m%d-%H%M%S}-{_slug(notebook)}-{secrets.token_hex(3)}"
+        run = cls(runs_dir.absolute() / name)
+        run.folder.mkdir(parents=True)
+        run.write("run.json", {"started": started.isoformat(), "private": _private_words(run)})
+        run.write("parameters.json", {"parameters": parameters})
+        run.write("finding.json", blank_finding(notebook, parameters))
+        return run
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def notebook_path(self) -> Path:
+        return self.folder / "notebook.ipynb"
+
+    @property
+    def figure_path(self) -> Path:
+        return self.folder / "figure.png"
+
+    @property
+    def progress_path(self) -> Path:
+        return self.folder / "progress.txt"
+
+    def workload_path(self, name: str) -> Path:
+        return self.folder / "workloads" / f"{name}.py"
+
+    def new_experiment(self, name: str) -> str:
+        """Return a new folder's path within the run; earlier attempts keep theirs."""
+        number = len(list(self.folder.glob("experiments/*"))) + 1
+        relative = f"experiments/{number:03}-{_slug(name)}"
+        (self.folder / relative).mkdir(parents=True)
+        return relative
+
+    def write(self, relative: str, content: Json) -> None:
+        indent = None if "/" in relative else 2  # raw trials are bulky, and not read by eye
+        text = json.dumps(_portable({"format": FORMAT} | content), indent=indent)
+        write_atomically(self.folder / relative, text + "\n")
+
+    def read(self, relative: str) -> Json:
+        path = self.folder / relative
+        try:
+            content = json.loads(path.read_bytes())
+            newer = content["format"] > FORMAT
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise BadInput(f"Cannot read {path}: {error}. Copy the run's folder again.") from error
+        if newer:
+            raise BadInput(
+                f"{path} has format {content['format']}, and this slowbook reads up to {FORMAT}. "
+                "Upgrade slowbook."
+            )
+        return content
+
+    def amend_finding(self, **fields: Any) -> None:
+        self.write("finding.json", self.read("finding.json") | fields)
+
+    def mark_stopped(self, status: str, error: str) -> None:
+        headline = f"No finding: the run {'failed' if status == 'failed' else 'was interrupted'}."
+        self.amend_finding(status=status, error=error, headline=headline, outcome=None)
+
+
+def find_runs(path: Path) -> list[Run]:
+    """Return the run at `path`, or the runs within it, oldest first."""
+    if not path.is_dir():
+        raise BadInput(f"There is no folder {path}. Name a run's folder, or one that holds runs.")
+    markers = (*path.rglob("run.json"), *path.rglob("finding.json"))
+    return [Run(folder) for folder in sorted({marker.parent.resolve() for marker in markers})]
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")[:60]
+
+
+def _private_words(run: Run) -> dict[str, str]:
+    """Stored with the run, because another machine may be the one that publishes it."""
+    words = {
+        str(Path.cwd()): ".",
+        str(Path.home()): "~",
+        str(Path(__file__).parent): "<slowbook>",
+        sys.prefix: "<python>",
+        str(run.folder): "<run>",
+        socket.gethostname(): "<host>",
+        socket.gethostname().partition(".")[0]: "<host>",
+    }
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        words[getpass.getuser()] = "<user>"
+    return {word: stand_in for word, stand_in in words.items() if len(word) > 1}
+
+
+def _portable(value: Any) -> Any:
+    """Return plain JSON values: no NaN, and no NumPy scalars."""
+    if isinstance(value, dict):
+        return {str(key): _portable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_portable(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, int | str):
+        return value
+    return _portable(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,20 @@
+"""Started by file path, so that an interpreter needs nothing installed to be an arm."""
+
+import importlib
+import os
+import sys
+import types
+
+
+def main() -> None:
+    folder = os.path.dirname(os.path.abspath(__file__))
+    # Under a private name, and off the path, our modules cannot shadow the user's.
+    sys.path[:] = [path for path in sys.path if os.path.realpath(path) != os.path.realpath(folder)]
+    package = types.ModuleType("_slowbook_worker")
+    package.__path__ = [folder]
+    sys.modules[package.__name__] = package
+    importlib.import_module("_slowbook_worker.parent").serve(int(sys.argv[1]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Create .venv, with the PyTorch build that suits this machine. Safe to run again."""
+
+import fcntl
+import hashlib
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, List
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = str(VENV / "bin" / "python")
+READY = VENV / "slowbook-ready"
+# With pip, the first of these whose wheel can run on the GPU. The first is the tested one.
+WHEEL_RELEASES = ("2.13.0", "2.10.0", "2.7.1")
+
+builds = SimpleNamespace(**runpy.run_path(str(ROOT / "lib/slowbook/measure/builds.py")))
+
+
+def conda_commands(conda: str, gpu: Any) -> List[List[str]]:
+    listed = (ROOT / "environment.yml").read_text().partition("dependencies:")[2]
+    specs = []
+    for spec in re.findall(r"^\s*- *([^\s#]+)", listed, re.MULTILINE):
+        torch = re.fullmatch(r"pytorch([<>=].*)", spec)
+        specs += builds.conda_torch(torch.group(1), gpu) if torch else [spec]
+    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--editable", str(ROOT)]
+    return [builds.conda_create(conda, str(VENV), specs), [PYTHON, "-m", "pip", *install]]
+
+
+def pip_commands(gpu: Any) -> List[List[str]]:
+    newer = (shutil.which("python3.{}".format(minor)) for minor in (13, 12, 11))
+    base = sys.executable if sys.version_info >= (3, 11) else next(filter(None, newer), None)
+    if base is None:
+        sys.exit("slowbook needs Python 3.11 or later. Install that, or micromamba, and try again.")
+    suitable = [r for r in WHEEL_RELEASES if not builds.why_wheel_cannot_run(r, gpu)]
+    if not suitable:
+        sys.exit(builds.why_wheel_cannot_run(WHEEL_RELEASES[-1], gpu))
+    return [
+        [base, "-m", "venv", str(VENV)],
+        builds.pip_torch(PYTHON, suitable[0]),
+        [PYTHON, "-m", "pip", "install", "--quiet", "--editable", "{}[lab,dev]".format(ROOT)],
+    ]
+
+
+def fingerprint() -> str:
+    inputs = b"".join((ROOT / name).read_bytes() for name in ("environment.yml", "pyproject.toml"))
+    return hashlib.sha256(inputs + bytes(ROOT)).hexdigest()
+
+
+def main() -> None:
+    with open(ROOT / ".venv.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        gpu = None if os.environ.get("SLOWBOOK_CPU_ONLY") else builds.find_gpu()
+        kind = "cuda" if gpu else "cpu"
+        built_from, _, built_for = (READY.read_text() if READY.exists() else "").partition(" ")
+        # A CUDA build serves a machine without a GPU too; the reverse would waste the GPU.
+        if built_from == fingerprint() and built_for in (kind, "cuda") and os.path.exists(PYTHON):
+            return
+        conda = builds.find_conda()
+        commands = conda_commands(conda, gpu) if conda else pip_commands(gpu)
+        installer = os.path.basename(conda or "pip")
+        print("Setting up .venv with {} for {}.".format(installer, gpu or "the CPU"), flush=True)
+        # The marker is written last, so whatever is here without it is unfinished or stale.
+        READY.unlink(missing_ok=True)
+        shutil.rmtree(VENV, ignore_errors=True)
+        for command in [*commands, builds.check_command(PYTHON, gpu)]:
+            try:
+                subprocess.run(command, check=True, pass_fds=[lock.fileno()])
+            except (OSError, subprocess.CalledProcessError) as error:
+                remedy = " To do without the GPU, set SLOWBOOK_CPU_ONLY=1." if gpu else ""
+                sys.exit("Set-up failed: {}\nFix that and run make again.{}".format(error, remedy))
+        READY.write_text("{} {}".format(fingerprint(), kind))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit("Set-up was interrupted. Run make again to repair it.")
