@@ -24,7 +24,7 @@ builds = SimpleNamespace(**runpy.run_path(str(ROOT / "lib/slowbook/measure/build
 
 def conda_commands(conda: str, gpu: Any) -> List[List[str]]:
     listed = (ROOT / "environment.yml").read_text().partition("dependencies:")[2]
-    specs = []
+    specs: List[str] = []
     for spec in re.findall(r"^\s*- *([^\s#]+)", listed, re.MULTILINE):
         torch = re.fullmatch(r"pytorch([<>=].*)", spec)
         specs += builds.conda_torch(torch.group(1), gpu) if torch else [spec]
@@ -53,6 +53,7 @@ def fingerprint() -> str:
 
 
 def main() -> None:
+    os.environ["PIP_ROOT_USER_ACTION"] = "ignore"  # pip takes a conda prefix for the system
     with open(ROOT / ".venv.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         gpu = None if os.environ.get("SLOWBOOK_CPU_ONLY") else builds.find_gpu()

@@ -1,0 +1,38 @@
+"""Measure, explain and publish PyTorch slowdowns. docs/reference.md describes these names."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from slowbook.errors import BadInput, SlowbookError, WorkloadError
+
+if TYPE_CHECKING:
+    from slowbook.book.experiments import compare, profile, same_work, show, sweep, trace, try_step
+    from slowbook.book.session import start
+    from slowbook.measure.arm import Arm
+
+__all__ = [
+    "Arm",
+    "BadInput",
+    "SlowbookError",
+    "WorkloadError",
+    "compare",
+    "profile",
+    "same_work",
+    "show",
+    "start",
+    "sweep",
+    "trace",
+    "try_step",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that the command line does not wait for pandas and seaborn.
+    if name not in __all__:
+        raise AttributeError(f"module 'slowbook' has no attribute {name!r}")
+    home = {"Arm": "measure.arm", "start": "book.session"}.get(name, "book.experiments")
+    return getattr(importlib.import_module(f"slowbook.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

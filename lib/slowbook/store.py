@@ -17,6 +17,7 @@ from typing import Any
 from slowbook.errors import BadInput
 
 FORMAT = 1
+RUN_VARIABLE = "SLOWBOOK_RUN"  # how `slowbook run` hands a run's folder to the kernel
 Json = dict[str, Any]
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from slowbook.errors import BadInput
@@ -59,6 +59,16 @@ class Arm:
 
     def __repr__(self) -> str:
         return f"Arm({self.workload!r}, {self.label!r}, settings={self.settings!r})"
+
+
+def check_arms(arms: Sequence[Arm], fewest: int = 1) -> None:
+    if len(arms) < fewest or not all(isinstance(arm, Arm) for arm in arms):
+        raise BadInput(
+            f'Pass {fewest} or more arms, each as one argument, such as Arm("workload", "label").'
+        )
+    labels = [arm.label for arm in arms]
+    if repeated := next((label for label in labels if labels.count(label) > 1), None):
+        raise BadInput(f'Two arms are labelled "{repeated}". Give each its own label.')
 
 
 def describe(arm: Arm) -> Json:

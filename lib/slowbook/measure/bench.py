@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slowbook.errors import BadInput, WorkloadError, nearest
 from slowbook.measure import machine, planning, statistics
-from slowbook.measure.arm import Arm, describe
+from slowbook.measure.arm import Arm, check_arms, describe
 from slowbook.measure.launcher import Launcher, parent_key
 from slowbook.measure.progress import Progress
 from slowbook.measure.records import Experiment, Trial
@@ -142,6 +142,12 @@ class Bench:
                 ]
         return sources
 
+    def edited_since(self, experiment: Experiment) -> bool:
+        return any(
+            not Path(path).is_file() or Path(path).read_text(errors="replace") != text
+            for path, text in experiment.sources.items()
+        )
+
     def locate(self, arm: Arm) -> Json:
         name, colon, function = arm.workload.rpartition(":")
         if not (colon and function.isidentifier()):
@@ -206,7 +212,7 @@ class Bench:
     def _experiment(
         self, name: str, kind: str, arms: Sequence[Arm], budget: float
     ) -> Iterator[Experiment]:
-        _check_arms(arms)
+        check_arms(arms)
         sources = self.sources(arms)
         experiment = Experiment(name, kind, tuple(arms), sources, self.run.new_experiment(name))
         self._store(experiment)
@@ -228,11 +234,3 @@ class Bench:
         stored = vars(experiment) | {"arms": [describe(arm) for arm in experiment.arms]}
         del stored["trials"]
         self.run.write(f"{experiment.folder}/experiment.json", stored)
-
-
-def _check_arms(arms: Sequence[Arm]) -> None:
-    if not arms or not all(isinstance(arm, Arm) for arm in arms):
-        raise BadInput('Pass each arm as its own argument, such as Arm("workload", "label").')
-    labels = [arm.label for arm in arms]
-    if repeated := next((label for label in labels if labels.count(label) > 1), None):
-        raise BadInput(f'Two arms are labelled "{repeated}". Give each its own label.')

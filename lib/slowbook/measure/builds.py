@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import subprocess
-from typing import List, NamedTuple, Optional, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 Version = Tuple[int, ...]
 
@@ -52,8 +52,8 @@ def dotted(version: Version) -> str:
     return ".".join(map(str, version))
 
 
-def find_gpu() -> Optional[Gpu]:
-    """Ask the driver, as no torch is installed yet. Of several cards, the first counts."""
+def find_gpu(card: Optional[Dict[str, Any]] = None) -> Optional[Gpu]:
+    """Ask the driver, as no torch may be installed yet. Without `card`, the first counts."""
     try:
         banner = _output("nvidia-smi")
         row = _output("nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader")
@@ -61,6 +61,8 @@ def find_gpu() -> Optional[Gpu]:
         return None
     cuda = re.search(r"CUDA (?:UMD )?Version: *([\d.]+)", banner)
     name, _, capability = row.partition("\n")[0].rpartition(",")
+    if card:
+        name, capability = card["name"], dotted(card["capability"])
     if not (cuda and parse_version(capability)):
         return None
     return Gpu(name.strip(), parse_version(capability), parse_version(cuda.group(1)))

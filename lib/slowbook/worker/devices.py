@@ -39,8 +39,8 @@ class Cuda(Device):
         import torch
 
         self.cuda, self.index = torch.cuda, index
-        self.cuda.set_device(index)
         self.card = nvml.Card(index)
+        self.cuda.set_device(index)
 
     def synchronize(self) -> None:
         self.cuda.synchronize(self.index)

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import resource
+import shutil
 import sys
 from typing import Any, Callable, Dict, List, Optional
 
@@ -32,6 +33,7 @@ def describe(device: Device) -> Dict[str, Any]:
         "processor": processor_name(),
         "system": "{} {}".format(platform.system(), platform.machine()),
         "usable_cores": usable_cores(),
+        "shared_memory_bytes": _free_shared_memory(),
         "load": os.getloadavg()[0],
         "build": dict(_torch_build(), python=platform.python_version()),
         "variables": {n: os.environ[n] for n in PERFORMANCE_VARIABLES if n in os.environ},
@@ -67,6 +69,11 @@ def cgroup_folders(controller: str) -> List[str]:
                 for depth in range(len(parts) + 1):
                     folders.append(os.path.join("/sys/fs/cgroup", controllers, *parts[:depth]))
     return folders
+
+
+def _free_shared_memory() -> Optional[int]:
+    """Loader workers pass batches through it, and stall with no error when it runs out."""
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
 
 
 def _read(path: str) -> str:

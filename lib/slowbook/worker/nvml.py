@@ -23,6 +23,7 @@ class Card:
     def __init__(self, cuda_index: int) -> None:
         self._library: Any = None
         self._handle = ctypes.c_void_p()
+        self._others: Optional[int] = None
         try:
             driver, library = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL("libnvidia-ml.so.1")
         except OSError:
@@ -37,6 +38,8 @@ class Card:
             or library.nvmlDeviceGetHandleByPciBusId_v2(address, ctypes.byref(self._handle))
         )
         self._library = None if failed else library
+        # Counted before this process has a context: in a container, ids cannot tell who is who.
+        self._others = self._process_count()
 
     def sensors(self) -> Dict[str, Any]:
         mask = self._read("nvmlDeviceGetCurrentClocksThrottleReasons", kind=ctypes.c_ulonglong)
@@ -54,7 +57,7 @@ class Card:
             "driver": self._driver_version(),
             "power_limit_watts": milliwatts and milliwatts / 1000,
             "exclusive": None if mode is None else mode == _EXCLUSIVE_PROCESS,
-            "processes": self._process_count(),
+            "other_processes": self._others,
         }
 
     def _read(self, name: str, *arguments: int, kind: Any = ctypes.c_uint) -> Optional[int]:

@@ -1,0 +1,5 @@
+import sys
+
+from slowbook.cli import main
+
+sys.exit(main())

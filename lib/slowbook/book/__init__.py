@@ -1,0 +1,1 @@
+"""Finding, checking and executing notebooks, and what their cells call."""

@@ -1,0 +1,110 @@
+"""Find notebooks, and read what they declare without running them."""
+
+import ast
+import json
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from slowbook.book import parameters
+from slowbook.errors import BadInput, nearest
+from slowbook.store import Json, require_writable
+
+_PACKAGE = Path(__file__).parent.parent
+# Inside the package in a wheel; beside lib/ in a checkout.
+BUNDLED = (_PACKAGE if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent.parent) / "notebooks"
+
+
+@dataclass(frozen=True)
+class Notebook:
+    path: Path
+    name: str
+    summary: str
+    defaults: Json
+    rules: Json
+    budgets: Json
+    order: float
+    opt_in: bool  # left out of a bare `slowbook run`
+
+
+def read(path: Path) -> Notebook:
+    try:
+        content = json.loads(path.read_bytes())
+        cells = [(cell, "".join(cell["source"])) for cell in content["cells"]]
+        code = [(cell, source) for cell, source in cells if cell["cell_type"] == "code"]
+        tagged = [
+            source for cell, source in code if "parameters" in cell["metadata"].get("tags", [])
+        ]
+        calls = [call for _, source in code for call in _start_calls(source)]
+        if not (tagged and calls):
+            raise ValueError("it needs a cell tagged parameters, and a call to start()")
+        declared = {word.arg: ast.literal_eval(word.value) for word in calls[0].keywords}
+        assigned = parameters.assignments(tagged[0])
+        listing = content["metadata"].get("slowbook", {})
+        title = next((source for cell, source in cells if source.startswith("# ")), "")
+        return Notebook(
+            path,
+            path.stem,
+            summary=title.partition("\n")[0].lstrip("# ").rpartition(": ")[2],
+            defaults={name: ast.literal_eval(value) for name, value in assigned.items()},
+            rules=parameters.COMMON_RULES | declared.get("rules", {}),
+            budgets=declared.get("budgets", {}),
+            order=listing.get("order", 100),
+            opt_in=listing.get("opt_in", False) or bool(content["metadata"].get("papermill")),
+        )
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise BadInput(
+            f"Cannot use {path} as a slowbook notebook: {error}. Parameters and rules must be "
+            "plain values; `slowbook init` copies out notebooks to start from."
+        ) from None
+
+
+def available() -> dict[str, Notebook]:
+    """Return notebooks by name. A copy here or in ./notebooks wins over the installed one."""
+    found = {path.stem: read(path) for path in BUNDLED.glob("*.ipynb")}
+    copies = [Path(f"{name}.ipynb") for name in found]
+    for path in [*Path("notebooks").glob("*.ipynb"), *filter(Path.is_file, copies)]:
+        try:
+            found[path.stem] = read(path)
+        except BadInput:
+            if path.stem in found:  # other notebooks may have nothing to do with slowbook
+                raise
+    return dict(sorted(found.items(), key=lambda item: (item[1].order, item[0])))
+
+
+def select(names: list[str]) -> list[Notebook]:
+    known = available()
+    if not names:
+        return [notebook for notebook in known.values() if not notebook.opt_in]
+    chosen = []
+    for name in dict.fromkeys(names):
+        stem = name.removesuffix(".ipynb")
+        paths = (Path(f"{stem}.ipynb"), Path("notebooks", f"{stem}.ipynb"))
+        if path := next(filter(Path.is_file, paths), None):
+            chosen.append(read(path))
+        elif stem in known:
+            chosen.append(known[stem])
+        else:
+            raise BadInput(f"There is no notebook {name}. {nearest(Path(stem).name, known)}")
+    return chosen
+
+
+def copy_out(folder: Path) -> dict[Path, bool]:
+    """Return, for each notebook, whether it was written. One that is already there is kept."""
+    require_writable(folder, "slowbook init DIR")
+    folder.mkdir(parents=True, exist_ok=True)
+    written = {}
+    for source in sorted(BUNDLED.glob("*.ipynb")):
+        target = folder / source.name
+        written[target] = not target.exists()
+        if written[target]:
+            shutil.copyfile(source, target)
+    return written
+
+
+def _start_calls(source: str) -> list[ast.Call]:
+    with suppress(SyntaxError):  # a cell with magics
+        calls = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call))
+        return [call for call in calls if ast.unparse(call.func) in ("start", "slowbook.start")]
+    return []

@@ -1,0 +1,134 @@
+"""Execute notebooks with papermill, each into its own run, and publish them."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from slowbook.book import parameters, preflight
+from slowbook.book.catalog import Notebook
+from slowbook.book.watch import watching
+from slowbook.measure.launcher import Launcher
+from slowbook.measure.progress import duration
+from slowbook.store import RUN_VARIABLE, Json, Run, write_atomically
+
+
+@dataclass(frozen=True)
+class Job:
+    notebook: Notebook
+    given: Json
+    values: Json
+    runs_dir: Path
+    reports_dir: Path
+    budget: float
+
+
+def plan(notebooks: Sequence[Notebook], given: Json) -> list[Job]:
+    """Check everything for every notebook, so that bad input measures nothing."""
+    checked = [
+        (book, parameters.check(book.name, book.rules, book.defaults | given)) for book in notebooks
+    ]
+    jobs, launcher = [], Launcher()
+    try:
+        for book, values in checked:
+            runs_dir, reports_dir = preflight.folders(values)
+            device = preflight.check_machine(launcher, book.rules, values)["facts"]["device"]
+            budget = preflight.budget_seconds(values, book.budgets, device["type"])
+            values = {name: v for name, v in values.items() if name not in parameters.FOLDERS}
+            changed = {name: value for name, value in values.items() if name in given}
+            jobs.append(Job(book, changed, values, runs_dir, reports_dir, budget))
+    finally:
+        launcher.close()
+    return jobs
+
+
+def run_all(jobs: Sequence[Job], say: Callable[[str], None]) -> Iterator[Json]:
+    """Yield each finding as its report is written. A failure does not stop the others."""
+    from slowbook.publish import site
+
+    for number, job in enumerate(jobs, start=1):
+        later = sum(other.budget for other in jobs[number:])
+        then = f", then up to {duration(later)} for the rest" if later else ""
+        heading = f"[{number}/{len(jobs)}] {job.notebook.name}"
+        say(f"{heading}: up to {duration(job.budget)} of measuring{then}")
+        run = Run.create(job.runs_dir, job.notebook.name, job.values)
+        interrupted = False
+        try:
+            with watching(run.progress_path):
+                _execute(job, run)
+        except KeyboardInterrupt:
+            run.mark_stopped("interrupted", "The command was interrupted.")
+            interrupted = True
+        report = site.publish(run, job.reports_dir)
+        yield run.read("finding.json") | {
+            "run": str(job.runs_dir / run.name),
+            "report": str(report),
+        }
+        if interrupted:
+            raise KeyboardInterrupt
+
+
+def _execute(job: Job, run: Run) -> None:
+    import nbformat
+    import papermill
+
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)  # failures are reported below
+    problem = "The notebook ended without saving a finding. Its last cell must call run.conclude()."
+    crashed = False
+    # A socket's path is limited to about a hundred characters, so TMPDIR may be too long.
+    with tempfile.TemporaryDirectory(prefix="slowbook-", dir=_short_folder()) as scratch:
+        # papermill rewrites its output in place, and reads braces in its path as a template.
+        output = Path(scratch, "notebook.ipynb")
+        os.environ[RUN_VARIABLE] = str(run.folder)
+        try:
+            papermill.execute_notebook(
+                nbformat.read(job.notebook.path, as_version=4),
+                str(output),
+                job.given,
+                kernel_name="python3",
+                language="python",
+                progress_bar=False,
+                shutdown_kernel="graceful",
+                kernel_manager_class=_kernel_manager(scratch),
+            )
+        except papermill.PapermillExecutionError as error:
+            crashed, problem = True, f"{error.ename}: {error.evalue}"
+        except Exception as error:
+            crashed, problem = True, f"The kernel stopped: {type(error).__name__}: {error}"
+        finally:
+            del os.environ[RUN_VARIABLE]
+            if output.exists():
+                write_atomically(run.notebook_path, output.read_bytes())
+    status = run.read("finding.json")["status"]
+    if status != "failed" and (crashed or status != "finished"):
+        run.mark_stopped("failed", problem)
+
+
+def _short_folder() -> str:
+    usual = tempfile.gettempdir()
+    return usual if len(usual) < 50 and not set("{}") & set(usual) else "/tmp"
+
+
+def _kernel_manager(scratch: str) -> type:
+    from jupyter_client import AsyncKernelManager
+    from jupyter_client.kernelspec import KernelSpec
+
+    class OwnKernel(AsyncKernelManager):
+        """This interpreter, whatever `python3` names, on sockets that no other user can reach."""
+
+        def __init__(self, **options: object) -> None:
+            super().__init__(**options, transport="ipc", ip=os.path.join(scratch, "kernel"))
+
+        @property
+        def kernel_spec(self) -> KernelSpec:
+            command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+            return KernelSpec(argv=command, language="python")
+
+        async def _async_launch_kernel(self, command: list[str], **options: object) -> None:
+            # Standard output is for findings alone.
+            await super()._async_launch_kernel(command, **options | {"stdout": sys.__stderr__})
+
+    return OwnKernel

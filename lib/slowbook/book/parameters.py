@@ -1,0 +1,185 @@
+"""Check a notebook's parameters, in the same way on the command line and in a kernel.
+
+A rule is `"flag"`, `"device"`, `"folder"`, `"versions"` or `"interpreters"`; a list of choices;
+or `(lowest, highest)`, of whole numbers if both are, with a third item None if None is allowed.
+"""
+
+import ast
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from slowbook.errors import BadInput, nearest
+from slowbook.measure.environments import check_version
+from slowbook.measure.launcher import check_device_name
+from slowbook.store import Json
+
+COMMON_RULES: Json = {
+    "device": "device",
+    "budget": (1.0, 604800.0, None),
+    "quick": "flag",
+    "seed": (0, 2**31),
+    "precision": (0.01, 50.0),
+    "runs_dir": "folder",
+    "reports_dir": "folder",
+}
+FOLDERS = ("runs_dir", "reports_dir")
+_NOTHING = ("", "none", "null", "~")
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def check(notebook: str, rules: Json, given: Mapping[str, Any]) -> Json:
+    """Return the given values in their proper types. Text is read as a person would mean it."""
+    check_names(notebook, rules, given)
+    checked = {}
+    for name, value in given.items():
+        try:
+            checked[name] = _convert(rules[name], value)
+        except BadInput as error:
+            raise BadInput(f"Cannot set {name} to {value!r} in {notebook}. {error}") from None
+    return checked
+
+
+def check_names(notebook: str, rules: Json, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in rules:
+            raise BadInput(f"{notebook} has no parameter {name}. {nearest(name, rules)}")
+
+
+def assignments(source: str) -> dict[str, ast.expr]:
+    """Return what a cell assigns to plain names."""
+    try:
+        statements = ast.parse(source).body
+    except SyntaxError:
+        return {}
+    return {
+        target.id: statement.value
+        for statement in statements
+        if isinstance(statement, ast.Assign)
+        for target in statement.targets
+        if isinstance(target, ast.Name)
+    }
+
+
+def read_file(path: Path) -> Json:
+    """Read YAML or JSON. Values stay text, or YAML would make 2.10 into 2.1 and `no` False."""
+    remedy = "Write one `name: value` on each line, and save it as UTF-8."
+    try:
+        content = path.read_bytes()
+        root = yaml.compose(content, yaml.BaseLoader)
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}. Check its path.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise BadInput(f"Cannot read {where}: {problem}. {remedy}") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise BadInput(f"{path} does not hold parameters by name. {remedy}")
+    values: Json = {}
+    for key, node in root.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in (key, *items)):
+            raise BadInput(f"Cannot read {where}: a value is one item or a flat list. {remedy}")
+        if key.value in values:
+            raise BadInput(f"{where} sets {key.value} a second time. Remove one of the two.")
+        values[key.value] = [item.value for item in items] if items is node.value else node.value
+    return values
+
+
+def _convert(rule: Any, value: Any) -> Any:
+    value = value.strip() if isinstance(value, str) else value
+    if isinstance(rule, tuple):
+        return _number(value, rule[0], rule[1], optional=len(rule) > 2)
+    if isinstance(rule, list):
+        if value not in rule:
+            raise BadInput(nearest(str(value), rule))
+        return value
+    return _NAMED[rule](value)
+
+
+def _is_nothing(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.lower() in _NOTHING)
+
+
+def _number(value: Any, lowest: float, highest: float, optional: bool) -> float | None:
+    if optional and _is_nothing(value):
+        return None
+    whole = isinstance(lowest, int) and isinstance(highest, int)
+    wanted = f"a {'whole ' if whole else ''}number from {lowest:.10g} to {highest:.10g}"
+    try:
+        number = float("nan" if isinstance(value, bool) else value)
+    except (TypeError, ValueError, OverflowError):
+        number = float("nan")
+    if number != number:
+        raise BadInput(f"It takes {wanted}.")
+    closest = min(max(number, lowest), highest)
+    closest = round(closest) if whole else float(closest)
+    if closest != number:
+        raise BadInput(f"It takes {wanted}; the nearest is {closest:.10g}.")
+    return closest
+
+
+def _flag(value: Any) -> bool:
+    word = str(value).lower()
+    if word not in (*_FLAGS, "0", "1"):
+        raise BadInput(nearest(word, ["true", "false"]))
+    return _FLAGS.get(word, word == "1")
+
+
+def _device(value: Any) -> str:
+    check_device_name(str(value))
+    return value
+
+
+def _folder(value: Any) -> str | None:
+    if value is None or value in ("", "None", "null"):
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise BadInput("It takes the path of a folder, in quotes.")
+    return os.path.expanduser(value)
+
+
+def _texts(value: Any, example: str) -> list[str]:
+    if _is_nothing(value):
+        return []
+    if isinstance(value, str):
+        value = [item.strip(" '\"") for item in value.strip("[]").split(",") if item.strip()]
+    if not (isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)):
+        raise BadInput(f'It takes a list of texts in quotes, or one such as "{example}".')
+    return list(value)
+
+
+def _versions(value: Any) -> list[str]:
+    versions = _texts(value, "2.1.2,2.10.0")
+    for version in versions:
+        check_version(version)
+    if len(set(versions)) < len(versions):
+        raise BadInput("A release is named twice. Name each once.")
+    return versions
+
+
+def _interpreters(value: Any) -> list[str]:
+    found = []
+    for name in _texts(value, "old/bin/python,new/bin/python"):
+        path = shutil.which(os.path.expanduser(name))
+        if path is None:
+            raise BadInput(f"{name} is not a program. Give the path of an environment's python.")
+        found.append(os.path.abspath(path))  # not resolved: a venv's python is a link out of it
+    return found
+
+
+_NAMED: dict[str, Callable[[Any], Any]] = {
+    "flag": _flag,
+    "device": _device,
+    "folder": _folder,
+    "versions": _versions,
+    "interpreters": _interpreters,
+}

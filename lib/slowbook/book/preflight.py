@@ -1,0 +1,47 @@
+"""What is settled before anything is measured: folders, device, interpreters and budget."""
+
+from pathlib import Path
+
+from slowbook.errors import BadInput, WorkloadError
+from slowbook.measure.launcher import Launcher
+from slowbook.store import Json, require_writable
+
+DEFAULT_BUDGET_SECONDS = 60.0
+QUICK_BUDGET_SECONDS = 15.0
+
+
+def folders(values: Json) -> tuple[Path, Path]:
+    """Return where runs and reports go."""
+    # JupyterLab starts a kernel in the notebook's own folder.
+    home = Path("..") if Path.cwd().name == "notebooks" else Path()
+    runs = Path(values.get("runs_dir") or home / "runs")
+    reports = Path(values.get("reports_dir") or home / "reports")
+    require_writable(runs, "--runs, or the parameter runs_dir")
+    require_writable(reports, "--reports, or the parameter reports_dir")
+    return runs, reports
+
+
+def probe_interpreter(launcher: Launcher, python: str, device: str) -> Json:
+    """Return the facts of an interpreter that has torch and can use the device."""
+    try:
+        facts = launcher.probe(device, python)["facts"]
+    except (BadInput, WorkloadError) as error:
+        raise BadInput(f"Cannot use the interpreter {python}. {error}") from None
+    if "torch" not in facts["build"]:
+        raise BadInput(f"{python} cannot import torch. Install it there, or name another python.")
+    return facts
+
+
+def check_machine(launcher: Launcher, rules: Json, values: Json) -> Json:
+    """Return the probe of the device, having checked that each named interpreter can use it."""
+    found = launcher.probe(values["device"])
+    for name in (name for name, rule in rules.items() if rule == "interpreters"):
+        for python in values[name]:
+            probe_interpreter(launcher, python, found["device"])
+    launcher.close(keep_own=True)
+    return found
+
+
+def budget_seconds(values: Json, budgets: Json, device_type: str) -> float:
+    usual = budgets.get(device_type, DEFAULT_BUDGET_SECONDS)
+    return values.get("budget") or (QUICK_BUDGET_SECONDS if values.get("quick") else usual)

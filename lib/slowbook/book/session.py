@@ -1,0 +1,287 @@
+"""A notebook's run: its parameters, its device, and the results that it has so far."""
+
+import atexit
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from IPython.display import display
+
+from slowbook.book import kernel, parameters, preflight
+from slowbook.errors import BadInput, SlowbookError, Unavailable
+from slowbook.explain import figures, finding, wording
+from slowbook.explain.passes import Profile
+from slowbook.explain.results import Result, Shown
+from slowbook.measure import builds, environments
+from slowbook.measure.bench import Bench
+from slowbook.measure.launcher import Launcher
+from slowbook.measure.progress import Progress, duration
+from slowbook.store import RUN_VARIABLE, Json, Run, blank_finding, write_atomically
+
+LARGE_GPU = {"multiprocessors": 80, "memory_bytes": 20e9}
+SHORTEST_PATIENCE_SECONDS = 60.0
+OVER_BUDGET = 1.25
+
+_launcher = Launcher()
+atexit.register(_launcher.close)
+_active: list["Session"] = []
+
+
+def start(
+    notebook: str,
+    namespace: dict[str, Any],
+    *,
+    rules: Json | None = None,
+    budgets: Mapping[str, float] | None = None,
+) -> "Session":
+    """Check the parameters in `namespace`, find the device and open a new run.
+
+    `rules` says what the notebook's own parameters may be, and `budgets` how many seconds it
+    measures by default on a "cpu" and on "cuda". Write both as plain values: the command line
+    reads them without running the notebook.
+    """
+    all_rules = parameters.COMMON_RULES | (rules or {})
+    # papermill heads the cell that it injects with this comment, as the notebooks do their own.
+    cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters")]
+    parameters.check_names(notebook, all_rules, parameters.assignments("".join(cells[-1:])))
+    if missing := [name for name in all_rules if name not in namespace]:
+        raise BadInput(f"{notebook} needs {', '.join(missing)}. Set it in the parameters cell.")
+    values = parameters.check(notebook, all_rules, {name: namespace[name] for name in all_rules})
+    runs_dir, reports_dir = preflight.folders(values)
+    found = preflight.check_machine(_launcher, all_rules, values)
+    namespace.update(values)
+
+    values = {name: value for name, value in values.items() if name not in parameters.FOLDERS}
+    given = os.environ.pop(RUN_VARIABLE, None)
+    run = Run(Path(given)) if given else Run.create(runs_dir, notebook, values)
+    if _active and (earlier := _active[0]._run.workload_path("_").parent).is_dir():
+        shutil.copytree(earlier, run.workload_path("_").parent, dirs_exist_ok=True)
+    budget = preflight.budget_seconds(values, dict(budgets or {}), found["facts"]["device"]["type"])
+    # Under `slowbook run` the command publishes, since it has the executed notebook too.
+    _active[:] = [Session(run, values, found, budget, None if given else reports_dir.absolute())]
+    kernel.attach(run, _active[0]._cell_failed)
+    figures.set_theme()
+    return _active[0]
+
+
+def active() -> "Session":
+    if not _active:
+        raise BadInput("No run is open. Run the cell that calls start() first.")
+    return _active[0]
+
+
+class Session(Shown):
+    """What `start` returns. `device`, `on_gpu`, `cores` and `budget` describe the run."""
+
+    def __init__(
+        self, run: Run, values: Json, found: Json, budget: float, reports_dir: Path | None
+    ) -> None:
+        self.device: str = found["device"]
+        self.on_gpu = self.device != "cpu"
+        self.cores = max(1, int(found["facts"]["usable_cores"]))
+        self.budget = budget
+        self._run, self._values, self._facts = run, values, found["facts"]
+        self._reports_dir = reports_dir
+        self._results: dict[str, Result] = {}
+        self._notes: dict[str, str] = {}
+        self._not_run: dict[str, str] = {}
+        self._sizes: Json = {}
+        self._reported: Json | None = None
+        self._concluded = False
+        self._progress = Progress(budget, lambda: kernel.progress_line(run, reports_dir is None))
+        self._bench = Bench(
+            run,
+            _launcher,
+            self.device,
+            self._progress,
+            seed=values["seed"],
+            quick=values["quick"],
+            patience_seconds=max(SHORTEST_PATIENCE_SECONDS, budget),
+        )
+        run.write("environment.json", self._facts | {"slowbook": _own_version()})
+        run.amend_finding(device=self._device())
+
+    def predict(
+        self, threshold: float, *, claim: str, ratio: float | None, device: str, url: str
+    ) -> Shown:
+        """State what was reported, and the time ratio that would count as reproducing it."""
+        self._reported = {
+            "time_ratio": ratio,
+            "device": device,
+            "url": url,
+            "claim": claim,
+            "threshold": threshold,
+        }
+        self._run.amend_finding(reported=self._reported)
+        return Shown(
+            f"The original report: {claim}, on {device}. Reproduced if the whole interval lies "
+            f"above {threshold:g}×; not reproduced if it all lies below."
+        )
+
+    def sizes(
+        self, *, cpu: Json, gpu: Json, large_gpu: Json, quick: Json, report: Json | None = None
+    ) -> SimpleNamespace:
+        """Choose and print sizes. Each dict holds only what differs from the one before it.
+
+        `quick` applies to a smoke run, and `report` when the parameter `size` is "report".
+        A parameter with the name of a size overrides it, unless it is None.
+        """
+        card, report = self._facts["device"], report or {}
+        large = all(card.get(name, 0) >= least for name, least in LARGE_GPU.items())
+        full = self._values.get("size") == "report"
+        layers = [(self.on_gpu, gpu), (large, large_gpu), (self._values["quick"], quick)]
+        chosen = dict(cpu)
+        for applies, changes in [*layers, (full, report)]:
+            chosen |= changes if applies else {}
+        self._sizes = chosen = chosen | {
+            name: self._values[name] for name in chosen if self._values.get(name) is not None
+        }
+        changed = [
+            f"{n} {chosen[n]}, not {size}" for n, size in report.items() if chosen[n] != size
+        ]
+        if changed:
+            remedy = "" if full else " The parameter size=report selects them."
+            self.note("reduced_size", f"Not the report's sizes: {'; '.join(changed)}.{remedy}")
+        display(Shown("Sizes: " + ", ".join(f"{n} = {size}" for n, size in chosen.items()) + "."))
+        return SimpleNamespace(**chosen)
+
+    def interpreters(self, versions: Sequence[str], named: Sequence[str] = ()) -> dict[str, str]:
+        """Return a Python for each `named` interpreter, or else for each release, by label.
+
+        A release that cannot be installed is recorded as not run. With none, this is the
+        notebook's own interpreter.
+        """
+        pythons = list(named)
+        for version in () if named else versions:
+            try:
+                pythons.append(self._environment(version))
+            except Unavailable as error:
+                self.not_run(f"torch {version}", str(error))
+        labelled: dict[str, str] = {}
+        for number, python in enumerate(pythons or [sys.executable], start=1):
+            facts = preflight.probe_interpreter(_launcher, python, self.device)
+            label = f"torch {facts['build']['torch']}".partition(".post")[0]
+            labelled[f"{label} (no. {number})" if label in labelled else label] = python
+        _launcher.close(keep_own=True)
+        return labelled
+
+    def note(self, code: str, text: str) -> None:
+        """Add a caveat to the finding, in place of any earlier one with this code."""
+        self._notes[code] = text
+        display(Shown(f"Caveat: {text}"))
+
+    def not_run(self, what: str, why: str) -> None:
+        self._not_run[what] = why
+        display(Shown(f"Not run: {what}. {why}"))
+
+    def conclude(
+        self,
+        *,
+        advice: str = "",
+        causes: Sequence[Json] = (),
+        operators: Profile | None = None,
+        predicted: Mapping[str, float] | None = None,
+        details: Json | None = None,
+        headline: str | None = None,
+    ) -> Shown:
+        """Save the finding, from the latest result of each experiment.
+
+        `predicted` gives the expected time ratio of a fix, by the label of its arm.
+        """
+        results = list(self._results.values())
+        comparisons = [row for result in results for row in result._rows()]
+        reported = self._reported
+        saved = blank_finding(self._run.read("finding.json")["notebook"], self._values) | {
+            "status": "finished",
+            "error": None,
+            "outcome": reported and finding.outcome(comparisons, reported["threshold"]),
+            "reported": reported,
+            "device": self._device(),
+            "comparisons": comparisons,
+            "causes": sorted(causes, key=lambda cause: -cause["share"]),
+            "fixes": finding.fixes(results, predicted or {}),
+            "advice": advice,
+            "operators": operators._gained() if operators else [],
+            "not_run": [{"what": what, "why": why} for what, why in self._not_run.items()],
+            "resources": finding.resources(self._results),
+            "details": ({"sizes": self._sizes} if self._sizes else {}) | (details or {}),
+            "caveats": self._caveats(),
+        }
+        fell_back = self._values["device"] == "auto" and not self.on_gpu
+        why = self._not_run.get("the report's comparison", "").rstrip(".")
+        saved["headline"] = headline or finding.headline(
+            saved, fell_back, why[:1].lower() + why[1:]
+        )
+        self._run.figure_path.unlink(missing_ok=True)
+        if figure := figures.ratios(saved):
+            write_atomically(self._run.figure_path, figures.to_png(figure))
+        self._run.write("finding.json", saved)
+        self._concluded = True
+        lines = [saved["headline"], *map(wording.fix, saved["fixes"])]
+        lines += [f"Caveat: {caveat['text']}" for caveat in saved["caveats"]]
+        if self._reports_dir:
+            from slowbook.publish import site
+
+            lines.append(f"Report: {os.path.relpath(site.publish(self._run, self._reports_dir))}")
+        return Shown(*lines)
+
+    def _caveats(self) -> list[Json]:
+        notes = dict(self._notes)
+        if self._values["quick"]:
+            notes["quick"] = "A smoke run: one pair each, and no intervals. Run it without quick."
+        experiments = {id(r._experiment): r._experiment for r in self._results.values()}.values()
+        stale = [each.name for each in experiments if self._bench.edited_since(each)]
+        if stale:
+            notes["edited_workload"] = (
+                f"A workload was edited after it was measured in: {', '.join(stale)}. "
+                "Run those cells again."
+            )
+        spent = sum(experiment.seconds for experiment in experiments)
+        if spent > OVER_BUDGET * self.budget and not self._values["quick"]:
+            notes["over_budget"] = (
+                f"One trial of each arm does not fit in {duration(self.budget)}, so measuring "
+                f"took {duration(spent)}. Raise the budget."
+            )
+        listed = [{"code": code, "text": text} for code, text in notes.items()]
+        return listed + finding.gathered_caveats(self._results)
+
+    def _environment(self, version: str) -> str:
+        gpu = builds.find_gpu(self._facts["device"]) if self.on_gpu else None
+        if self.on_gpu and gpu is None:
+            raise Unavailable(
+                "nvidia-smi did not say which CUDA the driver supports, so no build can be "
+                "chosen. Name interpreters instead."
+            )
+        with self._progress.task(f"torch {version}"):
+            return environments.interpreter(version, gpu, self._progress.say)
+
+    def _cell_failed(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            status, text = "interrupted", "A cell was interrupted."
+        else:
+            kind = "" if isinstance(error, SlowbookError) else f"{type(error).__name__}: "
+            status, text = "failed", f"{kind}{error}"
+        if not self._concluded:  # a slip while exploring must not undo a saved finding
+            self._run.mark_stopped(status, text)
+
+    def _device(self) -> Json:
+        return {name: self._facts["device"][name] for name in ("type", "name")}
+
+    def _lines(self) -> list[str]:
+        return [
+            f"Measuring on {wording.device(self._device())}, with {self.cores} usable core(s) and "
+            f"torch {self._facts['build'].get('torch', 'missing')}, for up to "
+            f"{duration(self.budget)}. Run: {self._run.name}."
+        ]
+
+
+def _own_version() -> str:
+    try:
+        return metadata.version("slowbook")
+    except metadata.PackageNotFoundError:
+        return "unknown"

@@ -1,0 +1,47 @@
+"""Show on standard error the progress that a notebook's kernel writes to its run."""
+
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+POLL_SECONDS = 0.5
+LOG_EVERY_SECONDS = 20  # in a log, where a line cannot be rewritten
+_CLEAR_LINE = "\r\x1b[K"
+
+
+@contextmanager
+def watching(path: Path) -> Iterator[None]:
+    stop = threading.Event()
+    thread = threading.Thread(target=_follow, args=(path, stop), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+        path.unlink(missing_ok=True)
+
+
+def _follow(path: Path, stop: threading.Event) -> None:
+    terminal, shown, shown_at = sys.stderr.isatty(), "", 0.0
+    while not stop.wait(POLL_SECONDS):
+        text = ""
+        with suppress(OSError):
+            text = path.read_text()
+        if text in ("", shown):
+            continue
+        new_experiment = text.partition(":")[0] != shown.partition(":")[0]
+        if terminal:
+            line = f"  {text}"[: shutil.get_terminal_size().columns - 1]
+            print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+        elif new_experiment or time.monotonic() - shown_at > LOG_EVERY_SECONDS:
+            print(f"  {text}", file=sys.stderr, flush=True)
+        else:
+            continue
+        shown, shown_at = text, time.monotonic()
+    if terminal:
+        print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)

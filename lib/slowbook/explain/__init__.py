@@ -1,0 +1,1 @@
+"""From trials to results, caveats, findings and figures."""

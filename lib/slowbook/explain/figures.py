@@ -1,0 +1,91 @@
+"""One look for all figures, and the figure that opens a report."""
+
+import io
+import textwrap
+
+import matplotlib.pyplot as plt
+import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from PIL import Image
+
+from slowbook.explain import wording
+from slowbook.store import Json
+
+DOTS_PER_INCH = 140
+ROLE_NAMES = {
+    "reported": "The report's comparison",
+    "analogue": "Our analogue",
+    "fix": "Fix",
+    "user": "Comparison",
+}
+
+
+def set_theme() -> None:
+    # Narrow enough to be read on a phone. A dollar sign in a label stays a dollar sign.
+    settings = {
+        "figure.figsize": (6.2, 3.3),
+        "figure.constrained_layout.use": True,
+        "text.parse_math": False,
+        "legend.fontsize": 9.5,
+        "legend.title_fontsize": 9.5,
+    }
+    sns.set_theme(style="whitegrid", palette="colorblind", rc=settings)
+
+
+def to_png(figure: Figure) -> bytes:
+    """Render and close it. A palette image is a third of the size, and looks the same."""
+    for axes in figure.axes:
+        _plain_log_ticks(axes)
+    full, small = io.BytesIO(), io.BytesIO()
+    figure.savefig(full, format="png", dpi=DOTS_PER_INCH, bbox_inches="tight")
+    plt.close(figure)
+    Image.open(full).convert("RGB").quantize(256).save(small, "png", optimize=True)
+    return small.getvalue()
+
+
+def ratios(finding: Json) -> Figure | None:
+    """Draw each comparison that has a role as a point and an interval, under the reported one."""
+    rows = [row for row in finding["comparisons"] if row["role"] in ROLE_NAMES]
+    if not rows:
+        return None
+    reported = finding["reported"] or {}
+    marks = [(_caption(row), row, f"C{list(ROLE_NAMES).index(row['role'])}") for row in rows]
+    if reported.get("time_ratio"):
+        caption = f"Original report, on {reported['device']}: {reported['time_ratio']:g}×"
+        marks.insert(0, (caption, reported, "0.35"))
+    figure, axes = plt.subplots(figsize=(5.4, 0.7 + 0.68 * len(marks)))
+    beside = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+    for place, (caption, row, colour) in enumerate(marks):
+        wrapped = textwrap.fill(caption, 68, max_lines=2)
+        across = axes.get_yaxis_transform()
+        axes.text(0, place - 0.16, wrapped, transform=across, size=9.5, va="bottom", bbox=beside)
+        axes.plot(row["time_ratio"], place, "D" if row is reported else "o", color=colour)
+        if row.get("low"):
+            axes.plot([row["low"], row["high"]], [place, place], "|-", color=colour, linewidth=2)
+    axes.axvline(1, color="0.2", linewidth=1)
+    axes.set(xscale="log", yticks=[], ylim=(len(marks) - 0.7, -0.8))
+    axes.set_xlabel("time ratio, with its 95% interval (above 1 is slower)", size=10)
+    axes.margins(x=0.08)
+    sns.despine(ax=axes, left=True)
+    return figure
+
+
+def _caption(row: Json) -> str:
+    per = "" if row["unit"] == "step" else f", per {row['unit']}"
+    return (
+        f"{ROLE_NAMES[row['role']]}: {row['candidate']} against {row['baseline']}{per}: "
+        f"{wording.ratio(row['time_ratio'], row)}×"
+    )
+
+
+def _plain_log_ticks(axes: plt.Axes) -> None:
+    """Matplotlib labels a log axis in TeX, which the theme turns off."""
+    for axis in (axes.xaxis, axes.yaxis):
+        if axis.get_scale() == "log":
+            low, high = sorted(axis.get_view_interval())
+            multiples = (1, 2, 5) if high / low < 300 else (1,)
+            narrow = high / low < 6
+            axis.set_major_locator(MaxNLocator(6) if narrow else LogLocator(subs=multiples))
+            axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+            axis.set_minor_locator(NullLocator())

@@ -1,0 +1,136 @@
+"""From a notebook's results to its outcome, headline, fixes and caveats."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from slowbook.explain import caveats, wording
+from slowbook.explain.passes import SameWork
+from slowbook.explain.results import Result
+from slowbook.measure.records import Trial
+from slowbook.measure.statistics import Estimate
+from slowbook.store import Json
+
+
+def with_role(comparisons: Iterable[Json], role: str) -> list[Json]:
+    """Return the rows of a role, slowest first, in the unit in which it was first measured."""
+    rows = [row for row in comparisons if row["role"] == role]
+    if role == "reported":
+        rows = [row for row in rows if row["unit"] == rows[0]["unit"]]
+    return sorted(rows, key=lambda row: -row["time_ratio"])
+
+
+def outcome(comparisons: Sequence[Json], threshold: float) -> str:
+    """Only the report's own comparison decides. One slow candidate among several is enough."""
+    outcomes = {
+        Estimate(row["time_ratio"], row["low"], row["high"]).outcome(threshold)
+        for row in with_role(comparisons, "reported")
+    }
+    ranked = ("reproduced", "inconclusive", "not reproduced")
+    return next((word for word in ranked if word in outcomes), "not run")
+
+
+def headline(finding: Json, fell_back: bool, why_not_run: str = "") -> str:
+    where = wording.device(finding["device"]) + (", as no GPU was found" if fell_back else "")
+    result, comparisons = finding["outcome"], finding["comparisons"]
+    opening = f"{result.capitalize()} on {where}" if result else f"On {where}"
+    leading = with_role(comparisons, "reported" if result else "user")
+    if leading:
+        verdict = (
+            f", {wording.verdict(leading[0])}" if leading[0]["negligible"] or not result else ""
+        )
+        text = f"{opening}: {_about(leading[0])}{wording.takes(leading[0])}{verdict}."
+    else:
+        text = f"{opening}: {why_not_run or 'nothing was compared'}."
+    if result and result != "reproduced":
+        text += _elsewhere(with_role(comparisons, "analogue"))
+    return f"Quick smoke run. {text}" if finding["quick"] else text
+
+
+def fixes(results: Sequence[Result], predicted: Mapping[str, float]) -> list[Json]:
+    """Return the changes that were confirmed faster and not seen to change the work, best first."""
+    found = [
+        {
+            "change": row["candidate"],
+            "baseline": row["baseline"],
+            "about": row["about"],
+            "predicted_time_ratio": predicted.get(row["candidate"]),
+            **{name: row[name] for name in ("time_ratio", "low", "high")},
+            **checks,
+        }
+        for row, checks in _checked_fixes(results)
+        if row["verdict"] == "faster" and not row["negligible"] and False not in checks.values()
+    ]
+    return sorted(found, key=lambda fix: fix["time_ratio"])
+
+
+def gathered_caveats(results: Mapping[str, Result]) -> list[Json]:
+    """Return each caveat once, naming the experiments that it applies to."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for name, result in results.items():
+        for caveat in result._caveats():
+            names.setdefault((caveat["code"], caveat["text"]), []).append(name)
+    found = [
+        {"code": code, "text": f"{', '.join(where).capitalize()}: {text}"}
+        for (code, text), where in names.items()
+    ]
+    for row, checks in _checked_fixes(list(results.values())):
+        if False in checks.values():
+            text = f"“{row['candidate']}” changed the batches or outputs, so it is not a fix."
+            found.append({"code": "different_work", "text": text})
+    return found
+
+
+def resources(results: Mapping[str, Result]) -> list[Json]:
+    """Return what each compared arm used, for the report's table."""
+    rows = []
+    experiments = {id(result._experiment): result._experiment for result in results.values()}
+    for experiment in experiments.values():
+        for arm in experiment.arms if experiment.kind == "compare" else ():
+            trials = [trial for trial in experiment.trials if trial.arm == arm.label]
+            used = _used(experiment.counted(arm), pilot=trials[0])
+            rows.append({"experiment": experiment.name, "arm": arm.label} | used)
+    return rows
+
+
+def _used(trials: Sequence[Trial], pilot: Trial) -> Json:
+    steps = sum(trial.steps for trial in trials)
+    clocks = [w["sensors"].get("sm_mhz") for trial in trials for w in trial.windows]
+    return {
+        "torch": pilot.facts["build"].get("torch"),
+        "threads": pilot.facts["build"].get("threads"),
+        "step_seconds": sum(trial.total("seconds") for trial in trials) / steps,
+        "page_faults_per_step": sum(trial.total("page_faults") for trial in trials) / steps,
+        "peak_bytes": max(trial.usage["peak_bytes"] for trial in trials),
+        "gpu_peak_bytes": max(trial.usage.get("gpu_peak_bytes", 0) for trial in trials) or None,
+        "gpu_busy_seconds": pilot.gpu_busy_seconds,
+        "lowest_sm_mhz": min(filter(None, clocks), default=None),
+        "throttled": caveats.throttle_reasons(trials) if any(clocks) else None,
+    }
+
+
+def _checked_fixes(results: Sequence[Result]) -> list[tuple[Json, Json]]:
+    checks = {
+        (check["baseline"], check["candidate"]): check
+        for result in results
+        if isinstance(result, SameWork)
+        for check in result._checks()
+    }
+    pairs = []
+    for row in with_role((row for result in results for row in result._rows()), "fix"):
+        check = checks.get((row["baseline"], row["candidate"]), {})
+        pairs.append((row, {name: check.get(name) for name in ("same_samples", "same_outputs")}))
+    return pairs
+
+
+def _about(row: Json) -> str:
+    return f"for {row['about']}, " if row["about"] else ""
+
+
+def _elsewhere(analogues: Sequence[Json]) -> str:
+    slower = [row for row in analogues if row["verdict"] == "slower" and not row["negligible"]]
+    if slower:
+        return f" The effect does appear {_about(slower[0])}where {wording.takes(slower[0])}."
+    if analogues:
+        return (
+            f" No slowdown was confirmed {_about(analogues[0])}where {wording.takes(analogues[0])}."
+        )
+    return ""

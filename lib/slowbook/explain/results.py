@@ -1,0 +1,94 @@
+"""What every result has: tidy frames, and a way to show itself."""
+
+from collections.abc import Sequence
+from html import escape
+
+import pandas as pd
+
+from slowbook.explain import wording
+from slowbook.measure.records import Experiment, Trial
+from slowbook.store import Json
+
+_STEP_FIELDS = ("start", "wait_seconds", "step_seconds", "device_seconds", "size", "epoch")
+
+
+class Shown:
+    """Sentences and perhaps a table. All of it is shown as text, never as markup."""
+
+    def __init__(self, *lines: str) -> None:
+        self._given = list(lines)
+
+    def _lines(self) -> list[str]:
+        return self._given
+
+    def _table(self) -> pd.DataFrame | None:
+        return None
+
+    def __repr__(self) -> str:
+        table = self._table()
+        shown = [] if table is None else [table.to_string(index=False, **_NUMBERS)]
+        return "\n".join([*self._lines(), *shown])
+
+    def _repr_html_(self) -> str:
+        table = self._table()
+        paragraphs = "".join(f"<p>{escape(line)}</p>" for line in self._lines())
+        shown = "" if table is None else table.to_html(index=False, border=0, **_NUMBERS)
+        # JupyterLab would typeset whatever stands between two dollar signs.
+        return f'<div class="result tex2jax_ignore mathjax_ignore">{paragraphs}{shown}</div>'
+
+
+_NUMBERS: Json = {"float_format": wording.significant, "na_rep": ""}
+
+
+class Result(Shown):
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """One row a step, warm-up included, with the plain values of a dict that it returned."""
+        return pd.DataFrame(
+            row for trial in self._counted() for row in _step_rows(trial, self._tags(trial))
+        ).astype({"device_seconds": float})
+
+    @property
+    def builds(self) -> pd.DataFrame:
+        """One row an arm: versions, libraries, threads and precision settings."""
+        latest = {trial.arm: trial.facts["build"] for trial in self._experiment.trials}
+        return pd.DataFrame({"arm": arm} | build for arm, build in latest.items())
+
+    def _counted(self) -> list[Trial]:
+        return [trial for arm in self._experiment.arms for trial in self._experiment.counted(arm)]
+
+    def _tags(self, trial: Trial) -> Json:
+        return {"arm": trial.arm}
+
+    def _rows(self) -> list[Json]:
+        """Return this result's entries for the finding's `comparisons`."""
+        return []
+
+    def _caveats(self) -> list[Json]:
+        return []
+
+
+def wait_share(trials: Sequence[Trial]) -> float:
+    return sum(t.total("wait_seconds") for t in trials) / sum(t.total("seconds") for t in trials)
+
+
+def seconds_per(trials: Sequence[Trial], unit: str) -> float:
+    """Return total time over total work: a median would hide stalls."""
+    work = sum(trial.steps if unit == "step" else trial.total("size") for trial in trials)
+    return sum(trial.total("seconds") for trial in trials) / work
+
+
+def _step_rows(trial: Trial, tags: Json) -> list[Json]:
+    rows: list[Json] = []
+    windows = [("warmup", trial.warmup)] if trial.warmup else []
+    for phase, window in [*windows, *(("timed", window) for window in trial.windows)]:
+        for index, signals in enumerate(window["signals"]):
+            recorded = {name: window[name][index] for name in _STEP_FIELDS}
+            elapsed = recorded["start"] - (rows[0] if rows else recorded)["start"]
+            place = {"round": trial.round, "phase": phase, "step": len(rows), "elapsed": elapsed}
+            ours = tags | place | recorded
+            rows.append(ours | {k: v for k, v in (signals or {}).items() if k not in ours})
+    return rows

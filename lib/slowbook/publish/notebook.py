@@ -1,0 +1,70 @@
+"""An executed notebook as a fragment of HTML that runs nothing and loads nothing."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import bleach
+import nbformat
+from nbconvert import HTMLExporter
+
+from slowbook.errors import BadInput
+from slowbook.publish.privacy import scrubbed, scrubber
+
+_TAGS = {"div", "p", "span", "pre", "code", "b", "i", "em", "strong", "br", "ul", "ol", "li"}
+_TAGS |= {"table", "caption", "thead", "tbody", "tr", "th", "td"}
+_KEPT_TYPES = ("text/html", "image/png", "image/jpeg", "text/plain")
+
+
+def render(path: Path, private: Mapping[str, str]) -> str:
+    try:
+        notebook = nbformat.read(path, as_version=4)
+    except (OSError, ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise BadInput(f"Cannot read {path}: {error}. Copy the run's folder again.") from error
+    # papermill's red banners; the page says what failed.
+    notebook.cells = [
+        cell for cell in notebook.cells if not _tagged(cell, "papermill-error-cell-tag")
+    ]
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":  # the page has its own title
+            cell.source = re.sub(r"\A# ", "## ", cell.source)
+        else:
+            cell.source = scrubber({w: s for w, s in private.items() if "/" in w})(cell.source)
+        if _tagged(cell, "injected-parameters"):
+            cell.source = scrubber(private)(cell.source)
+        for output in cell.get("outputs", []):
+            _make_safe(output, private)
+    return _exporter().from_notebook_node(notebook)[0]
+
+
+def _tagged(cell: Any, tag: str) -> bool:
+    return tag in cell.metadata.get("tags", [])
+
+
+def _make_safe(output: Any, private: Mapping[str, str]) -> None:
+    for field in {"text", "traceback", "evalue"} & set(output):
+        output[field] = scrubbed(output[field], scrubber(private))
+    data = output.get("data", {})
+    for kind in list(data):
+        if kind not in _KEPT_TYPES:
+            del data[kind]
+        elif kind == "text/html":
+            unstyled = re.sub(r"<style\b.*?</style>", "", data[kind], flags=re.DOTALL)
+            clean = bleach.clean(unstyled, _TAGS, {"*": ["class", "colspan", "rowspan"]})
+            data[kind] = scrubber(private, markup=True)(clean)
+        elif kind == "text/plain":
+            data[kind] = scrubber(private)(data[kind])
+
+
+@cache
+def _exporter() -> HTMLExporter:
+    return HTMLExporter(
+        template_name="basic",
+        template_file="notebook.html.j2",
+        extra_template_paths=[str(Path(__file__).with_name("templates"))],
+        exclude_input_prompt=True,
+        exclude_output_prompt=True,
+        exclude_anchor_links=True,
+    )
