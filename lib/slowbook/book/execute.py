@@ -97,7 +97,9 @@ def _execute(job: Job, run: Run) -> None:
         except papermill.PapermillExecutionError as error:
             crashed, problem = True, f"{error.ename}: {error.evalue}"
         except Exception as error:
-            crashed, problem = True, f"The kernel stopped: {type(error).__name__}: {error}"
+            log = Path(scratch, "kernel.log")
+            said = log.read_text(errors="replace")[-1000:] if log.exists() else ""
+            crashed, problem = True, f"The kernel stopped: {error!r}\n{said}".rstrip()
         finally:
             del os.environ[RUN_VARIABLE]
             if output.exists():
@@ -128,7 +130,10 @@ def _kernel_manager(scratch: str) -> type:
             return KernelSpec(argv=command, language="python")
 
         async def _async_launch_kernel(self, command: list[str], **options: object) -> None:
-            # Standard output is for findings alone.
-            await super()._async_launch_kernel(command, **options | {"stdout": sys.__stderr__})
+            # Kept off our own streams: standard output is for findings alone.
+            with open(os.path.join(scratch, "kernel.log"), "wb") as log:
+                await super()._async_launch_kernel(
+                    command, **options | {"stdout": log, "stderr": log}
+                )
 
     return OwnKernel

@@ -5,6 +5,7 @@ or `(lowest, highest)`, of whole numbers if both are, with a third item None if 
 """
 
 import ast
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
@@ -70,10 +71,13 @@ def read_file(path: Path) -> Json:
     remedy = "Write one `name: value` on each line, and save it as UTF-8."
     try:
         content = path.read_bytes()
-        root = yaml.compose(content, yaml.BaseLoader)
+        text = content.decode(json.detect_encoding(content))
+        # JSON may be indented with tabs, which YAML forbids. Within its strings they are escaped.
+        text = text.replace("\t", " ") if text.lstrip().startswith("{") else text
+        root = yaml.compose(text, yaml.BaseLoader)
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check its path.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]

@@ -133,21 +133,18 @@ class Session(Shown):
         """
         card, report = self._facts["device"], report or {}
         large = all(card.get(name, 0) >= least for name, least in LARGE_GPU.items())
-        full = self._values.get("size") == "report"
         layers = [(self.on_gpu, gpu), (large, large_gpu), (self._values["quick"], quick)]
         chosen = dict(cpu)
-        for applies, changes in [*layers, (full, report)]:
+        for applies, changes in [*layers, (self._values.get("size") == "report", report)]:
             chosen |= changes if applies else {}
         self._sizes = chosen = chosen | {
             name: self._values[name] for name in chosen if self._values.get(name) is not None
         }
-        changed = [
-            f"{n} {chosen[n]}, not {size}" for n, size in report.items() if chosen[n] != size
-        ]
-        if changed:
-            remedy = "" if full else " The parameter size=report selects them."
-            self.note("reduced_size", f"Not the report's sizes: {'; '.join(changed)}.{remedy}")
         display(Shown("Sizes: " + ", ".join(f"{n} = {size}" for n, size in chosen.items()) + "."))
+        cuts = [f"{n} {chosen[n]}, not {size}" for n, size in report.items() if chosen[n] != size]
+        if cuts:
+            text = f"Reduced to fit the time: {'; '.join(cuts)}. For full size, set size=report."
+            self.note("reduced_size", text)
         return SimpleNamespace(**chosen)
 
     def interpreters(self, versions: Sequence[str], named: Sequence[str] = ()) -> dict[str, str]:

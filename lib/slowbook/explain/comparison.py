@@ -113,14 +113,15 @@ class Comparison(Result):
                 f"They would take about {duration(spent * needed / pairs)}: raise the budget."
             )
             return [{"code": "no_interval", "text": text}]
-        factor = max(_more_needed(estimate, asked) for estimate in self._estimates)
-        if not factor:
-            return []
-        text = (
-            f"{pairs} pairs left the question open. About {duration(spent * max(factor, 2))} "
-            "of measuring might settle it, or a quieter machine."
-        )
-        return [{"code": "inconclusive", "text": text}]
+        return [
+            {
+                "code": "inconclusive",
+                "text": f"{pairs} pairs left “{trials[0].arm}” undecided. About "
+                f"{duration(spent * max(factor, 2))} might settle it, or a quieter machine.",
+            }
+            for trials, estimate in zip(self._candidates, self._estimates, strict=True)
+            if (factor := _more_needed(estimate, asked))
+        ]
 
     def _lines(self) -> list[str]:
         rows = self._rows()

@@ -16,7 +16,7 @@ DOTS_PER_INCH = 140
 ROLE_NAMES = {
     "reported": "The report's comparison",
     "analogue": "Our analogue",
-    "fix": "Fix",
+    "fix": "Remedy tried",
     "user": "Comparison",
 }
 

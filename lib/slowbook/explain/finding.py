@@ -29,7 +29,7 @@ def outcome(comparisons: Sequence[Json], threshold: float) -> str:
 
 
 def headline(finding: Json, fell_back: bool, why_not_run: str = "") -> str:
-    where = wording.device(finding["device"]) + (", as no GPU was found" if fell_back else "")
+    where = wording.device(finding["device"], fell_back)
     result, comparisons = finding["outcome"], finding["comparisons"]
     opening = f"{result.capitalize()} on {where}" if result else f"On {where}"
     leading = with_role(comparisons, "reported" if result else "user")
@@ -69,7 +69,7 @@ def gathered_caveats(results: Mapping[str, Result]) -> list[Json]:
         for caveat in result._caveats():
             names.setdefault((caveat["code"], caveat["text"]), []).append(name)
     found = [
-        {"code": code, "text": f"{', '.join(where).capitalize()}: {text}"}
+        {"code": code, "text": f"{text} (In: {'; '.join(where)}.)"}
         for (code, text), where in names.items()
     ]
     for row, checks in _checked_fixes(list(results.values())):
@@ -130,7 +130,6 @@ def _elsewhere(analogues: Sequence[Json]) -> str:
     if slower:
         return f" The effect does appear {_about(slower[0])}where {wording.takes(slower[0])}."
     if analogues:
-        return (
-            f" No slowdown was confirmed {_about(analogues[0])}where {wording.takes(analogues[0])}."
-        )
+        row = analogues[0]
+        return f" Our analogue was {wording.verdict(row)}: {_about(row)}{wording.takes(row)}."
     return ""

@@ -10,6 +10,8 @@ def ratio(value: float, row: Json | None = None) -> str:
     bounds = [row[end] for end in ("low", "high") if row[end] is not None] if row else [value]
     if value >= 10:
         return f"{value:.1f}"
+    if value < 0.1:
+        return f"{value:#.2g}"
     return f"{value:.{3 if any(abs(bound - 1) < 0.005 for bound in bounds) else 2}f}"
 
 
@@ -36,8 +38,9 @@ def significant(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def device(described: Json) -> str:
-    return described["name"] + (" (CPU)" if described["type"] == "cpu" else "")
+def device(described: Json, fell_back: bool = False) -> str:
+    kind = " (CPU; no GPU was found)" if fell_back else " (CPU)"
+    return described["name"] + (kind if described["type"] == "cpu" else "")
 
 
 def takes(row: Json) -> str:

@@ -57,7 +57,8 @@ def for_comparison(
     overhead = parent_seconds + warmup * step_cost + sum(p.startup_seconds for p in pilots)
     rooms = [BUDGET_MARGIN * seconds_left / pairs - overhead for pairs in looks]
     worthwhile = [room for room in rooms if room >= max(overhead, FEWEST_STEPS * step_cost)]
-    room = min(worthwhile or [rooms[0]])
+    # However tight the budget, a process is not worth starting for a moment's measuring.
+    room = min(worthwhile or [max(rooms[0], overhead / 4)])
     longest = max(LONGEST_TRIAL_SECONDS * len(pilots), FEWEST_STEPS * step_cost)
     steps = max(1, int(min(room, longest) / step_cost))
 

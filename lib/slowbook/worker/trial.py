@@ -87,9 +87,7 @@ def _failure(error: BaseException) -> Message:
         return {"error": str(error), "crowded": False}
     frames: Any = error.__traceback__
     ours = os.path.dirname(os.path.abspath(__file__))
-    while frames.tb_next and (
-        frames.tb_frame.f_code.co_filename.startswith((ours, "<frozen importlib"))
-    ):
+    while frames and (frames.tb_frame.f_code.co_filename.startswith((ours, "<frozen importlib"))):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if isinstance(error, SystemExit):

@@ -1,0 +1,29 @@
+import os
+import textwrap
+
+import pytest
+
+from slowbook.book import kernel, session
+from support import COMMON
+
+os.environ["MPLBACKEND"] = "Agg"
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLOWBOOK_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def open_run():
+    """Start a run in this process, with workloads given as name=source."""
+
+    def open_(parameters=None, **workloads):
+        run = session.start("example", COMMON | (parameters or {}))
+        for name, source in workloads.items():
+            kernel.write_workload(run._run, name, textwrap.dedent(source))
+        return run
+
+    yield open_
+    session._active.clear()

@@ -1,0 +1,87 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from slowbook.errors import Unavailable
+from slowbook.measure import builds, environments
+from slowbook.measure.builds import Gpu
+
+H100 = Gpu("H100", (9, 0), (12, 4))
+
+
+def program(path, script):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(f"#!/bin/sh\n{script}\n")
+    Path(path).chmod(0o755)
+    return str(Path(path).absolute())
+
+
+@pytest.fixture
+def installer(monkeypatch):
+    """Install a conda that logs its calls, and makes a python that ends as `check` says."""
+
+    def make(check="exit 0"):
+        python = program("tools/python", check)
+        script = f'echo "$@" >> calls; mkdir -p "$3/bin"; cp "{python}" "$3/bin/python"'
+        monkeypatch.setenv("SLOWBOOK_INSTALLER", program("tools/conda", script))
+        return lambda: Path("calls").read_text().splitlines()
+
+    return make
+
+
+def test_an_environment_is_built_once_from_conda_forge_alone(installer):
+    calls = installer()
+    assert len({environments.interpreter("2.3.1", None, print) for _ in range(2)}) == 1
+    (call,) = calls()
+    assert "--override-channels --channel conda-forge pytorch 2.3.1.* cpu*" in call
+
+
+def test_a_half_built_environment_is_built_again(installer):
+    calls = installer()
+    prefix = Path(environments.interpreter("2.3.1", None, print)).parent.parent
+    (prefix / environments.READY).unlink()
+    environments.interpreter("2.3.1", None, print)
+    assert len(calls()) == 2
+
+
+def test_a_build_that_cannot_use_the_gpu_is_refused_and_removed(installer):
+    calls = installer("echo no kernel image at https://me:secret@index.example/x; exit 1")
+    with pytest.raises(Unavailable, match="no kernel image") as raised:
+        environments.interpreter("2.3.1", H100, print)
+    assert "secret" not in str(raised.value)
+    assert all("cuda* cuda-version >=11.8,<13" in call and "cpu*" not in call for call in calls())
+    assert not list(environments.cache_dir().glob("*/"))
+
+
+@pytest.mark.parametrize(
+    ("version", "gpu", "runs"),
+    [
+        ("2.3.1", H100, True),
+        ("1.13.1", H100, False),
+        ("2.13.0", H100, False),
+        ("2.13.0", Gpu("H100", (9, 0), (13, 0)), True),
+        ("2.3.1", Gpu("T4", (7, 5), (11, 4)), False),
+        ("2.3.1", Gpu("B200", (10, 0), (13, 0)), False),
+        ("2.13.0", Gpu("V100", (7, 0), (13, 0)), False),
+        ("2.10.0", Gpu("P100", (6, 0), (12, 8)), False),
+        ("2.7.1", Gpu("P100", (6, 0), (12, 8)), True),
+    ],
+)
+def test_a_wheel_is_checked_against_card_and_driver(version, gpu, runs):
+    assert (builds.why_wheel_cannot_run(version, gpu) is None) == runs
+
+
+def test_an_unsuitable_wheel_is_refused_before_anything_is_installed(monkeypatch):
+    monkeypatch.setenv("SLOWBOOK_INSTALLER", "pip")
+    monkeypatch.setattr(sys, "executable", program("tools/python", "touch started"))
+    with pytest.raises(Unavailable, match="cannot run on H100"):
+        environments.interpreter("2.13.0", H100, print)
+    assert not Path("started").exists()
+
+
+def test_the_gpu_is_read_from_the_driver(monkeypatch):
+    script = '[ "$1" ] && echo "NVIDIA H100, 9.0" || echo "| Driver 550.1 CUDA Version: 12.4 |"'
+    monkeypatch.setenv("PATH", os.path.dirname(program("tools/nvidia-smi", script)))
+    assert builds.find_gpu() == H100._replace(name="NVIDIA H100")

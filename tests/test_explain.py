@@ -1,0 +1,78 @@
+import pytest
+
+from slowbook.explain import finding, wording
+from slowbook.explain.comparison import Comparison, Question
+from slowbook.store import blank_finding
+from support import made_up_experiment
+
+NOISE = [1.001, 0.999, 1.002, 0.998, 1.0005, 0.9995, 1.0]
+
+
+def compared(ratio, role="user", noise=NOISE, threshold=None, **changes):
+    experiment = made_up_experiment([1.0] * len(noise), [ratio * n for n in noise], **changes)
+    return Comparison(experiment, Question(role, role, f"the {role} model", threshold=threshold))
+
+
+def codes(comparison):
+    return [caveat["code"] for caveat in comparison._caveats()]
+
+
+def headline(*results):
+    rows = [row for result in results for row in result._rows()]
+    device = {"type": "cpu", "name": "Chip"}
+    found = {"comparisons": rows, "outcome": finding.outcome(rows, 1.25), "device": device}
+    return finding.headline(blank_finding("n", {}) | found, fell_back=True)
+
+
+def test_a_clean_comparison_has_no_caveats():
+    comparison = compared(1.5)
+    assert comparison.frame.verdict[0] == "slower" and codes(comparison) == []
+
+
+def test_different_batch_sizes_are_compared_per_sample():
+    row = compared(2.0, size=4.0).frame.iloc[0]
+    assert (row.unit, row.time_ratio) == ("sample", pytest.approx(0.5))
+
+
+def test_a_tiny_real_difference_is_called_negligible():
+    assert "negligibly slower" in repr(compared(1.005))
+
+
+@pytest.mark.parametrize(
+    ("code", "changes"),
+    [
+        ("no_interval", {"noise": NOISE[:3]}),
+        ("inconclusive", {"threshold": 1.5}),
+        ("thread_counts", {"threads": 8}),
+        ("page_faults", {"page_faults": 9000, "system_seconds": 4.0}),
+        ("throttled", {"sensors": {"throttled": ["power cap"]}}),
+        ("totals_disagree", {"noise": [*NOISE * 2][:13] + [9.0]}),
+    ],
+)
+def test_each_caveat_has_its_trigger(code, changes):
+    assert codes(compared(1.5, **changes)) == [code]
+
+
+def test_a_busy_machine_is_noted():
+    comparison = compared(1.5)
+    comparison._experiment.others_share = 0.5
+    assert codes(comparison) == ["busy_machine"]
+
+
+def test_the_outcome_belongs_to_the_reported_comparison_alone():
+    text = headline(compared(1.0, "reported"), compared(9.0, "analogue"))
+    assert text.startswith("Not reproduced on Chip (CPU; no GPU was found)")
+    assert "does appear for the analogue model" in text and "9.00×" in text
+    assert headline(compared(9.0, "analogue")).startswith("Not run")
+    assert "analogue" not in headline(compared(2.0, "reported"), compared(9.0, "analogue"))
+
+
+def test_only_a_confirmed_gain_is_a_fix():
+    assert [fix["change"] for fix in finding.fixes([compared(0.5, "fix")], {})] == ["b"]
+    unconfirmed = [compared(1.0, "fix"), compared(0.5, "fix", NOISE[:3]), compared(0.995, "fix")]
+    assert finding.fixes(unconfirmed, {}) == []
+
+
+def test_a_bound_near_one_keeps_its_digits():
+    row = {"time_ratio": 1.02, "low": 1.002, "high": 1.04}
+    assert wording.ratio_with_interval(row) == "1.020× (1.002 to 1.040)"

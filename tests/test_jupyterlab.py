@@ -1,0 +1,103 @@
+"""JupyterLab in a real browser. `make test-browser` runs these; they need Chromium."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, has_ended, wait_for, write_notebook
+from test_notebooks import WORKBOOK
+
+pytestmark = pytest.mark.browser
+
+
+@pytest.fixture
+def lab(tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    token, home = secrets.token_hex(), tmp_path / "jupyter"
+    env = os.environ | {f"JUPYTER_{kind}_DIR": str(home) for kind in ("RUNTIME", "CONFIG")}
+    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])
+    del env["MPLBACKEND"]
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--expose-app-in-browser"]
+    options += [f"--IdentityProvider.token={token}", "--LabApp.news_url=None"]
+    options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], env=env)
+    try:
+        wait_for(lambda: list(home.glob("jpserver-*-open.html")))
+        address = json.loads(next(home.glob("jpserver-*.json")).read_text())["url"]
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            yield Lab(browser.new_page(), f"{address}lab/tree/{{}}?token={token}")
+    finally:
+        server.terminate()
+        server.wait()
+
+
+class Lab:
+    def __init__(self, page, address):
+        self.page, self.address = page, address
+
+    def open(self, path):
+        self.page.goto(self.address.format(path))
+        self.page.get_by_text(re.compile(r"\| Idle")).wait_for(timeout=120_000)
+
+    def choose(self, menu, item):
+        self.page.get_by_role("menuitem", name=menu, exact=True).click()
+        self.page.locator(".lm-Menu").get_by_text(item, exact=True).click()
+
+    def run_cell(self, index, source=None):
+        editor = self.page.locator(".jp-Notebook .jp-Cell").nth(index).locator(".cm-content")
+        editor.click()
+        if source:
+            self.page.keyboard.press("Control+A")
+            self.page.keyboard.insert_text(source)
+        self.page.keyboard.press("Control+Enter")
+
+
+def statuses():
+    return [json.loads(path.read_text())["status"] for path in Path().glob("runs/*/finding.json")]
+
+
+@pytest.mark.parametrize("name", WORKBOOK)
+def test_run_all(lab, name):
+    Path("notebooks").mkdir()
+    text = (ROOT / f"notebooks/{name}.ipynb").read_text().replace("quick = False", "quick = True")
+    text = text.replace("interpreters = []", f"interpreters = {[sys.executable] * 2}")
+    Path(f"notebooks/{name}.ipynb").write_text(text)
+    lab.open(f"notebooks/{name}.ipynb")
+    lab.choose("Run", "Run All Cells")
+    wait_for(lambda: Path("reports/index.html").exists() or "failed" in statuses(), 400)
+    assert statuses() == ["finished"]
+
+
+def test_editing_running_again_and_interrupting(lab):
+    def workload(step):
+        return f"%%workload work\nimport os\ndef build(device): return [1], lambda batch: {step}"
+
+    lab.open(write_notebook("mine", "try_step(Arm('work'))", "run.conclude()"))
+    lab.choose("Run", "Run All Cells")
+    wait_for(Path("reports/index.html").exists)
+
+    lab.run_cell(3, workload("print('edited', 6 * 7)"))
+    lab.run_cell(4)
+    lab.page.get_by_text("edited 42").wait_for()
+    assert len(list(Path().glob("runs/*/experiments/*/trial-001.json"))) == 2
+
+    lab.run_cell(3, workload("[os.symlink(str(os.getpid()), 'pid'), sum(range(10**12))]"))
+    lab.run_cell(4)
+    wait_for(Path("notebooks/pid").is_symlink)
+    lab.choose("Kernel", "Interrupt Kernel")
+    wait_for(lambda: has_ended(int(os.readlink("notebooks/pid"))))
+    lab.page.get_by_text("KeyboardInterrupt").first.wait_for()
+
+    lab.run_cell(3, workload("print('usable', 6 * 9)"))
+    lab.run_cell(4)
+    lab.page.get_by_text("usable 54").wait_for()
+    assert statuses() == ["finished"]

@@ -1,0 +1,95 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from slowbook import Arm, same_work
+from slowbook.book import catalog
+from support import ROOT, findings, slowbook
+
+NOTEBOOKS = sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb"))
+WORKBOOK = [name for name in NOTEBOOKS if not catalog.available()[name].opt_in]
+STEPS = ["The report", "Parameters", "Prediction", "The workload", "Reproduce", "Why"]
+STEPS += ["When it matters", "The fix", "Finding"]
+FIELDS = {"format", "notebook", "status", "error", "quick", "parameters", "outcome", "headline"}
+FIELDS |= {"reported", "device", "comparisons", "causes", "fixes", "operators", "details"}
+FIELDS |= {"caveats", "run", "report"}
+ROW = {"id", "role", "baseline", "candidate", "method", "pairs", "unit", "baseline_seconds"}
+ROW |= {"candidate_seconds", "time_ratio", "low", "high", "verdict"}
+
+
+def cells(name):
+    return nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4).cells
+
+
+def workloads(name):
+    found = (re.match(r"%%workload (\w+)\n(.*)", cell.source, re.DOTALL) for cell in cells(name))
+    return {match[1]: match[2] + "\n" for match in found if match}
+
+
+def run_quickly(name, *arguments):
+    """Execute a notebook, check what every finding and report must have, and return both."""
+    done = slowbook("run", name, "--quick", "--json", "--budget", 4, *arguments)
+    assert done.returncode == 0, done.stderr
+    (finding,) = findings(done)
+    assert set(finding) >= FIELDS and all(set(row) >= ROW for row in finding["comparisons"])
+    assert {"quick"} <= {caveat["code"] for caveat in finding["caveats"]} - {"different_work"}
+    page = Path(finding["report"]).read_text()
+    assert "DIFFERENT" not in page and "output_stderr" not in page
+    assert page.count("<img") >= 3 and len(page) < 10**6
+    return finding, page
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_has_no_outputs_and_explains_each_parameter(name):
+    assert not any(cell.get("outputs") for cell in cells(name))
+    (tagged,) = [cell for cell in cells(name) if "parameters" in cell.metadata.get("tags", [])]
+    heading, *lines = tagged.source.splitlines()
+    assert heading == "# Parameters"
+    # papermill does not see a parameter whose line has a second equals sign.
+    assert all(line.count("=") == 1 and "  # " in line for line in lines)
+    assert set(catalog.available()[name].defaults) == set(catalog.available()[name].rules)
+
+
+@pytest.mark.parametrize("name", WORKBOOK)
+def test_follows_the_nine_steps(name):
+    prose = "\n".join(cell.source for cell in cells(name) if cell.cell_type == "markdown")
+    assert re.findall(r"^## (.*)", prose, re.MULTILINE) == STEPS
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_workload_cells_pass_ruff(name):
+    """ruff skips a cell that starts with a magic it does not know."""
+    for workload, source in workloads(name).items():
+        Path(f"{workload}.py").write_text(source)
+    # Workloads run in old interpreters too, and are read as plain examples.
+    rules = ["--select", "E,F,W,I,B,SIM,C4", "--target-version", "py38", "--line-length", "100"]
+    done = subprocess.run([sys.executable, "-m", "ruff", "check", *rules], capture_output=True)
+    assert done.returncode == 0, done.stdout.decode()
+
+
+@pytest.mark.parametrize("name", [name for name in WORKBOOK if name != "version_slowdown"])
+def test_runs_on_the_cpu(name):
+    finding, page = run_quickly(name, "--device", "cpu")
+    assert {"reported", "sweep", "fix"} <= {row["role"] for row in finding["comparisons"]}
+    assert finding["outcome"] == "inconclusive" and "batches the same, outputs the same" in page
+
+
+def test_version_slowdown_goes_on_without_a_second_version(monkeypatch):
+    monkeypatch.setenv("SLOWBOOK_INSTALLER", "false")
+    finding, page = run_quickly("version_slowdown", "--device", "cpu")
+    assert finding["outcome"] == "not run" and "no second version" in finding["headline"]
+    assert "Could not install torch 2.1.2" in page
+    assert "fix" in {row["role"] for row in finding["comparisons"]}
+    assert not any(Path(os.environ["SLOWBOOK_CACHE"]).glob("*/*/"))
+
+
+def test_the_padding_check_notices_a_missing_mask(open_run):
+    source = workloads("variable_size_convolution")["convolutions"]
+    open_run(masked=source, unmasked=source.replace("        if padding:", "        if False:"))
+    padded = (Arm(name, name, shrink=16, pad_to=(60, 170)) for name in ("masked", "unmasked"))
+    assert same_work(Arm("masked", shrink=16), *padded).frame.same_outputs.tolist() == [True, False]
