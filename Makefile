@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: reports test lab setup test-browser
+.PHONY: reports test lab setup test-browser test-mutations
 
 reports: setup
 	$(BIN)/slowbook run $(ARGS)
@@ -10,7 +10,7 @@ test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lab: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab $(ARGS)
@@ -18,6 +18,9 @@ lab: setup
 test-browser: setup
 	$(BIN)/python -m pip install --quiet playwright
 	$(BIN)/pytest -m browser $(ARGS)
+
+test-mutations: setup
+	$(BIN)/pytest -m mutation $(ARGS)
 
 # Returns at once when .venv is complete and up to date.
 setup:

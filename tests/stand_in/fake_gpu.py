@@ -1,0 +1,271 @@
+"""A stand-in for a CUDA device: work is queued on streams, and ends later on a fake clock.
+
+Tensors stay on the CPU, where they are really computed. The stand-in raises where a GPU would
+raise, and also where a GPU would silently give a wrong result. Processes that share the folder
+FAKE_GPU_FOLDER share one card.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+COPY_SECONDS = 0.5
+gpu = None
+
+
+class Gpu:
+    def __init__(self):
+        self.now = 0.0
+        self.streams, self.kernels, self.host_waits = [], [], 0
+        self.initialized_in = None
+        self.default = None
+        self.thread = threading.local()
+        self._locks = {}
+
+    def initialize(self):
+        if self.initialized_in not in (None, os.getpid()):
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+        self.initialized_in = os.getpid()
+
+    def open_context(self):
+        self.initialize()
+        if os.environ.get("FAKE_GPU_EXCLUSIVE") and not self._hold("context"):
+            raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+
+    def fill_memory(self):
+        """Take so much memory that no other process can do the same."""
+        if not self._hold("memory"):
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 60.00 GiB")
+
+    def launch(self, seconds, name="kernel", reads=None):
+        """Queue work on the current stream, and return when it will end."""
+        self.open_context()
+        stream = current_stream()
+        begins = max(self.now, stream.busy_until)
+        if reads is not None:
+            if begins < reads.ready_at:
+                raise RuntimeError("A tensor was read before its copy had ended.")
+            if stream not in reads.safe_on:
+                raise RuntimeError("A tensor was used on another stream without record_stream.")
+        stream.busy_until = begins + seconds
+        self.kernels.append((begins, stream.busy_until))
+        self.note(name)
+        return stream.busy_until
+
+    def wait_until(self, moment):
+        self.host_waits += 1
+        self.now = max(self.now, moment)
+        if all(stream.busy_until <= self.now for stream in self.streams):
+            self.note("idle")
+
+    def note(self, what):
+        if folder := os.environ.get("FAKE_GPU_FOLDER"):
+            with open(Path(folder, "journal"), "a") as journal:
+                journal.write(f"{os.getpid()} {what}\n")
+
+    def _hold(self, name):
+        if name not in self._locks:
+            self._locks[name] = os.open(Path(os.environ["FAKE_GPU_FOLDER"], name), os.O_CREAT)
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(self._locks[name], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
+
+class Stream:
+    def __new__(cls, device=None, priority=0, **kwargs):
+        self = super().__new__(cls)
+        self.busy_until = 0.0
+        gpu.streams.append(self)
+        return self
+
+    def wait_stream(self, stream):
+        self.busy_until = max(self.busy_until, stream.busy_until)
+
+    def synchronize(self):
+        gpu.wait_until(self.busy_until)
+
+
+class Event:
+    def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
+        self = super().__new__(cls)
+        self.timing, self.moment = enable_timing, None
+        return self
+
+    def record(self, stream=None):
+        self.moment = max(gpu.now, (stream or current_stream()).busy_until)
+
+    def synchronize(self):
+        gpu.wait_until(self.moment)
+
+    def elapsed_time(self, end_event):
+        if not (self.timing and end_event.timing) or None in (self.moment, end_event.moment):
+            raise RuntimeError("Both events must be recorded, with enable_timing=True.")
+        if max(self.moment, end_event.moment) > gpu.now:
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return 1000 * (end_event.moment - self.moment)
+
+
+def is_available():
+    gpu.initialize()  # as the real one does, which is what spoils later forks
+    return True
+
+
+def device_count():
+    return 1
+
+
+def set_device(device):
+    gpu.open_context()
+
+
+def current_stream(device=None):
+    return getattr(gpu.thread, "stream", gpu.default)
+
+
+@contextlib.contextmanager
+def stream(stream):
+    before, gpu.thread.stream = current_stream(), stream
+    try:
+        yield
+    finally:
+        gpu.thread.stream = before
+
+
+def synchronize(device=None):
+    gpu.wait_until(max(stream.busy_until for stream in gpu.streams))
+
+
+def get_device_properties(device=None):
+    gpu.initialize()
+    size = {"total_memory": 80 << 30, "multi_processor_count": 132}
+    return SimpleNamespace(name="Stand-in GPU", major=9, minor=0, **size)
+
+
+def get_arch_list():
+    return ["sm_90"]
+
+
+def max_memory_allocated(device=None):
+    return 3 << 30
+
+
+def max_memory_reserved(device=None):
+    return int(os.environ.get("FAKE_GPU_RESERVED_GIB", 4)) << 30
+
+
+CUDA_NAMES = [Stream, Event, is_available, device_count, set_device, current_stream, stream]
+CUDA_NAMES += [synchronize, get_device_properties, get_arch_list]
+CUDA_NAMES += [max_memory_allocated, max_memory_reserved]
+
+
+class Driver:
+    """libcuda and NVML, which answer through pointers."""
+
+    def __getattr__(self, name):
+        exclusive = os.environ.get("FAKE_GPU_EXCLUSIVE") == "announced"
+        answers = {
+            "cuInit": None,
+            "cuDeviceGet": None,
+            "cuDeviceGetPCIBusId": None,
+            "nvmlInit_v2": None,
+            "nvmlDeviceGetHandleByPciBusId_v2": 1,
+            "nvmlDeviceGetCurrentClocksThrottleReasons": 0x1 | 0x4,
+            "nvmlDeviceGetClockInfo": 1410,
+            "nvmlDeviceGetEnforcedPowerLimit": 350_000,
+            "nvmlDeviceGetComputeMode": 3 if exclusive else 0,
+        }
+        if name not in answers:
+            raise AttributeError(name)
+
+        def call(*arguments):
+            if answers[name] is not None:
+                arguments[-1]._obj.value = answers[name]
+            return 0
+
+        return call
+
+    def nvmlSystemGetDriverVersion(self, text, length):
+        text.value = b"580.65"
+        return 0
+
+    def nvmlDeviceGetComputeRunningProcesses_v3(self, handle, count, room):
+        count._obj.value = 2
+        return 7
+
+
+def install(patch):
+    """Put a new stand-in in place, through `setattr` or pytest's version of it."""
+    global gpu
+    gpu = Gpu()
+    gpu.default = Stream()
+    for stand_in in CUDA_NAMES:
+        patch(torch.cuda, stand_in.__name__, stand_in)
+    patch(torch.version, "cuda", "12.8")
+    patch(torch.backends.cudnn, "version", lambda: 91002)
+    load = ctypes.CDLL
+    ours = ("libcuda.so.1", "libnvidia-ml.so.1")
+    patch(ctypes, "CDLL", lambda name, *a, **k: Driver() if name in ours else load(name, *a, **k))
+    _patch_tensors(patch)
+    _patch_profiler(patch)
+    return gpu
+
+
+def _patch_tensors(patch):
+    real_to = torch.Tensor.to
+
+    def is_cuda(value):
+        return isinstance(value, str | torch.device) and str(value).startswith("cuda")
+
+    def to(self, *arguments, **options):
+        if not (arguments and is_cuda(arguments[0])):
+            return real_to(self, *arguments, **options)
+        if hasattr(self, "ready_at"):  # already there; what comes next will read it
+            gpu.launch(0, reads=self)
+            return self
+        copy = self.clone()
+        copy.ready_at, copy.safe_on = gpu.launch(COPY_SECONDS, "copy"), [current_stream()]
+        if not (options.get("non_blocking") and hasattr(self, "pinned")):
+            current_stream().synchronize()
+        return copy
+
+    def pin_memory(self):
+        pinned = self.clone()
+        pinned.pinned = True
+        return pinned
+
+    def on_cpu(make):
+        def made(*arguments, device=None, **options):
+            return make(*arguments, device=None if is_cuda(device) else device, **options)
+
+        return made
+
+    patch(torch.Tensor, "to", to)
+    patch(torch.Tensor, "pin_memory", pin_memory)
+    patch(torch.Tensor, "record_stream", lambda self, stream: self.safe_on.append(stream))
+    for name in ("empty", "randn"):
+        patch(torch, name, on_cpu(getattr(torch, name)))
+
+
+def _patch_profiler(patch):
+    kinds = torch.profiler.ProfilerActivity
+
+    class Profile(torch.profiler.profile):
+        def __init__(self, *, activities):
+            super().__init__(activities=[kinds.CPU])
+            self.first_kernel = len(gpu.kernels) if kinds.CUDA in activities else None
+
+        def events(self):
+            ran = [] if self.first_kernel is None else gpu.kernels[self.first_kernel :]
+            spans = [SimpleNamespace(start=1e6 * start, end=1e6 * end) for start, end in ran]
+            on_gpu = torch.autograd.DeviceType.CUDA
+            kernels = [SimpleNamespace(device_type=on_gpu, time_range=span) for span in spans]
+            return [*super().events(), *kernels]
+
+    patch(torch.profiler, "profile", Profile)

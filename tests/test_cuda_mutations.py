@@ -1,0 +1,72 @@
+"""Each CUDA test must fail when the line that it guards is broken. Run by `make test-mutations`."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import ROOT
+
+pytestmark = pytest.mark.mutation
+
+LOOP, TRIAL, DEVICES = (f"lib/slowbook/worker/{name}.py" for name in ("loop", "trial", "devices"))
+PLANNING, PREFETCH = "lib/slowbook/measure/planning.py", "notebooks/missing_prefetch.ipynb"
+CLOSING = "device.synchronize()\n        closed"
+# The test, the file, the text there, and what replaces it.
+MUTATIONS = [
+    ("includes_all_the_work", LOOP, CLOSING, "closed"),
+    ("includes_all_the_work", DEVICES, "synchronize(self.index)", "current_stream().synchronize()"),
+    ("leaves_out_work", LOOP, "device.synchronize()\n        before", "before"),
+    ("nothing_synchronizes", LOOP, " if type(v) in _PLAIN", ""),
+    ("nothing_synchronizes", DEVICES, "return event", "event.synchronize(); return event"),
+    ("device_time_is_in_seconds", DEVICES, " / 1000", ""),
+    ("before_the_others_turn", TRIAL, "self.device.synchronize()", ""),
+    ("before_the_others_turn", DEVICES, "self.cuda.synchronize(self.index)", "pass"),
+    ("not_read_before_its_copy", PREFETCH, "compute.wait_stream(side)", ""),
+    ("not_read_before_its_copy", PREFETCH, "batch[name].record_stream(compute)", "pass"),
+    ("not_read_before_its_copy", PREFETCH, ".pin_memory()", ""),
+    (
+        "no_parent_initializes",
+        "lib/slowbook/worker/parent.py",
+        "import torch ",
+        "import torch; torch.cuda.is_available()",
+    ),
+    ("out_of_memory_falls_back", TRIAL, '"out of memory", ', ""),
+    (
+        "out_of_memory_falls_back",
+        "lib/slowbook/measure/bench.py",
+        "if not error.crowded",
+        "if True",
+    ),
+    ("too_large_to_share", PLANNING, 'needed > device["memory_bytes"]', "False"),
+    ("exclusive_gpu_is_measured", PLANNING, 'device.get("exclusive")', "False"),
+    ("does_not_say_so", TRIAL, ', "busy or unavailable"', ""),
+]
+
+
+def run_on_a_copy(selected, path=None, text="", replacement=""):
+    for folder in ("lib", "notebooks", "tests"):
+        shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", ".")
+    if path:
+        source = Path(path).read_text()
+        assert source.count(text) == 1
+        Path(path).write_text(source.replace(text, replacement))
+    files = ["tests/test_cuda_worker.py", "tests/test_cuda_runs.py"]
+    env = os.environ | {"PYTHONPATH": str(Path("lib").absolute())}
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", selected]
+    return subprocess.run(command, env=env, capture_output=True, text=True)
+
+
+def test_the_copy_passes_when_nothing_is_broken():
+    done = run_on_a_copy(" or ".join({mutation[0] for mutation in MUTATIONS}))
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: mutation[0])
+def test_the_guarding_test_fails(mutation):
+    output = run_on_a_copy(*mutation).stdout
+    assert "1 failed" in output and "SyntaxError" not in output, output

@@ -1,0 +1,96 @@
+"""Comparisons, notebooks and reports, in real processes that have the stand-in GPU."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from slowbook import Arm, compare
+from slowbook.book import session
+from support import ROOT, slowbook
+from test_notebooks import WORKBOOK, run_quickly
+
+QUEUEING = """
+from fake_gpu import gpu
+def build(device, hungry=False):
+    if hungry:
+        gpu.fill_memory()
+    gpu.launch(1, "build")
+    return [0], lambda batch: gpu.launch(1, "step")
+"""
+
+
+@pytest.fixture(autouse=True)
+def stand_in(monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/stand_in"), prepend=":")
+    monkeypatch.setenv("FAKE_GPU_FOLDER", str(tmp_path))
+    session._launcher.close()
+    yield
+    session._launcher.close()
+
+
+@pytest.fixture
+def measure(open_run):
+    def measure_(**settings):
+        open_run({"device": "auto", "quick": True}, work=QUEUEING)
+        return compare(
+            Arm("work", "a", **settings), Arm("work", "b", **settings), steps=8, warmup=1
+        )
+
+    return measure_
+
+
+def test_one_arms_work_has_ended_before_the_others_turn(measure):
+    assert measure().frame.method[0] == "turns"
+    unfinished, steps = set(), 0
+    for pid, what in map(str.split, Path("journal").read_text().splitlines()):
+        if what == "step":
+            steps += 1
+            assert unfinished <= {pid}
+        (unfinished.discard if what == "idle" else unfinished.add)(pid)
+    assert steps >= 16
+
+
+def test_no_parent_initializes_cuda_before_forking(measure):
+    # The stand-in raises in a fork of a process that has so much as asked whether CUDA is there.
+    trials = measure()._experiment.trials
+    assert [trial.facts["device"]["name"] for trial in trials] == ["Stand-in GPU"] * 4
+
+
+def test_running_out_of_memory_falls_back_to_whole_runs(measure):
+    result = measure(hungry=True)
+    assert result.frame.method[0] == "whole" and "could not share" in repr(result)
+
+
+def test_arms_too_large_to_share_the_gpu_do_not_try(measure, monkeypatch):
+    monkeypatch.setenv("FAKE_GPU_RESERVED_GIB", "45")
+    assert "do not fit in GPU memory" in repr(measure())
+
+
+def test_an_exclusive_gpu_is_measured_in_whole_runs(measure, monkeypatch):
+    monkeypatch.setenv("FAKE_GPU_EXCLUSIVE", "announced")
+    assert "one process at a time" in repr(measure())
+
+
+def test_an_exclusive_gpu_that_does_not_say_so_falls_back(measure, monkeypatch):
+    monkeypatch.setenv("FAKE_GPU_EXCLUSIVE", "silently")
+    assert measure().frame.method[0] == "whole"
+
+
+@pytest.mark.parametrize("name", WORKBOOK)
+def test_every_notebook_runs_its_gpu_cells(name):
+    two = ["-p", "interpreters", f"{sys.executable},{sys.executable}"]
+    finding, page = run_quickly(name, "--device", "cuda", *two * (name == "version_slowdown"))
+    assert finding["device"] == {"type": "cuda", "name": "Stand-in GPU"}
+    assert finding["outcome"] == "inconclusive"
+    assert not any("need" in each["why"] for each in finding["not_run"])
+    assert "throttled" in {caveat["code"] for caveat in finding["caveats"]}
+    for shown in ("GPU busy", "3.0 GiB", "power cap", "1410 MHz", "580.65", "350 W"):
+        assert shown in page
+
+
+def test_doctor_shows_the_card_and_notices_that_its_clock_is_not_real():
+    done = slowbook("run", "doctor", "--device", "cuda", "--quick", "--budget", 2)
+    assert done.returncode == 0, done.stderr
+    for shown in ("Driver: 580.65", "Other processes on the GPU: 2", "GPU clock: FAILED"):
+        assert shown in done.stdout
