@@ -23,4 +23,5 @@ dependencies:
   - ruff
   - mypy
   - pytest
+  - pytest-xdist
   - hypothesis

@@ -85,3 +85,13 @@ def test_the_gpu_is_read_from_the_driver(monkeypatch):
     script = '[ "$1" ] && echo "NVIDIA H100, 9.0" || echo "| Driver 550.1 CUDA Version: 12.4 |"'
     monkeypatch.setenv("PATH", os.path.dirname(program("tools/nvidia-smi", script)))
     assert builds.find_gpu() == H100._replace(name="NVIDIA H100")
+
+
+def test_offline_only_the_cache_is_used(installer, monkeypatch):
+    calls = installer()
+    cached = environments.interpreter("2.3.1", None, print)
+    monkeypatch.setenv("SLOWBOOK_OFFLINE", "1")
+    assert environments.interpreter("2.3.1", None, print) == cached
+    with pytest.raises(Unavailable, match="not cached"):
+        environments.interpreter("2.1.2", None, print)
+    assert len(calls()) == 1

@@ -93,3 +93,10 @@ def test_the_padding_check_notices_a_missing_mask(open_run):
     open_run(masked=source, unmasked=source.replace("        if padding:", "        if False:"))
     padded = (Arm(name, name, shrink=16, pad_to=(60, 170)) for name in ("masked", "unmasked"))
     assert same_work(Arm("masked", shrink=16), *padded).frame.same_outputs.tolist() == [True, False]
+
+
+def test_doctor_lists_the_machine_and_decides_nothing_without_pairs_enough():
+    (finding,) = findings(slowbook("run", "doctor", "--device", "cpu", "--quick", "--json"))
+    assert {"Device", "Usable cores", "torch", "Clock"} <= set(finding["details"]["listing"])
+    assert [check["result"] for check in finding["details"]["checks"][1:]] == ["undecided"] * 2
+    assert finding["details"]["resolution_percent"] is None

@@ -45,7 +45,14 @@ def _run(options: argparse.Namespace) -> int:
     given: Json = {}
     for path in options.files:
         given |= parameters.read_file(path)
-    given |= dict(options.parameters)
+    return _measure(options, notebooks, given | dict(options.parameters))
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    return _measure(options, catalog.select(["doctor"]), {})
+
+
+def _measure(options: argparse.Namespace, notebooks: list[catalog.Notebook], given: Json) -> int:
     given |= {n: v for n, v in vars(options).items() if n in parameters.COMMON_RULES and v}
     jobs, code = execute.plan(notebooks, given), FINISHED
     for finding in execute.run_all(jobs, _say):
@@ -54,9 +61,7 @@ def _run(options: argparse.Namespace) -> int:
             code = FAILED
         if options.json:
             print(json.dumps(finding), flush=True)
-        lines = [finding["headline"], *map(wording.fix, finding["fixes"])]
-        lines += [f"Caveat: {caveat['text']}" for caveat in finding["caveats"]]
-        _tell(options, "\n".join([*lines, f"Report: {finding['report']}\n"]))
+        _tell(options, "\n".join([*wording.summary(finding), f"Report: {finding['report']}\n"]))
     _tell(options, f"Index: {jobs[-1].reports_dir / 'index.html'}")
     return code
 
@@ -101,6 +106,10 @@ def _parser() -> argparse.ArgumentParser:
     add("-f", dest="files", type=Path, metavar="FILE", help="YAML or JSON parameters", **repeated)
     add("--quick", action="store_true", help="a smoke run, without intervals")
     _add_measuring_options(run)
+
+    doctor = commands.add_parser("doctor", help="check this machine", allow_abbrev=False)
+    doctor.set_defaults(command=_doctor)
+    _add_measuring_options(doctor)
 
     report = commands.add_parser("report", help="render stored runs again", allow_abbrev=False)
     report.set_defaults(command=_report)

@@ -76,7 +76,7 @@ def active() -> "Session":
 
 
 class Session(Shown):
-    """What `start` returns. `device`, `on_gpu`, `cores` and `budget` describe the run."""
+    """What `start` returns. Its public attributes describe the machine and the budget."""
 
     def __init__(
         self, run: Run, values: Json, found: Json, budget: float, reports_dir: Path | None
@@ -103,7 +103,9 @@ class Session(Shown):
             quick=values["quick"],
             patience_seconds=max(SHORTEST_PATIENCE_SECONDS, budget),
         )
-        run.write("environment.json", self._facts | {"slowbook": _own_version()})
+        recorded = self._facts | {"slowbook": _own_version()}
+        self.environment = wording.facts(recorded)
+        run.write("environment.json", recorded)
         run.amend_finding(device=self._device())
 
     def predict(
@@ -189,6 +191,7 @@ class Session(Shown):
         """Save the finding, from the latest result of each experiment.
 
         `predicted` gives the expected time ratio of a fix, by the label of its arm.
+        `details["listing"]`, texts by name, is printed before the headline.
         """
         results = list(self._results.values())
         comparisons = [row for result in results for row in result._rows()]
@@ -219,8 +222,7 @@ class Session(Shown):
             write_atomically(self._run.figure_path, figures.to_png(figure))
         self._run.write("finding.json", saved)
         self._concluded = True
-        lines = [saved["headline"], *map(wording.fix, saved["fixes"])]
-        lines += [f"Caveat: {caveat['text']}" for caveat in saved["caveats"]]
+        lines = wording.summary(saved)
         if self._reports_dir:
             from slowbook.publish import site
 

@@ -24,8 +24,7 @@ ROLE_NAMES = {
 def set_theme() -> None:
     # Narrow enough to be read on a phone. A dollar sign in a label stays a dollar sign.
     settings = {
-        "figure.figsize": (6.2, 3.3),
-        "figure.constrained_layout.use": True,
+        "figure.figsize": (6.4, 3.3),
         "text.parse_math": False,
         "legend.fontsize": 9.5,
         "legend.title_fontsize": 9.5,
@@ -54,7 +53,7 @@ def ratios(finding: Json) -> Figure | None:
     if reported.get("time_ratio"):
         caption = f"Original report, on {reported['device']}: {reported['time_ratio']:g}×"
         marks.insert(0, (caption, reported, "0.35"))
-    figure, axes = plt.subplots(figsize=(5.4, 0.7 + 0.68 * len(marks)))
+    figure, axes = plt.subplots(figsize=(5.4, 0.7 + 0.68 * len(marks)), layout="constrained")
     beside = {"facecolor": "white", "edgecolor": "none", "pad": 1}
     for place, (caption, row, colour) in enumerate(marks):
         wrapped = textwrap.fill(caption, 68, max_lines=2)

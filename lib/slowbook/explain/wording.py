@@ -56,10 +56,20 @@ def verdict(row: Json) -> str:
     return f"negligibly {row['verdict']}" if row.get("negligible") else row["verdict"]
 
 
-def fix(row: Json) -> str:
+def _fix(row: Json) -> str:
     checked = [name for name in ("samples", "outputs") if row.get(f"same_{name}")]
     same = f", with the same {' and '.join(checked)}" if checked else ""
     return f"Fix: “{row['change']}” takes {ratio_with_interval(row)} the time{same}."
+
+
+def summary(finding: Json) -> list[str]:
+    """Return a finding in a few lines, for a terminal or a cell."""
+    return [
+        *(f"{name}: {text}" for name, text in finding["details"].get("listing", {}).items()),
+        finding["headline"],
+        *map(_fix, finding["fixes"]),
+        *(f"Caveat: {caveat['text']}" for caveat in finding["caveats"]),
+    ]
 
 
 def facts(environment: Json) -> dict[str, str]:

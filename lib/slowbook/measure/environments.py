@@ -37,6 +37,8 @@ def interpreter(version: str, gpu: builds.Gpu | None, say: Callable[[str], None]
     python = str(prefix / "bin" / "python")
     if (prefix / READY).exists() and os.path.exists(python):
         return python
+    if os.environ.get("SLOWBOOK_OFFLINE"):
+        raise Unavailable("Its environment is not cached, and SLOWBOOK_OFFLINE forbids installing.")
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with open(f"{prefix}.lock", "w") as lock:
