@@ -79,7 +79,7 @@ def test_busy_time_counts_overlapping_streams_once_and_no_gaps(gpu):
 
     def step(batch):
         gpu.launch(2)
-        with torch.cuda.stream(side):
+        with torch.cuda.stream(side), torch.profiler.record_function("annotated"):
             gpu.launch(3)
         gpu.now += 10
 

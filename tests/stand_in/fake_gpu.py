@@ -265,7 +265,14 @@ def _patch_profiler(patch):
             ran = [] if self.first_kernel is None else gpu.kernels[self.first_kernel :]
             spans = [SimpleNamespace(start=1e6 * start, end=1e6 * end) for start, end in ran]
             on_gpu = torch.autograd.DeviceType.CUDA
-            kernels = [SimpleNamespace(device_type=on_gpu, time_range=span) for span in spans]
-            return [*super().events(), *kernels]
+            on_host = list(super().events())
+            named = [("kernel", span) for span in spans]
+            if spans and any(event.name == "annotated" for event in on_host):
+                named.append(
+                    ("annotated", SimpleNamespace(start=spans[0].start, end=spans[-1].end))
+                )
+            return on_host + [
+                SimpleNamespace(name=n, device_type=on_gpu, time_range=s) for n, s in named
+            ]
 
     patch(torch.profiler, "profile", Profile)

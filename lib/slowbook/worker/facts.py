@@ -35,7 +35,7 @@ def describe(device: Device) -> Dict[str, Any]:
         "usable_cores": usable_cores(),
         "shared_memory_bytes": _free_shared_memory(),
         "load": os.getloadavg()[0],
-        "build": dict(_torch_build(), python=platform.python_version()),
+        "build": dict(_torch_build(device), python=platform.python_version()),
         "variables": {n: os.environ[n] for n in PERFORMANCE_VARIABLES if n in os.environ},
     }
 
@@ -81,7 +81,7 @@ def _read(path: str) -> str:
         return file.read()
 
 
-def _torch_build() -> Dict[str, Any]:
+def _torch_build(device: Device) -> Dict[str, Any]:
     torch: Any = sys.modules.get("torch")
     if torch is None:
         return {}
@@ -100,7 +100,8 @@ def _torch_build() -> Dict[str, Any]:
     return {
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
-        "cudnn": _optional(cudnn.version),
+        # Asking for it may initialize CUDA, which a run on the CPU must leave alone.
+        "cudnn": _optional(cudnn.version) if device.type == "cuda" else None,
         "onednn": stated(r"(?:MKL-DNN|oneDNN) v([\d.]+)"),
         "blas": stated(r"BLAS_INFO=(\w+)"),
         "mkl": stated(r"Math Kernel Library Version ([\d.]+)"),

@@ -1,8 +1,12 @@
 """Time by operator, from a profiled pass that is never the timed one."""
 
+import re
 from typing import Any, Dict
 
 from .loop import Loop
+
+# Calls in which the host waits for kernels whose time is already counted.
+_WAITING = re.compile(r"cuda(\w+Synchronize|Memcpy)")
 
 
 def profile(loop: Loop, steps: int) -> Dict[str, Any]:
@@ -24,13 +28,14 @@ def profile(loop: Loop, steps: int) -> Dict[str, Any]:
             "device_seconds": _device_microseconds(entry) / 1e6 / steps,
         }
         for entry in profiler.key_averages()
-        if entry.device_type == on_host
+        if entry.device_type == on_host and not _WAITING.match(entry.key)
     ]
+    host_names = {event.name for event in profiler.events() if event.device_type == on_host}
     kernels = sorted(
         (event.time_range.start, event.time_range.end)
         for event in profiler.events()
-        # An annotation is drawn on the device's timeline, but spans its idle gaps too.
-        if event.device_type != on_host and not getattr(event, "is_user_annotation", False)
+        # An annotation is repeated on the device's timeline, where it spans idle gaps too.
+        if event.name not in host_names
     )
     busy, covered_until = 0.0, float("-inf")
     for start, end in kernels:  # streams overlap, so count each moment once
