@@ -44,13 +44,17 @@ def test_a_tiny_real_difference_is_called_negligible():
         ("no_interval", {"noise": NOISE[:3]}),
         ("inconclusive", {"threshold": 1.5}),
         ("thread_counts", {"threads": 8}),
-        ("page_faults", {"page_faults": 9000, "system_seconds": 4.0}),
+        ("page_faults", {"page_faults": 10**7, "system_seconds": 4.0}),
         ("throttled", {"sensors": {"throttled": ["power cap"]}}),
         ("totals_disagree", {"noise": [*NOISE * 2][:13] + [9.0]}),
     ],
 )
 def test_each_caveat_has_its_trigger(code, changes):
     assert codes(compared(1.5, **changes)) == [code]
+
+
+def test_system_time_with_few_faults_is_not_blamed_on_them():
+    assert codes(compared(1.5, page_faults=90, system_seconds=40.0)) == []
 
 
 def test_a_busy_machine_is_noted():

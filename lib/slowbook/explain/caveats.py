@@ -9,7 +9,7 @@ from slowbook.store import Json
 
 BUSY_SHARE = 0.15  # of our cores, taken by other processes
 EXPLAINED_SHARE = 0.5  # of a difference, spent in the operating system
-MANY_MORE_FAULTS = 2.0
+DEAREST_FAULT_SECONDS = 10e-6
 
 
 def of_experiment(experiment: Experiment) -> list[Json]:
@@ -67,11 +67,12 @@ def _faults_explain(first: Sequence[Trial], second: Sequence[Trial], unit: str) 
         return share * seconds_per(trials, unit)
 
     fast, slow = sorted((first, second), key=lambda trials: seconds_per(trials, unit))
-    added = {
-        name: per_unit(slow, name) - per_unit(fast, name) for name in ("seconds", "system_seconds")
-    }
-    faults = per_unit(slow, "page_faults") > MANY_MORE_FAULTS * per_unit(fast, "page_faults")
-    return faults and added["system_seconds"] > EXPLAINED_SHARE * added["seconds"]
+    time, system, faults = (
+        per_unit(slow, name) - per_unit(fast, name)
+        for name in ("seconds", "system_seconds", "page_faults")
+    )
+    # System time has other causes too, so there must be faults enough to account for it.
+    return min(system, faults * DEAREST_FAULT_SECONDS) > EXPLAINED_SHARE * time
 
 
 def _listed(found: dict[str, str]) -> list[Json]:
