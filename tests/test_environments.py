@@ -81,6 +81,15 @@ def test_an_unsuitable_wheel_is_refused_before_anything_is_installed(monkeypatch
     assert not Path("started").exists()
 
 
+def test_a_release_older_than_the_card_is_refused_before_anything_is_installed(installer):
+    installer()
+    b200 = Gpu("B200", (10, 0), (12, 8))
+    with pytest.raises(Unavailable, match="Choose 2.7 or later"):
+        environments.interpreter("2.3.1", b200, print)
+    assert not Path("calls").exists()
+    assert builds.conda_torch(">=2.1", b200)[0] == "pytorch >=2.1,>=2.7 cuda*"
+
+
 def test_the_gpu_is_read_from_the_driver(monkeypatch):
     script = '[ "$1" ] && echo "NVIDIA H100, 9.0" || echo "| Driver 550.1 CUDA Version: 12.4 |"'
     monkeypatch.setenv("PATH", os.path.dirname(program("tools/nvidia-smi", script)))

@@ -12,8 +12,13 @@ from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 Version = Tuple[int, ...]
 
-# The first CUDA with kernels for each generation of card, by compute capability.
-_FIRST_CUDA = [((10, 0), (12, 8)), ((8, 9), (11, 8)), ((8, 6), (11, 1)), ((0, 0), (11, 0))]
+# For each generation of card, by compute capability: the first CUDA and torch with its kernels.
+_FIRST_SUPPORT = [
+    ((10, 0), (12, 8), (2, 7)),
+    ((8, 9), (11, 8), (2, 0)),
+    ((8, 6), (11, 1), (1, 8)),
+    ((0, 0), (11, 0), (1, 7)),
+]
 # The CUDA that each release's default Linux wheel was built with, from that release on.
 _WHEEL_CUDA = [
     ((2, 11), (13, 0)),
@@ -33,10 +38,13 @@ class Gpu(NamedTuple):
 
     def cuda_range(self) -> Tuple[Version, Version]:
         """Return the oldest and newest CUDA that both the card and the driver can run."""
-        oldest = next(cuda for card, cuda in _FIRST_CUDA if self.capability >= card)
+        oldest = next(cuda for card, cuda, _ in _FIRST_SUPPORT if self.capability >= card)
         # A driver runs any build of its own major version. CUDA 13 dropped cards before Turing.
         major = min(self.driver_cuda[0], 12 if self.capability < (7, 5) else 99)
         return oldest, (major, 99)
+
+    def oldest_torch(self) -> Version:
+        return next(torch for card, _, torch in _FIRST_SUPPORT if self.capability >= card)
 
     def __str__(self) -> str:
         return "{} (compute capability {}, driver for CUDA {})".format(
@@ -89,7 +97,8 @@ def conda_torch(version: str, gpu: Optional[Gpu]) -> List[str]:
         return ["pytorch {} cpu*".format(version)]
     oldest, newest = gpu.cuda_range()
     return [
-        "pytorch {} cuda*".format(version),
+        # cuda-version is only the runtime: a build for an older CUDA would satisfy it too.
+        "pytorch {},>={} cuda*".format(version, dotted(gpu.oldest_torch())),
         "cuda-version >={},<{}".format(dotted(oldest), newest[0] + 1),
     ]
 

@@ -83,6 +83,9 @@ def _build(prefix: Path, version: str, gpu: builds.Gpu | None, lock: int) -> Non
 def _recipes(prefix: Path, version: str, gpu: builds.Gpu | None) -> list[list[list[str]]]:
     """Return ways to build it. The first holds Python, NumPy and the BLAS the same across arms."""
     release = builds.parse_version(version)
+    if gpu and release < gpu.oldest_torch():
+        first = builds.dotted(gpu.oldest_torch())
+        raise Unavailable(f"torch {version} has no kernels for {gpu}. Choose {first} or later.")
     numpy = "numpy<2" if release < (2, 11) else "numpy"
     if conda := builds.find_conda():
         torch = builds.conda_torch(f"{version}.*", gpu)
