@@ -11,6 +11,7 @@ dependencies:
   - nbconvert-core>=7.14
   - ipykernel
   - jinja2
+  - nh3
   - pandas>=2.1
   - scipy>=1.11
   - seaborn-base>=0.13

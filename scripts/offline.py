@@ -22,6 +22,7 @@ NEEDED = [
     "nbconvert",
     "ipykernel",
     "jinja2",
+    "nh3",
     "psutil",
     "pyyaml",
     "pytest",

@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import bleach
 import nbformat
+import nh3
 from nbconvert import HTMLExporter
 
 from slowbook.errors import BadInput
@@ -51,8 +51,7 @@ def _make_safe(output: Any, private: Mapping[str, str]) -> None:
         if kind not in _KEPT_TYPES:
             del data[kind]
         elif kind == "text/html":
-            unstyled = re.sub(r"<style\b.*?</style>", "", data[kind], flags=re.DOTALL)
-            clean = bleach.clean(unstyled, _TAGS, {"*": ["class", "colspan", "rowspan"]})
+            clean = nh3.clean(data[kind], _TAGS, attributes={"*": {"class", "colspan", "rowspan"}})
             data[kind] = scrubber(private, markup=True)(clean)
         elif kind == "text/plain":
             data[kind] = scrubber(private)(data[kind])

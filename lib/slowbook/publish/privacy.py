@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 # Fields that hold slowbook's own words, which a user's name may happen to match.
@@ -11,7 +12,7 @@ _OWN_WORDS = {"notebook", "status", "outcome", "type", "role", "method", "unit",
 
 def scrubber(private: Mapping[str, str], markup: bool = False) -> Callable[[str], str]:
     """Return a function that puts a stand-in for each private word, longest first."""
-    escape = html.escape if markup else str
+    escape = partial(html.escape, quote=False) if markup else str
     stand_ins = {escape(word): escape(stand_in) for word, stand_in in private.items()}
     if not stand_ins:
         return str
