@@ -32,7 +32,7 @@ def build(device, batch_size=4, offset=0):
 """
 
 
-def made_up_trial(arm, number, step_seconds, steps=10, size=1.0, **changes):
+def made_up_trial(arm, number, step_seconds, steps=50, size=1.0, **changes):
     window = {
         "seconds": step_seconds * steps,
         "start": [step_seconds * step for step in range(steps)],

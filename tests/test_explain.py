@@ -43,8 +43,11 @@ def test_a_tiny_real_difference_is_called_negligible():
     [
         ("no_interval", {"noise": NOISE[:3]}),
         ("inconclusive", {"threshold": 1.5}),
+        ("drift", {"noise": [1 + n / 100 for n in range(7)]}),
+        ("short_trials", {"steps": 10}),
+        ("batch_sizes", {"size": 2.0}),
         ("thread_counts", {"threads": 8}),
-        ("page_faults", {"page_faults": 10**7, "system_seconds": 4.0}),
+        ("page_faults", {"page_faults": 10**7, "system_seconds": 20.0}),
         ("throttled", {"sensors": {"throttled": ["power cap"]}}),
         ("totals_disagree", {"noise": [*NOISE * 2][:13] + [9.0]}),
     ],
@@ -55,6 +58,13 @@ def test_each_caveat_has_its_trigger(code, changes):
 
 def test_system_time_with_few_faults_is_not_blamed_on_them():
     assert codes(compared(1.5, page_faults=90, system_seconds=40.0)) == []
+
+
+def test_unfinished_warm_up_is_noted():
+    comparison = compared(1.5)
+    for trial in comparison._candidates[0]:
+        trial.windows[0]["step_seconds"][:20] = [2.0] * 20
+    assert codes(comparison) == ["warm_up"]
 
 
 def test_a_busy_machine_is_noted():

@@ -63,10 +63,10 @@ def test_a_budget_that_ends_between_looks_reports_the_last_look(open_run):
     assert (len(experiment.counted_rounds), experiment.trials[-1].round) == (7, 9)
 
 
-def test_loader_workers_run_whole_and_end_with_their_trial(open_run):
+def test_loader_workers_are_noticed_and_end_with_their_trial(open_run):
     open_run({"quick": True}, work=LOADER)
     result = compare(Arm("work"), Arm("work", num_workers=1), steps=4)
-    assert result.frame.method[0] == "whole"
+    assert [trial.background for trial in result._counted()] == [False, True]
     assert all(has_ended(int(pid)) for pid in result.steps.loader)
 
 
@@ -120,8 +120,7 @@ def test_a_file_imports_its_neighbours(open_run, capsys):
     [
         ("def build(device):\n    return [1], lambda b: 1 / 0", r"(?s)work.py\", line 3.*ZeroDiv"),
         ("def build(:", "SyntaxError"),
-        ("x = 1", r"no build\(\) in work.py"),
-        ("def build(device): return 3", r"returned a int.*\(batches, step\)"),
+        ("def build(device): return 3", r"returned one int.*\(batches, step\)"),
         ("def build(device): return [], print", "batches are empty"),
         ("import sys\nsys.exit(0)", "must not exit"),
         ("import os\nos._exit(0)", "exited with code 0"),
@@ -149,7 +148,7 @@ def test_a_hang_is_stopped_and_located(open_run):
 
 def test_misspelt_names_get_the_nearest(open_run):
     open_run(work=COUNTING)
-    with pytest.raises(WorkloadError, match="Did you mean batch_size"):
+    with pytest.raises(BadInput, match="Did you mean batch_size"):
         try_step(Arm("work", batchsize=2))
     with pytest.raises(BadInput, match="Did you mean work"):
         try_step(Arm("wrok"))

@@ -9,7 +9,10 @@ LOOKS = [7, 14, 28]
 
 
 def pilots(step_seconds=0.01, **changes):
-    return [made_up_trial(arm, 0, step_seconds, startup_seconds=0.1, **changes) for arm in "ab"]
+    return [
+        made_up_trial(arm, 0, step_seconds, startup_seconds=0.1, warmup=None, **changes)
+        for arm in "ab"
+    ]
 
 
 @settings(derandomize=True, max_examples=60)
@@ -29,12 +32,11 @@ def test_an_epoch_that_cannot_fit_is_flagged():
 
 def test_the_last_look_fits_the_budget():
     plan = planning.for_comparison(pilots(), 60, LOOKS)
-    assert 30 < 28 * 2 * (0.1 + 0.01 * (plan.warmup + plan.steps[0])) <= 60
+    assert 20 < 28 * 2 * (0.1 + 0.01 * (plan.warmup + plan.steps[0])) <= 60
 
 
-def test_arms_run_whole_when_they_have_loaders_or_do_not_fit():
+def test_arms_run_whole_when_they_do_not_fit():
     assert planning.why_whole(pilots(), 1000) is None
-    assert "background" in planning.why_whole(pilots(background=True), 1000)
     assert "memory" in planning.why_whole(pilots(), 150)
 
 

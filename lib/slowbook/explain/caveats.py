@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from slowbook.explain import wording
 from slowbook.explain.results import seconds_per
+from slowbook.measure.planning import ROUND_STEPS
 from slowbook.measure.records import Experiment, Trial
 from slowbook.store import Json
 
 BUSY_SHARE = 0.15  # of our cores, taken by other processes
 EXPLAINED_SHARE = 0.5  # of a difference, spent in the operating system
 DEAREST_FAULT_SECONDS = 10e-6
+TREND_P_VALUE = 0.005
+MACHINE_DRIFT = 0.2  # in the baseline's own time, from the first pairs to the last
+STILL_WARMING = 1.1  # a trial's first steps over its last
 
 
 def of_experiment(experiment: Experiment) -> list[Json]:
@@ -47,6 +53,30 @@ def of_pair(
             f"Page faults account for most of the difference for “{row['candidate']}”. Raise "
             "MALLOC_TRIM_THRESHOLD_ and MALLOC_MMAP_THRESHOLD_ and see whether it remains."
         )
+    times = [np.array([t.seconds_per(row["unit"]) for t in arm]) for arm in (baseline, candidate)]
+    if _drifts(times[1] / times[0], 2 * precision) or _drifts(times[0], MACHINE_DRIFT):
+        found["drift"] = (
+            "Times or their ratio moved steadily from pair to pair. Let the machine and any "
+            "file cache settle, and repeat."
+        )
+    if warming := [arm[0].arm for arm in (baseline, candidate) if _still_warming(arm)]:
+        steps = len(baseline[0].warmup["start"]) if baseline[0].warmup else 0
+        found["warm_up"] = (
+            f"“{warming[0]}” was still getting faster after {steps} step(s) of warm-up, so its "
+            "early cost is counted. For the steady state, raise warmup."
+        )
+    if row["role"] == "user" and min(baseline[0].steps, candidate[0].steps) < ROUND_STEPS:
+        found["short_trials"] = (
+            f"A trial timed {baseline[0].steps} step(s), so a cost that comes more rarely may be "
+            "missed. If there is one, raise steps and the budget."
+        )
+    if row["unit"] == "sample":
+        per_step = seconds_per(candidate, "step") / seconds_per(baseline, "step")
+        each = [wording.seconds(row[f"{arm}_seconds"]) for arm in ("candidate", "baseline")]
+        found["batch_sizes"] = (
+            f"Batch sizes differ, so the ratio is per sample: {each[0]} against {each[1]}. Per "
+            f"step it is {wording.ratio(per_step)}×. Check that training converges as well."
+        )
     threads = [trials[0].facts["build"].get("threads") for trials in (baseline, candidate)]
     if threads[0] != threads[1]:
         found["thread_counts"] = (
@@ -59,6 +89,24 @@ def of_pair(
 def throttle_reasons(trials: Sequence[Trial]) -> list[str]:
     readings = (window["sensors"] for trial in trials for window in trial.windows)
     return sorted({reason for reading in readings for reason in reading.get("throttled") or ()})
+
+
+def _drifts(values: np.ndarray, tolerance: float) -> bool:
+    from scipy.stats import kendalltau
+
+    third = len(values) // 3
+    if third < 2 or abs(np.log(values[-third:].mean() / values[:third].mean())) < tolerance:
+        return False
+    return kendalltau(range(len(values)), values).pvalue < TREND_P_VALUE
+
+
+def _still_warming(trials: Sequence[Trial]) -> bool:
+    if len(trials) < 3 or trials[0].steps < 8:
+        return False
+    # Medians, so that a recurring stall which happens to come early does not count.
+    quarters = (np.array_split(trial.step_times, 4) for trial in trials)
+    slower = [np.median(parts[0]) > STILL_WARMING * np.median(parts[3]) for parts in quarters]
+    return sum(slower) >= 0.8 * len(trials)
 
 
 def _faults_explain(first: Sequence[Trial], second: Sequence[Trial], unit: str) -> bool:

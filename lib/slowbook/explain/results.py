@@ -52,6 +52,15 @@ class Result(Shown):
         ).astype({"device_seconds": float})
 
     @property
+    def trials(self) -> pd.DataFrame:
+        """One row a counted trial, with its mean time for a step."""
+        return pd.DataFrame(
+            self._tags(trial)
+            | {"round": trial.round, "steps": trial.steps, "seconds": trial.seconds_per()}
+            for trial in self._counted()
+        )
+
+    @property
     def builds(self) -> pd.DataFrame:
         """One row an arm: versions, libraries, threads and precision settings."""
         latest = {trial.arm: trial.facts["build"] for trial in self._experiment.trials}

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from slowbook.errors import BadInput, WorkloadError, nearest
@@ -15,8 +16,9 @@ from slowbook.measure.rounds import Round, window
 from slowbook.store import Json, Run
 
 PILOT_WARMUP_SECONDS = 0.1
-PILOT_SHARE = 0.02  # of the budget, for each arm
-LONGEST_PILOT_SECONDS = 0.5
+PILOT_SHARE = 0.05  # of the budget, at most, for each arm
+PILOT_STEPS = 110  # enough to meet a cost on every 50th step twice
+PILOT_SECONDS = 0.3
 GPU_BUSY_STEPS = 5
 STORED_OUTPUT_CHARACTERS = 20_000
 
@@ -56,9 +58,11 @@ class Bench:
             began = self.clock()
             self.launcher.prepare(arms)
             parent_seconds = self.clock() - began if own_parents else 0.0
-            seconds = min(LONGEST_PILOT_SECONDS, PILOT_SHARE * budget)
+            # Given the steps, a pilot has no cycles to look for.
+            limit = min(PILOT_SHARE * budget, PILOT_SECONDS if steps else budget)
+            timed = {"steps": PILOT_STEPS, "seconds": PILOT_SECONDS, "limit_seconds": limit}
             busy = {"command": "profile", "steps": GPU_BUSY_STEPS} if self.device != "cpu" else None
-            pilots = self._pilot(experiment, warmup, window(1, seconds), busy)
+            pilots = self._pilot(experiment, warmup, timed, busy)
             plan = planning.for_comparison(
                 pilots, deadline - self.clock(), looks, parent_seconds, steps, warmup
             )
@@ -98,6 +102,8 @@ class Bench:
             seconds = min(planning.LONGEST_TRIAL_SECONDS, budget / 2 / (trials + 1) / len(arms))
             pilots = self._pilot(experiment, warmup, window(steps) if steps else window(2, seconds))
             plan = planning.for_sweep(pilots, warmup)
+            if any(pilot.background for pilot in pilots):  # too few trials to pay for a check
+                self._go_whole(experiment, "an arm has background threads or workers")
             rounds, number = experiment.counted_rounds, 0
             if experiment.method == "whole" or trials == 1:
                 rounds.append(0)  # the pilot was a whole run like any other
@@ -172,7 +178,7 @@ class Bench:
     ) -> list[Trial]:
         self.progress.say("pilot")
         self.launcher.prepare(experiment.arms)
-        lead_in = window(2, PILOT_WARMUP_SECONDS) if warmup is None else window(warmup)
+        lead_in = window(1, PILOT_WARMUP_SECONDS) if warmup is None else window(warmup)
         watched = timed and timed | {"watch": True}
         pilot = self._round(experiment, 0)
         pilots = [pilot.alone(arm, lead_in, watched, then) for arm in experiment.arms]
@@ -181,7 +187,7 @@ class Bench:
         return pilots
 
     def _next_round(self, experiment: Experiment, plan: planning.Plan) -> int:
-        number = experiment.trials[-1].round + 1
+        number = max(trial.round for trial in experiment.trials) + 1
         this = self._round(experiment, number)
         if experiment.method == "whole":
             this.whole(experiment.arms, plan)
@@ -191,13 +197,31 @@ class Bench:
             except WorkloadError as error:
                 if not error.crowded:
                     raise
-                # Each ran alone in the pilot. Pairs of the two methods are never mixed.
-                experiment.method = "whole"
-                experiment.why_whole = "the arms could not share the device or its memory"
-                experiment.counted_rounds.clear()
+                # Each ran alone in the pilot.
+                self._go_whole(experiment, "the arms could not share the device or its memory")
+                return self._next_round(experiment, plan)
+            if number == 1 and not self._turns_agree(experiment, plan):
+                self._go_whole(experiment, "an arm's loader ran differently in turns than alone")
                 return self._next_round(experiment, plan)
         experiment.counted_rounds.append(number)
         return number
+
+    def _turns_agree(self, experiment: Experiment, plan: planning.Plan) -> bool:
+        """Run each arm that has a background loader alone, on the steps of its first turns."""
+        background = {trial.arm for trial in experiment.trials if trial.background}
+        in_turns = {trial.arm: trial for trial in experiment.trials}
+        check = replace(self._round(experiment, 0), seed=self.seed + 1)
+        return all(
+            planning.turns_agree(
+                check.alone(arm, window(plan.warmup), window(steps)), in_turns[arm.label]
+            )
+            for arm, steps in zip(experiment.arms, plan.steps, strict=True)
+            if arm.label in background
+        )
+
+    def _go_whole(self, experiment: Experiment, why: str) -> None:
+        experiment.method, experiment.why_whole = "whole", why
+        experiment.counted_rounds.clear()  # pairs of the two methods are never mixed
 
     def _round(self, experiment: Experiment, number: int) -> Round:
         def keep(trial: Trial) -> None:

@@ -1,5 +1,6 @@
 """Keeps a parent for each interpreter and environment, and finds the device."""
 
+import atexit
 import re
 import sys
 from collections.abc import Iterable
@@ -28,6 +29,10 @@ class Launcher:
         """Start the parents side by side, and wait: an import must not run into a timed window."""
         for parent in [self._parent(parent_key(arm)) for arm in arms]:
             parent.wait_until_ready()
+
+    def start_own(self) -> None:
+        """Let this interpreter's parent begin importing torch, and do not wait for it."""
+        self._parent(_OWN)
 
     def launch(self, arm: Arm, patience_seconds: float) -> TrialProcess:
         return TrialProcess(self._parent(parent_key(arm)), arm.label, patience_seconds)
@@ -65,6 +70,10 @@ class Launcher:
         if key not in self._parents:
             self._parents[key] = Parent(key[0], dict(key[1]))
         return self._parents[key]
+
+
+SHARED = Launcher()  # by all the runs in a kernel
+atexit.register(SHARED.close)
 
 
 def check_device_name(device: str) -> None:

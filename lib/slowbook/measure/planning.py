@@ -1,14 +1,22 @@
 """Size the trials to the budget, and choose between turns and whole runs, from a pilot."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from slowbook.measure import cycles
 from slowbook.measure.records import Trial
 
-# Long enough that cold caches, and on a GPU the drained queue, are a small part of a turn.
-TURN_SECONDS = {"cpu": 0.025, "cuda": 0.1}
+# Short turns share the machine's noise best, but cold caches and a GPU's drained queue must
+# stay a small part of one.
+TURN_SECONDS = {"cpu": 0.01, "cuda": 0.1}
+# A read that is under way ends for free while its arm waits, once a turn; so turns are fewer.
+BACKGROUND_TURN_SECONDS = 0.1
 FEWEST_TURNS = 4
+ROUND_STEPS = 50  # jobs log and save at round numbers, which a pilot may be too short to see
+SLOW_STEP_SECONDS = 0.5
+AGREEMENT = 0.015  # between an arm in turns and the same arm alone
+LITTLE_WAITING = 0.15
 LONGEST_TRIAL_SECONDS = 2.0  # beyond this, more pairs help more than longer ones
 FEWEST_STEPS = 5
 BUFFER_DRAIN_STEPS = 8  # uses up what a loader stocked during the slow first step
@@ -27,8 +35,6 @@ class Plan:
 
 def why_whole(pilots: Sequence[Trial], available_bytes: int) -> str | None:
     """Return the reason that these arms cannot take turns, if there is one."""
-    if any(pilot.background for pilot in pilots):
-        return "an arm has background threads or workers"
     if sum(pilot.usage["peak_bytes"] for pilot in pilots) > MEMORY_MARGIN * available_bytes:
         return "the arms do not fit in memory together"
     device = pilots[0].facts["device"]
@@ -39,6 +45,18 @@ def why_whole(pilots: Sequence[Trial], available_bytes: int) -> str | None:
         if needed > device["memory_bytes"]:
             return "the arms do not fit in GPU memory together"
     return None
+
+
+def turns_agree(alone: Trial, in_turns: Trial) -> bool:
+    """Say whether an arm with a background loader ran in turns as it does alone.
+
+    Pauses can only help a loader by shortening the wait for it. The share of time spent waiting
+    is steady when the machine's speed is not, so it is compared first. Where it is large, it
+    could agree by chance, and the step time must agree too.
+    """
+    shares = [t.total("wait_seconds") / t.total("seconds") for t in (alone, in_turns)]
+    same_time = abs(in_turns.seconds_per() / alone.seconds_per() - 1) <= AGREEMENT
+    return abs(shares[0] - shares[1]) <= AGREEMENT and (shares[0] <= LITTLE_WAITING or same_time)
 
 
 def for_comparison(
@@ -62,11 +80,30 @@ def for_comparison(
     longest = max(LONGEST_TRIAL_SECONDS * len(pilots), FEWEST_STEPS * step_cost)
     steps = max(1, int(min(room, longest) / step_cost))
 
-    whole = [_whole_epochs(steps, pilot.epoch_steps) for pilot in pilots]
-    if sum(n * pilot.seconds_per() for n, pilot in zip(whole, pilots, strict=True)) <= rooms[0]:
-        return _plan(pilots, warmup, whole)
-    partial = any(pilot.epoch_steps and steps % pilot.epoch_steps for pilot in pilots)
-    return _plan(pilots, warmup, [steps] * len(pilots), partial)
+    counts = [steps] * len(pilots)
+    for choice in _whole_cycles(pilots, steps):
+        cost = sum(n * pilot.seconds_per() for n, pilot in zip(choice, pilots, strict=True))
+        if cost <= rooms[0]:
+            counts = choice
+            break
+    partial = any(n % (pilot.epoch_steps or 1) for n, pilot in zip(counts, pilots, strict=True))
+    return _plan(pilots, warmup, counts, partial)
+
+
+def _whole_cycles(pilots: Sequence[Trial], steps: int) -> Iterator[list[int]]:
+    """Yield step counts near `steps` that hold recurring costs at their true weight, best first."""
+    epochs = [pilot.epoch_steps or 1 for pilot in pilots]
+    stalls = [cycles.stall_period(pilot) for pilot in pilots]
+    found = list(map(math.lcm, epochs, stalls))
+    if (shared := math.lcm(*found)) <= max(*found, steps):
+        found = [shared] * len(pilots)  # so that both arms meet the same batches
+    # Where even the pilot could not run a round number of steps, trials cannot afford to.
+    quick_steps = min(pilot.steps for pilot in pilots) >= ROUND_STEPS
+    for lengths in (found, epochs, [math.lcm(*stalls)] * len(pilots)):
+        if quick_steps:
+            rounded = [ROUND_STEPS if length == 1 else length for length in lengths]
+            yield [max(steps // n, math.ceil(ROUND_STEPS / n)) * n for n in rounded]
+        yield [max(steps // n, 1) * n for n in lengths]
 
 
 def for_sweep(pilots: Sequence[Trial], warmup: int | None = None) -> Plan:
@@ -81,15 +118,14 @@ def share(steps: int, turns: int, turn: int) -> int:
 
 def _warmup(pilots: Sequence[Trial]) -> int:
     taken = min(len(pilot.warmup["start"]) if pilot.warmup else 0 for pilot in pilots)
-    return max(taken, BUFFER_DRAIN_STEPS if any(pilot.background for pilot in pilots) else 2)
-
-
-def _whole_epochs(steps: int, epoch_steps: int | None) -> int:
-    # Any run of a whole number of epochs holds each batch, and the restart, equally often.
-    return max(1, steps // epoch_steps) * epoch_steps if epoch_steps else steps
+    if any(pilot.background for pilot in pilots):
+        return max(taken, BUFFER_DRAIN_STEPS)
+    return max(taken, 1 if min(p.seconds_per() for p in pilots) > SLOW_STEP_SECONDS else 2)
 
 
 def _plan(pilots: Sequence[Trial], warmup: int, steps: list[int], partial: bool = False) -> Plan:
     shortest = min(n * pilot.seconds_per() for n, pilot in zip(steps, pilots, strict=True))
-    turns = math.floor(shortest / TURN_SECONDS[pilots[0].facts["device"]["type"]])
+    background = any(pilot.background for pilot in pilots)
+    usual = TURN_SECONDS[pilots[0].facts["device"]["type"]]
+    turns = math.floor(shortest / (BACKGROUND_TURN_SECONDS if background else usual))
     return Plan(warmup, tuple(steps), min(max(turns, FEWEST_TURNS), *steps), partial)

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from slowbook import worker
-from slowbook.errors import WorkloadError
+from slowbook.errors import BadInput, WorkloadError
 from slowbook.store import Json
 from slowbook.worker.channel import Channel
 from slowbook.worker.parent import signal_group
@@ -125,6 +125,8 @@ class TrialProcess:
         while "alive" in (message := self._next_message()):
             pass
         self._read_output()
+        if message.get("bad_input"):
+            raise BadInput(message["error"])
         if "error" in message:
             raise self._failure(f"failed.\n{message['error']}", crowded=message["crowded"])
         return message

@@ -33,10 +33,9 @@ class Progress:
 
     def say(self, detail: str) -> None:
         elapsed = min(self._clock() - self._began, self._allowance)
-        if self._name in self._spent:  # a cell run again: nothing follows it
-            left = self._allowance - elapsed
-        else:
-            left = self._budget - sum(self._spent.values()) - elapsed
+        # After a cell that is run again, nothing follows.
+        unspent = 0.0 if self._name in self._spent else self._budget - sum(self._spent.values())
+        left = max(unspent, self._allowance) - elapsed
         self._show(f"{self._name}: {detail}; up to {duration(max(left, 1))} of measuring left")
 
 

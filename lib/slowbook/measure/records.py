@@ -11,7 +11,7 @@ class Trial:
     """One process running one arm. Windows are as `worker.loop.Loop.window` returns them."""
 
     arm: str
-    round: int  # 0 is the pilot; the trials of one round form a pair
+    round: int  # 0 is the pilot and any check; the trials of one round form a pair
     seed: int
     method: str
     startup_seconds: float = 0.0
@@ -34,6 +34,12 @@ class Trial:
     @property
     def steps(self) -> int:
         return sum(len(window["start"]) for window in self.windows)
+
+    @property
+    def step_times(self) -> list[float]:
+        """Each timed step's seconds, with the wait for its batch."""
+        pairs = (zip(w["wait_seconds"], w["step_seconds"], strict=True) for w in self.windows)
+        return [wait + step for window in pairs for wait, step in window]
 
     def seconds_per(self, unit: str = "step") -> float:
         """Return total time over total work. Any unit but `step` is what `size` counts."""

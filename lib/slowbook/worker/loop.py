@@ -56,17 +56,24 @@ class Loop:
         except (TypeError, NotImplementedError):
             return None
 
-    def window(self, steps: int, seconds: float = 0.0, watch: bool = False) -> Dict[str, Any]:
+    def window(
+        self,
+        steps: int,
+        seconds: float = 0.0,
+        watch: bool = False,
+        limit_seconds: float = float("inf"),
+    ) -> Dict[str, Any]:
         """Run at least `steps` steps and at least `seconds`, with the device idle at both ends.
 
-        `watch` looks for background threads and workers after each step.
+        `watch` looks for background threads and workers after each step. `limit_seconds` cuts
+        the window short, between steps.
         """
         clock, device = self.clock, self.device
         rows: List[Any] = []
         device.synchronize()
         before = resource.getrusage(resource.RUSAGE_SELF)
         opened = now = last_heartbeat = clock()
-        while len(rows) < steps or now - opened < seconds:
+        while (len(rows) < steps or now - opened < seconds) and now - opened < limit_seconds:
             asked = now
             batch = self.next_batch()
             received = clock()

@@ -10,6 +10,7 @@ from typing import Any, Optional
 from . import checksums, devices, facts, operators, workload
 from .channel import Channel, Message
 from .loop import Loop
+from .settings import BadSetting
 
 _CROWDED = ("out of memory", "can't allocate memory", "_alloc_failed", "busy or unavailable")
 
@@ -83,8 +84,8 @@ def serve(channel: Channel) -> bool:
 
 
 def _failure(error: BaseException) -> Message:
-    if isinstance(error, workload.Misuse):
-        return {"error": str(error), "crowded": False}
+    if isinstance(error, (workload.Misuse, BadSetting)):
+        return {"error": str(error), "crowded": False, "bad_input": isinstance(error, BadSetting)}
     frames: Any = error.__traceback__
     ours = os.path.dirname(os.path.abspath(__file__))
     while frames and (frames.tb_frame.f_code.co_filename.startswith((ours, "<frozen importlib"))):

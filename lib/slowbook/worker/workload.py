@@ -1,12 +1,12 @@
 """Load a workload file, check its settings and call its `build`."""
 
-import difflib
 import importlib.util
-import inspect
 import os
 import random
 import sys
 from typing import Any, Callable, Dict, Iterator, Tuple
+
+from .settings import BadSetting, bind
 
 SHAPE = "build(device, **settings) must return (batches, step) or (batches, step, size)."
 
@@ -23,12 +23,12 @@ def build(
     where = "{}() in {}".format(function, os.path.basename(path))
     builder = getattr(module, function, None)
     if not callable(builder):
-        raise Misuse("There is no {}. {}".format(where, SHAPE))
-    _check_settings(builder, settings, where)
+        raise BadSetting("There is no {}. {}".format(where, SHAPE))
+    settings = bind(builder, settings, where)
     _seed(seed)  # again, for libraries that the file has only now imported
     built = builder(device, **settings)
     if not (isinstance(built, (tuple, list)) and len(built) in (2, 3)):
-        raise Misuse("{} returned a {}. {}".format(where, type(built).__name__, SHAPE))
+        raise Misuse("{} returned one {}. {}".format(where, type(built).__name__, SHAPE))
     iterable = hasattr(built[0], "__iter__") or hasattr(built[0], "__getitem__")
     if not (iterable and all(callable(item) for item in built[1:])):
         kinds = ", ".join(type(item).__name__ for item in built)
@@ -64,22 +64,6 @@ def _load(path: str) -> Any:
     with open(path, "rb") as file:
         exec(compile(file.read(), path, "exec"), module.__dict__)
     return module
-
-
-def _check_settings(builder: Any, settings: Dict[str, Any], where: str) -> None:
-    parameters = list(inspect.signature(builder).parameters.values())
-    if not parameters:
-        raise Misuse("{} takes no device. {}".format(where, SHAPE))
-    if parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
-        return
-    known = [parameter.name for parameter in parameters[1:]]
-    for name in settings:
-        if name not in known:
-            closest = difflib.get_close_matches(name, known, n=1, cutoff=0)
-            remedy = "It takes no settings."
-            if closest:
-                remedy = "It takes {}. Did you mean {}?".format(", ".join(known), closest[0])
-            raise Misuse("Cannot set {}: {} has no such setting. {}".format(name, where, remedy))
 
 
 def _seed(seed: int) -> None:

@@ -1,0 +1,37 @@
+"""Find costs that recur every so many steps, so that a trial can hold them at their true weight."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from slowbook.measure.records import Trial
+
+STALL = 1.5  # times the median step
+SMALLEST_SHARE = 0.002  # of all the time; a smaller cost cannot move a verdict
+LONGEST_PERIOD = 2000
+
+
+def period(seconds: Sequence[float]) -> int:
+    """Return the period of a stall that came at least twice and never failed to, or 1."""
+    times = np.asarray(seconds)
+    usual, excess = np.median(times), {}
+    for length in range(2, min(len(times) // 2, LONGEST_PERIOD) + 1):
+        folded = np.append(times, np.full(-len(times) % length, np.inf)).reshape(-1, length)
+        # Chance stalls line up twice far more easily than three times, so they must be larger.
+        least = usual * (STALL if len(times) >= 3 * length else 2 * STALL)
+        stall = folded.min(axis=0).max()
+        if stall > least and stall - usual > SMALLEST_SHARE * usual * length:
+            excess[length] = stall - usual
+    # Every multiple of a period shows its stall too.
+    best = max(excess, key=excess.__getitem__, default=1)
+    return next((n for n in excess if best % n == 0 and excess[n] > excess[best] / 2), 1)
+
+
+def stall_period(pilot: Trial) -> int:
+    """Return the fewest steps that hold whole periods of any stall, in steps or in waits."""
+    window = pilot.windows[0]
+    in_steps, in_waits = (period(window[name]) for name in ("step_seconds", "wait_seconds"))
+    # Waits are often next to nothing, and then any blip in them looks like a stall.
+    matters = pilot.total("wait_seconds") > 0.05 * pilot.total("seconds")
+    return math.lcm(in_steps, in_waits if matters else 1)
