@@ -34,5 +34,10 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"slowbook.{home}"), name)
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext slowbook` gives any notebook the `%%workload` magic."""
+    importlib.import_module("slowbook.book.session").active()
+
+
 def __dir__() -> list[str]:
     return __all__

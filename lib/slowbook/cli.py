@@ -13,6 +13,7 @@ from slowbook.explain import wording
 from slowbook.store import Json
 
 FINISHED, FAILED, BAD_INPUT = 0, 1, 2
+GATE_CODES = {"tripped": 3, "undecided": 4}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,6 +49,14 @@ def _run(options: argparse.Namespace) -> int:
     return _measure(options, notebooks, given | dict(options.parameters))
 
 
+def _compare(options: argparse.Namespace) -> int:
+    (notebook,) = catalog.select(["compare"])
+    given = {
+        name: value for name, value in vars(options).items() if name in notebook.rules and value
+    }
+    return _measure(options, [notebook], given)
+
+
 def _doctor(options: argparse.Namespace) -> int:
     return _measure(options, catalog.select(["doctor"]), {})
 
@@ -59,6 +68,7 @@ def _measure(options: argparse.Namespace, notebooks: list[catalog.Notebook], giv
         if finding["status"] != "finished":
             _say(f"{finding['error']}\nThe run is kept in {finding['run']}")
             code = FAILED
+        code = code or GATE_CODES.get(finding["details"].get("gate"), FINISHED)
         if options.json:
             print(json.dumps(finding), flush=True)
         _tell(options, "\n".join([*wording.summary(finding), f"Report: {finding['report']}\n"]))
@@ -106,6 +116,21 @@ def _parser() -> argparse.ArgumentParser:
     add("-f", dest="files", type=Path, metavar="FILE", help="YAML or JSON parameters", **repeated)
     add("--quick", action="store_true", help="a smoke run, without intervals")
     _add_measuring_options(run)
+
+    compare = commands.add_parser("compare", help="time your own code", allow_abbrev=False)
+    compare.set_defaults(command=_compare)
+    add = compare.add_argument
+    add("targets", nargs="+", metavar="TARGET", help="FILE.py:build; the first is the baseline")
+    add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of every arm", **repeated)
+    add("--vary", metavar="NAME=V1,V2", help="an arm for each value of a setting")
+    add("--env", metavar="NAME=V1,V2", help="an arm for each value of an environment variable")
+    add("--torch", dest="versions", metavar="V1,V2", help="an arm for each release of torch")
+    add("--python", dest="interpreters", metavar="PATH", help="an arm in this Python", **repeated)
+    add("--precision", metavar="PERCENT", help="the smallest difference that matters; default: 1")
+    add("--fail-if-slower", metavar="PERCENT", help="exit 3 if past this limit, 4 if undecided")
+    add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a pilot")
+    add("--warmup", metavar="N", help="untimed steps before them; default: chosen by a pilot")
+    _add_measuring_options(compare)
 
     doctor = commands.add_parser("doctor", help="check this machine", allow_abbrev=False)
     doctor.set_defaults(command=_doctor)

@@ -18,6 +18,7 @@ from slowbook.errors import BadInput
 
 FORMAT = 1
 RUN_VARIABLE = "SLOWBOOK_RUN"  # how `slowbook run` hands a run's folder to the kernel
+REPORT_PREFIX_VARIABLE = "TEST_REPORT_FILE_PREFIX"
 Json = dict[str, Any]
 
 
@@ -124,8 +125,19 @@ class Run:
             )
         return content
 
+    def has_results(self) -> bool:
+        stored = self.folder.glob("experiments/*/experiment.json")
+        return any(self.read(str(path))["counted_rounds"] for path in stored)
+
     def amend_finding(self, **fields: Any) -> None:
         self.write("finding.json", self.read("finding.json") | fields)
+
+    def export_comparisons(self) -> None:
+        """Write them where a test harness collects results, if it has asked for that."""
+        if prefix := os.environ.get(REPORT_PREFIX_VARIABLE):
+            finding = self.read("finding.json")
+            kept = {name: finding[name] for name in ("format", "notebook", "device", "comparisons")}
+            write_atomically(Path(f"{prefix}{self.name}.json"), json.dumps(kept, indent=2) + "\n")
 
     def mark_stopped(self, status: str, error: str) -> None:
         headline = f"No finding: the run {'failed' if status == 'failed' else 'was interrupted'}."

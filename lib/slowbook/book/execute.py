@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from slowbook.book import parameters, preflight
 from slowbook.book.catalog import Notebook
 from slowbook.book.watch import watching
+from slowbook.errors import BadInput
 from slowbook.measure.launcher import Launcher
 from slowbook.measure.progress import duration
 from slowbook.store import RUN_VARIABLE, Json, Run, write_atomically
@@ -35,8 +37,8 @@ def plan(notebooks: Sequence[Notebook], given: Json) -> list[Job]:
     try:
         for book, values in checked:
             runs_dir, reports_dir = preflight.folders(values)
-            device = preflight.check_machine(launcher, book.rules, values)["facts"]["device"]
-            budget = preflight.budget_seconds(values, book.budgets, device["type"])
+            device_type = preflight.likely_device_type(launcher, book.rules, values)
+            budget = preflight.budget_seconds(values, book.budgets, device_type)
             values = {name: v for name, v in values.items() if name not in parameters.FOLDERS}
             changed = {name: value for name, value in values.items() if name in given}
             jobs.append(Job(book, changed, values, runs_dir, reports_dir, budget))
@@ -58,7 +60,10 @@ def run_all(jobs: Sequence[Job], say: Callable[[str], None]) -> Iterator[Json]:
         interrupted = False
         try:
             with watching(run.progress_path):
-                _execute(job, run)
+                _execute(job, run, alone=len(jobs) == 1)
+        except BadInput:
+            shutil.rmtree(run.folder)
+            raise
         except KeyboardInterrupt:
             run.mark_stopped("interrupted", "The command was interrupted.")
             interrupted = True
@@ -71,7 +76,7 @@ def run_all(jobs: Sequence[Job], say: Callable[[str], None]) -> Iterator[Json]:
             raise KeyboardInterrupt
 
 
-def _execute(job: Job, run: Run) -> None:
+def _execute(job: Job, run: Run, alone: bool) -> None:
     import nbformat
     import papermill
 
@@ -95,6 +100,9 @@ def _execute(job: Job, run: Run) -> None:
                 kernel_manager_class=_kernel_manager(scratch),
             )
         except papermill.PapermillExecutionError as error:
+            # Only a worker can check a target's settings. At most a pilot has run by then.
+            if error.ename == BadInput.__name__ and alone and not run.has_results():
+                raise BadInput(error.evalue) from None
             crashed, problem = True, f"{error.ename}: {error.evalue}"
         except Exception as error:
             log = Path(scratch, "kernel.log")
@@ -127,6 +135,9 @@ def _kernel_manager(scratch: str) -> type:
         @property
         def kernel_spec(self) -> KernelSpec:
             command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+            # So that torch is imported beside the notebook's first cell, not after it.
+            early = "__import__('slowbook.measure.launcher').measure.launcher.SHARED.start_own()"
+            command.append(f"--IPKernelApp.code_to_run={early}")
             return KernelSpec(argv=command, language="python")
 
         async def _async_launch_kernel(self, command: list[str], **options: object) -> None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from IPython.display import display
 
+from slowbook.book import parameters
 from slowbook.book.session import active
 from slowbook.errors import BadInput, nearest
 from slowbook.explain import figures, wording
@@ -32,29 +33,36 @@ def compare(
     unit: str | None = None,
     steps: int | None = None,
     warmup: int | None = None,
+    device: str | None = None,
+    precision: float | None = None,
+    limit: float | None = None,
 ) -> Comparison:
     """Compare each arm with the first, for up to `budget` seconds.
 
     `role` is "reported", "analogue", "fix" or "user", and `about` names the workload in the
     headline. `unit` is "step", or a name for what the workload's `size` counts. A pilot
-    chooses `steps` and `warmup` for each trial, unless they are given.
+    chooses `steps` and `warmup` for each trial, unless they are given. `precision` is in
+    percent, as is `limit`, the slowdown against which the result's `gate` is decided.
     """
-    session = active()
     check_arms(arms, fewest=2)
+    rules = {"precision": (*parameters.COMMON_RULES["precision"], None), "limit": (0.0, 1e6, None)}
+    percents = parameters.check("compare()", rules, {"precision": precision, "limit": limit})
+    session = active(device)
+    threshold = None if percents["limit"] is None else 1 + percents["limit"] / 100
     _check_amounts(budget, steps, warmup)
     if role not in figures.ROLE_NAMES:
         raise BadInput(f"There is no role {role!r}. {nearest(str(role), figures.ROLE_NAMES)}")
-    if role == "reported" and not session._reported:
-        raise BadInput("Call run.predict() before measuring the report's own comparison.")
+    if role == "reported":
+        if not session._reported:
+            raise BadInput("Call run.predict() before measuring the report's own comparison.")
+        threshold = session._reported["threshold"]
     question = Question(
         name=name or _default_name("compare", arms),
         role=role,
         about=about,
         unit=unit,
-        precision=session._values["precision"] / 100,
-        threshold=session._reported["threshold"]
-        if session._reported and role == "reported"
-        else None,
+        precision=(percents["precision"] or session._values["precision"]) / 100,
+        threshold=threshold,
         device=wording.device(session._device()),
         quick=session._values["quick"],
     )
@@ -148,6 +156,8 @@ def _kept(result: R) -> R:
     for old in [key for key in results if key != name and results[key]._experiment.name == name]:
         del results[old]
     results[name] = result
+    if active()._implicit:
+        active().conclude()
     return result
 
 

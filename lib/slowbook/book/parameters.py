@@ -1,7 +1,7 @@
 """Check a notebook's parameters, in the same way on the command line and in a kernel.
 
-A rule is `"flag"`, `"device"`, `"folder"`, `"versions"` or `"interpreters"`; a list of choices;
-or `(lowest, highest)`, of whole numbers if both are, with a third item None if None is allowed.
+A rule is a name in `_NAMED`; a list of choices; or `(lowest, highest)`, of whole numbers if both
+are, with a third item None if None is allowed.
 """
 
 import ast
@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,13 @@ COMMON_RULES: Json = {
     "precision": (0.01, 50.0),
     "runs_dir": "folder",
     "reports_dir": "folder",
+}
+COMMON_DEFAULTS: Json = {
+    "device": "auto",
+    "budget": None,
+    "quick": False,
+    "seed": 0,
+    "precision": 1.0,
 }
 FOLDERS = ("runs_dir", "reports_dir")
 _NOTHING = ("", "none", "null", "~")
@@ -151,9 +159,18 @@ def _folder(value: Any) -> str | None:
     return os.path.expanduser(value)
 
 
-def _texts(value: Any, example: str) -> list[str]:
+def _text(value: Any) -> str | None:
+    if not (value is None or isinstance(value, str)):
+        raise BadInput("It takes a text, in quotes.")
+    return None if _is_nothing(value) else value
+
+
+def _texts(value: Any, example: str = "first,second") -> list[str]:
     if _is_nothing(value):
         return []
+    if isinstance(value, str) and value.startswith('["'):  # its items may hold commas
+        with suppress(ValueError):
+            value = json.loads(value)
     if isinstance(value, str):
         value = [item.strip(" '\"") for item in value.strip("[]").split(",") if item.strip()]
     if not (isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)):
@@ -184,6 +201,8 @@ _NAMED: dict[str, Callable[[Any], Any]] = {
     "flag": _flag,
     "device": _device,
     "folder": _folder,
+    "text": _text,
+    "texts": _texts,
     "versions": _versions,
     "interpreters": _interpreters,
 }

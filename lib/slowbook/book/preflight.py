@@ -1,10 +1,12 @@
 """What is settled before anything is measured: folders, device, interpreters and budget."""
 
+import os
+import shutil
 from pathlib import Path
 
 from slowbook.errors import BadInput, WorkloadError
 from slowbook.measure.launcher import Launcher
-from slowbook.store import Json, require_writable
+from slowbook.store import REPORT_PREFIX_VARIABLE, Json, require_writable
 
 DEFAULT_BUDGET_SECONDS = 60.0
 QUICK_BUDGET_SECONDS = 15.0
@@ -18,6 +20,8 @@ def folders(values: Json) -> tuple[Path, Path]:
     reports = Path(values.get("reports_dir") or home / "reports")
     require_writable(runs, "--runs, or the parameter runs_dir")
     require_writable(reports, "--reports, or the parameter reports_dir")
+    if prefix := os.environ.get(REPORT_PREFIX_VARIABLE):
+        require_writable(Path(f"{prefix}name").parent, REPORT_PREFIX_VARIABLE)
     return runs, reports
 
 
@@ -40,6 +44,14 @@ def check_machine(launcher: Launcher, rules: Json, values: Json) -> Json:
             probe_interpreter(launcher, python, found["device"])
     launcher.close(keep_own=True)
     return found
+
+
+def likely_device_type(launcher: Launcher, rules: Json, values: Json) -> str:
+    """Import torch only if that could show bad input. Otherwise guess, to estimate the time."""
+    named = any(values[name] for name, rule in rules.items() if rule == "interpreters")
+    if named or values["device"].startswith("cuda"):
+        return check_machine(launcher, rules, values)["facts"]["device"]["type"]
+    return "cuda" if values["device"] == "auto" and shutil.which("nvidia-smi") else "cpu"
 
 
 def budget_seconds(values: Json, budgets: Json, device_type: str) -> float:

@@ -1,6 +1,5 @@
 """A notebook's run: its parameters, its device, and the results that it has so far."""
 
-import atexit
 import os
 import shutil
 import sys
@@ -19,7 +18,7 @@ from slowbook.explain.passes import Profile
 from slowbook.explain.results import Result, Shown
 from slowbook.measure import builds, environments
 from slowbook.measure.bench import Bench
-from slowbook.measure.launcher import Launcher
+from slowbook.measure.launcher import SHARED as _launcher
 from slowbook.measure.progress import Progress, duration
 from slowbook.store import RUN_VARIABLE, Json, Run, blank_finding, write_atomically
 
@@ -27,8 +26,6 @@ LARGE_GPU = {"multiprocessors": 80, "memory_bytes": 20e9}
 SHORTEST_PATIENCE_SECONDS = 60.0
 OVER_BUDGET = 1.25
 
-_launcher = Launcher()
-atexit.register(_launcher.close)
 _active: list["Session"] = []
 
 
@@ -52,26 +49,39 @@ def start(
     if missing := [name for name in all_rules if name not in namespace]:
         raise BadInput(f"{notebook} needs {', '.join(missing)}. Set it in the parameters cell.")
     values = parameters.check(notebook, all_rules, {name: namespace[name] for name in all_rules})
-    runs_dir, reports_dir = preflight.folders(values)
-    found = preflight.check_machine(_launcher, all_rules, values)
+    session = _open(notebook, all_rules, values, dict(budgets or {}))
     namespace.update(values)
+    figures.set_theme()
+    return session
 
+
+def active(device: str | None = None) -> "Session":
+    """Return the open run. Without `start`, one is opened that saves each result as it comes."""
+    if not _active or (_active[0]._implicit and device not in (None, _active[0]._values["device"])):
+        values = parameters.COMMON_DEFAULTS | {"device": device or "auto"}
+        _open("comparison", {}, values, {}, implicit=True)
+    session = _active[0]
+    if device not in (None, session._values["device"], session.device):
+        raise BadInput(f"This run is on {session.device}. Set device in the parameters cell.")
+    return session
+
+
+def _open(
+    notebook: str, rules: Json, values: Json, budgets: Json, implicit: bool = False
+) -> "Session":
+    runs_dir, reports_dir = preflight.folders(values)
+    found = preflight.check_machine(_launcher, rules, values)
     values = {name: value for name, value in values.items() if name not in parameters.FOLDERS}
     given = os.environ.pop(RUN_VARIABLE, None)
     run = Run(Path(given)) if given else Run.create(runs_dir, notebook, values)
     if _active and (earlier := _active[0]._run.workload_path("_").parent).is_dir():
         shutil.copytree(earlier, run.workload_path("_").parent, dirs_exist_ok=True)
-    budget = preflight.budget_seconds(values, dict(budgets or {}), found["facts"]["device"]["type"])
+    budget = preflight.budget_seconds(values, budgets, found["facts"]["device"]["type"])
+    progress = Progress(budget, lambda: kernel.progress_line(run, watched=bool(given)))
     # Under `slowbook run` the command publishes, since it has the executed notebook too.
-    _active[:] = [Session(run, values, found, budget, None if given else reports_dir.absolute())]
+    publish_to = None if given or implicit else reports_dir.absolute()
+    _active[:] = [Session(run, values, found, budget, progress, publish_to, implicit)]
     kernel.attach(run, _active[0]._cell_failed)
-    figures.set_theme()
-    return _active[0]
-
-
-def active() -> "Session":
-    if not _active:
-        raise BadInput("No run is open. Run the cell that calls start() first.")
     return _active[0]
 
 
@@ -79,21 +89,28 @@ class Session(Shown):
     """What `start` returns. Its public attributes describe the machine and the budget."""
 
     def __init__(
-        self, run: Run, values: Json, found: Json, budget: float, reports_dir: Path | None
+        self,
+        run: Run,
+        values: Json,
+        found: Json,
+        budget: float,
+        progress: Progress,
+        reports_dir: Path | None,
+        implicit: bool,
     ) -> None:
         self.device: str = found["device"]
         self.on_gpu = self.device != "cpu"
         self.cores = max(1, int(found["facts"]["usable_cores"]))
         self.budget = budget
         self._run, self._values, self._facts = run, values, found["facts"]
-        self._reports_dir = reports_dir
+        self._reports_dir, self._implicit = reports_dir, implicit
         self._results: dict[str, Result] = {}
         self._notes: dict[str, str] = {}
         self._not_run: dict[str, str] = {}
         self._sizes: Json = {}
         self._reported: Json | None = None
         self._concluded = False
-        self._progress = Progress(budget, lambda: kernel.progress_line(run, reports_dir is None))
+        self._progress = progress
         self._bench = Bench(
             run,
             _launcher,
@@ -149,17 +166,21 @@ class Session(Shown):
             self.note("reduced_size", text)
         return SimpleNamespace(**chosen)
 
-    def interpreters(self, versions: Sequence[str], named: Sequence[str] = ()) -> dict[str, str]:
+    def interpreters(
+        self, versions: Sequence[str], named: Sequence[str] = (), required: bool = False
+    ) -> dict[str, str]:
         """Return a Python for each `named` interpreter, or else for each release, by label.
 
-        A release that cannot be installed is recorded as not run. With none, this is the
-        notebook's own interpreter.
+        A release that cannot be installed is recorded as not run, unless it is `required`. With
+        none, this is the notebook's own interpreter.
         """
         pythons = list(named)
         for version in () if named else versions:
             try:
                 pythons.append(self._environment(version))
             except Unavailable as error:
+                if required:
+                    raise BadInput(str(error)) from None
                 self.not_run(f"torch {version}", str(error))
         labelled: dict[str, str] = {}
         for number, python in enumerate(pythons or [sys.executable], start=1):
@@ -219,8 +240,9 @@ class Session(Shown):
         )
         self._run.figure_path.unlink(missing_ok=True)
         if figure := figures.ratios(saved):
-            write_atomically(self._run.figure_path, figures.to_png(figure))
+            write_atomically(self._run.figure_path, figure)
         self._run.write("finding.json", saved)
+        self._run.export_comparisons()
         self._concluded = True
         lines = wording.summary(saved)
         if self._reports_dir:
@@ -241,7 +263,7 @@ class Session(Shown):
                 "Run those cells again."
             )
         spent = sum(experiment.seconds for experiment in experiments)
-        if spent > OVER_BUDGET * self.budget and not self._values["quick"]:
+        if spent > OVER_BUDGET * self.budget and not (self._values["quick"] or self._implicit):
             notes["over_budget"] = (
                 f"One trial of each arm does not fit in {duration(self.budget)}, so measuring "
                 f"took {duration(spent)}. Raise the budget."

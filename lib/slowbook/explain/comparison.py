@@ -55,6 +55,17 @@ class Comparison(Result):
         """One row a candidate, with the fields of a finding's `comparisons`."""
         return pd.DataFrame(self._rows())
 
+    @property
+    def gate(self) -> str | None:
+        """Given a limit: "passed", "tripped" if any candidate is past it, or "undecided"."""
+        limit = self._question.threshold
+        if limit is None:
+            return None
+        outcomes = {estimate.outcome(limit) for estimate in self._estimates}
+        if "reproduced" in outcomes:
+            return "tripped"
+        return "passed" if outcomes == {"not reproduced"} else "undecided"
+
     def per(self, unit: str) -> "Comparison":
         """Read the same trials per `unit`, the thing that the workload's `size` counts."""
         name = f"{self._question.name} per {unit}"
@@ -65,6 +76,8 @@ class Comparison(Result):
 
     def _settled(self) -> bool:
         asked = self._question
+        if asked.role == "user" and asked.threshold:  # a gate needs no more than its answer
+            return self.gate != "undecided"
         return all(each.settled(asked.precision, asked.threshold) for each in self._estimates)
 
     def _rows(self) -> list[Json]:

@@ -43,11 +43,15 @@ def to_png(figure: Figure) -> bytes:
     return small.getvalue()
 
 
-def ratios(finding: Json) -> Figure | None:
+def ratios(finding: Json) -> bytes | None:
     """Draw each comparison that has a role as a point and an interval, under the reported one."""
     rows = [row for row in finding["comparisons"] if row["role"] in ROLE_NAMES]
-    if not rows:
-        return None
+    with plt.rc_context():  # in a user's own notebook, the theme is theirs
+        set_theme()
+        return to_png(_forest(finding, rows)) if rows else None
+
+
+def _forest(finding: Json, rows: list[Json]) -> Figure:
     reported = finding["reported"] or {}
     marks = [(_caption(row), row, f"C{list(ROLE_NAMES).index(row['role'])}") for row in rows]
     if reported.get("time_ratio"):

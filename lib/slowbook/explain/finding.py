@@ -68,8 +68,9 @@ def gathered_caveats(results: Mapping[str, Result]) -> list[Json]:
     for name, result in results.items():
         for caveat in result._caveats():
             names.setdefault((caveat["code"], caveat["text"]), []).append(name)
+    several = len(results) > 1
     found = [
-        {"code": code, "text": f"{text} (In: {'; '.join(where)}.)"}
+        {"code": code, "text": f"{text} (In: {'; '.join(where)}.)" if several else text}
         for (code, text), where in names.items()
     ]
     for row, checks in _checked_fixes(list(results.values())):

@@ -67,12 +67,10 @@ def _command(finding: Json) -> str:
     for name, value in finding["parameters"].items():
         if name == "device" and value == "auto" and finding["device"]["type"] != "unknown":
             value = finding["device"]["type"]
-        if value is not None and value is not False and value != []:
-            words += [
-                "-p",
-                name,
-                ",".join(map(str, value)) if isinstance(value, list) else str(value),
-            ]
+        if isinstance(value, list):
+            value = json.dumps(value) if "," in "".join(value) else ",".join(value) or None
+        if value is not None and value is not False:
+            words += ["-p", name, str(value)]
     return shlex.join(words)
 
 
