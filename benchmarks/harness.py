@@ -1,0 +1,91 @@
+"""What the benchmarks share: a ledger that lets them resume, a neighbour, and a comparison."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+HERE = Path(__file__).resolve().parent
+Row = dict[str, Any]
+# Bursts of work and rest, of random lengths, on one core at a time.
+_NEIGHBOUR = """
+import os, random, time
+parent = os.getppid()
+while os.getppid() == parent:
+    until = time.monotonic() + random.uniform(0.2, 2)
+    while time.monotonic() < until:
+        bytes(1 << 22).count(1)
+    time.sleep(random.uniform(0, 1))
+"""
+
+
+def code_version() -> str:
+    """Return a digest of all that decides a measurement."""
+    library = HERE.parent / "lib/slowbook"
+    files = [*library.glob("measure/*.py"), *library.glob("worker/*.py"), HERE / "workloads.py"]
+    files.append(library / "explain/comparison.py")
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()[:12]
+
+
+def record(name: str, cases: list[Row], measure: Callable[..., Row]) -> pd.DataFrame:
+    """Measure each case that this code has not measured yet. None is ever measured twice."""
+    path, code = HERE / "results" / f"{name}.jsonl", code_version()
+    path.parent.mkdir(exist_ok=True)
+    stored = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+    rows = [row for row in stored if row["code"] == code]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for case in cases:
+        if not any(case.items() <= row.items() for row in rows):
+            with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+                rows.append({"code": code} | case | measure(**case))
+            with open(path, "a") as ledger:
+                print(json.dumps(rows[-1]), file=ledger)
+            print(rows[-1], file=sys.stderr)
+    return pd.DataFrame(rows)
+
+
+@contextmanager
+def neighbour(busy: bool) -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", _NEIGHBOUR if busy else ""]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def target(function: str) -> str:
+    return f"{HERE / 'workloads.py'}:{function}"
+
+
+def compare(*arms: Any, budget: float, seed: int = 0, **options: Any) -> Row:
+    """Compare through the library, in a new run."""
+    import slowbook
+
+    values = {"device": "cpu", "budget": budget, "quick": False, "seed": seed, "precision": 1.0}
+    slowbook.start("benchmark", values | {"runs_dir": None, "reports_dir": None})
+    began = time.monotonic()
+    result = slowbook.compare(*arms, **options)
+    return _summary(result.frame.to_dict("records")[0], time.monotonic() - began)
+
+
+def command(*arguments: str) -> Row:
+    """Compare through the command line, timed from its start to its report."""
+    began = time.monotonic()
+    line = [sys.executable, "-m", "slowbook", "compare", *arguments, "--json"]
+    finding = json.loads(subprocess.run(line, capture_output=True, check=True).stdout)
+    row = _summary(finding["comparisons"][0], time.monotonic() - began)
+    (experiment,) = Path(finding["run"]).glob("experiments/*/experiment.json")
+    return row | {"measuring_seconds": round(json.loads(experiment.read_text())["seconds"], 2)}
+
+
+def _summary(comparison: Row, seconds: float) -> Row:
+    kept = ("method", "pairs", "baseline_seconds", "time_ratio", "low", "high", "verdict")
+    return {name: comparison[name] for name in kept} | {"seconds": round(seconds, 2)}
