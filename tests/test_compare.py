@@ -49,7 +49,9 @@ def job():
 
 def ratio_of(**candidate):
     shared = {name: candidate[name] for name in ("loader",) if name in candidate}
-    return compare(Arm("job.py", "a", **shared), Arm("job.py", "b", **candidate), device="cpu")
+    return compare(
+        Arm("job.py:build", "a", **shared), Arm("job.py:build", "b", **candidate), device="cpu"
+    )
 
 
 def test_three_lines_need_no_start_and_leave_a_finished_run_and_the_theme_alone(monkeypatch):

@@ -83,7 +83,10 @@ def test_busy_time_counts_overlapping_streams_once_and_no_gaps(gpu):
             gpu.launch(3)
         gpu.now += 10
 
-    assert operators.profile(loop_on(gpu, step), 4)["gpu_busy_seconds"] == pytest.approx(3)
+    loop = loop_on(gpu, step)
+    with operators.profiled(loop.device, 4) as reply:
+        loop.window(4)
+    assert reply["gpu_busy_seconds"] == pytest.approx(3)
 
 
 def test_a_prefetched_batch_is_not_read_before_its_copy_ends(gpu):

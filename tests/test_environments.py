@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from slowbook.errors import Unavailable
-from slowbook.measure import builds, environments
+from slowbook.measure import builds, cache, environments
 from slowbook.measure.builds import Gpu
 
 H100 = Gpu("H100", (9, 0), (12, 4))
@@ -41,7 +41,7 @@ def test_an_environment_is_built_once_from_conda_forge_alone(installer):
 def test_a_half_built_environment_is_built_again(installer):
     calls = installer()
     prefix = Path(environments.interpreter("2.3.1", None, print)).parent.parent
-    (prefix / environments.READY).unlink()
+    (prefix / cache.READY).unlink()
     environments.interpreter("2.3.1", None, print)
     assert len(calls()) == 2
 
@@ -52,7 +52,7 @@ def test_a_build_that_cannot_use_the_gpu_is_refused_and_removed(installer):
         environments.interpreter("2.3.1", H100, print)
     assert "secret" not in str(raised.value)
     assert all("cuda* cuda-version >=11.8,<13" in call and "cpu*" not in call for call in calls())
-    assert not list(environments.cache_dir().glob("*/"))
+    assert not list(cache.folder().glob("*/"))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from pathlib import Path
 from slowbook.book import catalog, execute, parameters
 from slowbook.errors import BadInput, SlowbookError
 from slowbook.explain import wording
+from slowbook.measure import cache
 from slowbook.store import Json
 
 FINISHED, FAILED, BAD_INPUT = 0, 1, 2
@@ -49,16 +50,13 @@ def _run(options: argparse.Namespace) -> int:
     return _measure(options, notebooks, given | dict(options.parameters))
 
 
-def _compare(options: argparse.Namespace) -> int:
-    (notebook,) = catalog.select(["compare"])
+def _own_notebook(options: argparse.Namespace) -> int:
+    """Run the notebook that has the command's name. Its options are that one's parameters."""
+    (notebook,) = catalog.select([options.notebook])
     given = {
         name: value for name, value in vars(options).items() if name in notebook.rules and value
     }
     return _measure(options, [notebook], given)
-
-
-def _doctor(options: argparse.Namespace) -> int:
-    return _measure(options, catalog.select(["doctor"]), {})
 
 
 def _measure(options: argparse.Namespace, notebooks: list[catalog.Notebook], given: Json) -> int:
@@ -84,6 +82,19 @@ def _report(options: argparse.Namespace) -> int:
         _say(f"Skipped: {problem}")
     print(*pages, f"Index: {options.reports_dir / 'index.html'}", sep="\n")
     return FINISHED if pages else BAD_INPUT
+
+
+def _environments(options: argparse.Namespace) -> int:
+    doomed = cache.names() if options.remove_all else options.remove
+    cache.remove(doomed)
+    for name in doomed:
+        print(f"Removed {name}")
+    for name in cache.names():
+        state = "" if cache.is_whole(name) else "  unfinished: it is built again when needed"
+        print(f"{name:36}{cache.disk_bytes(name) / 2**30:6.2f} GiB{state}")
+    total = cache.disk_bytes(*cache.names()) / 2**30
+    print(f"{len(cache.names())} in {cache.folder()}: {total:.2f} GiB, counting shared files once.")
+    return FINISHED
 
 
 def _init(options: argparse.Namespace) -> int:
@@ -118,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_measuring_options(run)
 
     compare = commands.add_parser("compare", help="time your own code", allow_abbrev=False)
-    compare.set_defaults(command=_compare)
+    compare.set_defaults(command=_own_notebook, notebook="compare")
     add = compare.add_argument
     add("targets", nargs="+", metavar="TARGET", help="FILE.py:build; the first is the baseline")
     add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of every arm", **repeated)
@@ -132,8 +143,24 @@ def _parser() -> argparse.ArgumentParser:
     add("--warmup", metavar="N", help="untimed steps before them; default: chosen by a pilot")
     _add_measuring_options(compare)
 
+    bisect = commands.add_parser("bisect", help="find the first slow release", allow_abbrev=False)
+    bisect.set_defaults(command=_own_notebook, notebook="bisect")
+    add = bisect.add_argument
+    add("target", metavar="TARGET", help="FILE.py:build")
+    add("--good", required=True, metavar="VERSION", help="a release of torch that was fast")
+    add("--bad", required=True, metavar="VERSION", help="a later one that is slow")
+    add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of the target", **repeated)
+    add("--precision", metavar="PERCENT", help="the smallest slowdown to look for; default: 5")
+    add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a pilot")
+    _add_measuring_options(bisect)
+
+    cached = commands.add_parser("environments", help="list or remove cached environments")
+    cached.set_defaults(command=_environments)
+    cached.add_argument("--remove", nargs="+", default=[], metavar="NAME", help="remove these")
+    cached.add_argument("--remove-all", action="store_true", help="remove them all")
+
     doctor = commands.add_parser("doctor", help="check this machine", allow_abbrev=False)
-    doctor.set_defaults(command=_doctor)
+    doctor.set_defaults(command=_own_notebook, notebook="doctor")
     _add_measuring_options(doctor)
 
     report = commands.add_parser("report", help="render stored runs again", allow_abbrev=False)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -88,6 +89,13 @@ def select(names: list[str]) -> list[Notebook]:
         else:
             raise BadInput(f"There is no notebook {name}. {nearest(Path(stem).name, known)}")
     return chosen
+
+
+def workloads(notebook: Notebook) -> dict[str, str]:
+    """Return the source of each `%%workload` cell, by name."""
+    sources = ("".join(cell["source"]) for cell in json.loads(notebook.path.read_bytes())["cells"])
+    found = (re.match(r"%%workload (\w+)\n(.*)", source, re.DOTALL) for source in sources)
+    return {match[1]: match[2] + "\n" for match in found if match}
 
 
 def copy_out(folder: Path) -> dict[Path, bool]:

@@ -16,7 +16,7 @@ from slowbook.book.session import active
 from slowbook.errors import BadInput, nearest
 from slowbook.explain import figures, wording
 from slowbook.explain.comparison import Comparison, Question
-from slowbook.explain.passes import Profile, SameWork, Trace
+from slowbook.explain.passes import Calls, Profile, SameWork, Trace
 from slowbook.explain.results import Result
 from slowbook.explain.sweep import Sweep
 from slowbook.measure.arm import Arm, check_arms
@@ -116,12 +116,20 @@ def trace(*arms: Arm, steps: int, warmup: int = 0, name: str | None = None) -> T
     return _kept(Trace(active()._bench.once(name, "trace", arms, warmup, steps)))
 
 
-def profile(*arms: Arm, steps: int = 5, warmup: int = 2, name: str | None = None) -> Profile:
-    """Time each arm's operators, in a pass apart from any timed one."""
+def profile(
+    *arms: Arm, steps: int = 5, warmup: int = 2, name: str | None = None, calls: bool = False
+) -> Profile:
+    """Time each arm's operators, in a pass apart from any timed one.
+
+    With `calls`, the frame has a row for every call from Python, with its arguments.
+    """
     check_arms(arms)
     _check_amounts(None, steps, warmup)
-    name, then = name or _default_name("profile", arms), {"command": "profile", "steps": steps}
-    return _kept(Profile(active()._bench.once(name, "profile", arms, warmup, then=then)))
+    name, kind = name or _default_name("profile", arms), "calls" if calls else "profile"
+    experiment = active()._bench.once(
+        name, kind, arms, warmup, then={"command": kind, "steps": steps}
+    )
+    return _kept(Calls(experiment) if calls else Profile(experiment))
 
 
 def same_work(*arms: Arm, steps: int = 5, tolerance: float | None = None) -> SameWork:
@@ -142,9 +150,15 @@ def try_step(arm: Arm) -> None:
     print(f"{trial.output}The first step of “{arm.label}” ran, in {took}.")
 
 
-def show(plot: Any, alt: str) -> None:
-    """Show a figure, axes or seaborn grid, with a description for those who cannot see it."""
-    image = base64.b64encode(figures.to_png(plot.figure)).decode()
+def show(plot: Any, alt: str, opening: bool = False) -> None:
+    """Show a figure, axes or seaborn grid, with a description for those who cannot see it.
+
+    An `opening` figure takes the place of the plot of ratios on the report's first screen.
+    """
+    png = figures.to_png(plot.figure)
+    if opening:
+        active()._opening_figure = png, alt
+    image = base64.b64encode(png).decode()
     described = {"image/png": {"alt": alt, "width": 640}}
     display({"image/png": image, "text/plain": alt}, raw=True, metadata=described)
 

@@ -16,6 +16,7 @@ from typing import Any
 import yaml
 
 from slowbook.errors import BadInput, nearest
+from slowbook.measure import targets
 from slowbook.measure.environments import check_version
 from slowbook.measure.launcher import check_device_name
 from slowbook.store import Json
@@ -178,6 +179,24 @@ def _texts(value: Any, example: str = "first,second") -> list[str]:
     return list(value)
 
 
+def _settings(value: Any) -> list[str]:
+    pairs = [text.partition("=") for text in _texts(value, "batch_size=32,num_workers=2")]
+    if not all(equals and name.strip().isidentifier() for name, equals, _ in pairs):
+        raise BadInput("Write each as NAME=VALUE.")
+    return [f"{name.strip()}={text.strip()}" for name, _, text in pairs]
+
+
+def _target(value: Any) -> str | None:
+    if text := _text(value):
+        targets.locate(text)
+    return text
+
+
+def _version(value: Any) -> str:
+    check_version(value)
+    return value
+
+
 def _versions(value: Any) -> list[str]:
     versions = _texts(value, "2.1.2,2.10.0")
     for version in versions:
@@ -203,6 +222,10 @@ _NAMED: dict[str, Callable[[Any], Any]] = {
     "folder": _folder,
     "text": _text,
     "texts": _texts,
+    "settings": _settings,
+    "target": _target,
+    "targets": lambda value: [_target(text) for text in _texts(value)],
+    "version": _version,
     "versions": _versions,
     "interpreters": _interpreters,
 }

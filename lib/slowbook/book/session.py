@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -11,12 +10,12 @@ from typing import Any
 
 from IPython.display import display
 
-from slowbook.book import kernel, parameters, preflight
-from slowbook.errors import BadInput, SlowbookError, Unavailable
+from slowbook.book import catalog, kernel, parameters, preflight
+from slowbook.book.installs import Installs
+from slowbook.errors import BadInput, SlowbookError
 from slowbook.explain import figures, finding, wording
 from slowbook.explain.passes import Profile
 from slowbook.explain.results import Result, Shown
-from slowbook.measure import builds, environments
 from slowbook.measure.bench import Bench
 from slowbook.measure.launcher import SHARED as _launcher
 from slowbook.measure.progress import Progress, duration
@@ -85,7 +84,7 @@ def _open(
     return _active[0]
 
 
-class Session(Shown):
+class Session(Installs, Shown):
     """What `start` returns. Its public attributes describe the machine and the budget."""
 
     def __init__(
@@ -109,6 +108,7 @@ class Session(Shown):
         self._not_run: dict[str, str] = {}
         self._sizes: Json = {}
         self._reported: Json | None = None
+        self._opening_figure: tuple[bytes, str] | None = None
         self._concluded = False
         self._progress = progress
         self._bench = Bench(
@@ -166,29 +166,12 @@ class Session(Shown):
             self.note("reduced_size", text)
         return SimpleNamespace(**chosen)
 
-    def interpreters(
-        self, versions: Sequence[str], named: Sequence[str] = (), required: bool = False
-    ) -> dict[str, str]:
-        """Return a Python for each `named` interpreter, or else for each release, by label.
-
-        A release that cannot be installed is recorded as not run, unless it is `required`. With
-        none, this is the notebook's own interpreter.
-        """
-        pythons = list(named)
-        for version in () if named else versions:
-            try:
-                pythons.append(self._environment(version))
-            except Unavailable as error:
-                if required:
-                    raise BadInput(str(error)) from None
-                self.not_run(f"torch {version}", str(error))
-        labelled: dict[str, str] = {}
-        for number, python in enumerate(pythons or [sys.executable], start=1):
-            facts = preflight.probe_interpreter(_launcher, python, self.device)
-            label = f"torch {facts['build']['torch']}".partition(".post")[0]
-            labelled[f"{label} (no. {number})" if label in labelled else label] = python
-        _launcher.close(keep_own=True)
-        return labelled
+    def borrow(self, notebook: str) -> Path:
+        """Write another notebook's workloads into this run, and return their folder."""
+        folder = self._run.workload_path(notebook).with_suffix("")
+        for name, source in catalog.workloads(catalog.select([notebook])[0]).items():
+            write_atomically(folder / f"{name}.py", source)
+        return folder
 
     def note(self, code: str, text: str) -> None:
         """Add a caveat to the finding, in place of any earlier one with this code."""
@@ -208,11 +191,13 @@ class Session(Shown):
         predicted: Mapping[str, float] | None = None,
         details: Json | None = None,
         headline: str | None = None,
+        outcome: str | None = None,
     ) -> Shown:
         """Save the finding, from the latest result of each experiment.
 
         `predicted` gives the expected time ratio of a fix, by the label of its arm.
-        `details["listing"]`, texts by name, is printed before the headline.
+        `details["listing"]`, texts by name, is shown with the headline. `outcome` is for a
+        notebook that predicts nothing itself.
         """
         results = list(self._results.values())
         comparisons = [row for result in results for row in result._rows()]
@@ -220,7 +205,7 @@ class Session(Shown):
         saved = blank_finding(self._run.read("finding.json")["notebook"], self._values) | {
             "status": "finished",
             "error": None,
-            "outcome": reported and finding.outcome(comparisons, reported["threshold"]),
+            "outcome": finding.outcome(comparisons, reported["threshold"]) if reported else outcome,
             "reported": reported,
             "device": self._device(),
             "comparisons": comparisons,
@@ -235,11 +220,10 @@ class Session(Shown):
         }
         fell_back = self._values["device"] == "auto" and not self.on_gpu
         why = self._not_run.get("the report's comparison", "").rstrip(".")
-        saved["headline"] = headline or finding.headline(
-            saved, fell_back, why[:1].lower() + why[1:]
-        )
+        saved["headline"] = finding.headline(saved, fell_back, why[:1].lower() + why[1:], headline)
+        figure, saved["figure_alt"] = self._opening_figure or (figures.ratios(saved), None)
         self._run.figure_path.unlink(missing_ok=True)
-        if figure := figures.ratios(saved):
+        if figure:
             write_atomically(self._run.figure_path, figure)
         self._run.write("finding.json", saved)
         self._run.export_comparisons()
@@ -270,16 +254,6 @@ class Session(Shown):
             )
         listed = [{"code": code, "text": text} for code, text in notes.items()]
         return listed + finding.gathered_caveats(self._results)
-
-    def _environment(self, version: str) -> str:
-        gpu = builds.find_gpu(self._facts["device"]) if self.on_gpu else None
-        if self.on_gpu and gpu is None:
-            raise Unavailable(
-                "nvidia-smi did not say which CUDA the driver supports, so no build can be "
-                "chosen. Name interpreters instead."
-            )
-        with self._progress.task(f"torch {version}"):
-            return environments.interpreter(version, gpu, self._progress.say)
 
     def _cell_failed(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):

@@ -48,7 +48,9 @@ def of_pair(
             f"Total times give {wording.ratio(totals)}× for “{row['candidate']}”, outside the "
             "interval: a few trials stalled. Look for the stalls in the result's steps."
         )
-    if row["verdict"] in ("slower", "faster") and _faults_explain(baseline, candidate, row["unit"]):
+    tuned = "MALLOC_TRIM_THRESHOLD_" in candidate[0].facts.get("variables", ())
+    differs = row["verdict"] in ("slower", "faster")
+    if differs and not tuned and _faults_explain(baseline, candidate, row["unit"]):
         found["page_faults"] = (
             f"Page faults account for most of the difference for “{row['candidate']}”. Raise "
             "MALLOC_TRIM_THRESHOLD_ and MALLOC_MMAP_THRESHOLD_ and see whether it remains."

@@ -28,12 +28,15 @@ def outcome(comparisons: Sequence[Json], threshold: float) -> str:
     return next((word for word in ranked if word in outcomes), "not run")
 
 
-def headline(finding: Json, fell_back: bool, why_not_run: str = "") -> str:
+def headline(finding: Json, fell_back: bool, why_not_run: str = "", own: str | None = None) -> str:
+    """Name the outcome and the device, then give the notebook's `own` words or its comparison."""
     where = wording.device(finding["device"], fell_back)
     result, comparisons = finding["outcome"], finding["comparisons"]
     opening = f"{result.capitalize()} on {where}" if result else f"On {where}"
     leading = with_role(comparisons, "reported" if result else "user")
-    if leading:
+    if own:
+        text = f"{opening}: {own}"
+    elif leading:
         verdict = (
             f", {wording.verdict(leading[0])}" if leading[0]["negligible"] or not result else ""
         )

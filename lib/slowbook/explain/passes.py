@@ -67,6 +67,15 @@ class Profile(Result):
         return shown.rename_axis(index="operator", columns=None).reset_index()
 
 
+class Calls(Profile):
+    @property
+    def frame(self) -> pd.DataFrame:
+        """One row a call, in order. `seconds` is its time over the number of steps."""
+        return pd.DataFrame(
+            {"arm": trial.arm} | call for trial in self._counted() for call in trial.calls
+        )
+
+
 class SameWork(Result):
     def __init__(self, experiment: Experiment, tolerance: float) -> None:
         super().__init__(experiment)

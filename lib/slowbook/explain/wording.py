@@ -65,13 +65,13 @@ def _fix(row: Json) -> str:
 def summary(finding: Json) -> list[str]:
     """Return a finding in a few lines, for a terminal or a cell."""
     compared = [row for row in finding["comparisons"] if row["role"] == "user"]
-    compared = [] if "listing" in finding["details"] else compared
+    compared = [] if "listing" in finding["details"] or finding["reported"] else compared
     return [
         *(f"{name}: {text}" for name, text in finding["details"].get("listing", {}).items()),
         finding["headline"],
         *(f"{takes(row)}: {verdict(row)}." for row in compared if len(compared) > 1),
         *map(_fix, finding["fixes"]),
-        *([finding["advice"]] if compared and finding["advice"] else []),
+        *([finding["advice"]] if finding["advice"] and not finding["reported"] else []),
         *(f"Caveat: {caveat['text']}" for caveat in finding["caveats"]),
     ]
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from slowbook.errors import BadInput, WorkloadError, nearest
-from slowbook.measure import machine, planning, statistics
+from slowbook.errors import WorkloadError
+from slowbook.measure import machine, planning, statistics, targets
 from slowbook.measure.arm import Arm, check_arms, describe
 from slowbook.measure.launcher import Launcher, parent_key
 from slowbook.measure.progress import Progress
@@ -155,19 +155,7 @@ class Bench:
         )
 
     def locate(self, arm: Arm) -> Json:
-        name, colon, function = arm.workload.rpartition(":")
-        if not (colon and function.isidentifier()):
-            name, function = arm.workload, "build"
-        path = Path(name).absolute() if name.endswith(".py") else self.run.workload_path(name)
-        if not path.is_file():
-            if name.endswith(".py"):
-                raise BadInput(f"There is no workload file {name}. Check its path.")
-            written = sorted(cell.stem for cell in self.run.workload_path("_").parent.glob("*.py"))
-            raise BadInput(
-                f"There is no workload {name}: run its %%workload cell first. "
-                + nearest(name, written)
-            )
-        return {"device": self.device, "path": str(path), "function": function}
+        return {"device": self.device} | targets.locate(arm.workload, self.run)
 
     def _pilot(
         self,

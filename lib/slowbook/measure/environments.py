@@ -1,91 +1,117 @@
-"""Environments with one release of PyTorch each, built on demand and cached."""
+"""Which releases of PyTorch are served, and recipes for environments that hold one."""
 
-import fcntl
+import hashlib
+import json
 import os
 import platform
 import re
 import shutil
-import signal
-import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from slowbook.errors import BadInput, Unavailable
-from slowbook.measure import builds
-from slowbook.worker.parent import signal_group
+from slowbook.measure import builds, cache
 
-INSTALL_PATIENCE_SECONDS = 3600
-READY = "slowbook-ready"
-
-
-def cache_dir() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slowbook"
-    return Path(os.environ.get("SLOWBOOK_CACHE") or default).absolute() / "environments"
+_RELEASE = r"[0-9]+\.[0-9]+(\.[0-9]+)?"
 
 
 def check_version(version: object) -> None:
-    if not (isinstance(version, str) and re.fullmatch(r"[0-9]+\.[0-9]+(\.[0-9]+)?", version)):
+    if not (isinstance(version, str) and re.fullmatch(_RELEASE, version)):
         raise BadInput(f"{version!r} is not a PyTorch release. Write one as text, such as 2.3.1.")
 
 
 def interpreter(version: str, gpu: builds.Gpu | None, say: Callable[[str], None]) -> str:
     """Return the Python of an environment with this release, building it if it is not cached."""
     check_version(version)
-    kind = "cpu" if gpu is None else "cuda{}-to-{}".format(*_range_names(gpu))
-    prefix = cache_dir() / f"torch-{version}-{kind}"
-    python = str(prefix / "bin" / "python")
-    if (prefix / READY).exists() and os.path.exists(python):
-        return python
-    if os.environ.get("SLOWBOOK_OFFLINE"):
-        raise Unavailable("Its environment is not cached, and SLOWBOOK_OFFLINE forbids installing.")
+
+    def recipes(prefix: Path) -> list[cache.Recipe]:
+        check = builds.check_command(str(prefix / "bin/python"), gpu)
+        return [[*commands, check] for commands in _torch_recipes(prefix, version, gpu)]
+
     try:
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-        with open(f"{prefix}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not ((prefix / READY).exists() and os.path.exists(python)):
-                say("building its environment, once")
-                _build(prefix, version, gpu, lock.fileno())
-    except OSError as error:
+        return cache.python(f"torch-{version}-{_kind(gpu)}", recipes, say)
+    except Unavailable as error:
         raise Unavailable(
-            f"Cannot build an environment in {prefix.parent}: {error.strerror}. "
-            "Set SLOWBOOK_CACHE to a folder with room."
+            f"Could not install torch {version} for {gpu or 'the CPU'}. Choose another release, "
+            f"or name an interpreter that has it. {error}"
         ) from error
-    return python
 
 
-def _range_names(gpu: builds.Gpu) -> tuple[str, int]:
-    oldest, newest = gpu.cuda_range()
-    return builds.dotted(oldest), newest[0]
+def with_packages(
+    name: str, conda: Sequence[str], pip: Sequence[str], say: Callable[[str], None]
+) -> str:
+    """Return the Python of an environment with exactly these packages."""
+
+    def recipes(prefix: Path) -> list[cache.Recipe]:
+        if not (installer := builds.find_conda()):
+            raise Unavailable("It needs micromamba, mamba or conda. Install one of them.")
+        install = [str(prefix / "bin/python"), "-m", "pip", "install", "--quiet", *pip]
+        return [[builds.conda_create(installer, str(prefix), [*conda, "pip"]), install]]
+
+    digest = hashlib.sha256(repr([*conda, *pip]).encode()).hexdigest()[:6]
+    return cache.python(f"{re.sub(r'[^a-z0-9.]+', '-', name.lower())}-{digest}", recipes, say)
 
 
-def _build(prefix: Path, version: str, gpu: builds.Gpu | None, lock: int) -> None:
-    # An environment cannot be moved into place, so a marker says when it is whole.
-    failure = ""
-    for commands in _recipes(prefix, version, gpu):
-        shutil.rmtree(prefix, ignore_errors=True)
+def releases(gpu: builds.Gpu | None) -> list[str]:
+    """Return the releases that the package source has for this kind of device, oldest first."""
+    if os.environ.get("SLOWBOOK_OFFLINE"):
+        return cached_releases(gpu)
+    if conda := builds.find_conda():
+        options = ["--json", "--override-channels", "--channel", "conda-forge"]
         try:
-            for command in [*commands, builds.check_command(str(prefix / "bin" / "python"), gpu)]:
-                _install(command, lock)
-            (prefix / READY).touch()
-            return
-        except Unavailable as error:
-            failure = str(error)
-        finally:
-            if not (prefix / READY).exists():
-                shutil.rmtree(prefix, ignore_errors=True)
-    raise Unavailable(
-        f"Could not install torch {version} for {gpu or 'the CPU'}. Choose another release, "
-        f"or name an interpreter that has it. The last attempt ended:\n{failure}"
-    )
+            packages = _packages(json.loads(cache.run([conda, "search", *options, "pytorch"])))
+        except ValueError as error:
+            raise Unavailable(f"{conda} search did not answer in JSON.") from error
+        found = [version for version, build in packages if ("cuda" if gpu else "cpu") in build]
+    else:
+        # pip lists only what suits its own Python, so ask for each that an environment could use.
+        index = os.environ.get("SLOWBOOK_TORCH_INDEX")
+        ask = [sys.executable, "-m", "pip", "index", "versions", "torch", "--only-binary=:all:"]
+        ask += ["--index-url", index] if index else []
+        said = " ".join(cache.run([*ask, "--python-version", v]) for v in _base_pythons())
+        found = re.findall(r"\b\d+\.\d+\.\d+(?=[,+\s])", said)
+    return sorted({v for v in found if re.fullmatch(_RELEASE, v)}, key=builds.parse_version)
 
 
-def _recipes(prefix: Path, version: str, gpu: builds.Gpu | None) -> list[list[list[str]]]:
+def cached_releases(gpu: builds.Gpu | None) -> list[str]:
+    pattern = rf"torch-(\d+\.\d+\.\d+)-{re.escape(_kind(gpu))}"
+    matches = (re.fullmatch(pattern, name) for name in cache.names() if cache.is_whole(name))
+    return sorted((match[1] for match in matches if match), key=builds.parse_version)
+
+
+def _packages(answer: Any) -> Iterator[tuple[str, str]]:
+    """Yield versions and builds. conda and mamba nest them differently."""
+    if isinstance(answer, dict) and {"version", "build"} <= set(answer):
+        yield answer["version"], answer["build"]
+    elif isinstance(answer, dict | list):
+        for item in answer.values() if isinstance(answer, dict) else answer:
+            yield from _packages(item)
+
+
+def _kind(gpu: builds.Gpu | None) -> str:
+    if gpu is None:
+        return "cpu"
+    oldest, newest = gpu.cuda_range()
+    return f"cuda{builds.dotted(oldest)}-to-{newest[0]}"
+
+
+def _base_pythons() -> dict[str, str]:
+    """Old releases have no wheels for new Pythons, so older ones on the PATH are tried too."""
+    found = {"{}.{}".format(*sys.version_info): sys.executable}
+    for version in ("3.11", "3.10"):
+        if path := shutil.which(f"python{version}"):
+            found.setdefault(version, path)
+    return found
+
+
+def _torch_recipes(prefix: Path, version: str, gpu: builds.Gpu | None) -> list[cache.Recipe]:
     """Return ways to build it. The first holds Python, NumPy and the BLAS the same across arms."""
     release = builds.parse_version(version)
     if gpu and release < gpu.oldest_torch():
         first = builds.dotted(gpu.oldest_torch())
-        raise Unavailable(f"torch {version} has no kernels for {gpu}. Choose {first} or later.")
+        raise Unavailable(f"It has no kernels for that card. Choose {first} or later.")
     numpy = "numpy<2" if release < (2, 11) else "numpy"
     if conda := builds.find_conda():
         torch = builds.conda_torch(f"{version}.*", gpu)
@@ -96,40 +122,12 @@ def _recipes(prefix: Path, version: str, gpu: builds.Gpu | None) -> list[list[li
         ]
     if problem := builds.why_wheel_cannot_run(version, gpu):
         raise Unavailable(problem)
-    python = str(prefix / "bin" / "python")
-    # Old releases have no wheels for new Pythons, so older ones on the PATH are tried too.
-    others = filter(None, (shutil.which(f"python3.{minor}") for minor in (11, 10)))
+    python = str(prefix / "bin/python")
     return [
         [
-            [base, "-m", "venv", str(prefix)],
+            [os.path.realpath(base), "-m", "venv", str(prefix)],
             builds.pip_torch(python, version if len(release) == 3 else f"{version}.*"),
             [python, "-m", "pip", "install", "--quiet", numpy],
         ]
-        for base in dict.fromkeys(map(os.path.realpath, [sys.executable, *others]))
+        for base in _base_pythons().values()
     ]
-
-
-def _install(command: list[str], lock: int) -> None:
-    try:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            pass_fds=[lock],  # an installer that outlives us must keep others out
-        )
-    except OSError as error:
-        raise Unavailable(f"{command[0]}: {error.strerror}") from error
-    with process:
-        try:
-            said = process.communicate(timeout=INSTALL_PATIENCE_SECONDS)[0].decode(errors="replace")
-        except subprocess.TimeoutExpired as error:
-            raise Unavailable("The installer did not finish in an hour.") from error
-        finally:
-            if process.poll() is None:
-                signal_group(process.pid, signal.SIGKILL)
-    if process.returncode:
-        # An index's address may hold a password, and this text goes into a report.
-        said = re.sub(r"\w+://\S+", "<address>", said)
-        raise Unavailable("\n".join(said.strip().splitlines()[-6:])[-600:])

@@ -22,6 +22,7 @@ class Trial:
     background: bool = False
     epoch_steps: int | None = None
     operators: list[Json] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
     gpu_busy_seconds: float | None = None
     checksums: list[Json] = field(default_factory=list)
     output: str = ""

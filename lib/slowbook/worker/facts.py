@@ -99,6 +99,7 @@ def _torch_build(device: Device) -> Dict[str, Any]:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     return {
         "torch": str(torch.__version__),
+        "numpy": getattr(sys.modules.get("numpy"), "__version__", None),
         "cuda": torch.version.cuda,
         # Asking for it may initialize CUDA, which a run on the CPU must leave alone.
         "cudnn": _optional(cudnn.version) if device.type == "cuda" else None,

@@ -1,22 +1,31 @@
 """Time by operator, from a profiled pass that is never the timed one."""
 
+import contextlib
 import re
-from typing import Any, Dict
+from typing import Any, Dict, Iterator
 
-from .loop import Loop
+from .devices import Device
 
 # Calls in which the host waits for kernels whose time is already counted.
 _WAITING = re.compile(r"cuda(\w+Synchronize|Memcpy)")
 
 
-def profile(loop: Loop, steps: int) -> Dict[str, Any]:
+@contextlib.contextmanager
+def profiled(device: Device, steps: int) -> Iterator[Dict[str, Any]]:
+    """Yield a reply that is filled in once the steps within have run."""
     import torch
 
     activities = [torch.profiler.ProfilerActivity.CPU]
-    if loop.device.type == "cuda":
+    if device.type == "cuda":
         activities.append(torch.profiler.ProfilerActivity.CUDA)
+    reply: Dict[str, Any] = {}
     with torch.profiler.profile(activities=activities) as profiler:
-        loop.window(steps)
+        yield reply
+    reply.update(_summary(profiler, steps))
+
+
+def _summary(profiler: Any, steps: int) -> Dict[str, Any]:
+    import torch
 
     on_host = torch.autograd.DeviceType.CPU
     # A kernel is listed twice: alone, and within the operator that launched it.

@@ -7,7 +7,7 @@ import sys
 import traceback
 from typing import Any, Optional
 
-from . import checksums, devices, facts, operators, workload
+from . import calls, checksums, devices, facts, operators, workload
 from .channel import Channel, Message
 from .loop import Loop
 from .settings import BadSetting
@@ -44,7 +44,14 @@ class Trial:
         }
 
     def profile(self, steps: int) -> Message:
-        return operators.profile(self.loop, steps)
+        with operators.profiled(self.device, steps) as reply:
+            self.loop.window(steps)
+        return reply
+
+    def calls(self, steps: int) -> Message:
+        with calls.recorded(self.device, steps) as reply:
+            self.loop.window(steps)
+        return reply
 
     def checksums(self, steps: int) -> Message:
         return {"checksums": checksums.collect(self.loop, steps)}
