@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: reports test lab setup test-browser test-mutations
+.PHONY: reports test lab setup test-browser test-mutations test-slurm
 
 reports: setup
 	$(BIN)/slowbook run $(ARGS)
@@ -21,6 +21,9 @@ test-browser: setup
 
 test-mutations: setup
 	$(BIN)/pytest -m mutation $(ARGS)
+
+test-slurm: setup
+	$(BIN)/python scripts/local_slurm.py $(BIN)/pytest -m slurm $(ARGS)
 
 # Returns at once when .venv is complete and up to date.
 setup:

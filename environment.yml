@@ -18,6 +18,7 @@ dependencies:
   - pillow
   - psutil
   - pyyaml
+  - submitit>=1.5
   - pip
   - hatchling
   - editables

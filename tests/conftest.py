@@ -13,6 +13,7 @@ os.environ["MPLBACKEND"] = "Agg"
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SLOWBOOK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("SLOWBOOK_LOCKS", str(tmp_path))
 
 
 @pytest.fixture

@@ -67,7 +67,8 @@ def test_a_failed_workload_exits_1_after_the_other_notebooks_have_run():
 
     shutil.move(sound["run"], "elsewhere")
     assert slowbook("report", "elsewhere").returncode == 0
-    assert Path("reports/elsewhere.html").read_text() == Path(sound["report"]).read_text()
+    page = Path(sound["report"])
+    assert Path("reports", page.name).read_text() == page.read_text()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

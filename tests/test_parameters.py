@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from slowbook import BadInput
-from slowbook.book import parameters
+from slowbook.book import parameter_files, parameters
 
 RULES = parameters.COMMON_RULES | {
     "width": (4, 64, None),
@@ -64,7 +64,7 @@ def test_a_bad_value_names_the_cause_and_the_nearest(name, given, message):
 )
 def test_files_are_read_as_people_save_them(text, encoding):
     Path("p").write_bytes(text.encode(encoding))
-    read = parameters.check("book", RULES, parameters.read_file(Path("p")))
+    read = parameters.check("book", RULES, parameter_files.read(Path("p")).values)
     assert read == {"quick": False, "versions": ["2.1.2", "2.10"], "precision": 0.1}
 
 
@@ -72,4 +72,4 @@ def test_files_are_read_as_people_save_them(text, encoding):
 def test_a_bad_file_names_the_line(text):
     Path("p").write_text(text)
     with pytest.raises(BadInput, match="line 2"):
-        parameters.read_file(Path("p"))
+        parameter_files.read(Path("p"))

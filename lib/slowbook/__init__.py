@@ -8,6 +8,7 @@ from slowbook.errors import BadInput, SlowbookError, WorkloadError
 if TYPE_CHECKING:
     from slowbook.book.experiments import compare, profile, same_work, show, sweep, trace, try_step
     from slowbook.book.session import start
+    from slowbook.explain.runs import load_runs
     from slowbook.measure.arm import Arm
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "SlowbookError",
     "WorkloadError",
     "compare",
+    "load_runs",
     "profile",
     "same_work",
     "show",
@@ -30,7 +32,8 @@ def __getattr__(name: str) -> Any:
     # On first use, so that the command line does not wait for pandas and seaborn.
     if name not in __all__:
         raise AttributeError(f"module 'slowbook' has no attribute {name!r}")
-    home = {"Arm": "measure.arm", "start": "book.session"}.get(name, "book.experiments")
+    homes = {"Arm": "measure.arm", "start": "book.session", "load_runs": "explain.runs"}
+    home = homes.get(name, "book.experiments")
     return getattr(importlib.import_module(f"slowbook.{home}"), name)
 
 

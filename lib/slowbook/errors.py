@@ -1,6 +1,7 @@
 """The errors that slowbook raises on purpose. Each names a cause and a remedy."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -25,6 +26,12 @@ class WorkloadError(SlowbookError):
         super().__init__(message)
         # Out of memory, or locked out of the GPU: it might have run if it had been alone.
         self.crowded = crowded
+
+
+def described(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+        return f"{error.strerror}. Make room, or name other folders with --runs and --reports."
+    return str(error) if isinstance(error, SlowbookError) else f"{type(error).__name__}: {error}"
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

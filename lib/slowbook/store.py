@@ -1,24 +1,24 @@
 """A run's folder and its format. docs/reference.md describes the files."""
 
-import getpass
 import json
 import math
 import os
 import re
 import secrets
-import socket
-import sys
-from contextlib import suppress
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from slowbook import private
 from slowbook.errors import BadInput
 
 FORMAT = 1
 RUN_VARIABLE = "SLOWBOOK_RUN"  # how `slowbook run` hands a run's folder to the kernel
 REPORT_PREFIX_VARIABLE = "TEST_REPORT_FILE_PREFIX"
+RESERVE_BYTES = 128 * 1024
 Json = dict[str, Any]
 
 
@@ -70,15 +70,30 @@ class Run:
     folder: Path
 
     @classmethod
-    def create(cls, runs_dir: Path, notebook: str, parameters: Json) -> "Run":
-        started = datetime.now(UTC)
-        name = f"{started:%Y%m%d-%H%M%S}-{_slug(notebook)}-{secrets.token_hex(3)}"
-        run = cls(runs_dir.absolute() / name)
+    def create(
+        cls, runs_dir: Path, notebook: str, parameters: Json, grid: Json | None = None
+    ) -> "Run":
+        run = cls(runs_dir.absolute() / new_name(notebook))
+        opened = {"name": run.name, "started": datetime.now(UTC).isoformat(), "grid": grid}
         run.folder.mkdir(parents=True)
-        run.write("run.json", {"started": started.isoformat(), "private": _private_words(run)})
-        run.write("parameters.json", {"parameters": parameters})
-        run.write("finding.json", blank_finding(notebook, parameters))
+        try:
+            run.write("run.json", opened | {"private": private.words(run.folder)})
+            run.write("parameters.json", {"parameters": parameters})
+            run.write("finding.json", blank_finding(notebook, parameters))
+            # Room to say that the disk is full. Random, since some file systems compress.
+            (run.folder / ".reserve").write_bytes(os.urandom(RESERVE_BYTES))
+        except OSError:
+            shutil.rmtree(run.folder)
+            raise
         return run
+
+    def add_private_words(self) -> None:
+        """Call this on the machine that measures, which may not be the one that made the run."""
+        opened = self.read("run.json")
+        self.write("run.json", opened | {"private": opened["private"] | private.words(self.folder)})
+
+    def release_reserve(self) -> None:
+        (self.folder / ".reserve").unlink(missing_ok=True)
 
     @property
     def name(self) -> str:
@@ -108,7 +123,9 @@ class Run:
 
     def write(self, relative: str, content: Json) -> None:
         indent = None if "/" in relative else 2  # raw trials are bulky, and not read by eye
-        text = json.dumps(_portable({"format": FORMAT} | content), indent=indent)
+        text = json.dumps(
+            _portable({"format": FORMAT} | content, private.redactor()), indent=indent
+        )
         write_atomically(self.folder / relative, text + "\n")
 
     def read(self, relative: str) -> Json:
@@ -116,7 +133,7 @@ class Run:
         try:
             content = json.loads(path.read_bytes())
             newer = content["format"] > FORMAT
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise BadInput(f"Cannot read {path}: {error}. Copy the run's folder again.") from error
         if newer:
             raise BadInput(
@@ -141,6 +158,7 @@ class Run:
 
     def mark_stopped(self, status: str, error: str) -> None:
         headline = f"No finding: the run {'failed' if status == 'failed' else 'was interrupted'}."
+        self.release_reserve()
         self.amend_finding(status=status, error=error, headline=headline, outcome=None)
 
 
@@ -152,34 +170,24 @@ def find_runs(path: Path) -> list[Run]:
     return [Run(folder) for folder in sorted({marker.parent.resolve() for marker in markers})]
 
 
+def new_name(notebook: str) -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{_slug(notebook)}-{secrets.token_hex(3)}"
+
+
 def _slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")[:60]
 
 
-def _private_words(run: Run) -> dict[str, str]:
-    """Stored with the run, because another machine may be the one that publishes it."""
-    words = {
-        str(Path.cwd()): ".",
-        str(Path.home()): "~",
-        str(Path(__file__).parent): "<slowbook>",
-        sys.prefix: "<python>",
-        str(run.folder): "<run>",
-        socket.gethostname(): "<host>",
-        socket.gethostname().partition(".")[0]: "<host>",
-    }
-    with suppress(KeyError, OSError):  # a container's user may have no name
-        words[getpass.getuser()] = "<user>"
-    return {word: stand_in for word, stand_in in words.items() if len(word) > 1}
-
-
-def _portable(value: Any) -> Any:
-    """Return plain JSON values: no NaN, and no NumPy scalars."""
-    if isinstance(value, dict):
-        return {str(key): _portable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_portable(item) for item in value]
+def _portable(value: Any, redact: Callable[[str], str]) -> Any:
+    """Return plain JSON values: no NaN, no NumPy scalars, and no secrets."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    if value is None or isinstance(value, int | str):
+    if value is None or isinstance(value, int):
         return value
-    return _portable(value.tolist()) if hasattr(value, "tolist") else str(value)
+    if isinstance(value, dict):
+        return {str(key): _portable(item, redact) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_portable(item, redact) for item in value]
+    if hasattr(value, "tolist"):
+        return _portable(value.tolist(), redact)
+    return redact(str(value))

@@ -45,7 +45,7 @@ def read(path: Path) -> Notebook:
         listing = content["metadata"].get("slowbook", {})
         title = next((source for cell, source in cells if source.startswith("# ")), "")
         return Notebook(
-            path,
+            path.absolute(),
             path.stem,
             summary=title.partition("\n")[0].lstrip("# ").rpartition(": ")[2],
             defaults={name: ast.literal_eval(value) for name, value in assigned.items()},

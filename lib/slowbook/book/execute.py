@@ -1,82 +1,61 @@
 """Execute notebooks with papermill, each into its own run, and publish them."""
 
+import json
 import logging
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from slowbook.book import parameters, preflight
-from slowbook.book.catalog import Notebook
+from slowbook import private
+from slowbook.book.jobs import Job
 from slowbook.book.watch import watching
-from slowbook.errors import BadInput
-from slowbook.measure.launcher import Launcher
+from slowbook.errors import BadInput, described
+from slowbook.measure import device_lock
 from slowbook.measure.progress import duration
 from slowbook.store import RUN_VARIABLE, Json, Run, write_atomically
 
 
-@dataclass(frozen=True)
-class Job:
-    notebook: Notebook
-    given: Json
-    values: Json
-    runs_dir: Path
-    reports_dir: Path
-    budget: float
-
-
-def plan(notebooks: Sequence[Notebook], given: Json) -> list[Job]:
-    """Check everything for every notebook, so that bad input measures nothing."""
-    checked = [
-        (book, parameters.check(book.name, book.rules, book.defaults | given)) for book in notebooks
-    ]
-    jobs, launcher = [], Launcher()
-    try:
-        for book, values in checked:
-            runs_dir, reports_dir = preflight.folders(values)
-            device_type = preflight.likely_device_type(launcher, book.rules, values)
-            budget = preflight.budget_seconds(values, book.budgets, device_type)
-            values = {name: v for name, v in values.items() if name not in parameters.FOLDERS}
-            changed = {name: value for name, value in values.items() if name in given}
-            jobs.append(Job(book, changed, values, runs_dir, reports_dir, budget))
-    finally:
-        launcher.close()
-    return jobs
-
-
 def run_all(jobs: Sequence[Job], say: Callable[[str], None]) -> Iterator[Json]:
     """Yield each finding as its report is written. A failure does not stop the others."""
-    from slowbook.publish import site
-
     for number, job in enumerate(jobs, start=1):
         later = sum(other.budget for other in jobs[number:])
         then = f", then up to {duration(later)} for the rest" if later else ""
-        heading = f"[{number}/{len(jobs)}] {job.notebook.name}"
-        say(f"{heading}: up to {duration(job.budget)} of measuring{then}")
-        run = Run.create(job.runs_dir, job.notebook.name, job.values)
-        interrupted = False
-        try:
-            with watching(run.progress_path):
-                _execute(job, run, alone=len(jobs) == 1)
-        except BadInput:
-            shutil.rmtree(run.folder)
-            raise
-        except KeyboardInterrupt:
-            run.mark_stopped("interrupted", "The command was interrupted.")
-            interrupted = True
-        report = site.publish(run, job.reports_dir)
-        yield run.read("finding.json") | {
-            "run": str(job.runs_dir / run.name),
-            "report": str(report),
-        }
+        with device_lock.held(job.device, job.notebook.name, say):
+            heading = f"[{number}/{len(jobs)}] {job.title}"
+            say(f"{heading}: up to {duration(job.budget)} of measuring{then}")
+            run, interrupted = job.create_run(), False
+            try:
+                with watching(run.progress_path):
+                    execute(job, run, alone=len(jobs) == 1)
+            except BadInput:
+                shutil.rmtree(run.folder)
+                raise
+            except KeyboardInterrupt:
+                run.mark_stopped("interrupted", "The command was interrupted.")
+                interrupted = True
+            finding = published(job, run, say)
+        yield finding
         if interrupted:
             raise KeyboardInterrupt
 
 
-def _execute(job: Job, run: Run, alone: bool) -> None:
+def published(job: Job, run: Run, say: Callable[[str], None]) -> Json:
+    """Write the run's report, and return its finding with the paths of both."""
+    from slowbook.publish import site
+
+    try:
+        report = str(site.publish(run, job.reports_dir))
+    except (OSError, BadInput) as error:
+        report = None
+        say(f"The report was not written. {described(error)} Then run `slowbook report`.")
+    return run.read("finding.json") | {"run": str(job.runs_dir / run.name), "report": report}
+
+
+def execute(job: Job, run: Run, alone: bool) -> None:
+    """Leave the run finished or failed. If it is `alone`, bad input that it finds is raised."""
     import nbformat
     import papermill
 
@@ -110,8 +89,14 @@ def _execute(job: Job, run: Run, alone: bool) -> None:
             crashed, problem = True, f"The kernel stopped: {error!r}\n{said}".rstrip()
         finally:
             del os.environ[RUN_VARIABLE]
-            if output.exists():
-                write_atomically(run.notebook_path, output.read_bytes())
+            try:
+                text = output.read_text(encoding="utf-8")
+                json.loads(text)  # papermill may have been stopped while it wrote
+                write_atomically(run.notebook_path, private.redactor()(text))
+            except (FileNotFoundError, ValueError):
+                pass
+            except OSError as error:
+                crashed, problem = True, described(error)
     status = run.read("finding.json")["status"]
     if status != "failed" and (crashed or status != "finished"):
         run.mark_stopped("failed", problem)

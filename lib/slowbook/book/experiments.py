@@ -20,6 +20,7 @@ from slowbook.explain.passes import Calls, Profile, SameWork, Trace
 from slowbook.explain.results import Result
 from slowbook.explain.sweep import Sweep
 from slowbook.measure.arm import Arm, check_arms
+from slowbook.measure.bench import STORED_OUTPUT_CHARACTERS
 
 R = TypeVar("R", bound=Result)
 
@@ -147,7 +148,9 @@ def try_step(arm: Arm) -> None:
     check_arms([arm])
     trial = active()._bench.once(f"try {arm.label}", "try_step", [arm], steps=1).trials[0]
     took = wording.seconds(trial.seconds_per())
-    print(f"{trial.output}The first step of “{arm.label}” ran, in {took}.")
+    print(
+        f"{trial.output[-STORED_OUTPUT_CHARACTERS:]}The first step of “{arm.label}” ran, in {took}."
+    )
 
 
 def show(plot: Any, alt: str, opening: bool = False) -> None:
@@ -155,7 +158,7 @@ def show(plot: Any, alt: str, opening: bool = False) -> None:
 
     An `opening` figure takes the place of the plot of ratios on the report's first screen.
     """
-    png = figures.to_png(plot.figure)
+    png = figures.to_png(plot.figure, active()._scrub)
     if opening:
         active()._opening_figure = png, alt
     image = base64.b64encode(png).decode()

@@ -10,10 +10,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
-
-import yaml
 
 from slowbook.errors import BadInput, nearest
 from slowbook.measure import targets
@@ -73,38 +70,6 @@ def assignments(source: str) -> dict[str, ast.expr]:
         for target in statement.targets
         if isinstance(target, ast.Name)
     }
-
-
-def read_file(path: Path) -> Json:
-    """Read YAML or JSON. Values stay text, or YAML would make 2.10 into 2.1 and `no` False."""
-    remedy = "Write one `name: value` on each line, and save it as UTF-8."
-    try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-        # JSON may be indented with tabs, which YAML forbids. Within its strings they are escaped.
-        text = text.replace("\t", " ") if text.lstrip().startswith("{") else text
-        root = yaml.compose(text, yaml.BaseLoader)
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}. Check its path.") from None
-    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}" if mark else path
-        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise BadInput(f"Cannot read {where}: {problem}. {remedy}") from None
-    if root is None:
-        return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise BadInput(f"{path} does not hold parameters by name. {remedy}")
-    values: Json = {}
-    for key, node in root.value:
-        where = f"{path}, line {key.start_mark.line + 1}"
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in (key, *items)):
-            raise BadInput(f"Cannot read {where}: a value is one item or a flat list. {remedy}")
-        if key.value in values:
-            raise BadInput(f"{where} sets {key.value} a second time. Remove one of the two.")
-        values[key.value] = [item.value for item in items] if items is node.value else node.value
-    return values
 
 
 def _convert(rule: Any, value: Any) -> Any:

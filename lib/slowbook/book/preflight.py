@@ -46,12 +46,14 @@ def check_machine(launcher: Launcher, rules: Json, values: Json) -> Json:
     return found
 
 
-def likely_device_type(launcher: Launcher, rules: Json, values: Json) -> str:
-    """Import torch only if that could show bad input. Otherwise guess, to estimate the time."""
+def likely_device(launcher: Launcher | None, rules: Json, values: Json) -> str:
+    """Import torch only if that could show bad input. With no launcher, it runs elsewhere."""
     named = any(values[name] for name, rule in rules.items() if rule == "interpreters")
-    if named or values["device"].startswith("cuda"):
-        return check_machine(launcher, rules, values)["facts"]["device"]["type"]
-    return "cuda" if values["device"] == "auto" and shutil.which("nvidia-smi") else "cpu"
+    if launcher and (named or values["device"].startswith("cuda")):
+        return check_machine(launcher, rules, values)["device"]
+    if values["device"] != "auto":
+        return values["device"]
+    return "cuda:0" if shutil.which("nvidia-smi") else "cpu"
 
 
 def budget_seconds(values: Json, budgets: Json, device_type: str) -> float:

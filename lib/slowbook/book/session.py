@@ -10,15 +10,17 @@ from typing import Any
 
 from IPython.display import display
 
+from slowbook import private
 from slowbook.book import catalog, kernel, parameters, preflight
 from slowbook.book.installs import Installs
-from slowbook.errors import BadInput, SlowbookError
+from slowbook.errors import BadInput, described
 from slowbook.explain import figures, finding, wording
 from slowbook.explain.passes import Profile
 from slowbook.explain.results import Result, Shown
 from slowbook.measure.bench import Bench
 from slowbook.measure.launcher import SHARED as _launcher
 from slowbook.measure.progress import Progress, duration
+from slowbook.publish import privacy
 from slowbook.store import RUN_VARIABLE, Json, Run, blank_finding, write_atomically
 
 LARGE_GPU = {"multiprocessors": 80, "memory_bytes": 20e9}
@@ -73,6 +75,7 @@ def _open(
     values = {name: value for name, value in values.items() if name not in parameters.FOLDERS}
     given = os.environ.pop(RUN_VARIABLE, None)
     run = Run(Path(given)) if given else Run.create(runs_dir, notebook, values)
+    run.add_private_words()
     if _active and (earlier := _active[0]._run.workload_path("_").parent).is_dir():
         shutil.copytree(earlier, run.workload_path("_").parent, dirs_exist_ok=True)
     budget = preflight.budget_seconds(values, budgets, found["facts"]["device"]["type"])
@@ -80,6 +83,7 @@ def _open(
     # Under `slowbook run` the command publishes, since it has the executed notebook too.
     publish_to = None if given or implicit else reports_dir.absolute()
     _active[:] = [Session(run, values, found, budget, progress, publish_to, implicit)]
+    _active[0]._bench.has_device = bool(given)  # the command holds it for the whole run
     kernel.attach(run, _active[0]._cell_failed)
     return _active[0]
 
@@ -221,11 +225,15 @@ class Session(Installs, Shown):
         fell_back = self._values["device"] == "auto" and not self.on_gpu
         why = self._not_run.get("the report's comparison", "").rstrip(".")
         saved["headline"] = finding.headline(saved, fell_back, why[:1].lower() + why[1:], headline)
-        figure, saved["figure_alt"] = self._opening_figure or (figures.ratios(saved), None)
+        figure, saved["figure_alt"] = self._opening_figure or (
+            figures.ratios(saved, self._scrub),
+            None,
+        )
         self._run.figure_path.unlink(missing_ok=True)
         if figure:
             write_atomically(self._run.figure_path, figure)
         self._run.write("finding.json", saved)
+        self._run.release_reserve()
         self._run.export_comparisons()
         self._concluded = True
         lines = wording.summary(saved)
@@ -234,6 +242,10 @@ class Session(Installs, Shown):
 
             lines.append(f"Report: {os.path.relpath(site.publish(self._run, self._reports_dir))}")
         return Shown(*lines)
+
+    def _scrub(self, text: str) -> str:
+        """For figures, whose words cannot be changed when the run is published."""
+        return privacy.scrubber(private.words(self._run.folder))(private.redactor()(text))
 
     def _caveats(self) -> list[Json]:
         notes = dict(self._notes)
@@ -259,8 +271,7 @@ class Session(Installs, Shown):
         if isinstance(error, KeyboardInterrupt):
             status, text = "interrupted", "A cell was interrupted."
         else:
-            kind = "" if isinstance(error, SlowbookError) else f"{type(error).__name__}: "
-            status, text = "failed", f"{kind}{error}"
+            status, text = "failed", described(error)
         if not self._concluded:  # a slip while exploring must not undo a saved finding
             self._run.mark_stopped(status, text)
 

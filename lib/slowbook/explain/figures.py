@@ -2,10 +2,12 @@
 
 import io
 import textwrap
+from collections.abc import Callable
 
 import matplotlib.pyplot as plt
 import seaborn as sns
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image
 
@@ -32,10 +34,13 @@ def set_theme() -> None:
     sns.set_theme(style="whitegrid", palette="colorblind", rc=settings)
 
 
-def to_png(figure: Figure) -> bytes:
+def to_png(figure: Figure, scrub: Callable[[str], str] = str) -> bytes:
     """Render and close it. A palette image is a third of the size, and looks the same."""
     for axes in figure.axes:
         _plain_log_ticks(axes)
+    for text in figure.findobj(Text):
+        if text.get_text():
+            text.set_text(scrub(text.get_text()))
     full, small = io.BytesIO(), io.BytesIO()
     figure.savefig(full, format="png", dpi=DOTS_PER_INCH, bbox_inches="tight")
     plt.close(figure)
@@ -43,15 +48,15 @@ def to_png(figure: Figure) -> bytes:
     return small.getvalue()
 
 
-def ratios(finding: Json) -> bytes | None:
+def ratios(finding: Json, scrub: Callable[[str], str] = str) -> bytes | None:
     """Draw each comparison that has a role as a point and an interval, under the reported one."""
     rows = [row for row in finding["comparisons"] if row["role"] in ROLE_NAMES]
     with plt.rc_context():  # in a user's own notebook, the theme is theirs
         set_theme()
-        return to_png(_forest(finding, rows)) if rows else None
+        return to_png(_forest(finding, rows, scrub)) if rows else None
 
 
-def _forest(finding: Json, rows: list[Json]) -> Figure:
+def _forest(finding: Json, rows: list[Json], scrub: Callable[[str], str]) -> Figure:
     reported = finding["reported"] or {}
     marks = [(_caption(row), row, f"C{list(ROLE_NAMES).index(row['role'])}") for row in rows]
     if reported.get("time_ratio"):
@@ -60,7 +65,7 @@ def _forest(finding: Json, rows: list[Json]) -> Figure:
     figure, axes = plt.subplots(figsize=(5.4, 0.7 + 0.68 * len(marks)), layout="constrained")
     beside = {"facecolor": "white", "edgecolor": "none", "pad": 1}
     for place, (caption, row, colour) in enumerate(marks):
-        wrapped = textwrap.fill(caption, 68, max_lines=2)
+        wrapped = textwrap.fill(scrub(caption), 68, max_lines=2)
         across = axes.get_yaxis_transform()
         axes.text(0, place - 0.16, wrapped, transform=across, size=9.5, va="bottom", bbox=beside)
         axes.plot(row["time_ratio"], place, "D" if row is reported else "o", color=colour)

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from slowbook.errors import WorkloadError
-from slowbook.measure import machine, planning, statistics, targets
+from slowbook.measure import device_lock, machine, planning, statistics, targets
 from slowbook.measure.arm import Arm, check_arms, describe
 from slowbook.measure.launcher import Launcher, parent_key
 from slowbook.measure.progress import Progress
@@ -39,6 +39,7 @@ class Bench:
         self.run, self.launcher, self.device, self.progress = run, launcher, device, progress
         self.seed, self.quick, self.patience_seconds = seed, quick, patience_seconds
         self.clock = clock
+        self.has_device = False
 
     def compare(
         self,
@@ -51,11 +52,11 @@ class Bench:
     ) -> Experiment:
         """Measure pairs until a look is `settled`, or the budget will not reach the next look."""
         looks = statistics.looks(len(arms) - 1)
-        deadline = self.clock() + budget
         # Forks of one parent share its luck, so arms that have their own get a new one each pair.
         own_parents = len({parent_key(arm) for arm in arms}) > 1
         with self._experiment(name, "compare", arms, budget) as experiment:
             began = self.clock()
+            deadline = began + budget
             self.launcher.prepare(arms)
             parent_seconds = self.clock() - began if own_parents else 0.0
             # Given the steps, a pilot has no cycles to look for.
@@ -95,10 +96,10 @@ class Bench:
         warmup: int | None = None,
     ) -> Experiment:
         """Measure a few trials of each arm, for `steps` or else for an equal share of the time."""
-        deadline = self.clock() + budget
         trials = 1 if self.quick else trials
         with self._experiment(name, "sweep", arms, budget) as experiment:
             began = self.clock()
+            deadline = began + budget
             seconds = min(planning.LONGEST_TRIAL_SECONDS, budget / 2 / (trials + 1) / len(arms))
             pilots = self._pilot(experiment, warmup, window(steps) if steps else window(2, seconds))
             plan = planning.for_sweep(pilots, warmup)
@@ -228,9 +229,10 @@ class Bench:
         sources = self.sources(arms)
         experiment = Experiment(name, kind, tuple(arms), sources, self.run.new_experiment(name))
         self._store(experiment)
-        began, others = self.clock(), machine.busy_seconds() - self.launcher.cpu_seconds()
+        exclusive = device_lock.held(self.device, self.run.name, self.progress.say)
         try:
-            with self.progress.task(name, budget):
+            with self.progress.task(name, budget), nullcontext() if self.has_device else exclusive:
+                began, others = self.clock(), machine.busy_seconds() - self.launcher.cpu_seconds()
                 yield experiment
         except BaseException:
             self.launcher.close()

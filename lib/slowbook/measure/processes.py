@@ -1,6 +1,7 @@
 """Start, talk to, suspend and end the measured processes."""
 
 import os
+import re
 import selectors
 import signal
 import socket
@@ -23,6 +24,7 @@ WORKER = Path(worker.__file__).with_name("__main__.py")
 IMPORT_PATIENCE_SECONDS = 300  # torch on a cold network file system
 OUTPUT_LIMIT_BYTES = 4 << 20
 POLL_SECONDS = 0.25
+_NO_SHARED_MEMORY = re.compile(rb"</torch_\w+>: No space left|(out of|insufficient) shared memory")
 
 
 class Parent:
@@ -146,6 +148,9 @@ class TrialProcess:
         """End the whole group, and return the exit code or minus the signal."""
         if self._ended:
             return None
+        offspring = []
+        with suppress(psutil.Error):  # one may have left the group, for a session of its own
+            offspring = self._process.children(recursive=True)
         if not grace_seconds:
             self._signal(signal.SIGKILL)  # directly, in case the parent is gone
         self._ended = True
@@ -155,6 +160,9 @@ class TrialProcess:
         except WorkloadError:
             return None
         finally:
+            for process in offspring:
+                with suppress(psutil.Error):
+                    process.kill()
             self._read_output()
             self._close_descriptors()
 
@@ -178,6 +186,9 @@ class TrialProcess:
                 # Its loader workers keep the socket open after it has died.
                 elif not self._alive():
                     raise self._death()
+                elif _NO_SHARED_MEMORY.search(self._output, max(len(self._output) - 4000, 0)):
+                    self.end()  # its loader would wait for ever for the batch that was lost
+                    raise self._failure("lost a batch.")
                 elif time.monotonic() > deadline:
                     raise self._hang()
         return message
@@ -221,6 +232,11 @@ class TrialProcess:
         printed = "\n".join(self.output[-4000:].splitlines()[-30:])
         printed = f"Last output:\n{printed}\n" if printed else ""
         first, _, rest = what.partition("\n")
+        if _NO_SHARED_MEMORY.search((printed + rest).encode()):
+            first += (
+                " Shared memory (/dev/shm) ran out. Enlarge it, as with Docker's --shm-size, or "
+                "use fewer workers or smaller batches."
+            )
         return WorkloadError(
             f'The arm "{self.label}" {first}\n{printed}{rest}'.rstrip(), crowded=crowded
         )

@@ -1,10 +1,11 @@
 """A run's report and the index, as self-contained HTML."""
 
 import base64
+import hashlib
 import json
 import shlex
-from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 
 import jinja2
 from pygments.formatters import HtmlFormatter
@@ -16,25 +17,30 @@ from slowbook.publish.privacy import scrubbed, scrubber
 from slowbook.store import Json, Run
 
 _INDEXED = ("notebook", "status", "quick", "outcome", "headline", "reported", "device")
+_ROLES = ("reported", "user", "analogue", "fix")  # a run's main ratio is of the first that it has
 
 
 def report(run: Run) -> str:
     opened = run.read("run.json")
     private, scrub = opened["private"], scrubber(opened["private"])
     finding = scrubbed(run.read("finding.json"), scrub)
+    grid = opened.get("grid")
     has_environment = (run.folder / "environment.json").exists()
     leading = {
-        role: next(iter(findings.with_role(finding["comparisons"], role)), None)
-        for role in ("reported", "analogue")
+        role: next(iter(findings.with_role(finding["comparisons"], role)), None) for role in _ROLES
     }
+    leading["main"] = next(filter(None, leading.values()), None)
     summary = {name: finding[name] for name in _INDEXED} | {
         "started": opened["started"],
         "leading": leading,
+        "parameters": finding["parameters"],
+        "grid": scrubbed(grid, scrub) | {"name": grid["name"]} if grid else None,
+        "fingerprint": fingerprint(run),
         "fix": next(iter(finding["fixes"]), None),
     }
     figure = run.figure_path.read_bytes() if run.figure_path.exists() else b""
     return (
-        _templates()
+        templates()
         .get_template("report.html.j2")
         .render(
             finding=finding,
@@ -49,17 +55,20 @@ def report(run: Run) -> str:
     )
 
 
-def index(summaries: Sequence[Json]) -> str:
-    """Lay out notebooks against devices. A cell leads with its latest full, finished run."""
-    newest_first = sorted(summaries, key=lambda summary: summary["started"], reverse=True)
-    rows: dict[str, Json] = {}
-    for summary in sorted(newest_first, key=lambda s: (s["status"] != "finished", s["quick"])):
-        row = rows.setdefault(summary["notebook"], {"reported": None, "runs": {}})
-        row["reported"] = row["reported"] or summary["reported"]
-        row["runs"].setdefault(wording.device(summary["device"]), []).append(summary)
-    devices = sorted({device for row in rows.values() for device in row["runs"]})
-    ordered = sorted(rows.items(), key=lambda item: (item[1]["reported"] is None, item[0]))
-    return _templates().get_template("index.html.j2").render(rows=ordered, devices=devices)
+def fingerprint(run: Run) -> str:
+    """Return a digest of all that a page is made from, so that an unchanged one can be kept."""
+    inputs = ("run.json", "finding.json", "environment.json", "notebook.ipynb", "figure.png")
+    paths = [run.folder / name for name in inputs]
+    return hashlib.sha256(
+        _renderer() + b"".join(p.read_bytes() for p in paths if p.is_file())
+    ).hexdigest()
+
+
+@cache
+def _renderer() -> bytes:
+    here = Path(__file__).parent
+    paths = [*here.glob("*.py"), *here.glob("templates/*"), Path(wording.__file__)]
+    return b"".join(path.read_bytes() for path in sorted(paths))
 
 
 def _command(finding: Json) -> str:
@@ -75,14 +84,14 @@ def _command(finding: Json) -> str:
 
 
 @cache
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
+def templates() -> jinja2.Environment:
+    loaded = jinja2.Environment(
         loader=jinja2.PackageLoader("slowbook.publish"),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals["wording"] = wording
-    templates.filters["as_title"] = lambda name: name.replace("_", " ").capitalize()
-    templates.filters["as_time"] = lambda moment: f"{moment[:16].replace('T', ' ')} UTC"
-    return templates
+    loaded.globals["wording"] = wording
+    loaded.filters["as_title"] = lambda name: name.replace("_", " ").capitalize()
+    loaded.filters["as_time"] = lambda moment: f"{moment[:16].replace('T', ' ')} UTC"
+    return loaded

@@ -1,30 +1,36 @@
 """The folder of reports. Its index is made from the pages in it, so it needs no runs."""
 
+import fcntl
 import html
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
+import jinja2
+
 from slowbook.errors import BadInput
-from slowbook.publish import pages
-from slowbook.store import Run, find_runs, require_writable, write_atomically
+from slowbook.publish import overviews, pages
+from slowbook.store import Json, Run, find_runs, require_writable, write_atomically
 
 _SUMMARY = re.compile(r'<meta name="slowbook-run" content="([^"]*)"')
+_HEAD_LINES = 20
+_DAMAGE = (LookupError, TypeError, ValueError, AttributeError, jinja2.UndefinedError)
 
 
 def publish(run: Run, reports_dir: Path) -> Path:
     page = _write_page(run, reports_dir)
-    _write_index(reports_dir)
+    _write_overviews(reports_dir, [page])
     return page
 
 
 def rebuild(
     named: Sequence[Path], runs_dir: Path, reports_dir: Path
 ) -> tuple[list[Path], list[str]]:
-    """Render the named runs, or all. Return the pages, and why any run was skipped."""
+    """Bring the named runs' pages up to date, or all. Return them, and why any was skipped."""
     require_writable(reports_dir, "--reports")
     places = [path if path.exists() or path.parent != Path() else runs_dir / path for path in named]
     runs = [run for place in places or [runs_dir] for run in find_runs(place)]
@@ -37,22 +43,51 @@ def rebuild(
             written.append(_write_page(run, reports_dir))
         except BadInput as error:
             problems.append(str(error))
-        except (LookupError, TypeError, ValueError, pages.jinja2.UndefinedError) as error:
+        except _DAMAGE as error:
             problems.append(f"{run.folder} is damaged ({error!r}). Copy the run's folder again.")
-    _write_index(reports_dir)
-    return written, problems
+    _write_overviews(reports_dir, written)
+    return list(dict.fromkeys(written)), problems
 
 
 def _write_page(run: Run, reports_dir: Path) -> Path:
-    page = reports_dir / f"{run.name}.html"
-    write_atomically(page, pages.report(run))
+    # By the name that it was given: folders from two machines may have been renamed alike.
+    page = reports_dir / _file_name(run.read("run.json").get("name", run.name))
+    if (_summary(page) or {}).get("fingerprint") != pages.fingerprint(run):
+        text = pages.report(run)
+        overviews.index([_parsed(text, page)])  # a run that would break the index is damaged
+        write_atomically(page, text)
     return page
 
 
-def _write_index(reports_dir: Path) -> None:
-    summaries = []
-    for page in reports_dir.glob("*.html"):
-        with suppress(OSError, ValueError):  # the folder may hold other people's pages too
-            if found := _SUMMARY.search(page.read_text(encoding="utf-8")):
-                summaries.append(json.loads(html.unescape(found[1])) | {"link": quote(page.name)})
-    write_atomically(reports_dir / "index.html", pages.index(summaries))
+def _write_overviews(reports_dir: Path, changed: Iterable[Path]) -> None:
+    reports_dir.mkdir(parents=True, exist_ok=True)
+    lock = os.open(reports_dir, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # not every file system can lock a folder
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        summaries = {page: s for page in reports_dir.glob("*.html") if (s := _summary(page))}
+        grids = {
+            page: summary["grid"]["name"] for page, summary in summaries.items() if summary["grid"]
+        }
+        for name in {grids[page] for page in changed if page in grids}:
+            members = [summaries[page] for page in grids if grids[page] == name]
+            write_atomically(reports_dir / _file_name(name), overviews.grid(members))
+        write_atomically(reports_dir / "index.html", overviews.index(list(summaries.values())))
+    finally:
+        os.close(lock)
+
+
+def _summary(page: Path) -> Json | None:
+    # The folder may hold other people's pages too.
+    with suppress(OSError, *_DAMAGE), open(page, encoding="utf-8") as file:
+        summary = _parsed("".join(file.readline() for _ in range(_HEAD_LINES)), page)
+        return summary if "fingerprint" in summary else None
+    return None
+
+
+def _parsed(text: str, page: Path) -> Json:
+    return json.loads(html.unescape(_SUMMARY.findall(text)[0])) | {"link": quote(page.name)}
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w-]|^index$", "_", name) + ".html"

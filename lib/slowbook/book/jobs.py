@@ -1,0 +1,115 @@
+"""From notebooks, parameters and a grid to the runs that are to be made. Nothing is measured."""
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from slowbook.book import parameters, preflight
+from slowbook.book.catalog import Notebook
+from slowbook.book.parameter_files import Given
+from slowbook.errors import BadInput
+from slowbook.measure.launcher import Launcher
+from slowbook.store import Json, Run, find_runs, new_name
+
+LARGEST_GRID = 1000
+
+
+@dataclass(frozen=True)
+class Job:
+    notebook: Notebook
+    given: Json
+    values: Json
+    runs_dir: Path
+    reports_dir: Path
+    device: str  # a guess, where it is auto
+    budget: float
+    grid: Json | None = None  # its `name` and `key`, its `points`, and this one's `number`
+
+    @property
+    def title(self) -> str:
+        point = self.grid["point"] if self.grid else {}
+        return " ".join([self.notebook.name, *(f"{name}={v}" for name, v in point.items())])
+
+    def create_run(self) -> Run:
+        return Run.create(self.runs_dir, self.notebook.name, self.values, self.grid)
+
+
+def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> list[Job]:
+    """Check everything for every notebook and point, so that bad input measures nothing."""
+    count = len(notebooks) * math.prod(map(len, given.grid.values()))
+    if count > LARGEST_GRID:
+        raise BadInput(f"The grid has {count:,} runs, and the limit is {LARGEST_GRID:,}. Split it.")
+    checked = [(book, _values(book, given), _axes(book, given)) for book in notebooks]
+    jobs = []
+    with closing(Launcher()) as launcher:
+        for book, shared, axes in checked:
+            runs_dir, reports_dir = preflight.folders(shared)
+            shared = {name: v for name, v in shared.items() if name not in parameters.FOLDERS}
+            key = json.dumps([shared, axes], sort_keys=True).encode() + book.path.read_bytes()
+            grid = {"name": new_name(f"{book.name}-grid"), "key": hashlib.sha256(key).hexdigest()}
+            points = [
+                dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())
+            ]
+            for number, point in enumerate(points):
+                values = shared | point
+                device = preflight.likely_device(launcher if local else None, book.rules, values)
+                budget = preflight.budget_seconds(values, book.budgets, device.partition(":")[0])
+                changed = {n: v for n, v in values.items() if n in given.values or n in point}
+                place = grid | {"points": len(points), "number": number, "point": point}
+                where = (runs_dir, reports_dir, device, budget, place if axes else None)
+                jobs.append(Job(book, changed, values, *where))
+    return jobs
+
+
+def resumed(jobs: Sequence[Job]) -> tuple[list[Job], list[Run]]:
+    """Return what the latest attempt at each grid lacks, and the runs that it finished."""
+    if not all(job.grid for job in jobs):
+        raise BadInput("--resume goes on with a grid. Give the same --grid or -f as before.")
+    latest: dict[str, str] = {}
+    finished: dict[tuple[str, str], Run] = {}
+    for run in find_runs(jobs[0].runs_dir) if jobs[0].runs_dir.is_dir() else []:
+        with suppress(BadInput, LookupError, TypeError):  # a damaged run is made again
+            grid = run.read("run.json")["grid"]
+            latest[grid["key"]] = max(latest.get(grid["key"], ""), grid["name"])
+            if run.read("finding.json")["status"] == "finished":
+                finished[grid["name"], grid["number"]] = run
+    missing, done = [], []
+    for job in jobs:
+        grid = job.grid or {}
+        grid = grid | {"name": latest.get(grid["key"], grid["name"])}
+        if (grid["name"], grid["number"]) in finished:
+            done.append(finished[grid["name"], grid["number"]])
+        else:
+            missing.append(replace(job, grid=grid))
+    return missing, done
+
+
+def _values(book: Notebook, given: Given) -> Json:
+    values = book.defaults | given.values
+    return {name: _checked(book, given, name, value) for name, value in values.items()}
+
+
+def _axes(book: Notebook, given: Given) -> dict[str, list[Any]]:
+    axes = {n: [_checked(book, given, n, v) for v in listed] for n, listed in given.grid.items()}
+    for name, listed in axes.items():
+        where = f"{given.places[name]}: " if given.places[name] else ""
+        if name in parameters.FOLDERS:
+            raise BadInput(f"{where}A grid's runs share one {name}. Take it out of the grid.")
+        if not listed or len(set(map(repr, listed))) < len(listed):
+            raise BadInput(f"{where}Give {name} one or more values in the grid, each once.")
+    return axes
+
+
+def _checked(book: Notebook, given: Given, name: str, value: Any) -> Any:
+    try:
+        return parameters.check(book.name, book.rules, {name: value})[name]
+    except BadInput as error:
+        raise BadInput(
+            f"{given.places[name]}: {error}" if given.places.get(name) else error
+        ) from None

@@ -1,0 +1,157 @@
+"""Send each run to Slurm as one job, through submitit, and follow the jobs to their ends."""
+
+import math
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from slowbook.book import execute
+from slowbook.book.jobs import Job
+from slowbook.errors import BadInput, SlowbookError
+from slowbook.measure import device_lock
+from slowbook.store import Json, Run
+
+POLL_SECONDS = (1.0, 30.0)  # at first, and at most
+SILENCE_SECONDS = 300
+SET_UP_MINUTES = 15
+_ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL"}
+_ENDED |= {"PREEMPTED", "BOOT_FAIL", "DEADLINE", "REVOKED", "SPECIAL_EXIT"}
+# Reasons for pending that no amount of waiting removes.
+_NEVER = re.compile(
+    r"Partition(TimeLimit|Config|NodeLimit|Inactive)|Invalid\w+|BadConstraints|\w+PerJob\w*"
+    r"|DependencyNeverSatisfied|launch failed.*"
+)
+
+
+@dataclass(frozen=True)
+class Resources:
+    partition: str | None = None
+    gpus: int | None = None
+    cpus: int | None = None
+    time_limit: int | None = None  # minutes
+
+    def check(self) -> None:
+        # These go into a shell script.
+        if self.partition and not re.fullmatch(r"\w[\w.,-]*", self.partition):
+            raise BadInput(f"{self.partition!r} is not a partition's name. `sinfo` lists them.")
+        if (self.gpus or 0) < 0 or min(self.cpus or 1, self.time_limit or 1) < 1:
+            raise BadInput("--cpus and --time-limit must be above 0, and --gpus 0 or more.")
+        try:
+            import submitit  # noqa: F401
+        except ImportError:
+            raise BadInput("Slurm needs the `slurm` extra. Run `pip install submitit`.") from None
+        if not all(map(shutil.which, ("sbatch", "srun", "squeue", "scancel"))):
+            raise BadInput("Slurm's commands are not on the PATH. Run this on a login node.")
+
+
+def run_all(jobs: Sequence[Job], asked: Resources, say: Callable[[str], None]) -> Iterator[Json]:
+    """Yield each finding as its job ends. If we are stopped, the rest are cancelled."""
+    waiting: dict[str, tuple[Job, Run]] = {}
+    try:
+        for job in jobs:
+            run = job.create_run()
+            try:
+                number = _submit(job, run, asked)
+            except BadInput as error:
+                if not waiting:
+                    shutil.rmtree(run.folder)
+                    raise
+                run.mark_stopped("failed", str(error))
+                yield execute.published(job, run, say)
+                continue
+            waiting[number] = job, run
+            say(f"Slurm job {number}: {job.title}")
+        for number, ending in _endings(list(waiting), say):
+            job, run = waiting.pop(number)
+            finding = run.read("finding.json")
+            if finding["status"] == "interrupted":  # else it has given a cause of its own
+                status = "interrupted" if ending == "CANCELLED" else "failed"
+                run.mark_stopped(status, _explained(number, ending, run))
+            yield execute.published(job, run, say)
+    finally:
+        if waiting:
+            subprocess.run(["scancel", *waiting], capture_output=True)
+        for number, (job, run) in waiting.items():
+            if run.read("finding.json")["status"] == "interrupted":
+                run.mark_stopped("interrupted", f"The command stopped, and cancelled job {number}.")
+            execute.published(job, run, say)
+
+
+def on_node(job: Job, run: Run) -> None:
+    # submitit ignores Slurm's order to stop, and takes its early warning as one to requeue.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGUSR2, lambda number, frame: None)
+    with device_lock.held(job.device, job.notebook.name, print):
+        execute.execute(job, run, alone=False)
+
+
+def _submit(job: Job, run: Run, asked: Resources) -> str:
+    import submitit
+
+    gpus = int(job.values["device"].startswith("cuda")) if asked.gpus is None else asked.gpus
+    budget = max(job.budget, *([] if job.values["budget"] else job.notebook.budgets.values()), 0)
+    executor = submitit.SlurmExecutor(run.folder / "slurm", python=shlex.quote(sys.executable))
+    executor.update_parameters(
+        job_name="slowbook-" + re.sub(r"\W", "_", job.notebook.name),
+        partition=asked.partition,
+        gpus_per_node=gpus or None,
+        cpus_per_task=asked.cpus or 2,
+        time=asked.time_limit or SET_UP_MINUTES + math.ceil(2 * budget / 60),
+        stderr_to_stdout=True,
+        additional_parameters={"no-requeue": True},  # a run is never made twice in one folder
+    )
+    try:
+        return executor.submit(on_node, job, run).job_id
+    except submitit.core.utils.FailedJobError as error:
+        raise BadInput(
+            f"Slurm refused the job. Check --partition, --gpus, --cpus and --time-limit.\n{error}"
+        ) from None
+
+
+def _endings(numbers: list[str], say: Callable[[str], None]) -> Iterator[tuple[str, str]]:
+    """Ask squeue, not submitit: with no accounting, it would wait for a dead job for ever."""
+    pause, answered, shown = POLL_SECONDS[0], time.monotonic(), {}
+    while numbers:
+        time.sleep(pause)
+        pause = min(1.05 * pause, POLL_SECONDS[1])
+        if (states := _states(numbers)) is None:
+            if time.monotonic() - answered > SILENCE_SECONDS:
+                raise SlowbookError("Slurm has not answered for five minutes. Check `squeue`.")
+            continue
+        answered = time.monotonic()
+        for number in list(numbers):
+            state, reason = states.get(number, ("gone from the queue", ""))
+            if state == "PENDING" and _NEVER.fullmatch(reason):
+                subprocess.run(["scancel", number], capture_output=True)
+                state = f"unable to start ({reason})"
+            if state in _ENDED or not state.isupper():
+                numbers.remove(number)
+                yield number, state
+            elif shown.get(number) != (state, reason):
+                shown[number] = state, reason
+                say(f"Slurm job {number}: {state.lower()} ({reason})".replace(" (None)", ""))
+
+
+def _states(numbers: Sequence[str]) -> dict[str, tuple[str, str]] | None:
+    ask = ["squeue", "--noheader", "--states=all", "--format=%i|%T|%r", "--jobs", ",".join(numbers)]
+    try:
+        done = subprocess.run(ask, capture_output=True, text=True, timeout=60)
+    except subprocess.TimeoutExpired:
+        return None
+    if done.returncode and "Invalid job id" not in done.stderr:
+        return None
+    rows = (line.strip().split("|", 2) for line in done.stdout.splitlines() if "|" in line)
+    return {number: (state, reason) for number, state, reason in rows}
+
+
+def _explained(number: str, ending: str, run: Run) -> str:
+    remedy = (
+        "Raise --time-limit." if "TIME" in ending.upper() else "Its log is in slurm/ in the run."
+    )
+    return f"Slurm job {number} ended before its run had: {ending}. {remedy}"

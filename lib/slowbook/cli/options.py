@@ -1,0 +1,81 @@
+"""The commands and their options."""
+
+import argparse
+from pathlib import Path
+
+from slowbook.store import Json
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="slowbook", description="Reproduce, explain and publish PyTorch slowdowns."
+    )
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("list", help="list the notebooks")
+
+    run = commands.add_parser("run", help="run notebooks and write reports", allow_abbrev=False)
+    add = run.add_argument
+    add("notebooks", nargs="*", metavar="NOTEBOOK", help="a name or a path; default: the workbook")
+    repeated: Json = {"action": "append", "default": []}
+    add("-p", dest="parameters", nargs=2, metavar=("NAME", "VALUE"), help="a parameter", **repeated)
+    add("-f", dest="files", type=Path, metavar="FILE", help="YAML or JSON parameters", **repeated)
+    add("--quick", action="store_true", help="a smoke run, without intervals")
+    add("--grid", metavar="NAME=V1,V2", help="run every combination of these values", **repeated)
+    add("--resume", action="store_true", help="run only what this grid's last attempt lacks")
+    add("--executor", choices=["local", "slurm"], default="local", help="where the runs are made")
+    _add_measuring_options(run)
+    add = run.add_argument_group("each Slurm job").add_argument
+    add("--partition", metavar="NAME")
+    add("--gpus", type=int, metavar="N", help="default: 1 with --device cuda, or else 0")
+    add("--cpus", type=int, metavar="N", help="default: 2")
+    add("--time-limit", type=int, metavar="MINUTES", help="default: twice the budget, plus 15")
+
+    compare = commands.add_parser("compare", help="time your own code", allow_abbrev=False)
+    add = compare.add_argument
+    add("targets", nargs="+", metavar="TARGET", help="FILE.py:build; the first is the baseline")
+    add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of every arm", **repeated)
+    add("--vary", metavar="NAME=V1,V2", help="an arm for each value of a setting")
+    add("--env", metavar="NAME=V1,V2", help="an arm for each value of an environment variable")
+    add("--torch", dest="versions", metavar="V1,V2", help="an arm for each release of torch")
+    add("--python", dest="interpreters", metavar="PATH", help="an arm in this Python", **repeated)
+    add("--precision", metavar="PERCENT", help="the smallest difference that matters; default: 1")
+    add("--fail-if-slower", metavar="PERCENT", help="exit 3 if past this limit, 4 if undecided")
+    add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a pilot")
+    add("--warmup", metavar="N", help="untimed steps before them; default: chosen by a pilot")
+    _add_measuring_options(compare)
+
+    bisect = commands.add_parser("bisect", help="find the first slow release", allow_abbrev=False)
+    add = bisect.add_argument
+    add("target", metavar="TARGET", help="FILE.py:build")
+    add("--good", required=True, metavar="VERSION", help="a release of torch that was fast")
+    add("--bad", required=True, metavar="VERSION", help="a later one that is slow")
+    add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of the target", **repeated)
+    add("--precision", metavar="PERCENT", help="the smallest slowdown to look for; default: 5")
+    add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a pilot")
+    _add_measuring_options(bisect)
+
+    cached = commands.add_parser("environments", help="list or remove cached environments")
+    cached.add_argument("--remove", nargs="+", default=[], metavar="NAME", help="remove these")
+    cached.add_argument("--remove-all", action="store_true", help="remove them all")
+
+    doctor = commands.add_parser("doctor", help="check this machine", allow_abbrev=False)
+    _add_measuring_options(doctor)
+
+    report = commands.add_parser("report", help="render stored runs again", allow_abbrev=False)
+    add = report.add_argument
+    add("runs", nargs="*", type=Path, metavar="RUN", help="a run or a folder of runs; default: all")
+    add("--runs", dest="runs_dir", type=Path, default=Path("runs"), metavar="DIR")
+    add("--reports", dest="reports_dir", type=Path, default=Path("reports"), metavar="DIR")
+
+    init = commands.add_parser("init", help="copy the notebooks out, to edit them")
+    init.add_argument("folder", nargs="?", type=Path, default=Path("notebooks"), metavar="DIR")
+    return top
+
+
+def _add_measuring_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--device", metavar="auto|cpu|cuda|cuda:N", help="auto takes a GPU if there is one")
+    add("--budget", metavar="SECONDS", help="measuring time for each notebook")
+    add("--runs", dest="runs_dir", metavar="DIR", help="where runs are stored; default: runs")
+    add("--reports", dest="reports_dir", metavar="DIR", help="where pages go; default: reports")
+    add("--json", action="store_true", help="print one finding a line on standard output")

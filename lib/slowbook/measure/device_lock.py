@@ -1,0 +1,61 @@
+"""One slowbook at a time on a device, among all the users of a machine."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from slowbook.measure import machine
+
+
+@contextmanager
+def held(device: str, what: str, say: Callable[[str], None]) -> Iterator[None]:
+    """Wait for the device. The kernel frees it when its holder ends, however that happens."""
+    with ExitStack() as stack:
+        try:
+            lock = _open(_path(device))
+        except OSError as error:
+            say(f"Cannot check for another slowbook: {error}. Set SLOWBOOK_LOCKS to a folder")
+        else:
+            stack.callback(os.close, lock)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                said = os.pread(lock, 200, 0).decode(errors="replace").strip()
+                holder = "".join(filter(str.isprintable, said)) or "another slowbook"
+                say(f"Waiting for {device}, which is in use by {holder}")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            with suppress(OSError):
+                holder = f"{what} (process {os.getpid()}, user {psutil.Process().username()})"
+                os.pwrite(lock, holder.encode().ljust(200), 0)
+        yield
+
+
+def _path(device: str) -> Path:
+    if device == "cpu":
+        name = "cpu"
+    else:
+        index, visible = int(device.partition(":")[2] or 0), os.getenv("CUDA_VISIBLE_DEVICES")
+        name = f"gpu {(visible.split(',')[index:] or [index])[0] if visible else index}"
+    if "SLURM_JOB_ID" in os.environ:  # jobs that were given cores of their own need not wait
+        name += str(machine.allowed_cores())
+    # Not TMPDIR, which differs from user to user.
+    folder = Path(os.environ.get("SLOWBOOK_LOCKS") or "/tmp")
+    return folder / f"slowbook-{device[:4]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}.lock"
+
+
+def _open(path: Path) -> int:
+    # Linux refuses O_CREAT on another user's file in /tmp, even one that anyone may write.
+    with suppress(FileExistsError):
+        lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        os.fchmod(lock, 0o666)
+        return lock
+    lock = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    if os.fstat(lock).st_nlink > 1:
+        os.close(lock)
+        raise OSError(f"{path} is a link to another file")
+    return lock
