@@ -71,6 +71,13 @@ def write_notebook(name, *cells, workload=COUNTING):
     return Path(f"notebooks/{name}.ipynb")
 
 
+def program(path, script):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(f"#!/bin/sh\n{script}\n")
+    Path(path).chmod(0o755)
+    return str(Path(path).absolute())
+
+
 def command(*arguments):
     return [sys.executable, "-m", "slowbook", *map(str, arguments)]
 

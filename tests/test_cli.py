@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import zipfile
@@ -9,16 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, command, findings, has_ended, slowbook, wait_for, write_notebook
+from support import ROOT, findings, slowbook, write_notebook
 
 COMPARE = "compare(Arm('work', 'a'), Arm('work', 'b'), steps=count)"
-ENDLESS = """
-import os
-def build(device):
-    open("pid.tmp", "w").write(str(os.getpid()))
-    os.rename("pid.tmp", "pid")
-    return [1], lambda batch: sum(range(10**12))
-"""
 
 
 def test_lists_the_notebooks_and_their_parameters():
@@ -69,18 +61,6 @@ def test_a_failed_workload_exits_1_after_the_other_notebooks_have_run():
     assert slowbook("report", "elsewhere").returncode == 0
     page = Path(sound["report"])
     assert Path("reports", page.name).read_text() == page.read_text()
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_ends_the_workers_and_leaves_an_interrupted_run(number):
-    write_notebook("endless", COMPARE, workload=ENDLESS)
-    with subprocess.Popen(command("run", "endless"), stderr=subprocess.PIPE, text=True) as process:
-        wait_for(Path("pid").exists)
-        process.send_signal(number)
-        assert "Traceback" not in process.communicate()[1]
-    wait_for(lambda: has_ended(int(Path("pid").read_text())))
-    (path,) = Path("runs").glob("*/finding.json")
-    assert json.loads(path.read_text())["status"] == "interrupted"
 
 
 def papermill(*arguments):

@@ -1,4 +1,6 @@
+import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -7,15 +9,9 @@ import pytest
 from slowbook.errors import Unavailable
 from slowbook.measure import builds, cache, environments
 from slowbook.measure.builds import Gpu
+from support import program, slowbook
 
 H100 = Gpu("H100", (9, 0), (12, 4))
-
-
-def program(path, script):
-    Path(path).parent.mkdir(exist_ok=True)
-    Path(path).write_text(f"#!/bin/sh\n{script}\n")
-    Path(path).chmod(0o755)
-    return str(Path(path).absolute())
 
 
 @pytest.fixture
@@ -104,3 +100,31 @@ def test_offline_only_the_cache_is_used(installer, monkeypatch):
     with pytest.raises(Unavailable, match="not cached"):
         environments.interpreter("2.1.2", None, print)
     assert len(calls()) == 1
+
+
+def test_two_commands_at_once_build_it_once(installer):
+    calls = installer("sleep 0.3")
+    code = "from slowbook.measure import environments as e; e.interpreter('2.3.1', None, print)"
+    processes = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(2)]
+    assert [process.wait() for process in processes] == [0, 0] and len(calls()) == 1
+
+
+def test_an_environment_is_listed_and_is_removed_only_when_not_in_use(installer):
+    installer()
+    prefix = Path(environments.interpreter("2.3.1", None, print)).parent.parent
+    assert "torch-2.3.1-cpu" in slowbook("environments").stdout
+    refused = slowbook("environments", "--remove-all")
+    assert refused.returncode == 2 and "in use" in refused.stderr and prefix.exists()
+    cache._in_use.pop(prefix).close()
+    assert "Did you mean torch-2.3.1-cpu" in slowbook("environments", "--remove", "2.3").stderr
+    assert slowbook("environments", "--remove", prefix.name).returncode == 0
+    assert not prefix.exists()
+
+
+@pytest.mark.parametrize("nesting", ['{"pytorch": %s}', '{"result": {"pkgs": %s}}'])
+def test_releases_are_those_served_for_the_device(monkeypatch, nesting):
+    served = [("2.10.0", "cpu_mkl"), ("2.9.1", "cpu_generic"), ("2.9.0", "cuda129")]
+    answer = nesting % json.dumps([{"version": v, "build": build} for v, build in served])
+    monkeypatch.setenv("SLOWBOOK_INSTALLER", program("tools/conda", f"echo '{answer}'"))
+    assert environments.releases(None) == ["2.9.1", "2.10.0"]
+    assert environments.releases(H100) == ["2.9.0"]

@@ -77,6 +77,20 @@ def test_run_all(lab, name):
     assert statuses() == ["finished"]
 
 
+def test_restarting_the_kernel_ends_the_workers_and_keeps_the_trials(lab):
+    stuck = "lambda batch: stuck and [os.symlink(str(os.getpid()), 'pid'), sum(range(10**12))]"
+    workload = f"import os\ndef build(device, stuck=False): return [1], {stuck}"
+    lab.open(
+        write_notebook("mine", "compare(Arm('work'), Arm('work', stuck=True))", workload=workload)
+    )
+    lab.choose("Run", "Run All Cells")
+    wait_for(Path("notebooks/pid").is_symlink)
+    lab.choose("Kernel", "Restart Kernel…")
+    lab.page.get_by_role("button", name="Confirm Kernel Restart").click()
+    wait_for(lambda: has_ended(int(os.readlink("notebooks/pid"))), 10)
+    assert statuses() == ["interrupted"] and list(Path().glob("runs/*/experiments/*/trial-*"))
+
+
 def test_editing_running_again_and_interrupting(lab):
     def workload(step):
         return f"%%workload work\nimport os\ndef build(device): return [1], lambda batch: {step}"

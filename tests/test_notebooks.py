@@ -27,8 +27,7 @@ def cells(name):
 
 
 def workloads(name):
-    found = (re.match(r"%%workload (\w+)\n(.*)", cell.source, re.DOTALL) for cell in cells(name))
-    return {match[1]: match[2] + "\n" for match in found if match}
+    return catalog.workloads(catalog.available()[name])
 
 
 def run_quickly(name, *arguments):
@@ -67,7 +66,7 @@ def test_workload_cells_pass_ruff(name):
     for workload, source in workloads(name).items():
         Path(f"{workload}.py").write_text(source)
     # Workloads run in old interpreters too, and are read as plain examples.
-    rules = ["--select", "E,F,W,I,B,SIM,C4", "--target-version", "py38", "--line-length", "100"]
+    rules = ["--select", "E,F,W,I,B,SIM,C4", "--target-version", "py37", "--line-length", "100"]
     done = subprocess.run([sys.executable, "-m", "ruff", "check", *rules], capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
 
@@ -88,6 +87,13 @@ def test_version_slowdown_goes_on_without_a_second_version(monkeypatch):
     assert not any(Path(os.environ["SLOWBOOK_CACHE"]).glob("*/*/"))
 
 
+def test_original_frameworks_says_not_run_where_none_installs(monkeypatch):
+    monkeypatch.setenv("SLOWBOOK_INSTALLER", "false")
+    (finding,) = findings(slowbook("run", "original_frameworks", "--json"))
+    assert (finding["status"], finding["outcome"]) == ("finished", "not run")
+    assert finding["not_run"] and not finding["comparisons"]
+
+
 def test_the_padding_check_notices_a_missing_mask(open_run):
     source = workloads("variable_size_convolution")["convolutions"]
     open_run(masked=source, unmasked=source.replace("        if padding:", "        if False:"))
@@ -100,3 +106,10 @@ def test_doctor_lists_the_machine_and_decides_nothing_without_pairs_enough():
     assert {"Device", "Usable cores", "torch", "Clock"} <= set(finding["details"]["listing"])
     assert [check["result"] for check in finding["details"]["checks"][1:]] == ["undecided"] * 2
     assert finding["details"]["resolution_percent"] is None
+
+
+def test_the_template_runs():
+    (finding,) = findings(
+        slowbook("run", ROOT / "docs/template.ipynb", "--quick", "--json", "--budget", 2)
+    )
+    assert {row["role"] for row in finding["comparisons"]} == {"reported", "sweep", "fix"}

@@ -68,8 +68,28 @@ def test_files_are_read_as_people_save_them(text, encoding):
     assert read == {"quick": False, "versions": ["2.1.2", "2.10"], "precision": 0.1}
 
 
-@pytest.mark.parametrize("text", ["a: 1\nb: [2", "a: 1\na: 2", "a: 1\nb: {c: 2}"])
+BOMB = "a: &a [1, 1, 1, 1, 1, 1, 1, 1, 1]\nb: [" + ", ".join(["*a"] * 2000) + "]"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a: 1\nb: [2", "a: 1\na: 2", "a: 1\nb: {c: 2}", "a: 1\nb: é", "a: 1\nb: \0", "a: 1\ngrid: 3"]
+    + ["a: 1\nb: " + "[" * 30000, "a: 1\nb: &b [*b]", BOMB],
+    ids=range(9),
+)
 def test_a_bad_file_names_the_line(text):
-    Path("p").write_text(text)
+    Path("p").write_text(text, encoding="latin-1")
     with pytest.raises(BadInput, match="line 2"):
         parameter_files.read(Path("p"))
+
+
+def test_an_endless_file_is_refused():
+    with pytest.raises(BadInput, match="limit of 64 KiB"):
+        parameter_files.read(Path("/dev/zero"))
+
+
+def test_a_file_may_hold_a_grid_and_aliases():
+    Path("p").write_text("seed: &n 3\ngrid:\n  width: [*n, 8]\n  versions: [[2.1, 2.10], [2.3]]")
+    given = parameter_files.read(Path("p"))
+    assert given.values == {"seed": "3"}
+    assert given.grid == {"width": ["3", "8"], "versions": [["2.1", "2.10"], ["2.3"]]}

@@ -1,15 +1,18 @@
+import os
 import re
+import socket
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
+from slowbook import load_runs
 from slowbook.explain.comparison import Comparison, Question
 from slowbook.explain.results import Shown
 from slowbook.publish import site
-from slowbook.store import Run
-from support import made_up_experiment
+from slowbook.store import Run, find_runs
+from support import ROOT, findings, made_up_experiment, slowbook, write_notebook
 
 SCRIPT = "<script>alert(1)</script>"
 REPORTS = Path("reports")
@@ -80,3 +83,54 @@ def test_a_bad_run_is_named_and_skipped(content, message):
     pages, (problem,) = site.rebuild([], Path("runs"), REPORTS)
     assert [page.stem for page in pages] == [good.name]
     assert message in problem and bad.name in problem
+
+
+def test_only_new_and_changed_runs_are_rendered(monkeypatch):
+    kept, changed = stored_run(), stored_run()
+    site.rebuild([], Path("runs"), REPORTS)
+    changed.amend_finding(headline="another")
+    new, rendered, render = stored_run(), [], site.pages.report
+    monkeypatch.setattr(site.pages, "report", lambda run: rendered.append(run.name) or render(run))
+    site.rebuild([], Path("runs"), REPORTS)
+    assert set(rendered) == {changed.name, new.name}
+    index = (REPORTS / "index.html").read_text()
+    assert kept.name in index and index.count("<circle") == 3
+    assert not re.search(r'href="(/|file:)', index)
+
+
+def test_a_run_of_format_1_opens_whole():
+    fixture = ROOT / "tests/fixtures/format-1"
+    (page,), problems = site.rebuild([fixture], Path("runs"), REPORTS)
+    text = page.read_text()
+    assert not problems and text.count("<img") == 2 and "Usable cores" in text
+    (row,) = load_runs(fixture).to_dict("records")
+    assert (row["candidate"], row["pairs"], row["verdict"]) == ("repeats=60", 7, "slower")
+    assert f"{row['time_ratio']:.2f}×" in text
+    (run,) = find_runs(fixture)
+    assert all(run.read(str(path))["windows"] for path in fixture.rglob("trial-*.json"))
+
+
+def test_planted_secrets_and_markup_do_not_reach_the_site():
+    planted = {"HF_TOKEN": "hunter<two>", "PLAIN": "a1b2c3d4e5f6g7h8i9", "LOGNAME": "zelda"}
+    planted |= {"INDEX": "https://me:sesame-open@example.org", "HOME": str(Path("zed").absolute())}
+    text = f"{SCRIPT} $x^ \"'''\\n{{0}}"
+    workload = (
+        "import os\ndef build(d, text=''):\n    return [1], lambda b: print(text, os.environ)"
+    )
+    cells = (
+        "import os, socket; arm = Arm('work', said + os.environ['HF_TOKEN'], text=said)",
+        "try_step(arm); print(socket.gethostname()); compare(Arm('work'), arm, steps=1)",
+        "run.conclude(); raise KeyError(os.environ['PLAIN'], os.environ['HOME'])",
+    )
+    path = write_notebook("leaky", *cells, workload=workload)
+    source = path.read_text().replace("count = 3", "count = 3\\nsaid = None")
+    path.write_text(source.replace("rules={", "rules={'said': 'text', "))
+    done = slowbook(
+        "run", "leaky", "--quick", "--json", "-p", "said", text, env=os.environ | planted
+    )
+    (finding,) = findings(done)
+    assert "KeyError" in finding["error"] and finding["parameters"]["said"] == text
+    for page in REPORTS.iterdir():
+        shown = re.sub(r'base64,[^"]*', "", page.read_text())
+        assert not re.search(rf"hunter|a1b2c3|sesame|zelda|/zed|\b{socket.gethostname()}\b", shown)
+        assert "<script" not in shown

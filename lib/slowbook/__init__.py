@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Any
 from slowbook.errors import BadInput, SlowbookError, WorkloadError
 
 if TYPE_CHECKING:
-    from slowbook.book.experiments import compare, profile, same_work, show, sweep, trace, try_step
+    from slowbook.book.experiments import (
+        compare,
+        examine,
+        profile,
+        same_work,
+        show,
+        sweep,
+        trace,
+        try_step,
+    )
     from slowbook.book.session import start
     from slowbook.explain.runs import load_runs
     from slowbook.measure.arm import Arm
@@ -17,6 +26,7 @@ __all__ = [
     "SlowbookError",
     "WorkloadError",
     "compare",
+    "examine",
     "load_runs",
     "profile",
     "same_work",

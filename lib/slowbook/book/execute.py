@@ -13,13 +13,15 @@ from slowbook import private
 from slowbook.book.jobs import Job
 from slowbook.book.watch import watching
 from slowbook.errors import BadInput, described
-from slowbook.measure import device_lock
+from slowbook.measure import device_lock, targets
 from slowbook.measure.progress import duration
 from slowbook.store import RUN_VARIABLE, Json, Run, write_atomically
 
 
 def run_all(jobs: Sequence[Job], say: Callable[[str], None]) -> Iterator[Json]:
     """Yield each finding as its report is written. A failure does not stop the others."""
+    if any(job.runs_a_script for job in jobs):
+        say(targets.NOTICE)
     for number, job in enumerate(jobs, start=1):
         later = sum(other.budget for other in jobs[number:])
         then = f", then up to {duration(later)} for the rest" if later else ""

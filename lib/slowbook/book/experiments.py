@@ -7,6 +7,7 @@ the finding, and the earlier trials stay in the run's folder.
 import base64
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from IPython.display import display
@@ -16,6 +17,7 @@ from slowbook.book.session import active
 from slowbook.errors import BadInput, nearest
 from slowbook.explain import figures, wording
 from slowbook.explain.comparison import Comparison, Question
+from slowbook.explain.examination import Examination, SameSamples
 from slowbook.explain.passes import Calls, Profile, SameWork, Trace
 from slowbook.explain.results import Result
 from slowbook.explain.sweep import Sweep
@@ -75,6 +77,8 @@ def compare(
         steps,
         warmup,
     )
+    session._observe_device(experiment)
+    question = replace(question, device=wording.device(session._device()))
     return _kept(Comparison(experiment, question, session._results.__setitem__))
 
 
@@ -133,9 +137,31 @@ def profile(
     return _kept(Calls(experiment) if calls else Profile(experiment))
 
 
-def same_work(*arms: Arm, steps: int = 5, tolerance: float | None = None) -> SameWork:
-    """Check that each arm's steps get the first arm's batches, and return its tensors."""
+def examine(arm: Arm, seconds: float = 3.0) -> Examination:
+    """Find a job's causes, and predict the gain of each fix that can be made from outside.
+
+    It is timed for `seconds`; the interventions that follow take about twice as long.
+    """
+    check_arms([arm])
+    _check_amounts(seconds, None, None)
+    then = {"command": "examine", "seconds": seconds}
+    result = Examination(active()._bench.once("examination", "examine", [arm], then=then))
+    predictions = f"{result._experiment.folder}/predictions.json"
+    active()._run.write(predictions, {"candidates": result.candidates})
+    return _kept(result)
+
+
+def same_work(
+    *arms: Arm, steps: int = 5, tolerance: float | None = None, epoch: bool = False
+) -> SameWork:
+    """Check that each arm's steps get the first arm's batches, and return its tensors.
+
+    With `epoch`, check instead that a DataLoader gives the same samples, in any order.
+    """
     check_arms(arms, fewest=2)
+    if epoch:
+        name, asked = f"samples of {arms[-1].label}", {"command": "samples", "seconds": 4.0}
+        return _kept(SameSamples(active()._bench.once(name, "samples", arms, then=asked), 0.0))
     _check_amounts(None, steps, None)
     # A GPU's convolutions round to TF32, and add up in no fixed order.
     tolerance = (1e-3 if active().on_gpu else 1e-5) if tolerance is None else tolerance
@@ -167,6 +193,7 @@ def show(plot: Any, alt: str, opening: bool = False) -> None:
 
 
 def _kept(result: R) -> R:
+    active()._observe_device(result._experiment)
     results = active()._results
     name = result._experiment.name
     # Readings in other units came from the trials that have now been replaced.

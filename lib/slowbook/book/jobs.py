@@ -14,6 +14,7 @@ from slowbook.book import parameters, preflight
 from slowbook.book.catalog import Notebook
 from slowbook.book.parameter_files import Given
 from slowbook.errors import BadInput
+from slowbook.measure import targets
 from slowbook.measure.launcher import Launcher
 from slowbook.store import Json, Run, find_runs, new_name
 
@@ -35,6 +36,13 @@ class Job:
     def title(self) -> str:
         point = self.grid["point"] if self.grid else {}
         return " ".join([self.notebook.name, *(f"{name}={v}" for name, v in point.items())])
+
+    @property
+    def runs_a_script(self) -> bool:
+        rules = self.notebook.rules
+        named = [self.values[name] for name in rules if rules[name] in ("target", "targets")]
+        texts = [text for each in named for text in (each if isinstance(each, list) else [each])]
+        return any("arguments" in targets.locate(text) for text in texts if text)
 
     def create_run(self) -> Run:
         return Run.create(self.runs_dir, self.notebook.name, self.values, self.grid)

@@ -20,6 +20,7 @@ from slowbook.explain.results import Result, Shown
 from slowbook.measure.bench import Bench
 from slowbook.measure.launcher import SHARED as _launcher
 from slowbook.measure.progress import Progress, duration
+from slowbook.measure.records import Experiment
 from slowbook.publish import privacy
 from slowbook.store import RUN_VARIABLE, Json, Run, blank_finding, write_atomically
 
@@ -124,10 +125,7 @@ class Session(Installs, Shown):
             quick=values["quick"],
             patience_seconds=max(SHORTEST_PATIENCE_SECONDS, budget),
         )
-        recorded = self._facts | {"slowbook": _own_version()}
-        self.environment = wording.facts(recorded)
-        run.write("environment.json", recorded)
-        run.amend_finding(device=self._device())
+        self._record_environment()
 
     def predict(
         self, threshold: float, *, claim: str, ratio: float | None, device: str, url: str
@@ -192,7 +190,7 @@ class Session(Installs, Shown):
         advice: str = "",
         causes: Sequence[Json] = (),
         operators: Profile | None = None,
-        predicted: Mapping[str, float] | None = None,
+        predicted: Mapping[str, float | None] | None = None,
         details: Json | None = None,
         headline: str | None = None,
         outcome: str | None = None,
@@ -214,7 +212,7 @@ class Session(Installs, Shown):
             "device": self._device(),
             "comparisons": comparisons,
             "causes": sorted(causes, key=lambda cause: -cause["share"]),
-            "fixes": finding.fixes(results, predicted or {}),
+            "fixes": finding.fixes(results, predicted or {}, self._values["precision"] / 100),
             "advice": advice,
             "operators": operators._gained() if operators else [],
             "not_run": [{"what": what, "why": why} for what, why in self._not_run.items()],
@@ -274,6 +272,19 @@ class Session(Installs, Shown):
             status, text = "failed", described(error)
         if not self._concluded:  # a slip while exploring must not undo a saved finding
             self._run.mark_stopped(status, text)
+
+    def _observe_device(self, experiment: Experiment) -> None:
+        """A script chooses its own device, so what is reported is the one that was used."""
+        used = experiment.trials[0].facts["device"]
+        if used["name"] != self._facts["device"]["name"]:
+            self._facts = self._facts | {"device": used}
+            self._record_environment()
+
+    def _record_environment(self) -> None:
+        recorded = self._facts | {"slowbook": _own_version()}
+        self.environment = wording.facts(recorded)
+        self._run.write("environment.json", recorded)
+        self._run.amend_finding(device=self._device())
 
     def _device(self) -> Json:
         return {name: self._facts["device"][name] for name in ("type", "name")}

@@ -116,7 +116,8 @@ def _submit(job: Job, run: Run, asked: Resources) -> str:
 
 def _endings(numbers: list[str], say: Callable[[str], None]) -> Iterator[tuple[str, str]]:
     """Ask squeue, not submitit: with no accounting, it would wait for a dead job for ever."""
-    pause, answered, shown = POLL_SECONDS[0], time.monotonic(), {}
+    pause, answered = POLL_SECONDS[0], time.monotonic()
+    shown: dict[str, tuple[str, str]] = {}
     while numbers:
         time.sleep(pause)
         pause = min(1.05 * pause, POLL_SECONDS[1])

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from slowbook.store import Json
 
+TARGET = "FILE.py:build, or a script with its arguments in quotes"
+
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
@@ -32,7 +34,7 @@ def parser() -> argparse.ArgumentParser:
 
     compare = commands.add_parser("compare", help="time your own code", allow_abbrev=False)
     add = compare.add_argument
-    add("targets", nargs="+", metavar="TARGET", help="FILE.py:build; the first is the baseline")
+    add("targets", nargs="+", metavar="TARGET", help=f"{TARGET}; the first is the baseline")
     add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of every arm", **repeated)
     add("--vary", metavar="NAME=V1,V2", help="an arm for each value of a setting")
     add("--env", metavar="NAME=V1,V2", help="an arm for each value of an environment variable")
@@ -44,9 +46,16 @@ def parser() -> argparse.ArgumentParser:
     add("--warmup", metavar="N", help="untimed steps before them; default: chosen by a pilot")
     _add_measuring_options(compare)
 
+    diagnose = commands.add_parser("diagnose", help="find why a job is slow", allow_abbrev=False)
+    add = diagnose.add_argument
+    add("target", metavar="TARGET", help=TARGET)
+    add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of the target", **repeated)
+    add("--python", dest="interpreters", metavar="PATH", help="the job's own Python", **repeated)
+    _add_measuring_options(diagnose)
+
     bisect = commands.add_parser("bisect", help="find the first slow release", allow_abbrev=False)
     add = bisect.add_argument
-    add("target", metavar="TARGET", help="FILE.py:build")
+    add("target", metavar="TARGET", help=TARGET)
     add("--good", required=True, metavar="VERSION", help="a release of torch that was fast")
     add("--bad", required=True, metavar="VERSION", help="a later one that is slow")
     add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of the target", **repeated)

@@ -48,7 +48,9 @@ def headline(finding: Json, fell_back: bool, why_not_run: str = "", own: str | N
     return f"Quick smoke run. {text}" if finding["quick"] else text
 
 
-def fixes(results: Sequence[Result], predicted: Mapping[str, float]) -> list[Json]:
+def fixes(
+    results: Sequence[Result], predicted: Mapping[str, float | None], least_gain: float = 0.0
+) -> list[Json]:
     """Return the changes that were confirmed faster and not seen to change the work, best first."""
     found = [
         {
@@ -60,7 +62,8 @@ def fixes(results: Sequence[Result], predicted: Mapping[str, float]) -> list[Jso
             **checks,
         }
         for row, checks in _checked_fixes(results)
-        if row["verdict"] == "faster" and not row["negligible"] and False not in checks.values()
+        if row["verdict"] == "faster" and not row["negligible"]
+        if row["time_ratio"] <= 1 - least_gain and False not in checks.values()
     ]
     return sorted(found, key=lambda fix: fix["time_ratio"])
 

@@ -59,7 +59,9 @@ def verdict(row: Json) -> str:
 def _fix(row: Json) -> str:
     checked = [name for name in ("samples", "outputs") if row.get(f"same_{name}")]
     same = f", with the same {' and '.join(checked)}" if checked else ""
-    return f"Fix: “{row['change']}” takes {ratio_with_interval(row)} the time{same}."
+    predicted = row["predicted_time_ratio"]
+    expected = f" (predicted {ratio(predicted)}×)" if predicted else ""
+    return f"Fix: “{row['change']}” takes {ratio_with_interval(row)} the time{same}{expected}."
 
 
 def summary(finding: Json) -> list[str]:
@@ -70,8 +72,8 @@ def summary(finding: Json) -> list[str]:
         *(f"{name}: {text}" for name, text in finding["details"].get("listing", {}).items()),
         finding["headline"],
         *(f"{takes(row)}: {verdict(row)}." for row in compared if len(compared) > 1),
-        *map(_fix, finding["fixes"]),
-        *([finding["advice"]] if finding["advice"] and not finding["reported"] else []),
+        *(finding["details"].get("conclusions") or map(_fix, finding["fixes"])),
+        *([finding["advice"]] if finding.get("advice") and not finding["reported"] else []),
         *(f"Caveat: {caveat['text']}" for caveat in finding["caveats"]),
     ]
 

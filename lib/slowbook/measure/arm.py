@@ -6,17 +6,21 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from slowbook.errors import BadInput
+from slowbook.errors import BadInput, nearest
 from slowbook.store import Json
 from slowbook.worker.facts import PERFORMANCE_VARIABLES
+from slowbook.worker.outside import LOADER_SETTINGS
+
+OUTSIDE = (*LOADER_SETTINGS, "threads", "cudnn_benchmark")
 
 
 class Arm:
     """A workload with its settings, interpreter and environment variables.
 
-    `workload` is the name of a `%%workload` cell, or `path/to/file.py:build`. Keyword
-    arguments go to `build`; pass one that is called `label`, `python` or `env` in `settings`.
-    The file is read afresh by every trial.
+    `workload` is the name of a `%%workload` cell, `path/to/file.py:build`, or a script with its
+    arguments. Keyword arguments go to `build`, or fill a script's braces; pass one that has the
+    name of an argument here in `settings`. `outside` overrides what the job itself chooses for
+    the names in `OUTSIDE`. The file is read afresh by every trial.
     """
 
     def __init__(
@@ -27,12 +31,16 @@ class Arm:
         *,
         python: str | os.PathLike[str] | None = None,
         env: Mapping[str, str | int] | None = None,
+        outside: Mapping[str, Any] | None = None,
         settings: Mapping[str, Any] | None = None,
         **more_settings: Any,
     ) -> None:
         self.workload = os.fspath(workload)
         self.python = os.fspath(python or sys.executable)
         self.env = {name: str(value) for name, value in (env or {}).items()}
+        self.outside = {name: _plain(name, value) for name, value in (outside or {}).items()}
+        for name in set(self.outside) - set(OUTSIDE):
+            raise BadInput(f"{name} cannot be changed from outside. {nearest(name, OUTSIDE)}")
         self.settings = {
             name: _plain(name, value)
             for name, value in {**(settings or {}), **more_settings}.items()
@@ -46,6 +54,7 @@ class Arm:
         *,
         python: str | os.PathLike[str] | None = None,
         env: Mapping[str, str | int] | None = None,
+        outside: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> "Arm":
         """Return a copy under a new label, with these changes."""
@@ -54,6 +63,7 @@ class Arm:
             label,
             python=python or self.python,
             env={**self.env, **(env or {})},
+            outside={**self.outside, **(outside or {})},
             settings=self.settings | settings,
         )
 

@@ -156,7 +156,9 @@ class Bench:
         )
 
     def locate(self, arm: Arm) -> Json:
-        return {"device": self.device} | targets.locate(arm.workload, self.run)
+        return {"device": self.device, "folder": str(Path.cwd())} | targets.locate(
+            arm.workload, self.run
+        )
 
     def _pilot(
         self,
@@ -217,6 +219,9 @@ class Bench:
             experiment.trials.append(trial)
             stored = vars(trial) | {"output": trial.output[-STORED_OUTPUT_CHARACTERS:]}
             self.run.write(f"{experiment.folder}/trial-{len(experiment.trials):03}.json", stored)
+            # Arms with parents of their own get new ones, for which it would save nothing.
+            if trial.imported and len({parent_key(arm) for arm in experiment.arms}) == 1:
+                self.launcher.preload(experiment.arms[0], trial.imported)
 
         seed = self.seed + number
         return Round(self.launcher, number, seed, self.patience_seconds, self.locate, keep)

@@ -40,7 +40,7 @@ def _path(device: str) -> Path:
         name = "cpu"
     else:
         index, visible = int(device.partition(":")[2] or 0), os.getenv("CUDA_VISIBLE_DEVICES")
-        name = f"gpu {(visible.split(',')[index:] or [index])[0] if visible else index}"
+        name = f"gpu {(visible.split(',')[index:] or [str(index)])[0] if visible else index}"
     if "SLURM_JOB_ID" in os.environ:  # jobs that were given cores of their own need not wait
         name += str(machine.allowed_cores())
     # Not TMPDIR, which differs from user to user.

@@ -34,6 +34,10 @@ class Launcher:
         """Let this interpreter's parent begin importing torch, and do not wait for it."""
         self._parent(_OWN)
 
+    def preload(self, arm: Arm, modules: list[str]) -> None:
+        """Have the arm's parent import these, which every trial would otherwise do afresh."""
+        self._parent(parent_key(arm)).ask({"do": "import", "names": modules})
+
     def launch(self, arm: Arm, patience_seconds: float) -> TrialProcess:
         return TrialProcess(self._parent(parent_key(arm)), arm.label, patience_seconds)
 

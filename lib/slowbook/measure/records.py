@@ -25,6 +25,9 @@ class Trial:
     calls: list[Json] = field(default_factory=list)
     gpu_busy_seconds: float | None = None
     checksums: list[Json] = field(default_factory=list)
+    examined: Json = field(default_factory=dict)
+    samples: Json | None = None
+    imported: list[str] = field(default_factory=list)
     output: str = ""
 
     def total(self, name: str) -> float:

@@ -30,9 +30,11 @@ class Round:
     ) -> Trial:
         """Run one whole trial. `then` is an untimed command, whose reply the trial keeps."""
         self.launcher.prepare([arm])
-        with self._started(arm, "whole") as (process, trial):
+        examined = bool(then and then["command"] in ("examine", "samples"))
+        with self._started(arm, "whole", examined) as (process, trial):
             self._await_build(process, trial)
-            self._run(process, trial, warmup, timed)
+            if warmup or timed:
+                self._run(process, trial, warmup, timed)
             if then:
                 vars(trial).update(process.ask(**then))
             self._finish(process, trial)
@@ -65,9 +67,11 @@ class Round:
                 self._finish(process, trial)
 
     @contextmanager
-    def _started(self, arm: Arm, method: str) -> Iterator[tuple[TrialProcess, Trial]]:
+    def _started(
+        self, arm: Arm, method: str, examined: bool = False
+    ) -> Iterator[tuple[TrialProcess, Trial]]:
         trial = Trial(arm.label, self.number, self.seed, method, startup_seconds=-time.monotonic())
-        where = self.locate(arm)
+        where = self.locate(arm) | {"outside": arm.outside, "examined": examined}
         process = self.launcher.launch(arm, self.patience_seconds)
         try:
             process.send("build", settings=arm.settings, seed=self.seed, **where)

@@ -8,6 +8,12 @@ from slowbook.errors import BadInput, nearest
 from slowbook.store import Json, Run
 
 FORMS = 'A target is train.py:build, or a script with its arguments in quotes: "train.py --lr 1".'
+NOTICE = (
+    "The script is run many times and stopped early. Files in this folder and in the script's own "
+    "are protected, and the common trackers are off. NOT protected: files anywhere else; "
+    "databases, uploads and other services; and, where Linux refuses a private mount, what other "
+    "programs or native libraries write."
+)
 _LAUNCHERS = r"torchrun|accelerate|deepspeed|mpirun|mpiexec|srun|horovodrun|torch\.distributed\.\w+"
 
 
@@ -18,7 +24,7 @@ def locate(text: str, run: Run | None = None) -> Json:
         name, function = text, ""
     if run and name.isidentifier():
         return {"path": str(_cell(name, run)), "function": function or "build"}
-    if function and name.endswith(".py") and (Path(name).is_file() or ".py " not in name):
+    if function and name.endswith(".py") and (Path(name).is_file() or ".py" not in name[:-3]):
         return {"path": _file(name), "function": function}
     try:
         words = [text] if text.endswith(".py") and Path(text).is_file() else shlex.split(text)

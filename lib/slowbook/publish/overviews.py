@@ -91,7 +91,7 @@ def _grid_figure(runs: Sequence[Json]) -> bytes:
     with plt.rc_context():
         figures.set_theme()
         by_series = {"hue": "series", "style": "series", "markers": True} if others else {}
-        axes = plt.subplots()[1]
+        figure, axes = plt.subplots()
         sns.lineplot(points, x="place", y="time_ratio", ax=axes, **by_series or {"marker": "o"})
         axes.vlines(points.place, points.low, points.high, color="0.3")
         axes.axhline(1, color="0.2", linewidth=1)
@@ -99,4 +99,4 @@ def _grid_figure(runs: Sequence[Json]) -> bytes:
         axes.set(xlabel=first, ylabel="time ratio (line: 95% interval)", yscale="log")
         if others:
             sns.move_legend(axes, "upper left", bbox_to_anchor=(1, 1), title=None)
-        return figures.to_png(axes.figure)
+        return figures.to_png(figure)

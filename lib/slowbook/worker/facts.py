@@ -25,6 +25,7 @@ PERFORMANCE_VARIABLES = (
     "MALLOC_TRIM_THRESHOLD_",
     "MALLOC_MMAP_THRESHOLD_",
 )
+_SLOW_IMPORTS = ("torch._dynamo", "lightning", "pytorch_lightning", "transformers.trainer")
 
 
 def describe(device: Device) -> Dict[str, Any]:
@@ -38,6 +39,39 @@ def describe(device: Device) -> Dict[str, Any]:
         "build": dict(_torch_build(device), python=platform.python_version()),
         "variables": {n: os.environ[n] for n in PERFORMANCE_VARIABLES if n in os.environ},
     }
+
+
+def at_the_end(
+    device: Device, background: bool, epoch_steps: Optional[int], path: str
+) -> Dict[str, Any]:
+    return {
+        "facts": describe(device),
+        "usage": dict(usage(), **device.usage()),
+        "background": background,
+        "epoch_steps": epoch_steps,
+        "imported": _safe_to_preload(path),
+    }
+
+
+def _safe_to_preload(path: str) -> List[str]:
+    """Name the slow imports that a parent could make once, for all later trials."""
+    torch = sys.modules.get("torch")
+    # With CUDA, an import might touch the GPU. And the file may set variables that one reads.
+    with open(path, errors="replace") as file:
+        if torch is None or torch.version.cuda or "environ" in file.read():
+            return []
+    loaded = {name: getattr(sys.modules.get(name), "__file__", None) for name in _SLOW_IMPORTS}
+    return [name for name, file in loaded.items() if file and "-packages" in file]
+
+
+def children_seconds(pid: int) -> float:
+    """Return the processor time of a process's living children, where Linux says it."""
+    ticks = 0
+    with contextlib.suppress(OSError):
+        for child in _read("/proc/{0}/task/{0}/children".format(pid)).split():
+            fields = _read("/proc/{}/stat".format(child)).rpartition(")")[2].split()
+            ticks += int(fields[11]) + int(fields[12])
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def usage() -> Dict[str, Any]:

@@ -4,6 +4,7 @@ It must never touch CUDA: a fork cannot use a GPU that its parent has initialize
 """
 
 import contextlib
+import importlib
 import os
 import signal
 import socket
@@ -12,7 +13,7 @@ import time
 import traceback
 from typing import Set
 
-from . import trial
+from . import scratch, trial
 from .channel import Channel
 
 
@@ -29,6 +30,11 @@ def serve(descriptor: int) -> None:
                 pid = _fork(control)
                 children.add(pid)
                 control.send({"pid": pid})
+            elif request["do"] == "import":
+                for name in request["names"]:
+                    with contextlib.suppress(Exception):
+                        importlib.import_module(name)
+                control.send({"ready": True})
             else:
                 children.remove(request["pid"])
                 control.send({"status": _end(request["pid"], request["grace_seconds"])})
@@ -83,4 +89,5 @@ def _end(pid: int, grace_seconds: float) -> int:
         time.sleep(0.002)
     signal_group(pid, signal.SIGKILL)
     status = os.waitpid(pid, 0)[1]
+    scratch.remove_for(pid)
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)

@@ -2,15 +2,19 @@
 
 import faulthandler
 import os
+import runpy
 import signal
 import sys
 import traceback
 from typing import Any, Optional
 
-from . import calls, checksums, devices, facts, operators, workload
+from . import calls, checksums, devices, examination, facts, loaders, operators, places, workload
 from .channel import Channel, Message
 from .loop import Loop
+from .outside import Outside
+from .script_trial import ScriptTrial
 from .settings import BadSetting
+from .steps import Steps
 
 _CROWDED = ("out of memory", "can't allocate memory", "_alloc_failed", "busy or unavailable")
 
@@ -18,6 +22,7 @@ _CROWDED = ("out of memory", "can't allocate memory", "_alloc_failed", "busy or 
 class Trial:
     device: devices.Device
     loop: Loop
+    outside: Any
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
@@ -28,9 +33,25 @@ class Trial:
             found["facts"] = facts.describe(devices.connect(found["device"]))
         return found
 
-    def build(self, device: str, path: str, function: str, settings: Message, seed: int) -> Message:
-        self.device = devices.connect(device)
+    def build(
+        self,
+        device: str,
+        path: str,
+        function: str,
+        settings: Message,
+        seed: int,
+        outside: Message,
+        examined: bool,
+    ) -> Message:
+        self.device, self.path = devices.connect(device), path
+        # Only a job that is changed or examined from outside has torch's classes wrapped.
+        self.outside = Outside(outside) if outside or examined else None
+        if examined:
+            self.steps = Steps(self.device, self._heartbeat)
+            self.sampler = places.Sampler(lambda: self.steps.waiting)
         batches, step, size = workload.build(path, function, device, settings, seed)
+        if self.outside:
+            self.outside.apply()
         self.loop = Loop(batches, step, size, self.device, self._heartbeat)
         # Building may have queued work, which must not run into another arm's turn.
         self.device.synchronize()
@@ -56,16 +77,46 @@ class Trial:
     def checksums(self, steps: int) -> Message:
         return {"checksums": checksums.collect(self.loop, steps)}
 
+    def examine(self, seconds: float) -> Message:
+        steps, loop = self.steps, self.loop
+        batches, steps.size = loop.batches, loop.size
+        loop.batches = _Followed(steps, batches)
+
+        def one_step() -> Message:
+            loop.step(loop.next_batch())
+            steps.trained()
+            return steps.end_step()
+
+        routine = examination.examine(steps, self.outside, self.sampler, one_step(), seconds)
+        try:
+            next(routine)
+            while True:
+                routine.send(one_step())
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            loop.batches = batches
+
+    def samples(self, seconds: float) -> Message:
+        self.loop.next_batch()  # which shows the DataLoader, however deep it lies
+        loader = self.outside.latest_loader
+        return {"samples": loaders.samples(self.outside, loader, seconds, self.steps.beat)}
+
     def finish(self) -> Message:
-        return {
-            "facts": facts.describe(self.device),
-            "usage": dict(facts.usage(), **self.device.usage()),
-            "background": self.loop.background,
-            "epoch_steps": self.loop.epoch_steps(),
-        }
+        return facts.at_the_end(
+            self.device, self.loop.background, self.loop.epoch_steps(), self.path
+        )
 
     def _heartbeat(self) -> None:
         self.channel.send({"alive": True})
+
+
+class _Followed:
+    def __init__(self, steps: Steps, batches: Any) -> None:
+        self.steps, self.batches = steps, batches
+
+    def __iter__(self) -> Any:
+        return self.steps.follow(self.batches, lambda: iter(self.batches))
 
 
 def serve(channel: Channel) -> bool:
@@ -76,6 +127,10 @@ def serve(channel: Channel) -> bool:
     for request in iter(channel.receive, None):
         command = request.pop("do")
         try:
+            if "folder" in request:
+                os.chdir(request.pop("folder"))  # the kernel's, which may have moved since
+            if "arguments" in request:  # returns only by raising
+                ScriptTrial(channel, _failure).start(**request)
             reply = getattr(trial, command)(**request)
         except BaseException as error:
             if os.getpid() != pid:  # a fork made by the workload must not answer for it
@@ -84,7 +139,7 @@ def serve(channel: Channel) -> bool:
         channel.send(reply)
         if command == "finish":
             # Dropping the loop lets a DataLoader stop its workers and remove its files.
-            del trial.loop
+            vars(trial).clear()
             sys.stdout.flush()
             return True
     return False
@@ -95,10 +150,12 @@ def _failure(error: BaseException) -> Message:
         return {"error": str(error), "crowded": False, "bad_input": isinstance(error, BadSetting)}
     frames: Any = error.__traceback__
     ours = os.path.dirname(os.path.abspath(__file__))
-    while frames and (frames.tb_frame.f_code.co_filename.startswith((ours, "<frozen importlib"))):
+    hidden = (ours, "<frozen importlib", "<frozen runpy", runpy.__file__)
+    in_script = any(frame.f_globals is vars(runpy) for frame, _ in traceback.walk_tb(frames))
+    while frames and frames.tb_frame.f_code.co_filename.startswith(hidden):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    if isinstance(error, SystemExit):
+    if isinstance(error, SystemExit) and not in_script:
         text += "\nA workload must not exit. Move that call under `if __name__ == '__main__':`."
     crowded = isinstance(error, MemoryError) or any(s in str(error).lower() for s in _CROWDED)
     return {"error": text, "crowded": crowded}

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import random
+import re
 import sys
 from typing import Any, Callable, Dict, Iterator, Tuple
 
@@ -18,14 +19,15 @@ class Misuse(Exception):
 def build(
     path: str, function: str, device: str, settings: Dict[str, Any], seed: int
 ) -> Tuple[Any, Callable[[Any], Any], Callable[[Any], float]]:
-    _seed(seed)
+    seed_all(seed)
+    honour_thread_variables(path)
     module = _load(path)
     where = "{}() in {}".format(function, os.path.basename(path))
     builder = getattr(module, function, None)
     if not callable(builder):
         raise BadSetting("There is no {}. {}".format(where, SHAPE))
     settings = bind(builder, settings, where)
-    _seed(seed)  # again, for libraries that the file has only now imported
+    seed_all(seed)  # again, for libraries that the file has only now imported
     built = builder(device, **settings)
     if not (isinstance(built, (tuple, list)) and len(built) in (2, 3)):
         raise Misuse("{} returned one {}. {}".format(where, type(built).__name__, SHAPE))
@@ -51,6 +53,15 @@ def leading_dimension(batch: Any) -> float:
     return 1
 
 
+def honour_thread_variables(path: str) -> None:
+    """A file may set OMP_NUM_THREADS before it imports torch, which we have imported already."""
+    with open(path, errors="replace") as file:
+        opening = re.split(r"(?m)^(?:import|from) torch\b", file.read())[0]
+    found = re.search(r"(?m)^os\.environ\[.(?:OMP|MKL)_NUM_THREADS.\] *= *.(\d+)", opening)
+    if found and "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(int(found.group(1)))
+
+
 def _load(path: str) -> Any:
     folder, filename = os.path.split(path)
     name = os.path.splitext(filename)[0]
@@ -66,7 +77,7 @@ def _load(path: str) -> Any:
     return module
 
 
-def _seed(seed: int) -> None:
+def seed_all(seed: int) -> None:
     random.seed(seed)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(seed)

@@ -1,0 +1,141 @@
+"""Where in the user's code the time goes: lines, found by sampling stacks in a separate pass."""
+
+import contextlib
+import glob
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any, Callable, Dict, Iterator, List, Optional
+
+from . import scratch
+
+INTERVAL_SECONDS = 0.004
+_OURS = os.path.dirname(os.path.abspath(__file__))
+_STANDARD = os.path.dirname(os.path.abspath(os.__file__))
+_FETCHING = os.path.join("_utils", "fetch.py")
+
+
+def stack(frame: Any) -> Iterator[Any]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_users(frame: Any) -> bool:
+    path = frame.f_code.co_filename
+    return not (path.startswith((_OURS, _STANDARD, "<")) or "-packages" + os.sep in path)
+
+
+def named(frame: Any) -> str:
+    code = frame.f_code
+    return "{}:{} {}".format(os.path.basename(code.co_filename), frame.f_lineno, code.co_name)
+
+
+def caller() -> Optional[str]:
+    return next((named(frame) for frame in stack(sys._getframe(1)) if is_users(frame)), None)
+
+
+class Sampler:
+    """Make it before any loader starts, so that workers inherit it."""
+
+    def __init__(self, is_waiting: Callable[[], bool]) -> None:
+        from torch.utils.data._utils import worker
+
+        self._is_waiting, self._folder = is_waiting, scratch.folder()
+        self._on, self._pid, self._last = False, os.getpid(), 0.0
+        self._fetched = False
+        self._file: Optional[int] = None
+        worker_loop = worker._worker_loop
+
+        def sampled_loop(*arguments: Any, **options: Any) -> None:
+            self._file = None
+            # A worker that began before the pass is told of it by a first signal.
+            signal.signal(signal.SIGALRM, self._sample)
+            self._last, self._fetched = 0.0, not self._on
+            if self._on:
+                self._begin()
+            worker_loop(*arguments, **options)
+
+        # So that a spawned worker, which is sent it by name, gets torch's own.
+        sampled_loop.__module__, sampled_loop.__qualname__ = worker.__name__, "_worker_loop"
+        worker._worker_loop = sampled_loop
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[Dict[str, Dict[str, float]]]:
+        """Yield seconds by phase and line, filled in at the end."""
+        found: Dict[str, Dict[str, float]] = {}
+        earlier = signal.signal(signal.SIGALRM, self._sample)
+        self._on = True
+        open(os.path.join(self._folder, "sampling"), "w").close()
+        for pid in self._forked_workers():
+            os.kill(pid, signal.SIGALRM)
+        self._begin()
+        yield found
+        os.remove(os.path.join(self._folder, "sampling"))  # first, so that no timer is set again
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier or signal.SIG_DFL)
+        self._on = False
+        for path in glob.glob(os.path.join(glob.escape(self._folder), "samples-*")):
+            with open(path) as file:
+                for phase, place, seconds in (json.loads(row) for row in file if row[-1] == "\n"):
+                    lines = found.setdefault(phase, {})
+                    lines[place] = lines.get(place, 0.0) + seconds
+
+    def _forked_workers(self) -> List[int]:
+        return [
+            child.pid
+            for child in multiprocessing.active_children()
+            if child.pid and _catches_alarm(child.pid)
+        ]
+
+    def _begin(self) -> None:
+        self._last = time.perf_counter()
+        signal.setitimer(signal.ITIMER_REAL, INTERVAL_SECONDS)
+
+    def _sample(self, number: int, frame: Any) -> None:
+        if not os.path.exists(os.path.join(self._folder, "sampling")):
+            return
+        # A signal waits for a long call to end, so a sample stands for all the time since the last.
+        seconds = time.perf_counter() - self._last if self._last else 0.0
+        frames = list(stack(frame))
+        if os.getpid() != self._pid:
+            fetching = any(each.f_code.co_filename.endswith(_FETCHING) for each in frames[:60])
+            self._fetched |= fetching
+            phase = "worker" if fetching else None if self._fetched else "restart"
+            frames = _inside(frames, "_worker_loop")
+        elif self._is_waiting():
+            phase, frames = "wait", _inside(frames, "_fetch")
+            for thread, other in sys._current_frames().items():
+                theirs = [each for each in stack(other) if is_users(each)]
+                if thread != threading.get_ident() and theirs:
+                    self._write("thread", named(theirs[0]), seconds)
+        else:
+            phase = "step"
+        own = [each for each in frames if is_users(each)]
+        if phase and (own or frames):
+            self._write(phase, named((own or frames)[0]) + ("" if own else " (library)"), seconds)
+        self._begin()
+
+    def _write(self, phase: str, place: str, seconds: float) -> None:
+        if self._file is None:
+            path = os.path.join(self._folder, "samples-{}".format(os.getpid()))
+            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.write(self._file, (json.dumps([phase, place, seconds]) + "\n").encode())
+
+
+def _inside(frames: List[Any], function: str) -> List[Any]:
+    """A fork keeps its parent's stack, and a wait is within the user's loop: leave those out."""
+    names = [frame.f_code.co_name if not is_users(frame) else None for frame in frames]
+    return frames[: names.index(function)] if function in names else frames
+
+
+def _catches_alarm(pid: int) -> bool:
+    """The signal would end any process that does not handle it."""
+    with contextlib.suppress(OSError), open("/proc/{}/status".format(pid)) as file:
+        caught = next(line for line in file if line.startswith("SigCgt"))
+        return bool(int(caught.split()[1], 16) >> (signal.SIGALRM - 1) & 1)
+    return False

@@ -1,0 +1,58 @@
+"""Bisection over made-up releases: each is this Python, with its own cost on a fake clock."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import findings, program, slowbook
+from test_compare import COUNTED
+
+JOB = """
+import os, torch, clock
+def build(device):
+    batches, step = clock.build(device)
+    x = torch.ones(3, 5)
+    return batches, lambda batch: [step(batch), torch.index_select(x, 1, torch.tensor([4]))]
+"""
+
+
+@pytest.fixture
+def bisect(monkeypatch):
+    def run(factors):
+        served = json.dumps([{"version": version, "build": "cpu"} for version in factors])
+        for version, factor in factors.items():
+            if factor:
+                python = f'[ "$1" = -c ] || FACTOR={factor} exec "{sys.executable}" "$@"'
+                program(f"tools/torch-{version}-cpu", python)
+        create = 'mkdir -p "$3/bin"; cp "tools/$(basename "$3")" "$3/bin/python"'
+        conda = f"if [ $1 = search ]; then echo '{served}'; else {create}; fi"
+        monkeypatch.setenv("SLOWBOOK_INSTALLER", program("tools/conda", conda))
+        Path("clock.py").write_text(COUNTED)
+        Path("job.py").write_text(JOB)
+        given = {"target": "job.py:build", "good": min(factors), "bad": max(factors)}
+        options = [word for name in given for word in ("-p", name, given[name])]
+        done = slowbook("run", "bisect", *options, "--quick", "--json", "--device", "cpu")
+        assert done.returncode == 0, done.stderr
+        return findings(done)[0]
+
+    return run
+
+
+def test_names_the_first_slow_release_and_the_range_that_remains(bisect):
+    finding = bisect({"2.0.0": 1, "2.2.0": 9, "2.3.0": None, "2.4.0": 3})
+    details = finding["details"]
+    assert (details["last_good"], details["first_slow"]) == ("2.0.0", "2.2.0")
+    assert details["skipped"] == ["2.3.0"]
+    assert "partly recovered between 2.2.0 and 2.4.0" in details["listing"]["History"]
+    assert any("no 2.1 is served" in caveat["text"] for caveat in finding["caveats"])
+    script = Path(finding["run"], "workloads/slow_operator.py")
+    assert b"ms a call" in subprocess.check_output([sys.executable, script])
+    assert details["script"] in details["bug_report"]
+
+
+def test_finds_nothing_where_the_ends_do_not_differ(bisect):
+    finding = bisect({"2.0.0": 1, "2.1.0": 9, "2.2.0": 1})
+    assert finding["details"]["first_slow"] is None and len(finding["comparisons"]) == 1
