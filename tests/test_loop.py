@@ -59,7 +59,9 @@ def test_batches_that_run_out_are_explained(batches, message):
 def test_worker_keeps_to_python_36_the_standard_library_and_torch(path):
     imported = set()
     for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 6))):
-        if isinstance(node, ast.Import):
+        if isinstance(node, ast.AnnAssign):  # which `feature_version` lets through
+            assert not isinstance(node.value, ast.Yield | ast.YieldFrom)
+        elif isinstance(node, ast.Import):
             imported |= {alias.name.partition(".")[0] for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and not node.level:
             imported.add(node.module.partition(".")[0])

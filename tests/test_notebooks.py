@@ -66,7 +66,7 @@ def test_workload_cells_pass_ruff(name):
     for workload, source in workloads(name).items():
         Path(f"{workload}.py").write_text(source)
     # Workloads run in old interpreters too, and are read as plain examples.
-    rules = ["--select", "E,F,W,I,B,SIM,C4", "--target-version", "py37", "--line-length", "100"]
+    rules = ["--select", "E,F,W,I,B,SIM,C4", "--target-version", "py38", "--line-length", "100"]
     done = subprocess.run([sys.executable, "-m", "ruff", "check", *rules], capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
 

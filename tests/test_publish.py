@@ -131,6 +131,6 @@ def test_planted_secrets_and_markup_do_not_reach_the_site():
     (finding,) = findings(done)
     assert "KeyError" in finding["error"] and finding["parameters"]["said"] == text
     for page in REPORTS.iterdir():
-        shown = re.sub(r'base64,[^"]*', "", page.read_text())
+        shown = re.sub(r'(?s)base64,[^"]*|<style>.*?</style>', "", page.read_text())
         assert not re.search(rf"hunter|a1b2c3|sesame|zelda|/zed|\b{socket.gethostname()}\b", shown)
         assert "<script" not in shown

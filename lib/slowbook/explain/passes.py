@@ -53,7 +53,12 @@ class Profile(Result):
         """Return the operators that take longer in the last arm than in the first."""
         table = self._by_arm()
         added = (table.iloc[:, -1] - table.iloc[:, 0]).nlargest(OPERATORS_SHOWN)
-        return [{"name": name, "added_seconds": s} for name, s in added.items() if s > 0]
+        within = {entry["name"]: entry["within"] for entry in self._counted()[-1].operators}
+        return [
+            {"name": name, "added_seconds": seconds, "within": within[name]}
+            for name, seconds in added.items()
+            if seconds > 0
+        ]
 
     def _lines(self) -> list[str]:
         return [f"Operators in {self._experiment.name}, a step. One profiled pass: exploratory."]

@@ -229,7 +229,10 @@ class TrialProcess:
         )
 
     def _failure(self, what: str, crowded: bool = False) -> WorkloadError:
-        printed = "\n".join(self.output[-4000:].splitlines()[-30:])
+        lines = [
+            line for line in self.output[-4000:].splitlines() if str(WORKER.parent) not in line
+        ]
+        printed = "\n".join(lines[-30:])
         printed = f"Last output:\n{printed}\n" if printed else ""
         first, _, rest = what.partition("\n")
         if _NO_SHARED_MEMORY.search((printed + rest).encode()):

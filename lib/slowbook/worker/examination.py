@@ -1,6 +1,6 @@
 """All that a diagnosis rests on, from one process: a timed stretch, then untimed passes."""
 
-from typing import Any, Dict, List
+from typing import Any, Dict
 
 from . import facts, loaders, operators, places
 from .outside import Outside
@@ -23,7 +23,7 @@ def examine(
     import torch
 
     warmup = yield from steps.rows(WARMUP_STEPS, seconds / 10)
-    rows: List[Row] = yield from steps.rows(TIMED_STEPS, seconds, limit_seconds=2 * seconds)
+    rows = yield from steps.rows(TIMED_STEPS, seconds, limit_seconds=2 * seconds)
     # A compilation can fill the whole stretch, and leave no ordinary step to go by.
     while len(rows) < 4 or (len(rows) < 60 and rows[-4]["compiles"] != rows[-1]["compiles"]):
         rows += yield from steps.rows(4)

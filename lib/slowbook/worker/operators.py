@@ -28,10 +28,14 @@ def _summary(profiler: Any, steps: int) -> Dict[str, Any]:
     import torch
 
     on_host = torch.autograd.DeviceType.CPU
+    hosted = [event for event in profiler.events() if event.device_type == on_host]
+    longest_last = sorted(hosted, key=lambda event: event.self_cpu_time_total)
+    within = {event.name: _outermost(event) for event in longest_last}
     # A kernel is listed twice: alone, and within the operator that launched it.
     operators = [
         {
             "name": entry.key,
+            "within": within.get(entry.key, entry.key),
             "calls": entry.count / steps,
             "host_seconds": entry.self_cpu_time_total / 1e6 / steps,
             "device_seconds": _device_microseconds(entry) / 1e6 / steps,
@@ -39,18 +43,24 @@ def _summary(profiler: Any, steps: int) -> Dict[str, Any]:
         for entry in profiler.key_averages()
         if entry.device_type == on_host and not _WAITING.match(entry.key)
     ]
-    host_names = {event.name for event in profiler.events() if event.device_type == on_host}
     kernels = sorted(
         (event.time_range.start, event.time_range.end)
         for event in profiler.events()
         # An annotation is repeated on the device's timeline, where it spans idle gaps too.
-        if event.name not in host_names
+        if event.name not in within
     )
     busy, covered_until = 0.0, float("-inf")
     for start, end in kernels:  # streams overlap, so count each moment once
         busy += max(0, end - max(start, covered_until))
         covered_until = max(covered_until, end)
     return {"operators": operators, "gpu_busy_seconds": busy / 1e6 / steps if kernels else None}
+
+
+def _outermost(event: Any) -> str:
+    """Return the operator as the user called it, which a shared kernel's name does not tell."""
+    while event.cpu_parent and event.cpu_parent.name.startswith("aten::"):
+        event = event.cpu_parent
+    return event.name
 
 
 def _device_microseconds(entry: Any) -> float:

@@ -8,6 +8,7 @@ import builtins
 import contextlib
 import errno
 import functools
+import importlib
 import io
 import multiprocessing
 import os
@@ -132,7 +133,7 @@ def _redirect_savers(shadow: Shadow, timed: Callable[[Callable[[], Any]], Any]) 
     for owner in (torch, torch.serialization, torch.jit, *modules):
         _replace(owner, "save", saving)
     with contextlib.suppress(ImportError):
-        import safetensors  # noqa: F401
+        importlib.import_module("safetensors")  # only if the job's own environment has it
 
         for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
             if hasattr(sys.modules.get(name), "serialize_file"):
