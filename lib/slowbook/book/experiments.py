@@ -46,9 +46,13 @@ def compare(
     headline. `unit` is "step", or a name for what the workload's `size` counts. A pilot
     chooses `steps` and `warmup` for each trial, unless they are given. `precision` is in
     percent, as is `limit`, the slowdown against which the result's `gate` is decided.
+    A negative limit is a gain that is asked for.
     """
     check_arms(arms, fewest=2)
-    rules = {"precision": (*parameters.COMMON_RULES["precision"], None), "limit": (0.0, 1e6, None)}
+    rules = {
+        "precision": (*parameters.COMMON_RULES["precision"], None),
+        "limit": (-99.0, 1e6, None),
+    }
     percents = parameters.check("compare()", rules, {"precision": precision, "limit": limit})
     session = active(device)
     threshold = None if percents["limit"] is None else 1 + percents["limit"] / 100

@@ -76,7 +76,7 @@ class Comparison(Result):
 
     def _settled(self) -> bool:
         asked = self._question
-        if asked.role == "user" and asked.threshold:  # a gate needs no more than its answer
+        if asked.role != "reported" and asked.threshold:  # a gate needs no more than its answer
             return self.gate != "undecided"
         return all(each.settled(asked.precision, asked.threshold) for each in self._estimates)
 

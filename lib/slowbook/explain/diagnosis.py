@@ -94,7 +94,9 @@ class Seen:
     @property
     def quiet_step(self) -> float:
         """The step with no loader at work beside it."""
-        return min(self.step, self.replayed) if self.data["background"] else self.step
+        # A progress bar has a thread too, so a DataLoader with no workers needs more evidence.
+        beside = self.workers or not self.loader or self.data["lines"].get("thread")
+        return min(self.step, self.replayed) if beside and self.data["background"] else self.step
 
     @cached_property
     def planning(self) -> float:

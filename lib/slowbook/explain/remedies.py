@@ -10,6 +10,7 @@ from slowbook.store import Json
 
 MOST_CANDIDATES = 3
 WORTH_TRYING = 0.96
+CLOSE_SECOND = 1.5  # times the best prediction
 DEEP_BUFFER = 8
 SIMULATED_BATCHES = 600
 _LOADER = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
@@ -89,13 +90,20 @@ def _best_arrangements(seen: Seen) -> list[tuple[Json, float | None]]:
             ratio = (_step_seconds(seen, setting) + seen.compiling) / seen.total
             # Each change, and each worker, has to earn its place.
             score = ratio * (1 + 0.025 * len(outside) + 0.01 * setting.get("num_workers", 0))
-            scored.append((score, ratio, outside, (setting.get("num_workers"), setting["threads"])))
-    best: dict[tuple, tuple[Json, float | None]] = {}
+            kind = setting.get("num_workers", 0), setting["threads"]
+            scored.append((score, ratio, outside, kind))
     scored.sort(key=lambda item: item[0])
-    for score, ratio, outside, kind in scored:
-        if score < 1.3 * scored[0][0]:
-            best.setdefault(kind, (outside, ratio))
-    return list(best.values())[:MOST_CANDIDATES]
+    best: dict[tuple[int, int], tuple[Json, float | None]] = {}
+    for score, ratio, outside, (workers, threads) in scored:
+        # One other count of workers allows for an error in the model; more would add nothing.
+        if score < CLOSE_SECOND * scored[0][0] and sum(t == threads for _, t in best) < 2:
+            best.setdefault((workers, threads), (outside, ratio))
+    chosen = list(best.values())[:MOST_CANDIDATES]
+    if seen.loader.get("iterable") and not seen.workers:
+        # A stream that is not sharded is repeated by every worker after the first.
+        safe = [(outside, ratio) for _, ratio, outside, (workers, _) in scored if workers == 1]
+        chosen += [each for each in safe[:1] if each not in chosen]
+    return chosen
 
 
 def _step_seconds(seen: Seen, setting: Json) -> float:
@@ -127,5 +135,5 @@ def _step_seconds(seen: Seen, setting: Json) -> float:
     shared = (compute * team + busy) / cores
     if team > 1 and team + min(workers, busy / compute) > cores:
         # A team of threads stands still while any one of them has lost its core.
-        shared = compute + busy / min(workers, cores)
+        shared = max(shared, compute + busy / max(1, min(workers, cores, busy / compute)))
     return max(queued, shared + each * start / epoch)

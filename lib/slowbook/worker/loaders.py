@@ -21,7 +21,7 @@ def describe(loader: Any) -> Dict[str, Any]:
         "prefetch_factor": loader.prefetch_factor or 2,
         "pin_memory": loader.pin_memory,
         "iterable": isinstance(loader.dataset, IterableDataset),
-        "made_at": getattr(loader, "slowbook_made_at", None),
+        **getattr(loader, "slowbook_origin", {"made_at": None, "by_trainer": False}),
     }
 
 

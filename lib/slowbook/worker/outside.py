@@ -24,8 +24,11 @@ class Outside:
         def constructing(loader: Any, *arguments: Any, **options: Any) -> None:
             construct(loader, *arguments, **options)
             # Accelerate builds the user's loader again, around the same dataset.
-            made_at = self._made_at.setdefault(id(loader.dataset), places.caller())
-            vars(loader)["slowbook_made_at"] = made_at
+            origin = {
+                "made_at": places.caller(),
+                "by_trainer": places.under("transformers.trainer"),
+            }
+            vars(loader)["slowbook_origin"] = self._origins.setdefault(id(loader.dataset), origin)
 
         def iterating(loader: Any) -> Any:
             if os.getpid() != pid:
@@ -39,7 +42,7 @@ class Outside:
             self.threads_set_at = places.caller()
             self.set_threads(min(count, changes.get("threads", count)))
 
-        self._made_at: Dict[int, Optional[str]] = {}
+        self._origins: Dict[int, Dict[str, Any]] = {}
         constructing.__wrapped__ = construct  # type: ignore[attr-defined]  # Lightning reads it
         DataLoader.__init__, DataLoader.__iter__ = constructing, iterating
         torch.set_num_threads = setting_threads

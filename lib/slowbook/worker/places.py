@@ -39,6 +39,10 @@ def caller() -> Optional[str]:
     return next((named(frame) for frame in stack(sys._getframe(1)) if is_users(frame)), None)
 
 
+def under(module: str) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame in stack(sys._getframe(1)))
+
+
 class Sampler:
     """Make it before any loader starts, so that workers inherit it."""
 

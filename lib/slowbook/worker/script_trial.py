@@ -1,5 +1,6 @@
 """A trial of a script. It obeys the same commands, but between the steps of the script's loop."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -83,6 +84,7 @@ class ScriptTrial:
                 reply = getattr(self, command)(**request)
                 self.channel.send(reply if isinstance(reply, dict) else (yield from reply))
                 if command == "finish":
+                    _end_workers()
                     sys.stdout.flush()
                     os._exit(0)  # an exception would run the script's own saving on its way out
         except Exception as error:
@@ -101,3 +103,11 @@ class ScriptTrial:
         if os.getpgid(0) == os.getpid():
             os.killpg(0, signal.SIGKILL)
         os._exit(1)
+
+
+def _end_workers() -> None:
+    """Reaped here, their processor time counts as ours, and not as a busy neighbour's."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a DataLoader's handler would raise
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()

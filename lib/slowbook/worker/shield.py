@@ -124,16 +124,18 @@ def _redirect_savers(shadow: Shadow, timed: Callable[[Callable[[], Any]], Any]) 
     def saving(original: Any, *arguments: Any, **options: Any) -> Any:
         given = list(arguments)
         given[1:2] = map(shadow.to_write, given[1:2])
-        options = {
-            k: shadow.to_write(v) if k in ("f", "filename") else v for k, v in options.items()
-        }
+        for name in {"f", "filename", "path"} & set(options):
+            options[name] = shadow.to_write(options[name])
         return timed(lambda: original(*given, **options))
 
     modules = torch.jit.ScriptModule, torch.jit.RecursiveScriptModule
     for owner in (torch, torch.serialization, torch.jit, *modules):
         _replace(owner, "save", saving)
+    # These two only if the job's own environment has them.
+    with contextlib.suppress(ImportError, TypeError):
+        _replace(importlib.import_module("tokenizers").Tokenizer, "save", saving)
     with contextlib.suppress(ImportError):
-        importlib.import_module("safetensors")  # only if the job's own environment has it
+        importlib.import_module("safetensors")
 
         for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
             if hasattr(sys.modules.get(name), "serialize_file"):

@@ -17,6 +17,7 @@ from .settings import BadSetting
 from .steps import Steps
 
 _CROWDED = ("out of memory", "can't allocate memory", "_alloc_failed", "busy or unavailable")
+_REFUSED = ("read-only file system", "readonly database", "os error 2", "unable to create")
 
 
 class Trial:
@@ -157,5 +158,10 @@ def _failure(error: BaseException) -> Message:
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if isinstance(error, SystemExit) and not in_script:
         text += "\nA workload must not exit. Move that call under `if __name__ == '__main__':`."
+    if in_script and any(words in str(error).lower() for words in _REFUSED):
+        text += (
+            "\nIf a native library was writing in a protected folder, it was refused. "
+            "Point that output at another folder, such as /tmp, or switch it off."
+        )
     crowded = isinstance(error, MemoryError) or any(s in str(error).lower() for s in _CROWDED)
     return {"error": text, "crowded": crowded}
