@@ -54,7 +54,7 @@ def gpu(**ratios):
         (seen(compiles=7), ["shapes"], None),
         (seen(wait=0.002, again=0.005), ["shapes", "input"], "num_workers=1"),
         (
-            seen(threads=32, variants={"as it is": 9, "threads=4": 1}),
+            seen(threads=32, variants={"as it is": 0.01, "threads=4": 0.001}),
             ["threads"],
             "torch.set_num_threads(4)",
         ),
@@ -77,6 +77,17 @@ def test_causes_and_the_first_candidate(job, kinds, change):
 def test_a_cause_is_at_the_busiest_line_of_the_busiest_function():
     (cause,) = diagnosis.causes(seen(wait=0.01))
     assert (cause["where"], cause["share"]) == ("a.py:8 decode", pytest.approx(0.5))
+
+
+def test_time_in_a_library_is_put_at_the_users_loader():
+    (cause,) = diagnosis.causes(seen(wait=0.01, lines={"wait": {"b.py:2 get (library)": 1}}))
+    assert cause["where"] == "job.py:9 main" and "b.py:2 get," in cause["evidence"]
+
+
+def test_a_stream_is_offered_one_worker_too():
+    job = seen(wait=0.04, loader=LOADER | {"iterable": True})
+    offered = [each["outside"] for each in remedies.candidates(job, diagnosis.causes(job))]
+    assert offered[0]["num_workers"] > 1 and offered[-1]["num_workers"] == 1
 
 
 def test_a_pipeline_lies_between_full_overlap_and_none_and_depth_never_hurts():

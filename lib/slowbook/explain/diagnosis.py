@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from slowbook.store import Json
+from slowbook.worker.places import LIBRARY
 
 SMALLEST_SHARE = 0.08  # of a step; a fix for less could hardly be confirmed at 5%
 # Replay runs some seconds after the timed stretch, and a shared processor's speed drifts.
@@ -96,7 +97,15 @@ class Seen:
         """The step with no loader at work beside it."""
         # A progress bar has a thread too, so a DataLoader with no workers needs more evidence.
         beside = self.workers or not self.loader or self.data["lines"].get("thread")
-        return min(self.step, self.replayed) if beside and self.data["background"] else self.step
+        if not (beside and self.data["background"]):
+            return self.step
+        return self.step - min(max(0.0, self.step - self.replayed), self.loading + self.restart)
+
+    @property
+    def loading(self) -> float:
+        """The most that a loader could take from a step: twice the processor time that it uses."""
+        own = self.data.get("in_process")
+        return 2 * own["cpu_seconds"] * self.data["batches_a_step"] if own else math.inf
 
     @cached_property
     def planning(self) -> float:
@@ -115,7 +124,12 @@ class Seen:
     def speed(self, variant: str) -> float:
         """Return a replayed step's time under a change, over its time without."""
         variants = self.data["variants"]
-        return variants[variant] / variants["as it is"] if variant in variants else 1.0
+        if variant not in variants:
+            return 1.0
+        usual = variants["as it is"]
+        if variant.startswith("threads="):  # changing the count may upset the next turn's threads
+            usual = min(usual, (1 + DRIFT[False]) * self.replayed)
+        return variants[variant] / usual
 
     @property
     def thread_counts(self) -> list[int]:
@@ -124,9 +138,9 @@ class Seen:
     @cached_property
     def crowding(self) -> float:
         """What the step loses to a loader that runs beside it."""
-        lost = self.step - self.quiet_step
-        if own := self.data.get("in_process"):  # it can take no more than it uses
-            lost = min(lost, 2 * own["cpu_seconds"] * self.data["batches_a_step"])
+        return self.beyond_drift(min(self.step - self.quiet_step, self.loading))
+
+    def beyond_drift(self, lost: float) -> float:
         return lost if lost > DRIFT[self.data["on_gpu"]] * self.total else 0.0
 
     def apart(self, name: str) -> float:
@@ -147,7 +161,8 @@ def causes(seen: Seen) -> list[Json]:
     restart = min(seen.restart, waiting)
     seconds = {
         "input": waiting - restart + (0.0 if too_many else seen.crowding),
-        "restart": restart,
+        # Ending workers, and copying pages after a fork, fall within steps.
+        "restart": restart + seen.beyond_drift(seen.step - seen.quiet_step - seen.loading),
         "shapes": seen.planning + seen.compiling,
         "threads": spinning + (seen.crowding if too_many else 0.0),
         "sync": seen.quiet_step * (seen.speed("on the device") - seen.speed("without syncs")),
@@ -155,16 +170,21 @@ def causes(seen: Seen) -> list[Json]:
     }
     shares = {kind: min(1.0, lost / seen.total) for kind, lost in seconds.items()}
     shares = {kind: share for kind, share in shares.items() if share >= SMALLEST_SHARE}
-    found = [
-        {
-            "kind": kind,
-            "share": share,
-            "where": _where(seen, kind),
-            "evidence": _evidence(seen, kind),
-        }
-        for kind, share in (shares or {"compute": seen.step / seen.total}).items()
-    ]
+    found = [_cause(seen, kind, share) for kind, share in shares.items()] or [compute(seen)]
     return sorted(found, key=lambda cause: -cause["share"])
+
+
+def compute(seen: Seen) -> Json:
+    return _cause(seen, "compute", (seen.quiet_step - seen.planning) / seen.total)
+
+
+def _cause(seen: Seen, kind: str, share: float) -> Json:
+    where, evidence = _where(seen, kind), _evidence(seen, kind)
+    made_at = seen.loader.get("made_at")
+    if kind == "input" and made_at and where and where.endswith(LIBRARY):
+        evidence += f" The time is spent in {where.removesuffix(LIBRARY)}, for that DataLoader."
+        where = made_at
+    return {"kind": kind, "share": share, "where": where, "evidence": evidence}
 
 
 def _where(seen: Seen, kind: str) -> str | None:
@@ -177,7 +197,7 @@ def _where(seen: Seen, kind: str) -> str | None:
         costly = not own or sum(own["seconds"]) / len(own["seconds"]) > seen.ordinary_wait / 2
         return (costly and _busiest(lines.get("worker"))) or made_at
     if kind == "restart":
-        users = {line: s for line, s in lines.get("restart", {}).items() if "(library)" not in line}
+        users = {line: s for line, s in lines.get("restart", {}).items() if LIBRARY not in line}
         return _busiest(users) or made_at
     if kind == "threads" and (place := seen.data["threads_set_at"] or made_at):
         return place

@@ -21,6 +21,7 @@ class Examination(Profile):
         self.candidates = remedies.candidates(seen, self.causes)
         copied = ("epoch_steps", "batches_a_step", "threads", "threads_set_at", "cores", "loader")
         self.facts = {name: seen.data[name] for name in (*copied, "dataset_is_changed")} | {
+            "compute": diagnosis.compute(seen),
             "steps_timed": len(seen.data["rows"]),
             "step_seconds": seen.total,
             "wait_seconds": seen.wait,

@@ -67,5 +67,10 @@ def examine(
     for name, workers in (("in_process", 0), ("in_a_worker", 1)) if loader is not None else ():
         seen[name] = loaders.time_alone(outside, loader, workers, seconds / 3)
         steps.beat()
+    # A worker that is spawned, not forked, has no sampler. So its work is sampled here.
+    if seen.get("in_process") and loader.num_workers and "worker" not in lines:
+        with sampler.sampling(alone=True) as alone:
+            loaders.time_alone(outside, loader, 0, seconds / 10)
+        seen["lines"]["worker"] = alone.get("worker")
     outside.set_threads(threads)
     return dict(reply, examined=seen)

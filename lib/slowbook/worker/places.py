@@ -14,6 +14,7 @@ from typing import Any, Callable, Dict, Iterator, List, Optional
 from . import scratch
 
 INTERVAL_SECONDS = 0.004
+LIBRARY = " (library)"
 _OURS = os.path.dirname(os.path.abspath(__file__))
 _STANDARD = os.path.dirname(os.path.abspath(os.__file__))
 _FETCHING = os.path.join("_utils", "fetch.py")
@@ -51,7 +52,7 @@ class Sampler:
 
         self._is_waiting, self._folder = is_waiting, scratch.folder()
         self._on, self._pid, self._last = False, os.getpid(), 0.0
-        self._fetched = False
+        self._fetched = self._alone = False
         self._file: Optional[int] = None
         worker_loop = worker._worker_loop
 
@@ -69,11 +70,11 @@ class Sampler:
         worker._worker_loop = sampled_loop
 
     @contextlib.contextmanager
-    def sampling(self) -> Iterator[Dict[str, Dict[str, float]]]:
-        """Yield seconds by phase and line, filled in at the end."""
+    def sampling(self, alone: bool = False) -> Iterator[Dict[str, Dict[str, float]]]:
+        """Yield seconds by phase and line, filled in at the end. `alone` is for `time_alone`."""
         found: Dict[str, Dict[str, float]] = {}
         earlier = signal.signal(signal.SIGALRM, self._sample)
-        self._on = True
+        self._on, self._alone = True, alone
         open(os.path.join(self._folder, "sampling"), "w").close()
         for pid in self._forked_workers():
             os.kill(pid, signal.SIGALRM)
@@ -88,6 +89,7 @@ class Sampler:
                 for phase, place, seconds in (json.loads(row) for row in file if row[-1] == "\n"):
                     lines = found.setdefault(phase, {})
                     lines[place] = lines.get(place, 0.0) + seconds
+            os.truncate(path, 0)
 
     def _forked_workers(self) -> List[int]:
         return [
@@ -111,6 +113,8 @@ class Sampler:
             self._fetched |= fetching
             phase = "worker" if fetching else None if self._fetched else "restart"
             frames = _inside(frames, "_worker_loop")
+        elif self._alone:
+            phase, frames = "worker", _inside(frames, "time_alone")
         elif self._is_waiting():
             phase, frames = "wait", _inside(frames, "_fetch")
             for thread, other in sys._current_frames().items():
@@ -120,8 +124,8 @@ class Sampler:
         else:
             phase = "step"
         own = [each for each in frames if is_users(each)]
-        if phase and (own or frames):
-            self._write(phase, named((own or frames)[0]) + ("" if own else " (library)"), seconds)
+        if phase and (own or (frames and not frames[0].f_code.co_filename.startswith(_OURS))):
+            self._write(phase, named((own or frames)[0]) + ("" if own else LIBRARY), seconds)
         self._begin()
 
     def _write(self, phase: str, place: str, seconds: float) -> None:

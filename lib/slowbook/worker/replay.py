@@ -81,9 +81,11 @@ class Replay:
                 break
             for name, (batch, count) in cases.items():
                 self.outside.set_threads(count)
+                if count < threads and threads > facts.usable_cores():
+                    _wait_for_quiet(0.5)  # the threads that are left over spin for a while
                 self._feed([batch])
                 with self._calls_watched(name) if on_gpu else contextlib.ExitStack():
-                    yield from self.steps.rows(1, self.seconds / 200)
+                    yield from self.steps.rows(1, self.seconds / 25)
                     rows = yield from self.steps.rows(4 if on_gpu else 1, self.seconds / 40)
                 times[name].append(sum(row["step"] for row in rows) / len(rows))
         self.outside.set_threads(threads)

@@ -187,7 +187,10 @@ class Steps:
         fetch: Row = {"pass": known, "asked": self.clock(), "is_batch": False, "restart": True}
         self.waiting = True
         try:
-            batch = produce()
+            try:
+                batch = produce()
+            finally:
+                fetch["seconds"] = self.clock() - fetch["asked"]
             if is_batch:
                 shapes = tuple(tuple(tensor.shape) for tensor in tensors(batch))
                 fetch.update(is_batch=True, restart=not known.count, shapes=shapes)
@@ -202,7 +205,6 @@ class Steps:
             if known.loader is self.loader and (known.ended or known.count == length(known.loader)):
                 self._dataset_state = _plain_state(known.loader)
             self.waiting = False
-            fetch["seconds"] = self.clock() - fetch["asked"]
             known.waited += fetch["seconds"]
             self._fetches.append(fetch)
             self.beat()
