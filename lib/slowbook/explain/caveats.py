@@ -69,7 +69,7 @@ def of_pair(
         )
     if row["role"] == "user" and min(baseline[0].steps, candidate[0].steps) < ROUND_STEPS:
         found["short_trials"] = (
-            f"A trial timed {baseline[0].steps} step(s), so a cost that comes more rarely may be "
+            f"A trial timed under {ROUND_STEPS} steps, so a cost that comes rarely may be "
             "missed. If there is one, raise steps and the budget."
         )
     if row["unit"] == "sample":

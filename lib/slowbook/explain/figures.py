@@ -93,7 +93,7 @@ def _plain_log_ticks(axes: plt.Axes) -> None:
         if axis.get_scale() == "log":
             low, high = sorted(axis.get_view_interval())
             multiples = (1, 2, 5) if high / low < 300 else (1,)
-            narrow = high / low < 6
-            axis.set_major_locator(MaxNLocator(6) if narrow else LogLocator(subs=multiples))
+            even = MaxNLocator(7, steps=[1, 2, 5, 10])  # so that 1 is among the ticks
+            axis.set_major_locator(even if high / low < 6 else LogLocator(subs=multiples))
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axis.set_minor_locator(NullLocator())
