@@ -104,7 +104,7 @@ def test_a_run_of_format_1_opens_whole():
     text = page.read_text()
     assert not problems and text.count("<img") == 2 and "Usable cores" in text
     (row,) = load_runs(fixture).to_dict("records")
-    assert (row["candidate"], row["pairs"], row["verdict"]) == ("repeats=60", 7, "slower")
+    assert (row["candidate"], row["pairs"], row["verdict"]) == ("repeats=60", 14, "slower")
     assert f"{row['time_ratio']:.2f}×" in text
     (run,) = find_runs(fixture)
     assert all(run.read(str(path))["windows"] for path in fixture.rglob("trial-*.json"))
