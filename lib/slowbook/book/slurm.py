@@ -20,8 +20,8 @@ from slowbook.store import Json, Run
 POLL_SECONDS = (1.0, 30.0)  # at first, and at most
 SILENCE_SECONDS = 300
 SET_UP_MINUTES = 15
-_ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL"}
-_ENDED |= {"PREEMPTED", "BOOT_FAIL", "DEADLINE", "REVOKED", "SPECIAL_EXIT"}
+_BY_SLURM = {"CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "PREEMPTED", "DEADLINE"}
+_ENDED = _BY_SLURM | {"COMPLETED", "FAILED", "BOOT_FAIL", "REVOKED", "SPECIAL_EXIT"}
 # Reasons for pending that no amount of waiting removes.
 _NEVER = re.compile(
     r"Partition(TimeLimit|Config|NodeLimit|Inactive)|Invalid\w+|BadConstraints|\w+PerJob\w*"
@@ -70,7 +70,9 @@ def run_all(jobs: Sequence[Job], asked: Resources, say: Callable[[str], None]) -
         for number, ending in _endings(list(waiting), say):
             job, run = waiting.pop(number)
             finding = run.read("finding.json")
-            if finding["status"] == "interrupted":  # else it has given a cause of its own
+            # Slurm signals every process at once, so a run may blame its kernel for that.
+            own_cause = finding["status"] == "failed" and ending not in _BY_SLURM
+            if finding["status"] != "finished" and not own_cause:
                 status = "interrupted" if ending == "CANCELLED" else "failed"
                 run.mark_stopped(status, _explained(number, ending, run))
             yield execute.published(job, run, say)
@@ -84,9 +86,7 @@ def run_all(jobs: Sequence[Job], asked: Resources, say: Callable[[str], None]) -
 
 
 def on_node(job: Job, run: Run) -> None:
-    # submitit ignores Slurm's order to stop, and takes its early warning as one to requeue.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(signal.SIGUSR2, lambda number, frame: None)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # which submitit would ignore
     with device_lock.held(job.device, job.notebook.name, print):
         execute.execute(job, run, alone=False)
 
@@ -104,7 +104,9 @@ def _submit(job: Job, run: Run, asked: Resources) -> str:
         cpus_per_task=asked.cpus or 2,
         time=asked.time_limit or SET_UP_MINUTES + math.ceil(2 * budget / 60),
         stderr_to_stdout=True,
-        additional_parameters={"no-requeue": True},  # a run is never made twice in one folder
+        # A run is never made twice in one folder. And submitit's own warning of the time limit
+        # would reach the kernel too, and end it.
+        additional_parameters={"no-requeue": True, "signal": "CONT"},
     )
     try:
         return executor.submit(on_node, job, run).job_id
