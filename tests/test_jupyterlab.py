@@ -37,7 +37,7 @@ def lab(tmp_path):
             yield Lab(browser.new_page(), f"{address}lab/tree/{{}}?token={token}")
     finally:
         server.terminate()
-        server.wait()
+        server.wait(30)
 
 
 class Lab:
@@ -89,6 +89,8 @@ def test_restarting_the_kernel_ends_the_workers_and_keeps_the_trials(lab):
     lab.page.get_by_role("button", name="Confirm Kernel Restart").click()
     wait_for(lambda: has_ended(int(os.readlink("notebooks/pid"))), 10)
     assert statuses() == ["interrupted"] and list(Path().glob("runs/*/experiments/*/trial-*"))
+    # A server that is stopped in the middle of a restart never exits.
+    lab.page.get_by_text(re.compile(r"\| Idle")).wait_for()
 
 
 def test_editing_running_again_and_interrupting(lab):
