@@ -1,4 +1,5 @@
 import os
+import signal
 import textwrap
 
 import pytest
@@ -7,6 +8,8 @@ from slowbook.book import kernel, session
 from support import COMMON
 
 os.environ["MPLBACKEND"] = "Agg"
+# A shell's background job ignores Ctrl-C, and so would every command that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
