@@ -1,6 +1,7 @@
 """An executed notebook as a fragment of HTML that runs nothing and loads nothing."""
 
 import re
+import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -63,6 +64,8 @@ def _exporter() -> HTMLExporter:
         template_name="basic",
         template_file="notebook.html.j2",
         extra_template_paths=[str(Path(__file__).with_name("templates"))],
+        # A venv may inherit nbconvert from its base, as on a cluster, and then misses these.
+        extra_template_basedirs=[str(Path(sys.base_prefix, "share/jupyter/nbconvert/templates"))],
         exclude_input_prompt=True,
         exclude_output_prompt=True,
         exclude_anchor_links=True,
