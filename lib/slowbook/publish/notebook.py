@@ -60,12 +60,13 @@ def _make_safe(output: Any, private: Mapping[str, str]) -> None:
 
 @cache
 def _exporter() -> HTMLExporter:
+    # A venv may inherit nbconvert from its base, as on a cluster, and then misses its templates.
+    inherited = str(Path(sys.base_prefix, "share/jupyter/nbconvert/templates"))
     return HTMLExporter(
         template_name="basic",
         template_file="notebook.html.j2",
-        extra_template_paths=[str(Path(__file__).with_name("templates"))],
-        # A venv may inherit nbconvert from its base, as on a cluster, and then misses these.
-        extra_template_basedirs=[str(Path(sys.base_prefix, "share/jupyter/nbconvert/templates"))],
+        extra_template_paths=[str(Path(__file__).with_name("templates")), inherited],
+        extra_template_basedirs=[inherited],
         exclude_input_prompt=True,
         exclude_output_prompt=True,
         exclude_anchor_links=True,
