@@ -103,10 +103,7 @@ def with_traceml(file: str, job: str) -> harness.Row:
     traceml = Path(sys.executable).with_name("traceml")
     line = [str(traceml), "run", "train.py", "--mode=summary", "--args", str(JOBS), file, job]
     subprocess.run(line, capture_output=True, timeout=300)
-    summaries = [json.loads(path.read_text()) for path in Path().rglob("final_summary.json")]
-    return {
-        "says": summaries[0]["step_time"]["diagnosis"]["status"] if summaries else "did not run"
-    }
+    return {"says": harness.traceml_status() or "did not run"}
 
 
 def summarize(rows: pd.DataFrame) -> None:

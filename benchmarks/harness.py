@@ -105,6 +105,12 @@ def examined(target: str, *options: str) -> tuple[Row, float]:
     return json.loads(printed) if printed else {"causes": []}, seconds
 
 
+def traceml_status() -> str | None:
+    """Return what a run of TraceML in this folder concluded."""
+    summary = next(Path().rglob("final_summary.json"), None)
+    return summary and json.loads(summary.read_text())["step_time"]["diagnosis"]["status"]
+
+
 def _summary(comparison: Row, seconds: float) -> Row:
     kept = ("method", "pairs", "baseline_seconds", "time_ratio", "low", "high", "verdict")
     return {name: comparison[name] for name in kept} | {"seconds": round(seconds, 2)}

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 from contextlib import suppress
-from pathlib import Path
 
 import pandas as pd
 import psutil
@@ -38,8 +37,7 @@ def train_doctor(script: str) -> str:
 def traceml(script: str) -> str:
     marking = str(harness.HERE / "script_under_traceml.py")
     printed_by("traceml", "run", marking, "--mode=summary", "--args", script)
-    summaries = [json.loads(path.read_text()) for path in Path().rglob("final_summary.json")]
-    return summaries[0]["step_time"]["diagnosis"]["status"] if summaries else NO_ANSWER
+    return harness.traceml_status() or NO_ANSWER
 
 
 def ask(tool: str, script: str) -> harness.Row:

@@ -41,7 +41,7 @@ class Debugging(Cause):
         starts.update({"tracemalloc:start": TRACEMALLOC, "cProfile:Profile.enable": CPROFILE})
         for function, name in starts.items():
             patching.wrap(function, functools.partial(self._starting, name))
-        self._made_at: dict[str, Location | None] = {}
+        self._profiler_made_at: Location | None = None
         patching.wrap("torch.profiler:profile.__init__", self._making_profiler)
         lab.on_timed_step.append(self._note_what_is_on)
         self._started: set[str] | None = None  # since the last timed step
@@ -100,11 +100,12 @@ class Debugging(Cause):
 
     def _making_profiler(self, construct: Any, *arguments: Any, **options: Any) -> None:
         """One with a schedule starts again at its step(), which is not the line to change."""
-        self._made_at[PROFILER] = stacks.caller()
+        self._profiler_made_at = stacks.caller()
         construct(*arguments, **options)
 
     def _note_start(self, name: str) -> None:
-        self._lines[name] = self._made_at.get(name) or stacks.caller()
+        made_at = self._profiler_made_at if name == PROFILER else None
+        self._lines[name] = made_at or stacks.caller()
         self._lab.has_own_profiler |= name == PROFILER
         if self._started is not None:
             self._started.add(name)

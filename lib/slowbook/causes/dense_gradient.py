@@ -6,7 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 from ..diagnose.cause import Cause, Found
-from ..diagnose.job.lab import Lab
+from ..diagnose.job.lab import Lab, weights_of
 from ..diagnose.observation import Observation
 from ..records.location import Location
 from ..worker import stacks
@@ -36,7 +36,7 @@ class DenseGradient(Cause):
     def look(self, lab: Lab) -> Routine:
         yield from ()
         tables = []
-        weights = [p for each in lab.optimizers for g in each.param_groups for p in g["params"]]
+        weights = [weight for each in lab.optimizers for weight in weights_of(each)]
         for module in self._owners.values():
             weight, gradient = module.weight, module.weight.grad
             if gradient is None or gradient.is_sparse:

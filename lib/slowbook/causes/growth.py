@@ -146,11 +146,12 @@ class Growth(Cause):
 
     def _in_hooks(self, seen: Observation, piles: list[Pile]) -> Found | None:
         """Every hook runs in every later step, so they are a fault before their cost shows."""
-        for pile in (each for each in piles if each.unit == "hooks" and each.where):
-            told = f"{_in_words(pile)} Over {len(seen.steps):,} steps, their cost did not show yet."
-            sentence = "more hooks are added with every step, and never removed"
-            return Found(self.kind, 0.0, pile.where, "", told, _remedy(pile), sentence=sentence)
-        return None
+        pile = next((each for each in piles if each.unit == "hooks" and each.where), None)
+        if pile is None:
+            return None
+        told = f"{_in_words(pile)} Over {len(seen.steps):,} steps, their cost did not show yet."
+        sentence = "more hooks are added with every step, and never removed"
+        return Found(self.kind, 0.0, pile.where, "", told, _remedy(pile), sentence=sentence)
 
     def _after_step(self, lab: Lab) -> None:
         recorder = lab.recorder
@@ -208,7 +209,8 @@ def _line_full_of(piles: list[Pile], seen: Observation) -> Location | None:
 
 
 def _is_used_at(seen: Observation, pile: Pile, line: Location | None) -> bool:
-    return pile.where == line or pile.what in re.findall(r"\w+", seen.source(line))
+    is_its_own_line = bool(pile.where and line and pile.where[:2] == line[:2])
+    return is_its_own_line or pile.what in re.findall(r"\w+", seen.source(line))
 
 
 def _suspicion(seen: Observation, pile: Pile, growing_line: Location | None) -> tuple[bool, ...]:

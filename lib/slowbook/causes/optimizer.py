@@ -10,7 +10,7 @@ import statistics
 from typing import Any, NamedTuple
 
 from ..diagnose.cause import Cause, Found
-from ..diagnose.job.lab import Lab
+from ..diagnose.job.lab import Lab, weights_of
 from ..diagnose.observation import Observation
 from ..records.location import Location
 from ..worker.recorder import Routine
@@ -38,7 +38,7 @@ class Optimizer(Cause):
         yield from ()
         if lab.account.share("optimizer") < LEAST_GAIN or not lab.optimizers:
             return None
-        optimizer = max(lab.optimizers, key=lambda each: sum(p.numel() for p in _parameters(each)))
+        optimizer = max(lab.optimizers, key=lambda each: sum(p.numel() for p in weights_of(each)))
         accepted = inspect.signature(type(optimizer)).parameters
         usual = {name: value for name, value in optimizer.defaults.items() if name in accepted}
         forms = {"as it is": usual}
@@ -68,15 +68,11 @@ class Optimizer(Cause):
         )
 
 
-def _parameters(optimizer: Any) -> list[Any]:
-    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-
-
 def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> dict[str, float]:
     """Time each form in turns, on copies. A form that this torch refuses is left out."""
     import torch
 
-    originals = _parameters(optimizer)
+    originals = weights_of(optimizer)
     every = math.ceil(sum(each.numel() for each in originals) / MOST_ELEMENTS)
     copies = [torch.nn.Parameter(p.detach().flatten()[::every].clone()) for p in originals]
     for each in copies:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..diagnose.account import MODEL
 from ..diagnose.cause import Cause, Found
-from ..diagnose.job.lab import Lab
+from ..diagnose.job.lab import Lab, weights_of
 from ..diagnose.job.replay import converted
 from ..diagnose.observation import Observation
 from ..records.location import Location
@@ -102,8 +102,7 @@ class Precision(Cause):
 
     def _optimizer_with(self, lab: Lab, below: float) -> Location | None:
         for optimizer in lab.optimizers if not lab.on_gpu else ():
-            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            held = [*weights, *tensors(list(optimizer.state.values()))]
+            held = [*weights_of(optimizer), *tensors(list(optimizer.state.values()))]
             if any(_has_tiny_values(tensor, below) for tensor in held):
                 return self._optimizer_at(optimizer)
         return None

@@ -28,14 +28,15 @@ def take(step: Any = None) -> dict[tuple[str, ...], Held]:
     """Return each container, array and autograd graph, by the names that lead to it."""
     waiting = collections.deque(_roots(step))
     found = {}
-    visited: set[int] = set()
-    while waiting and len(visited) < MOST_OBJECTS:
+    sizes: dict[int, tuple[Any, ...] | None] = {}  # by id
+    while waiting and len(sizes) < MOST_OBJECTS:
         path, names, value = waiting.popleft()
         # A tensor may have several names, and only one of them leads to the line that grows it.
-        if id(value) in visited and not hasattr(type(value), "grad_fn"):
+        if id(value) not in sizes:
+            sizes[id(value)] = _size(value)
+        elif not hasattr(type(value), "grad_fn"):
             continue
-        visited.add(id(value))
-        if size := _size(value):
+        if size := sizes[id(value)]:
             found[names] = Held(
                 "".join(names[-2:]) if names[-1] == "[-1]" else names[-1], path, *size
             )

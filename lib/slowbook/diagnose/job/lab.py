@@ -22,6 +22,10 @@ ROUNDS = 5
 Variant = Callable[[], ContextManager[object]]
 
 
+def weights_of(optimizer: Any) -> list[Any]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+
 class Lab:
     timeline: Timeline  # these two are there for `look`
     account: Account
