@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests that start no notebook.
-QUICK := account budgets cuda_worker explain loop measuring pages parameters planning rules setup statistics
+QUICK := account budgets cuda_worker explain loop measuring pages parameters patches planning rules setup statistics
 
 .PHONY: reports check lint test lab setup test-browser test-mutations test-offline test-slurm
 

@@ -13,6 +13,7 @@ dependencies:
   - ipykernel
   - beautifulsoup4
   - jinja2
+  - libcst>=1.1
   - nh3
   - pandas>=2.1
   - scipy>=1.11

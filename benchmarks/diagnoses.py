@@ -34,7 +34,8 @@ def diagnose(file: str, job: str) -> harness.Row:
     began = time.monotonic()
     line = [sys.executable, "-m", "slowbook", "diagnose", f"{JOBS / file}.py:{job}", "--json"]
     finding = json.loads(subprocess.run(line, capture_output=True).stdout)
-    details, fix = finding["details"], finding["fixes"]
+    details = finding["details"]
+    fix = [each for each in finding["fixes"] if each["measured"] == "in fresh processes"]
     tried = details.get("confirmation") or {}
     candidate: harness.Row = next(
         (
@@ -55,7 +56,7 @@ def diagnose(file: str, job: str) -> harness.Row:
         "measured": tried.get("time_ratio"),
         "recommended": bool(fix),
     }
-    if fix:
+    if fix and candidate.get("outside"):  # patches.py tries the others by hand
         asked = json.dumps([file, job, candidate["outside"], details["epoch_steps"]])
         row |= json.loads(subprocess.check_output([sys.executable, __file__, asked]))
     return row
@@ -112,7 +113,7 @@ def summarize(rows: pd.DataFrame) -> None:
     shown = ["job", "causes", "tried", "predicted", "measured", "recommended", "by_hand", "seconds"]
     print(rows[shown].round(2).to_string())
     for file, part in rows.groupby("file"):
-        healthy, fixed = part[part.planted == "compute"], part[part.recommended]
+        healthy, fixed = part[part.planted == "compute"], part[part.by_hand.notna()]
         print(f"\n{file}\n{pd.crosstab(part.planted, part.named)}")
         print(f"First cause right: {(part.planted == part.named).sum()} of {len(part)}")
         print(f"Healthy jobs advised to change: {healthy.advised.sum()} of {len(healthy)}")

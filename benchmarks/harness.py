@@ -108,7 +108,7 @@ def examined(target: str, *options: str) -> tuple[Row, float]:
 def traceml_status() -> str | None:
     """Return what a run of TraceML in this folder concluded."""
     summary = next(Path().rglob("final_summary.json"), None)
-    return summary and json.loads(summary.read_text())["step_time"]["diagnosis"]["status"]
+    return json.loads(summary.read_text())["step_time"]["diagnosis"]["status"] if summary else None
 
 
 def _summary(comparison: Row, seconds: float) -> Row:

@@ -15,10 +15,10 @@ PATIENCE_SECONDS = 45
 NO_ANSWER = "no answer"
 
 
-def printed_by(*line: str) -> str:
+def printed_by(*line: str, patience: float = PATIENCE_SECONDS) -> str:
     with psutil.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
-            return process.communicate(timeout=PATIENCE_SECONDS)[0].decode()
+            return process.communicate(timeout=patience)[0].decode()
         except subprocess.TimeoutExpired:
             for each in [*process.children(recursive=True), process]:
                 with suppress(psutil.Error):

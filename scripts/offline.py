@@ -33,6 +33,7 @@ NEEDED = [
     "jinja2",
     "nh3",
     "detect-secrets",
+    "libcst",
     "psutil",
     "pyyaml",
     "pytest",

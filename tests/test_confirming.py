@@ -1,6 +1,7 @@
 """The whole path on which a fix is confirmed, with no `quick`. Jobs spend time on a fake clock."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -48,16 +49,75 @@ def test_a_fix_is_predicted_confirmed_and_advised(target):
     assert "Pass num_workers=1 to the DataLoader at train.py:7 <module>." in finding["advice"]
     assert finding["details"]["candidates"][0]["screened_time_ratio"] == pytest.approx(0.6)
     assert "1.67× faster" in Path(finding["report"]).read_text()
+    assert (fix["changes"], fix["in_patch"]) == ("nothing", True)
+    assert Path("train.py").read_text() == SLOW_LOADER
+    assert Path(finding["run"], "fix.patch").read_text() == finding["patch"]
+    command = finding["advice"].partition("Apply it with: ")[2].splitlines()[0]
+    subprocess.run(command, shell=True, check=True)
+    assert Path("train.py").read_text() == SLOW_LOADER.replace("=read)", "=read, num_workers=1)")
 
 
 def test_a_fix_that_gains_nothing_when_tried_is_not_advised():
     # With a worker, the step itself is slower by all that the worker saves.
+    slower = "spend(0.15 + 0.1 * started_with_workers)"
+    source = SLOW_LOADER.replace("spend(0.15)", slower)
+    # Only the patched source shows it, so it passes the screening.
     finding = diagnosed(
-        SLOW_LOADER.replace("spend(0.15)", "spend(0.15 + 0.1 * bool(loader.num_workers))")
+        source.replace("weight =", "started_with_workers = loader.num_workers\nweight =")
     )
     assert finding["details"]["confirmation"]["time_ratio"] == pytest.approx(1)
     assert not finding["fixes"] and "Pass num_workers" not in finding["advice"]
     assert "so it is not advised" in finding["details"]["conclusions"][-1]
+    assert finding["patch"] is None and not Path(finding["run"], "fix.patch").exists()
+
+
+TWO_FAULTS = """
+import argparse, torch
+from clock import spend
+parser = argparse.ArgumentParser()
+parser.add_argument("-j", "--jobs", type=int, default=0)
+def read(rows):
+    spend(0.1)
+    return torch.tensor(rows)
+args = parser.parse_args()
+loader = torch.utils.data.DataLoader(range(9999), num_workers=args.jobs, collate_fn=read)
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], 0.1)
+torch.autograd.set_detect_anomaly(True)
+for batch in loader:
+    loss = spend(0.1 + 0.2 * torch.is_anomaly_enabled()) or (weight * batch).sum()
+    loss.backward()
+    optimizer.step()
+"""
+
+
+def test_fixes_are_combined_and_a_value_from_an_argument_gets_a_flag():
+    finding = diagnosed(TWO_FAULTS)
+    together, anomaly, workers = finding["fixes"]
+    assert together["change"] == "anomaly detection off; num_workers=1"
+    ratios = [fix["time_ratio"] for fix in finding["fixes"]]
+    assert ratios == pytest.approx([0.25, 0.5, 0.5])
+    assert together["predicted_time_ratio"] == pytest.approx(0.25, abs=0.05)
+    assert (anomaly["in_patch"], workers["in_patch"]) == (True, False)
+    assert finding["details"]["flags"] == ["--jobs", "1"] and "--jobs 1" in finding["advice"]
+    assert "+torch.autograd.set_detect_anomaly(False)" in finding["patch"]
+
+
+@pytest.mark.parametrize(
+    "fault, said, kept",
+    [
+        ("(2 - torch.is_anomaly_enabled())", "it changes the training", "num_workers=1"),
+        (
+            "(1 // (1 - loader.num_workers))",
+            "failed with it: ZeroDivision",
+            "anomaly detection off",
+        ),
+    ],
+)
+def test_a_fix_that_changes_the_training_or_fails_is_left_out(fault, said, kept):
+    finding = diagnosed(TWO_FAULTS.replace("(weight * batch)", f"(weight * {fault} * batch)"))
+    assert [fix["change"] for fix in finding["fixes"]] == [kept]
+    assert said in Path(finding["report"]).read_text()
 
 
 CHATTY = """
@@ -92,3 +152,4 @@ def test_a_cause_in_one_new_file_is_found_tried_and_reported(one_more_cause):
     assert fix["time_ratio"] == pytest.approx(0.25) == fix["predicted_time_ratio"]
     page = Path(finding["report"]).read_text()
     assert "logging at DEBUG takes 75% of the time" in page and "Pass level=logging.INFO" in page
+    assert "+logging.basicConfig(level=logging.INFO, handlers=[Storage()])" in page

@@ -59,6 +59,7 @@ def blank_finding(notebook: str, parameters: Named) -> Finding:
         "comparisons": [],
         "causes": [],
         "fixes": [],
+        "patch": None,
         "why": "",
         "advice": "",
         "answers": [],
@@ -135,6 +136,10 @@ class Run:
             redaction.redacted(_portable({"format": FORMAT, **content})), indent=indent
         )
         write_atomically(self.folder / relative, text + "\n")
+
+    @property
+    def patch_path(self) -> Path:
+        return self.folder / "fix.patch"
 
     def opening(self) -> Opening:
         return self.read("run.json")

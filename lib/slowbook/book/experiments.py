@@ -16,6 +16,7 @@ from IPython.display import display
 from slowbook.book import parameters
 from slowbook.book.session import active
 from slowbook.book.state import State
+from slowbook.book.training import TrainingCheck
 from slowbook.errors import BadInput, nearest
 from slowbook.explain import figures, wording
 from slowbook.explain.comparison import Comparison, Question
@@ -198,6 +199,7 @@ def same_work(
 ) -> Checked:
     """Check that each arm's steps get the first arm's batches, and return its tensors.
 
+    A script's step returns nothing, so its losses, gradients and updates are compared.
     With `epoch`, check instead that a DataLoader gives the same samples, in any order.
     """
     check_arms(arms, fewest=2)
@@ -205,6 +207,8 @@ def same_work(
         name, asked = f"samples of {arms[-1].label}", commands.ListSamples(seconds=4.0)
         return kept(SameSamples(once(name, "samples", arms, then=asked)))
     check_amounts(None, steps, None)
+    if not all(active()[0].bench.locate(arm).function for arm in arms):
+        return kept(TrainingCheck(arms[0], steps).of(*arms[1:]))
     # A GPU's convolutions round to TF32, and add up in no fixed order.
     tolerance = (1e-3 if active()[1].on_gpu else 1e-5) if tolerance is None else tolerance
     name, then = f"same work as {arms[0].label}", commands.TakeChecksums(steps)

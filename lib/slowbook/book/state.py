@@ -13,7 +13,7 @@ from slowbook.measure.bench import Bench
 from slowbook.measure.progress import Progress, duration
 from slowbook.measure.trials import Experiment
 from slowbook.publish import privacy
-from slowbook.records.findings import Caveat, DeviceName, LineRow, Named, PhaseRow, Reported
+from slowbook.records.findings import Caveat, DeviceName, Fix, LineRow, Named, PhaseRow, Reported
 from slowbook.records.machine import Build, Facts
 from slowbook.store import Run, write_atomically
 
@@ -42,6 +42,8 @@ class State:
     opening_figure: tuple[bytes, str] | None = None
     time: list[PhaseRow] = field(default_factory=list)
     lines: list[LineRow] = field(default_factory=list)
+    fixes: list[Fix] | None = None  # a diagnosis lists its own
+    patch: str | None = None
     concluded: bool = False
 
     @property

@@ -2,17 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import gc
 import re
+from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
-from ..diagnose.cause import Cause, Found
+from ..diagnose.cause import Candidate, Cause, Found, Unwritable
+from ..diagnose.job.lab import Lab
 from ..diagnose.observation import Observation
+from ..records.location import Location
+from ..worker import patching, stacks
 
+if TYPE_CHECKING:
+    from ..diagnose.patch import Patch
+
+TIDYING = r"gc\.collect|empty_cache"
 _REMEDIES = {
-    r"gc\.collect|empty_cache": "take it out of the loop; Python and torch free memory without it",
+    TIDYING: "take it out of the loop; Python and torch free memory without it",
     r"deepcopy|state_dict|clone": "copy only when the copy is needed, or into tensors that exist",
     r"savefig|plt\.|matplotlib|histogram|add_image": "draw it once an epoch, not in every step",
     r"sklearn|torchmetrics|score|accuracy": "gather the predictions, and compute it once an epoch",
 }
+
+
+class NoTidying(NamedTuple):
+    lines: list[Location]
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        def elsewhere(tidy: Any) -> Any:
+            return lambda *given: 0 if stacks.caller() in self.lines else tidy(*given)
+
+        with patching.replaced(gc, "collect", elsewhere(gc.collect)):  # noqa: SIM117
+            with patching.replaced(torch.cuda, "empty_cache", elsewhere(torch.cuda.empty_cache)):
+                yield
 
 
 class Bookkeeping(Cause):
@@ -44,3 +70,32 @@ class Bookkeeping(Cause):
             f"Nothing that {feeds} needs comes from that work.{told}{called}",
             remedy,
         )
+
+    def fixes(self, seen: Observation, evidence: None, found: Found | None) -> list[Candidate]:
+        shares = seen.account.shares_by(lambda place: place.location)
+        lines = [at for at in shares if at and re.search(TIDYING, seen.source(at))]
+        lines = [at for at in lines if shares[at] >= 0.005]
+        if not lines:
+            return []
+        names = sorted({name for at in lines for name in re.findall(TIDYING, seen.source(at))})
+        called = " or ".join(f"{name}()" for name in names)
+        return [
+            Candidate(
+                f"no {called}",
+                1 - sum(shares[at] for at in lines),
+                f"Do not call {called} in the loop, at {lines[0]}.",
+                switch=NoTidying(lines),
+                write=functools.partial(_write, lines),
+            )
+        ]
+
+
+def _write(lines: list[Location], patch: Patch) -> None:
+    for path in dict.fromkeys(at.path for at in lines):
+        own = [at for at in lines if at.path == path]
+        source = patch.source(own[0])
+        calls = [call for at in own for call in source.calls(at.line, TIDYING)]
+        if not calls:
+            raise Unwritable("that line does not make the call itself")
+        source.remove_calls(calls)
+        source.remove_import("gc", uses=sum("gc." in source.text(call) for call in calls))

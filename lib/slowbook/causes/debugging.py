@@ -8,15 +8,18 @@ import os
 import statistics
 import sys
 import tracemalloc
-from typing import Any, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
-from ..diagnose.cause import Cause, Found
+from ..diagnose.cause import Candidate, Cause, Found
 from ..diagnose.job import statements
 from ..diagnose.job.lab import Lab
 from ..diagnose.observation import Observation
 from ..records.location import Location
 from ..worker import patching, stacks
 from ..worker.recorder import Routine
+
+if TYPE_CHECKING:
+    from ..diagnose.patch import Patch
 
 ANOMALY, PROFILER, TRACEMALLOC = "anomaly detection", "torch's profiler", "tracemalloc"
 CPROFILE, BLOCKING = "cProfile", "CUDA_LAUNCH_BLOCKING"
@@ -28,6 +31,19 @@ class Mode(NamedTuple):
     ratio_without: float | None  # None where it cannot be switched off
 
 
+class NoAnomaly(NamedTuple):
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+        torch.set_anomaly_enabled(False)
+        # The job may turn it on in each step.
+        with patching.replaced(torch, "set_anomaly_enabled", lambda *_, **__: None):
+            yield
+        torch.set_anomaly_enabled(*before)
+
+
 class Debugging(Cause):
     kind = "debugging"
     explains = ("small_operators", "bookkeeping", "optimizer", "growth")
@@ -35,7 +51,7 @@ class Debugging(Cause):
     def watch(self, lab: Lab) -> None:
         self._lines: dict[str, Location | None] = {}
         self._on: set[str] = set()  # in the timed stretch
-        self._lab, self._ignores_anomaly = lab, False
+        self._lab = lab
         patching.wrap("torch:set_anomaly_enabled", self._setting_anomaly)
         starts = {"torch.autograd.profiler:profile._start_trace": PROFILER}
         starts.update({"tracemalloc:start": TRACEMALLOC, "cProfile:Profile.enable": CPROFILE})
@@ -48,8 +64,9 @@ class Debugging(Cause):
 
     def look(self, lab: Lab) -> Routine:
         lines = dict(self._lines)  # before we start any ourselves
-        switches: dict[str, Any] = {ANOMALY: self._no_anomaly, PROFILER: _no_recording}
-        switches.update({TRACEMALLOC: _no_tracemalloc, CPROFILE: _no_cprofile})
+        switches: dict[str, Any] = {ANOMALY: lambda: NoAnomaly().on(lab)}
+        switches.update({PROFILER: _no_recording, TRACEMALLOC: _no_tracemalloc})
+        switches[CPROFILE] = _no_cprofile
         modes = []
         for name in sorted(self._on):
             variants = {"on": contextlib.nullcontext, "off": switches[name]}
@@ -66,6 +83,21 @@ class Debugging(Cause):
     def weigh(self, seen: Observation, evidence: list[Mode] | None) -> Found | None:
         found = [self._weighed(seen, mode) for mode in evidence or ()]
         return max(found, key=lambda each: each.share, default=None)
+
+    def fixes(
+        self, seen: Observation, evidence: list[Mode] | None, found: Found | None
+    ) -> list[Candidate]:
+        return [
+            Candidate(
+                "anomaly detection off",
+                1 - self._weighed(seen, mode).share,
+                f"Turn anomaly detection off, at {mode.turned_on_at}.",
+                switch=NoAnomaly(),
+                write=functools.partial(_write, mode.turned_on_at),
+            )
+            for mode in evidence or ()
+            if mode.name == ANOMALY
+        ]
 
     def _weighed(self, seen: Observation, mode: Mode) -> Found:
         if mode.ratio_without is None:
@@ -113,18 +145,18 @@ class Debugging(Cause):
     def _setting_anomaly(self, set_enabled: Any, enabled: bool, *rest: Any, **options: Any) -> None:
         if enabled:
             self._note_start(ANOMALY)
-        set_enabled(enabled and not self._ignores_anomaly, *rest, **options)
+        set_enabled(enabled, *rest, **options)
 
-    @contextlib.contextmanager
-    def _no_anomaly(self) -> Iterator[None]:
-        import torch
 
-        before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
-        self._ignores_anomaly = True  # as the job may turn it on in each step
-        torch.set_anomaly_enabled(False)
-        yield
-        self._ignores_anomaly = False
-        torch.set_anomaly_enabled(*before)
+def _write(turned_on_at: Location | None, patch: Patch) -> None:
+    if patch.calls(turned_on_at, "set_detect_anomaly|set_anomaly_enabled"):
+        patch.call(turned_on_at, r"set_\w*anomaly\w*").set("mode", True, False, position=0)
+    elif patch.calls(turned_on_at, "detect_anomaly"):
+        call = patch.call(turned_on_at, "detect_anomaly")
+        call.source.need_import("torch")
+        call.source.replace(call.node, "torch.autograd.set_detect_anomaly(False)")
+    else:
+        patch.set_for_trainer("Trainer", "detect_anomaly", True, False)
 
 
 @contextlib.contextmanager

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
-from ..diagnose.cause import Cause, Found
+from ..diagnose.cause import Candidate, Cause, Found
 from ..diagnose.job.lab import Lab, weights_of
 from ..diagnose.observation import Observation
 from ..records.location import Location
 from ..worker import stacks
 from ..worker.recorder import Routine
+
+if TYPE_CHECKING:
+    from ..diagnose.patch import Patch
 
 MOST_ROWS_USED, MOST_OF_THE_WEIGHTS = 0.1, 0.75
 
@@ -21,6 +26,21 @@ class Table(NamedTuple):
     rows_used: int
     share_of_weights: float  # of all that the optimizers update
     optimizer: str
+    is_exact: bool = False  # whether its optimizer would make the same update from a sparse one
+
+
+class Sparse(NamedTuple):
+    rows: list[int]  # of each table
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        modules = (module for model in lab.models for module in model.modules())
+        tables = [each for each in modules if getattr(each, "num_embeddings", 0) in self.rows]
+        for is_sparse in (True, False):
+            for table in tables:
+                table.sparse, table.weight.grad = is_sparse, None
+            if is_sparse:
+                yield
 
 
 class DenseGradient(Cause):
@@ -47,7 +67,8 @@ class DenseGradient(Cause):
                 share = weight.numel() / max(sum(each.numel() for each in weights), weight.numel())
                 made_at = self._makers[0](module) or self._makers[1](module)
                 names = sorted(type(each).__name__ for each in lab.optimizers)
-                tables.append(Table(made_at, len(weight), used, share, "".join(names[:1])))
+                name, is_exact = "".join(names[:1]), _skips_unused_rows(lab, weight)
+                tables.append(Table(made_at, len(weight), used, share, name, is_exact))
         return tables
 
     def weigh(self, seen: Observation, evidence: list[Table] | None) -> Found | None:
@@ -76,8 +97,41 @@ class DenseGradient(Cause):
             remedy,
         )
 
+    def fixes(
+        self, seen: Observation, evidence: list[Table] | None, found: Found | None
+    ) -> list[Candidate]:
+        tables = [each for each in evidence or () if each.is_exact]
+        if not (found and tables):
+            return []
+        return [
+            Candidate(
+                "sparse=True",
+                1 - found.share * (1 - tables[0].rows_used / tables[0].rows),
+                f"Pass sparse=True to the table at {found.where}.",
+                switch=Sparse([each.rows for each in tables]),
+                write=functools.partial(_write, tables),
+                changes="rounding",
+            )
+        ]
+
     def _on_call(self, function: Any, arguments: Any, options: Any, seconds: float) -> None:
         if "embedding" in getattr(function, "__name__", ""):
             for frame in stacks.frames(sys._getframe()):
                 if frame.f_code.co_filename.endswith("sparse.py") and "self" in frame.f_locals:
                     self._owners[id(frame.f_locals["self"])] = frame.f_locals["self"]
+
+
+def _skips_unused_rows(lab: Lab, weight: Any) -> bool:
+    """Momentum and weight decay move a row that has no gradient."""
+    return all(
+        type(optimizer).__name__ in ("SGD", "Adagrad")
+        and not any(group.get(name) for name in ("momentum", "weight_decay", "fused"))
+        for optimizer in lab.optimizers
+        for group in optimizer.param_groups
+        if any(each is weight for each in group["params"])
+    )
+
+
+def _write(tables: list[Table], patch: Patch) -> None:
+    for table in tables:
+        patch.call(table.made_at, "Embedding|EmbeddingBag").set("sparse", False, True)

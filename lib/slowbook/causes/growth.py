@@ -52,6 +52,7 @@ class Growth(Cause):
     kind = "growth"
     see_also = ("slower_every_step",)
     explains = ("small_operators", "bookkeeping", "input")
+    pattern = "total += loss.item(), or parts.append(x.detach()) with one torch.cat after the loop"
     least_share = 0.0  # growing memory costs no time until it runs out
 
     def watch(self, lab: Lab) -> None:

@@ -7,15 +7,19 @@ import functools
 import inspect
 import math
 import statistics
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
-from ..diagnose.cause import Cause, Found
+from ..diagnose.cause import Candidate, Cause, Found, Unwritable
 from ..diagnose.job.lab import Lab, weights_of
 from ..diagnose.observation import Observation
 from ..records.location import Location
 from ..worker.recorder import Routine
 
+if TYPE_CHECKING:
+    from ..diagnose.patch import Patch
+
 LEAST_GAIN = 0.08  # of the job's time
+LEAST_SHARE = 0.01  # which may be worth a fix, once the larger costs are gone
 MOST_ELEMENTS = 1 << 24  # of the copies, which must fit beside the job
 REPEATS = 5
 
@@ -27,6 +31,24 @@ class FasterForm(NamedTuple):
     time_ratio: float
 
 
+class InForm(NamedTuple):
+    name: str
+    option: str
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        own = [each for each in lab.optimizers if type(each).__name__ == self.name]
+        optimizer = max(own, key=_size)
+        before = [{n: g[n] for n in ("fused", "foreach") if n in g} for g in optimizer.param_groups]
+        for group, forms in zip(optimizer.param_groups, before):
+            group.update({name: name == self.option for name in forms})
+        _move_counters(optimizer)
+        yield
+        for group, forms in zip(optimizer.param_groups, before):
+            group.update(forms)
+        _move_counters(optimizer)
+
+
 class Optimizer(Cause):
     kind = "optimizer"
     explains = ("small_operators",)
@@ -36,9 +58,9 @@ class Optimizer(Cause):
 
     def look(self, lab: Lab) -> Routine:
         yield from ()
-        if lab.account.share("optimizer") < LEAST_GAIN or not lab.optimizers:
+        if lab.account.share("optimizer") < LEAST_SHARE or not lab.optimizers:
             return None
-        optimizer = max(lab.optimizers, key=lambda each: sum(p.numel() for p in weights_of(each)))
+        optimizer = max(lab.optimizers, key=_size)
         accepted = inspect.signature(type(optimizer)).parameters
         usual = {name: value for name, value in optimizer.defaults.items() if name in accepted}
         forms = {"as it is": usual}
@@ -66,6 +88,62 @@ class Optimizer(Cause):
             f"pass {evidence.option}=True to {evidence.name}",
             gain=share * (1 - evidence.time_ratio),
         )
+
+    def fixes(
+        self, seen: Observation, evidence: FasterForm | None, found: Found | None
+    ) -> list[Candidate]:
+        tables = seen.job.evidence.get("dense_gradient") or ()
+        if not evidence or any(table.is_exact for table in tables):  # it takes no sparse gradient
+            return []
+        name, made_at, option, ratio = evidence
+        # The phase also holds clipping and zero_grad, which have lines of their own.
+        updating = max(
+            seen.account.shares_by(lambda p: p.location, "optimizer").values(), default=0
+        )
+        return [
+            Candidate(
+                f"{name} with {option}=True",
+                1 - updating * (1 - ratio),
+                f"Pass {option}=True to {name}, at {made_at}.",
+                switch=InForm(name, option),
+                write=functools.partial(_write, evidence),
+                changes="rounding",
+            )
+        ]
+
+
+def _write(form: FasterForm, patch: Patch) -> None:
+    name, made_at, option, _ = form
+    configured = [
+        each.flag.replace("_target_=", option)
+        for each in patch.origins.options
+        if each.name == "_target_" and each.value == f"torch.optim.{name}"
+    ]
+    if len(configured) == 1:  # Hydra makes it
+        patch.flags.append(f"++{configured[0]}=True")
+    elif "TrainingArguments" in patch.origins.settings and not patch.calls(made_at, name):
+        if (name, option) != ("AdamW", "fused"):
+            raise Unwritable("the Trainer has no name for that form")
+        patch.set_for_trainer("TrainingArguments", "optim", "adamw_torch", "adamw_torch_fused")
+    else:
+        call, other = patch.call(made_at, name), {"fused": "foreach", "foreach": "fused"}[option]
+        call.set(option, False, True)
+        if call.code(other) not in (None, "None", "False"):
+            call.write(other, "False")
+
+
+def _size(optimizer: Any) -> int:
+    return sum(weight.numel() for weight in weights_of(optimizer))
+
+
+def _move_counters(optimizer: Any) -> None:
+    """A fused update keeps its count of steps beside the weight, and the others on the host."""
+    for group in optimizer.param_groups:
+        is_beside = group.get("fused") or group.get("capturable")
+        for weight in group["params"]:
+            state = optimizer.state.get(weight, {})
+            if hasattr(state.get("step"), "to"):
+                state["step"] = state["step"].to(weight.device if is_beside else "cpu")
 
 
 def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> dict[str, float]:

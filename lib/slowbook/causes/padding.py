@@ -7,11 +7,12 @@ import contextlib
 import re
 import statistics
 import sys
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
-from ..diagnose.cause import Cause, Found
+from ..diagnose.cause import Candidate, Cause, Found
 from ..diagnose.job import statements
 from ..diagnose.job.lab import Lab
+from ..diagnose.job.replay import converted
 from ..diagnose.observation import Observation
 from ..records.location import Location
 from ..worker import patching, stacks
@@ -29,12 +30,27 @@ class Filler(NamedTuple):
     mean_length: float
     longest: float  # in a batch, on average
     padded_at: Location | None = None
+    axis: int = 1
+    is_on_the_left: bool = False
+
+
+class Trimmed(NamedTuple):
+    """The job's real batches, cut to their longest row."""
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        earlier = lab.recorder.feed
+        with patching.replaced(
+            lab.recorder, "feed", lambda fetch: _trimmed(earlier(fetch) if earlier else fetch())
+        ):
+            yield
 
 
 class Padding(Cause):
     kind = "padding"
-    see_also = ("variable_size_convolution",)
+    see_also = ("wasted_padding",)
     explains = ("small_operators",)
+    pattern = "nn.utils.rnn.pad_sequence(rows, batch_first=True), in collate_fn"
 
     def watch(self, lab: Lab) -> None:
         self._seen: list[Filler] = []
@@ -60,7 +76,7 @@ class Padding(Cause):
     def weigh(self, seen: Observation, evidence: Filler | None) -> Found | None:
         if not evidence:
             return None
-        width, mean_length, longest, where = evidence
+        width, mean_length, longest, where = evidence[:4]
         remedy = "pad each batch only to its own longest row"
         if 1 - longest / width < LEAST_TRIMMABLE:
             remedy = "put rows of like length in one batch, or pack several into one row"
@@ -75,6 +91,17 @@ class Padding(Cause):
             remedy,
         )
 
+    def fixes(
+        self, seen: Observation, evidence: Filler | None, found: Found | None
+    ) -> list[Candidate]:
+        if not (found and evidence and seen.loader):
+            return []
+        trimmable = 1 - evidence.longest / evidence.width
+        predicted = 1 - trimmable * seen.account.share("forward", "backward")
+        change = "trimming the filler from real batches"
+        trimming = Candidate(change, predicted, "", switch=Trimmed(), is_for_author=True)
+        return [trimming] if trimmable >= LEAST_TRIMMABLE else []
+
     def _tokenizing(self, tokenize: Any, *arguments: Any, **options: Any) -> Any:
         if options.get("padding") and self._tokenized_at is None:
             self._tokenized_at = stacks.caller()
@@ -83,10 +110,28 @@ class Padding(Cause):
     def _on_input(self, given: Any) -> None:
         self._inputs += 1
         if self._inputs <= MOST_INPUTS:
-            shaped = [t for t in tensors(given) if hasattr(t, "grad_fn") and 2 <= t.dim() <= 4]
-            # The model's first input with rows of several lengths. Labels are often masked too.
-            found = (_filler(tensor, axis) for tensor in shaped[:2] for axis in _axes(tensor))
-            self._seen += filter(None, [next(filter(None, found), None)])
+            self._seen += filter(None, [_first_filler(given)])
+
+
+def _first_filler(given: Any) -> Filler | None:
+    """Of the first tensor with rows of several lengths. Labels are often masked too."""
+    shaped = [t for t in tensors(given) if hasattr(t, "grad_fn") and 2 <= t.dim() <= 4]
+    found = (_filler(tensor, axis) for tensor in shaped[:2] for axis in _axes(tensor))
+    return next(filter(None, found), None)
+
+
+def _trimmed(batch: Any) -> Any:
+    if not (filler := _first_filler(batch)):
+        return batch
+
+    def cut(tensor: Any) -> Any:
+        axis = min(filler.axis, tensor.dim() - 1)
+        if tensor.dim() < 2 or tensor.shape[axis] != filler.width:
+            return tensor
+        start = filler.width - filler.longest if filler.is_on_the_left else 0
+        return tensor.narrow(axis, int(start), int(filler.longest)).contiguous()
+
+    return converted(batch, cut)
 
 
 def _matters(filler: Filler) -> bool:
@@ -114,7 +159,8 @@ def _filler(tensor: Any, axes: tuple[int, int]) -> Filler | None:
         most_are_padded = 2 * int((lengths < rows.shape[1]).sum()) > len(rows)
         vary = len(lengths.unique()) > 1 and int(lengths.min()) > 0
         if most_are_padded and vary and within <= 0.1 * content:
-            return Filler(rows.shape[1], content / len(rows), int(lengths.max()))
+            sizes = rows.shape[1], content / len(rows), int(lengths.max())
+            return Filler(*sizes, None, axes[1], ordered is not rows)
     return None
 
 

@@ -10,7 +10,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from ..diagnose.account import MODEL
-from ..diagnose.cause import Cause, Found
+from ..diagnose.cause import Candidate, Cause, Found
 from ..diagnose.job.lab import Lab, weights_of
 from ..diagnose.job.replay import converted
 from ..diagnose.observation import Observation
@@ -100,6 +100,24 @@ class Precision(Cause):
         share = seen.account.share(*MODEL) * (1 - ratio)
         return Found(self.kind, share, where, f"computing in {what}", told, remedy)
 
+    def fixes(
+        self, seen: Observation, evidence: Numbers | None, found: Found | None
+    ) -> list[Candidate]:
+        if not (found and evidence and evidence.what == "denormal"):
+            return []
+        line = "torch.set_flush_denormal(True)"
+        return [
+            Candidate(
+                line,
+                1 - found.share,
+                f"Put {line} after the imports.",
+                # It has no switch: threads that have started keep their own setting.
+                write=lambda patch: patch.source().add_after_imports(line),
+                changes="rounding",
+                age=evidence.age,
+            )
+        ]
+
     def _optimizer_with(self, lab: Lab, below: float) -> Location | None:
         for optimizer in lab.optimizers if not lab.on_gpu else ():
             held = [*weights_of(optimizer), *tensors(list(optimizer.state.values()))]
@@ -161,14 +179,7 @@ def _as_given(device: str) -> Any:
 
 
 def _seconds(lab: Lab, function: Any, arguments: Any, options: Any) -> float:
-    times: list[float] = []
-    while len(times) < 2 or (len(times) < 7 and sum(times) < lab.seconds / 25):
-        lab.recorder.device.synchronize()
-        began = lab.recorder.clock()
-        function(*arguments, **options)
-        lab.recorder.device.synchronize()
-        times.append(lab.recorder.clock() - began)
-    return max(min(times), 1e-9)
+    return lab.least_seconds(lambda: function(*arguments, **options))
 
 
 def _has_tiny_values(tensor: Any, below: float = LEAST_NORMAL) -> bool:

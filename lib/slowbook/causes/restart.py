@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..diagnose import arrangement
-from ..diagnose.cause import Candidate, Cause, Found
+from ..diagnose.cause import Candidate, Cause, Found, Unwritable
+from ..diagnose.job.feeding import loading_with
+from ..diagnose.job.lab import Lab
 from ..diagnose.observation import Observation, busiest
 from ..quantities import every, seconds
+from ..records.location import Location
+
+if TYPE_CHECKING:
+    from ..diagnose.patch import Patch
+
+
+class OneIterator(NamedTuple):
+    def on(self, lab: Lab) -> Any:
+        return loading_with(lab)
 
 
 class Restart(Cause):
@@ -33,7 +45,21 @@ class Restart(Cause):
         )
 
     def fixes(self, seen: Observation, evidence: Any, found: Found | None) -> list[Candidate]:
-        return arrangement.best(seen) if found else []
+        if not found:
+            return []
+        # Unless it shuffles, a new iterator gives the first batch every time: another training.
+        if not (seen.restarts_every_step and seen.loader and seen.loader.shuffles):
+            return arrangement.best(seen)
+        return [
+            Candidate(
+                "one iterator",
+                max(1 - found.share, seen.share(seen.replayed)),
+                f"Make one iterator before the loop, and use it at {found.where}.",
+                switch=OneIterator(),
+                write=functools.partial(_write, found.where),
+                changes="sample order",
+            )
+        ]
 
     def _for_every_step(self, seen: Observation, lost: float) -> Found:
         asking = seen.account.shares_by(lambda place: place.is_fetch and place.loop_line, "data")
@@ -48,3 +74,13 @@ class Restart(Cause):
             f"Each one takes {seconds(seen.restart)} to start. {seen.replay_in_words}.",
             "call iter(loader) once, before the loop, and again only when it runs out",
         )
+
+
+def _write(where: Location | None, patch: Patch) -> None:
+    call = patch.call(where, "iter")
+    loader = call.code("", position=0) or ""
+    if not all(part.isidentifier() for part in loader.split(".")):
+        raise Unwritable("the loader is made in that same line")
+    call.source.need_import("itertools")
+    endless = f"itertools.chain.from_iterable(itertools.repeat({loader}))"
+    call.move_before_loops("batches", endless, unless_assigned=loader)

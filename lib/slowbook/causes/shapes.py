@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..diagnose.cause import Candidate, Cause, Found
+from ..diagnose.cause import Candidate, Cause, Found, Unwritable
 from ..diagnose.job.lab import Lab
 from ..diagnose.observation import Observation, busiest
 from ..quantities import count
 from ..worker.recorder import Routine
+
+if TYPE_CHECKING:
+    from ..diagnose.patch import Patch
 
 
 class Autotuning(NamedTuple):
@@ -54,4 +58,20 @@ class Shapes(Cause):
 
 def _autotuning(on: bool, predicted: float | None) -> Candidate:
     change = f"torch.backends.cudnn.benchmark = {on}"
-    return Candidate(change, predicted, f"Put {change} after the imports.", {"cudnn_benchmark": on})
+    return Candidate(
+        change,
+        predicted,
+        f"Put {change} after the imports.",
+        {"cudnn_benchmark": on},
+        write=functools.partial(_write, on, change),
+        changes="rounding",
+    )
+
+
+def _write(on: bool, line: str, patch: Patch) -> None:
+    source = patch.source()
+    if source.assign_again(r"(.*\.)?cudnn\.benchmark", repr(on)):
+        return
+    if not on:
+        raise Unwritable("it is turned on in another file")
+    source.add_after_imports(line)

@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 import collections
+from typing import Any, NamedTuple
 
 from ..diagnose.account import MODEL
-from ..diagnose.cause import Cause, Found
+from ..diagnose.cause import COMPILING, Candidate, Cause, Found
+from ..diagnose.job.feeding import Rearranged, loading_with
+from ..diagnose.job.lab import Lab
 from ..diagnose.observation import Observation
 from ..records.location import Location
 
 FEWEST_CALLS = 50  # in a step
 
 
+class LargerBatch(NamedTuple):
+    work: int = 2  # times the samples
+
+    @property
+    def counterpart(self) -> Rearranged:
+        return Rearranged({})
+
+    def on(self, lab: Lab) -> Any:
+        own = lab.job.data_loader().batch_sampler
+        larger = type(own)(own.sampler, self.work * own.batch_size, drop_last=True)
+        return loading_with(lab, batch_sampler=larger)
+
+
 class SmallOperators(Cause):
     kind = "small_operators"
     see_also = ("operator_rewrites",)
+    pattern = "layer(x) on the whole of x, for torch.stack([layer(row) for row in x])"
     least_share = 0.35  # below that, the arithmetic outweighs them
 
     def weigh(self, seen: Observation, evidence: None) -> Found | None:
@@ -47,3 +64,23 @@ class SmallOperators(Cause):
             f"of the time.{account.within(where, *MODEL)}",
             remedy,
         )
+
+    def fixes(self, seen: Observation, evidence: None, found: Found | None) -> list[Candidate]:
+        if not found:
+            return []
+        fixes = [
+            Candidate(
+                COMPILING,
+                1 - 0.7 * found.share,  # calls of its own kernels take the rest
+                "Call .compile() on the model, where it is made.",
+                write=lambda patch: patch.add_after_models("{}.compile()"),
+                changes="rounding",
+                group=COMPILING,
+            )
+        ]
+        if seen.loader and seen.loader.batch_size and (seen.loader.batches or 0) > 2:
+            size = 2 * seen.loader.batch_size
+            advice = "The learning rate may need to change with it."
+            larger = Candidate(f"batch_size={size}", 1 - found.share / 2, advice)
+            fixes.append(larger._replace(switch=LargerBatch(), changes="behaviour"))
+        return fixes

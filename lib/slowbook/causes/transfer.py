@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..diagnose import arrangement
 from ..diagnose.cause import Candidate, Cause, Found
@@ -13,6 +13,9 @@ from ..diagnose.job.replay import converted
 from ..diagnose.observation import Observation, busiest
 from ..diagnose.records import LineTime
 from ..worker.recorder import Routine
+
+if TYPE_CHECKING:
+    from ..diagnose.patch import Patch
 
 
 class Copies(NamedTuple):
@@ -56,4 +59,15 @@ class Transfer(Cause):
         if not (found and seen.loader) or seen.loader.pin_memory:
             return []
         predicted = 1 - seen.quiet_step * (1 - evidence.pinned) / seen.total
-        return [arrangement.candidate(seen, {"pin_memory": True}, predicted)]
+        pinning = arrangement.candidate(seen, {"pin_memory": True}, predicted)
+        lines = list(dict.fromkeys(each.location for each in evidence.lines))
+
+        def write(patch: Patch) -> None:
+            arrangement.write(seen, {"pin_memory": True}, patch)
+            for at in (each for each in lines if not each.in_library):
+                for call in patch.calls(at, "to|cuda"):
+                    # A copy back to the host that does not block could be read before it is done.
+                    if "cpu" not in call.source.text(call.node):
+                        call.write("non_blocking", "True")
+
+        return [pinning._replace(write=write, group="pinning")]

@@ -74,6 +74,11 @@ class Account:
         seconds = sum(each.arithmetic_seconds for each in own)
         return min(seconds / self.step_seconds, self.share(*phases)) if self.step_seconds else 0.0
 
+    def operator_share(self, names: tuple[str, ...]) -> float:
+        """Return the share of the time in these functions of torch, forward and backward."""
+        own = (each.arithmetic_seconds for each in self.operations if each.name in names)
+        return min(sum(own) / self.step_seconds, self.share(*MODEL)) if self.step_seconds else 0.0
+
     def _add(self, moments: Iterable[Moment], steps: float) -> None:
         for moment in moments:
             self.seconds[moment.place] += moment.seconds / steps

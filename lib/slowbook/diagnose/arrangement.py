@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..worker.overrides import LOADER_SETTINGS
-from .cause import Candidate
+from .cause import Candidate, Unwritable
+from .job.feeding import Rearranged
 from .observation import Observation
 
+if TYPE_CHECKING:
+    from .patch import Patch
+
+GROUP = "loader"
+LOADER_CALL = r"\w*Loader"
+LONG_EPOCH_SECONDS = 2.0
 MOST_CANDIDATES = 3
 CLOSE_SECOND = 1.5  # times the best prediction
 DEEP_BUFFER = 8
@@ -70,7 +78,61 @@ def candidate(seen: Observation, outside: dict[str, Any], predicted: float) -> C
         advice.append(
             f"Put {changes[-1]} {f'in place of {set_at}' if set_at else 'after the imports'}."
         )
-    return Candidate("; ".join(changes), predicted, "\n".join(advice), outside)
+    # A block of switched steps would miss the start of a long epoch.
+    is_long = (seen.job.epoch_steps or 0) * seen.total > LONG_EPOCH_SECONDS
+    is_missed = is_long and seen.restart > 0.05 * seen.total
+    return Candidate(
+        "; ".join(changes),
+        predicted,
+        "\n".join(advice),
+        outside,
+        None if is_missed or seen.restarts_every_step else Rearranged(outside),
+        functools.partial(write, seen, outside),
+        "sample order" if "in_order" in outside else "nothing",
+        GROUP,
+    )
+
+
+def write(seen: Observation, outside: dict[str, Any], patch: Patch) -> None:
+    settings = {name: outside[name] for name in LOADER_SETTINGS if name in outside}
+    if settings and seen.loader:
+        _write_settings(seen.loader._asdict(), settings, patch)
+    if "threads" in outside and seen.job.threads_set_at:
+        call = patch.call(seen.job.threads_set_at, "set_num_threads")
+        call.set("threads", seen.job.threads, outside["threads"], position=0)
+    elif "threads" in outside:
+        patch.source().add_after_imports(f"torch.set_num_threads({outside['threads']})")
+
+
+def _write_settings(now: dict[str, Any], settings: dict[str, Any], patch: Patch) -> None:
+    if now["by_trainer"]:
+        for name, value in settings.items():
+            if name == "in_order":
+                raise Unwritable("the Trainer has no such setting")
+            before = None if name == "prefetch_factor" else now[name]
+            patch.set_for_trainer("TrainingArguments", f"dataloader_{name}", before, value)
+        return
+    if not patch.calls(now["made_at"], LOADER_CALL):
+        for name, value in settings.items():
+            if not patch.pass_flag(name.replace("num_", "(num_|n_)?"), now[name], value):
+                raise Unwritable("the DataLoader is made by other code than yours")
+        return
+    call, by_flag = patch.call(now["made_at"], LOADER_CALL), None
+    if "num_workers" in settings:
+        call.set("num_workers", now["num_workers"], settings["num_workers"], position=5)
+    if patch.flags or "num_workers" not in settings:
+        by_flag = call.code("num_workers", position=5)
+    for name, without in (("persistent_workers", "False"), ("prefetch_factor", "None")):
+        if settings.get("num_workers") == 0 and call.code(name) and not by_flag:
+            call.write(name, without)
+        elif name in settings and by_flag and not by_flag.isdigit() and not call.code(name):
+            # Without workers torch refuses it, and the flag may not be passed next time.
+            only_with = f"{settings[name]} if {by_flag} else None"
+            call.write(name, f"{by_flag} > 0" if settings[name] is True else only_with)
+        elif name in settings:
+            call.set(name, now[name], settings[name])
+    for name in settings.keys() & {"pin_memory", "in_order"}:
+        call.set(name, now[name], settings[name])
 
 
 def pipeline_seconds(

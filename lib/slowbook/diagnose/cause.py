@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import causes
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
     from ..worker.recorder import Routine
     from .job.lab import Lab
     from .observation import Observation
+    from .patch import Patch
+
+# What a fix may change, the mildest first. The last two are never in a patch.
+CHANGES = ("nothing", "rounding", "sample order", "precision", "behaviour")
+COMPILING = "torch.compile"  # the group that is tried last, and only on a large budget
 
 
 class Found(NamedTuple):
@@ -29,13 +35,27 @@ class Found(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A fix that can be tried with no file changed."""
+    """A fix, as it is proposed for this job."""
 
     change: str
     predicted_time_ratio: float | None
     advice: str  # what the user should write, once it is confirmed
-    outside: dict[str, Any] | None = None  # as an arm takes it
-    switch: Any = None  # or a record, whose `apply` the job calls at its start and first step
+    outside: dict[str, Any] | None = None  # the same change, as an arm takes it
+    switch: Any = None  # a record whose `on(lab)` is a context manager, if it can be switched
+    write: Callable[[Patch], None] | None = None  # it raises `Unwritable` where it cannot
+    changes: str = "nothing"  # one of CHANGES
+    group: str = ""  # fixes that share it are alternatives
+    age: int = 0  # the steps after which its gain shows
+    is_for_author: bool = False  # only measured: the switch imitates what the author would write
+    kind: str = ""  # of the cause that proposed it, which is filled in
+
+    @property
+    def is_apart(self) -> bool:
+        return self.is_for_author or self.changes in CHANGES[-2:]
+
+
+class Unwritable(Exception):
+    """Says why a fix cannot be written into the source, in words that "since" can lead into."""
 
 
 class Cause:
@@ -43,6 +63,7 @@ class Cause:
 
     kind: str
     see_also: tuple[str, ...] = ()  # notebooks of the workbook
+    pattern = ""  # a line of code to follow, where only the author can write the fix
     least_share = 0.08  # a fix for less could hardly be confirmed at 5%
     explains: tuple[str, ...] = ()  # kinds whose measure would count this one's time again
     replays = False  # whether `look` needs `lab.replay`, and so runs with the loader idle
@@ -56,7 +77,7 @@ class Cause:
 
     def weigh(self, seen: Observation, evidence: Any) -> Found | None:
         """`evidence` is what `look` returned."""
-        raise NotImplementedError
+        return None
 
     def fixes(self, seen: Observation, evidence: Any, found: Found | None) -> list[Candidate]:
         return []

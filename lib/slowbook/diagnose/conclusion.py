@@ -2,34 +2,25 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
-from typing import NamedTuple
 
 from slowbook.book.session import active
 from slowbook.diagnose import stored
 from slowbook.diagnose.account import APART
-from slowbook.diagnose.cause import Candidate, Found, all_causes
+from slowbook.diagnose.cause import Found, all_causes
 from slowbook.diagnose.examination import Examination
+from slowbook.diagnose.fixing import Fixing
+from slowbook.diagnose.job.screen import Switched
 from slowbook.diagnose.observation import Observation
+from slowbook.diagnose.outcome import Tried, offered
+from slowbook.diagnose.screening import Screened
 from slowbook.diagnose.weighing import account_in_words, arithmetic_share, as_row, judged, sentence
 from slowbook.explain import wording
-from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Shown
 from slowbook.measure.arm import Arm
 from slowbook.measure.progress import duration
-from slowbook.records.findings import Check, Named
-
-
-class Tried(NamedTuple):
-    fix: Candidate
-    check: Check
-    comparison: Comparison
-    confirmed: bool
-
-    @property
-    def gain(self) -> float:
-        """The share of the time that is confirmed to be saved."""
-        return 1 - self.comparison.rows()[0]["time_ratio"] if self.confirmed else 0.0
+from slowbook.records.findings import Named
 
 
 def tell_early(job: Arm, examined: Examination) -> None:
@@ -46,28 +37,39 @@ def tell_early(job: Arm, examined: Examination) -> None:
 
 
 def conclude(
-    job: Arm, examined: Examination, screened: dict[str, float], tried: Tried | None
+    fixing: Fixing, examined: Examination, screened: Screened, tried: Tried | None
 ) -> Shown:
-    seen, gain = examined.seen, tried.gain if tried else 0.0
-    causes = judged(seen, examined.found, confirmed=bool(gain))
+    (state, run), seen, gain = active(), examined.seen, tried.gain if tried else 0.0
+    fixed = {fix.kind for fix in tried.chosen.fixes} if tried and gain else set()
+    causes = judged(seen, examined.found, confirmed=any(c.kind in fixed for c in examined.found))
     conclusions = [f"Also, {sentence(cause)}" for cause in causes[1:]]
     kind = causes[0].kind if causes else None
     if kind == "compute" and (operators := [each["name"] for each in examined.gained()[:3]]):
         conclusions.append(f"Its top operators are {', '.join(operators)}.")
-    conclusions += [_outcome(tried)] if tried else []
-    mended = [cause for cause in causes[:1] if gain > 0.8 * cause.share and kind != "shapes"]
-    suggestions = [_suggestion(c, job) for c in causes if kind != "compute" and c not in mended]
+    conclusions += [tried.in_words()] if tried else []
+    results = screened.results
+    by_hand = {f.kind: results.get(f.change) for f in examined.fixes if f.is_for_author}
+    suggestions = [
+        _suggestion(cause, fixing.job, by_hand.get(cause.kind))
+        for cause in causes
+        if kind != "compute" and not _is_mended(cause, fixed, gain)
+    ]
+    offers = offered(fixing, screened, examined.fixes)
+    state.run.patch_path.unlink(missing_ok=True)
+    state.patch = tried.save_patch() if tried else None
+    state.fixes = [*(tried.fixes() if tried else ()), *(row for row, _ in offers)]
+    advice = [*(tried.advice() if tried else ()), *(text for _, text in offers)]
     _add_caveats(examined)
     see_also = {cause.kind: cause.see_also for cause in all_causes()}
+    ratios = {change: each.time_ratio for change, each in results.items()}
     candidates = [
-        c | {"screened_time_ratio": screened.get(str(c["change"]))} for c in examined.candidates
+        c | {"screened_time_ratio": ratios.get(str(c["change"]))} for c in examined.candidates
     ]
-    return active()[1].conclude(
+    return run.conclude(
         headline=sentence(causes[0]) if causes else _what_is_known(seen),
         causes=[as_row(cause) for cause in causes],
-        advice="\n".join(_advice(tried, suggestions)),
+        advice="\n".join(advice + _to_the_author(suggestions)),
         operators=examined,
-        predicted={fix.change: fix.predicted_time_ratio for fix in examined.fixes},
         details=examined.facts
         | {
             "listing": _listing(examined) | {_title(c): c.evidence for c in causes},
@@ -75,10 +77,18 @@ def conclude(
             "candidates": candidates,
             "confirmation": tried and tried.comparison.rows()[0],
             "same_order": tried and tried.check["same_order"],
+            "flags": tried.flags if tried else [],
             "suggestions": suggestions,
             "see_also": see_also.get(kind or "", ["operator_rewrites"]),
         },
     )
+
+
+def _is_mended(cause: Found, fixed: set[str], gain: float) -> bool:
+    """Loader settings and threads are chosen together, so one fix answers for all three."""
+    together = {"input", "restart", "threads"}
+    has_its_fix = cause.kind in fixed or (cause.kind in together and bool(together & fixed))
+    return has_its_fix and cause.kind != "shapes" and gain > 0.8 * (cause.gain or cause.share)
 
 
 def _what_is_known(seen: Observation) -> str:
@@ -99,53 +109,37 @@ def _title(cause: Found) -> str:
     return f"Evidence for {cause.kind.replace('_', ' ')}"
 
 
-def _outcome(tried: Tried) -> str:
-    values, expected = active()[0].values, tried.fix.predicted_time_ratio
-    gain = wording.oriented(tried.comparison.rows()[0])
-    words = f"predicted {1 / expected:.2f}× faster" if expected else "no prediction"
-    words += f", measured {wording.ratio_with_interval(gain)}"
-    if tried.check["same_samples"]:
-        words += ", same samples" + ("" if tried.check["same_order"] else " in another order")
-    if tried.confirmed:
-        ending = ""
-    elif tried.comparison.gate == "undecided":
-        measured = "One pair" if values["quick"] else "That"
-        ending = f" {measured} is too little to confirm or reject it."
-    else:
-        ending = f" It gains less than {values['precision']:g}%, so it is not advised."
-    return f"{tried.fix.change}: {words}.{ending}"
-
-
-def _suggestion(cause: Found, job: Arm) -> Named:
+def _suggestion(cause: Found, job: Arm, measured: Switched | None) -> Named:
     named = "train.py:build" if job.workload.isidentifier() else job.workload
     changed = re.sub(r"(-m [\w.]+|\w(?=\.(py|ipynb)\b))", r"\1_new", named, count=1)
-    settings = [word for name, v in job.settings.items() for word in ("--set", f"{name}={v}")]
-    command = ["slowbook", "compare", named, changed, *settings]
+    options = [word for name, v in job.settings.items() for word in ("--set", f"{name}={v}")]
+    options += ["--python", job.python] if job.python != sys.executable else []
     return {
         "kind": cause.kind,
         "where": as_row(cause)["where"],
         "change": cause.remedy,
+        "pattern": next(each.pattern for each in all_causes() if each.kind == cause.kind),
         "best_time_ratio": max(1 - (cause.gain or cause.share), 0.01),
-        "command": shlex.join(command),
+        "measured": measured and {"change": measured.change, "time_ratio": measured.time_ratio},
+        "command": shlex.join(["slowbook", "compare", named, changed, *options]),
     }
 
 
-def _advice(tried: Tried | None, suggestions: list[Named]) -> list[str]:
+def _to_the_author(suggestions: list[Named]) -> list[str]:
     advice = []
-    if tried and tried.confirmed:
-        advice.append(tried.fix.advice)
-    elif tried and tried.comparison.gate == "undecided":
-        how = "run this again without quick" if active()[0].values["quick"] else "raise the budget"
-        advice.append(f"{tried.fix.change} is worth trying. To have it confirmed, {how}.")
-    advice += [
-        f"At {each['where'] or 'that place'}, {each['change']}.{_ceiling(each['best_time_ratio'])}"
-        for each in suggestions
-    ]
-    return advice + [f"Confirm it on a copy, with: {each['command']}" for each in suggestions[:1]]
-
-
-def _ceiling(time_ratio: float) -> str:
-    return f" That could make the job up to {1 / time_ratio:.1f}× faster." if time_ratio < 1 else ""
+    for each in suggestions:
+        text, ratio = (
+            f"At {each['where'] or 'that place'}, {each['change']}.",
+            each["best_time_ratio"],
+        )
+        if each["measured"]:
+            change, ratio = each["measured"]["change"], each["measured"]["time_ratio"]
+            text += f" {change.capitalize()} made a step {1 / ratio:.1f}× as fast."
+        elif ratio < 1:
+            text += f" That could make the job up to {1 / ratio:.1f}× faster."
+        advice.append(text + f" The pattern is: {each['pattern']}." * bool(each["pattern"]))
+    how = "Confirm it on a copy, which also checks the training, with"
+    return advice + [f"{how}: {each['command']}" for each in suggestions[:1]]
 
 
 def _add_caveats(examined: Examination) -> None:

@@ -20,6 +20,9 @@ class Loader(NamedTuple):
     made_at: Location | None
     by_trainer: bool
     batches: int | None = None  # in an epoch
+    shuffles: bool = False
+    batch_size: int | None = None  # if torch's own BatchSampler makes the batches
+    in_order: bool | None = None  # None before torch 2.6
 
 
 class LoaderAlone(NamedTuple):
@@ -89,6 +92,21 @@ class Timeline(NamedTuple):
     sources: Mapping[str, str] = {}  # the text of the user's lines, by path:line
 
 
+class Option(NamedTuple):
+    """One of the job's own flags, from argparse or Hydra."""
+
+    name: str
+    flag: str  # Hydra's end in "="
+    value: Any
+    sets: str | None = None  # for a flag that takes no value: the one that it gives, as code
+
+
+class Origins(NamedTuple):
+    options: list[Option]
+    settings: dict[str, Location | None]  # where a framework's were made, by their class
+    models: list[list[Location]]  # the user's lines that led to each, the innermost first
+
+
 class Examined(NamedTuple):
     first: Step
     warmup: list[Step]
@@ -114,3 +132,4 @@ class Examined(NamedTuple):
     marked_by: str = "build"
     read_only: bool | None = None  # whether the kernel guards the user's files
     rank: int = 0
+    origins: Origins = Origins([], {}, [])

@@ -8,7 +8,7 @@ from slowbook.diagnose.observation import Observation, busiest
 from slowbook.explain import wording
 from slowbook.records.findings import CauseRow
 
-WORTH_TRYING = 0.96  # a predicted time ratio
+LEAST_GAIN = 0.04  # predicted, for a fix to be tried
 # A smaller share can be the machine's drift, or a cost that no change would remove.
 CLEAR_SHARE = 0.15
 HEALTHY_SHARE = 0.6  # of all the time, spent on the model's own arithmetic
@@ -31,8 +31,17 @@ def weighed(
             share = found.share - explained
             found = found._replace(share=share) if share >= max(cause.least_share, 0.08) else None
         causes += [found] if found else []
-        fixes |= {f.change: f for f in cause.fixes(seen, seen.job.evidence.get(cause.kind), found)}
-    worth_trying = [f for f in fixes.values() if (f.predicted_time_ratio or 0) < WORTH_TRYING]
+        for fix in cause.fixes(seen, seen.job.evidence.get(cause.kind), found):
+            fixes.setdefault(fix.change, fix._replace(kind=cause.kind))
+    # A small gain is a larger part of what the other fixes leave.
+    ratios = [fix.predicted_time_ratio or 1 for fix in fixes.values() if not fix.is_apart]
+    worth_trying = [
+        fix
+        for fix in fixes.values()
+        if 1 - (fix.predicted_time_ratio or 0)
+        > LEAST_GAIN * (1 if fix.group else min([1, *ratios]))
+        if fix.outside or kinds is None  # the first release's notebook tries them from outside
+    ]
     return sorted(causes, key=lambda found: -found.share), worth_trying
 
 

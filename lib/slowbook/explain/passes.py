@@ -128,7 +128,9 @@ class SameWork(Checked):
 class SameSamples(Checked):
     def checks(self) -> list[Check]:
         baseline, *candidates = self.counted()
-        found = [_compared(baseline.found.samples, trial.found.samples) for trial in candidates]
+        found = [
+            compared_samples(baseline.found.samples, trial.found.samples) for trial in candidates
+        ]
         return [
             Check(
                 baseline=baseline.arm,
@@ -149,7 +151,7 @@ class SameSamples(Checked):
         ]
 
 
-def _compared(first: Samples | None, second: Samples | None) -> tuple[bool | None, bool]:
+def compared_samples(first: Samples | None, second: Samples | None) -> tuple[bool | None, bool]:
     """Say whether two loaders give the same samples, and in the same order. None is unknown."""
     if not (first and second):
         return None, False

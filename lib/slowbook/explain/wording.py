@@ -114,6 +114,9 @@ def _against_threshold(row: ComparisonRow) -> str:
 
 def fix(row: Fix) -> str:
     """Return a sentence for an entry of a finding's `fixes`."""
+    if row.get("measured") == "in screening":
+        changes = f"changes {row.get('changes')}"
+        return f"“{row['change']}” was {speed_up(row)} in screening, and {changes}."
     checked = [name for name in ("samples", "outputs") if row.get(f"same_{name}")]
     same = f", with the same {' and '.join(checked)}" if checked else ""
     predicted = row["predicted_time_ratio"]
@@ -134,7 +137,7 @@ def summary(finding: Finding) -> list[str]:
         finding["headline"],
         *(sentence(row) for row in compared if len(compared) > 1),
         *([f"Why: {finding['why']}"] if finding.get("why") else []),
-        *(finding["details"].get("conclusions") or (f"Fix: {fix(f)}" for f in finding["fixes"])),
+        *(finding["details"].get("conclusions", [f"Fix: {fix(f)}" for f in finding["fixes"]])),
         *([finding["advice"]] if finding.get("advice") else []),
         *caveats,
     ]

@@ -43,7 +43,7 @@ class Arm:
             name: _plain(name, value)
             for name, value in {**(settings or {}), **more_settings}.items()
         }
-        self.switches: tuple[Any, ...] = ()  # records whose `apply` a diagnosis has the job call
+        self.switches: tuple[Any, ...] = ()  # how a diagnosis changes the job: see `Start`
         described = ", ".join(f"{name}={value}" for name, value in self.settings.items())
         self.label = str(label or described or os.path.basename(self.workload))
 
@@ -85,7 +85,7 @@ def check_arms(arms: Sequence[Arm], fewest: int = 1) -> None:
 def describe(arm: Arm) -> Named:
     """Return what is stored of an arm. A variable's value may be a secret, so few are kept."""
     env = {n: v if n in PERFORMANCE_VARIABLES else "(set)" for n, v in arm.env.items()}
-    return vars(arm) | {"env": env}
+    return vars(arm) | {"env": env, "switches": [type(each).__name__ for each in arm.switches]}
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -46,7 +46,7 @@ def report(run: Run) -> str:
         "parameters": finding["parameters"],
         "grid": scrubbed(grid, scrub) | {"name": grid["name"]} if grid else None,
         "fingerprint": fingerprint(run),
-        "fix": next(iter(finding["fixes"]), None),
+        "fix": next((f for f in finding["fixes"] if f.get("measured") != "in screening"), None),
         "edited": [edit["workload"] for edit in finding.get("edits") or []],
         "workloads_digest": finding.get("workloads_digest"),
         "originals": _originals(finding),

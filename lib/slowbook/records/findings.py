@@ -41,6 +41,8 @@ class Check(TypedDict):
     same_samples: bool | None
     same_outputs: bool | None
     same_order: NotRequired[bool | None]
+    changes: NotRequired[str | None]  # these two come from a check of the training
+    why: NotRequired[str]
 
 
 class Fix(Ratio):
@@ -50,6 +52,10 @@ class Fix(Ratio):
     predicted_time_ratio: float | None
     same_samples: bool | None
     same_outputs: bool | None
+    # A diagnosis adds the rest.
+    changes: NotRequired[str]
+    in_patch: NotRequired[bool]
+    measured: NotRequired[str]
 
 
 class CauseRow(TypedDict):
@@ -145,6 +151,7 @@ class Finding(TypedDict):
     caveats: list[Caveat]
     time: NotRequired[list[PhaseRow]]
     lines: NotRequired[list[LineRow]]
+    patch: NotRequired[str | None]
     why: NotRequired[str]
     advice: NotRequired[str]
     answers: NotRequired[list[AnswerRow]]

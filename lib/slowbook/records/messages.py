@@ -50,7 +50,7 @@ class Start(NamedTuple):
     settings: Dict[str, Any]
     seed: int
     overrides: Dict[str, Any]
-    switches: Sequence[Any]  # records with a method `apply`
+    switches: Sequence[Any]  # records whose `prepare` is given the job before it starts
     patience_seconds: float
     planned: Any = None  # the untimed command that will follow, which may need to prepare
 

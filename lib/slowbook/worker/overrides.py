@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, NamedTuple, Optional
 from ..records.location import Location
 from . import patching, stacks
 
-LOADER_SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
+LOADER_SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory", "in_order")
 NAMES = LOADER_SETTINGS + ("threads", "cudnn_benchmark")
 _LOADERS = ["torch.utils.data:DataLoader", "torchdata.stateful_dataloader:StatefulDataLoader"]
 _WRAPPERS = ["accelerate.data_loader:DataLoader" + kind for kind in ("Shard", "Dispatcher")]
@@ -28,6 +28,7 @@ class Overrides:
         self.latest_loader: Any = None
         self.threads_set_at: Optional[Location] = None
         self.follow: Callable[[Any, Callable[[], Any]], Any] = lambda loader, begin: begin()
+        self.stand_in: Optional[Callable[[Any], Any]] = None  # iterates each loader in its place
         self.set_threads = torch.set_num_threads
         for name in _LOADERS:
             patching.wrap(name + ".__init__", self._constructing)
@@ -67,8 +68,8 @@ class Overrides:
             return iterate(loader)
         self.latest_loader = loader
         if not vars(loader).get("_iterator"):
-            _change(loader, self._changes)
-        return self.follow(loader, lambda: iterate(loader))
+            change(loader, self._changes)
+        return self.follow(loader, lambda: (self.stand_in or iterate)(loader))
 
     def _iterating_a_wrapper(self, iterate: Any, loader: Any) -> Any:
         if os.getpid() != self._pid:
@@ -85,11 +86,11 @@ def changed_copy(loader: Any, **changes: Any) -> Any:
     """Return a copy for our own use, which is neither followed nor overridden."""
     copied = copy.copy(loader)
     vars(copied).update(_iterator=None, slowbook_copy=True)
-    _change(copied, changes)
+    change(copied, changes)
     return copied
 
 
-def _change(loader: Any, changes: Dict[str, Any]) -> None:
+def change(loader: Any, changes: Dict[str, Any]) -> None:
     # Through its dict, since a DataLoader refuses some changes once it is made.
     own = vars(loader)
     own.update({name: changes[name] for name in LOADER_SETTINGS if name in changes})

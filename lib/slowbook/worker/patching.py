@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Dict, Iterator, List
 
 _waiting: Dict[str, List[Callable[[Any], None]]] = {}
 
@@ -35,6 +35,16 @@ def wrap(name: str, wrapper: Callable[..., Any]) -> None:
     if _Watcher not in sys.meta_path:
         sys.meta_path.insert(0, _Watcher)
     _waiting.setdefault(module_name, []).append(apply)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 class _Watcher:

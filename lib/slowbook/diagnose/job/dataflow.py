@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from typing import Any, Callable, Iterator
 
 from ...worker.batches import tensors
@@ -33,6 +34,7 @@ class Dataflow:
         # For causes: each call's function, arguments, options and seconds; each model's input.
         self.on_call: list[Callable[[Any, Any, Any, float], None]] = []
         self.on_model_input: list[Callable[[Any], None]] = []
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # that no other module calls
         self._stacks: dict[Stack, Stack] = {}
         self._nodes: dict[Any, Any] = {}  # of autograd, each with the handle of our hook
         self._in_backward: list[tuple[Any, Call]] = []
@@ -102,6 +104,7 @@ class Dataflow:
 
         if next(module.parameters(), None) is None:  # a loss, a metric or a transform
             return
+        self.models.add(module)
         first, stack = next(tensors(given), None), self._stack()
         self.model_calls.append((stack, first is self._last_input))
         self._last_input = first

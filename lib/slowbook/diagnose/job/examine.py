@@ -17,6 +17,7 @@ from ..cause import all_causes
 from ..records import Examined, Timeline
 from . import epoch_end, loaders
 from .lab import Lab
+from .origins import OriginWatch
 from .replay import Replay
 from .sampler import Sample, Sampler
 from .timeline import Placer, sources
@@ -45,6 +46,7 @@ class Examiner:
         self._lab, self._causes = lab, all_causes()
         self._sampler, self._workers = Sampler(lab.recorder), WorkerSampler()
         self._batches = loaders.BatchWatch(lab.recorder)
+        self._origins = OriginWatch()
         self._compiles: list[int] = []
         self._numbers: list[int] = []  # of the steps that were timed, as the recorder counts
         self._validations: list[Any] = []
@@ -116,6 +118,7 @@ class Examiner:
             evidence=self._evidence,
             marked_by=job.runner.marked_by,
             read_only=guard and guard.level != sandbox.PYTHON,
+            origins=self._origins.found(lab.models),
         )
         if guard and epoch_steps and placer.trains and not any(step.new_epoch for step in steps):
             ending = yield from epoch_end.sampled(lab, self._sampler)

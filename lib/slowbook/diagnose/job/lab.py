@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping
 
 from ...records.location import Location
 from ...records.steps import Amount, Step
-from ...worker import patching, stacks
+from ...worker import models, patching, stacks
 from ...worker.recorder import Routine
 from ..account import Account
 from ..records import Timeline
@@ -37,6 +37,7 @@ class Lab:
         self.job, self.recorder, self.overrides = job, job.recorder, job.overrides
         self.seconds = seconds  # the length of the timed stretch; a pass takes a part of that
         self.dataflow = Dataflow(job.recorder)
+        self.models = self.dataflow.models
         self.on_timed_step: list[Callable[[], None]] = []
         self.has_own_profiler = False
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # that have stepped
@@ -63,6 +64,26 @@ class Lab:
         # The last step waits for all the work that the device still has.
         draining = max(0.0, window.seconds - sum(step.wait + step.step for step in steps))
         return [*steps[:-1], steps[-1]._replace(step=steps[-1].step + draining)]
+
+    def noting_models(self) -> ContextManager[None]:
+        """Fill in `models`, where no step has been followed call by call."""
+
+        def noting(model: Any, call: Callable[[], Any]) -> Any:
+            self.models.add(model)
+            return call()
+
+        return models.calls_through(noting)
+
+    def least_seconds(self, function: Callable[[], object]) -> float:
+        """Call it a few times, between two steps, and return the shortest."""
+        times: list[float] = []
+        while len(times) < 2 or (len(times) < 7 and sum(times) < self.seconds / 50):
+            self.recorder.device.synchronize()
+            began = self.recorder.clock()
+            function()
+            self.recorder.device.synchronize()
+            times.append(self.recorder.clock() - began)
+        return max(min(times), 1e-9)
 
     def alternate(
         self,

@@ -36,7 +36,7 @@ class BatchWatch:
 
 
 def describe(loader: Any, overrides: Overrides) -> Loader:
-    from torch.utils.data import IterableDataset
+    from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
     return Loader(
         loader.num_workers,
@@ -46,6 +46,9 @@ def describe(loader: Any, overrides: Overrides) -> Loader:
         isinstance(loader.dataset, IterableDataset),
         *overrides.origin(loader),
         length(loader),
+        isinstance(loader.sampler, RandomSampler),
+        loader.batch_sampler.batch_size if type(loader.batch_sampler) is BatchSampler else None,
+        getattr(loader, "in_order", None),
     )
 
 

@@ -6,13 +6,10 @@ from typing import Any, List
 from ...records.passes import Checksum, Moments
 from ...records.steps import Amount
 from ..batches import tensors
-from ..process.failures import Misuse
 from ..recorder import Recorder, Routine
 
 
 def collect(recorder: Recorder, runner: Any, steps: int) -> Routine:
-    if not hasattr(runner, "on_output"):
-        raise Misuse("A script's step returns nothing to compare. Pass epoch=True.")
     batches: List[List[str]] = []
     taken: List[Checksum] = []
 

@@ -14,25 +14,29 @@ BATCHES_FOR_CONTENT = 8
 
 def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> Samples:
     """Fingerprint an epoch's indices, and the content of as many samples as time allows."""
-    from torch.utils.data import IterableDataset
+    from torch.utils.data import BatchSampler, IterableDataset
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
     probe = changed_copy(loader, pin_memory=False)
     iterable = isinstance(loader.dataset, IterableDataset)
     batched = loader.batch_sampler is not None
-    vars(probe)["collate_fn"] = lambda given: [_digest(s) for s in (given if batched else [given])]
+    is_whole = not batched and isinstance(loader.sampler, BatchSampler)  # fetched in one indexing
+
+    def digests_of(given: Any) -> List[str]:
+        if is_whole and isinstance(given, tuple):
+            return [_digest(row) for row in zip(*given)]
+        return [_digest(each) for each in (given if batched or is_whole else [given])]
+
+    vars(probe)["collate_fn"] = digests_of
     probe.multiprocessing_context = "fork" if probe.num_workers else None
-    seed_all(0)
-    for owner in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
-        if hasattr(getattr(owner, "generator", None), "manual_seed"):
-            owner.generator.manual_seed(0)  # type: ignore[union-attr]
+    seed_loader(loader, 0)
 
     drawn: List[str] = []
     draw = _BaseDataLoaderIter._next_index
 
     def drawing(iterator: Any) -> Any:
         index = draw(iterator)
-        drawn.extend(map(repr, index if batched else [index]))
+        drawn.extend(map(repr, index if batched or isinstance(index, list) else [index]))
         return index
 
     _BaseDataLoaderIter._next_index = drawing
@@ -55,6 +59,15 @@ def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> Samples:
         del drawn[:]
     _BaseDataLoaderIter._next_index = draw
     return Samples(epochs, content, complete)
+
+
+def seed_loader(loader: Any, seed: int) -> None:
+    seed_all(seed)
+    samplers = (loader.sampler, loader.batch_sampler)
+    for owner in (loader, *samplers, *(getattr(each, "sampler", None) for each in samplers)):
+        generator: Any = getattr(owner, "generator", None)
+        if hasattr(generator, "manual_seed"):
+            generator.manual_seed(seed)
 
 
 def _next_or_none(iterator: Any) -> Any:

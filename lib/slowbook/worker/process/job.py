@@ -1,5 +1,6 @@
 """The job in one trial's process. It obeys slowbook's commands between its steps."""
 
+import contextlib
 import faulthandler
 import os
 import signal
@@ -24,15 +25,25 @@ class Job:
     def __init__(self, channel: Channel, start: Start) -> None:
         self.channel, self.start = channel, start
         self.first: Optional[Step] = None
+        self.may_fail = False  # if so, its exception is raised within the running command
         self.recorder = Recorder(devices.Device(), lambda: channel.send(Alive()))
         self.runner: Any = (Function if start.target.function else Script)(self)
 
     def run(self) -> None:
         if self.start.overrides:
             self.watch_loaders()
+        for switch in self.start.switches:
+            switch.prepare(self)
         if hasattr(self.start.planned, "prepare"):
             self.prepared = self.start.planned.prepare(self)
-        self.runner.run(self._obey())
+        routine, pid = self._obey(), os.getpid()
+        try:
+            self.runner.run(routine)
+        except Exception as error:
+            if not self.may_fail or os.getpid() != pid:
+                raise
+            with contextlib.suppress(StopIteration):
+                routine.throw(error)
         # Dropping its batches lets a DataLoader stop its workers and remove its files.
         for holder in (self.runner, self.recorder, self):
             vars(holder).clear()
@@ -45,8 +56,6 @@ class Job:
     def apply_overrides(self) -> None:
         if self.start.overrides:
             self.overrides.apply()
-        for switch in self.start.switches:
-            switch.apply()
 
     def data_loader(self) -> Any:
         """Return the DataLoader behind the training batches, if there is one."""

@@ -114,6 +114,5 @@ def _load(path: str) -> Any:
     # Under its own name, so that loader workers can unpickle its classes.
     sys.modules.setdefault(name, module)
     # Never from cached bytecode, which can miss an edit made within the same second.
-    with open(path, "rb") as file:
-        exec(compile(file.read(), path, "exec"), module.__dict__)
+    exec(compile(spec.loader.get_data(path), path, "exec"), module.__dict__)
     return module

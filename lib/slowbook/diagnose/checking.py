@@ -1,0 +1,86 @@
+"""Of the fixes that won, keep those with which the job still trains the same."""
+
+from typing import NamedTuple
+
+from slowbook.book import experiments
+from slowbook.book.session import active
+from slowbook.book.training import TrainingCheck
+from slowbook.diagnose.cause import Candidate, Unwritable
+from slowbook.diagnose.fixing import Fixing
+from slowbook.diagnose.job.screen import WORTH_KEEPING
+from slowbook.diagnose.screening import Screened, last_line
+from slowbook.errors import WorkloadError
+from slowbook.explain.training import NOTHING_TO_COMPARE, SameTraining
+
+
+class Chosen(NamedTuple):
+    fixes: list[Candidate]
+    checked: SameTraining
+
+
+class Checker:
+    def __init__(self, fixing: Fixing) -> None:
+        job = fixing.seen.job
+        needs_a_worker = bool(job.in_a_worker and not job.in_process)
+        self._fixing, self._check = fixing, TrainingCheck(fixing.original, workers=needs_a_worker)
+        self._results: dict[tuple[str, ...], Chosen | str] = {}
+
+    def choose(self, screened: Screened, proposed: list[Candidate]) -> Chosen | None:
+        """Mostly they pass together. If not, each is added in turn, or else its next rival."""
+        if screened.winners and isinstance(together := self._of(screened.winners), Chosen):
+            return together
+        chosen = None
+        for winner in screened.winners:
+            for fix in [winner, *_rivals(winner, screened, proposed)]:
+                result = self._of([*(chosen.fixes if chosen else ()), fix])
+                if isinstance(result, Chosen):
+                    chosen = result
+                    break
+                code = f"refused_{proposed.index(fix) + 1}"
+                active()[1].note(code, f"{fix.change} is not advised: {result}.")
+        return chosen
+
+    def _of(self, fixes: list[Candidate]) -> Chosen | str:
+        """Return the reason, if they do not pass."""
+        key = tuple(fix.change for fix in fixes)
+        if key not in self._results:
+            try:
+                self._results[key] = self._checked(fixes)
+            except Unwritable as error:
+                self._results[key] = str(error)
+            except WorkloadError as error:
+                self._results[key] = f"the job failed in the check, with {last_line(error)}"
+        return self._results[key]
+
+    def _checked(self, fixes: list[Candidate]) -> Chosen | str:
+        checked = self._check.of(self._fixing.arm(fixes))
+        (check,) = checked.checks()
+        if check["same_samples"] is False:
+            return (
+                "it changes the samples. An iterable dataset must give each worker its own part, "
+                "and a dataset's own random generator needs a seed for each worker: see "
+                "torch.utils.data.get_worker_info"
+            )
+        if check["same_outputs"] is False:
+            return f"it changes the training: {check['why']}"
+        if check["same_outputs"] is None and not _only_loads(fixes, check["why"]):
+            return f"its training could not be checked, since {check['why']}"
+        if check["same_samples"] is None and self._fixing.seen.loader and _loads(fixes):
+            return "its samples could not be checked"
+        return Chosen(fixes, experiments.kept(checked))
+
+
+def _loads(fixes: list[Candidate]) -> bool:
+    return any(hasattr(fix.switch, "counterpart") or fix.outside for fix in fixes)
+
+
+def _only_loads(fixes: list[Candidate], why: str) -> bool:
+    """A step with no model and no loss has no training to change, only its samples."""
+    return why == NOTHING_TO_COMPARE and all(fix.outside for fix in fixes)
+
+
+def _rivals(winner: Candidate, screened: Screened, proposed: list[Candidate]) -> list[Candidate]:
+    ratios = {change: each.time_ratio for change, each in screened.results.items()}
+    rivals = [fix for fix in proposed if fix.group == winner.group != "" and fix is not winner]
+    gaining = [fix for fix in rivals if ratios.get(fix.change, 1) < WORTH_KEEPING]
+    return sorted(gaining, key=lambda fix: ratios[fix.change])

@@ -1,0 +1,108 @@
+"""From a choice of fixes to their patch, and to the arm that runs it."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from slowbook.book.session import active
+from slowbook.diagnose.account import APART
+from slowbook.diagnose.cause import Candidate, Unwritable
+from slowbook.diagnose.job.changed import HeldOn, Patched, WholeTime
+from slowbook.diagnose.observation import Observation
+from slowbook.measure.arm import Arm
+
+if TYPE_CHECKING:
+    from slowbook.diagnose.patch import Patch
+
+LONGEST_CYCLE_SECONDS = 2.0
+
+
+class Fixing:
+    def __init__(self, job: Arm, seen: Observation) -> None:
+        self.job, self.seen, self._state = job, seen, active()[0]
+        self._obstacles: dict[str, str] = {}
+
+    @cached_property
+    def cycle_steps(self) -> int:
+        """The steps after which epochs, validation and checkpoints repeat, if those are few."""
+        periods = [round(each) for each in self.seen.account.periods.values()]
+        epoch = self.seen.job.epoch_steps or 1
+        # A period is estimated from samples, and is mostly just the epoch.
+        periods = [epoch if abs(each / epoch - 1) < 0.25 else each for each in periods]
+        for steps in (math.lcm(epoch, *periods), math.lcm(*periods) if periods else epoch):
+            if steps * self.seen.whole < LONGEST_CYCLE_SECONDS:
+                return steps
+        return 0
+
+    @property
+    def counts_everything(self) -> bool:
+        """Whether validation and checkpoints come often enough to be timed with the steps."""
+        return bool(self.seen.account.periods and self.cycle_steps)
+
+    @cached_property
+    def original(self) -> Arm:
+        arm = self.job.but(self.job.label)
+        arm.switches += (WholeTime(),) if self.counts_everything else ()
+        return arm
+
+    def obstacle(self, fix: Candidate) -> str:
+        """Return why the fix cannot be written into the source, or nothing if it can."""
+        if fix.change not in self._obstacles:
+            try:
+                patch = self._empty_patch()
+                if fix.write is None:
+                    raise Unwritable("only you can write it")
+                fix.write(patch)
+                patch.sources()
+                self._obstacles[fix.change] = ""
+            except Unwritable as error:
+                self._obstacles[fix.change] = str(error)
+        return self._obstacles[fix.change]
+
+    def can_apply(self, fix: Candidate) -> bool:
+        return bool(fix.outside) or fix.switch is not None or not self.obstacle(fix)
+
+    def patch(self, fixes: Sequence[Candidate]) -> "Patch":
+        patch = self._empty_patch()
+        for fix in fixes:
+            if fix.write and not self.obstacle(fix):
+                fix.write(patch)
+        return patch
+
+    def arm(self, fixes: Sequence[Candidate]) -> Arm:
+        """Run the patched source. What could not be written is applied from outside."""
+        if not fixes:
+            return self.original
+        patch, unwritten = self.patch(fixes), [fix for fix in fixes if self.obstacle(fix)]
+        outside = {name: v for fix in unwritten for name, v in (fix.outside or {}).items()}
+        arm = self.original.but("; ".join(fix.change for fix in fixes), outside=outside)
+        sources = {path: text.decode("latin-1") for path, text in patch.sources().items()}
+        held = [HeldOn(fix.switch) for fix in unwritten if not fix.outside]
+        arm.switches += (Patched(sources, patch.flags), *held)
+        return arm
+
+    def amounts(self, fixes: Sequence[Candidate]) -> tuple[int, int]:
+        """Return a trial's steps and warm-up. It covers whole epochs where their start matters."""
+        seen, cycle = self.seen, self.cycle_steps
+        steps = max(3, math.ceil((0.2 if self._state.values["quick"] else 1.0) / seen.whole))
+        if any(fix.kind == "restart" for fix in fixes):
+            cycle = cycle or seen.job.epoch_steps or 0
+        if cycle:
+            steps = max(1, round(steps / cycle)) * cycle
+        # Enough to use up what a loader stocks during the slow first step.
+        return steps, max(2, min(16, int(0.4 / seen.whole)), *(fix.age for fix in fixes))
+
+    def predicted(self, fixes: Sequence[Candidate]) -> float | None:
+        """Each fix saves its own time, unless together they would save more than there is."""
+        ratios = [fix.predicted_time_ratio for fix in fixes if fix.predicted_time_ratio]
+        if len(ratios) < len(fixes):
+            return None
+        timed = 1 if self.counts_everything else 1 - self.seen.account.share(*APART)
+        return max(1 - sum(1 - each for each in ratios) / timed, math.prod(ratios) / 2)
+
+    def _empty_patch(self) -> "Patch":
+        from slowbook.diagnose.patch import Patch  # libcst is slow to import
+
+        target = self._state.bench.locate(self.job)
+        return Patch(target, self.seen.job.origins, self._state.run.folder)

@@ -1,0 +1,176 @@
+"""What came of the fixes: the finding's `fixes`, the patch, and the words for them."""
+
+import os
+import shlex
+from typing import NamedTuple
+
+from slowbook import redaction
+from slowbook.book.session import active
+from slowbook.diagnose import arrangement
+from slowbook.diagnose.account import APART
+from slowbook.diagnose.cause import CHANGES, COMPILING, Candidate
+from slowbook.diagnose.checking import Chosen
+from slowbook.diagnose.fixing import Fixing
+from slowbook.diagnose.screening import Screened
+from slowbook.explain import wording
+from slowbook.explain.comparison import Comparison
+from slowbook.records.findings import Check, Fix, Ratio
+from slowbook.store import write_atomically
+
+CONFIRMED, SCREENED = "in fresh processes", "in screening"
+_WHAT_CHANGES = {"precision": "the precision", "behaviour": "the training"}
+
+
+class Tried(NamedTuple):
+    """The fixes that were checked together, and then measured against the original."""
+
+    fixing: Fixing
+    screened: Screened
+    chosen: Chosen
+    comparison: Comparison
+    confirmed: bool
+
+    @property
+    def check(self) -> Check:
+        return self.chosen.checked.checks()[0]
+
+    @property
+    def gain(self) -> float:
+        """The share of the time that is confirmed to be saved."""
+        return 1 - self.comparison.rows()[0]["time_ratio"] if self.confirmed else 0.0
+
+    @property
+    def untimed_share(self) -> float:
+        """Of validation and checkpoints that came too rarely to be timed with the steps."""
+        return 0.0 if self.fixing.counts_everything else self.fixing.seen.account.share(*APART)
+
+    @property
+    def predicted(self) -> float | None:
+        return self.fixing.predicted(self.chosen.fixes)
+
+    @property
+    def flags(self) -> list[str]:
+        return self.fixing.patch(self.chosen.fixes).flags if self.confirmed else []
+
+    def fixes(self) -> list[Fix]:
+        """All of them together, and then, if there are several, each one's part."""
+        if not self.confirmed:
+            return []
+        fixes, row = self.chosen.fixes, self.comparison.rows()[0]
+        parts = [
+            self._row(fix.change, _ratio(self.screened, fix), fix.predicted_time_ratio, [fix])
+            for fix in fixes
+        ]
+        together = self._row(row["candidate"], row, self.predicted, fixes)
+        together["measured"] = CONFIRMED
+        return [together, *parts] if len(fixes) > 1 else [together]
+
+    def save_patch(self) -> str | None:
+        patch = self.fixing.patch(self.chosen.fixes) if self.confirmed else None
+        if not (patch and patch.sources()):
+            return None
+        # The lines around a change may hold a secret, so as few are shown as that takes.
+        for context in (3, 1):
+            diff = patch.diff(context)
+            text = diff.decode(errors="replace")
+            if redaction.redactor()(text) == text:
+                break
+        write_atomically(active()[0].run.patch_path, diff)
+        return text
+
+    def in_words(self) -> str:
+        values, fixes = active()[0].values, self.chosen.fixes
+        names = " and ".join(fix.change for fix in fixes)
+        words = f"With {names}: {wording.speed_up(self.comparison.rows()[0])}"
+        words += f", predicted {1 / self.predicted:.2f}×." if self.predicted else "."
+        if self.comparison.gate == "undecided" and not self.confirmed:
+            measured = "One pair" if values["quick"] else "That"
+            return f"{words} {measured} is too little to confirm or reject it."
+        if not self.confirmed:
+            return f"{words} It gains less than {values['precision']:g}%, so it is not advised."
+        if self.untimed_share >= 0.02:
+            whole = 1 / (1 - (1 - self.untimed_share) * self.gain)
+            words += f" With validation and checkpoints, which it leaves alone, {whole:.2f}×."
+        if self.check["same_outputs"]:
+            words += f" It gives {self.check['why']}."
+        if self._changes(fixes) == "sample order":
+            words += " Its samples come in another order, or with other random numbers."
+        compiles = any(fix.group == COMPILING for fix in fixes)
+        return f"{words} {self.screened.compiling}" if compiles else words
+
+    def advice(self) -> list[str]:
+        state, fixes = active()[0], self.chosen.fixes
+        if not self.confirmed:
+            how = "run this again without quick" if state.values["quick"] else "raise the budget"
+            names = " and ".join(fix.change for fix in fixes)
+            worth_it = f"{names} is worth trying. To have it confirmed, {how}."
+            return [worth_it] if self.comparison.gate == "undecided" else []
+        advice = []
+        for fix in fixes:
+            obstacle = self.fixing.obstacle(fix)
+            advice.append(fix.advice + f" It is not in the patch: {obstacle}." * bool(obstacle))
+        if state.patch:
+            folder = state.bench.locate(self.fixing.job).folder
+            path = os.path.relpath(state.run.patch_path.absolute(), folder)
+            advice.append(f"Apply it with: git apply {shlex.quote(path)}")
+        if self.flags:
+            advice.append(f"Add to the job's own command: {shlex.join(self.flags)}")
+        return advice
+
+    def _changes(self, fixes: list[Candidate]) -> str:
+        """What a fix was said to change, unless the check saw more, or no rounding at all."""
+        seen, declared = self.check["changes"] or "nothing", [fix.changes for fix in fixes]
+        if seen == "nothing":
+            declared = [each for each in declared if each != "rounding"]
+        is_of_loader = any(fix.group == arrangement.GROUP for fix in fixes)
+        if len(fixes) == len(self.chosen.fixes) or (is_of_loader and seen == "sample order"):
+            declared.append(seen)
+        return max(declared, key=CHANGES.index, default="nothing")
+
+    def _row(
+        self, change: str, ratio: Ratio, predicted: float | None, fixes: list[Candidate]
+    ) -> Fix:
+        row = _fix(self.fixing, change, ratio, predicted, self._changes(fixes))
+        row["same_samples"], row["same_outputs"] = (
+            self.check["same_samples"],
+            self.check["same_outputs"],
+        )
+        row["in_patch"] = bool(self.fixing.patch(fixes).sources())
+        return row
+
+
+def offered(fixing: Fixing, screened: Screened, proposed: list[Candidate]) -> list[tuple[Fix, str]]:
+    """Return the gains that would change the training, each with its sentence."""
+    offers = []
+    for fix in proposed:
+        result = screened.results.get(fix.change)
+        if fix.changes in _WHAT_CHANGES and result and result.is_winner and result.high:
+            row = _fix(
+                fixing, fix.change, _ratio(screened, fix), fix.predicted_time_ratio, fix.changes
+            )
+            gains = f"gains {'another ' * bool(screened.winners)}{1 / result.time_ratio:.2f}×"
+            but = f"but changes {_WHAT_CHANGES[fix.changes]}"
+            offers.append((row, f"Not in the patch: {fix.change} {gains}, {but}. {fix.advice}"))
+    return offers
+
+
+def _ratio(screened: Screened, fix: Candidate) -> Ratio:
+    result = screened.results[fix.change]
+    return Ratio(time_ratio=result.time_ratio, low=result.low, high=result.high)
+
+
+def _fix(fixing: Fixing, change: str, ratio: Ratio, predicted: float | None, changes: str) -> Fix:
+    return Fix(
+        change=change,
+        baseline=fixing.job.label,
+        about="",
+        predicted_time_ratio=predicted,
+        time_ratio=ratio["time_ratio"],
+        low=ratio["low"],
+        high=ratio["high"],
+        same_samples=None,
+        same_outputs=False,
+        changes=changes,
+        in_patch=False,
+        measured=SCREENED,
+    )

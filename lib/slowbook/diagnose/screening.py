@@ -1,0 +1,130 @@
+"""Try the proposed fixes on top of one another, and keep those that gain."""
+
+import math
+from dataclasses import dataclass, field
+
+from slowbook.book import experiments
+from slowbook.book.session import active
+from slowbook.diagnose.cause import COMPILING, Candidate
+from slowbook.diagnose.fixing import Fixing
+from slowbook.diagnose.job.screen import WORTH_KEEPING, Group, Screen, Switched
+from slowbook.errors import WorkloadError
+from slowbook.measure.trials import Trial
+from slowbook.records.steps import Amount
+
+LEAST_BUDGET_TO_COMPILE = 600
+
+
+@dataclass
+class Screened:
+    results: dict[str, Switched] = field(default_factory=dict)  # by the change
+    winners: list[Candidate] = field(default_factory=list)  # in the order in which they won
+    compiling: str = ""  # what that cost, in words
+
+    @property
+    def remaining(self) -> float:
+        return math.prod(self.results[fix.change].time_ratio for fix in self.winners)
+
+
+def screen(fixing: Fixing, fixes: list[Candidate], seconds: float) -> Screened:
+    screened = Screened()
+    _by_switching(fixing, [fix for fix in fixes if fix.switch is not None], seconds, screened)
+    rest = [fix for fix in fixes if fix.switch is None and fixing.can_apply(fix)]
+    for alternatives in sorted(_grouped(rest), key=lambda each: each[0].group == COMPILING):
+        if alternatives[0].group == COMPILING and active()[1].budget < LEAST_BUDGET_TO_COMPILE:
+            why = f"Compiling can take minutes. Pass --budget {LEAST_BUDGET_TO_COMPILE} to try it."
+            active()[1].not_run(alternatives[0].change, why)
+        elif not any(fix.group and fix.group == alternatives[0].group for fix in screened.winners):
+            _in_fresh_processes(fixing, alternatives, screened)
+    return screened
+
+
+def _grouped(fixes: list[Candidate]) -> list[list[Candidate]]:
+    """Return the alternatives together: the largest gains first, and those apart last."""
+    groups: dict[str, list[Candidate]] = {}
+    for fix in fixes:
+        groups.setdefault(fix.group or fix.change, []).append(fix)
+    return sorted(groups.values(), key=lambda each: (each[0].is_apart, -_saves(each)))
+
+
+def _saves(alternatives: list[Candidate]) -> float:
+    return max(1 - (fix.predicted_time_ratio or 0) for fix in alternatives)
+
+
+def _by_switching(
+    fixing: Fixing, waiting: list[Candidate], seconds: float, screened: Screened
+) -> None:
+    """It takes one process, and one more for each fix with which the job fails."""
+    (state, run), by_change = active(), {fix.change: fix for fix in waiting}
+    while waiting:
+        groups = [_group(fixing, each, seconds) for each in _grouped(waiting)]
+        winners = [fix.switch for fix in screened.winners]
+        asked = Screen(groups, seconds, winners, screened.remaining, state.values["quick"])
+        try:
+            expected = seconds * len(groups)
+            experiment = experiments.once(
+                "screening", "screen", [fixing.original], then=asked, expected_seconds=expected
+            )
+        except WorkloadError as error:
+            run.not_run("switching the fixes", f"The job failed: {last_line(error)}")
+            return
+        failed = None
+        for result in experiment.trials[0].found.screened:
+            fix = by_change[result.change]
+            if result.error:
+                failed = fix
+                run.not_run(fix.change, f"The job failed with it: {result.error.splitlines()[0]}")
+                continue
+            screened.results[fix.change] = result
+            if result.is_winner and not fix.is_apart:
+                screened.winners.append(fix)
+        untried = [f for f in waiting if f.change not in screened.results and f is not failed]
+        waiting = untried if failed else []
+
+
+def blocks(seconds: float, of_loader: bool) -> tuple[Amount, Amount]:
+    """Return the untimed lead-in, and the block that follows it."""
+    if of_loader:  # workers must start, and then deliver in bursts
+        return Amount(3, seconds / 50), Amount(16, seconds / 16, seconds / 4)
+    return Amount(1, seconds / 250), Amount(2, seconds / 40)
+
+
+def _group(fixing: Fixing, alternatives: list[Candidate], seconds: float) -> Group:
+    switches = {fix.change: fix.switch for fix in alternatives}
+    cycle, of_loader = fixing.cycle_steps, hasattr(alternatives[0].switch, "counterpart")
+    lead_in, block = blocks(seconds, of_loader)
+    if cycle > 1 and (of_loader or fixing.counts_everything):
+        cycles = max(1, round(block.seconds / (cycle * fixing.seen.whole)))
+        lead_in, block = Amount(1), Amount(cycles * cycle)
+    return Group(switches, _saves(alternatives), lead_in, block, not alternatives[0].is_apart)
+
+
+def _in_fresh_processes(fixing: Fixing, alternatives: list[Candidate], screened: Screened) -> None:
+    def once(fixes: list[Candidate]) -> Trial:
+        arm, (steps, warmup) = fixing.arm(fixes), fixing.amounts([*fixes, *alternatives])
+        return experiments.trace(
+            arm, steps=steps, warmup=warmup, name=f"screen {arm.label}"
+        ).counted()[0]
+
+    usual, gains = None, []
+    for place, fix in enumerate(alternatives):
+        try:
+            usual = usual or once(screened.winners)
+            trial = once([*screened.winners, fix])
+        except WorkloadError as error:
+            active()[1].not_run(fix.change, f"The job failed with it: {last_line(error)}")
+            continue
+        ratio = trial.seconds_per() / usual.seconds_per()
+        screened.results[fix.change] = Switched(fix.change, ratio)
+        if ratio < WORTH_KEEPING:
+            gains.append((ratio * 1.1**place, fix))
+        if ratio < WORTH_KEEPING and fix.group == COMPILING:
+            cost = max(0.0, trial.fixed_seconds - usual.fixed_seconds)
+            steps = math.ceil(cost / (usual.seconds_per() - trial.seconds_per()))
+            screened.compiling = f"Compiling took {cost:.0f} s, which {steps:,} steps pay for."
+    if gains:
+        screened.winners.append(min(gains, key=lambda each: each[0])[1])
+
+
+def last_line(error: WorkloadError) -> str:
+    return str(error).splitlines()[-1]

@@ -1,0 +1,74 @@
+"""The check of the training passes what only rounds differently, and refuses planted bad fixes."""
+
+from pathlib import Path
+
+import slowbook
+from support import COMMON, findings
+from support import slowbook as command
+
+SCRIPT = """
+import torch
+from torch import nn
+data = torch.utils.data.TensorDataset(torch.randn(64, 3, 8, 8), torch.randint(4, (64,)))
+loader = torch.utils.data.DataLoader(data, batch_size=8, shuffle=True)
+model = nn.Sequential(
+    nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Dropout(), nn.Linear(288, 4)
+)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.001)
+for epoch in range(9999):
+    for x, y in loader:
+        loss = nn.functional.cross_entropy(model(x), y) + 0.01 * model[1].weight.square().sum()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+"""
+LOOP = "for epoch in"
+REWRITES = {
+    "a comment": (LOOP, f"# so\n{LOOP}", "nothing"),
+    "workers": ("shuffle=True", "shuffle=True, num_workers=1", "nothing"),
+    "fused": ("lr=0.001", "lr=0.001, fused=True", "rounding"),
+    "layout": (LOOP, f"model.to(memory_format=torch.channels_last)\n{LOOP}", "rounding"),
+    "no zero_grad": ("optimizer.zero_grad()", "pass", "behaviour"),
+    "learning rate": ("lr=0.001", "lr=0.00101", "behaviour"),
+    "duplicates": ("shuffle=True", "sampler=[n // 2 for n in range(64)]", "behaviour"),
+    "eval": (LOOP, f"model.eval()\n{LOOP}", "behaviour"),
+    "detached": ("weight.square()", "weight.detach().square()", "behaviour"),
+    "other weights": ("nn.ReLU()", "nn.PReLU()", None),
+}
+
+
+def checked(original, *rewritten):
+    slowbook.start("check", COMMON | {"budget": 60.0})
+    for number, source in enumerate([original, *rewritten]):
+        Path(f"train{number}.py").write_text(source)
+    arms = [slowbook.Arm(f"train{number}.py") for number in range(1 + len(rewritten))]
+    return slowbook.same_work(*arms).checks()
+
+
+def test_each_rewrite_is_labelled_by_what_it_changes():
+    checks = checked(SCRIPT, *(SCRIPT.replace(old, new) for old, new, _ in REWRITES.values()))
+    found = {name: check["changes"] for name, check in zip(REWRITES, checks, strict=True)}
+    assert found == {name: rewrite[2] for name, rewrite in REWRITES.items()}
+
+
+def test_a_job_that_does_not_repeat_itself_is_not_checked():
+    source = SCRIPT.replace("import torch\n", "import torch\ntorch.seed()\n")
+    (check,) = checked(source, source)
+    assert check["same_outputs"] is None and "repeat" in check["why"]
+
+
+def test_inference_is_checked_by_its_outputs():
+    source = (
+        "import torch\nmodel = torch.nn.Linear(4, 4)\n"
+        "for x in torch.utils.data.DataLoader(torch.rand(40, 4)):\n    model(x)\n"
+    )
+    same, other = checked(source, f"{source}# so\n", source.replace("model(x)", "model(2 * x)"))
+    assert (same["changes"], other["changes"]) == ("nothing", "behaviour")
+
+
+def test_compare_says_when_a_rewrite_trains_differently():
+    Path("a.py").write_text(SCRIPT)
+    Path("b.py").write_text(SCRIPT.replace(*REWRITES["no zero_grad"][:2]))
+    done = command("compare", "a.py", "b.py", "--device", "cpu", "--budget", 2, "--json")
+    assert done.returncode == 0 and "does NOT train like" in done.stderr
+    assert findings(done)[0]["details"]["training"][0]["same_outputs"] is False
