@@ -85,6 +85,19 @@ def test_other_libraries_loaders_are_followed_and_changed(open_run, library, loa
     assert result.steps["size"].median() == 3
 
 
+def test_a_job_that_puts_back_its_signal_handlers_is_not_killed(open_run):
+    Path("train.py").write_text(
+        "import signal, time, torch\n"
+        "found = signal.getsignal(signal.SIGALRM)\n"
+        "weight = torch.ones(1, requires_grad=True)\n"
+        "for batch in torch.utils.data.DataLoader(range(99999)):\n"
+        "    (weight * batch).sum().backward()\n"
+        "signal.signal(signal.SIGALRM, found)\n"
+        "time.sleep(0.05)\n"
+    )
+    assert examined(Arm("train.py"), 0.5).facts["steps_timed"]
+
+
 def test_the_answer_is_printed_early_and_outlasts_an_interruption(fake_clock):
     Path("train.py").write_text(f"import sys\nassert sys.argv[1] == '--json'{SLOW_LOADER}")
     line = command("diagnose", "--device", "cpu", "--json", "--", "python", "train.py", "--json")

@@ -151,6 +151,14 @@ def test_slower_every_step_runs_by_name_only():
     assert "slower_every_step" not in WORKBOOK
 
 
+def test_wasted_padding_runs_by_name_only():
+    done = slowbook("run", "wasted_padding", "--quick", "--json", "--device", "cpu")
+    (finding,) = findings(done)
+    assert {"reported", "fix"} <= {row["role"] for row in finding["comparisons"]}
+    assert finding["answers"][0]["answer"] == "Over five steps, the losses were the same."
+    assert "wasted_padding" not in WORKBOOK
+
+
 def test_the_template_runs():
     (finding,) = findings(
         slowbook("run", ROOT / "docs/template.ipynb", "--quick", "--json", "--budget", 2)

@@ -70,7 +70,8 @@ class Optimizer(Cause):
         times = _update_seconds(lab, optimizer, forms) if len(forms) > 1 else {}
         if not times.get("as it is") or len(times) < 2:
             return None
-        best = min(times.keys() - {"as it is"}, key=times.__getitem__)
+        # The copies may fit in a cache where the weights do not, which flatters foreach.
+        best = min(times.keys() - {"as it is"}, key=lambda o: times[o] * (1 + (o == "foreach") / 2))
         name, ratio = type(optimizer).__name__, times[best] / times["as it is"]
         return FasterForm(name, self._made_at(optimizer), best, ratio)
 

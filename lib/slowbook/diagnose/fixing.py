@@ -82,10 +82,12 @@ class Fixing:
         arm.switches += (Patched(sources, patch.flags), *held)
         return arm
 
-    def amounts(self, fixes: Sequence[Candidate]) -> tuple[int, int]:
+    def amounts(self, fixes: Sequence[Candidate], start_seconds: float = 0.0) -> tuple[int, int]:
         """Return a trial's steps and warm-up. It covers whole epochs where their start matters."""
         seen, cycle = self.seen, self.cycle_steps
-        steps = max(3, math.ceil((0.2 if self._state.values["quick"] else 1.0) / seen.whole))
+        # A process that is slow to start is worth timing for longer.
+        seconds = 0.2 if self._state.values["quick"] else min(max(1.0, start_seconds), 3.0)
+        steps = max(3, math.ceil(seconds / seen.whole))
         if any(fix.kind == "restart" for fix in fixes):
             cycle = cycle or seen.job.epoch_steps or 0
         if cycle:

@@ -10,10 +10,12 @@ from slowbook.diagnose.examination import Examination, examined
 from slowbook.diagnose.fixing import Fixing
 from slowbook.diagnose.outcome import Tried
 from slowbook.errors import BadInput, WorkloadError
-from slowbook.explain import finding
-from slowbook.explain.comparison import Comparison
+from slowbook.explain import finding, wording
+from slowbook.explain.comparison import Comparison, Question
 from slowbook.explain.results import Shown
 from slowbook.measure.arm import Arm, check_arms
+from slowbook.measure.planning import Plan
+from slowbook.measure.stopping import Allowance
 
 CONFIRMING_PAIRS, LEAST_CONFIRMING_SECONDS = 8, 35
 
@@ -62,24 +64,14 @@ class Diagnosis:
         if not self._chosen:
             return None
         fixing, fixes = self._fixing, self._chosen.fixes
-        (steps, warmup), allowed = fixing.amounts(fixes), 0.8 * self._run.budget
+        starting = self._chosen.checked.experiment.trials[0].startup_seconds
+        (steps, warmup), allowed = fixing.amounts(fixes, starting), 0.8 * self._run.budget
         if not self._state.values.get("budget"):
-            starting = self._chosen.checked.experiment.trials[0].startup_seconds
             pair_seconds = 2 * (starting + (steps + warmup) * fixing.seen.whole)
             allowed = min(max(CONFIRMING_PAIRS * pair_seconds, LEAST_CONFIRMING_SECONDS), allowed)
         arm = fixing.arm(fixes)
         try:
-            self._confirmation = experiments.compare(
-                fixing.original,
-                arm,
-                name="the fix",
-                role="fix",
-                unit="step",
-                limit=-self._state.values["precision"],
-                budget=allowed,
-                steps=steps,
-                warmup=warmup,
-            )
+            self._confirmation = self._compare(arm, allowed, steps, warmup)
         except WorkloadError as error:
             self._run.not_run(arm.label, f"The job failed: {screening.last_line(error)}")
         return self._confirmation
@@ -105,6 +97,35 @@ class Diagnosis:
         if self._examined is None:
             raise BadInput("The job has not been examined yet. Call examine() first.")
         return self._examined
+
+    def _compare(self, arm: Arm, seconds: float, steps: int, warmup: int) -> Comparison:
+        arms, values = (self._fixing.original, arm), self._state.values
+        has_workers = self._fixing.seen.workers or any(
+            (fix.outside or {}).get("num_workers")
+            for fix in (self._chosen.fixes if self._chosen else ())
+        )
+        asked: dict = {"name": "the fix", "role": "fix", "unit": "step"}
+        if not has_workers:
+            amounts = {"budget": seconds, "steps": steps, "warmup": warmup}
+            return experiments.compare(*arms, limit=-values["precision"], **asked, **amounts)
+        # Such arms nearly always fail the check for turns, which would cost six starts.
+        precision, device = values["precision"] / 100, wording.device(self._state.device)
+        question = Question(
+            **asked,
+            precision=precision,
+            threshold=1 - precision,
+            device=device,
+            quick=values["quick"],
+        )
+        experiment = self._state.bench.whole_pairs(
+            question.name,
+            arms,
+            Allowance(seconds, seconds, seconds),
+            lambda so_far: Comparison(so_far, question).standing(),
+            Plan(warmup, (steps, steps), 1),
+            "a loader has workers",
+        )
+        return experiments.kept(Comparison(experiment, question))
 
     def _gains(self) -> pd.DataFrame:
         predicted = {fix.change: fix.predicted_time_ratio for fix in self._examination.fixes}

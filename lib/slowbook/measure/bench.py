@@ -107,6 +107,29 @@ class Bench:
                     plan, cost, costs = plan.doubled(), 2 * cost, [2 * cost]
         return experiment
 
+    def whole_pairs(
+        self,
+        name: str,
+        arms: Sequence[Arm],
+        allowance: Allowance,
+        standing_of: Callable[[Experiment], Standing],
+        plan: planning.Plan,
+        why: str,
+    ) -> Experiment:
+        """Compare arms that are known not to take turns. With no pilot, every start counts."""
+        with self._experiment(name, "compare", arms, allowance.planned) as experiment:
+            self._go_whole(experiment, why)
+            began, rounds = self.clock(), experiment.counted_rounds
+            while True:
+                self.progress.say(f"pair {len(rounds) + 1}")
+                self._round(experiment, len(rounds) + 1).whole(arms, plan)
+                rounds.append(len(rounds) + 1)
+                elapsed = self.clock() - began
+                cost = experiment.seconds_per_round = elapsed / len(rounds)
+                standing = standing_of(experiment)
+                if self.quick or allowance.is_used(standing, len(rounds), elapsed, cost):
+                    return experiment
+
     def sweep(
         self,
         name: str,
@@ -293,7 +316,9 @@ class Bench:
         except BaseException:
             self.launcher.close()
             raise
-        self.launcher.close(keep_own=True)
+        # A script's next experiment is likely to be in the same interpreter, with its imports.
+        is_a_script = not (_have_own_parents(arms) or self.locate(arms[0]).function)
+        self.launcher.close(keep_own=True, keep=arms if is_a_script else ())
         experiment.seconds = self.progress.spent[name] = self.clock() - began
         others = machine.busy_seconds() - self.launcher.cpu_seconds() - others
         capacity = max(experiment.seconds, 1.0) * len(machine.allowed_cores())

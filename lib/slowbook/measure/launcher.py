@@ -75,8 +75,9 @@ class Launcher:
                 total += sum(psutil.Process(pid).cpu_times()[:4])
         return total
 
-    def close(self, keep_own: bool = False) -> None:
-        for key in [key for key in self._parents if not (keep_own and key == _OWN)]:
+    def close(self, keep_own: bool = False, keep: Iterable[Arm] = ()) -> None:
+        kept = {*map(parent_key, keep), *[_OWN] * keep_own}
+        for key in [key for key in self._parents if key not in kept]:
             self._parents.pop(key).close()
 
     def tidy_up(self) -> None:

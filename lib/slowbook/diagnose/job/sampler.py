@@ -64,6 +64,8 @@ class Sampler:
         self._seen_while_late: Stack | None = None
         self.on_tick: Callable[[], None] | None = None
         self.other_threads: list[LineTime] = []  # what they did while the job waited for a batch
+        # Lightning puts back the handlers that it found, and by default this signal kills.
+        signal.signal(signal.SIGALRM, self._sample)
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[list[Sample]]:

@@ -5,6 +5,7 @@ loaders' settings. `samples.py` checks what those settings do.
 """
 
 import contextlib
+import functools
 import threading
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Set
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from ..process.job import Job
 
 MOST_RECORDED = 12  # of updates, and of a model's outputs
-SKETCH_LENGTH, PIECE_LENGTH = 17, 17 << 18
+SKETCH_LENGTH, PIECE_LENGTH = 17, 17 << 14
 NUDGE = 16  # units in a weight's last place: rounding builds up to about that within a step
 # These choose how an update is computed, and not what it is.
 _FORMS = ("params", "fused", "foreach", "capturable", "param_names")
@@ -122,8 +123,9 @@ class Watch:
         for weight in weights if self._is_nudged else ():
             with contextlib.suppress(RuntimeError, TypeError, ValueError):  # lazy, or quantized
                 size = torch.finfo(weight.dtype).eps * (NUDGE if weight.element_size() > 2 else 1)
-                signs = _pattern(weight.numel(), weight.device).to(weight.dtype).view(weight.shape)
-                weight.data.mul_(1 + size * signs)
+                factors = (1 + size * _signs(weight.device)).to(weight.dtype)
+                factors = factors.repeat(weight.numel() // len(factors) + 1)[: weight.numel()]
+                weight.data.mul_(factors.view(weight.shape))
 
 
 def sketch(tensor: Any) -> Sketch:
@@ -135,19 +137,21 @@ def sketch(tensor: Any) -> Sketch:
         return total.tolist()
     tensor = (tensor.to_dense() if tensor.is_sparse else tensor).detach()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    for piece in tensor.reshape(-1).split(PIECE_LENGTH):
+    for number, piece in enumerate(tensor.reshape(-1).split(PIECE_LENGTH)):
         padded = torch.nn.functional.pad(piece.double(), (0, -len(piece) % SKETCH_LENGTH))
         rows = padded.view(-1, SKETCH_LENGTH)
-        total += (_pattern(len(rows), rows.device).double() @ rows).cpu()
+        total += (_signs(rows.device)[number % PIECE_LENGTH :][: len(rows)] @ rows).cpu()
     return total.tolist()
 
 
-def _pattern(length: int, device: Any) -> Any:
+@functools.lru_cache(maxsize=None)
+def _signs(device: Any) -> Any:
     """Return signs that look random, without drawing on the job's own random numbers."""
     import torch
 
-    bits = torch.randint(2, (length,), generator=torch.Generator().manual_seed(0), device="cpu")
-    return (2 * bits - 1).to(device)
+    generator = torch.Generator().manual_seed(0)
+    bits = torch.randint(2, (2 * PIECE_LENGTH,), generator=generator, device="cpu")
+    return (2 * bits - 1).double().to(device)
 
 
 def _weights(optimizer: Any) -> List[Any]:
