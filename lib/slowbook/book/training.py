@@ -17,8 +17,11 @@ SAMPLE_SECONDS = 4.0
 class TrainingCheck:
     """Runs the baseline once, however many arms it checks. `workers` is what loaders then have."""
 
-    def __init__(self, baseline: Arm, steps: int = STEPS, workers: int = 0) -> None:
-        self._baseline, self._asked = baseline, RecordTraining(steps, workers, SAMPLE_SECONDS)
+    def __init__(
+        self, baseline: Arm, steps: int = STEPS, workers: int = 0, lists_samples: bool = True
+    ) -> None:
+        self._baseline = baseline
+        self._asked = RecordTraining(steps, workers, SAMPLE_SECONDS if lists_samples else 0.0)
 
     def of(self, *arms: Arm) -> SameTraining:
         original = self._original

@@ -31,6 +31,12 @@ _HOOKS = [
 ]
 _HOOKS += ["torch.nn:Module.register_full_backward_hook", "torch:Tensor.register_hook"]
 
+_PATTERNS = {
+    "hooks": "handle = tensor.register_hook(hook), and later handle.remove()",
+    "graph": "total += loss.item(), or state = state.detach()",
+    "values": "parts.append(new.detach()), with one torch.cat(parts) after the loop",
+}
+
 
 class Pile(NamedTuple):
     """Something that got larger with every step."""
@@ -52,7 +58,6 @@ class Growth(Cause):
     kind = "growth"
     see_also = ("slower_every_step",)
     explains = ("small_operators", "bookkeeping", "input")
-    pattern = "total += loss.item(), or parts.append(x.detach()) with one torch.cat after the loop"
     least_share = 0.0  # growing memory costs no time until it runs out
 
     def watch(self, lab: Lab) -> None:
@@ -124,7 +129,7 @@ class Growth(Cause):
         if where == line:
             share = max(share, seen.account.share_of(lambda place: place.location == line))
         sentence = f"every step is slower than the last, which by now takes {share:.0%} of the time"
-        return Found(self.kind, share, where, "", told, _remedy(pile), sentence=sentence)
+        return self._found(share, where, told, pile, sentence)
 
     def _in_memory(self, seen: Observation, evidence: Piles) -> Found | None:
         piles = [each for each in evidence.piles if each.has_tensors]
@@ -143,7 +148,7 @@ class Growth(Cause):
             f"{PROJECTED_STEPS:,} steps. {_in_words(pile)}"
         )
         sentence = f"memory grows by {a_step / 1024:,.0f} KiB with every step"
-        return Found(self.kind, 0.0, pile.where, "", told, _remedy(pile), sentence=sentence)
+        return self._found(0.0, pile.where, told, pile, sentence)
 
     def _in_hooks(self, seen: Observation, piles: list[Pile]) -> Found | None:
         """Every hook runs in every later step, so they are a fault before their cost shows."""
@@ -152,7 +157,13 @@ class Growth(Cause):
             return None
         told = f"{_in_words(pile)} Over {len(seen.steps):,} steps, their cost did not show yet."
         sentence = "more hooks are added with every step, and never removed"
-        return Found(self.kind, 0.0, pile.where, "", told, _remedy(pile), sentence=sentence)
+        return self._found(0.0, pile.where, told, pile, sentence)
+
+    def _found(
+        self, share: float, where: Location | None, told: str, pile: Pile | None, sentence: str
+    ) -> Found:
+        pattern = _PATTERNS.get(pile.unit.split()[-1], "") if pile else ""
+        return Found(self.kind, share, where, "", told, _remedy(pile), None, sentence, pattern)
 
     def _after_step(self, lab: Lab) -> None:
         recorder = lab.recorder

@@ -50,7 +50,6 @@ class Padding(Cause):
     kind = "padding"
     see_also = ("wasted_padding",)
     explains = ("small_operators",)
-    pattern = "nn.utils.rnn.pad_sequence(rows, batch_first=True), in collate_fn"
 
     def watch(self, lab: Lab) -> None:
         self._seen: list[Filler] = []
@@ -89,6 +88,7 @@ class Padding(Cause):
             f"but they are padded to {width:.0f}. The share takes the model's time to grow in "
             "step with that width.",
             remedy,
+            pattern="nn.utils.rnn.pad_sequence(rows, batch_first=True), as each batch is made",
         )
 
     def fixes(

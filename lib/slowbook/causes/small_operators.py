@@ -31,7 +31,6 @@ class LargerBatch(NamedTuple):
 class SmallOperators(Cause):
     kind = "small_operators"
     see_also = ("operator_rewrites",)
-    pattern = "layer(x) on the whole of x, for torch.stack([layer(row) for row in x])"
     least_share = 0.35  # below that, the arithmetic outweighs them
 
     def weigh(self, seen: Observation, evidence: None) -> Found | None:
@@ -52,8 +51,10 @@ class SmallOperators(Cause):
         if seen.gpu_busy_seconds:
             share = seen.share(seen.step - seen.gpu_busy_seconds) - account.share("other")
         remedy = "use larger batches, or torch.compile, so that each call does more"
+        pattern = ""
         if calls[where] >= FEWEST_CALLS and not account.within(where, *MODEL):
             remedy = "replace the Python loop around that line with one call on whole tensors"
+            pattern = "layer(x), in place of torch.stack([layer(row) for row in x])"
         return Found(
             self.kind,
             share,
@@ -63,6 +64,7 @@ class SmallOperators(Cause):
             f"that line. Arithmetic on large tensors takes {account.arithmetic_share(*MODEL):.0%} "
             f"of the time.{account.within(where, *MODEL)}",
             remedy,
+            pattern=pattern,
         )
 
     def fixes(self, seen: Observation, evidence: None, found: Found | None) -> list[Candidate]:

@@ -32,6 +32,7 @@ class Found(NamedTuple):
     remedy: str = ""  # a change of code, which "Try this:" can lead into
     gain: float | None = None  # the share that the remedy would save, if that is less
     sentence: str = ""  # in place of the usual one, which gives the share and the line
+    pattern: str = ""  # code to follow, where only the author can write the fix
 
 
 class Candidate(NamedTuple):
@@ -63,7 +64,6 @@ class Cause:
 
     kind: str
     see_also: tuple[str, ...] = ()  # notebooks of the workbook
-    pattern = ""  # a line of code to follow, where only the author can write the fix
     least_share = 0.08  # a fix for less could hardly be confirmed at 5%
     explains: tuple[str, ...] = ()  # kinds whose measure would count this one's time again
     replays = False  # whether `look` needs `lab.replay`, and so runs with the loader idle

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from slowbook.book import experiments
 from slowbook.book.session import active
 from slowbook.book.training import TrainingCheck
+from slowbook.diagnose import arrangement
 from slowbook.diagnose.cause import Candidate, Unwritable
 from slowbook.diagnose.fixing import Fixing
 from slowbook.diagnose.job.screen import WORTH_KEEPING
@@ -19,14 +20,18 @@ class Chosen(NamedTuple):
 
 
 class Checker:
-    def __init__(self, fixing: Fixing) -> None:
+    def __init__(self, fixing: Fixing, screened: Screened) -> None:
         job = fixing.seen.job
         needs_a_worker = bool(job.in_a_worker and not job.in_process)
-        self._fixing, self._check = fixing, TrainingCheck(fixing.original, workers=needs_a_worker)
+        self._fixing, self._screened = fixing, screened
+        self._check = TrainingCheck(
+            fixing.original, workers=int(needs_a_worker), lists_samples=_loads(screened.winners)
+        )
         self._results: dict[tuple[str, ...], Chosen | str] = {}
 
-    def choose(self, screened: Screened, proposed: list[Candidate]) -> Chosen | None:
+    def choose(self, proposed: list[Candidate]) -> Chosen | None:
         """Mostly they pass together. If not, each is added in turn, or else its next rival."""
+        screened = self._screened
         if screened.winners and isinstance(together := self._of(screened.winners), Chosen):
             return together
         chosen = None
@@ -71,7 +76,9 @@ class Checker:
 
 
 def _loads(fixes: list[Candidate]) -> bool:
-    return any(hasattr(fix.switch, "counterpart") or fix.outside for fix in fixes)
+    return any(
+        fix.group in (arrangement.GROUP, "pinning") or fix.kind == "restart" for fix in fixes
+    )
 
 
 def _only_loads(fixes: list[Candidate], why: str) -> bool:

@@ -46,7 +46,12 @@ def conclude(
     kind = causes[0].kind if causes else None
     if kind == "compute" and (operators := [each["name"] for each in examined.gained()[:3]]):
         conclusions.append(f"Its top operators are {', '.join(operators)}.")
-    conclusions += [tried.in_words()] if tried else []
+    if tried:
+        conclusions.append(tried.in_words())
+    elif screened.winners and screened.is_too_small:
+        names = " and ".join(fix.change for fix in screened.winners)
+        saved = f"saved {1 - screened.remaining:.0%} in screening"
+        conclusions.append(f"{names} {saved}, which is too little to confirm.")
     results = screened.results
     by_hand = {f.kind: results.get(f.change) for f in examined.fixes if f.is_for_author}
     suggestions = [
@@ -118,7 +123,7 @@ def _suggestion(cause: Found, job: Arm, measured: Switched | None) -> Named:
         "kind": cause.kind,
         "where": as_row(cause)["where"],
         "change": cause.remedy,
-        "pattern": next(each.pattern for each in all_causes() if each.kind == cause.kind),
+        "pattern": cause.pattern,
         "best_time_ratio": max(1 - (cause.gain or cause.share), 0.01),
         "measured": measured and {"change": measured.change, "time_ratio": measured.time_ratio},
         "command": shlex.join(["slowbook", "compare", named, changed, *options]),

@@ -55,7 +55,9 @@ class Diagnosis:
     def check(self) -> Shown | None:
         """Write the winners into the source, and keep those that leave the training as it is."""
         fixes = self._examination.fixes
-        self._chosen = Checker(self._fixing).choose(self._screened, fixes)
+        self._chosen = None
+        if not self._screened.is_too_small:
+            self._chosen = Checker(self._fixing, self._screened).choose(fixes)
         return self._chosen.checked if self._chosen else None
 
     def confirm(self) -> Comparison | None:

@@ -25,6 +25,11 @@ class Screened:
     def remaining(self) -> float:
         return math.prod(self.results[fix.change].time_ratio for fix in self.winners)
 
+    @property
+    def is_too_small(self) -> bool:
+        """A whole interval must lie beyond the precision, so a gain needs room above that."""
+        return 1 - self.remaining < 1.5 * active()[0].values["precision"] / 100
+
 
 def screen(fixing: Fixing, fixes: list[Candidate], seconds: float) -> Screened:
     screened = Screened()

@@ -91,7 +91,7 @@ def of_pair(
             f"step it is {wording.ratio(per_step)}×. Check that training converges as well."
         )
     threads = [trials[0].facts.build.threads for trials in (baseline, candidate)]
-    if threads[0] != threads[1]:
+    if threads[0] != threads[1] and row["role"] != "fix":
         found["thread_counts"] = (
             f"The arms ran on {threads[0]} and {threads[1]} threads. "
             "Unless that is the question, give them the same number."
