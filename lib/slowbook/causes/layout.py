@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
 from ..diagnose.cause import Candidate, Cause, Found
 from ..diagnose.job.lab import Lab
+from ..diagnose.job.replay import converted
 from ..diagnose.observation import Observation
 from ..worker.recorder import Routine
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from ..diagnose.patch import Patch
 
 CONVOLUTIONS = ("conv2d", "conv_transpose2d")
-LEAST_SHARE, CALLS_RETIMED = 0.15, 4
+LEAST_SHARE, CALLS_RETIMED = 0.15, 8
 
 
 class Retimed(NamedTuple):
@@ -77,7 +78,7 @@ class Layout(Cause):
         images, weight = arguments[:2]
         is_last = weight.is_contiguous(memory_format=torch.channels_last)
         if images.dim() == 4 and images.dtype == weight.dtype and not is_last:
-            kept = [each.detach() if hasattr(each, "detach") else each for each in arguments]
+            kept = converted(arguments, lambda t: t.detach().requires_grad_(t.requires_grad))
             self._calls[images.shape, weight.shape] = seconds, function, kept, options
             if len(self._calls) > CALLS_RETIMED:
                 del self._calls[min(self._calls, key=lambda each: self._calls[each][0])]
@@ -86,14 +87,16 @@ class Layout(Cause):
 def _runner(lab: Lab, layout: Any, function: Any, arguments: Any, options: Any) -> Any:
     import torch
 
-    trains = lab.timeline.trains
-    given = [each.clone(memory_format=layout).requires_grad_(trains) for each in arguments[:2]]
+    given = [each.detach().clone(memory_format=layout) for each in arguments[:2]]
+    # The first layer's input needs no gradient, and that one would be the slowest.
+    trained = [new.requires_grad_() for new, old in zip(given, arguments) if old.requires_grad]
+    trains = bool(lab.timeline.trains and trained)
 
     def run() -> None:
         with torch.set_grad_enabled(trains):
             result = function(*given, *arguments[2:], **options)
         if trains:
-            torch.autograd.grad(result, given, result.detach())
+            torch.autograd.grad(result, trained, result.detach())
 
     return run
 

@@ -1,6 +1,6 @@
 """Whether two arms train alike: no further apart than rounding alone carries the first.
 
-docs/method.md has the reasons.
+docs/fixes.md has the reasons.
 """
 
 from collections.abc import Iterator, Sequence
