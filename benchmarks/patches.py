@@ -39,7 +39,7 @@ def slowbook(script: str) -> harness.Row:
     line = [sys.executable, "-m", "slowbook", "diagnose", script, "--json"]
     finding = json.loads(subprocess.run(line, capture_output=True).stdout)
     confirmed = [fix for fix in finding["fixes"] if fix["measured"] == "in fresh processes"]
-    first = next(iter(confirmed), {})
+    first: harness.Row = next(iter(confirmed), {})
     patch = Path(finding["run"], "fix.patch")
     return {
         "status": finding["status"],

@@ -117,10 +117,10 @@ def _write_settings(now: dict[str, Any], settings: dict[str, Any], patch: Patch)
             if not patch.pass_flag(name.replace("num_", "(num_|n_)?"), now[name], value):
                 raise Unwritable("the DataLoader is made by other code than yours")
         return
-    call, by_flag = patch.call(now["made_at"], LOADER_CALL), None
+    call, by_flag, flags = patch.call(now["made_at"], LOADER_CALL), None, len(patch.flags)
     if "num_workers" in settings:
         call.set("num_workers", now["num_workers"], settings["num_workers"], position=5)
-    if patch.flags or "num_workers" not in settings:
+    if len(patch.flags) > flags or "num_workers" not in settings:
         by_flag = call.code("num_workers", position=5)
     for name, without in (("persistent_workers", "False"), ("prefetch_factor", "None")):
         if settings.get("num_workers") == 0 and call.code(name) and not by_flag:

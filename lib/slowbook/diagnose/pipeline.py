@@ -108,7 +108,7 @@ class Diagnosis:
         )
         asked: dict = {"name": "the fix", "role": "fix", "unit": "step"}
         if not has_workers:
-            amounts = {"budget": seconds, "steps": steps, "warmup": warmup}
+            amounts: dict = {"budget": seconds, "steps": steps, "warmup": warmup}
             return experiments.compare(*arms, limit=-values["precision"], **asked, **amounts)
         # Such arms nearly always fail the check for turns, which would cost six starts.
         precision, device = values["precision"] / 100, wording.device(self._state.device)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from slowbook.book import experiments
 from slowbook.book.session import active
-from slowbook.diagnose.cause import COMPILING, Candidate
+from slowbook.diagnose.cause import COMPILING, Candidate, Unwritable
 from slowbook.diagnose.fixing import Fixing
 from slowbook.diagnose.job.screen import WORTH_KEEPING, Group, Screen, Switched
 from slowbook.errors import WorkloadError
@@ -116,7 +116,7 @@ def _in_fresh_processes(fixing: Fixing, alternatives: list[Candidate], screened:
         try:
             usual = usual or once(screened.winners)
             trial = once([*screened.winners, fix])
-        except WorkloadError as error:
+        except (WorkloadError, Unwritable) as error:
             active()[1].not_run(fix.change, f"The job failed with it: {last_line(error)}")
             continue
         ratio = trial.seconds_per() / usual.seconds_per()
@@ -131,5 +131,5 @@ def _in_fresh_processes(fixing: Fixing, alternatives: list[Candidate], screened:
         screened.winners.append(min(gains, key=lambda each: each[0])[1])
 
 
-def last_line(error: WorkloadError) -> str:
+def last_line(error: Exception) -> str:
     return str(error).splitlines()[-1]

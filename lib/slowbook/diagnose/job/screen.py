@@ -75,8 +75,6 @@ class Screener:
             try:
                 results = yield from self._try(group)
             except Exception as error:
-                if not self._latest:
-                    raise
                 found.append(Switched(self._latest, error=f"{type(error).__name__}: {error}"))
                 break
             found += results
@@ -90,7 +88,7 @@ class Screener:
         """Return a result for each switch, the best first."""
         ratios: dict[str, list[float]] = {change: [] for change in group.switches}
         running, clock = list(group.switches), self._lab.recorder.clock
-        first = group.switches[running[0]]
+        first, self._latest = group.switches[running[0]], running[0]
         switches = {"": getattr(first, "counterpart", None), **group.switches}
         deadline = clock() + self._asked.seconds * math.sqrt(len(running))
         for number in range(1, MOST_ROUNDS + 1):
