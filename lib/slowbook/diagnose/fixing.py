@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from slowbook.book.session import active
 from slowbook.diagnose.account import APART
-from slowbook.diagnose.cause import Candidate, Unwritable
+from slowbook.diagnose.cause import Candidate, Unwritable, all_causes
 from slowbook.diagnose.job.changed import HeldOn, Patched, WholeTime
 from slowbook.diagnose.observation import Observation
 from slowbook.measure.arm import Arm
@@ -100,6 +100,9 @@ class Fixing:
         ratios = [fix.predicted_time_ratio for fix in fixes if fix.predicted_time_ratio]
         if len(ratios) < len(fixes):
             return None
+        kinds = {fix.kind for fix in fixes}
+        if any(cause.kind in kinds and kinds & {*cause.explains} for cause in all_causes()):
+            return math.prod(ratios)  # one cause's time lies within the other's
         timed = 1 if self.counts_everything else 1 - self.seen.account.share(*APART)
         return max(1 - sum(1 - each for each in ratios) / timed, math.prod(ratios) / 2)
 
