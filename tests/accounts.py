@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from slowbook.measure.processes import WORKER
+from slowbook.measure.parents import WORKER
 from slowbook.worker.process import scratch
 
 NOBODY = 65534

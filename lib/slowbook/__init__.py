@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     )
     from slowbook.book.session import start
     from slowbook.diagnose.examination import examine
+    from slowbook.diagnose.gains import gains
     from slowbook.diagnose.pipeline import Diagnosis
     from slowbook.explain.runs import load_runs
     from slowbook.measure.arm import Arm
@@ -31,6 +32,7 @@ __all__ = [
     "compare",
     "examine",
     "fit",
+    "gains",
     "load_runs",
     "profile",
     "same_work",
@@ -48,6 +50,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'slowbook' has no attribute {name!r}")
     homes = {"Arm": "measure.arm", "start": "book.session", "load_runs": "explain.runs"}
     homes |= {"Diagnosis": "diagnose.pipeline", "examine": "diagnose.examination"}
+    homes |= {"gains": "diagnose.gains"}
     home = homes.get(name, "book.experiments")
     return getattr(importlib.import_module(f"slowbook.{home}"), name)
 

@@ -92,10 +92,11 @@ class Run:
             raise
         return run
 
-    def add_private_words(self) -> None:
+    def add_private_words(self, more: Mapping[str, str] | None = None) -> None:
         """Call this on the machine that measures, which may not be the one that made the run."""
         opened = self.opening()
-        self.write("run.json", opened | {"private": opened["private"] | private.words(self.folder)})
+        words = opened["private"] | private.words(self.folder) | dict(more or {})
+        self.write("run.json", opened | {"private": words})
 
     def release_reserve(self) -> None:
         (self.folder / ".reserve").unlink(missing_ok=True)

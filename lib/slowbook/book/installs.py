@@ -1,12 +1,16 @@
-"""The part of a run that finds other interpreters, and builds them where it must."""
+"""The part of a run that finds other interpreters and commits, and installs them where it must."""
 
 import sys
 from collections.abc import Sequence
+from functools import cached_property
 
 from slowbook.book import preflight
 from slowbook.book.state import State
-from slowbook.environments import builds, releases
+from slowbook.environments import beside, builds, releases
 from slowbook.errors import BadInput, Unavailable
+from slowbook.measure import targets
+from slowbook.measure.arm import Arm
+from slowbook.measure.commits import Repository
 from slowbook.measure.launcher import SHARED
 
 
@@ -15,7 +19,7 @@ class Installs:
     on_gpu: bool
 
     def __init__(self, state: State) -> None:
-        self._facts, self._progress = state.facts, state.progress
+        self._facts, self._progress, self._run = state.facts, state.progress, state.run
 
     def note(self, code: str, text: str) -> None:
         raise NotImplementedError
@@ -24,18 +28,23 @@ class Installs:
         raise NotImplementedError
 
     def interpreters(
-        self, versions: Sequence[str], named: Sequence[str] = (), required: bool = False
+        self,
+        versions: Sequence[str],
+        named: Sequence[str] = (),
+        required: bool = False,
+        beside: str | None = None,
     ) -> dict[str, str]:
         """Return a Python for each `named` interpreter, or else for each release, by label.
 
         A release that cannot be installed is recorded as not run, unless it is `required`. With
-        none, this is the notebook's own interpreter.
+        none, this is the notebook's own interpreter. `beside` is a Python whose other packages
+        each release is to see.
         """
         pythons = list(named)
         for version in () if named else versions:
             try:
                 with self._progress.task(f"torch {version}"):
-                    pythons.append(releases.interpreter(version, self._gpu(), self._progress.say))
+                    pythons.append(self._with_release(version, beside))
             except Unavailable as error:
                 if required:
                     raise BadInput(str(error)) from None
@@ -66,6 +75,27 @@ class Installs:
         except Unavailable as error:
             self.not_run(name, f"It could not be installed. {error}")
             return None
+
+    def at_commit(self, arm: Arm, commit: str) -> Arm:
+        """Return the arm as it is in that commit, checked out aside. "." is the working tree."""
+        moved = arm.but(arm.label)
+        moved.checkout = self._repository.checkout(commit)
+        self._run.add_private_words({moved.checkout.folder: "."})
+        return moved
+
+    def commits(self, good: str, bad: str) -> dict[str, str]:
+        """Return the commits from `good` to `bad`: each one's subject, by its short hash."""
+        line = [good, *self._repository.between(good, bad)]
+        return dict(self._repository.subjects(line))
+
+    @cached_property
+    def _repository(self) -> Repository:
+        return Repository(targets.project_folder())
+
+    def _with_release(self, version: str, job: str | None) -> str:
+        if job:
+            return beside.interpreter(job, version, self._gpu(), self._progress.say)
+        return releases.interpreter(version, self._gpu(), self._progress.say)
 
     def _gpu(self) -> builds.Gpu | None:
         gpu = builds.find_gpu(self._facts.device) if self.on_gpu else None

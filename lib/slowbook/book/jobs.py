@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from slowbook.book import parameters, preflight
+from slowbook.book import combinations, parameters, preflight
 from slowbook.book.catalog import Notebook
 from slowbook.book.parameter_files import Given
 from slowbook.errors import BadInput
@@ -72,6 +72,7 @@ def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> lis
             ]
             for number, point in enumerate(points):
                 values = shared | point
+                combinations.check(book.name, values)
                 device = preflight.likely_device(launcher if local else None, book.rules, values)
                 budget = preflight.budget_seconds(values, book.budgets, device.partition(":")[0])
                 changed = {n: v for n, v in values.items() if n in given.values or n in point}

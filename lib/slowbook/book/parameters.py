@@ -162,6 +162,15 @@ def _version(value: Any) -> str:
     return value
 
 
+def _revision(value: Any) -> str:
+    """A release of torch, or a commit. papermill reads a hash that is all digits as a number."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        return str(value)
+    if not (isinstance(value, str) and value):
+        raise BadInput("It takes a release of torch or a commit, as text, such as 2.3.1 or main.")
+    return value
+
+
 def _versions(value: Any) -> list[str]:
     versions = _texts(value, "2.1.2,2.10.0")
     for version in versions:
@@ -191,6 +200,7 @@ _NAMED: dict[str, Callable[[Any], Any]] = {
     "target": _target,
     "targets": lambda value: [_target(text) for text in _texts(value)],
     "version": _version,
+    "revision": _revision,
     "versions": _versions,
     "interpreters": _interpreters,
 }

@@ -10,11 +10,11 @@ from typing import Any
 from IPython.display import display
 
 from slowbook import redaction
-from slowbook.book import catalog, edits, kernel, parameters, preflight
+from slowbook.book import catalog, combinations, edits, kernel, parameters, preflight
 from slowbook.book.installs import Installs
 from slowbook.book.state import State
 from slowbook.errors import BadInput
-from slowbook.explain import figures, finding, wording
+from slowbook.explain import figures, finding, gate, wording
 from slowbook.explain.passes import Profile
 from slowbook.explain.results import Answer, Published, Shown
 from slowbook.measure import protection
@@ -52,6 +52,7 @@ def start(
     if missing := [name for name in all_rules if name not in namespace]:
         raise BadInput(f"{notebook} needs {', '.join(missing)}. Set it in the parameters cell.")
     values = parameters.check(notebook, all_rules, {name: namespace[name] for name in all_rules})
+    combinations.check(notebook, values)
     session = _open(notebook, all_rules, values, dict(budgets or {}))
     namespace.update(values)
     figures.set_theme()
@@ -210,13 +211,15 @@ class Session(Installs):
         details: Named | None = None,
         headline: str | None = None,
         outcome: str | None = None,
+        markdown: str = "",
     ) -> Shown:
         """Save the finding, from the latest result of each experiment.
 
         `advice` may be given for each fix, by the label of its arm; the best fix's is then used.
         `predicted` gives the expected time ratio of a fix, by the label of its arm.
         `details["listing"]`, texts by name, is shown with the headline. `outcome` is for a
-        notebook that predicts nothing itself.
+        notebook that predicts nothing itself. With `details["gate"]`, a summary in Markdown is
+        saved too, which `markdown` adds to.
         """
         state, results = self._state, list(self._state.results.values())
         comparisons = [row for result in results for row in result.rows()]
@@ -253,6 +256,11 @@ class Session(Installs):
         fell_back = state.values["device"] == "auto" and not self.on_gpu
         why = state.not_run.get("the report's comparison", "").rstrip(".")
         saved["headline"] = finding.headline(saved, fell_back, why[:1].lower() + why[1:], headline)
+        if saved["details"].get("gate") in gate.STATES and finding.with_role(comparisons, "user"):
+            text = saved["details"]["markdown"] = redaction.redactor()(
+                gate.markdown(saved, markdown)
+            )
+            write_atomically(state.run.folder / "summary.md", text)
         figure, saved["figure_alt"] = state.opening_figure or (
             figures.ratios(saved, state.scrub),
             None,

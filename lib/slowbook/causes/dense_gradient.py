@@ -108,7 +108,8 @@ class DenseGradient(Cause):
                 "sparse=True",
                 1 - found.share * (1 - tables[0].rows_used / tables[0].rows),
                 f"Pass sparse=True to the table at {found.where}.",
-                switch=Sparse([each.rows for each in tables]),
+                # DDP decides which gradients are sparse when it is made.
+                switch=None if seen.ranks[1:] else Sparse([each.rows for each in tables]),
                 write=functools.partial(_write, tables),
                 changes="rounding",
             )

@@ -78,6 +78,11 @@ def _run(options: argparse.Namespace) -> int:
 def _notebook(options: argparse.Namespace) -> int:
     """Run the notebook that has the command's name. The options are its parameters."""
     notebooks = catalog.select([options.command])
+    for name in _set_options(options, ("git", "interpreters")).keys() - notebooks[0].rules.keys():
+        raise BadInput(
+            f"Your copy, {notebooks[0].path}, is from a release that had no parameter {name}. "
+            "Rename it, and run `slowbook init` if you want a new one."
+        )
     given = parameter_files.Given(_set_options(options, notebooks[0].rules))
     return _announce(options, execute.run_all(jobs.plan(notebooks, given), _say))
 
@@ -99,6 +104,8 @@ def _announce(options: argparse.Namespace, findings: Iterable[Finding]) -> int:
         shown = finding.copy()
         shown["advice"] = redaction.restored(finding.get("advice", ""), _typed(options))
         _tell(options, "\n".join([*wording.summary(shown), f"Report: {finding['report']}\n"]))
+        if finding["details"].get("gate") == "tripped" and "markdown" in finding["details"]:
+            _tell(options, finding["details"]["markdown"])
     return code
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from slowbook.records.findings import Named
 
 TARGET = "FILE.py:build, a notebook, or a command: in quotes, or last and after --"
+PYTHON = "the Python of every arm; or, given several times, an arm in each"
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -54,8 +55,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of every arm", **repeated)
     add("--vary", metavar="NAME=V1,V2", help="an arm for each value of a setting")
     add("--env", metavar="NAME=V1,V2", help="an arm for each value of an environment variable")
+    add("--git", metavar="REF,REF", help="an arm for each commit; . is the working tree")
     add("--torch", dest="versions", metavar="V1,V2", help="an arm for each release of torch")
-    add("--python", dest="interpreters", metavar="PATH", help="an arm in this Python", **repeated)
+    add("--python", dest="interpreters", metavar="PATH", help=PYTHON, **repeated)
     add("--precision", metavar="PERCENT", help="the smallest difference that matters; default: 1")
     add("--fail-if-slower", metavar="PERCENT", help="exit 3 if past this limit, 4 if undecided")
     add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a pilot")
@@ -69,12 +71,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--python", dest="interpreters", metavar="PATH", help="the job's own Python", **repeated)
     _add_measuring_options(diagnose)
 
-    bisect = commands.add_parser("bisect", help="find the first slow release", allow_abbrev=False)
+    bisect = commands.add_parser(
+        "bisect", help="find the first slow commit or release", allow_abbrev=False
+    )
     add = bisect.add_argument
     add("target", metavar="TARGET", help=TARGET)
-    add("--good", required=True, metavar="VERSION", help="a release of torch that was fast")
-    add("--bad", required=True, metavar="VERSION", help="a later one that is slow")
+    add("--good", required=True, metavar="REF", help="a fast commit, or release of torch")
+    add("--bad", required=True, metavar="REF", help="a later one that is slow")
     add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of the target", **repeated)
+    add("--python", dest="interpreters", metavar="PATH", help="the job's own Python", **repeated)
     add("--precision", metavar="PERCENT", help="the smallest slowdown to look for; default: 5")
     add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a pilot")
     _add_measuring_options(bisect)

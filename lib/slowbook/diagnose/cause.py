@@ -33,6 +33,7 @@ class Found(NamedTuple):
     gain: float | None = None  # the share that the remedy would save, if that is less
     sentence: str = ""  # in place of the usual one, which gives the share and the line
     pattern: str = ""  # code to follow, where only the author can write the fix
+    rank: int | None = None  # if it is one rank's
 
 
 class Candidate(NamedTuple):
@@ -81,6 +82,10 @@ class Cause:
 
     def fixes(self, seen: Observation, evidence: Any, found: Found | None) -> list[Candidate]:
         return []
+
+    def remarks(self, seen: Observation, evidence: Any) -> dict[str, str]:
+        """Return, by title, what is worth saying though it costs too little to be a cause."""
+        return {}
 
 
 def all_causes() -> list[Cause]:

@@ -22,6 +22,8 @@ from slowbook.measure.arm import Arm
 from slowbook.measure.progress import duration
 from slowbook.records.findings import Named
 
+IN_TURNS_SHARE = 0.15
+
 
 def tell_early(job: Arm, examined: Examination) -> None:
     """Store and print the account and the causes, so that they outlast an interrupted run."""
@@ -29,10 +31,10 @@ def tell_early(job: Arm, examined: Examination) -> None:
     state.time = stored.phases(seen)
     state.lines = stored.lines(seen, Path(state.bench.locate(job).folder).resolve())
     said = [sentence(cause) for cause in judged(seen, examined.found)] or [_what_is_known(seen)]
-    said = [account_in_words(seen), *(each[0].upper() + each[1:] for each in said)]
+    said = [*account_in_words(seen).splitlines(), *(each[0].upper() + each[1:] for each in said)]
     state.run.write("trace.json", stored.trace(seen))
     known = {"time": state.time, "lines": state.lines, "causes": examined.causes}
-    state.run.amend_finding(**known, why="\n".join(said))
+    state.run.amend_finding(**known, details={"ranks": stored.ranks(seen)}, why="\n".join(said))
     state.tell(said)
 
 
@@ -116,7 +118,9 @@ def _title(cause: Found) -> str:
 
 def _suggestion(cause: Found, job: Arm, measured: Switched | None) -> Named:
     named = "train.py:build" if job.workload.isidentifier() else job.workload
-    changed = re.sub(r"(-m [\w.]+|\w(?=\.(py|ipynb)\b))", r"\1_new", named, count=1)
+    changed = re.sub(
+        r"(-m (?!torch\.|accelerate\.)[\w.]+|\w(?=\.(py|ipynb)\b))", r"\1_new", named, count=1
+    )
     options = [word for name, v in job.settings.items() for word in ("--set", f"{name}={v}")]
     options += ["--python", job.python] if job.python != sys.executable else []
     return {
@@ -178,4 +182,18 @@ def _listing(examined: Examination) -> dict[str, str]:
         listing["Not seen"] = (
             f"No {' or '.join(unseen)} in those steps. A larger budget looks further into the job."
         )
+    if seen.ranks[1:]:
+        listing["Ranks"] = _ranks_in_words(examined)
+    for cause in all_causes():
+        listing |= cause.remarks(seen, seen.job.evidence.get(cause.kind))
     return listing
+
+
+def _ranks_in_words(examined: Examination) -> str:
+    seen = examined.seen
+    waits = ", ".join(f"{each.waiting:.0%}" for each in seen.ranks)
+    text = f"They wait for one another {waits} of the time. The lines and causes are those of rank "
+    text += f"{seen.job.rank}, which waits least."
+    if seen.waiting > IN_TURNS_SHARE:
+        text += " Even it waits, so the ranks take turns at being late, as with uneven batches."
+    return text

@@ -6,8 +6,9 @@ import pandas as pd
 
 from slowbook.book import experiments
 from slowbook.book.session import active
+from slowbook.diagnose import stored
 from slowbook.diagnose.job.examine import Examine
-from slowbook.diagnose.observation import Observation
+from slowbook.diagnose.observation import Observation, least_waiting
 from slowbook.diagnose.weighing import (
     account_in_words,
     arithmetic_share,
@@ -54,8 +55,7 @@ class Examination(Profile):
 
     def __init__(self, experiment: Experiment, kinds: Collection[str] | None) -> None:
         super().__init__(experiment)
-        result = experiment.trials[0].found
-        self.seen = Observation(result.examined, result)
+        self.seen = least_waiting(experiment.trials[0].found)
         self.found, self.fixes = weighed(self.seen, kinds)
         named = (
             judged(self.seen, self.found) if kinds is None else self.found or [compute(self.seen)]
@@ -93,7 +93,7 @@ class Examination(Profile):
         return found
 
     def lines(self) -> list[str]:
-        return [account_in_words(self.seen)]
+        return account_in_words(self.seen).splitlines()
 
     def table(self) -> pd.DataFrame | None:
         rows = [{**cause, "share": f"{cause['share']:.0%}"} for cause in self.causes]
@@ -125,4 +125,5 @@ def _facts(seen: Observation) -> Named:
         "whole_step_seconds": seen.whole,
         "epoch_seconds": job.epoch_steps and job.epoch_steps * seen.whole,
         "arithmetic_share": arithmetic_share(seen),
+        "ranks": stored.ranks(seen),
     }

@@ -12,7 +12,7 @@ from ..records.location import Location
 from ..records.passes import PassResult
 from ..records.steps import Step
 from .account import Account
-from .records import Examined, LineTime, Place
+from .records import WAITING, Examined, LineTime, Place
 
 # Replay runs some seconds after the timed stretch, and a shared processor's speed drifts.
 CPU_DRIFT, GPU_DRIFT = 0.15, 0.03
@@ -28,6 +28,7 @@ class Observation:
         self.operators, self.gpu_busy_seconds = profiled.operators, profiled.gpu_busy_seconds
         self.workers = job.loader.num_workers if job.loader else 0
         self.made_at = job.loader.made_at if job.loader else None
+        self.ranks = [self]  # all of the job's
         self.drift = GPU_DRIFT if job.on_gpu else CPU_DRIFT
 
     @cached_property
@@ -111,6 +112,12 @@ class Observation:
         """A step with its part of validation and checkpoints."""
         return self.account.step_seconds or self.total
 
+    @property
+    def waiting(self) -> float:
+        """The share of its time in which this rank waits for another."""
+        quickest = min(each.job.gpu_tail_seconds for each in self.ranks)
+        return max(self.account.share(WAITING), self.share(self.job.gpu_tail_seconds - quickest))
+
     def share(self, seconds: float) -> float:
         return min(1.0, max(0.0, seconds / self.whole))
 
@@ -189,6 +196,14 @@ class Observation:
             if place.location and place.phase == during
         ]
         return own + [line for line in self.job.lines if line.during == during]
+
+
+def least_waiting(found: PassResult) -> Observation:
+    """Return the rank that sets the job's pace, whose time is the one to account for."""
+    ranks = [Observation(each.examined, each) for each in (found, *found.other_ranks)]
+    for each in ranks:
+        each.ranks = ranks
+    return min(ranks, key=lambda each: each.waiting)
 
 
 def _is_idle(place: Place) -> bool:

@@ -9,6 +9,7 @@ from ..records.location import Location
 from ..records.steps import Step
 
 IN_BACKWARD = "the backward pass"  # what a place is within, until its forward line is known
+WAITING = "waiting"  # for another rank: a phase of a rank's own account
 
 
 class Loader(NamedTuple):
@@ -119,17 +120,18 @@ class Examined(NamedTuple):
     dataset_is_changed: bool
     threads: int
     threads_set_at: Location | None
-    cores: int
+    cores: int  # a rank's part of them
     on_gpu: bool
-    loader: Loader | None
-    in_process: LoaderAlone | None
-    in_a_worker: LoaderAlone | None
-    lines: list[LineTime]
-    replay_times: list[ReplayTime]
-    thread_times: list[ThreadTime]  # a replayed step's, on the job's own count and on fewer
-    evidence: dict[str, Any]  # by the kind of cause: the record that its `look` returned
+    loader: Loader | None = None
+    in_process: LoaderAlone | None = None
+    in_a_worker: LoaderAlone | None = None
+    lines: list[LineTime] = []
+    replay_times: list[ReplayTime] = []
+    thread_times: list[ThreadTime] = []  # a replayed step's, on the job's own count and on fewer
+    evidence: dict[str, Any] = {}  # by the kind of cause: the record that its `look` returned
     timeline: Timeline = Timeline([], [], [], [])
     marked_by: str = "build"
     read_only: bool | None = None  # whether the kernel guards the user's files
     rank: int = 0
+    gpu_tail_seconds: float = 0.0  # of a step, in which its GPU stands until all have gradients
     origins: Origins = Origins([], {}, [])

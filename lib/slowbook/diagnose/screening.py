@@ -71,7 +71,10 @@ def _by_switching(
                 "screening", "screen", [fixing.original], then=asked, expected_seconds=expected
             )
         except WorkloadError as error:
-            run.not_run("switching the fixes", f"The job failed: {last_line(error)}")
+            if len(groups) == 1:
+                run.not_run(waiting[0].change, f"The job failed with it: {last_line(error)}")
+            for alternatives in _grouped(waiting) if groups[1:] else ():  # to learn whose it was
+                _by_switching(fixing, alternatives, seconds, screened)
             return
         failed = None
         for result in experiment.trials[0].found.screened:

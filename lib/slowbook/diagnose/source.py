@@ -67,6 +67,9 @@ class Source:
     def text(self, node: cst.CSTNode) -> str:
         return self._text[slice(*self._span(node))]
 
+    def line(self, node: cst.CSTNode) -> int:
+        return self._places[node].start.line
+
     def uses(self, name: str) -> int:
         return len(matchers.findall(self.module, matchers.Name(name)))
 
@@ -161,11 +164,14 @@ class Source:
             if self.text(each) == f"import {name}" and self.uses(name) == uses + 1:
                 self._edits.append((*self._lines(each), ""))
 
-    def put_within(self, statement: cst.CSTNode, header: str) -> None:
-        self.add_before(statement, header)
+    def put_within(self, statement: cst.CSTNode, header: str | None) -> None:
+        """Indent it under this header, or, with none, under that of the statement before."""
+        if header:
+            self.add_before(statement, header)
         place = self._places[statement]
         for line in range(place.start.line, place.end.line + 1):
-            self._insert(self._line_starts[line - 1], self.module.default_indent)
+            if self._text[self._line_starts[line - 1] : self._line_starts[line]].strip():
+                self._insert(self._line_starts[line - 1], self.module.default_indent)
 
     def remove_calls(self, calls: list[cst.Call]) -> None:
         """Take out statements that are just these calls, and an `if` that held nothing else."""

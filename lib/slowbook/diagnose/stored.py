@@ -5,6 +5,7 @@ from pathlib import Path
 
 from slowbook.diagnose.account import PHASES
 from slowbook.diagnose.observation import Observation
+from slowbook.diagnose.records import WAITING
 from slowbook.records.findings import LineRow, Named, PhaseRow
 from slowbook.records.location import CELL
 
@@ -14,7 +15,24 @@ LEAST_LINE_SHARE = 0.002
 def phases(seen: Observation) -> list[PhaseRow]:
     if not seen.account.step_seconds:
         return [{"phase": "unexplained", "share": 1.0}]
-    return [{"phase": phase, "share": seen.account.share(phase)} for phase in PHASES]
+    shares = seen.account.shares_by(lambda place: _fixed(place.phase))
+    return [{"phase": phase, "share": shares.get(phase, 0.0)} for phase in PHASES]
+
+
+def ranks(seen: Observation) -> list[Named]:
+    """Return each rank's account, in which waiting is a phase of its own. One process has none."""
+    return [
+        {
+            "rank": each.job.rank,
+            "waiting": each.waiting,
+            "time": [{"phase": p, "share": each.account.share(p)} for p in (*PHASES, WAITING)],
+        }
+        for each in (seen.ranks if seen.ranks[1:] else ())
+    ]
+
+
+def _fixed(phase: str) -> str:
+    return "other" if phase == WAITING else phase
 
 
 def lines(seen: Observation, folder: Path) -> list[LineRow]:
@@ -29,7 +47,8 @@ def lines(seen: Observation, folder: Path) -> list[LineRow]:
                 file=str(path.relative_to(folder) if path.is_relative_to(folder) else path),
                 line=at.line,
                 cell=int(cell) if cell else None,
-                phase=phase,
+                phase=_fixed(phase),
+                function=at.function,
                 share=share,
                 source=seen.source(at),
                 within=seen.account.leading_part(at, phase),
@@ -40,17 +59,26 @@ def lines(seen: Observation, folder: Path) -> list[LineRow]:
 
 def trace(seen: Observation) -> Named:
     """Return the timed stretch in the Trace Event format, which Perfetto opens."""
-    steps, moments = seen.job.steps, seen.job.timeline.moments
+    origin = min(each.job.steps[0].start for each in seen.ranks)
+    events = [event for each in seen.ranks for event in _events(each, origin)]
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def _events(seen: Observation, origin: float) -> list[Named]:
+    steps, moments, pid = seen.job.steps, seen.job.timeline.moments, seen.job.rank + 1
     tracks = {"steps": 1, "phases": 2, "lines": 3}
     events: list[Named] = [
-        {"ph": "M", "pid": 1, "tid": number, "name": "thread_name", "args": {"name": name}}
+        {"ph": "M", "pid": pid, "tid": number, "name": "thread_name", "args": {"name": name}}
         for name, number in tracks.items()
     ]
+    if seen.ranks[1:]:
+        named = {"name": f"rank {seen.job.rank}"}
+        events.append({"ph": "M", "pid": pid, "name": "process_name", "args": named})
 
     def add(track: str, name: str, start: float, end: float) -> None:
-        begins, ends = (round(1e6 * max(0.0, each - steps[0].start)) for each in (start, end))
+        begins, ends = (round(1e6 * max(0.0, each - origin)) for each in (start, end))
         times = {"ts": begins, "dur": ends - begins}
-        events.append({"ph": "X", "pid": 1, "tid": tracks[track], "name": name, **times})
+        events.append({"ph": "X", "pid": pid, "tid": tracks[track], "name": name, **times})
 
     for number, step in enumerate(steps, start=1):
         seconds = step.wait + step.step + step.validation + step.checkpoint
@@ -61,4 +89,4 @@ def trace(seen: Observation) -> Named:
             first, *rest = group
             last = rest[-1] if rest else first
             add(track, name or "a library", first.start, last.start + last.seconds)
-    return {"traceEvents": events, "displayTimeUnit": "ms"}
+    return events

@@ -11,6 +11,7 @@ from slowbook.records.findings import CauseRow
 LEAST_GAIN = 0.04  # predicted, for a fix to be tried
 # A smaller share can be the machine's drift, or a cost that no change would remove.
 CLEAR_SHARE = 0.15
+NEVER_HEALTHY = ("growth", "straggler")
 HEALTHY_SHARE = 0.6  # of all the time, spent on the model's own arithmetic
 LONG_CALL_SECONDS = 30e-6
 
@@ -48,7 +49,9 @@ def weighed(
 def judged(seen: Observation, causes: list[Found], confirmed: bool = False) -> list[Found]:
     """Put `compute` first if the job has earned it. With no cause and no such proof, give none."""
     share = arithmetic_share(seen)
-    has_clear_cause = any(each.share >= CLEAR_SHARE or each.kind == "growth" for each in causes)
+    has_clear_cause = any(
+        each.share >= CLEAR_SHARE or each.kind in NEVER_HEALTHY for each in causes
+    )
     if confirmed or has_clear_cause or share < HEALTHY_SHARE:
         return causes
     how = "The GPU ran kernels" if seen.job.on_gpu else "The model computed on large tensors"
@@ -75,9 +78,16 @@ def sentence(cause: Found) -> str:
 
 
 def account_in_words(seen: Observation) -> str:
+    opening = f"A step takes {wording.seconds(seen.whole)}"
+    if len(seen.ranks) == 1:
+        return f"{opening}: {_phases_in_words(seen)}."
+    ranks = (f"Rank {each.job.rank}: {_phases_in_words(each)}." for each in seen.ranks)
+    return "\n".join([f"{opening}, on {len(seen.ranks)} ranks.", *ranks])
+
+
+def _phases_in_words(seen: Observation) -> str:
     shares = seen.account.shares_by(lambda place: place.phase)
-    parts = ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items() if share >= 0.005)
-    return f"A step takes {wording.seconds(seen.whole)}: {parts}."
+    return ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items() if share >= 0.005)
 
 
 def compute(seen: Observation) -> Found:
@@ -88,4 +98,7 @@ def compute(seen: Observation) -> Found:
 
 def as_row(found: Found) -> CauseRow:
     where = str(found.where) if found.where else None
-    return {"kind": found.kind, "share": found.share, "where": where, "evidence": found.evidence}
+    row = CauseRow(kind=found.kind, share=found.share, where=where, evidence=found.evidence)
+    if found.rank is not None:
+        row["rank"] = found.rank
+    return row

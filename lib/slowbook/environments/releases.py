@@ -17,8 +17,12 @@ from slowbook.errors import BadInput, Unavailable
 _RELEASE = r"[0-9]+\.[0-9]+(\.[0-9]+)?"
 
 
+def is_a_version(text: object) -> bool:
+    return isinstance(text, str) and bool(re.fullmatch(_RELEASE, text))
+
+
 def check_version(version: object) -> None:
-    if not (isinstance(version, str) and re.fullmatch(_RELEASE, version)):
+    if not is_a_version(version):
         raise BadInput(f"{version!r} is not a PyTorch release. Write one as text, such as 2.3.1.")
 
 

@@ -35,6 +35,11 @@ def of_experiment(experiment: Experiment) -> list[Caveat]:
             "One arm ran on the GPU and another on the CPU, as their scripts chose. "
             "Unless that is the question, give them the same device."
         )
+    if any(trial.on_gpu and trial.ranks > 1 for trial in experiment.trials):
+        found["ranks_on_gpus"] = (
+            "Measuring ranks on GPUs, with NCCL, has never been tested on real ones. Check a "
+            "figure that matters against the job's own timer."
+        )
     if reasons := throttle_reasons(experiment.trials):
         found["throttled"] = (
             f"The GPU lowered its clocks ({', '.join(reasons)}). "

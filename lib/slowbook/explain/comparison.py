@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from slowbook.explain import caveats, wording
+from slowbook.explain import caveats, code, wording
 from slowbook.explain.results import Result, seconds_per, wait_share
 from slowbook.measure import statistics
 from slowbook.measure.progress import duration
@@ -69,6 +69,11 @@ class Comparison(Result):
         if "reproduced" in outcomes:
             return "tripped"
         return "passed" if outcomes == {"not reproduced"} else "undecided"
+
+    @property
+    def imported(self) -> dict[str, dict[str, str]]:
+        """For each arm's label, the user's files that it imported, each with a digest."""
+        return {arm.label: code.imported(self.experiment, arm) for arm in self.experiment.arms}
 
     def per(self, unit: str) -> "Comparison":
         """Read the same trials per `unit`, the thing that the workload's `size` counts."""
@@ -141,7 +146,7 @@ class Comparison(Result):
         return rows
 
     def caveats(self) -> list[Caveat]:
-        found = caveats.of_experiment(self.experiment)
+        found = caveats.of_experiment(self.experiment) + code.caveats(self.experiment)
         for row, candidate in zip(self.rows(), self._candidates, strict=True):
             found += caveats.of_pair(row, self._baseline, candidate, self._question.precision)
         if not (self._question.quick or self._question.second_reading):

@@ -10,6 +10,7 @@ from slowbook.errors import BadInput, nearest
 from slowbook.records.findings import Named
 from slowbook.worker.machine.facts import PERFORMANCE_VARIABLES
 from slowbook.worker.overrides import NAMES as OUTSIDE
+from slowbook.worker.targets.checkout import Checkout
 
 
 class Arm:
@@ -44,6 +45,7 @@ class Arm:
             for name, value in {**(settings or {}), **more_settings}.items()
         }
         self.switches: tuple[Any, ...] = ()  # how a diagnosis changes the job: see `Start`
+        self.checkout: Checkout | None = None  # of the commit that it runs
         described = ", ".join(f"{name}={value}" for name, value in self.settings.items())
         self.label = str(label or described or os.path.basename(self.workload))
 
@@ -65,7 +67,7 @@ class Arm:
             outside={**self.outside, **(outside or {})},
             settings=self.settings | settings,
         )
-        changed.switches = self.switches
+        changed.switches, changed.checkout = self.switches, self.checkout
         return changed
 
     def __repr__(self) -> str:

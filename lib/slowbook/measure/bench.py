@@ -209,7 +209,8 @@ class Bench:
         )
 
     def locate(self, arm: Arm) -> Target:
-        return targets.locate_with_folder(arm.workload, self.run, arm.settings)
+        target = targets.locate_with_folder(arm.workload, self.run, arm.settings)
+        return targets.in_checkout(target, arm.checkout) if arm.checkout else target
 
     def _comparison_pilot(
         self, experiment: Experiment, seconds: float, steps: int | None, warmup: int | None

@@ -12,7 +12,8 @@ import psutil
 
 from slowbook.errors import BadInput, nearest
 from slowbook.measure.arm import Arm
-from slowbook.measure.processes import IMPORT_PATIENCE_SECONDS, Parent, TrialProcess
+from slowbook.measure.parents import IMPORT_PATIENCE_SECONDS, Parent
+from slowbook.measure.processes import TrialProcess
 from slowbook.records.machine import Facts, Survey
 from slowbook.records.messages import Probe
 from slowbook.worker.process import scratch

@@ -1,119 +1,47 @@
-"""Start, talk to, suspend and end the measured processes."""
+"""Start, talk to, suspend and end a trial's processes."""
 
 import os
 import re
 import selectors
 import signal
 import socket
-import subprocess
-import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
 
-from slowbook import worker
 from slowbook.errors import BadInput, WorkloadError, lack_of_temporary_room
-from slowbook.records.messages import Alive, Dismiss, End, Failure, Fork, Preload
+from slowbook.measure import ranks
+from slowbook.measure.parents import Parent
+from slowbook.measure.ranks import Member
+from slowbook.records.messages import Alive, End, Failure, Fork, Joined, Left, Start
 from slowbook.worker import stacks
-from slowbook.worker.process import scratch
 from slowbook.worker.process.channel import Channel
 from slowbook.worker.process.parent import signal_group
 
-WORKER = Path(worker.__file__).with_name("__main__.py")
-IMPORT_PATIENCE_SECONDS = 300  # torch on a cold network file system
 OUTPUT_LIMIT_BYTES = 4 << 20
 POLL_SECONDS = 0.25
 _NO_SHARED_MEMORY = re.compile(rb"</torch_\w+>: No space left|(out of|insufficient) shared memory")
 
 
-class Parent:
-    """An interpreter that has imported torch and forks a new process for each trial."""
-
-    def __init__(self, python: str, env: dict[str, str]) -> None:
-        self.python, self.ready, self.scratch = python, False, env[scratch.VARIABLE]
-        self._preloaded: set[str] = set()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the process
-        ours, theirs = socket.socketpair()
-        ours.settimeout(IMPORT_PATIENCE_SECONDS)
-        self._control = Channel(ours)
-        inherited = dict(os.environ)
-        inherited.pop("MPLBACKEND", None)  # the kernel's backend exists only in the kernel
-        try:
-            self.process = subprocess.Popen(
-                [python, "-u", "-B", str(WORKER), str(theirs.fileno())],
-                env=inherited | env,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                start_new_session=True,
-            )
-        except OSError as error:
-            ours.close()
-            self._log.close()
-            raise WorkloadError(
-                f"Cannot start {python}: {error.strerror}. Give the path of a Python interpreter."
-            ) from error
-        finally:
-            theirs.close()
-
-    def wait_until_ready(self) -> None:
-        if not self.ready:
-            self._reply()
-            self.ready = True
-
-    def preload(self, modules: list[str]) -> None:
-        if new := [name for name in modules if name not in self._preloaded]:
-            self.ask(Preload(new))
-            self._preloaded.update(new)
-
-    def ask(self, request: Fork | Preload | End, descriptors: tuple[int, ...] = ()) -> Any:
-        self.wait_until_ready()
-        with suppress(ConnectionError):  # the missing reply explains more
-            self._control.send(request, descriptors)
-        return self._reply()
-
-    def close(self) -> None:
-        """Have it end every trial and exit, as it also does if the socket just closes."""
-        with suppress(OSError):
-            self._control.send(Dismiss())
-        self._control.connection.close()
-        try:
-            self.process.wait(3 if self.ready else 0)
-        except subprocess.TimeoutExpired:
-            signal_group(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-        self._log.close()
-
-    def _reply(self) -> Any:
-        with suppress(TimeoutError):
-            if (reply := self._control.receive()) is not None:
-                return reply
-        self._log.seek(0)
-        said = self._log.read().decode(errors="replace")[-2000:]
-        raise WorkloadError(
-            f"{self.python} stopped answering. Check that it is Python 3.6 or later "
-            f"and can import torch.\n{said}".rstrip()
-        )
-
-
 class TrialProcess:
-    """One fork of a parent, leading a process group that holds its loader workers too."""
+    """One fork of a parent, leading a process group that holds its workers and ranks too."""
 
     def __init__(self, parent: Parent, label: str, patience_seconds: float) -> None:
         self.parent, self.label, self.patience_seconds = parent, label, patience_seconds
         self._output = bytearray()
         self._ended, self._was_full = False, ""
         ours, theirs = socket.socketpair()
-        self._channel = Channel(ours)
+        self._own = Member(Channel(ours))
+        self._members, self._size = [self._own], 1
+        self._helpers: list[Member] = []
+        self._reception: ranks.Reception | None = None
         self._pipe, pipe_input = os.pipe()
         os.set_blocking(self._pipe, False)
         try:
             self.pid: int = parent.ask(Fork(), (theirs.fileno(), pipe_input)).pid
-            self._process = psutil.Process(self.pid)
+            self._process = self._own.process = psutil.Process(self.pid)
         except BaseException:
             self._close_descriptors()
             raise
@@ -125,23 +53,44 @@ class TrialProcess:
     def output(self) -> str:
         return self._output.decode(errors="replace")
 
+    @property
+    def has_ranks(self) -> bool:
+        return bool(self._ranks)
+
+    @property
+    def _ranks(self) -> list[Member]:
+        return sorted((m for m in self._members if m.rank is not None), key=lambda m: m.rank or 0)
+
     def send(self, command: Any) -> None:
-        with suppress(ConnectionError):  # `reply` says how it died
-            self._channel.send(command)
+        if isinstance(command, Start) and not command.target.function:
+            self._start = command
+            self._reception = ranks.Reception(os.path.join(self.parent.scratch, str(self.pid)))
+        for member in self._ranks or [self._own]:
+            with suppress(ConnectionError):  # `reply` says how it died
+                member.channel.send(command)
 
     def ask(self, command: Any) -> Any:
         self.send(command)
         return self.reply()
 
     def reply(self) -> Any:
-        while isinstance(message := self._next_message(), Alive):
-            pass
+        """Wait for every rank's."""
+        replies: dict[int, Any] = {}
+        while len(replies) < self._size:
+            member, message = self._next_message()
+            if isinstance(message, Failure):
+                raise self._reported(member, message)
+            if isinstance(message, Joined):
+                self._admit(member, message)
+            elif isinstance(message, Left):
+                self._dismiss([member])
+            elif not isinstance(message, Alive):
+                if member.rank is None:  # the script trains by itself, whatever it has spawned
+                    self._dismiss(self._members[1:])
+                    replies, self._size = {}, 1
+                replies[member.rank or 0] = message
         self._read_output()
-        if isinstance(message, Failure) and message.bad_input:
-            raise BadInput(message.text)
-        if isinstance(message, Failure):
-            raise self._failure(f"failed.\n{message.text}", crowded=message.crowded)
-        return message
+        return ranks.merged([replies[rank] for rank in sorted(replies)])
 
     def suspend(self) -> None:
         self._signal(signal.SIGSTOP)
@@ -149,10 +98,11 @@ class TrialProcess:
     def resume(self) -> None:
         self._signal(signal.SIGCONT)
 
-    def descendants(self) -> int:
+    def has_workers(self) -> bool:
+        processes = [member.process for member in self._ranks or [self._own] if member.process]
         with suppress(psutil.Error):
-            return len(self._process.children())
-        return 0
+            return any(child not in processes for each in processes for child in each.children())
+        return False
 
     def end(self, grace_seconds: float = 0) -> int | None:
         """End the whole group, and return the exit code or minus the signal."""
@@ -176,37 +126,54 @@ class TrialProcess:
             self._read_output()
             self._close_descriptors()
 
+    def _admit(self, member: Member, joined: Joined) -> None:
+        member.rank, self._size = joined.rank, joined.size
+        if member is not self._own:
+            with suppress(psutil.Error, ConnectionError):
+                member.process = psutil.Process(joined.pid)
+                member.channel.send(self._start)
+
+    def _dismiss(self, members: list[Member]) -> None:
+        self._helpers += members  # closing their channels would end them
+        self._members = [each for each in self._members if each not in members]
+
     def _signal(self, number: int) -> None:
         # psutil compares start times, so an id that has been reused is left alone.
         if not self._ended and self._process.is_running():
             signal_group(self.pid, number)
 
-    def _next_message(self) -> Any:
-        deadline = time.monotonic() + self.patience_seconds
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._channel.connection, selectors.EVENT_READ)
-            selector.register(self._pipe, selectors.EVENT_READ)
-            while (message := self._channel.pop()) is None:
-                ready = [key.fd for key, _ in selector.select(POLL_SECONDS)]
-                if self._pipe in ready and not self._read_output():
-                    selector.unregister(self._pipe)
-                if self._channel.connection.fileno() in ready:
-                    if not self._channel.fill():
-                        raise self._death()
-                # Its loader workers keep the socket open after it has died.
-                elif not self._alive():
-                    raise self._death()
-                elif _NO_SHARED_MEMORY.search(self._output, max(len(self._output) - 4000, 0)):
-                    self.end()  # its loader would wait for ever for the batch that was lost
-                    raise self._failure("lost a batch.")
-                elif time.monotonic() > deadline:
-                    raise self._hang()
-        return message
+    def _next_message(self) -> tuple[Member, Any]:
+        deadline, is_printing = time.monotonic() + self.patience_seconds, True
+        while True:
+            for member in self._members:
+                if (message := member.channel.pop()) is not None:
+                    return member, message
+            sources: list[Any] = [member.channel.connection for member in self._members]
+            sources += [self._reception.listener] if self._reception else []
+            with selectors.PollSelector() as selector:
+                for source in sources + [self._pipe] * is_printing:
+                    selector.register(source, selectors.EVENT_READ)
+                ready = [key.fileobj for key, _ in selector.select(POLL_SECONDS)]
+            if self._pipe in ready:
+                is_printing = self._read_output()
+            speaking = [each for each in self._members if each.channel.connection in ready]
+            for member in speaking:
+                if not member.channel.fill():
+                    raise self._death(member)
+            if self._reception and self._reception.listener in ready:
+                self._members.append(self._reception.admit())
+            elif not speaking:
+                self._check_progress(deadline)
 
-    def _alive(self) -> bool:
-        with suppress(psutil.Error):
-            return self._process.status() != psutil.STATUS_ZOMBIE
-        return False
+    def _check_progress(self, deadline: float) -> None:
+        for member in self._members:
+            if member.has_died:  # its loader workers keep the socket open
+                raise self._death(member)
+        if _NO_SHARED_MEMORY.search(self._output, max(len(self._output) - 4000, 0)):
+            self.end()  # its loader would wait for ever for the batch that was lost
+            raise self._failure("lost a batch.")
+        if time.monotonic() > deadline:
+            raise self._hang()
 
     def _read_output(self) -> bool:
         """Keep the end of what it has printed. False means the pipe has closed."""
@@ -218,7 +185,25 @@ class TrialProcess:
         del self._output[:-OUTPUT_LIMIT_BYTES]
         return bool(data)
 
-    def _death(self) -> WorkloadError:
+    def _reported(self, member: Member, failure: Failure) -> Exception:
+        self._read_output()
+        if failure.bad_input:
+            return BadInput(failure.text)
+        if self.has_ranks:
+            time.sleep(POLL_SECONDS)  # the others fail at once when a rank dies
+            if dead := next((each for each in self._ranks if each.has_died), None):
+                return self._death(dead)
+        where = "" if member.rank is None else f" on rank {member.rank}"
+        return self._failure(f"failed{where}.\n{failure.text}", crowded=failure.crowded)
+
+    def _death(self, member: Member) -> WorkloadError:
+        if member is not self._own:
+            self.end()
+            rank = "a rank" if member.rank is None else f"rank {member.rank}"
+            return self._failure(
+                f"lost {rank}, whose process ended, so the others were stopped. If it printed no "
+                "traceback, it called os._exit, or was killed for lack of memory."
+            )
         status = self.end(grace_seconds=1)
         if status == -signal.SIGKILL:
             return self._failure(
@@ -229,13 +214,22 @@ class TrialProcess:
         return self._failure(f"exited with code {status}. A workload must not exit.")
 
     def _hang(self) -> WorkloadError:
-        with suppress(psutil.Error):
-            self._process.send_signal(signal.SIGUSR1)  # it prints where each thread is
-        time.sleep(POLL_SECONDS)
+        places = ""
+        for member in self._ranks or [self._own]:
+            self._read_output()
+            before = len(self._output)
+            with suppress(psutil.Error):  # it prints where each thread is
+                (member.process or self._process).send_signal(signal.SIGUSR1)
+            time.sleep(POLL_SECONDS)
+            if member.rank is not None:
+                self._read_output()
+                stack = ranks.main_stack(self._output[before:].decode(errors="replace"))
+                places += f"\nRank {member.rank} was at, innermost first:\n{stack}"
+                del self._output[before:]
         self.end()
         return self._failure(
             f"finished no step in {self.patience_seconds:.0f} s and was stopped. "
-            "If it is slow and not stuck, raise the budget."
+            f"If it is slow and not stuck, raise the budget.{places}"
         )
 
     def _failure(self, what: str, crowded: bool = False) -> WorkloadError:
@@ -255,5 +249,8 @@ class TrialProcess:
         )
 
     def _close_descriptors(self) -> None:
-        self._channel.connection.close()
+        for member in self._members + self._helpers:
+            member.channel.connection.close()
+        if self._reception:
+            self._reception.listener.close()
         os.close(self._pipe)

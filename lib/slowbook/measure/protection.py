@@ -7,7 +7,7 @@ import tempfile
 from functools import cache
 
 from slowbook.errors import BadInput, nearest
-from slowbook.measure.processes import WORKER
+from slowbook.measure.parents import WORKER
 from slowbook.records.findings import Caveat
 from slowbook.worker import sandbox
 from slowbook.worker.process import scratch

@@ -106,6 +106,7 @@ class Round:
             switches=arm.switches,
             patience_seconds=self.patience_seconds,
             planned=planned,
+            checkout=arm.checkout,
         )
         process = self.launcher.launch(arm, self.patience_seconds)
         try:
@@ -116,9 +117,9 @@ class Round:
 
     def _finish(self, running: _Running, method: str, found: PassResult) -> Trial:
         process, began = running.process, time.monotonic()
-        has_children = process.descendants() > 0
+        has_children = process.has_workers()
         ending: Ending = process.ask(commands.Finish())
-        process.end(EXIT_GRACE_SECONDS)
+        process.end(0 if process.has_ranks else EXIT_GRACE_SECONDS)
         trial = Trial(
             process.label,
             self.number,

@@ -13,12 +13,21 @@ from slowbook.errors import BadInput, nearest
 from slowbook.records.findings import Named
 from slowbook.records.messages import Target
 from slowbook.store import Run
+from slowbook.worker.ranks.starting import OTHER_LAUNCHER, SEVERAL_NODES
+from slowbook.worker.targets.checkout import Checkout
 
 FORMS = (
     'A target is train.py:build, a notebook, or a command in quotes, such as "train.py --lr 1" '
     'or "python -m package.train".'
 )
-_LAUNCHERS = r"torchrun|accelerate|deepspeed|mpirun|mpiexec|srun|horovodrun|torch\.distributed\.\w+"
+_TORCHRUN, _ACCELERATE = "torch.distributed.run", "accelerate.commands.launch"
+_LAUNCHERS = {
+    ("torchrun",): _TORCHRUN,
+    ("accelerate", "launch"): _ACCELERATE,
+    ("accelerate-launch",): _ACCELERATE,
+    **{("-m", name): name for name in (_TORCHRUN, "torch.distributed.launch", _ACCELERATE)},
+}
+_OTHER_LAUNCHERS = r"deepspeed|mpirun|mpiexec|srun|horovodrun"
 _PYTHON = r"python[\d.]*"
 _AROUND_CODE = re.compile(r"\A%%(time|timeit|capture|prun)\b.*")  # the cell runs once, as it is
 
@@ -47,6 +56,23 @@ def locate_with_folder(text: str, run: Run, settings: Named) -> Target:
     return found._replace(folder=str(project if in_project and not written_for_here else here))
 
 
+def in_checkout(target: Target, checkout: Checkout) -> Target:
+    def moved(word: str) -> str:
+        flag, equals, path = word.rpartition("=")
+        return flag + equals + checkout.counterpart(path) if os.path.isabs(path) else word
+
+    path, folder = target.path and moved(target.path), moved(target.folder)
+    if not (os.path.isdir(folder) and (target.module or os.path.isfile(path))):
+        name = os.path.relpath(target.path or target.folder, checkout.repository)
+        raise BadInput(f"The commit {checkout.commit:.7} has no {name}. Choose one that has it.")
+    return target._replace(
+        path=path if os.path.isfile(path) else "",
+        folder=folder,
+        arguments=target.arguments and list(map(moved, target.arguments)),
+        cells=target.cells and _cells(path),
+    )
+
+
 def _locate_here(text: str, run: Run | None) -> Target:
     name, colon, function = text.rpartition(":")
     if not (colon and function.isidentifier()):
@@ -59,22 +85,45 @@ def _locate_here(text: str, run: Run | None) -> Target:
         words = [text] if not _is_no_file(text) and Path(text).is_file() else shlex.split(text)
     except ValueError as error:
         raise BadInput(f"Cannot read the target: {error}. {FORMS}") from None
-    if any(re.fullmatch(_LAUNCHERS, Path(word).name) for word in takewhile(_is_no_file, words)):
-        raise BadInput(
-            "That is a distributed launch, and slowbook measures one process. Leave the launcher "
-            f'out, as in "{shlex.join(dropwhile(_is_no_file, words)) or "train.py"}", with one GPU '
-            "in CUDA_VISIBLE_DEVICES."
-        )
+    for program in (Path(word).name for word in takewhile(_is_no_file, words[:3])):
+        if re.fullmatch(_OTHER_LAUNCHERS, program):
+            raise BadInput(OTHER_LAUNCHER.format(program))
     if words and re.fullmatch(_PYTHON, Path(words[0]).name):
         if "/" in words[0] and shutil.which(words[0]) != sys.executable:
             raise BadInput(f"Give that Python as --python {words[0]}, and start with `python`.")
         words = list(dropwhile(lambda word: word in ("-u", "-B"), words[1:]))
+    for opening, launcher in _LAUNCHERS.items():
+        if words and (Path(words[0]).name, *words[1 : len(opening)]) == opening:
+            return _launched(launcher, words[0], words[len(opening) :], run)
     if words[:1] == ["-m"] and words[1:]:
         return Target(_module_file(words[1]), arguments=words[2:], module=words[1])
     if not words or _is_no_file(words[0]):
         raise BadInput(f"It does not start with a Python file, a notebook or -m. {FORMS}")
     cells = _cells(_file(words[0])) if words[0].endswith(".ipynb") else None
     return Target(_file(words[0]), arguments=words[1:], cells=cells)
+
+
+def _launched(launcher: str, program: str, words: list[str], run: Run | None) -> Target:
+    python = Path(program).with_name("python")
+    if "/" in program and python.absolute().parent != Path(sys.executable).parent:
+        raise BadInput(f"Give its Python as --python {python}, and name the launcher alone.")
+
+    def is_an_option(word: str) -> bool:
+        is_a_cell = run and word.isidentifier() and run.workload_path(word).is_file()
+        return not (word.endswith(".py") or word in ("-m", "--module") or is_a_cell)
+
+    options = list(takewhile(is_an_option, words))
+    script, *arguments = words[len(options) :] or [""]
+    if re.search(r"--(nnodes|num[-_]machines)[= ]0*([2-9]|1\d)", " ".join(options)):
+        raise BadInput(SEVERAL_NODES)
+    if not script or re.search(r"--no[-_]python", " ".join(options)):
+        raise BadInput(f"Follow {Path(program).name} and its options with a Python file, or -m.")
+    given = [launcher, *options]
+    if script.startswith("-"):
+        module, *arguments = arguments or [""]
+        return Target(_module_file(module), arguments=arguments, module=module, launcher=given)
+    path = str(_cell(script, run)) if run and script.isidentifier() else _file(script)
+    return Target(path, arguments=arguments, launcher=given)
 
 
 def _is_no_file(word: str) -> bool:

@@ -26,7 +26,9 @@ class Trial:
     imported: list[str] = field(default_factory=list)
     found: PassResult = PassResult()  # by the untimed pass that followed, if one did
     output: str = ""
-    rank: int = 0
+    rank: int = 0  # whose times these are
+    ranks: int = 1
+    code: dict[str, str] = field(default_factory=dict)  # digests by path, the script's first
 
     @property
     def seconds(self) -> float:

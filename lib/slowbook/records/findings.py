@@ -63,6 +63,7 @@ class CauseRow(TypedDict):
     share: float
     where: str | None
     evidence: NotRequired[str]
+    rank: NotRequired[int]  # of a straggler
 
 
 class PhaseRow(TypedDict):
@@ -74,6 +75,7 @@ class LineRow(PhaseRow):
     file: str
     line: int
     cell: int | None  # of a notebook, from 1; the line is then counted within it
+    function: str
     source: str
     within: str  # the library's module, transform or callback that takes most of it
 

@@ -13,6 +13,7 @@ class Target(NamedTuple):
     folder: str = "."  # in which it runs
     module: Optional[str] = None  # what `python -m` would be given; if installed, it has no path
     cells: Optional[List[str]] = None  # a notebook's, as plain Python
+    launcher: Optional[List[str]] = None  # the module that starts its ranks, and that one's options
 
     def source(self) -> str:
         if self.cells is not None or not self.path:
@@ -53,9 +54,34 @@ class Start(NamedTuple):
     switches: Sequence[Any]  # records whose `prepare` is given the job before it starts
     patience_seconds: float
     planned: Any = None  # the untimed command that will follow, which may need to prepare
+    checkout: Any = None  # of the commit whose code it is to import
+
+
+# From a script to the ranks that it starts.
+class Guarded(NamedTuple):
+    level: str
+    began: float
+    changes: Dict[str, str]  # for each cache, the real folder that holds what is added to it
+
+
+class Launch(NamedTuple):
+    size: int
+    folder: str  # the trial's
+    port: int
+    guard: Guarded
 
 
 # Replies.
+class Joined(NamedTuple):
+    rank: int
+    size: int
+    pid: int
+
+
+class Left(NamedTuple):
+    """A spawned process has ended with no step, so it was only a helper."""
+
+
 class Ready(NamedTuple):
     pass
 
@@ -80,6 +106,8 @@ class Ending(NamedTuple):
     background: bool
     epoch_steps: Optional[int]
     imported: List[str]  # slow imports that a parent could make once, for all later trials
+    code: Dict[str, str]  # a digest of each of the user's files that it imported, by its path
+    ranks: int = 1
 
 
 class Failure(NamedTuple):

@@ -69,6 +69,7 @@ class PassResult(NamedTuple):
     checksums: Sequence[Checksum] = ()
     samples: Optional[Samples] = None
     training: Optional[Training] = None
+    other_ranks: Sequence[Any] = ()  # their own results, where the rest is rank 0's
     # Records of the diagnosis half, which this half never reads.
     examined: Any = None
     screened: Any = None

@@ -23,10 +23,15 @@ class Run(NamedTuple):
         # Back to back: a pause between the two would let a loader stock up for free.
         warmup = timed = None
         if self.warmup:
-            _, warmup = yield from job.recorder.window(self.warmup._replace(watch=True))
+            _, warmup = yield from _window(job, self.warmup._replace(watch=True))
         if self.timed:
-            _, timed = yield from job.recorder.window(self.timed)
+            _, timed = yield from _window(job, self.timed)
         return Windows(warmup, timed)
+
+
+def _window(job: "Job", amount: Amount) -> Routine:
+    with job.recorder.team.in_strides(1 if amount.seconds else amount.steps):
+        return (yield from job.recorder.window(amount))
 
 
 class ProfileOperators(NamedTuple):

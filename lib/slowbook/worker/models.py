@@ -1,22 +1,22 @@
 """Stand between the job and its models: the modules that no other module calls."""
 
-import os
 import threading
 from typing import Any, Callable, ContextManager, List
 
 from . import patching
+from .process import identity
 
 
 def calls_through(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> ContextManager[None]:
     """`wrapper` gets the model, and a function that makes the call. Losses are not models."""
     import torch
 
-    call, pid = torch.nn.Module._call_impl, os.getpid()  # noqa: SLF001
+    call = torch.nn.Module._call_impl  # noqa: SLF001
     running: List[Any] = []
     is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
 
     def calling(module: Any, *arguments: Any, **options: Any) -> Any:
-        if is_compiling() or running or not _is_a_model(module, pid):
+        if is_compiling() or running or not _is_a_model(module):
             return call(module, *arguments, **options)
         running.append(module)
         try:
@@ -27,6 +27,8 @@ def calls_through(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> ContextMa
     return patching.replaced(torch.nn.Module, "_call_impl", calling)
 
 
-def _is_a_model(module: Any, pid: int) -> bool:
-    is_in_the_loop = os.getpid() == pid and threading.current_thread() is threading.main_thread()
-    return is_in_the_loop and next(module.parameters(), None) is not None
+def _is_a_model(module: Any) -> bool:
+    is_in_the_loop = threading.current_thread() is threading.main_thread()
+    return (
+        is_in_the_loop and not identity.is_a_fork() and next(module.parameters(), None) is not None
+    )

@@ -1,12 +1,12 @@
 """Change a job's loaders, threads and autotuning from outside, and note where it set them."""
 
 import copy
-import os
 import threading
 from typing import Any, Callable, Dict, NamedTuple, Optional
 
 from ..records.location import Location
 from . import patching, stacks
+from .process import identity
 
 LOADER_SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory", "in_order")
 NAMES = LOADER_SETTINGS + ("threads", "cudnn_benchmark")
@@ -23,7 +23,7 @@ class Overrides:
     def __init__(self, changes: Dict[str, Any]) -> None:
         import torch
 
-        self._changes, self._pid = changes, os.getpid()
+        self._changes = changes
         self._origins: Dict[int, Origin] = {}
         self.latest_loader: Any = None
         self.threads_set_at: Optional[Location] = None
@@ -64,7 +64,7 @@ class Overrides:
         self._origins.setdefault(id(loader.dataset), origin)
 
     def _iterating(self, iterate: Any, loader: Any) -> Any:
-        if os.getpid() != self._pid or vars(loader).get("slowbook_copy"):
+        if identity.is_a_fork() or vars(loader).get("slowbook_copy"):
             return iterate(loader)
         self.latest_loader = loader
         if not vars(loader).get("_iterator"):
@@ -72,7 +72,7 @@ class Overrides:
         return self.follow(loader, lambda: (self.stand_in or iterate)(loader))
 
     def _iterating_a_wrapper(self, iterate: Any, loader: Any) -> Any:
-        if os.getpid() != self._pid:
+        if identity.is_a_fork():
             return iterate(loader)
         return self.follow(loader, lambda: iterate(loader))
 

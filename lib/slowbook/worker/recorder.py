@@ -16,6 +16,7 @@ from typing import Any, Callable, Dict, Generator, List, Optional, Tuple
 from ..records.steps import Amount, Signals, Step, Window
 from .batches import leading_dimension, length
 from .machine.devices import Device
+from .ranks.team import Team
 
 HEARTBEAT_SECONDS = 1.0
 Routine = Generator[None, Step, Any]
@@ -97,6 +98,7 @@ class Followed:
 class Recorder:
     def __init__(self, device: Device, heartbeat: Callable[[], None]) -> None:
         self.device, self._heartbeat, self.clock = device, heartbeat, time.perf_counter
+        self.team = Team()
         self.size: Callable[[Any], float] = leading_dimension
         # If set, it gives the training batches instead. It is passed the way to fetch a real one.
         self.feed: Any = None
@@ -223,7 +225,9 @@ class Recorder:
         before = resource.getrusage(resource.RUSAGE_SELF)
         self._marks, self.began = (None, self.device.mark()), self.clock()
         least_steps, least_seconds, limit_seconds, watch = amount
-        while (len(steps) < least_steps or spent < least_seconds) and spent + apart < limit_seconds:
+        while self.team.goes_on(
+            (len(steps) < least_steps or spent < least_seconds) and spent + apart < limit_seconds
+        ):
             step = yield
             steps.append(step)
             marks.append(self._marks)

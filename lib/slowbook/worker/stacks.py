@@ -19,7 +19,10 @@ def frames(frame: Any) -> Iterator[Any]:
 
 
 def is_users(code: Any) -> bool:
-    path = code.co_filename
+    return is_users_file(code.co_filename)
+
+
+def is_users_file(path: str) -> bool:
     in_library = path.startswith((OURS, STANDARD, "<")) or "-packages" + os.sep in path
     return not in_library or path.startswith(tuple(_claimed))
 

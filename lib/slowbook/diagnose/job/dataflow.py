@@ -38,7 +38,7 @@ class Dataflow:
         self._stacks: dict[Stack, Stack] = {}
         self._nodes: dict[Any, Any] = {}  # of autograd, each with the handle of our hook
         self._in_backward: list[tuple[Any, Call]] = []
-        self._depth, self._last_input = 0, None
+        self._depth, self._last_input, self._graph_ended = 0, None, None
 
     def seconds(self, span: Any) -> float:
         """On a GPU, call it once the device is idle."""
@@ -123,12 +123,17 @@ class Dataflow:
     def _on_node(self, call: Call, gradients: Any) -> None:
         self._in_backward.append((self._stamp(), call))
 
+    def note_end_of_graph(self) -> None:
+        """What is left of a backward pass is communication, and no forward line's."""
+        if self._in_backward:
+            self._graph_ended = self._stamp()
+
     def _end_backward(self, last: Any) -> None:
         """A node runs until the next one starts."""
-        ends = [stamp for stamp, _ in self._in_backward[1:]] + [last]
+        ends = [stamp for stamp, _ in self._in_backward[1:]] + [self._graph_ended or last]
         for (stamp, call), end in zip(self._in_backward, ends):
             call.backward_spans.append((stamp, end))
-        self._in_backward = []
+        self._in_backward, self._graph_ended = [], None
         self.backward_stacks.append(self._stack())
 
     def forget_nodes(self) -> None:

@@ -21,6 +21,7 @@ from .origins import OriginWatch
 from .replay import Replay
 from .sampler import Sample, Sampler
 from .timeline import Placer, sources
+from .waiting import Collectives
 from .workers import WorkerSampler
 
 if TYPE_CHECKING:
@@ -28,22 +29,25 @@ if TYPE_CHECKING:
 
 WARMUP_STEPS, TIMED_STEPS, PROFILED_STEPS = 3, 30, 2
 MOST_FOLLOWED_STEPS = 12
+STRIDES = 10  # in the timed stretch, after each of which ranks agree whether to go on
 
 
 class Examine(NamedTuple):
     seconds: float  # of the timed stretch
+    only_account: bool = False
 
     def prepare(self, job: Job) -> Examiner:
         job.watch_loaders()
-        return Examiner(Lab(job, self.seconds))
+        return Examiner(Lab(job, self.seconds), self.only_account)
 
     def run(self, job: Job) -> Routine:
         return job.prepared.run()
 
 
 class Examiner:
-    def __init__(self, lab: Lab) -> None:
-        self._lab, self._causes = lab, all_causes()
+    def __init__(self, lab: Lab, only_account: bool) -> None:
+        self._lab, self._causes = lab, [] if only_account else all_causes()
+        self._collectives = Collectives(lab)
         self._sampler, self._workers = Sampler(lab.recorder), WorkerSampler()
         self._batches = loaders.BatchWatch(lab.recorder)
         self._origins = OriginWatch()
@@ -63,17 +67,48 @@ class Examiner:
         self._compiles.append(_graphs_compiled())
         warmup = yield from self._noting(lab.steps(WARMUP_STEPS, lab.seconds / 10))
         self._batches.shapes.clear()
-        with self._sampler.sampling() as samples:
+        team, pace = recorder.team, statistics.median(step.wait + step.step for step in warmup)
+        stride = yield from team.agree(max(1, int(lab.seconds / STRIDES / max(pace, 1e-3))))
+        self._collectives.forget()
+        with self._sampler.sampling() as samples, team.in_strides(stride):
             steps = yield from self._noting(self._timed_stretch(), timed=True)
+        gpu_tail_seconds = self._collectives.gpu_seconds() / len(steps)
         epoch_steps, distinct_shapes = recorder.epoch_steps(), len(self._batches.shapes)
         placer = yield from self._draw_timeline(samples, steps)
+        examined = Examined(
+            first=first,
+            warmup=warmup,
+            steps=steps,
+            compiles=self._compiles,
+            distinct_shapes=distinct_shapes,
+            epoch_steps=epoch_steps,
+            batches_a_step=recorder.batches_a_step,
+            background=recorder.background,
+            dataset_is_changed=self._batches.dataset_is_changed,
+            threads=torch.get_num_threads(),
+            threads_set_at=lab.overrides.threads_set_at,
+            cores=max(1, int(facts.usable_cores() / team.size)),
+            on_gpu=lab.on_gpu,
+            timeline=lab.timeline._replace(sources=sources(lab.timeline)),
+            marked_by=job.runner.marked_by,
+            rank=team.rank,
+            gpu_tail_seconds=gpu_tail_seconds,
+        )
+        if self._causes:
+            return (yield from self._intervene(examined, placer))
+        profiled = (yield from self._profile()) if lab.on_gpu else PassResult()
+        return profiled._replace(examined=examined)
+
+    def _intervene(self, examined: Examined, placer: Placer) -> Routine:
+        lab, job, recorder = self._lab, self._lab.job, self._lab.recorder
+        threads, cores, epoch_steps = examined.threads, examined.cores, examined.epoch_steps
         yield from self._look(replays=False)
         loader = job.data_loader() if recorder.loader is not None else None
         lines = list(self._sampler.other_threads)
         if loader is not None and loader.num_workers:
             lines += yield from self._sample_workers(epoch_steps or 0)
 
-        threads, cores = torch.get_num_threads(), max(1, int(facts.usable_cores()))
+        yield from recorder.team.gather()
         spare = cores - min(cores - 1, getattr(loader, "num_workers", 0) or 1)
         fewer = sorted({count for count in (1, cores // 2, spare, cores) if 1 <= count < threads})
         lab.replay = Replay(lab)
@@ -95,20 +130,9 @@ class Examiner:
             lab.overrides.set_threads(threads)
 
         guard, timeline = job.runner.guard, lab.timeline
-        examined = Examined(
-            first=first,
-            warmup=warmup,
-            steps=steps,
-            compiles=self._compiles,
-            distinct_shapes=distinct_shapes,
-            epoch_steps=epoch_steps,
-            batches_a_step=recorder.batches_a_step,
+        examined = examined._replace(
             background=recorder.background,
             dataset_is_changed=self._batches.dataset_is_changed,
-            threads=threads,
-            threads_set_at=lab.overrides.threads_set_at,
-            cores=cores,
-            on_gpu=lab.on_gpu,
             loader=None if loader is None else loaders.describe(loader, lab.overrides),
             in_process=in_process,
             in_a_worker=in_a_worker,
@@ -116,11 +140,12 @@ class Examiner:
             replay_times=replay_times,
             thread_times=thread_times,
             evidence=self._evidence,
-            marked_by=job.runner.marked_by,
             read_only=guard and guard.level != sandbox.PYTHON,
             origins=self._origins.found(lab.models),
         )
-        if guard and epoch_steps and placer.trains and not any(step.new_epoch for step in steps):
+        # A rank that is in a collective cannot be stopped, as a long validation would need.
+        may_end_early = guard and epoch_steps and placer.trains and recorder.team.size == 1
+        if may_end_early and not any(step.new_epoch for step in examined.steps):
             ending = yield from epoch_end.sampled(lab, self._sampler)
             timeline = timeline._replace(epoch_end=placer.moments(ending))
         timeline = timeline._replace(sources=sources(timeline))
@@ -160,13 +185,15 @@ class Examiner:
 
     def _draw_timeline(self, samples: list[Sample], steps: list[Step]) -> Routine:
         lab, flow, followed, pace = self._lab, self._lab.dataflow, 0, 1.0
-        if not self._compiles[-1]:  # following its calls would have it compiled again
+        team = lab.recorder.team
+        # Following its calls would have it compiled again.
+        if not any((yield from team.gather(self._compiles[-1]))):
             plain = yield from lab.steps(2, lab.seconds / 20, limit=lab.seconds / 10)
             then, now = (statistics.median(step.step for step in each) for each in (steps, plain))
             pace = min(max(then / now, 0.5), 2.0) if now else 1.0
             began = lab.recorder.clock()
             with flow.following():
-                while followed < MOST_FOLLOWED_STEPS and (
+                while followed < MOST_FOLLOWED_STEPS and team.goes_on(
                     followed < 2 or lab.recorder.clock() - began < lab.seconds / 12
                 ):
                     yield
@@ -180,9 +207,8 @@ class Examiner:
         samples = [sample for sample in samples if sample.step in numbers]
         placer = Placer(samples, flow, self._validations, lab.recorder.loader is not None)
         operations = placer.operations(max(followed, 1), pace)
-        lab.timeline = Timeline(
-            placer.moments(samples), sorted(numbers), operations, [], placer.trains
-        )
+        moments = yield from self._collectives.told_apart(placer.moments(samples))
+        lab.timeline = Timeline(moments, sorted(numbers), operations, [], placer.trains)
         lab.account = Account(lab.timeline, lab.recorder.epoch_steps())
         return placer
 
@@ -201,8 +227,10 @@ class Examiner:
     def _look(self, replays: bool) -> Routine:
         for cause in self._causes:
             if cause.replays == replays:
+                yield from self._lab.recorder.team.gather()  # so that all intervene together
                 self._evidence[cause.kind] = yield from cause.look(self._lab)
                 self._lab.recorder.beat()
+        yield from self._lab.recorder.team.gather()
 
 
 def _graphs_compiled() -> int:

@@ -21,7 +21,10 @@ _ROLES = {
     "fetch": r"slowbook/worker/recorder.py:fetch",
     "checkpoint": r".*:(_timed_save|_?save_checkpoint|save_pretrained|save_state)",
     "backward": r"torch/(_tensor|autograd/__init__).py:(backward|grad)",
-    "communication": r"torch/distributed/.*",
+    "communication": (
+        r"torch/distributed/(distributed_c10d|c10d_logger).py:.*|slowbook/.*:(_exchange|_awaiting_work)"
+        r"|torch/nn/parallel/distributed.py:_distributed_broadcast_coalesced"
+    ),
     "optimizer": r"torch/(optim/.*|.*/clip_grad.py:.*|.*/grad_scaler.py:(?!scale).*|.*:zero_grad)",
     "closure": r".*:.*closure",
     "module": r"torch/nn/modules/module.py:_call_impl|torch/_dynamo/.*:compile_wrapper",
@@ -94,7 +97,9 @@ class Phases:
             (s for s in _statements(outside) if s not in self._forward | self._spine), None
         )
 
-        if "recording" in roles:
+        if "communication" in roles:
+            phase = "communication"
+        elif "recording" in roles:
             phase = "unexplained"
         elif "checkpoint" in roles or any(map(_writes_weights, _statements(stack))):
             phase = "checkpoint"
@@ -105,8 +110,6 @@ class Phases:
         elif "backward" in roles:
             phase = "backward"
             within = within if "user" in roles[: roles.index("backward")] else IN_BACKWARD
-        elif "communication" in roles:
-            phase = "communication"
         elif "optimizer" in roles and not self._is_in_closure(stack, roles):
             phase = "optimizer"
         elif aside:

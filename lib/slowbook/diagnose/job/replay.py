@@ -42,9 +42,8 @@ class Replay:
 
     def load(self, step_seconds: float) -> Routine:
         """Fetch the job's next batches, and let its loader fill up and fall idle."""
-        blocks = self._blocks = min(
-            MOST_BLOCKS, max(1, int(self._seconds / BLOCK_STEPS / step_seconds))
-        )
+        team, fitting = self._recorder.team, int(self._seconds / BLOCK_STEPS / step_seconds)
+        blocks = self._blocks = yield from team.agree(min(MOST_BLOCKS, max(1, fitting)))
 
         def loading(fetch: Callable[[], Any]) -> Any:
             size = 0
@@ -92,9 +91,11 @@ class Replay:
     def twice_over(self) -> Routine:
         """Return the times of steps on new batches, each with that of the very same step again."""
         pairs: list[ReplayTime] = []
+        team = self._recorder.team
+        blocks = min((yield from team.gather(self._blocks)))
         deadline = self._recorder.clock() + 3 * self._seconds
-        for first in range(0, self._blocks * self._block, self._block):
-            if pairs and self._recorder.clock() > deadline:
+        for first in range(0, blocks * self._block, self._block):
+            if pairs and (yield from team.agree(self._recorder.clock() > deadline)):
                 break
             if len(pairs) % 2:  # so that a cost on every few steps does not keep to one side
                 yield from self._lab.steps(1)

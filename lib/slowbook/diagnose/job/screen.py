@@ -68,7 +68,7 @@ class Screener:
     def run(self) -> Routine:
         job, remaining, found = self._lab.job, self._asked.remaining, []
         yield from job.first_step()
-        job.may_fail = True
+        job.may_fail = job.recorder.team.size == 1  # other ranks would be left in a collective
         for group in self._asked.groups:
             if 1 - group.saves / remaining > (1 + WORTH_KEEPING) / 2:
                 continue
@@ -88,14 +88,17 @@ class Screener:
         """Return a result for each switch, the best first."""
         ratios: dict[str, list[float]] = {change: [] for change in group.switches}
         running, clock = list(group.switches), self._lab.recorder.clock
+        agree = self._lab.recorder.team.agree  # so that every rank switches at the same step
         first, self._latest = group.switches[running[0]], running[0]
         switches = {"": getattr(first, "counterpart", None), **group.switches}
         deadline = clock() + self._asked.seconds * math.sqrt(len(running))
         for number in range(1, MOST_ROUNDS + 1):
             times = {}
-            for change in random.SystemRandom().sample(["", *running], len(running) + 1):
+            order = random.SystemRandom().sample(["", *running], len(running) + 1)
+            for change in (yield from agree(order)):
                 self._latest = change or self._latest
                 times[change] = yield from self._block(group, switches[change])
+            times, is_late = yield from agree([times, clock() > deadline])
             for change in running:
                 ratios[change].append(times[change] / times[""])
             # Nothing tells close rivals apart so soon, so the earlier one has the benefit.
@@ -107,7 +110,7 @@ class Screener:
                 running = [ranked[0].change]
             best = next(each for each in ranked if each.change in running)
             is_decided = best.is_winner or (best.low or 0) > WORTH_KEEPING
-            if self._asked.is_quick or is_decided or number >= FEWEST_ROUNDS and clock() > deadline:
+            if self._asked.is_quick or is_decided or number >= FEWEST_ROUNDS and is_late:
                 break
         is_winner = best.is_winner or best.time_ratio < CLEAR_GAIN
         return [best._replace(is_winner=is_winner), *(each for each in ranked if each is not best)]

@@ -43,7 +43,8 @@ class Placer:
         found = [
             Moment(start, seconds, step, self._place(stack, start + seconds / 2))
             for start, seconds, step, stack, _ in samples
-            if not _has(stack, "recording")  # which is our time, and not the job's
+            # That is our time, and not the job's, unless it is spent waiting for a rank.
+            if not _has(stack, "recording") or _has(stack, "communication")
         ]
         # A statement that validates or saves also gathers metrics or state, which belong with it.
         leading: dict[Location | None, Any] = defaultdict(Counter)

@@ -26,12 +26,15 @@ class WorkerSampler:
     """Make it before any loader starts, so that forked workers inherit it."""
 
     def __init__(self) -> None:
-        self._folder, self._pid = scratch.folder(), os.getpid()
-        self._switch = os.path.join(self._folder, "sampling")  # a file, for workers to see it too
         self._last, self._has_fetched = 0.0, False
         # A spawned worker is sent the function by its name, and so gets torch's own.
         patching.wrap("torch.utils.data._utils.worker:_worker_loop", self._sampled_loop)
         patching.wrap("os:sched_setaffinity", self._pinning)
+
+    @property
+    def _switch(self) -> str:
+        """A file, for workers to see it too."""
+        return os.path.join(scratch.folder(), "sampling")
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[list[LineTime]]:
@@ -44,7 +47,7 @@ class WorkerSampler:
         yield found
         os.remove(self._switch)
         totals: dict[tuple[str, Location, str], float] = {}
-        for path in glob.glob(os.path.join(glob.escape(self._folder), "samples-*")):
+        for path in glob.glob(os.path.join(glob.escape(scratch.folder()), "samples-*")):
             with open(path) as file:
                 for during, at, within, seconds in (json.loads(r) for r in file if r[-1] == "\n"):
                     key = during, Location(*at), within
@@ -87,7 +90,7 @@ class WorkerSampler:
         self._arm()
 
     def _write(self, *row: Any) -> None:
-        with open(os.path.join(self._folder, f"samples-{os.getpid()}"), "a") as file:
+        with open(os.path.join(scratch.folder(), f"samples-{os.getpid()}"), "a") as file:
             print(json.dumps(row), file=file)
 
 

@@ -4,17 +4,19 @@ import contextlib
 import faulthandler
 import os
 import signal
-from typing import Any, Optional
+from typing import Any, List, Optional
 
 from ...records.messages import Alive, Ending, Probe, Ready, Start
 from ...records.steps import Amount, Step
 from ..commands import Finish
 from ..machine import devices, facts
 from ..overrides import Overrides
+from ..ranks import member
 from ..recorder import Recorder, Routine
+from ..targets import checkout
 from ..targets.function import Function
 from ..targets.script import Script
-from . import failures
+from . import failures, identity
 from .channel import Channel
 
 
@@ -26,21 +28,23 @@ class Job:
         self.channel, self.start = channel, start
         self.first: Optional[Step] = None
         self.may_fail = False  # if so, its exception is raised within the running command
-        self.recorder = Recorder(devices.Device(), lambda: channel.send(Alive()))
+        self.recorder = Recorder(devices.Device(), lambda: self.channel.send(Alive()))
         self.runner: Any = (Function if start.target.function else Script)(self)
 
     def run(self) -> None:
+        if self.start.checkout:
+            self.start.checkout.prepare(self)
         if self.start.overrides:
             self.watch_loaders()
         for switch in self.start.switches:
             switch.prepare(self)
         if hasattr(self.start.planned, "prepare"):
             self.prepared = self.start.planned.prepare(self)
-        routine, pid = self._obey(), os.getpid()
+        routine = self._obey()
         try:
             self.runner.run(routine)
         except Exception as error:
-            if not self.may_fail or os.getpid() != pid:
+            if not self.may_fail or identity.is_a_fork():
                 raise
             with contextlib.suppress(StopIteration):
                 routine.throw(error)
@@ -79,8 +83,13 @@ class Job:
             for command in iter(self.channel.receive, None):
                 if isinstance(command, Finish):
                     self.channel.send(self._ending())
+                    if self.runner.is_a_rank:  # its launcher would take its end for a failure
+                        break
                     return
-                self.channel.send((yield from command.run(self)))
+                reply = yield from command.run(self)
+                yield from self.recorder.team.gather()
+                self.channel.send(reply)
+            self.channel.receive()
         except Exception as error:  # raised from here, it could be caught by a script
             self.fail(error)
         failures.exit_with_group()  # slowbook went away
@@ -94,15 +103,16 @@ class Job:
             device.usage(facts.peak_bytes()),
             self.recorder.background,
             self.recorder.epoch_steps(),
-            facts.safe_to_preload(self.start.target.source()),
+            [] if self.runner.command else facts.safe_to_preload(self.start.target.source()),
+            checkout.code_in_use(self.start.target.path),
+            self.recorder.team.size,
         )
 
 
 def serve(channel: Channel) -> None:
     """Answer one probe, or run one job."""
-    faulthandler.enable(file=2)
-    faulthandler.register(signal.SIGUSR1, file=2)  # slowbook asks where a hang is
-    request, pid = channel.receive(), os.getpid()
+    _take_charge()
+    request = channel.receive()
     try:
         if isinstance(request, Probe):
             found = devices.survey(request.device)
@@ -112,6 +122,30 @@ def serve(channel: Channel) -> None:
             os.chdir(request.target.folder)  # the kernel's, which may have moved since
             Job(channel, request).run()
     except BaseException as error:
-        if os.getpid() != pid:  # a fork made by the workload must not answer for it
+        if identity.is_a_fork():  # one made by the workload must not answer for it
             raise
         failures.report_and_exit(channel, error)
+
+
+def serve_as_rank(rank: int, command: List[str]) -> None:
+    """Run a rank that the job's launcher has started, with these arguments to Python."""
+    _take_charge()
+    launch = member.inherited_launch()
+    channel = member.report(rank, launch)
+    try:
+        import torch  # noqa: F401
+
+        job = Job(channel, channel.receive())
+        job.runner.command = command
+        job.runner.member.become(rank, launch)
+        job.run()
+    except BaseException as error:
+        if identity.is_a_fork():
+            raise
+        failures.report_and_exit(channel, error)
+
+
+def _take_charge() -> None:
+    identity.claim()
+    faulthandler.enable(file=2)
+    faulthandler.register(signal.SIGUSR1, file=2)  # slowbook asks where a hang is

@@ -4,6 +4,8 @@ import contextlib
 import os
 import shutil
 
+from . import identity
+
 VARIABLE = "SLOWBOOK_SCRATCH"
 
 
@@ -13,7 +15,7 @@ def command_folder() -> str:
 
 def folder() -> str:
     """Return this trial's folder. Its parent removes it, however the trial ends."""
-    path = of_trial(os.getpid())
+    path = of_trial(identity.pid())
     os.makedirs(path, exist_ok=True)
     return path
 

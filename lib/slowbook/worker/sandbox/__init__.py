@@ -1,11 +1,13 @@
 """Keep a script from changing any file, while it believes that it does. See docs/safety.md."""
 
+import functools
 import os
 import re
 import tempfile
 import time
 from typing import Any, List
 
+from ...records.messages import Guarded
 from .. import patching
 from ..process import scratch
 from ..process.failures import BadSetting
@@ -38,9 +40,12 @@ class Guard:
             held = LANDLOCK in allowed and landlock.forbid_writing(but=scratch.command_folder())
             self.level = LANDLOCK if held else PYTHON
             redirect.install_for_all_pythons(self._files, by_python_alone=not held)
-        moves.allow_across_devices()
-        patching.wrap("numpy:memmap.__new__", self._mapping)
+        smooth_over(self._began)
         self._prepare()
+
+    def for_ranks(self) -> Guarded:
+        changes = {folder: self._files.changes_in(folder) for folder in self._caches}
+        return Guarded(self.level, self._began, changes)
 
     def start_again(self) -> None:
         """Forget what the script has changed, apart from its caches."""
@@ -59,15 +64,24 @@ class Guard:
             os.environ["TMPDIR"] = tempfile.tempdir = temporary
         caches.restore()
 
-    def _mapping(self, original: Any, kind: Any, filename: Any, *rest: Any, **options: Any) -> Any:
-        """NumPy maps for writing by default, which would have a whole dataset copied."""
-        given = dict(zip(("dtype", "mode", "offset", "shape", "order"), rest), **options)
-        named = isinstance(filename, (str, os.PathLike))
-        if named and given.get("mode", "r+") in ("r+", "readwrite"):
-            status = os.stat(filename)
-            if status.st_size > LARGEST_MAPPED_COPY_BYTES and status.st_ctime < self._began:
-                given["mode"] = "c"
-        return original(kind, filename, **given)
+
+def smooth_over(began: float) -> None:
+    """Keep working what a view or a mirror would otherwise break, in this process."""
+    moves.allow_across_devices()
+    patching.wrap("numpy:memmap.__new__", functools.partial(_mapping, began))
+
+
+def _mapping(
+    began: float, original: Any, kind: Any, filename: Any, *rest: Any, **options: Any
+) -> Any:
+    """NumPy maps for writing by default, which would have a whole dataset copied."""
+    given = dict(zip(("dtype", "mode", "offset", "shape", "order"), rest), **options)
+    named = isinstance(filename, (str, os.PathLike))
+    if named and given.get("mode", "r+") in ("r+", "readwrite"):
+        status = os.stat(filename)
+        if status.st_size > LARGEST_MAPPED_COPY_BYTES and status.st_ctime < began:
+            given["mode"] = "c"
+    return original(kind, filename, **given)
 
 
 def best_level() -> str:

@@ -22,6 +22,7 @@ _ENDED = object()
 
 class Function:
     starts_with_a_step, starts, marked_by, guard = False, 1, "build", None
+    is_a_rank, command = False, None
     step: Callable[[Any], Any]
 
     def __init__(self, job: "Job") -> None:

@@ -9,7 +9,7 @@ import runpy
 import subprocess
 import sys
 import types
-from typing import Any
+from typing import Any, List
 
 from ...records.location import CELL
 from ...records.messages import Target
@@ -17,7 +17,18 @@ from .. import stacks
 from ..process.failures import BadSetting
 
 
+def as_launched(target: Target, command: List[str]) -> Target:
+    """Return what a rank is to run, from the arguments that its launcher gave to Python."""
+    if command[0] == "-m":
+        return Target(target.path, arguments=command[2:], module=command[1])
+    return Target(os.path.abspath(command[0]), arguments=command[1:])
+
+
 def run(target: Target) -> None:
+    sys.argv = [target.path, *(target.arguments or ())]
+    if target.launcher:
+        _run_launcher(target.launcher, ["-m", target.module] if target.module else [target.path])
+        return
     folder = os.getcwd() if target.module else os.path.dirname(os.path.realpath(target.path))
     if folder not in sys.path:
         sys.path.insert(0, folder)
@@ -27,6 +38,16 @@ def run(target: Target) -> None:
         _run_notebook(target)
     else:
         runpy.run_path(target.path, run_name="__main__")
+
+
+def _run_launcher(launcher: List[str], script: List[str]) -> None:
+    sys.argv[:1] = launcher + script
+    try:
+        main = importlib.import_module(launcher[0]).main
+    except ImportError as error:
+        message = "{} cannot start that launcher: {}. Name the job's Python with --python."
+        raise BadSetting(message.format(sys.executable, error)) from None
+    main()
 
 
 def _run_module(name: str) -> None:

@@ -4,16 +4,17 @@ import multiprocessing
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING, Any, List, Optional
+from typing import TYPE_CHECKING, Any, Callable, List, Optional
 
 from .. import patching, stacks
 from ..batches import seed_all
 from ..machine import devices
-from ..process import scratch
+from ..process import identity, scratch
 from ..process.failures import BadSetting, Misuse
+from ..ranks.member import Member
 from ..recorder import Pass, Routine
 from ..sandbox import Guard, natives
-from . import distributed, launch, trackers
+from . import launch, trackers
 from .function import honour_thread_variables
 from .settings import fill
 from .step_ends import StepEnds
@@ -38,17 +39,23 @@ NO_STEP_IN_TIME = (
     "If it only evaluates, as under --eval-only, run it so that it trains, or give it a build(). "
     "If a step is that far away, raise the budget."
 )
+NO_SECOND_START = (
+    "{} ended before it had been measured, and took no steps when it was run again. Give it more "
+    "epochs or steps, so that it trains for a minute."
+)
+RANK_SEED = 1000003  # times its number: ranks that set no seed do not draw the same numbers
 PATIENCE_BETWEEN_STEPS = 10  # times that for the first, since a validation may be long
 
 
 class Script:
     starts_with_a_step, starts = True, 1
-    guard: Guard
+    command: Optional[List[str]] = None  # in a rank's own interpreter: what Python was to be given
+    guard: Any
     _ends: StepEnds
     _routine: Routine
 
     def __init__(self, job: "Job") -> None:
-        self._job, self._recorder, self._pid = job, job.recorder, os.getpid()
+        self._job, self._recorder, self.member = job, job.recorder, Member(job)
         self._lasting_folders: List[str] = []
         self._steps_this_start = 0
         self.may_end = False  # if so, its end or failure resumes the command, with no step
@@ -59,44 +66,65 @@ class Script:
     def marked_by(self) -> Optional[str]:
         return self._ends.marked_by
 
+    @property
+    def is_a_rank(self) -> bool:
+        return self.member.launch is not None
+
     def run(self, routine: Routine) -> None:
         """It is left only by the end of this process."""
-        start, self._routine = self._job.start, routine
-        arguments, source = (
-            fill(start.target.arguments or [], start.settings),
-            start.target.source(),
-        )
-        self.guard = Guard([start.target.path, source] + arguments)
+        target, self._routine = self._job.start.target, routine
+        source, settings = target.source(), self._job.start.settings
+        if self.command:
+            target = launch.as_launched(target, self.command)
+        else:
+            options = len(target.launcher or ())
+            words = fill([*(target.launcher or ()), *(target.arguments or ())], settings)
+            target = target._replace(launcher=words[:options], arguments=words[options:])
+            self.guard = Guard([target.path, source] + words)
         self._watch()
         honour_thread_variables(source)
         next(routine)
+        if self.command and self.command[0] == "-c":  # from mp.spawn, which will call `repeat`
+            _run_spawned(self.command)
+        self.repeat(lambda: launch.run(target))
+
+    def repeat(self, run_once: Callable[[], object], may_be_a_helper: bool = False) -> None:
+        """Return only if it may be a helper, and took no step."""
+        target = self._job.start.target
         while True:
-            self._steps_this_start, sys.argv = 0, [start.target.path] + arguments
-            seed_all(start.seed)
+            self._steps_this_start = 0
+            seed_all(self._job.start.seed + RANK_SEED * self._recorder.team.rank)
             self._job.apply_overrides()
             try:
-                launch.run(start.target)
+                run_once()
             except (Exception, SystemExit) as error:
                 has_failed = not isinstance(error, SystemExit) or error.code
-                if os.getpid() != self._pid or (has_failed and not self.may_end):
+                if identity.is_a_fork() or (has_failed and not self.may_end):
                     raise
             if self.may_end:
                 self.resume(None)
             if self._steps_this_start < 2 and not self._ends.take_for_inference():
+                name = target.module or os.path.basename(target.path)
+                if self._recorder.count > 1:
+                    raise BadSetting(NO_SECOND_START.format(name))
+                if may_be_a_helper and not self._steps_this_start:
+                    return
                 why = "before a second step" if self._steps_this_start else "without taking a step"
-                name = start.target.module or os.path.basename(start.target.path)
                 raise BadSetting(NO_STEPS.format(name, why))
             self._start_again()
 
     def resume(self, step: Any) -> None:
+        team = self._recorder.team
+        team.note_step()
         try:
             self._routine.send(step)
         except StopIteration:
             _exit_now()
+        team.goes_on(True)
 
     def _watch(self) -> None:
         trackers.switch_off()
-        distributed.refuse(self._job.fail)
+        self.member.watch()
         # We end the script abruptly, so its sockets must be where they will be removed.
         vars(multiprocessing.current_process())["_config"]["tempdir"] = scratch.folder()
         timed = self._timed_save
@@ -111,14 +139,16 @@ class Script:
     def _start_again(self) -> None:
         _end_fork_server()
         lasting = set(filter(os.path.isdir, self._lasting_folders))
+        self._recorder.team.meet_between_starts()
         self.guard.start_again()
+        self._recorder.team.meet_between_starts()
         self._recorder.forget_epochs()
         self.starts += 1
         for folder in lasting:
             os.makedirs(folder, exist_ok=True)
 
     def _end_step(self, device: str) -> None:
-        if os.getpid() != self._pid:
+        if identity.is_a_fork():
             return
         step = self._recorder.end_step()
         self._steps_this_start += 1
@@ -151,6 +181,16 @@ class Script:
             return save(*arguments, **options)
         finally:
             self._recorder.saves[outer:] = [(began, self._recorder.clock())]
+
+
+def _run_spawned(command: List[str]) -> None:
+    sys.argv = ["-c", *command[2:]]
+    try:
+        exec(command[1], {})
+    except SystemExit as error:
+        if identity.is_a_fork() or error.code:
+            raise
+    _exit_now()
 
 
 def _exit_now() -> None:

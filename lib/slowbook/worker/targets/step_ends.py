@@ -4,11 +4,11 @@ A job that trains ends a step at each update, or, with no optimizer, at each bac
 that only infers ends a step at each batch, or, with no DataLoader, at each call of its model.
 """
 
-import os
 import sys
 from typing import Any, Callable, Optional, Set
 
 from .. import patching, stacks
+from ..process import identity
 from ..recorder import Recorder
 
 UPDATES, BACKWARD_PASSES = "optimizer steps", "backward passes"
@@ -42,7 +42,7 @@ class StepEnds:
         import torch
         from torch.optim import optimizer
 
-        self._recorder, self._end_step, self._pid = recorder, end_step, os.getpid()
+        self._recorder, self._end_step = recorder, end_step
         self.marked_by: Optional[str] = None
         self._optimizers, self._models = Leader(), Leader()
         self._has_optimizer = self._in_backward = self._has_batches = False
@@ -101,7 +101,7 @@ class StepEnds:
             self._end_step(_current_device())
 
     def _on_module(self, module: Any, *_: Any) -> None:
-        if self._is_compiling() or self._recorder.fetching or os.getpid() != self._pid:
+        if self._is_compiling() or self._recorder.fetching or identity.is_a_fork():
             return
         calls = (f for f in stacks.frames(sys._getframe()) if f.f_code.co_name == "_call_impl")
         is_within_another = next(calls, None) and next(calls, None)

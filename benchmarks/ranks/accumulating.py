@@ -1,0 +1,15 @@
+"""Even work, but a wide model whose gradients are all-reduced after each of four batches."""
+
+import torch
+
+import parts
+
+BATCHES = 4
+rank, model, optimizer = parts.begin(width=1536)
+for number in range(20000):
+    rows, labels = parts.batch(length=1)
+    loss = torch.nn.functional.cross_entropy(model(rows), labels) / BATCHES
+    loss.backward()
+    if (number + 1) % BATCHES == 0:
+        optimizer.step()
+        optimizer.zero_grad()

@@ -1,0 +1,57 @@
+"""A release of torch in front of the other packages of a job's own Python."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from slowbook.environments import builds, cache
+from slowbook.errors import Unavailable
+
+# These are compiled against one release of torch, so each environment needs its own.
+COMPANIONS = ("torchvision", "torchaudio")
+_SURVEY = """
+import importlib.metadata as m, json, site, sys
+versions = {(d.metadata["Name"] or "").lower(): d.version for d in list(m.distributions())[::-1]}
+sites = site.getsitepackages() + [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)
+print(json.dumps(["%d.%d" % sys.version_info[:2], sites, versions]))
+"""
+# addsitedir also reads the job's own .pth files, such as those of editable installs.
+_LINK = """
+import pathlib, site, sys
+lines = ["import site; site.addsitedir(%r)\\n" % folder for folder in sys.argv[1:]]
+pathlib.Path(site.getsitepackages()[0], "the_job.pth").write_text("".join(lines))
+"""
+
+
+def interpreter(job: str, version: str, gpu: builds.Gpu | None, say: Callable[[str], None]) -> str:
+    """Return a Python that has this release, and sees all else that `job` has."""
+    python, sites, installed = json.loads(cache.run([job, "-c", _SURVEY]).splitlines()[-1])
+    companions = [name for name in COMPANIONS if name in installed]
+    numpy = installed.get("numpy", "")
+    is_too_new = builds.parse_version(version) < (2, 3) and builds.parse_version(numpy) >= (2,)
+    others = [*companions, *["numpy<2" if is_too_new else f"numpy=={numpy}"] * bool(numpy)]
+
+    def recipes(prefix: Path) -> list[cache.Recipe]:
+        own, installs = str(prefix / "bin/python"), []
+        if conda := builds.find_conda():
+            specs = [f"python {python}.*", *builds.conda_torch(f"{version}.*", gpu), *others]
+            installs.append([builds.conda_create(conda, str(prefix), specs)])
+        if problem := builds.why_wheel_cannot_run(version, gpu):
+            if not installs:
+                raise Unavailable(problem)
+        else:
+            wanted = version if version.count(".") == 2 else f"{version}.*"
+            wheels = [*builds.pip_torch(own, wanted), *others]
+            installs.append([*builds.venv_commands(job, str(prefix)), wheels])
+        finish = [[own, "-c", _LINK, *sites], builds.check_command(own, gpu)]
+        return [[*commands, *finish] for commands in installs]
+
+    digest = hashlib.sha256(repr([python, sites, others, gpu and gpu.cuda_range()]).encode())
+    try:
+        return cache.python(f"torch-{version}-beside-{digest.hexdigest()[:6]}", recipes, say)
+    except (Unavailable, builds.CannotInstall) as error:
+        raise Unavailable(
+            f"Could not install torch {version} for the job's Python {python}. Choose a release "
+            f"that was built for it. {error}"
+        ) from error

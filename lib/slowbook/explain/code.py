@@ -1,0 +1,71 @@
+"""Which of the user's files each arm imported, and whether arms that should differ did."""
+
+import os
+from pathlib import Path
+
+from slowbook.measure.arm import Arm
+from slowbook.measure.trials import Experiment
+from slowbook.records.findings import Caveat
+
+
+def imported(experiment: Experiment, arm: Arm) -> dict[str, str]:
+    """Return a digest of each file, by its path. One in a checkout is named from its root."""
+    code = _code(experiment, arm)
+    root = arm.checkout.folder + os.sep if arm.checkout else ""
+    return {path.removeprefix(root): code[path] for path in sorted(code)}
+
+
+def caveats(experiment: Experiment) -> list[Caveat]:
+    baseline, *candidates = experiment.arms
+    texts = [_warning(experiment, baseline, arm) for arm in candidates]
+    return [{"code": "same_code", "text": text} for text in texts if text]
+
+
+def _warning(experiment: Experiment, first: Arm, second: Arm) -> str:
+    ours, theirs = _code(experiment, first), _code(experiment, second)
+    if not (ours and theirs and _differ_only_in_files(first, second, ours, theirs)):
+        return ""
+    both = f"“{first.label}” and “{second.label}”"
+    if shared := _wrongly_shared(ours, theirs):
+        return (
+            f"{both} ran the same code from {shared}, though one of them has its own copy. An "
+            "editable install does that. Use --git, or set PYTHONPATH for each."
+        )
+    if sorted(ours.values()) != sorted(theirs.values()):
+        return ""
+    return (
+        f"{both} ran the same code: every Python file of yours that they imported was identical. "
+        "Unless they differ in a config or data file, the change was not measured. Check that "
+        "it is committed, and that the job does not import an installed copy."
+    )
+
+
+def _differ_only_in_files(first: Arm, second: Arm, *codes: dict[str, str]) -> bool:
+    if first.checkout or second.checkout:
+        return first.checkout != second.checkout or first.label != second.label
+    names = ("python", "env", "outside", "settings", "switches")
+    if any(getattr(first, name) != getattr(second, name) for name in names):
+        return False
+    scripts = [Path(next(iter(code))) for code in codes]
+    rests = [
+        arm.workload.partition(s.name)[2] for arm, s in zip((first, second), scripts, strict=True)
+    ]
+    return scripts[0] != scripts[1] and rests[0] == rests[1]
+
+
+def _wrongly_shared(ours: dict[str, str], theirs: dict[str, str]) -> str:
+    """Return a file that both imported from one arm's copy of the project, if the copies differ."""
+    first, second = (Path(next(iter(code))) for code in (ours, theirs))  # the scripts
+    while first.name == second.name and first != second:
+        first, second = first.parent, second.parent
+    for path in map(Path, sorted(ours.keys() & theirs.keys())):
+        for root, other in ((first, second), (second, first)):
+            copy = other / path.relative_to(root) if path.is_relative_to(root) else path
+            if copy.is_file() and path.is_file() and copy.read_bytes() != path.read_bytes():
+                return str(path)
+    return ""
+
+
+def _code(experiment: Experiment, arm: Arm) -> dict[str, str]:
+    trials = (trial for trial in experiment.trials if trial.arm == arm.label)
+    return {path: digest for trial in trials for path, digest in trial.code.items()}

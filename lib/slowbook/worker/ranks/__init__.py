@@ -1,0 +1,1 @@
+"""Jobs with several ranks. docs/ranks.md says how they are started and kept in step."""

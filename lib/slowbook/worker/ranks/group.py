@@ -1,0 +1,48 @@
+"""The job's process group: on a port of its own, and kept when the script starts again."""
+
+import os
+import sys
+from typing import Any, Callable, Optional
+
+from ...records.messages import Launch
+from .. import patching
+
+_MODULES = ("torch.distributed", "torch.distributed.distributed_c10d")
+_ARGUMENTS = ("backend", "init_method", "timeout", "world_size", "rank", "store", "group_name")
+
+
+class Group:
+    """`joining` is given the world's size. It returns the launch, if this process is a rank."""
+
+    def __init__(self, joining: Callable[[int], Optional[Launch]]) -> None:
+        self._joining, self._is_kept = joining, False
+        # Noted now, since many a script sets these whatever its launcher chose.
+        has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self._agents_port = os.environ.get("MASTER_PORT") if has_agent else None
+        for module in _MODULES:
+            patching.wrap(module + ":init_process_group", self._initializing)
+            patching.wrap(module + ":destroy_process_group", self._destroying)
+
+    def _initializing(self, initialize: Any, *arguments: Any, **options: Any) -> None:
+        if self._is_kept:
+            return
+        options.update(zip(_ARGUMENTS, arguments))
+        launch = self._joining(max(options.get("world_size", 1), _world_in_environment()))
+        if launch:
+            # The port that it names may be another arm's, or that of a job that is running.
+            port = self._agents_port or str(launch.port)
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+            method, mark, query = (options.get("init_method") or "").partition("?")
+            if method.startswith(("tcp:", "file:")):
+                options["init_method"] = "tcp://127.0.0.1:" + port + mark + query
+        initialize(**options)
+        self._is_kept = bool(launch)
+
+    def _destroying(self, destroy: Any, group: Any = None) -> None:
+        # A second group would find the first one's addresses in the launcher's store.
+        if not (self._is_kept and group in (None, sys.modules["torch.distributed"].group.WORLD)):
+            destroy(group)
+
+
+def _world_in_environment() -> int:
+    return int(os.environ.get("WORLD_SIZE") or 1)
