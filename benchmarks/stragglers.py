@@ -17,7 +17,7 @@ EVEN += ["spawned.py"]
 def planted(target: str) -> tuple[int, str]:
     """Return the rank, and the place that its comment marks."""
     name = next(word for word in target.split() if word.endswith(".py"))
-    for file, pattern in ((name, r"planted on rank (\d)"), ("parts.py", "more rows cost")):
+    for file, pattern in ((name, r"planted on rank (\d)"), ("network.py", "more rows cost")):
         for number, line in enumerate(Path(file).read_text().splitlines(), start=1):
             if marked := re.search(pattern, line):
                 return int(marked[1]) if marked.groups() else 1, f"{file}:{number}"

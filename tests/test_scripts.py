@@ -133,6 +133,3 @@ def test_targets_are_told_apart():
     assert targets.locate("my dir/a.py:make").function == "make"
     assert targets.locate("my dir/a.py").arguments == []
     assert targets.locate("python 'my dir/a.py' --to b.py:c").arguments == ["--to", "b.py:c"]
-    for launcher in ("torchrun --nproc-per-node 2", "python -m torch.distributed.run"):
-        with pytest.raises(BadInput, match='one process.*"a.py -v"'):
-            targets.locate(f"{launcher} a.py -v")

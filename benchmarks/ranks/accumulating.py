@@ -2,12 +2,12 @@
 
 import torch
 
-import parts
+import network
 
 BATCHES = 4
-rank, model, optimizer = parts.begin(width=1536)
+rank, model, optimizer = network.begin(width=1536)
 for number in range(20000):
-    rows, labels = parts.batch(length=1)
+    rows, labels = network.batch(length=1)
     loss = torch.nn.functional.cross_entropy(model(rows), labels) / BATCHES
     loss.backward()
     if (number + 1) % BATCHES == 0:

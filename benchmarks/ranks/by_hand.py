@@ -5,14 +5,14 @@ import sys
 import torch
 from torch import distributed
 
-import parts
+import network
 
 distributed.init_process_group("gloo")
 torch.manual_seed(0)
-model = parts.Network()
+model = network.Network()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for _ in range(5000):
-    rows, labels = parts.batch()
+    rows, labels = network.batch()
     loss = torch.nn.functional.cross_entropy(model(rows), labels)
     if sys.argv[1:] and distributed.get_rank() == 1:
         loss += 1e-4 * torch.linalg.svdvals(model.middle[0].weight).sum()  # planted on rank 1

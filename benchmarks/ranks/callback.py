@@ -6,16 +6,16 @@ import lightning
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-import parts
+import network
 
 
 class Classifier(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.network = parts.Network()
+        self.net = network.Network()
 
     def training_step(self, batch: Any) -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(self.network(batch[0]), batch[1])
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.01)
@@ -24,7 +24,7 @@ class Classifier(lightning.LightningModule):
 class Spectrum(lightning.Callback):
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
         if trainer.is_global_zero:
-            weight = module.network.middle[0].weight.detach()
+            weight = module.net.middle[0].weight.detach()
             self.spectrum = torch.linalg.svd(weight.double())  # planted on rank 0
 
 

@@ -6,7 +6,7 @@ import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, Dataset
 
-import parts
+import network
 
 accelerator = Accelerator(cpu=True)
 
@@ -20,7 +20,7 @@ class Remote(Dataset):
         return torch.zeros(64, 64), index % 10
 
 
-model = parts.Network()
+model = network.Network()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 loader = DataLoader(Remote(), batch_size=32, num_workers=1)
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)

@@ -2,11 +2,11 @@
 
 import torch
 
-import parts
+import network
 
-rank, model, optimizer = parts.begin()
+rank, model, optimizer = network.begin()
 for step in range(300):
-    parts.train(model, optimizer, *parts.batch())
+    network.train(model, optimizer, *network.batch())
     if rank == 0:
         weights = torch.cat([each.detach().flatten() for each in model.parameters()])
         quartiles = weights.quantile(torch.tensor([0.25, 0.5, 0.75]))  # planted on rank 0

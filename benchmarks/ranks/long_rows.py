@@ -1,7 +1,7 @@
-"""The data is sorted by length, and rank 1 has the second half. It is planted in parts.py."""
+"""The data is sorted by length, and rank 1 has the second half. It is planted in network.py."""
 
-import parts
+import network
 
-rank, model, optimizer = parts.begin()
+rank, model, optimizer = network.begin()
 for _ in range(5000):
-    parts.train(model, optimizer, *parts.batch(48 if rank == 0 else 96))
+    network.train(model, optimizer, *network.batch(48 if rank == 0 else 96))

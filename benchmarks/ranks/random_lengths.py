@@ -2,8 +2,8 @@
 
 import random
 
-import parts
+import network
 
-rank, model, optimizer = parts.begin()
+rank, model, optimizer = network.begin()
 for _ in range(5000):
-    parts.train(model, optimizer, *parts.batch(random.randint(16, 112)))
+    network.train(model, optimizer, *network.batch(random.randint(16, 112)))

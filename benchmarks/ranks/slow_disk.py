@@ -5,7 +5,7 @@ import time
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-import parts
+import network
 
 
 class Shard(Dataset):
@@ -18,6 +18,6 @@ class Shard(Dataset):
         return torch.rand(64, 64), index % 10
 
 
-rank, model, optimizer = parts.begin()
+rank, model, optimizer = network.begin()
 for rows, labels in DataLoader(Shard(), batch_size=32):
-    parts.train(model, optimizer, rows, labels)
+    network.train(model, optimizer, rows, labels)

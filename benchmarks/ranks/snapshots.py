@@ -2,12 +2,12 @@
 
 import torch
 
-import parts
+import network
 
-rank, model, optimizer = parts.begin()
+rank, model, optimizer = network.begin()
 table = torch.rand(20000, 1024)
 for step in range(5000):
-    parts.train(model, optimizer, *parts.batch())
+    network.train(model, optimizer, *network.batch())
     if step % 5 == 0:
         if rank == 0:
             torch.save([model.state_dict(), table], "snapshot.pt")  # planted on rank 0

@@ -6,14 +6,14 @@ import sys
 
 import torch
 
-import parts
+import network
 
 
 def work(rank: int, collects: bool) -> None:
     os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="12355", RANK=str(rank), WORLD_SIZE="2")
-    _, model, optimizer = parts.begin()
+    _, model, optimizer = network.begin()
     for step in range(5000):
-        parts.train(model, optimizer, *parts.batch())
+        network.train(model, optimizer, *network.batch())
         if collects and rank == 1 and step % 2:
             gc.collect()  # planted on rank 1
 

@@ -22,3 +22,18 @@ def spend(seconds):
 
 # As a library's code, its time is charged to the line that calls it.
 spend.__code__ = spend.__code__.replace(co_filename="/site-packages/clock.py")
+
+
+def meet():
+    """Stand in for a collective's wait: every rank's clock moves on to the latest one's."""
+    import torch
+
+    latest = torch.tensor(_now, dtype=torch.float64)
+    torch.distributed.all_reduce(latest, torch.distributed.ReduceOp.MAX)
+    spend(latest.item() - _now)
+    spend(0.004)
+
+
+meet.__code__ = meet.__code__.replace(
+    co_filename="/site-packages/torch/distributed/distributed_c10d.py"
+)

@@ -99,6 +99,7 @@ def compare(
         lambda so_far: Comparison(so_far, question).standing(),
         steps,
         warmup,
+        limit=max(threshold - 1, 0.0) if threshold and role == "user" else 0.0,
     )
     used = dict.fromkeys(
         wording.device(wording.device_name(trial.facts.device)) for trial in experiment.trials

@@ -17,7 +17,7 @@ from slowbook.explain.results import Result
 from slowbook.measure.trials import Experiment
 from slowbook.records.findings import ComparisonRow, LineRow, Named
 
-SAMPLED_SECONDS, QUICK_SECONDS = 4.0, 0.5
+SAMPLED_SECONDS, QUICK_SECONDS = 3.0, 0.5
 LEAST_GAIN = 0.015  # of the baseline's step, below which sampling cannot tell
 LINES_SHOWN = 5
 
@@ -75,7 +75,7 @@ class Gains(Result):
         phases = ", ".join(f"{each['phase']} {self._added(each)}" for each in self.phases)
         on_rank = "" if self.rank is None else f" on rank {self.rank}"
         return [
-            f"The time was gained{on_rank} in {phases}.",
+            f"Time gained in a step{on_rank}, by phase: {phases}.",
             *(f"{_place(e)} gained {self._added(e)}: {e['source']}" for e in self.by_line),
         ]
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from slowbook.explain import wording
 from slowbook.records.findings import Finding
 
-CAVEATS_SHOWN = 2
+# Those that bear on the verdict itself. The report has the rest.
+CAVEATS = ("same_code", "quick", "no_interval", "inconclusive", "busy_machine", "different_devices")
 STATES = {"passed": "passed", "tripped": "tripped", "undecided": "is undecided"}
 
 
@@ -26,7 +27,7 @@ def markdown(finding: Finding, gained: str = "") -> str:
         f"### slowbook: the gate at {limit:g}% slower {STATES[finding['details']['gate']]}",
         table(["Candidate", "Against", "Time ratio (95% interval)", "Time"], cells),
         gained,
-        *(f"> {caveat['text']}" for caveat in finding["caveats"][:CAVEATS_SHOWN]),
+        *(f"> {caveat['text']}" for caveat in finding["caveats"] if caveat["code"] in CAVEATS),
         f"From {wording.count(rows[0]['pairs'], 'pair')} of runs, on {device}.",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -57,8 +57,12 @@ class Bench:
         standing_of: Callable[[Experiment], Standing],
         steps: int | None = None,
         warmup: int | None = None,
+        limit: float = 0.0,
     ) -> Experiment:
-        """Measure pairs until the result stands, or the allowance will not pay for another."""
+        """Measure pairs until the result stands, or the allowance will not pay for another.
+
+        `limit` is the slowdown that a gate asks about, as a share.
+        """
         # Forked processes inherit one memory layout, which biases them all alike. So arms that
         # have parents of their own get new ones for each pair.
         own_parents = _have_own_parents(arms)
@@ -72,7 +76,7 @@ class Bench:
                 left = began + allowance.planned - self.clock()
                 plan = planning.for_comparison(pilots, left, extra_seconds, steps, warmup)
                 experiment.partial_epoch |= plan.partial_epoch
-                return plan
+                return planning.with_short_turns(plan, pilots) if limit else plan
 
             plan, rounds = planned(), experiment.counted_rounds
             cost = experiment.seconds_per_round = plan.seconds(pilots) + extra_seconds
@@ -87,7 +91,7 @@ class Bench:
                 if own_parents:
                     self.launcher.close()
                 trials_before = len(experiment.trials)
-                number = self._next_round(experiment, plan)
+                number = self._next_round(experiment, plan, limit)
                 # The first pair may bring other trials with it, to check the method.
                 rounds_run = (len(experiment.trials) - trials_before) / len(arms)
                 costs.append((self.clock() - round_began) / rounds_run)
@@ -240,7 +244,7 @@ class Bench:
         experiment.method = "whole" if experiment.reason_to_run_separately else "turns"
         return pilots
 
-    def _next_round(self, experiment: Experiment, plan: planning.Plan) -> int:
+    def _next_round(self, experiment: Experiment, plan: planning.Plan, limit: float = 0.0) -> int:
         number = max(trial.round for trial in experiment.trials) + 1
         this = self._round(experiment, number)
         if experiment.method == "whole":
@@ -254,20 +258,20 @@ class Bench:
                 # Each ran alone in the pilot.
                 self._go_whole(experiment, "the arms could not share the device or its memory")
                 return self._next_round(experiment, plan)
-            if number == 1 and not self._turns_agree(experiment, plan):
+            if number == 1 and not self._turns_agree(experiment, plan, limit):
                 self._go_whole(experiment, "an arm's loader ran differently in turns than alone")
                 return self._next_round(experiment, plan)
         experiment.counted_rounds.append(number)
         return number
 
-    def _turns_agree(self, experiment: Experiment, plan: planning.Plan) -> bool:
+    def _turns_agree(self, experiment: Experiment, plan: planning.Plan, limit: float) -> bool:
         """Run each arm that has a background loader alone, on the steps of its first turns."""
         background = {trial.arm for trial in experiment.trials if trial.background}
         in_turns = {trial.arm: trial for trial in experiment.trials}
         check = replace(self._round(experiment, 0), seed=self.seed + 1)
         return all(
             planning.turns_agree(
-                check.alone(arm, amount(plan.warmup), amount(steps)), in_turns[arm.label]
+                check.alone(arm, amount(plan.warmup), amount(steps)), in_turns[arm.label], limit
             )
             for arm, steps in zip(experiment.arms, plan.steps, strict=True)
             if arm.label in background

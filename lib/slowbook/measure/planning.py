@@ -17,6 +17,7 @@ ROUND_STEPS = 50  # jobs log and save at round numbers, which a pilot may be too
 SLOW_STEP_SECONDS = 0.5
 AGREEMENT = 0.015  # between an arm in turns and the same arm alone
 LITTLE_WAITING = 0.15
+WIDEST_AGREEMENT = 0.04  # for a gate, whose limit is far from where so small a bias would matter
 LONGEST_TRIAL_SECONDS = 2.0  # in a sweep
 USUAL_TRIAL_SECONDS = 1.0  # unless starting one takes longer, more pairs help more than longer ones
 PLANNED_PAIRS = (4, 12, 28)  # enough for a large effect, a moderate one and a small one
@@ -60,16 +61,27 @@ def reason_to_run_separately(pilots: Sequence[Trial], available_bytes: int) -> s
     return None
 
 
-def turns_agree(alone: Trial, in_turns: Trial) -> bool:
+def turns_agree(alone: Trial, in_turns: Trial, limit: float = 0.0) -> bool:
     """Say whether an arm with a background loader ran in turns as it does alone.
 
     Pauses can only help a loader by shortening the wait for it. The share of time spent waiting
     is steady when the machine's speed is not, so it is compared first. Where it is large, it
-    could agree by chance, and the step time must agree too.
+    could agree by chance, and the step time must agree too. `limit` is a gate's, as a share.
     """
     shares = [t.wait_seconds / t.seconds for t in (alone, in_turns)]
     same_time = abs(in_turns.seconds_per() / alone.seconds_per() - 1) <= AGREEMENT
-    return abs(shares[0] - shares[1]) <= AGREEMENT and (shares[0] <= LITTLE_WAITING or same_time)
+    apart = abs(shares[0] - shares[1])
+    if shares[0] <= LITTLE_WAITING:
+        return apart <= max(AGREEMENT, min(0.8 * limit, WIDEST_AGREEMENT))
+    return apart <= AGREEMENT and same_time
+
+
+def with_short_turns(plan: Plan, pilots: Sequence[Trial]) -> Plan:
+    """Loaders that are seldom waited for have little to gain from pauses, however many."""
+    if any(pilot.wait_seconds > LITTLE_WAITING * pilot.seconds for pilot in pilots):
+        return plan
+    plain = [replace(pilot, background=False) for pilot in pilots]
+    return _plan(plain, plan.warmup, list(plan.steps), plan.partial_epoch)
 
 
 def for_comparison(
