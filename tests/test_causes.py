@@ -105,6 +105,16 @@ JOBS = {
         for batch in DataLoader([3, 4, 6, 7] * 999, 4, collate_fn=collate):
             update(model(batch))
         """,
+    "padded rows that come from a cache": """padding 0.9
+        def metrics(parts):
+            return numpy.concatenate(parts)
+        def encode(tokenizer, text, how):
+            return tokenizer(text, padding=how, truncation=True)  # here
+        kept = torch.arange(50) < torch.tensor([[3], [4], [6], [7]])
+        cached = kept[..., None] * (torch.rand(4, 50, 4) + 1)
+        for batch in DataLoader([cached] * 999, None):
+            update(model(batch))
+        """,
 }
 
 
@@ -238,3 +248,14 @@ def test_a_job_under_its_own_profiler_is_examined(examine):
     )
     (mode,) = result.seen.job.evidence["debugging"]
     assert (mode.name, mode.turned_on_at.line) == ("torch's profiler", line)
+
+
+def test_a_job_that_checks_its_results_survives_batches_of_ours(examine):
+    rest = """
+        with torch.no_grad():
+            rows = DataLoader(torch.arange(20.0), 3)
+            seen = [batch.tolist() for batch in rows if model(torch.ones(4))]
+        assert sum(seen, []) == list(range(20))
+        """
+    found, _ = examine(rest, OPENING.replace("optimizer = ", "#"))
+    assert found.facts["marked_by"] == "batches" and found.seen.job.replay_times

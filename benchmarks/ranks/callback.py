@@ -22,9 +22,9 @@ class Classifier(lightning.LightningModule):
 
 
 class Spectrum(lightning.Callback):
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         if trainer.is_global_zero:
-            weight = module.net.middle[0].weight.detach()
+            weight = pl_module.net.middle[0].weight.detach()
             self.spectrum = torch.linalg.svd(weight.double())  # planted on rank 0
 
 

@@ -13,6 +13,7 @@ from ..diagnose.cause import Candidate, Cause, Found, Unwritable
 from ..diagnose.job.lab import Lab
 from ..diagnose.job.waiting import GRADIENTS
 from ..diagnose.observation import Observation
+from ..quantities import count
 from ..records.location import Location
 from ..worker import patching, stacks
 from ..worker.recorder import Routine
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 STEPS_WATCHED = 20
+SEARCH_WORTH_TRYING = 0.005  # of the time
 
 
 class Accumulation(NamedTuple):
@@ -101,7 +103,7 @@ class Communication(Cause):
                     changes="rounding",
                 )
             )
-        if evidence and (search := self._of_search(seen)):
+        if evidence and (search := self._of_search(seen)) and search.share > SEARCH_WORTH_TRYING:
             fixes.append(
                 Candidate(
                     "find_unused_parameters=False",
@@ -145,8 +147,8 @@ class Communication(Cause):
             seen.share(search.seconds),
             search.made_at,
             "searching for unused parameters",
-            f"In {search.steps} steps, every weight got a gradient on every rank. The search takes "
-            f"{seen.share(search.seconds):.1%} of the time.",
+            f"In {count(search.steps, 'step')}, every weight got a gradient on every rank. "
+            f"The search takes {seen.share(search.seconds):.1%} of the time.",
             "pass find_unused_parameters=False; torch raises an error if a later step does need it",
         )
 

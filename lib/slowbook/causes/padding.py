@@ -219,6 +219,13 @@ def _may_pad(statement: statements.Statement) -> bool:
 def _named_in_source(lab: Lab) -> Location | None:
     """The rows were padded before training began, so only the source can say where."""
     paths = {at.path for at in lab.account.shares_by(lambda place: place.location) if at}
-    own = [each for path in sorted(paths) for each in statements.of_file(path) if _may_pad(each)]
+    everything = [each for path in sorted(paths) for each in statements.of_file(path)]
+    own = [each for each in everything if _may_pad(each)]
     by_name = [each for each in own if "pad" in " ".join(map(ast.dump, each.parts)).lower()]
-    return next((each.location for each in by_name or own), None)
+    tokenizing = list(filter(_tokenizes_with_padding, everything))  # if the rows came from a cache
+    return next((each.location for each in tokenizing or by_name or own), None)
+
+
+def _tokenizes_with_padding(statement: statements.Statement) -> bool:
+    given = [{word.arg for word in call.keywords} for call in statement.calls]
+    return any("padding" in names and names & {"max_length", "truncation"} for names in given)

@@ -32,8 +32,8 @@ def _chain(source: Source, line: int) -> list[cst.CSTNode]:
     return [statement, *source.around(statement)]
 
 
-def _child(block: cst.IndentedBlock, chain: list[cst.CSTNode]) -> cst.BaseStatement:
-    return cst.ensure_type(chain[chain.index(block) - 1], cst.BaseStatement)
+def _child(block: cst.IndentedBlock, chain: list[cst.CSTNode]) -> cst.CSTNode:
+    return chain[chain.index(block) - 1]
 
 
 def _test_before_update(source: Source, stepping: list[cst.CSTNode], first: cst.CSTNode) -> str:

@@ -35,7 +35,7 @@ class Parent:
         try:
             self.process = subprocess.Popen(
                 [python, "-u", "-B", str(WORKER), str(theirs.fileno())],
-                env=inherited | env,
+                env={**inherited, **env},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

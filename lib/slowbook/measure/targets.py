@@ -21,7 +21,7 @@ FORMS = (
     'or "python -m package.train".'
 )
 _TORCHRUN, _ACCELERATE = "torch.distributed.run", "accelerate.commands.launch"
-_LAUNCHERS = {
+_LAUNCHERS: dict[tuple[str, ...], str] = {
     ("torchrun",): _TORCHRUN,
     ("accelerate", "launch"): _ACCELERATE,
     ("accelerate-launch",): _ACCELERATE,

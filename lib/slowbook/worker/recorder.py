@@ -84,6 +84,7 @@ class Followed:
 
     def _from_feed(self) -> Any:
         if self._pass.count == length(self._pass.loader):  # schedules count on the epoch's length
+            self._recorder.fed_epoch_ended_at = self._recorder.count
             raise StopIteration
         return self._recorder.feed(self._next_of_any_epoch)
 
@@ -102,6 +103,7 @@ class Recorder:
         self.size: Callable[[Any], float] = leading_dimension
         # If set, it gives the training batches instead. It is passed the way to fetch a real one.
         self.feed: Any = None
+        self.fed_epoch_ended_at = -1  # the count of steps, when an epoch of those last ran out
         self.before_fetch: Optional[Callable[[], None]] = None
         self.on_fetch: List[Callable[[Pass, Any], None]] = []  # the batch is None if there is none
         self.fetching: Optional[Pass] = None

@@ -99,6 +99,8 @@ class Script:
                 run_once()
             except (Exception, SystemExit) as error:
                 has_failed = not isinstance(error, SystemExit) or error.code
+                # It may check its results against its dataset, which batches of ours do not match.
+                has_failed = has_failed and self._recorder.fed_epoch_ended_at < self._recorder.count
                 if identity.is_a_fork() or (has_failed and not self.may_end):
                     raise
             if self.may_end:
