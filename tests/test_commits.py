@@ -124,7 +124,8 @@ def test_a_gate_names_the_line_and_leaves_the_tree_alone(fake_clock):
     git("add", "staged.py")
     before = everything()
     python = program("../own/python", f'touch ../used; exec "{sys.executable}" "$@"')
-    options = ["--git", "HEAD~1,HEAD", "--fail-if-slower", 5, "--python", python, "--steps", 4]
+    base = git("rev-parse", "HEAD~1")  # in full, as CI gives it, it looks like a token
+    options = ["--git", f"{base},HEAD", "--fail-if-slower", 5, "--python", python, "--steps", 4]
     done = slowbook("compare", "train.py", *options, "--json", "--device", "cpu")
     (finding,) = findings(done)
     assert done.returncode == 3 and everything() == before and Path("../used").exists()
@@ -133,6 +134,7 @@ def test_a_gate_names_the_line_and_leaves_the_tree_alone(fake_clock):
     assert line["added"] == pytest.approx(0.3, abs=0.02) and phase["phase"] == line["phase"]
     markdown = Path(finding["run"], "summary.md").read_text()
     assert "`src/toolkit.py:6`" in markdown and "1.30×" in markdown and markdown in done.stderr
+    assert f"`{base[:10]}`" in markdown
     old, new = finding["details"]["imported"].values()
     assert old["train.py"] == new["train.py"] and old["src/toolkit.py"] != new["src/toolkit.py"]
     assert "same_code" not in [caveat["code"] for caveat in finding["caveats"]]
