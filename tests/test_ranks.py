@@ -207,6 +207,23 @@ def test_a_straggler_is_the_rank_that_waits_least(open_run, fake_clock, extra):
         assert sum(shares.values()) == pytest.approx(1)
 
 
+def test_ranks_that_take_turns_at_being_late_have_no_straggler(open_run, fake_clock):
+    job(
+        """
+        import clock
+        for number in range(99999):
+            clock.spend(0.04 if number % 2 == rank else 0.01)
+            clock.meet()
+            STEP
+        """
+    )
+    open_run()
+    examined = Diagnosis(Arm(TORCHRUN)).examine(seconds=2)
+    assert not {"straggler", "compute"} & {cause["kind"] for cause in examined.causes}
+    waits = [each["waiting"] for each in examined.facts["ranks"]]
+    assert waits == pytest.approx([15 / 44] * 2, abs=0.04)
+
+
 def test_needless_syncs_are_switched_on_all_ranks_checked_and_patched(fake_clock):
     job(
         """

@@ -99,7 +99,7 @@ def test_the_users_files_survive_and_the_script_sees_its_own_changes(script):
     ("parts", "error", "message"),
     [
         (["print(1)"], BadInput, r"(?s)without taking a step.*def build\(device\)"),
-        ([OPENING, "torch.multiprocessing.spawn(print, nprocs=2)"], BadInput, "one process"),
+        ([OPENING, "torch.distributed.init_process_group(world_size=2)"], BadInput, "torchrun"),
         (["raise KeyError('mine')"], WorkloadError, r'(?s)last\):\s+File "[^"]*train.py", line 1'),
     ],
 )

@@ -26,6 +26,8 @@ def _check_arms(values: Named) -> None:
         "several --python": values["interpreters"] if values["interpreters"][1:] else [],
     }
     chosen = [way for way, arms in ways.items() if arms]
+    if values["targets"] and values["interpreters"] and not chosen:
+        raise BadInput("One --python gives only one arm. Add a second, another target or --git.")
     if len(chosen) > 1 or (values["targets"] and not chosen):
         given = " and ".join(chosen) or "None of them"
         raise BadInput(f"Arms come from just one of: {', '.join(ways)}. {given} were given.")

@@ -15,14 +15,19 @@ from slowbook.diagnose.job.screen import Switched
 from slowbook.diagnose.observation import Observation
 from slowbook.diagnose.outcome import Tried, offered
 from slowbook.diagnose.screening import Screened
-from slowbook.diagnose.weighing import account_in_words, arithmetic_share, as_row, judged, sentence
+from slowbook.diagnose.weighing import (
+    CLEAR_SHARE,
+    account_in_words,
+    arithmetic_share,
+    as_row,
+    judged,
+    sentence,
+)
 from slowbook.explain import wording
 from slowbook.explain.results import Shown
 from slowbook.measure.arm import Arm
 from slowbook.measure.progress import duration
 from slowbook.records.findings import Named
-
-IN_TURNS_SHARE = 0.15
 
 
 def tell_early(job: Arm, examined: Examination) -> None:
@@ -99,6 +104,11 @@ def _is_mended(cause: Found, fixed: set[str], gain: float) -> bool:
 
 
 def _what_is_known(seen: Observation) -> str:
+    if seen.waiting >= CLEAR_SHARE:
+        return (
+            f"no one rank is the straggler, but each waits for another {seen.waiting:.0%} of the "
+            "time or more. Look for batches that differ in cost from rank to rank."
+        )
     hottest = seen.account.hottest()
     share = seen.account.share_of(lambda place: place.location == hottest)
     return (
@@ -191,9 +201,9 @@ def _listing(examined: Examination) -> dict[str, str]:
 
 def _ranks_in_words(examined: Examination) -> str:
     seen = examined.seen
-    waits = ", ".join(f"{each.waiting:.0%}" for each in seen.ranks)
-    text = f"They wait for one another {waits} of the time. The lines and causes are those of rank "
+    waits = ", ".join(f"rank {each.job.rank} {each.waiting:.0%}" for each in seen.ranks)
+    text = f"Time spent waiting for the others: {waits}. The lines and causes are those of rank "
     text += f"{seen.job.rank}, which waits least."
-    if seen.waiting > IN_TURNS_SHARE:
+    if seen.waiting >= CLEAR_SHARE:
         text += " Even it waits, so the ranks take turns at being late, as with uneven batches."
     return text

@@ -52,7 +52,7 @@ def judged(seen: Observation, causes: list[Found], confirmed: bool = False) -> l
     has_clear_cause = any(
         each.share >= CLEAR_SHARE or each.kind in NEVER_HEALTHY for each in causes
     )
-    if confirmed or has_clear_cause or share < HEALTHY_SHARE:
+    if confirmed or has_clear_cause or seen.waiting >= CLEAR_SHARE or share < HEALTHY_SHARE:
         return causes
     how = "The GPU ran kernels" if seen.job.on_gpu else "The model computed on large tensors"
     where = seen.account.hottest("forward", "backward")

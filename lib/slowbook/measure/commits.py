@@ -11,7 +11,7 @@ from slowbook.worker.targets.checkout import Checkout
 WORKING_TREE = "."
 LEVELS_ABOVE = 2  # of the tree, whose contents a path such as ../data still reaches
 _PLAIN_INDEX = ["-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false"]
-_PLAIN_INDEX += ["-c", "core.fsmonitor=false"]
+_PLAIN_INDEX += ["-c", "core.fsmonitor=false", "-c", f"core.hooksPath={os.devnull}"]
 
 
 class Repository:

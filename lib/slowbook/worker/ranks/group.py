@@ -14,8 +14,10 @@ _ARGUMENTS = ("backend", "init_method", "timeout", "world_size", "rank", "store"
 class Group:
     """`joining` is given the world's size. It returns the launch, if this process is a rank."""
 
-    def __init__(self, joining: Callable[[int], Optional[Launch]]) -> None:
-        self._joining, self._is_kept = joining, False
+    def __init__(
+        self, joining: Callable[[int], Optional[Launch]], is_a_rank: Callable[[], bool]
+    ) -> None:
+        self._joining, self._is_a_rank = joining, is_a_rank
         # Noted now, since many a script sets these whatever its launcher chose.
         has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self._agents_port = os.environ.get("MASTER_PORT") if has_agent else None
@@ -23,11 +25,15 @@ class Group:
             patching.wrap(module + ":init_process_group", self._initializing)
             patching.wrap(module + ":destroy_process_group", self._destroying)
 
+    @property
+    def _is_kept(self) -> bool:
+        return self._is_a_rank() and sys.modules["torch.distributed"].is_initialized()
+
     def _initializing(self, initialize: Any, *arguments: Any, **options: Any) -> None:
         if self._is_kept:
             return
         options.update(zip(_ARGUMENTS, arguments))
-        launch = self._joining(max(options.get("world_size", 1), _world_in_environment()))
+        launch = self._joining(max(options.get("world_size") or 1, _world_in_environment()))
         if launch:
             # The port that it names may be another arm's, or that of a job that is running.
             port = self._agents_port or str(launch.port)
@@ -36,7 +42,6 @@ class Group:
             if method.startswith(("tcp:", "file:")):
                 options["init_method"] = "tcp://127.0.0.1:" + port + mark + query
         initialize(**options)
-        self._is_kept = bool(launch)
 
     def _destroying(self, destroy: Any, group: Any = None) -> None:
         # A second group would find the first one's addresses in the launcher's store.

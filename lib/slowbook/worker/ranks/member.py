@@ -41,7 +41,7 @@ class Member:
         job = self._job
         if not self.launch:
             self._starter = starting.Starter(job.start.target, job.runner.guard, job.fail)
-        Group(self._joining_group)
+        Group(self._joining_group, lambda: self.launch is not None)
         patching.wrap("torch.multiprocessing.spawn:_wrap", self._spawned)
 
     def become(self, rank: int, launch: Launch) -> None:
