@@ -84,6 +84,12 @@ def measure(tool: str, script: str) -> harness.Row:
     return row | (by_hand(script, changed) if changed else {})
 
 
+def measure_all(tool: str) -> pd.DataFrame:
+    """Each tool has its own ledger, so that measuring one again leaves the other's rows."""
+    cases = [{"tool": tool, "script": script} for script in ANSWERS.script]
+    return harness.record("patches" if tool == "slowbook" else "peer_patches", cases, measure)
+
+
 def summarize(rows: pd.DataFrame) -> None:
     rows["gain"] = rows.patched_gain.fillna(1.0)
     ours = rows[rows.tool == "slowbook"]
@@ -107,5 +113,4 @@ def summarize(rows: pd.DataFrame) -> None:
 
 if __name__ == "__main__":
     tools = sys.argv[1:] or ["slowbook", "train-doctor"]
-    cases = [{"tool": tool, "script": script} for tool in tools for script in ANSWERS.script]
-    summarize(harness.record("patches", cases, measure))
+    summarize(pd.concat(map(measure_all, tools), ignore_index=True))
