@@ -1,13 +1,16 @@
 """Each cause in a real script, at the line to change. Scripts spend time on a fake clock."""
 
+import itertools
 import re
 import textwrap
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 
 from slowbook import Arm
 from slowbook.diagnose.examination import examined
+from slowbook.diagnose.job import epoch_end
 
 OPENING = """
 import itertools, numpy, torch
@@ -164,6 +167,23 @@ def test_a_graph_that_grows_is_traced_to_the_line_that_carries_it_on(examine):
     assert "detach" in result.found[0].remedy
 
 
+@pytest.mark.parametrize(
+    ("first", "added", "grows"),
+    [("torch.ones(1)", "torch.cat([kept, {}])", True), ("[]", "kept + [{}]", False)],
+)
+def test_a_slight_rise_is_growth_only_where_an_array_is_copied(examine, first, added, grows):
+    result, line = examine(
+        f"""
+        kept = {first}
+        for number in itertools.count():
+            update(model(torch.ones(2, 4)))
+            kept = {added.format("spend(0.05 + 0.00015 * number) or torch.ones(4)")}  # here
+        """
+    )
+    assert result.found[0].where.line == line
+    assert (result.found[0].kind == "growth") == grows
+
+
 @pytest.mark.parametrize(("sparse", "used"), [(False, [3]), (True, [])])
 def test_the_rows_that_a_table_uses_are_counted(examine, sparse, used):
     result, line = examine(
@@ -259,3 +279,13 @@ def test_a_job_that_checks_its_results_survives_batches_of_ours(examine):
         """
     found, _ = examine(rest, OPENING.replace("optimizer = ", "#"))
     assert found.facts["marked_by"] == "batches" and found.seen.job.replay_times
+
+
+def test_a_second_signal_does_not_stop_a_late_epoch_twice():
+    lab, sampler = MagicMock(seconds=1.0), MagicMock()
+    lab.recorder.clock.side_effect = itertools.count()
+    lab.job.runner.resume.side_effect = lambda step: sampler.on_tick and sampler.on_tick()
+    routine = epoch_end.sampled(lab, sampler)
+    next(routine)
+    sampler.on_tick()
+    assert lab.job.runner.resume.call_count == 1

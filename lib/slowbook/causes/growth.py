@@ -23,6 +23,7 @@ from ..worker.recorder import Routine
 BLOCKS = 5
 SURE = 4  # standard errors, by which a line's share of the samples must have grown
 LEAST_SLOWDOWN, PLAIN_SLOWDOWN = 1.15, 1.8  # with such a line, and with none
+COPYING_SLOWDOWN = 1.05  # with a line that is known to copy more in every step
 FEWEST_PLAIN_STEPS, LARGE_SHARE = 60, 0.4
 LEAST_BYTES_A_SECOND = 2 << 20
 PROJECTED_STEPS = 10_000
@@ -102,7 +103,8 @@ class Growth(Cause):
             return None
         # A machine's speed drifts too, but that slows every line alike.
         is_explained = (line and piles) or any(pile.unit == "hooks" for pile in piles)
-        if times[-1] / times[0] < (LEAST_SLOWDOWN if is_explained else PLAIN_SLOWDOWN):
+        least = LEAST_SLOWDOWN if is_explained else PLAIN_SLOWDOWN
+        if times[-1] / times[0] < (COPYING_SLOWDOWN if _copies_a_pile(line, piles) else least):
             return None
         is_backed = is_explained or any("graph" in pile.unit for pile in piles)
         if not is_backed and (rises < BLOCKS - 1 or len(seen.steps) < FEWEST_PLAIN_STEPS):
@@ -220,9 +222,17 @@ def _line_full_of(piles: list[Pile], seen: Observation) -> Location | None:
     return None
 
 
+def _copies_a_pile(line: Location | None, piles: list[Pile]) -> bool:
+    """An array is copied whole to grow. The longer it already is, the less a step seems to slow."""
+    return any(pile.unit == "values" and _grows_at(pile, line) for pile in piles)
+
+
+def _grows_at(pile: Pile, line: Location | None) -> bool:
+    return bool(pile.where and line and pile.where[:2] == line[:2])
+
+
 def _is_used_at(seen: Observation, pile: Pile, line: Location | None) -> bool:
-    is_its_own_line = bool(pile.where and line and pile.where[:2] == line[:2])
-    return is_its_own_line or pile.what in re.findall(r"\w+", seen.source(line))
+    return _grows_at(pile, line) or pile.what in re.findall(r"\w+", seen.source(line))
 
 
 def _suspicion(seen: Observation, pile: Pile, growing_line: Location | None) -> tuple[bool, ...]:

@@ -30,6 +30,7 @@ def sampled(lab: Lab, sampler: Sampler) -> Routine:
     def stop_if_late() -> None:
         is_ours = any(role(frame.f_code) == "recording" for frame in frames(sys._getframe()))
         if recorder.clock() > deadline and not is_ours:
+            sampler.on_tick = None  # another signal may come while this one is handled
             script.resume(None)
 
     def on_fetch(source: Pass, batch: Any) -> None:
