@@ -20,7 +20,7 @@ COUNTED = """
 import itertools, os, random, signal, sys, threading
 now, resumed = [0.0], []
 
-def build(device, cost=0.01, rare=0.0, noise=0.0, loader=False, free_start=False):
+def build(device, cost=0.01, rare=0.0, noise=0.0, loader=False, free_start=False, until=99):
     frame = sys._getframe()
     while "recorder" not in frame.f_locals:
         frame = frame.f_back
@@ -33,7 +33,7 @@ def build(device, cost=0.01, rare=0.0, noise=0.0, loader=False, free_start=False
     def batches():
         for number in itertools.count():
             starts_a_turn, resumed[:] = bool(resumed), []
-            now[0] += cost if loader and not (free_start and starts_a_turn) else 0
+            now[0] += cost if loader and not (free_start and starts_a_turn and seed <= until) else 0
             yield number
     def step(number):
         now[0] += cost + (rare if number % 37 == 36 else 0)
@@ -85,6 +85,14 @@ def test_a_loader_that_gains_from_pauses_runs_whole():
     result = ratio_of(loader=True, free_start=True)
     assert result.frame.method[0] == "whole" and "differently in turns" in repr(result)
     assert {trial.method for trial in result.counted()} == {"whole"}
+
+
+@pytest.mark.parametrize(("until", "method"), [(1, "turns"), (2, "whole")])
+def test_a_gate_runs_whole_only_if_a_second_pair_disagrees_too(until, method):
+    baseline = Arm("job.py:build", "a", loader=True)
+    result = compare(baseline, baseline.but("b", free_start=True, until=until), limit=5)
+    assert result.frame.method[0] == method
+    assert result.frame.time_ratio[0] == pytest.approx(1.0)
 
 
 @pytest.mark.parametrize(

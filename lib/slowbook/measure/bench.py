@@ -258,17 +258,20 @@ class Bench:
                 # Each ran alone in the pilot.
                 self._go_whole(experiment, "the arms could not share the device or its memory")
                 return self._next_round(experiment, plan)
-            if number == 1 and not self._turns_agree(experiment, plan, limit):
-                self._go_whole(experiment, "an arm's loader ran differently in turns than alone")
+            if not experiment.counted_rounds and not self._turns_agree(experiment, plan, limit):
+                # Whole runs seldom decide a gate, so one disturbed trial must not bring them on.
+                if not limit or number > 1:
+                    why = "an arm's loader ran differently in turns than alone"
+                    self._go_whole(experiment, why)
                 return self._next_round(experiment, plan)
         experiment.counted_rounds.append(number)
         return number
 
     def _turns_agree(self, experiment: Experiment, plan: planning.Plan, limit: float) -> bool:
-        """Run each arm that has a background loader alone, on the steps of its first turns."""
+        """Run each arm that has a background loader alone, on the steps of its latest turns."""
         background = {trial.arm for trial in experiment.trials if trial.background}
         in_turns = {trial.arm: trial for trial in experiment.trials}
-        check = replace(self._round(experiment, 0), seed=self.seed + 1)
+        check = replace(self._round(experiment, 0), seed=self.seed + experiment.trials[-1].round)
         return all(
             planning.turns_agree(
                 check.alone(arm, amount(plan.warmup), amount(steps)), in_turns[arm.label], limit
