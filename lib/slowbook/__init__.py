@@ -17,7 +17,6 @@ if TYPE_CHECKING:
         try_step,
     )
     from slowbook.book.session import start
-    from slowbook.diagnose.examination import examine
     from slowbook.diagnose.gains import gains
     from slowbook.diagnose.pipeline import Diagnosis
     from slowbook.explain.runs import load_runs
@@ -30,7 +29,6 @@ __all__ = [
     "SlowbookError",
     "WorkloadError",
     "compare",
-    "examine",
     "fit",
     "gains",
     "load_runs",
@@ -49,8 +47,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'slowbook' has no attribute {name!r}")
     homes = {"Arm": "measure.arm", "start": "book.session", "load_runs": "explain.runs"}
-    homes |= {"Diagnosis": "diagnose.pipeline", "examine": "diagnose.examination"}
-    homes |= {"gains": "diagnose.gains"}
+    homes |= {"Diagnosis": "diagnose.pipeline", "gains": "diagnose.gains"}
     home = homes.get(name, "book.experiments")
     return getattr(importlib.import_module(f"slowbook.{home}"), name)
 

@@ -32,6 +32,14 @@ class WorkloadError(SlowbookError):
         self.crowded = crowded
 
 
+class SendingRefused(WorkloadError):
+    """The job tried to send something, before enough of it had been measured."""
+
+
+class Unmeasured(SlowbookError):
+    """What differs between two arms did not run, so their times would say nothing about it."""
+
+
 def described(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
         return f"{error.strerror}. Make room, or name other folders with --runs and --reports."
@@ -43,9 +51,10 @@ def lack_of_temporary_room(folder: str) -> str:
     with suppress(OSError):
         room = os.statvfs(folder)
         if room.f_blocks and room.f_bavail * room.f_frsize < LEAST_ROOM_BYTES:
+            temporary = folder.rpartition("/slowbook-")[0]
             return (
-                f"There is no space left in the temporary folder, {os.path.dirname(folder)}, where "
-                "a script's checkpoints go. Set TMPDIR to a folder with more room."
+                f"There is no space left in the temporary folder, {temporary}, where a script's "
+                "checkpoints go. Set TMPDIR to a folder with more room."
             )
     return ""
 

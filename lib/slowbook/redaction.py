@@ -10,9 +10,11 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 SECRET = "[secret]"
 SHORTEST_SOUGHT = 6  # a shorter secret is hidden only beside its name, since it could be anything
+LONGEST_SECRET = 8000  # a private key
 
 _ALWAYS = re.compile(
     r"(^|_)(secrets?|pass(word|wd|phrase)?|pwd|credentials?|auth(orization)?|cookie|dsn|pat)$"
@@ -28,10 +30,16 @@ _NO_VALUE = re.compile(
 
 _NAME = r"(?<![\w.-])(?P<name>[A-Za-z_-][\w.-]{1,80})"
 _QUOTED = r"""(?P<quote>\\?["'])(?P<quoted>[^\n]{1,400}?)(?P=quote)"""
-_BARE = r"""(?P<scheme>(?:Bearer|Basic|Token) )?(?P<bare>[^\s"'\\”,;)}<\x1b]+)"""
+# A comma, a semicolon or a bracket ends it only where no more of a word follows.
+_WORD = r"""[^\s"'\\”,;)}<\x1b]+"""
+_BARE = rf"(?P<scheme>(?:Bearer|Basic|Token) )?(?P<bare>{_WORD}(?:[,;)}}]\w++(?!=)(?:{_WORD})?)*)"
 # Looking ahead, so that one pair does not swallow the next, as in `train.py --token ...`.
 _PAIR = re.compile(rf"""{_NAME}(?=(?P<between>["']?\]? ?[:=] *|["'], *| +)(?:{_QUOTED}|{_BARE}))""")
 _IN_ADDRESS = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
+# Whoever has a signed address, as of S3, Google Cloud Storage or Azure, can use it.
+_SIGNATURE = re.compile(
+    r"""(?i)[?&;](?:[\w-]*[-_])?(?:sig|signature|hmac|credential|security-token)=([^\s&"'\\<>)]+)"""
+)
 _PRIVATE_KEY = re.compile(r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY.*?(-----END [A-Z0-9 ]+-----|$)")
 # Those that detect-secrets lacks: Hugging Face's, the many that follow OpenAI's, and W&B's.
 _PREFIXED = r"(?:hf_|sk-|gsk_|github_pat_|wandb_v1_|AIza)(?=[\w-]*[A-Z0-9])[\w-]{20,}"
@@ -66,6 +74,11 @@ def learn(given: Any, name: str = "") -> None:
             learn(values.split(","), varied)
 
 
+def learn_variable(name: str, value: str) -> None:
+    """Note a variable that a job has set for itself, as from a .env file."""
+    _known.update(_secrets_of_variable(name, value))
+
+
 def learn_from_source(source: str) -> None:
     pairs = (pair for pair in _PAIR.finditer(source) if pair["quoted"])
     _remember(pair["quoted"] for pair in pairs if _holds_a_secret(pair))
@@ -87,6 +100,32 @@ def redacted(value: Any, redact: Callable[[str], str] | None = None, name: str =
         return value
     # A grid's `key` is a digest of ours.
     return SECRET if name != "key" and _is_secret(name, value) else redact(value)
+
+
+def of_quotations(record: Any) -> Any:
+    """Return what a job has sent us, with no secret in the lines and errors that it quotes.
+
+    That is done as they arrive, so whatever later escapes, cuts or draws them has none to leak.
+    Its paths and settings stay whole, since a patch is made from them.
+    """
+    if isinstance(record, list):
+        return list(map(of_quotations, record))
+    if not hasattr(record, "_fields"):
+        return record
+    redact, changes = redactor(), {}
+    for name, value in record._asdict().items():
+        if name == "sources":  # by the place of each line
+            changes[name] = {place: redact(line) for place, line in value.items()}
+        elif name in ("error", "arguments"):
+            changes[name] = redacted(value, redact)
+        elif name in ("other_ranks", "examined", "timeline", "screened", "calls"):
+            changes[name] = of_quotations(value)
+    return record._replace(**changes)
+
+
+def tail(text: str, characters: int) -> str:
+    """Return its end. It is cut only afterwards, since half of a secret would not be known."""
+    return redactor()(text[-characters - LONGEST_SECRET :])[-characters:]
 
 
 def restored(command: str, typed: Iterable[str]) -> str:
@@ -125,7 +164,7 @@ def _redact(sought: re.Pattern[str], text: str) -> str:
 def _spans(text: str) -> Iterator[tuple[int, int]]:
     for pair in filter(_holds_a_secret, _PAIR.finditer(text)):
         yield pair.span("quoted" if pair["quoted"] else "bare")
-    for found in _IN_ADDRESS.finditer(text):
+    for found in (*_IN_ADDRESS.finditer(text), *_SIGNATURE.finditer(text)):
         if not _NO_VALUE.fullmatch(found[1]):
             yield found.span(1)
     if len(text) >= 20:
@@ -161,16 +200,23 @@ def _is_plain(value: str) -> bool:
     return all(re.fullmatch(r"[A-Za-z]{0,15}\d{0,4}", word) for word in re.split(r"[_./-]", value))
 
 
+def _secrets_of_variable(name: str, value: str) -> set[str]:
+    found = {each for each in _IN_ADDRESS.findall(value) if len(each) >= 4}
+    found |= {each for each in _SIGNATURE.findall(value) if len(each) >= SHORTEST_SOUGHT}
+    is_named = _SECRET_VARIABLE.search(name) or _is_secret(name, value)
+    if (is_named and len(value) >= SHORTEST_SOUGHT) or _TOKEN_IN_VARIABLE.fullmatch(value):
+        found.add(value)
+    return found
+
+
 @functools.lru_cache(maxsize=1)
 def _sought(known: frozenset[str], variables: frozenset[tuple[str, str]]) -> re.Pattern[str]:
-    secrets = set(known)
-    for name, value in variables:
-        named = _SECRET_VARIABLE.search(name)
-        if (named and len(value) >= SHORTEST_SOUGHT) or _TOKEN_IN_VARIABLE.fullmatch(value):
-            secrets.add(value)
-        secrets |= {password for password in _IN_ADDRESS.findall(value) if len(password) >= 4}
-    forms = (str, html.escape, lambda text: json.dumps(text)[1:-1], lambda text: repr(text)[1:-1])
-    spelt = {form(each) for each in secrets for form in forms}
+    secrets = known.union(*(_secrets_of_variable(*each) for each in variables))
+    # As the job itself may have printed it.
+    forms: list[Callable[[str], str]] = [str, html.escape, quote_plus, lambda s: quote(s, safe="")]
+    forms += [lambda text: json.dumps(text)[1:-1], lambda text: repr(text)[1:-1]]
+    readable = (each.encode(errors="replace").decode() for each in secrets)
+    spelt = secrets.union(form(each) for each in readable for form in forms)
     return re.compile("|".join(map(re.escape, sorted(spelt, key=len, reverse=True))) or "(?!)")
 
 

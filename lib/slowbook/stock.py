@@ -4,6 +4,7 @@ In a clone those notebooks are the very files that users edit, so they cannot vo
 """
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -32,3 +33,11 @@ def workloads(notebook: str) -> dict[str, str]:
     """Return the source of each `%%workload` cell by name; nothing for a user's own notebook."""
     shipped = notebooks().get(notebook)
     return dict(shipped.workloads) if shipped else {}
+
+
+def is_a_workload(source: str) -> bool:
+    """Say whether a file holds one of the bundled `%%workload` cells, unedited."""
+    text = re.sub(r"\A# %%workload .*", "", source).strip()
+    return any(
+        text == each.strip() for book in notebooks().values() for each in book.workloads.values()
+    )

@@ -9,12 +9,12 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from slowbook import redaction
+from slowbook import redaction, temporary
 from slowbook.book import preflight
 from slowbook.book.jobs import Job
 from slowbook.book.watch import watching
 from slowbook.errors import BadInput, described, lack_of_temporary_room
-from slowbook.measure import device_lock, protection
+from slowbook.measure import device_lock, piped_input, protection
 from slowbook.measure.progress import duration, time_allowed
 from slowbook.records.findings import Finding
 from slowbook.store import RUN_VARIABLE, Run, write_atomically
@@ -22,8 +22,8 @@ from slowbook.store import RUN_VARIABLE, Run, write_atomically
 
 def run_all(jobs: Sequence[Job], say: Callable[[str], None]) -> Iterator[Finding]:
     """Yield each finding as its report is written. A failure does not stop the others."""
-    if any(job.runs_a_script for job in jobs):
-        say(protection.notice())
+    if any(job.runs_users_code for job in jobs):
+        say(protection.notice(any(job.values.get("allow_network") for job in jobs)))
     for number, job in enumerate(jobs, start=1):
         later = sum(other.budget for other in jobs[number:])
         then = f"; then about {duration(later)} for the rest" if later else ""
@@ -68,10 +68,11 @@ def execute(job: Job, run: Run, alone: bool) -> None:
     problem = "The notebook ended without saving a finding. Its last cell must call run.conclude()."
     crashed = False
     # A socket's path is limited to about a hundred characters, so TMPDIR may be too long.
-    with tempfile.TemporaryDirectory(prefix="slowbook-", dir=_short_folder()) as scratch:
+    with tempfile.TemporaryDirectory(dir=temporary.folder(_short_folder()).path) as scratch:
         # papermill rewrites its output in place, and reads braces in its path as a template.
         output = Path(scratch, "notebook.ipynb")
         os.environ[RUN_VARIABLE] = str(run.folder)
+        os.environ[piped_input.VARIABLE] = "1" * piped_input.is_given()
         try:
             papermill.execute_notebook(
                 nbformat.read(job.notebook.path, as_version=4),
@@ -94,7 +95,7 @@ def execute(job: Job, run: Run, alone: bool) -> None:
             stopped = f"The kernel stopped: {error!r}\n{said}".rstrip()
             crashed, problem = True, lack_of_temporary_room(scratch) or stopped
         finally:
-            del os.environ[RUN_VARIABLE]
+            del os.environ[RUN_VARIABLE], os.environ[piped_input.VARIABLE]
             try:
                 executed = json.loads(output.read_bytes())  # a stopped papermill leaves a part
                 write_atomically(
@@ -111,7 +112,7 @@ def execute(job: Job, run: Run, alone: bool) -> None:
 
 def _short_folder() -> str:
     usual = tempfile.gettempdir()
-    return usual if len(usual) < 50 and not set("{}") & set(usual) else "/tmp"
+    return usual if len(usual) < 45 and not set("{}") & set(usual) else "/tmp"
 
 
 def _kernel_manager(scratch: str) -> type:
@@ -123,6 +124,7 @@ def _kernel_manager(scratch: str) -> type:
 
         def __init__(self, **options: object) -> None:
             super().__init__(**options, transport="ipc", ip=os.path.join(scratch, "kernel"))
+            self.connection_file = os.path.join(scratch, "kernel.json")
 
         @property
         def kernel_spec(self) -> KernelSpec:

@@ -13,18 +13,18 @@ from typing import Any, TypeVar
 
 from IPython.display import display
 
+from slowbook import redaction
 from slowbook.book import parameters
 from slowbook.book.session import active
 from slowbook.book.state import State
 from slowbook.book.training import TrainingCheck
 from slowbook.errors import BadInput, nearest
-from slowbook.explain import figures, wording
+from slowbook.explain import figures, scope, wording
 from slowbook.explain.comparison import Comparison, Question
 from slowbook.explain.passes import Calls, Checked, Profile, SameSamples, SameWork, Trace
 from slowbook.explain.results import Result, Shown
 from slowbook.explain.sweep import Sweep
 from slowbook.measure.arm import Arm, check_arms
-from slowbook.measure.bench import STORED_OUTPUT_CHARACTERS
 from slowbook.measure.stopping import Allowance
 from slowbook.measure.trials import Experiment
 from slowbook.worker import commands
@@ -105,7 +105,10 @@ def compare(
         wording.device(wording.device_name(trial.facts.device)) for trial in experiment.trials
     )
     question = replace(question, device=" and ".join(used))
-    return kept(Comparison(experiment, question, state.results.__setitem__))
+    result = Comparison(experiment, question, state.results.__setitem__)
+    if role == "user" and result.gate == "passed":
+        scope.require_all_measured(experiment)
+    return kept(result)
 
 
 def fit(arm: Arm, setting: str, *, seconds: tuple[float, float], limits: tuple[int, int]) -> int:
@@ -221,9 +224,7 @@ def try_step(arm: Arm) -> None:
     check_arms([arm])
     trial = once(f"try {arm.label}", "try_step", [arm], steps=1).trials[0]
     took = wording.seconds(trial.seconds_per())
-    print(
-        f"{trial.output[-STORED_OUTPUT_CHARACTERS:]}The first step of “{arm.label}” ran, in {took}."
-    )
+    print(redaction.redactor()(f"{trial.output}The first step of “{arm.label}” ran, in {took}."))
 
 
 def show(plot: Any, alt: str, opening: bool = False) -> None:

@@ -14,7 +14,7 @@ from slowbook.book import combinations, parameters, preflight
 from slowbook.book.catalog import Notebook
 from slowbook.book.parameter_files import Given
 from slowbook.errors import BadInput
-from slowbook.measure import protection, targets
+from slowbook.measure import protection
 from slowbook.measure.launcher import Launcher
 from slowbook.records.findings import GridPlace, Named
 from slowbook.store import Run, find_runs, new_name
@@ -39,15 +39,14 @@ class Job:
         return " ".join([self.notebook.name, *(f"{name}={v}" for name, v in point.items())])
 
     @property
-    def runs_a_script(self) -> bool:
+    def runs_users_code(self) -> bool:
         rules = self.notebook.rules
         named = [self.values[name] for name in rules if rules[name] in ("target", "targets")]
-        texts = [text for each in named for text in (each if isinstance(each, list) else [each])]
-        return any(not targets.locate(text).function for text in texts if text)
+        return any(named)
 
     def create_run(self) -> Run:
         run = Run.create(self.runs_dir, self.notebook.name, self.values, self.grid)
-        if self.runs_a_script:  # so that a run which is stopped says it too
+        if self.runs_users_code:  # so that a run which is stopped says it too
             run.amend_finding(caveats=protection.caveats(protection.level()))
         return run
 
@@ -61,7 +60,7 @@ def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> lis
     jobs = []
     with ExitStack() as stack:
         launcher = Launcher()
-        stack.callback(launcher.tidy_up)
+        stack.callback(launcher.close)
         for book, shared, axes in checked:
             runs_dir, reports_dir = preflight.folders(shared)
             shared = {name: v for name, v in shared.items() if name not in parameters.FOLDERS}
@@ -81,6 +80,8 @@ def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> lis
                 )
                 where = (runs_dir, reports_dir, device, budget, place if axes else None)
                 jobs.append(Job(book, changed, values, *where))
+    if local and any(job.runs_users_code for job in jobs):
+        protection.require_a_guard()
     return jobs
 
 

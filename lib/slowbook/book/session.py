@@ -14,7 +14,8 @@ from slowbook.book import catalog, combinations, edits, kernel, parameters, pref
 from slowbook.book.installs import Installs
 from slowbook.book.state import State
 from slowbook.errors import BadInput
-from slowbook.explain import figures, finding, gate, wording
+from slowbook.explain import figures, finding, gate, scope, wording
+from slowbook.explain.comparison import Comparison
 from slowbook.explain.passes import Profile
 from slowbook.explain.results import Answer, Published, Shown
 from slowbook.measure import protection
@@ -94,6 +95,7 @@ def _open(
         seed=values["seed"],
         quick=values["quick"],
         patience_seconds=max(SHORTEST_PATIENCE_SECONDS, budget),
+        allow_network=bool(values.get("allow_network")),
     )
     bench.has_device = bool(given)  # the command holds it for the whole run
     # Under `slowbook run` the command publishes, since it has the executed notebook too.
@@ -257,6 +259,9 @@ class Session(Installs):
         why = state.not_run.get("the report's comparison", "").rstrip(".")
         saved["headline"] = finding.headline(saved, fell_back, why[:1].lower() + why[1:], headline)
         if saved["details"].get("gate") in gate.STATES and finding.with_role(comparisons, "user"):
+            gated = [r for r in results if isinstance(r, Comparison) and r.gate]
+            saved["details"]["scope"] = scope.in_words(gated[-1].experiment) if gated else ""
+            saved["advice"] = f"{saved['advice']} {saved['details']['scope']}".strip()
             text = saved["details"]["markdown"] = redaction.redactor()(
                 gate.markdown(saved, markdown)
             )

@@ -36,7 +36,7 @@ class State:
     not_run: dict[str, str] = field(default_factory=dict)
     answers: dict[str, tuple[str, bool]] = field(default_factory=dict)  # with whether it is a why
     builds: dict[str, Build] = field(default_factory=dict)  # by the interpreters of the arms
-    guard: str | None = None  # the weakest level that a script has run under
+    guard: str | None = None  # the weakest level that a job has run under
     sizes: Named = field(default_factory=dict)
     reported: Reported | None = None
     opening_figure: tuple[bytes, str] | None = None
@@ -87,7 +87,8 @@ class State:
                 f"A workload was edited after it was measured in: {', '.join(stale)}. "
                 "Run those cells again."
             )
-        spent, ceiling = sum(each.seconds for each in self.experiments), self.progress.ceiling
+        spent = sum(each.seconds - each.set_up_seconds for each in self.experiments)
+        ceiling = self.progress.ceiling
         if spent > OVER_BUDGET * ceiling and not (self.values["quick"] or self.implicit):
             notes["over_budget"] = (
                 f"One trial of each arm does not fit in {duration(ceiling)}, so measuring "

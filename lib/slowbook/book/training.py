@@ -27,6 +27,7 @@ class TrainingCheck:
         original = self._original
         result = SameTraining(self._record(f"training of {arms[-1].label}", arms, self._asked))
         result.baseline, result.original, result.nudged = self._baseline.label, original, None
+        result.steps_checked = self._asked.steps
         if any(trial.found.training != original.training for trial in result.counted()):
             result.nudged = self._nudged
         return result

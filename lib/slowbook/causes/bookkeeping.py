@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 TIDYING = r"gc\.collect|empty_cache"
 _REMEDIES = {
-    TIDYING: "take it out of the loop; Python and torch free memory without it",
+    TIDYING: "call it seldom or never, and watch the job's memory",
     r"deepcopy|state_dict|clone": "copy only when the copy is needed, or into tensors that exist",
     r"savefig|plt\.|matplotlib|histogram|add_image": "draw it once an epoch, not in every step",
     r"sklearn|torchmetrics|score|accuracy": "gather the predictions, and compute it once an epoch",
@@ -86,6 +86,7 @@ class Bookkeeping(Cause):
                 f"Do not call {called} in the loop, at {lines[0]}.",
                 switch=NoTidying(lines),
                 write=functools.partial(_write, lines),
+                risk="if that call is what keeps its memory from growing",
             )
         ]
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 STEPS_WATCHED = 20
+LATER_UNUSED = "if a later step leaves a weight out, for which torch would raise an error"
 SEARCH_WORTH_TRYING = 0.005  # of the time
 
 
@@ -111,6 +112,7 @@ class Communication(Cause):
                     1 - search.share if search.share > self.least_share else None,
                     f"At {search.where}, {search.remedy}.",
                     write=functools.partial(_write_no_search, search.where),
+                    risk=LATER_UNUSED,
                 )
             )
         return fixes
@@ -119,7 +121,8 @@ class Communication(Cause):
         search = self._of_search(seen) if evidence else None
         if not search or search.share >= self.least_share:
             return {}
-        return {"Not needed": f"find_unused_parameters=True, at {search.where}. {search.evidence}"}
+        said = f"find_unused_parameters=True, at {search.where}. {search.evidence}"
+        return {"Unused so far": f"{said} It is needed {LATER_UNUSED}."}
 
     def _of_accumulation(self, seen: Observation) -> Found | None:
         accumulation = seen.job.evidence[self.kind].accumulation
@@ -149,7 +152,7 @@ class Communication(Cause):
             "searching for unused parameters",
             f"In {count(search.steps, 'step')}, every weight got a gradient on every rank. "
             f"The search takes {seen.share(search.seconds):.1%} of the time.",
-            "pass find_unused_parameters=False; torch raises an error if a later step does need it",
+            "pass find_unused_parameters=False, if every later step uses every weight too",
         )
 
 

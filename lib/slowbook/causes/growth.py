@@ -57,6 +57,7 @@ class Piles(NamedTuple):
 
 class Growth(Cause):
     kind = "growth"
+    looks_first = True
     see_also = ("slower_every_step",)
     explains = ("small_operators", "bookkeeping", "input")
     least_share = 0.0  # growing memory costs no time until it runs out

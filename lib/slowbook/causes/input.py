@@ -176,6 +176,7 @@ def _aimed_fixes(seen: Observation, loading: Loading) -> list[Candidate]:
                 advice,
                 switch=WholeBatches(),
                 write=functools.partial(_write_whole_batches, seen.made_at),
+                risk="if anything reads the loader's batch_size, or its sampler's length",
             )
         )
     if _are_pinned(seen, loading):

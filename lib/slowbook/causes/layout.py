@@ -67,6 +67,7 @@ class Layout(Cause):
                 switch=ChannelsLast(),
                 write=_write,
                 changes="rounding",
+                risk="if later code calls .view() on the weights or on a layer's output",
             )
         ]
 

@@ -32,10 +32,11 @@ class Filler(NamedTuple):
     padded_at: Location | None = None
     axis: int = 1
     is_on_the_left: bool = False
+    part: float = 1.0  # of the inputs of that shape, which are padded at all
 
 
 class Trimmed(NamedTuple):
-    """The job's real batches, cut to their longest row."""
+    """The job's real batches, cut to their longest row. Nothing but filler is ever cut."""
 
     @contextlib.contextmanager
     def on(self, lab: Lab) -> Iterator[None]:
@@ -54,6 +55,7 @@ class Padding(Cause):
     def watch(self, lab: Lab) -> None:
         self._seen: list[Filler] = []
         self._inputs = 0
+        self._rows: list[tuple[Any, bool]] = []
         self._tokenized_at: Location | None = None
         lab.dataflow.on_model_input.append(self._on_input)
         tokenizer = "transformers.tokenization_utils_base:PreTrainedTokenizerBase"
@@ -66,7 +68,9 @@ class Padding(Cause):
         if not self._seen:
             return None
         width, mean_length, longest = map(statistics.fmean, list(zip(*self._seen))[:3])
-        filler = Filler(width, mean_length, longest)
+        kinds = {kind for kind, is_padded in self._rows if is_padded}
+        alike = [is_padded for kind, is_padded in self._rows if kind in kinds]
+        filler = Filler(width, mean_length, longest, part=statistics.fmean(alike or [1]))
         if not _matters(filler):
             return None
         line = self._tokenized_at or (yield from _traced(lab, [each.width for each in self._seen]))
@@ -81,7 +85,7 @@ class Padding(Cause):
             remedy = "put rows of like length in one batch, or pack several into one row"
         return Found(
             self.kind,
-            (1 - mean_length / width) * seen.account.share("forward", "backward"),
+            (1 - mean_length / width) * evidence.part * seen.account.share("forward", "backward"),
             where or seen.made_at,
             "computing on padding",
             f"Rows are {mean_length:.0f} long on average, and a batch's longest is {longest:.0f}, "
@@ -97,7 +101,7 @@ class Padding(Cause):
         if not (found and evidence and seen.loader):
             return []
         trimmable = 1 - evidence.longest / evidence.width
-        predicted = 1 - trimmable * seen.account.share("forward", "backward")
+        predicted = 1 - trimmable * evidence.part * seen.account.share("forward", "backward")
         change = "trimming the filler from real batches"
         trimming = Candidate(change, predicted, "", switch=Trimmed(), is_for_author=True)
         return [trimming] if trimmable >= LEAST_TRIMMABLE else []
@@ -111,6 +115,7 @@ class Padding(Cause):
         self._inputs += 1
         if self._inputs <= MOST_INPUTS:
             self._seen += filter(None, [_first_filler(given)])
+            self._rows += _rows_of_data(given)
 
 
 def _first_filler(given: Any) -> Filler | None:
@@ -124,14 +129,35 @@ def _trimmed(batch: Any) -> Any:
     if not (filler := _first_filler(batch)):
         return batch
 
+    is_cut = True
+
     def cut(tensor: Any) -> Any:
+        nonlocal is_cut
         axis = min(filler.axis, tensor.dim() - 1)
         if tensor.dim() < 2 or tensor.shape[axis] != filler.width:
             return tensor
-        start = filler.width - filler.longest if filler.is_on_the_left else 0
-        return tensor.narrow(axis, int(start), int(filler.longest)).contiguous()
+        kept, dropped = int(filler.longest), int(filler.width - filler.longest)
+        starts = (dropped, 0) if filler.is_on_the_left else (0, kept)
+        # One that is all of one value, as a mask may be, goes with the tensor before it.
+        if not _is_all_one(tensor):
+            is_cut = _is_all_one(tensor.narrow(axis, starts[1], dropped))
+        return tensor.narrow(axis, starts[0], kept).contiguous() if is_cut else tensor
 
     return converted(batch, cut)
+
+
+def _is_all_one(tensor: Any) -> bool:
+    return not tensor.numel() or bool((tensor == tensor.flatten()[0]).all())
+
+
+def _rows_of_data(given: Any) -> Iterator[tuple[Any, bool]]:
+    """Yield each input's kind, and whether it is padded. Masks and positions are left out."""
+    for tensor in tensors(given):
+        if hasattr(tensor, "grad_fn") and 2 <= tensor.dim() <= 4 and not tensor.is_sparse:
+            is_mask = bool(((tensor == 0) | (tensor == 1)).all())
+            if not (is_mask or bool((tensor == tensor[:1]).all())):
+                is_padded = any(_filler(tensor, axes) for axes in _axes(tensor))
+                yield (tensor.shape, tensor.dtype), is_padded
 
 
 def _matters(filler: Filler) -> bool:

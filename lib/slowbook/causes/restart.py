@@ -58,6 +58,7 @@ class Restart(Cause):
                 switch=OneIterator(),
                 write=functools.partial(_write, found.where),
                 changes="sample order",
+                risk="if a step cannot take the short batch with which an epoch ends",
             )
         ]
 

@@ -31,7 +31,9 @@ class Shapes(Cause):
         yield from ()
         return Autotuning(torch.backends.cudnn.benchmark)
 
-    def weigh(self, seen: Observation, evidence: Autotuning) -> Found:
+    def weigh(self, seen: Observation, evidence: Autotuning) -> Found | None:
+        if not seen.job.replay_times:
+            return None
         again = statistics.fmean(each.again for each in seen.job.replay_times) / seen.replayed
         compiled = f", and {count(seen.recompiles, 'recompile')}" if seen.recompiles else ""
         return Found(

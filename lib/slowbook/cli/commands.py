@@ -15,6 +15,7 @@ from slowbook.records.findings import Finding, Named
 
 FINISHED, FAILED, BAD_INPUT = 0, 1, 2
 GATE_CODES = {"tripped": 3, "undecided": 4}
+LATER_PARAMETERS = ("git", "interpreters", "allow_network")  # an old copy would ignore them
 
 
 def obey(argv: Sequence[str] | None = None) -> int:
@@ -78,7 +79,7 @@ def _run(options: argparse.Namespace) -> int:
 def _notebook(options: argparse.Namespace) -> int:
     """Run the notebook that has the command's name. The options are its parameters."""
     notebooks = catalog.select([options.command])
-    for name in _set_options(options, ("git", "interpreters")).keys() - notebooks[0].rules.keys():
+    for name in _set_options(options, LATER_PARAMETERS).keys() - notebooks[0].rules.keys():
         raise BadInput(
             f"Your copy, {notebooks[0].path}, is from a release that had no parameter {name}. "
             "Rename it, and run `slowbook init` if you want a new one."

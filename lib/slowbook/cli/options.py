@@ -9,6 +9,7 @@ from slowbook.records.findings import Named
 
 TARGET = "FILE.py:build, a notebook, or a command: in quotes, or last and after --"
 PYTHON = "the Python of every arm; or, given several times, an arm in each"
+NETWORK = "let the job send what it likes, in every trial; by default it may only read"
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -62,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--fail-if-slower", metavar="PERCENT", help="exit 3 if past this limit, 4 if undecided")
     add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a pilot")
     add("--warmup", metavar="N", help="untimed steps before them; default: chosen by a pilot")
+    add("--allow-network", action="store_true", help=NETWORK)
     _add_measuring_options(compare)
 
     diagnose = commands.add_parser("diagnose", help="find why a job is slow", allow_abbrev=False)
@@ -69,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add("target", metavar="TARGET", help=TARGET)
     add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of the target", **repeated)
     add("--python", dest="interpreters", metavar="PATH", help="the job's own Python", **repeated)
+    add("--allow-network", action="store_true", help=NETWORK)
     _add_measuring_options(diagnose)
 
     bisect = commands.add_parser(
@@ -82,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--python", dest="interpreters", metavar="PATH", help="the job's own Python", **repeated)
     add("--precision", metavar="PERCENT", help="the smallest slowdown to look for; default: 5")
     add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a pilot")
+    add("--allow-network", action="store_true", help=NETWORK)
     _add_measuring_options(bisect)
 
     cached = commands.add_parser("environments", help="list or remove cached environments")

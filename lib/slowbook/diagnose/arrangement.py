@@ -24,6 +24,14 @@ MOST_CANDIDATES = 3
 CLOSE_SECOND = 1.5  # times the best prediction
 DEEP_BUFFER = 8
 SIMULATED_BATCHES = 600
+RISKS = {
+    "num_workers": "if the dataset keeps an open file, a count, a cache or other state, of which "
+    "each worker has its own copy; or if that line makes other loaders too",
+    "persistent_workers": "if the job changes its dataset or transforms between epochs, which "
+    "persistent workers would not see",
+    "prefetch_factor": "if memory is short for the batches that wait",
+    "in_order": "if anything relies on the order of the batches",
+}
 
 
 class Arrangement(NamedTuple):
@@ -90,6 +98,7 @@ def candidate(seen: Observation, outside: dict[str, Any], predicted: float) -> C
         functools.partial(write, seen, outside),
         "sample order" if "in_order" in outside else "nothing",
         GROUP,
+        risk="; or ".join(risk for name, risk in RISKS.items() if name in outside),
     )
 
 

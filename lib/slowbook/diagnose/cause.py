@@ -49,6 +49,8 @@ class Candidate(NamedTuple):
     group: str = ""  # fixes that share it are alternatives
     age: int = 0  # the steps after which its gain shows
     is_for_author: bool = False  # only measured: the switch imitates what the author would write
+    # How it could change the job after the steps that are checked. It is then never in the patch.
+    risk: str = ""
     kind: str = ""  # of the cause that proposed it, which is filled in
 
     @property
@@ -67,6 +69,7 @@ class Cause:
     see_also: tuple[str, ...] = ()  # notebooks of the workbook
     least_share = 0.08  # a fix for less could hardly be confirmed at 5%
     explains: tuple[str, ...] = ()  # kinds whose measure would count this one's time again
+    looks_first = False  # whether `look` needs what `watch` noted in the timed stretch itself
     replays = False  # whether `look` needs `lab.replay`, and so runs with the loader idle
 
     def watch(self, lab: Lab) -> None:

@@ -29,15 +29,16 @@ class Checker:
         )
         self._results: dict[tuple[str, ...], Chosen | str] = {}
 
-    def choose(self, proposed: list[Candidate]) -> Chosen | None:
+    def choose(
+        self, winners: list[Candidate], proposed: list[Candidate], on_top_of: list[Candidate]
+    ) -> Chosen | None:
         """Mostly they pass together. If not, each is added in turn, or else its next rival."""
-        screened = self._screened
-        if screened.winners and isinstance(together := self._of(screened.winners), Chosen):
+        if winners and isinstance(together := self._of(winners, on_top_of), Chosen):
             return together
         chosen = None
-        for winner in screened.winners:
-            for fix in [winner, *_rivals(winner, screened, proposed)]:
-                result = self._of([*(chosen.fixes if chosen else ()), fix])
+        for winner in winners:
+            for fix in [winner, *_rivals(winner, self._screened, proposed)]:
+                result = self._of([*(chosen.fixes if chosen else ()), fix], on_top_of)
                 if isinstance(result, Chosen):
                     chosen = result
                     break
@@ -45,20 +46,20 @@ class Checker:
                 active()[1].note(code, f"{fix.change} is not advised: {result}.")
         return chosen
 
-    def _of(self, fixes: list[Candidate]) -> Chosen | str:
+    def _of(self, fixes: list[Candidate], on_top_of: list[Candidate]) -> Chosen | str:
         """Return the reason, if they do not pass."""
         key = tuple(fix.change for fix in fixes)
         if key not in self._results:
             try:
-                self._results[key] = self._checked(fixes)
+                self._results[key] = self._checked(fixes, on_top_of)
             except Unwritable as error:
                 self._results[key] = str(error)
             except WorkloadError as error:
                 self._results[key] = f"the job failed in the check, with {last_line(error)}"
         return self._results[key]
 
-    def _checked(self, fixes: list[Candidate]) -> Chosen | str:
-        checked = self._check.of(self._fixing.arm(fixes))
+    def _checked(self, fixes: list[Candidate], on_top_of: list[Candidate]) -> Chosen | str:
+        checked = self._check.of(self._fixing.arm([*on_top_of, *fixes]))
         (check,) = checked.checks()
         if check["same_samples"] is False:
             return (
@@ -89,5 +90,6 @@ def _only_loads(fixes: list[Candidate], why: str) -> bool:
 def _rivals(winner: Candidate, screened: Screened, proposed: list[Candidate]) -> list[Candidate]:
     ratios = {change: each.time_ratio for change, each in screened.results.items()}
     rivals = [fix for fix in proposed if fix.group == winner.group != "" and fix is not winner]
+    rivals = [fix for fix in rivals if bool(fix.risk) == bool(winner.risk)]
     gaining = [fix for fix in rivals if ratios.get(fix.change, 1) < WORTH_KEEPING]
     return sorted(gaining, key=lambda fix: ratios[fix.change])

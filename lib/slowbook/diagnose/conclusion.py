@@ -1,5 +1,6 @@
 """Put a diagnosis into words, and save it as the run's finding."""
 
+import math
 import re
 import shlex
 import sys
@@ -8,12 +9,12 @@ from pathlib import Path
 from slowbook.book.session import active
 from slowbook.diagnose import stored
 from slowbook.diagnose.account import APART
-from slowbook.diagnose.cause import Found, all_causes
+from slowbook.diagnose.cause import Candidate, Found, all_causes
 from slowbook.diagnose.examination import Examination
 from slowbook.diagnose.fixing import Fixing
 from slowbook.diagnose.job.screen import Switched
 from slowbook.diagnose.observation import Observation
-from slowbook.diagnose.outcome import Tried, offered
+from slowbook.diagnose.outcome import Tried, offered, risks
 from slowbook.diagnose.screening import Screened
 from slowbook.diagnose.weighing import (
     CLEAR_SHARE,
@@ -44,33 +45,31 @@ def tell_early(job: Arm, examined: Examination) -> None:
 
 
 def conclude(
-    fixing: Fixing, examined: Examination, screened: Screened, tried: Tried | None
+    fixing: Fixing, examined: Examination, screened: Screened, tried: list[Tried]
 ) -> Shown:
-    (state, run), seen, gain = active(), examined.seen, tried.gain if tried else 0.0
-    fixed = {fix.kind for fix in tried.chosen.fixes} if tried and gain else set()
+    (state, run), seen = active(), examined.seen
+    gain = 1 - math.prod(1 - each.gain for each in tried)
+    fixed = {fix.kind for each in tried if each.gain for fix in each.chosen.fixes}
     causes = judged(seen, examined.found, confirmed=any(c.kind in fixed for c in examined.found))
     conclusions = [f"Also, {sentence(cause)}" for cause in causes[1:]]
     kind = causes[0].kind if causes else None
     if kind == "compute" and (operators := [each["name"] for each in examined.gained()[:3]]):
         conclusions.append(f"Its top operators are {', '.join(operators)}.")
-    if tried:
-        conclusions.append(tried.in_words())
-    elif screened.winners and screened.is_too_small:
-        names = " and ".join(fix.change for fix in screened.winners)
-        saved = f"saved {1 - screened.remaining:.0%} in screening"
-        conclusions.append(f"{names} {saved}, which is too little to confirm.")
+    conclusions += [each.in_words() for each in tried] + _too_small(screened)
+    if kind in ("compute", None):
+        conclusions.append(_not_looked_at(seen, screened))
     results = screened.results
     by_hand = {f.kind: results.get(f.change) for f in examined.fixes if f.is_for_author}
     suggestions = [
-        _suggestion(cause, fixing.job, by_hand.get(cause.kind))
+        _suggestion(cause, fixing.job, by_hand.get(cause.kind), examined.fixes)
         for cause in causes
         if kind != "compute" and not _is_mended(cause, fixed, gain)
     ]
     offers = offered(fixing, screened, examined.fixes)
     state.run.patch_path.unlink(missing_ok=True)
-    state.patch = tried.save_patch() if tried else None
-    state.fixes = [*(tried.fixes() if tried else ()), *(row for row, _ in offers)]
-    advice = [*(tried.advice() if tried else ()), *(text for _, text in offers)]
+    state.patch = next(filter(None, (each.save_patch() for each in tried)), None)
+    state.fixes = [*(row for each in tried for row in each.fixes()), *(row for row, _ in offers)]
+    advice = [*(text for each in tried for text in each.advice()), *(text for _, text in offers)]
     _add_caveats(examined)
     see_also = {cause.kind: cause.see_also for cause in all_causes()}
     ratios = {change: each.time_ratio for change, each in results.items()}
@@ -87,12 +86,30 @@ def conclude(
             "listing": _listing(examined) | {_title(c): c.evidence for c in causes},
             "conclusions": conclusions,
             "candidates": candidates,
-            "confirmation": tried and tried.comparison.rows()[0],
-            "same_order": tried and tried.check["same_order"],
-            "flags": tried.flags if tried else [],
+            "confirmation": tried[0].comparison.rows()[0] if tried else None,
+            "same_order": tried[-1].check["same_order"] if tried else None,
+            "flags": [flag for each in tried for flag in each.flags],
             "suggestions": suggestions,
             "see_also": see_also.get(kind or "", ["operator_rewrites"]),
         },
+    )
+
+
+def _too_small(screened: Screened) -> list[str]:
+    confirming = screened.worth_confirming(False) + screened.worth_confirming(True)
+    small = [fix for fix in screened.winners if fix not in confirming]
+    names, saved = " and ".join(fix.change for fix in small), screened.saved_by(small)
+    return [f"{names} saved {saved:.0%} in screening, which is too little to confirm."] * bool(
+        small
+    )
+
+
+def _not_looked_at(seen: Observation, screened: Screened) -> str:
+    steps = 1 + len(seen.job.warmup) + len(seen.job.steps)
+    tried = f"Changes tried: {'; '.join(screened.results) or 'none'}."
+    return (
+        f"{tried} Not looked at: whether the model's work is all needed, or is repeated from step "
+        f"to step; another algorithm or batch size; start-up; and the job after step {steps:,}."
     )
 
 
@@ -112,8 +129,8 @@ def _what_is_known(seen: Observation) -> str:
     hottest = seen.account.hottest()
     share = seen.account.share_of(lambda place: place.location == hottest)
     return (
-        "no cause was established, but the job is not shown to be healthy: the model's own "
-        f"arithmetic takes only {arithmetic_share(seen):.0%} of the time."
+        "no cause was established. The model's own arithmetic takes only "
+        f"{arithmetic_share(seen):.0%} of the time."
         + (f" Its busiest line is {hottest}, with {share:.0%}." if hottest else "")
     )
 
@@ -126,7 +143,7 @@ def _title(cause: Found) -> str:
     return f"Evidence for {cause.kind.replace('_', ' ')}"
 
 
-def _suggestion(cause: Found, job: Arm, measured: Switched | None) -> Named:
+def _suggestion(cause: Found, job: Arm, measured: Switched | None, fixes: list[Candidate]) -> Named:
     named = "train.py:build" if job.workload.isidentifier() else job.workload
     changed = re.sub(
         r"(-m (?!torch\.|accelerate\.)[\w.]+|\w(?=\.(py|ipynb)\b))", r"\1_new", named, count=1
@@ -138,6 +155,7 @@ def _suggestion(cause: Found, job: Arm, measured: Switched | None) -> Named:
         "where": as_row(cause)["where"],
         "change": cause.remedy,
         "pattern": cause.pattern,
+        "risk": risks([fix for fix in fixes if fix.kind == cause.kind]),
         "best_time_ratio": max(1 - (cause.gain or cause.share), 0.01),
         "measured": measured and {"change": measured.change, "time_ratio": measured.time_ratio},
         "command": shlex.join(["slowbook", "compare", named, changed, *options]),
@@ -156,8 +174,9 @@ def _to_the_author(suggestions: list[Named]) -> list[str]:
             text += f" {change.capitalize()} made a step {1 / ratio:.1f}× as fast."
         elif ratio < 1:
             text += f" That could make the job up to {1 / ratio:.1f}× faster."
-        advice.append(text + f" The pattern is: {each['pattern']}." * bool(each["pattern"]))
-    how = "Confirm it on a copy, which also checks the training, with"
+        text += f" The pattern is: {each['pattern']}." * bool(each["pattern"])
+        advice.append(f"{text} {each['risk']}".rstrip())
+    how = "Confirm it on a copy, which also checks its first steps, with"
     return advice + [f"{how}: {each['command']}" for each in suggestions[:1]]
 
 
@@ -185,12 +204,17 @@ def _listing(examined: Examination) -> dict[str, str]:
             f"About {_rough(epoch * seen.whole)}, for {wording.count(epoch, 'step')}."
         )
     listing["Start-up"] = (
-        f"{wording.seconds(facts['startup_seconds'])} from importing torch to the first step."
+        f"{wording.seconds(facts['startup_seconds'])} from the job's start to its first step."
     )
     unseen = [phase for phase in APART if phase not in seen.account.periods]
     if unseen and seen.job.marked_by != "build" and seen.job.timeline.trains:
         listing["Not seen"] = (
             f"No {' or '.join(unseen)} in those steps. A larger budget looks further into the job."
+        )
+    if seen.job.left_out:
+        listing["Not examined"] = (
+            f"The job stops too soon for these experiments: {', '.join(seen.job.left_out)}. "
+            "Give it more epochs or steps."
         )
     if seen.ranks[1:]:
         listing["Ranks"] = _ranks_in_words(examined)

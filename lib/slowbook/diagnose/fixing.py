@@ -11,6 +11,7 @@ from slowbook.diagnose.cause import Candidate, Unwritable, all_causes
 from slowbook.diagnose.job.changed import HeldOn, Patched, WholeTime
 from slowbook.diagnose.observation import Observation
 from slowbook.measure.arm import Arm
+from slowbook.measure.planning import Plan
 
 if TYPE_CHECKING:
     from slowbook.diagnose.patch import Patch
@@ -65,8 +66,8 @@ class Fixing:
 
     def patch(self, fixes: Sequence[Candidate]) -> "Patch":
         patch = self._empty_patch()
-        for fix in fixes:
-            if fix.write and not self.obstacle(fix):
+        for place, fix in enumerate(fixes):
+            if fix.write and not (self.obstacle(fix) or _is_overruled(fix, fixes[place + 1 :])):
                 fix.write(patch)
         return patch
 
@@ -93,7 +94,9 @@ class Fixing:
         if cycle:
             steps = max(1, round(steps / cycle)) * cycle
         # Enough to use up what a loader stocks during the slow first step.
-        return steps, max(2, min(16, int(0.4 / seen.whole)), *(fix.age for fix in fixes))
+        warmup = max(2, min(16, int(0.4 / seen.whole)), *(fix.age for fix in fixes))
+        plan = Plan(warmup, (steps,), 1).within(self.job.span.most_steps)
+        return plan.steps[0], plan.warmup
 
     def predicted(self, fixes: Sequence[Candidate]) -> float | None:
         """Each fix saves its own time, unless together they would save more than there is."""
@@ -111,3 +114,8 @@ class Fixing:
 
         target = self._state.bench.locate(self.job)
         return Patch(target, self.seen.job.origins, self._state.run.folder)
+
+
+def _is_overruled(fix: Candidate, later: Sequence[Candidate]) -> bool:
+    """A later fix may set the threads too."""
+    return any(fix.outside and fix.outside.keys() <= (each.outside or {}).keys() for each in later)

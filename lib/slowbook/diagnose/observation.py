@@ -123,10 +123,13 @@ class Observation:
 
     @cached_property
     def replayed(self) -> float:
-        return statistics.fmean(each.first for each in self.job.replay_times)
+        """The step as it is, if the script was too short to be replayed."""
+        return statistics.fmean([each.first for each in self.job.replay_times] or [self.step])
 
     @property
     def replay_in_words(self) -> str:
+        if not self.job.replay_times:
+            return "The script is too short to be run on batches that were loaded beforehand"
         ratio = self.replayed / (self.wait + self.step)
         return f"On batches that were loaded beforehand, a step took {ratio:.2f}× the time"
 
@@ -150,7 +153,7 @@ class Observation:
         """What a step gains when the very same one has just run."""
         gains = [(first - again) / self.replayed for first, again in self.job.replay_times]
         error = statistics.stdev(gains) / math.sqrt(len(gains)) if len(gains) > 2 else 0.15
-        gain = statistics.fmean(gains)
+        gain = statistics.fmean(gains or [0.0])
         # Where the batches are all of one shape, a small gain is more likely a warm cache.
         least = 0.0 if self.job.distinct_shapes > 2 else 0.2
         # A gain that is larger than the model's whole time comes from some rare cost beside it.

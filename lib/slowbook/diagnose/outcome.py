@@ -29,6 +29,11 @@ class Tried(NamedTuple):
     chosen: Chosen
     comparison: Comparison
     confirmed: bool
+    is_on_the_patch: bool = False  # whether both arms had that
+
+    @property
+    def has_risk(self) -> bool:
+        return bool(self.chosen.fixes[0].risk)
 
     @property
     def check(self) -> Check:
@@ -46,11 +51,15 @@ class Tried(NamedTuple):
 
     @property
     def predicted(self) -> float | None:
-        return self.fixing.predicted(self.chosen.fixes)
+        return None if self.is_on_the_patch else self.fixing.predicted(self.chosen.fixes)
 
     @property
     def flags(self) -> list[str]:
-        return self.fixing.patch(self.chosen.fixes).flags if self.confirmed else []
+        return self.fixing.patch(self.chosen.fixes).flags if self._is_advised else []
+
+    @property
+    def _is_advised(self) -> bool:
+        return self.confirmed and not self.has_risk
 
     def fixes(self) -> list[Fix]:
         """All of them together, and then, if there are several, each one's part."""
@@ -61,12 +70,12 @@ class Tried(NamedTuple):
             self._row(fix.change, _ratio(self.screened, fix), fix.predicted_time_ratio, [fix])
             for fix in fixes
         ]
-        together = self._row(row["candidate"], row, self.predicted, fixes)
-        together["measured"] = CONFIRMED
+        together = self._row("; ".join(f.change for f in fixes), row, self.predicted, fixes)
+        together["measured"], together["baseline"] = CONFIRMED, row["baseline"]
         return [together, *parts] if len(fixes) > 1 else [together]
 
     def save_patch(self) -> str | None:
-        patch = self.fixing.patch(self.chosen.fixes) if self.confirmed else None
+        patch = self.fixing.patch(self.chosen.fixes) if self._is_advised else None
         if not (patch and patch.sources()):
             return None
         # The lines around a change may hold a secret, so as few are shown as that takes.
@@ -76,12 +85,16 @@ class Tried(NamedTuple):
             if redaction.redactor()(text) == text:
                 break
         write_atomically(active()[0].run.patch_path, diff)
+        if redaction.redactor()(text) != text:
+            active()[0].run.patch_path.chmod(0o600)
         return text
 
     def in_words(self) -> str:
         values, fixes = active()[0].values, self.chosen.fixes
         names = " and ".join(fix.change for fix in fixes)
-        words = f"With {names}: {wording.speed_up(self.comparison.rows()[0])}"
+        names += ", on top of the patch" * self.is_on_the_patch
+        gain = wording.speed_up(self.comparison.rows()[0])
+        words = f"Over the job's first steps, with {names}: {gain}"
         words += f", predicted {1 / self.predicted:.2f}×." if self.predicted else "."
         if self.comparison.gate == "undecided" and not self.confirmed:
             measured = "One pair" if values["quick"] else "That"
@@ -92,7 +105,7 @@ class Tried(NamedTuple):
             whole = 1 / (1 - (1 - self.untimed_share) * self.gain)
             words += f" With validation and checkpoints, which it leaves alone, {whole:.2f}×."
         if self.check["same_outputs"]:
-            words += f" It gives {self.check['why']}."
+            words += f" It is {self.check['why']}."
         if self._changes(fixes) == "sample order":
             words += " Its samples come in another order, or with other random numbers."
         compiles = any(fix.group == COMPILING for fix in fixes)
@@ -104,7 +117,11 @@ class Tried(NamedTuple):
             how = "run this again without quick" if state.values["quick"] else "raise the budget"
             names = " and ".join(fix.change for fix in fixes)
             worth_it = f"{names} is worth trying. To have it confirmed, {how}."
+            worth_it += f" {risks(fixes)}" * self.has_risk
             return [worth_it] if self.comparison.gate == "undecided" else []
+        if self.has_risk:
+            opening = f"Not in the patch. {risks(fixes)} If that is not so of your job, do this."
+            return [opening, *(fix.advice for fix in fixes)]
         advice = []
         for fix in fixes:
             obstacle = self.fixing.obstacle(fix)
@@ -135,8 +152,15 @@ class Tried(NamedTuple):
             self.check["same_samples"],
             self.check["same_outputs"],
         )
-        row["in_patch"] = bool(self.fixing.patch(fixes).sources())
+        row["in_patch"] = not self.has_risk and bool(self.fixing.patch(fixes).sources())
+        if self.has_risk:
+            row["risk"] = risks(fixes)
         return row
+
+
+def risks(fixes: list[Candidate]) -> str:
+    listed = "; or ".join(dict.fromkeys(fix.risk for fix in fixes if fix.risk))
+    return listed and f"It could change the job after the steps that were checked, {listed}."
 
 
 def offered(fixing: Fixing, screened: Screened, proposed: list[Candidate]) -> list[tuple[Fix, str]]:
@@ -149,6 +173,7 @@ def offered(fixing: Fixing, screened: Screened, proposed: list[Candidate]) -> li
                 fixing, fix.change, _ratio(screened, fix), fix.predicted_time_ratio, fix.changes
             )
             gains = f"gains {'another ' * bool(screened.winners)}{1 / result.time_ratio:.2f}×"
+            gains += " over the first steps"
             but = f"but changes {_WHAT_CHANGES[fix.changes]}"
             offers.append((row, f"Not in the patch: {fix.change} {gains}, {but}. {fix.advice}"))
     return offers

@@ -5,6 +5,7 @@ import pandas as pd
 from slowbook.book import experiments
 from slowbook.book.session import active
 from slowbook.diagnose import conclusion, figures, screening
+from slowbook.diagnose.cause import Candidate
 from slowbook.diagnose.checking import Checker, Chosen
 from slowbook.diagnose.examination import Examination, examined
 from slowbook.diagnose.fixing import Fixing
@@ -30,8 +31,8 @@ class Diagnosis:
         self._job, (self._state, self._run) = job, active()
         self._examined: Examination | None = None
         self._screened = screening.Screened()
-        self._chosen: Chosen | None = None
-        self._confirmation: Comparison | None = None
+        self._chosen: list[Chosen] = []  # those for the patch, and then those that have a risk
+        self._tried: list[Tried] = []
 
     def examine(self, seconds: float | None = None) -> Examination:
         """Time the job for `seconds`, intervene in it, and predict the gain of each fix."""
@@ -39,8 +40,10 @@ class Diagnosis:
         self._seconds = seconds or min(max(5.0, budget / 60), budget / 12)
         self._examined = examined(self._job, self._seconds)
         conclusion.tell_early(self._job, self._examined)
-        self._fixing = Fixing(self._job, self._examined.seen)
-        self._screened, self._chosen, self._confirmation = screening.Screened(), None, None
+        job = self._job.but(self._job.label)
+        job.span = self._examined.experiment.spans[job.label]
+        self._fixing = Fixing(job, self._examined.seen)
+        self._screened, self._chosen, self._tried = screening.Screened(), [], []
         return self._examined
 
     def show_time(self) -> None:
@@ -53,33 +56,40 @@ class Diagnosis:
         return self._gains().add_suffix(", times faster").round(2) if fixes else None
 
     def check(self) -> Shown | None:
-        """Write the winners into the source, and keep those that leave the training as it is."""
-        fixes = self._examination.fixes
-        self._chosen = None
-        if not self._screened.is_too_small:
-            self._chosen = Checker(self._fixing, self._screened).choose(fixes)
-        return self._chosen.checked if self._chosen else None
+        """Write the winners into the source, and keep those whose first steps train the same."""
+        checker, self._chosen = Checker(self._fixing, self._screened), []
+        for risky in (False, True):
+            winners = self._screened.worth_confirming(risky)
+            earlier = [fix for each in self._chosen for fix in each.fixes]
+            self._chosen += filter(
+                None, [checker.choose(winners, self._examination.fixes, earlier)]
+            )
+        lines = [line for each in self._chosen for line in each.checked.lines()]
+        return Shown(*lines) if self._chosen[1:] else next((c.checked for c in self._chosen), None)
 
     def confirm(self) -> Comparison | None:
-        """Measure the patched source against the original, on fresh pairs of processes."""
-        self._confirmation = None
-        if not self._chosen:
-            return None
-        fixing, fixes = self._fixing, self._chosen.fixes
-        starting = self._chosen.checked.experiment.trials[0].startup_seconds
-        (steps, warmup), allowed = fixing.amounts(fixes, starting), 0.8 * self._run.budget
-        if not self._state.values.get("budget"):
-            pair_seconds = 2 * (starting + (steps + warmup) * fixing.seen.whole)
-            allowed = min(max(CONFIRMING_PAIRS * pair_seconds, LEAST_CONFIRMING_SECONDS), allowed)
-        arm = fixing.arm(fixes)
-        try:
-            self._confirmation = self._compare(arm, allowed, steps, warmup)
-        except WorkloadError as error:
-            self._run.not_run(arm.label, f"The job failed: {screening.last_line(error)}")
-        return self._confirmation
+        """Measure the patch against the original, on fresh pairs of processes.
+
+        Fixes that have a risk are then measured on top of it. The first result is returned.
+        """
+        self._tried = []
+        for chosen in self._chosen:
+            earlier = [fix for each in self._tried if each.confirmed for fix in each.chosen.fixes]
+            try:
+                comparison = self._compare(chosen, earlier)
+            except WorkloadError as error:
+                names = "; ".join(fix.change for fix in chosen.fixes)
+                self._run.not_run(names, f"The job failed: {screening.last_line(error)}")
+                continue
+            confirmed = bool(finding.fixes([comparison], {}, self._state.values["precision"] / 100))
+            tried = Tried(
+                self._fixing, self._screened, chosen, comparison, confirmed, bool(earlier)
+            )
+            self._tried.append(tried)
+        return self._tried[0].comparison if self._tried else None
 
     def show_steps(self) -> None:
-        figures.show_steps(self._examination, self._confirmation)
+        figures.show_steps(self._examination, self._tried[0].comparison if self._tried else None)
 
     def show_gains(self) -> None:
         if self._screened.results:
@@ -87,12 +97,7 @@ class Diagnosis:
 
     def conclude(self) -> Shown:
         """Save the finding, and the patch."""
-        examination, tried = self._examination, None
-        if self._chosen and self._confirmation:
-            least_gain = self._state.values["precision"] / 100
-            confirmed = bool(finding.fixes([self._confirmation], {}, least_gain))
-            tried = Tried(self._fixing, self._screened, self._chosen, self._confirmation, confirmed)
-        return conclusion.conclude(self._fixing, examination, self._screened, tried)
+        return conclusion.conclude(self._fixing, self._examination, self._screened, self._tried)
 
     @property
     def _examination(self) -> Examination:
@@ -100,13 +105,20 @@ class Diagnosis:
             raise BadInput("The job has not been examined yet. Call examine() first.")
         return self._examined
 
-    def _compare(self, arm: Arm, seconds: float, steps: int, warmup: int) -> Comparison:
-        arms, values = (self._fixing.original, arm), self._state.values
-        has_workers = self._fixing.seen.workers or any(
-            (fix.outside or {}).get("num_workers")
-            for fix in (self._chosen.fixes if self._chosen else ())
+    def _compare(self, chosen: Chosen, earlier: list[Candidate]) -> Comparison:
+        fixing, fixes, values = self._fixing, [*earlier, *chosen.fixes], self._state.values
+        starting = chosen.checked.experiment.trials[0].startup_seconds
+        steps, warmup = fixing.amounts(fixes, starting)
+        seconds = 0.8 * self._run.budget / len(self._chosen)
+        if not values.get("budget"):
+            pair_seconds = 2 * (starting + (steps + warmup) * fixing.seen.whole)
+            seconds = min(max(CONFIRMING_PAIRS * pair_seconds, LEAST_CONFIRMING_SECONDS), seconds)
+        arms = fixing.arm(earlier), fixing.arm(fixes)
+        has_workers = fixing.seen.workers or any(
+            (fix.outside or {}).get("num_workers") for fix in fixes
         )
-        asked: dict = {"name": "the fix", "role": "fix", "unit": "step"}
+        name = "the fix that has a risk" if chosen.fixes[0].risk else "the fix"
+        asked: dict = {"name": name, "role": "fix", "unit": "step"}
         if not has_workers:
             amounts: dict = {"budget": seconds, "steps": steps, "warmup": warmup}
             return experiments.compare(*arms, limit=-values["precision"], **asked, **amounts)
@@ -133,8 +145,13 @@ class Diagnosis:
         predicted = {fix.change: fix.predicted_time_ratio for fix in self._examination.fixes}
         screened = {change: each.time_ratio for change, each in self._screened.results.items()}
         ratios: dict[str, dict] = {"predicted": predicted, "screened": screened}
-        if self._chosen and self._confirmation:
-            name = "together" if len(self._chosen.fixes) > 1 else self._chosen.fixes[0].change
-            predicted[name] = self._fixing.predicted(self._chosen.fixes)
-            ratios["confirmed"] = {name: self._confirmation.rows()[0]["time_ratio"]}
+        for tried in self._tried:
+            fixes = tried.chosen.fixes
+            name = (
+                fixes[0].change
+                if len(fixes) == 1
+                else "together" + ", with a risk" * tried.has_risk
+            )
+            predicted[name] = tried.predicted
+            ratios.setdefault("confirmed", {})[name] = tried.comparison.rows()[0]["time_ratio"]
         return 1 / pd.DataFrame(ratios, dtype=float)

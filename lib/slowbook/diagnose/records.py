@@ -131,7 +131,7 @@ class Examined(NamedTuple):
     evidence: dict[str, Any] = {}  # by the kind of cause: the record that its `look` returned
     timeline: Timeline = Timeline([], [], [], [])
     marked_by: str = "build"
-    read_only: bool | None = None  # whether the kernel guards the user's files
+    left_out: list[str] = []  # passes for which one start of the script has too few steps
     rank: int = 0
     gpu_tail_seconds: float = 0.0  # of a step, in which its GPU stands until all have gradients
     origins: Origins = Origins([], {}, [])

@@ -7,7 +7,7 @@ from slowbook.book import experiments
 from slowbook.book.session import active
 from slowbook.diagnose.cause import COMPILING, Candidate, Unwritable
 from slowbook.diagnose.fixing import Fixing
-from slowbook.diagnose.job.screen import WORTH_KEEPING, Group, Screen, Switched
+from slowbook.diagnose.job.screen import OPENING_STEPS, WORTH_KEEPING, Group, Screen, Switched
 from slowbook.errors import WorkloadError
 from slowbook.measure.trials import Trial
 from slowbook.records.steps import Amount
@@ -25,31 +25,54 @@ class Screened:
     def remaining(self) -> float:
         return math.prod(self.results[fix.change].time_ratio for fix in self.winners)
 
-    @property
-    def is_too_small(self) -> bool:
+    def worth_confirming(self, risky: bool) -> list[Candidate]:
         """A whole interval must lie beyond the precision, so a gain needs room above that."""
-        return 1 - self.remaining < 1.5 * active()[0].values["precision"] / 100
+        fixes = [fix for fix in self.winners if bool(fix.risk) == risky]
+        return fixes if self.saved_by(fixes) >= 1.5 * active()[0].values["precision"] / 100 else []
+
+    def saved_by(self, fixes: list[Candidate]) -> float:
+        return 1 - math.prod(self.results[fix.change].time_ratio for fix in fixes)
 
 
 def screen(fixing: Fixing, fixes: list[Candidate], seconds: float) -> Screened:
     screened = Screened()
-    _by_switching(fixing, [fix for fix in fixes if fix.switch is not None], seconds, screened)
-    rest = [fix for fix in fixes if fix.switch is None and fixing.can_apply(fix)]
+    switched = [
+        fix
+        for alternatives in _grouped([fix for fix in fixes if fix.switch is not None])
+        for fix in alternatives
+        if _room_for_a_block(fixing, alternatives) >= 2
+    ]
+    _by_switching(fixing, switched, seconds, screened)
+    rest = [fix for fix in fixes if fix not in switched and fixing.can_apply(fix)]
+    rest = [fix for fix in rest if not fix.is_apart]
     for alternatives in sorted(_grouped(rest), key=lambda each: each[0].group == COMPILING):
         if alternatives[0].group == COMPILING and active()[1].budget < LEAST_BUDGET_TO_COMPILE:
             why = f"Compiling can take minutes. Pass --budget {LEAST_BUDGET_TO_COMPILE} to try it."
             active()[1].not_run(alternatives[0].change, why)
-        elif not any(fix.group and fix.group == alternatives[0].group for fix in screened.winners):
+        elif not any(_group_of(fix) == _group_of(alternatives[0]) for fix in screened.winners):
             _in_fresh_processes(fixing, alternatives, screened)
     return screened
 
 
 def _grouped(fixes: list[Candidate]) -> list[list[Candidate]]:
-    """Return the alternatives together: the largest gains first, and those apart last."""
-    groups: dict[str, list[Candidate]] = {}
+    """Return the alternatives together, the largest gains first.
+
+    Those for the patch come before the rest, so that their gain rests on nothing outside it.
+    """
+    groups: dict[tuple[str, bool], list[Candidate]] = {}
     for fix in fixes:
-        groups.setdefault(fix.group or fix.change, []).append(fix)
-    return sorted(groups.values(), key=lambda each: (each[0].is_apart, -_saves(each)))
+        groups.setdefault(_group_of(fix), []).append(fix)
+    return sorted(groups.values(), key=lambda g: (g[0].is_apart, bool(g[0].risk), -_saves(g)))
+
+
+def _group_of(fix: Candidate) -> tuple[str, bool]:
+    return fix.group or fix.change, bool(fix.risk)
+
+
+def _room_for_a_block(fixing: Fixing, alternatives: list[Candidate]) -> float:
+    """A whole round must fit into one start of the script. The lead-in counts too."""
+    most_steps = fixing.job.span.most_steps
+    return (most_steps - OPENING_STEPS) // (len(alternatives) + 1) if most_steps else math.inf
 
 
 def _saves(alternatives: list[Candidate]) -> float:
@@ -65,6 +88,7 @@ def _by_switching(
         groups = [_group(fixing, each, seconds) for each in _grouped(waiting)]
         winners = [fix.switch for fix in screened.winners]
         asked = Screen(groups, seconds, winners, screened.remaining, state.values["quick"])
+        asked = asked._replace(step_seconds=fixing.seen.whole)
         try:
             expected = seconds * len(groups)
             experiment = experiments.once(
@@ -104,6 +128,9 @@ def _group(fixing: Fixing, alternatives: list[Candidate], seconds: float) -> Gro
     if cycle > 1 and (of_loader or fixing.counts_everything):
         cycles = max(1, round(block.seconds / (cycle * fixing.seen.whole)))
         lead_in, block = Amount(1), Amount(cycles * cycle)
+    if (room := _room_for_a_block(fixing, alternatives)) < math.inf:
+        lead_in = lead_in._replace(most_steps=max(1, room // 4))
+        block = block._replace(most_steps=room - lead_in.most_steps)
     return Group(switches, _saves(alternatives), lead_in, block, not alternatives[0].is_apart)
 
 

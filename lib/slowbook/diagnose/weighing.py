@@ -1,26 +1,22 @@
-"""From an observation to its causes, or to health. docs/diagnose.md gives the rules."""
-
-from collections.abc import Collection
+"""From an observation to its causes. docs/diagnose.md gives the rules."""
 
 from slowbook.diagnose.account import MODEL
 from slowbook.diagnose.cause import Candidate, Found, all_causes
-from slowbook.diagnose.observation import Observation, busiest
+from slowbook.diagnose.observation import Observation
 from slowbook.explain import wording
 from slowbook.records.findings import CauseRow
 
 LEAST_GAIN = 0.04  # predicted, for a fix to be tried
 # A smaller share can be the machine's drift, or a cost that no change would remove.
 CLEAR_SHARE = 0.15
-NEVER_HEALTHY = ("growth", "straggler")
-HEALTHY_SHARE = 0.6  # of all the time, spent on the model's own arithmetic
+ALWAYS_CLEAR = ("growth", "straggler")
+MOSTLY_ARITHMETIC = 0.6  # of all the time, spent on the model's own arithmetic
 LONG_CALL_SECONDS = 30e-6
 
 
-def weighed(
-    seen: Observation, kinds: Collection[str] | None = None
-) -> tuple[list[Found], list[Candidate]]:
+def weighed(seen: Observation) -> tuple[list[Found], list[Candidate]]:
     """Return each cause with a share worth fixing, largest first, and the fixes worth trying."""
-    asked = [cause for cause in all_causes() if kinds is None or cause.kind in kinds]
+    asked = all_causes()
     weights = {cause: cause.weigh(seen, seen.job.evidence.get(cause.kind)) for cause in asked}
     clear = {c: found for c, found in weights.items() if found and found.share >= c.least_share}
     causes, fixes = [], dict[str, Candidate]()
@@ -41,7 +37,6 @@ def weighed(
         for fix in fixes.values()
         if 1 - (fix.predicted_time_ratio or 0)
         > LEAST_GAIN * (1 if fix.group else min([1, *ratios]))
-        if fix.outside or kinds is None  # the first release's notebook tries them from outside
     ]
     return sorted(causes, key=lambda found: -found.share), worth_trying
 
@@ -49,15 +44,18 @@ def weighed(
 def judged(seen: Observation, causes: list[Found], confirmed: bool = False) -> list[Found]:
     """Put `compute` first if the job has earned it. With no cause and no such proof, give none."""
     share = arithmetic_share(seen)
-    has_clear_cause = any(
-        each.share >= CLEAR_SHARE or each.kind in NEVER_HEALTHY for each in causes
-    )
-    if confirmed or has_clear_cause or seen.waiting >= CLEAR_SHARE or share < HEALTHY_SHARE:
+    has_clear_cause = any(each.share >= CLEAR_SHARE or each.kind in ALWAYS_CLEAR for each in causes)
+    if confirmed or has_clear_cause or seen.waiting >= CLEAR_SHARE or share < MOSTLY_ARITHMETIC:
         return causes
     how = "The GPU ran kernels" if seen.job.on_gpu else "The model computed on large tensors"
     where = seen.account.hottest("forward", "backward")
     evidence = f"{how} for {share:.0%} of the time.{seen.account.within(where, 'forward')}"
-    return [Found("compute", share, where, "the model's own arithmetic", evidence), *causes]
+    said = f"{share:.0%} of the time is the model's own arithmetic"
+    if where:
+        said += (
+            f"; its busiest line takes {seen.account.share_of(lambda p: p.location == where):.0%}"
+        )
+    return [Found("compute", share, where, "", evidence, sentence=said), *causes]
 
 
 def arithmetic_share(seen: Observation) -> float:
@@ -72,8 +70,7 @@ def arithmetic_share(seen: Observation) -> float:
 
 
 def sentence(cause: Found) -> str:
-    opening = "the job is healthy: " if cause.kind == "compute" else ""
-    said = cause.sentence or f"{opening}{cause.what} takes {cause.share:.0%} of the time"
+    said = cause.sentence or f"{cause.what} takes {cause.share:.0%} of the time"
     return f"{said}, at {cause.where}." if cause.where else f"{said}."
 
 
@@ -88,12 +85,6 @@ def account_in_words(seen: Observation) -> str:
 def _phases_in_words(seen: Observation) -> str:
     shares = seen.account.shares_by(lambda place: place.phase)
     return ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items() if share >= 0.005)
-
-
-def compute(seen: Observation) -> Found:
-    """Return what is left when no cause is counted, which is all that `examine` promised."""
-    share, where = seen.share(seen.quiet_step - seen.planning), busiest(seen.lines("forward"))
-    return Found("compute", share, where, "the model itself", f"{seen.replay_in_words}.")
 
 
 def as_row(found: Found) -> CauseRow:

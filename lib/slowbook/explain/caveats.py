@@ -10,6 +10,7 @@ from slowbook.measure.planning import ROUND_STEPS
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, ComparisonRow
 
+ATTEMPTS_SHOWN = 3
 BUSY_SHARE = 0.15  # of our cores, taken by other processes
 EXPLAINED_SHARE = 0.5  # of a difference, spent in the operating system
 DEAREST_FAULT_SECONDS = 10e-6
@@ -24,6 +25,13 @@ def of_experiment(experiment: Experiment) -> list[Caveat]:
         found["busy_machine"] = (
             f"Other processes took more than {BUSY_SHARE:.0%} of the cores. "
             "Repeat on an idle machine."
+        )
+    if attempts := list(dict.fromkeys(a for trial in experiment.trials for a in trial.unsent)):
+        goes_on = any(not each.stops for each in attempts) and not experiment.most_steps
+        found["unsent"] = (
+            f"{'. '.join(dict.fromkeys(map(str, attempts[:ATTEMPTS_SHOWN])))}. Nothing was sent, "
+            + ("and the time that it would take " if goes_on else "and the job from there on ")
+            + "was not measured. --allow-network lets every trial send what it likes."
         )
     if experiment.partial_epoch:
         found["partial_epoch"] = (

@@ -7,6 +7,8 @@ from slowbook.measure.arm import Arm
 from slowbook.measure.trials import Experiment
 from slowbook.records.findings import Caveat
 
+_OWN_COPY = "one of them has its own copy"
+
 
 def imported(experiment: Experiment, arm: Arm) -> dict[str, str]:
     """Return a digest of each file, by its path. One in a checkout is named from its root."""
@@ -21,6 +23,11 @@ def caveats(experiment: Experiment) -> list[Caveat]:
     return [{"code": "same_code", "text": text} for text in texts if text]
 
 
+def wrongly_shared(experiment: Experiment) -> list[str]:
+    """Return the caveats of arms that have a copy of their own, and ran the other's."""
+    return [each["text"] for each in caveats(experiment) if _OWN_COPY in each["text"]]
+
+
 def _warning(experiment: Experiment, first: Arm, second: Arm) -> str:
     ours, theirs = _code(experiment, first), _code(experiment, second)
     if not (ours and theirs and _differ_only_in_files(first, second, ours, theirs)):
@@ -28,7 +35,7 @@ def _warning(experiment: Experiment, first: Arm, second: Arm) -> str:
     both = f"“{first.label}” and “{second.label}”"
     if shared := _wrongly_shared(ours, theirs):
         return (
-            f"{both} ran the same code from {shared}, though one of them has its own copy. An "
+            f"{both} ran the same code from {shared}, though {_OWN_COPY}. An "
             "editable install does that. Use --git, or set PYTHONPATH for each."
         )
     if sorted(ours.values()) != sorted(theirs.values()):

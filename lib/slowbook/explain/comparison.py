@@ -227,6 +227,8 @@ def _half_width_to_decide(estimate: statistics.Estimate, asked: Question) -> flo
 
 
 def _natural_unit(arms: Sequence[Sequence[Trial]]) -> str:
+    if not all(trial.is_sized for arm in arms for trial in arm):
+        return "step"
     sizes = [sum(t.size for t in arm) / sum(t.steps for t in arm) for arm in arms]
     differ = min(sizes) > 0 and max(sizes) > min(sizes) * (1 + SAME_SIZE_TOLERANCE)
     return "sample" if differ else "step"

@@ -11,9 +11,9 @@ from slowbook.measure.trials import Experiment
 from slowbook.records.findings import Caveat, Check, ComparisonRow, Finding, Fix, Resources
 
 # What most changes how a result should be read comes first. A notebook's own follow these.
-_FIRST_CAVEATS = ["unprotected", "quick", "edited_workload", "same_code", "different_work"]
-_FIRST_CAVEATS += ["different_devices", "no_interval", "inconclusive", "over_budget"]
-_FIRST_CAVEATS += ["busy_machine", "throttled"]
+_FIRST_CAVEATS = ["unprotected", "unsent", "quick", "edited_workload", "same_code"]
+_FIRST_CAVEATS += ["different_work", "different_devices", "no_interval", "inconclusive"]
+_FIRST_CAVEATS += ["over_budget", "busy_machine", "throttled"]
 
 
 def with_role(comparisons: Iterable[ComparisonRow], role: str) -> list[ComparisonRow]:

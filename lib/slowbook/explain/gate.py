@@ -1,12 +1,16 @@
 """A gate's result in Markdown, short enough for a comment on a pull request."""
 
+import html
+import re
 from collections.abc import Sequence
 
+from slowbook import redaction
 from slowbook.explain import wording
 from slowbook.records.findings import Finding
 
 # Those that bear on the verdict itself. The report has the rest.
-CAVEATS = ("same_code", "quick", "no_interval", "inconclusive", "busy_machine", "different_devices")
+CAVEATS = {"same_code", "quick", "no_interval", "inconclusive", "busy_machine", "different_devices"}
+CAVEATS |= {"unsent", "unprotected", "batch_sizes"}
 STATES = {"passed": "passed", "tripped": "tripped", "undecided": "is undecided"}
 
 
@@ -27,8 +31,13 @@ def markdown(finding: Finding, gained: str = "") -> str:
         f"### slowbook: the gate at {limit:g}% slower {STATES[finding['details']['gate']]}",
         table(["Candidate", "Against", "Time ratio (95% interval)", "Time"], cells),
         gained,
-        *(f"> {caveat['text']}" for caveat in finding["caveats"] if caveat["code"] in CAVEATS),
-        f"From {wording.count(rows[0]['pairs'], 'pair')} of runs, on {device}.",
+        *(
+            f"> {text(caveat['text'])}"
+            for caveat in finding["caveats"]
+            if caveat["code"] in CAVEATS
+        ),
+        f"From {wording.count(rows[0]['pairs'], 'pair')} of runs, on {text(device)}.",
+        text(finding["details"]["scope"]),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -38,8 +47,15 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
+def text(words: str) -> str:
+    """Keep sentences, which may quote the user, from being read as Markdown or HTML."""
+    escaped = html.escape(" ".join(redaction.redactor()(words).split()), quote=False)
+    return re.sub(r"[\\`*_\[\]~|$]", r"\\\g<0>", escaped)
+
+
 def code(text: str) -> str:
     """Keep the user's text as text, within a cell."""
+    text = redaction.redactor()(text).replace("\n", " ")
     fence = "`" * (1 + text.count("`"))
     padding = " " * ("`" in text)
     return fence + padding + text.replace("|", "\\|") + padding + fence

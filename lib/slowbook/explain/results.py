@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 import pandas as pd
 
+from slowbook import redaction
 from slowbook.explain import wording
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, ComparisonRow, Named
@@ -30,18 +31,24 @@ class Shown:
         return []
 
     def __repr__(self) -> str:
-        table = self.table()
+        lines, table, answers = self._without_secrets()
         shown = [] if table is None else [table.to_string(index=False, **_NUMBERS)]
-        return "\n".join([*self.lines(), *shown, *self.answers()])
+        return "\n".join([*lines, *shown, *answers])
 
     def _repr_html_(self) -> str:
         return self.html()
 
-    def html(self) -> str:
+    def _without_secrets(self) -> tuple[list[str], pd.DataFrame | None, list[str]]:
+        """Once text is escaped or cut short, a secret in it can no longer be recognized."""
         table = self.table()
-        paragraphs = "".join(f"<p>{escape(line)}</p>" for line in self.lines())
+        table = None if table is None else table.map(redaction.redacted)
+        return redaction.redacted(self.lines()), table, redaction.redacted(self.answers())
+
+    def html(self) -> str:
+        lines, table, answers = self._without_secrets()
+        paragraphs = "".join(f"<p>{escape(line)}</p>" for line in lines)
         shown = "" if table is None else table.to_html(index=False, border=0, **_NUMBERS)
-        shown += "".join(f"<p><b>{escape(line)}</b></p>" for line in self.answers())
+        shown += "".join(f"<p><b>{escape(line)}</b></p>" for line in answers)
         # JupyterLab would typeset whatever stands between two dollar signs.
         return f'<div class="result tex2jax_ignore mathjax_ignore">{paragraphs}{shown}</div>'
 

@@ -18,6 +18,7 @@ ALWAYS_ALLOWED = 1e-4  # of a value's own size
 MOST_NOISE = 0.1
 FEWEST_UPDATES = 2  # gradients that pile up show only in the second
 SAME_WEIGHTS = 1e-3
+_IN_WORDS = {2: "two", 3: "three", 4: "four", 5: "five"}
 NOTHING_TO_COMPARE = "it calls no model, and has no loss or update to compare"
 
 
@@ -36,7 +37,7 @@ def judge(original: Training, changed: Training, nudged: Training | None) -> Ver
     what = "losses, gradients and updates" if original.updates else "losses"
     what = "outputs" if original.outputs else what
     if original == changed:
-        return Verdict(True, f"the same {what}, exactly", is_exact=True)
+        return Verdict(True, f"the {what} agree exactly", is_exact=True)
     if nudged is None or _layout(nudged) != _layout(original):
         return Verdict(None, "the original does not repeat itself from the same seed")
     if _layout(changed) != _layout(original):
@@ -47,7 +48,7 @@ def judge(original: Training, changed: Training, nudged: Training | None) -> Ver
             return Verdict(None, "the original does not repeat itself from the same seed")
         if _is_beyond_rounding(*values):
             return Verdict(False, f"the {what} differ by {_percent(values[0], values[1])}")
-        return Verdict(True, f"the same {what}, up to rounding")
+        return Verdict(True, f"the {what} agree up to rounding")
 
     steady = 0
     for ours, noisy in zip(original.updates, nudged.updates, strict=True):
@@ -60,7 +61,7 @@ def judge(original: Training, changed: Training, nudged: Training | None) -> Ver
         return Verdict(False, difference)
     if steady < min(FEWEST_UPDATES, len(original.updates)):
         return Verdict(None, "the original's own gradients do not repeat closely enough")
-    return Verdict(True, f"the same {what}, up to rounding")
+    return Verdict(True, f"the {what} agree up to rounding")
 
 
 def _differences(
@@ -116,6 +117,7 @@ class SameTraining(Checked):
     """Its experiment ran the candidates. The baseline's passes may serve for several of them."""
 
     baseline: str
+    steps_checked: int
     original: PassResult
     nudged: Training | None
 
@@ -127,6 +129,9 @@ class SameTraining(Checked):
         same, why, is_exact = judge(
             self.original.training or nothing, found.training or nothing, self.nudged
         )
+        if same:
+            steps = min(self.steps_checked, self.experiment.most_steps or self.steps_checked)
+            why = f"the same over the first {_IN_WORDS.get(steps, steps)} steps: {why}"
         samples, order = compared_samples(self.original.samples, found.samples)
         changes = "nothing" if is_exact else "rounding"
         if samples is False:
@@ -154,7 +159,7 @@ def in_words(check: Check) -> str:
     if check["changes"] is None:
         return f"The training of {opening} could not be checked: {check['why']}."
     order = ", with its samples drawn in another order" * (check["changes"] == "sample order")
-    return f"{opening} gives {check['why']}{order}."
+    return f"{opening} is {check['why']}{order}. Later steps were not checked."
 
 
 def _begin_alike(first: PassResult, second: PassResult) -> bool:

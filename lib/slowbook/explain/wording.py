@@ -114,11 +114,16 @@ def _against_threshold(row: ComparisonRow) -> str:
 
 def fix(row: Fix) -> str:
     """Return a sentence for an entry of a finding's `fixes`."""
+    if row.get("risk"):
+        return (
+            f"“{row['change']}” was {speed_up(row)} over the first steps. It is not in the patch."
+        )
     if row.get("measured") == "in screening":
         changes = f"changes {row.get('changes')}"
         return f"“{row['change']}” was {speed_up(row)} in screening, and {changes}."
     checked = [name for name in ("samples", "outputs") if row.get(f"same_{name}")]
     same = f", with the same {' and '.join(checked)}" if checked else ""
+    same += " over the first steps" * bool(checked or row.get("measured"))
     predicted = row["predicted_time_ratio"]
     expected = f" We predicted {ratio(1 / predicted)}×." if predicted else ""
     about = f" made {row['about']}" if row.get("about") else " was"

@@ -8,6 +8,7 @@ from typing import Any
 
 from slowbook.errors import BadInput, nearest
 from slowbook.records.findings import Named
+from slowbook.records.messages import Span
 from slowbook.worker.machine.facts import PERFORMANCE_VARIABLES
 from slowbook.worker.overrides import NAMES as OUTSIDE
 from slowbook.worker.targets.checkout import Checkout
@@ -46,6 +47,7 @@ class Arm:
         }
         self.switches: tuple[Any, ...] = ()  # how a diagnosis changes the job: see `Start`
         self.checkout: Checkout | None = None  # of the commit that it runs
+        self.span = Span()  # what is known of how soon it ends
         described = ", ".join(f"{name}={value}" for name, value in self.settings.items())
         self.label = str(label or described or os.path.basename(self.workload))
 
@@ -68,6 +70,7 @@ class Arm:
             settings=self.settings | settings,
         )
         changed.switches, changed.checkout = self.switches, self.checkout
+        changed.span = Span() if settings else self.span
         return changed
 
     def __repr__(self) -> str:

@@ -2,21 +2,21 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from slowbook import redaction
+from slowbook import redaction, stock
 from slowbook.errors import WorkloadError
-from slowbook.measure import device_lock, machine, planning, statistics, targets
+from slowbook.measure import copies, device_lock, machine, openings, planning, statistics, targets
 from slowbook.measure.arm import Arm, check_arms, describe
 from slowbook.measure.launcher import Launcher, parent_key
 from slowbook.measure.progress import Progress
 from slowbook.measure.rounds import Round, amount
 from slowbook.measure.stopping import Allowance, Standing
 from slowbook.measure.trials import Experiment, Trial
-from slowbook.records.messages import Target
+from slowbook.records.messages import Start, Target
 from slowbook.records.steps import Amount
 from slowbook.store import Run
 from slowbook.worker import commands
@@ -27,7 +27,7 @@ PILOT_STEPS = 110  # enough to meet a cost on every 50th step twice
 PILOT_SECONDS = 0.3
 GPU_BUSY_STEPS = 5
 LONGER_TRIALS_AFTER = (20, 40)  # pairs; their number is limited, so their length takes over
-STORED_OUTPUT_CHARACTERS = 20_000
+MOST_SET_UP_SECONDS = 30.0  # of a comparison's starts of scripts, that its budget is not charged
 
 
 class Bench:
@@ -41,11 +41,12 @@ class Bench:
         seed: int = 0,
         quick: bool = False,
         patience_seconds: float = 60.0,
+        allow_network: bool = False,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.run, self.launcher, self.device, self.progress = run, launcher, device, progress
         self.seed, self.quick, self.patience_seconds = seed, quick, patience_seconds
-        self.clock = clock
+        self.allow_network, self.clock = allow_network, clock
         self.has_device = False
         self._least_trial_seconds: dict[str, float] = {}  # by workload, as last seen
 
@@ -63,14 +64,15 @@ class Bench:
 
         `limit` is the slowdown that a gate asks about, as a share.
         """
-        # Forked processes inherit one memory layout, which biases them all alike. So arms that
-        # have parents of their own get new ones for each pair.
-        own_parents = _have_own_parents(arms)
         with self._experiment(name, "compare", arms, allowance.planned) as experiment:
+            # Forked processes inherit one memory layout, which biases them all alike. So arms
+            # that have parents of their own get new ones for each pair.
+            own_parents = experiment.forks and len({parent_key(arm) for arm in arms}) > 1
             began = self.clock()
-            self.launcher.prepare(arms)
+            self._round(experiment, 0).prepare(arms)
             extra_seconds = self.clock() - began if own_parents else 0.0
             pilots = self._comparison_pilot(experiment, allowance.planned, steps, warmup)
+            began += self._grant_set_up(experiment, allowance)
 
             def planned() -> planning.Plan:
                 left = began + allowance.planned - self.clock()
@@ -78,7 +80,10 @@ class Bench:
                 experiment.partial_epoch |= plan.partial_epoch
                 return planning.with_short_turns(plan, pilots) if limit else plan
 
-            plan, rounds = planned(), experiment.counted_rounds
+            def fitted(plan: planning.Plan) -> planning.Plan:
+                return plan if steps else plan.within(experiment.most_steps)
+
+            plan, rounds = fitted(planned()), experiment.counted_rounds
             cost = experiment.seconds_per_round = plan.seconds(pilots) + extra_seconds
             if not self.quick and self.clock() + cost > began + allowance.cap:
                 experiment.method, rounds[:] = "whole", [0]  # the pilot is all that fits
@@ -91,7 +96,7 @@ class Bench:
                 if own_parents:
                     self.launcher.close()
                 trials_before = len(experiment.trials)
-                number = self._next_round(experiment, plan, limit)
+                number = self._next_round(experiment, fitted(plan), limit)
                 # The first pair may bring other trials with it, to check the method.
                 rounds_run = (len(experiment.trials) - trials_before) / len(arms)
                 costs.append((self.clock() - round_began) / rounds_run)
@@ -101,7 +106,7 @@ class Bench:
                 standing = standing_of(experiment)
                 if number == 1 and cost > plan.seconds(pilots) + extra_seconds:
                     extra_seconds = cost - plan.seconds(pilots)
-                    plan = planned()
+                    plan = fitted(planned())
                     cost = plan.seconds(pilots) + extra_seconds
                 if allowance.is_used(standing, len(rounds), self.clock() - began, cost):
                     break
@@ -128,8 +133,10 @@ class Bench:
                 self.progress.say(f"pair {len(rounds) + 1}")
                 self._round(experiment, len(rounds) + 1).whole(arms, plan)
                 rounds.append(len(rounds) + 1)
+                began += self._grant_set_up(experiment, allowance) if len(rounds) == 1 else 0.0
                 elapsed = self.clock() - began
-                cost = experiment.seconds_per_round = elapsed / len(rounds)
+                cost = (elapsed + experiment.set_up_seconds) / len(rounds)
+                experiment.seconds_per_round = cost
                 standing = standing_of(experiment)
                 if self.quick or allowance.is_used(standing, len(rounds), elapsed, cost):
                     return experiment
@@ -180,7 +187,7 @@ class Bench:
         """Run each arm alone, once, for at least `steps` steps and `seconds`."""
         expected_seconds += self.least_seconds(arms)
         with self._experiment(name, kind, arms, expected_seconds) as experiment:
-            self.launcher.prepare(arms)
+            self._round(experiment, 0).prepare(arms)
             for arm in arms:
                 self._round(experiment, 0).alone(arm, amount(warmup), amount(steps, seconds), then)
             experiment.counted_rounds.append(0)
@@ -216,6 +223,32 @@ class Bench:
         target = targets.locate_with_folder(arm.workload, self.run, arm.settings)
         return targets.in_checkout(target, arm.checkout) if arm.checkout else target
 
+    def _grant_set_up(self, experiment: Experiment, allowance: Allowance) -> float:
+        """Return the time that the pairs of a first interval take to start new interpreters."""
+        starting = 0.0 if experiment.forks else sum(t.startup_seconds for t in experiment.trials)
+        wanted = (statistics.FEWEST_PAIRS + 1) * starting
+        experiment.set_up_seconds = min(wanted, allowance.cap, MOST_SET_UP_SECONDS)
+        return experiment.set_up_seconds
+
+    def _start(self, arm: Arm, seed: int) -> Start:
+        return Start(
+            target=self.locate(arm),
+            device=self.device,
+            settings=arm.settings,
+            seed=seed,
+            overrides=arm.outside,
+            switches=arm.switches,
+            patience_seconds=self.patience_seconds,
+            checkout=arm.checkout,
+            is_bundled=self._is_bundled(arm),
+            allow_network=self.allow_network,
+        )
+
+    def _is_bundled(self, arm: Arm) -> bool:
+        sources = self.sources([arm])
+        in_the_run = all(Path(path).is_relative_to(self.run.folder) for path in sources)
+        return bool(sources) and in_the_run and all(map(stock.is_a_workload, sources.values()))
+
     def _comparison_pilot(
         self, experiment: Experiment, seconds: float, steps: int | None, warmup: int | None
     ) -> list[Trial]:
@@ -233,10 +266,10 @@ class Bench:
         then: Any = None,
     ) -> list[Trial]:
         self.progress.say("pilot")
-        self.launcher.prepare(experiment.arms)
         lead_in = amount(1, PILOT_WARMUP_SECONDS) if warmup is None else amount(warmup)
         watched = timed and timed._replace(watch=True)
         pilot = self._round(experiment, 0)
+        pilot.prepare(experiment.arms)
         pilots = [pilot.alone(arm, lead_in, watched, then) for arm in experiment.arms]
         experiment.reason_to_run_separately = planning.reason_to_run_separately(
             pilots, machine.available_bytes()
@@ -288,19 +321,24 @@ class Bench:
         def keep(trial: Trial) -> None:
             experiment.trials.append(trial)
             stored = vars(trial) | trial.found._asdict()
-            stored["output"] = trial.output[-STORED_OUTPUT_CHARACTERS:]
-            del stored["found"]
+            del stored["found"], stored["modules"]
             self.run.write(f"{experiment.folder}/trial-{len(experiment.trials):03}.json", stored)
             arm = next(arm for arm in experiment.arms if arm.label == trial.arm)
             if trial.steps:
                 least = trial.fixed_seconds + planning.FEWEST_STEPS * trial.seconds_per()
                 self._least_trial_seconds[arm.workload] = least
-            # Arms with parents of their own get new ones, for which it would save nothing.
-            if trial.imported and self.device == "cpu" and not _have_own_parents(experiment.arms):
-                self.launcher.preload(arm, trial.imported)
+            copies.require_own_code(experiment.arms, arm, trial.modules)
 
-        seed, patience = self.seed + number, self.patience_seconds
-        return Round(self.launcher, number, seed, patience, self.device, self.locate, keep)
+        return Round(
+            self.launcher,
+            number,
+            self.seed + number,
+            experiment.forks,
+            self._start,
+            experiment.spans,
+            keep,
+            on_cpu=self.device == "cpu",
+        )
 
     @contextmanager
     def _experiment(
@@ -312,6 +350,10 @@ class Bench:
         for source in sources.values():
             redaction.learn_from_source(source)
         experiment = Experiment(name, kind, tuple(arms), sources, self.run.new_experiment(name))
+        # All its arms start in one way, so that the way cannot pass for a difference between them.
+        experiment.forks = all(
+            not arm.checkout and openings.is_only_torch(self.locate(arm)) for arm in arms
+        )
         self._store(experiment)
         exclusive = device_lock.held(self.device, self.run.name, self.progress.say)
         try:
@@ -323,11 +365,12 @@ class Bench:
                 yield experiment
         except BaseException:
             self.launcher.close()
+            with suppress(OSError):  # again, without the secrets that the job has shown us
+                self._store(experiment)
             raise
-        # A script's next experiment is likely to be in the same interpreter, with its imports.
-        is_a_script = not (_have_own_parents(arms) or self.locate(arms[0]).function)
-        self.launcher.close(keep_own=True, keep=arms if is_a_script else ())
-        experiment.seconds = self.progress.spent[name] = self.clock() - began
+        self.launcher.close(keep_own=True)
+        experiment.seconds = self.clock() - began
+        self.progress.spent[name] = experiment.seconds - experiment.set_up_seconds
         others = machine.busy_seconds() - self.launcher.cpu_seconds() - others
         capacity = max(experiment.seconds, 1.0) * len(machine.allowed_cores())
         experiment.others_share = max(0.0, others / capacity)
@@ -338,7 +381,3 @@ class Bench:
         stored["why_whole"] = stored.pop("reason_to_run_separately")  # its name in format 1
         del stored["trials"]
         self.run.write(f"{experiment.folder}/experiment.json", stored)
-
-
-def _have_own_parents(arms: Sequence[Arm]) -> bool:
-    return len({parent_key(arm) for arm in arms}) > 1

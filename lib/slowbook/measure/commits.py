@@ -3,8 +3,11 @@
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from slowbook import temporary
 from slowbook.errors import BadInput
 from slowbook.worker.targets.checkout import Checkout
 
@@ -57,7 +60,7 @@ class Repository:
         if name == WORKING_TREE:
             return Checkout(str(self.root), str(self.root))
         if (commit := self.commit(name)) not in self._checkouts:
-            self._aside = self._aside or tempfile.TemporaryDirectory(prefix="slowbook-commits-")
+            self._aside = self._aside or tempfile.TemporaryDirectory(dir=temporary.folder().path)
             folder = Path(self._aside.name, commit[:7]).resolve()
             for above in reversed([self.root, *self.root.parents][:LEVELS_ABOVE]):
                 if above.name:
@@ -67,6 +70,17 @@ class Repository:
             _write(self.root, commit, folder)
             self._checkouts[commit] = Checkout(str(self.root), str(folder), commit)
         return self._checkouts[commit]
+
+
+def tracked(checkout: Checkout) -> list[str]:
+    """Return its files, and those of its submodules, named from its root."""
+
+    def within(folder: Path) -> Iterator[Path]:
+        for name in filter(None, _git(folder, "ls-files", "-z").split("\0")):
+            is_a_submodule = (folder / name / ".git").exists() and not (folder / name).is_symlink()
+            yield from within(folder / name) if is_a_submodule else [folder / name]
+
+    return [str(path.relative_to(checkout.folder)) for path in within(Path(checkout.folder))]
 
 
 def _write(tree: Path, commit: str, folder: Path) -> None:
@@ -82,12 +96,23 @@ def _write(tree: Path, commit: str, folder: Path) -> None:
     for entry in _git(tree, "ls-tree", "-r", "-z", commit).split("\0"):
         if entry.startswith("160000 "):  # a submodule
             (*_, its_commit), path = entry.partition("\t")[0].split(), entry.partition("\t")[2]
-            if (tree / path / ".git").exists():
-                Repository(tree / path).commit(its_commit)
-                _write(tree / path, its_commit, folder / path)
+            _require_submodule(tree / path, its_commit, commit)
+            _write(tree / path, its_commit, folder / path)
     for path in _git(tree, "ls-files", "--others", "--directory", "-z").split("\0"):
         if path:
             _link(tree / path, folder / path)
+
+
+def _require_submodule(tree: Path, its_commit: str, commit: str) -> None:
+    with suppress(BadInput):
+        if (tree / ".git").exists():
+            _git(tree, "cat-file", "-e", its_commit)
+            return
+    raise BadInput(
+        f"The commit {commit:.7} needs the submodule {os.path.relpath(tree)} at {its_commit:.7}, "
+        "which this clone does not have. Run `git submodule update --init --recursive`, and "
+        "`git fetch` within the submodule. In GitHub Actions, check out with submodules: recursive."
+    )
 
 
 def _link(own: Path, aside: Path) -> None:

@@ -1,4 +1,4 @@
-"""The interpreters from which trials are forked."""
+"""The interpreters that start trials, and outlive them."""
 
 import os
 import signal
@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from slowbook import worker
+from slowbook import temporary, worker
 from slowbook.errors import WorkloadError
-from slowbook.records.messages import Dismiss, End, Fork, Preload
+from slowbook.records.messages import End, Fork
 from slowbook.worker.process import scratch
 from slowbook.worker.process.channel import Channel
 from slowbook.worker.process.parent import signal_group
@@ -20,23 +20,32 @@ WORKER = Path(worker.__file__).with_name("__main__.py")
 IMPORT_PATIENCE_SECONDS = 300  # torch on a cold network file system
 
 
-class Parent:
-    """An interpreter that has imported torch and forks a new process for each trial."""
+def variables(changes: dict[str, str]) -> dict[str, str]:
+    """Return those that a job gets."""
+    inherited = dict(os.environ)
+    if "inline" in inherited.get("MPLBACKEND", ""):  # that backend exists only in a kernel
+        del inherited["MPLBACKEND"]
+    return inherited | changes
 
-    def __init__(self, python: str, env: dict[str, str]) -> None:
-        self.python, self.ready, self.scratch = python, False, env[scratch.VARIABLE]
-        self._preloaded: set[str] = set()
+
+class Parent:
+    """See worker/process/parent.py."""
+
+    def __init__(self, python: str, env: dict[str, str], is_warm: bool) -> None:
+        self.python, self.env, self.ready = python, env, False
+        folder = temporary.folder()
+        self.scratch = str(folder.path / "t")  # short, since a socket's path has to be
+        os.makedirs(self.scratch, exist_ok=True)
+        role = ["-u", "-B", str(WORKER), "warm"] if is_warm else ["-I", "-B", str(WORKER), "bare"]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the process
         ours, theirs = socket.socketpair()
         ours.settimeout(IMPORT_PATIENCE_SECONDS)
         self._control = Channel(ours)
-        inherited = dict(os.environ)
-        inherited.pop("MPLBACKEND", None)  # the kernel's backend exists only in the kernel
         try:
             self.process = subprocess.Popen(
-                [python, "-u", "-B", str(WORKER), str(theirs.fileno())],
-                env={**inherited, **env},
-                pass_fds=[theirs.fileno()],
+                [python, *role, str(theirs.fileno()), str(folder.lease)],
+                env=(env or os.environ) | {scratch.VARIABLE: self.scratch},
+                pass_fds=[theirs.fileno(), folder.lease],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -56,21 +65,14 @@ class Parent:
             self._reply()
             self.ready = True
 
-    def preload(self, modules: list[str]) -> None:
-        if new := [name for name in modules if name not in self._preloaded]:
-            self.ask(Preload(new))
-            self._preloaded.update(new)
-
-    def ask(self, request: Fork | Preload | End, descriptors: tuple[int, ...] = ()) -> Any:
+    def ask(self, request: Fork | End, descriptors: tuple[int, ...] = ()) -> Any:
         self.wait_until_ready()
         with suppress(ConnectionError):  # the missing reply explains more
             self._control.send(request, descriptors)
         return self._reply()
 
     def close(self) -> None:
-        """Have it end every trial and exit, as it also does if the socket just closes."""
-        with suppress(OSError):
-            self._control.send(Dismiss())
+        """It then ends every trial, and exits."""
         self._control.connection.close()
         try:
             self.process.wait(3 if self.ready else 0)

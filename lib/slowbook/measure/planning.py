@@ -38,10 +38,24 @@ class Plan:
     def doubled(self) -> "Plan":
         return replace(self, steps=tuple(2 * steps for steps in self.steps), turns=2 * self.turns)
 
+    def within(self, most_steps: int | None) -> "Plan":
+        """Fit each trial into one start of a script that ends after so many steps."""
+        if most_steps is None:
+            return self
+        warmup = min(self.warmup, longest_warmup(most_steps))
+        steps = tuple(min(each, most_steps - 1 - warmup) for each in self.steps)
+        turns = max(1, self.turns * min(steps) // min(self.steps), min(FEWEST_TURNS, *steps))
+        return replace(self, warmup=warmup, steps=steps, turns=min(turns, *steps))
+
     def seconds(self, pilots: Sequence[Trial]) -> float:
         """Return what one trial of each arm should cost."""
         timed = sum(n * pilot.seconds_per() for n, pilot in zip(self.steps, pilots, strict=True))
         return _fixed_seconds(pilots, self.warmup) + timed
+
+
+def longest_warmup(most_steps: int) -> int:
+    """Most of a short script's steps are left to be timed. Its first never is."""
+    return (most_steps - 1) // 3
 
 
 def reason_to_run_separately(pilots: Sequence[Trial], available_bytes: int) -> str | None:

@@ -7,28 +7,60 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
-from slowbook.errors import BadInput, WorkloadError, lack_of_temporary_room
-from slowbook.measure import ranks
+from slowbook import redaction
+from slowbook.errors import BadInput, SendingRefused, WorkloadError, lack_of_temporary_room
+from slowbook.measure import piped_input, ranks
 from slowbook.measure.parents import Parent
 from slowbook.measure.ranks import Member
-from slowbook.records.messages import Alive, End, Failure, Fork, Joined, Left, Start
+from slowbook.measure.warden import Warden
+from slowbook.records.messages import (
+    Alive,
+    End,
+    Ended,
+    Failure,
+    Fork,
+    Joined,
+    Left,
+    Progress,
+    Start,
+)
+from slowbook.records.warden import REFUSED, Attempt
 from slowbook.worker import stacks
+from slowbook.worker.commands import Finish
 from slowbook.worker.process.channel import Channel
+from slowbook.worker.process.counter import StepCounter
 from slowbook.worker.process.parent import signal_group
 
 OUTPUT_LIMIT_BYTES = 4 << 20
 POLL_SECONDS = 0.25
 _NO_SHARED_MEMORY = re.compile(rb"</torch_\w+>: No space left|(out of|insufficient) shared memory")
+# A job that sends after this much can be measured up to there.
+ENOUGH_STEPS, ENOUGH_SLOW_STEPS, ENOUGH_SECONDS = 30, 8, 1.0
+NOT_SENT = (
+    "{}. That was refused, and nothing was sent: slowbook starts a job many times and stops it "
+    "early, so it may only read from the network. Switch that line off, or add --allow-network "
+    "(in a notebook, the parameter allow_network) to let every trial send what it likes."
+)
+
+
+@dataclass
+class StartEnded(Exception):
+    """The script has ended, or has come to send something, before a command was done."""
+
+    steps: int | None  # None unless it got there by itself
+    marked_by: str | None = None
+    made_progress: bool = False
 
 
 class TrialProcess:
-    """One fork of a parent, leading a process group that holds its workers and ranks too."""
+    """One child of a parent, leading a process group that holds its workers and ranks too."""
 
-    def __init__(self, parent: Parent, label: str, patience_seconds: float) -> None:
+    def __init__(self, parent: Parent, request: Fork, label: str, patience_seconds: float) -> None:
         self.parent, self.label, self.patience_seconds = parent, label, patience_seconds
         self._output = bytearray()
         self._ended, self._was_full = False, ""
@@ -37,10 +69,17 @@ class TrialProcess:
         self._members, self._size = [self._own], 1
         self._helpers: list[Member] = []
         self._reception: ranks.Reception | None = None
+        self._warden: Warden | None = None
+        self._is_finishing = False
+        self.progress: dict[int, list[dict[str, Any]]] = {}  # saved by each rank, in any start
+        self._saved_before = 0
+        self._input = piped_input.StandardInput()
         self._pipe, pipe_input = os.pipe()
         os.set_blocking(self._pipe, False)
         try:
-            self.pid: int = parent.ask(Fork(), (theirs.fileno(), pipe_input)).pid
+            self.pid: int = parent.ask(
+                request, (theirs.fileno(), self._input.descriptor, pipe_input)
+            ).pid
             self._process = self._own.process = psutil.Process(self.pid)
         except BaseException:
             self._close_descriptors()
@@ -54,6 +93,10 @@ class TrialProcess:
         return self._output.decode(errors="replace")
 
     @property
+    def attempts(self) -> list[Attempt]:
+        return self._warden.attempts if self._warden else []
+
+    @property
     def has_ranks(self) -> bool:
         return bool(self._ranks)
 
@@ -61,26 +104,48 @@ class TrialProcess:
     def _ranks(self) -> list[Member]:
         return sorted((m for m in self._members if m.rank is not None), key=lambda m: m.rank or 0)
 
-    def send(self, command: Any) -> None:
-        if isinstance(command, Start) and not command.target.function:
-            self._start = command
-            self._reception = ranks.Reception(os.path.join(self.parent.scratch, str(self.pid)))
-        for member in self._ranks or [self._own]:
-            with suppress(ConnectionError):  # `reply` says how it died
-                member.channel.send(command)
+    def begin(self, start: Start) -> None:
+        self._start, folder = start, os.path.join(self.parent.scratch, str(self.pid))
+        try:
+            os.makedirs(folder, exist_ok=True)
+            self._counter, self._warden = StepCounter(folder), Warden(self._process, folder)
+            if not start.target.function:
+                self._reception = ranks.Reception(folder)
+        except BaseException:
+            self.end()
+            raise
+        with suppress(ConnectionError):  # `reply` says how it died
+            self._own.channel.send(start)
 
-    def ask(self, command: Any) -> Any:
-        self.send(command)
+    def ask(self, command: Any, with_progress: bool = False) -> Any:
+        """`with_progress` has it go on from the last point that every rank has saved."""
+        self._is_finishing, self._saved_before = isinstance(command, Finish), self._saved
+        for member in self._ranks or [self._own]:
+            saved = self.progress.setdefault(member.rank or 0, [])
+            del saved[self._saved_before :]
+            changes = {n: v for each in saved if with_progress for n, v in each.items()}
+            with suppress(ConnectionError):
+                member.channel.send(command._replace(**changes))
         return self.reply()
+
+    @property
+    def _saved(self) -> int:
+        return min(map(len, self.progress.values()), default=0)
 
     def reply(self) -> Any:
         """Wait for every rank's."""
         replies: dict[int, Any] = {}
         while len(replies) < self._size:
             member, message = self._next_message()
+            if self._input.was_read:
+                raise BadInput(piped_input.REFUSAL)
             if isinstance(message, Failure):
                 raise self._reported(member, message)
-            if isinstance(message, Joined):
+            if isinstance(message, Ended):
+                raise self._start_ended(message.steps, message.marked_by)
+            if isinstance(message, Progress):
+                self.progress[member.rank or 0].append(message.changes)
+            elif isinstance(message, Joined):
                 self._admit(member, message)
             elif isinstance(message, Left):
                 self._dismiss([member])
@@ -164,6 +229,24 @@ class TrialProcess:
                 self._members.append(self._reception.admit())
             elif not speaking:
                 self._check_progress(deadline)
+            self._check_sending()
+
+    def _check_sending(self) -> None:
+        attempt = self._warden and self._warden.stopped_for
+        # One that has been measured can still say what it used, though a thread of it stands.
+        if attempt and not self._is_finishing:
+            raise self._stopped(attempt)
+
+    def _stopped(self, attempt: Attempt) -> Exception:
+        steps = self._counter.steps
+        is_slow = steps >= ENOUGH_SLOW_STEPS and self._counter.seconds >= ENOUGH_SECONDS
+        if steps >= ENOUGH_STEPS or is_slow or self._counter.is_on_a_detour:
+            return self._start_ended(steps, None)
+        return SendingRefused(redaction.redactor()(NOT_SENT.format(attempt)))
+
+    def _start_ended(self, steps: int, marked_by: str | None) -> StartEnded:
+        by_itself = None if self._counter.is_on_a_detour else steps
+        return StartEnded(by_itself, marked_by, self._saved > self._saved_before)
 
     def _check_progress(self, deadline: float) -> None:
         for member in self._members:
@@ -188,7 +271,9 @@ class TrialProcess:
     def _reported(self, member: Member, failure: Failure) -> Exception:
         self._read_output()
         if failure.bad_input:
-            return BadInput(failure.text)
+            return BadInput(redaction.redactor()(failure.text + self._refusals()))
+        if self.attempts and REFUSED in failure.text:
+            return self._stopped(self.attempts[-1])
         if self.has_ranks:
             time.sleep(POLL_SECONDS)  # the others fail at once when a rank dies
             if dead := next((each for each in self._ranks if each.has_died), None):
@@ -233,7 +318,9 @@ class TrialProcess:
         )
 
     def _failure(self, what: str, crowded: bool = False) -> WorkloadError:
-        lines = [line for line in self.output[-4000:].splitlines() if stacks.OURS not in line]
+        what = redaction.redactor()(what + self._refusals())
+        output = redaction.tail(self.output, 4000)
+        lines = [line for line in output.splitlines() if stacks.OURS not in line]
         printed = "\n".join(lines[-30:])
         printed = f"Last output:\n{printed}\n" if printed else ""
         first, _, rest = what.partition("\n")
@@ -248,7 +335,13 @@ class TrialProcess:
             f'The arm "{self.label}" {first}\n{printed}{rest}'.rstrip(), crowded=crowded
         )
 
+    def _refusals(self) -> str:
+        return f"\n{NOT_SENT.format(self.attempts[-1])}" if self.attempts else ""
+
     def _close_descriptors(self) -> None:
+        if self._warden:
+            self._warden.close()
+        os.close(self._input.descriptor)
         for member in self._members + self._helpers:
             member.channel.connection.close()
         if self._reception:

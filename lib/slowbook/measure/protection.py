@@ -1,4 +1,4 @@
-"""How well this machine can guard the user's files from a script, in words."""
+"""How well this machine can guard the user's files from their job, in words."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 import tempfile
 from functools import cache
 
+from slowbook import temporary
 from slowbook.errors import BadInput, nearest
 from slowbook.measure.parents import WORKER
 from slowbook.records.findings import Caveat
@@ -13,30 +14,34 @@ from slowbook.worker import sandbox
 from slowbook.worker.process import scratch
 
 PROMISES = {
-    sandbox.COPY_ON_WRITE: "A script and all that it starts work on a copy-on-write view, so no "
+    sandbox.COPY_ON_WRITE: "Your job and all that it starts work on a copy-on-write view, so no "
     "file of yours is changed.",
-    sandbox.LANDLOCK: "What a script writes through Python goes to a temporary folder, and the "
-    "kernel refuses any other write. Another program can still change a file's permissions or "
-    "times, or a file in /dev/shm.",
-    sandbox.PYTHON: "This kernel offers neither mounts nor Landlock. What a script writes through "
-    "Python goes to a temporary folder, but NOT guarded is whatever another program or a native "
-    "library writes or deletes. Back up your checkpoints first.",
+    sandbox.LANDLOCK: "What your job writes through Python goes to a temporary folder, and the "
+    "kernel refuses any other write.",
+    sandbox.PYTHON: "Only Python guards your files. What your job writes through Python goes to a "
+    "temporary folder, but NOT guarded is whatever another program or a native library writes, "
+    "deletes or sends. Back up your checkpoints first.",
 }
 
 
 def level() -> str:
-    """Return the level that a script would get here."""
+    """Return the level that a job would get here."""
     asked = os.environ.get(sandbox.VARIABLE)
     if asked and asked not in sandbox.LEVELS:
         raise BadInput(f"{sandbox.VARIABLE} cannot be {asked!r}. {nearest(asked, sandbox.LEVELS)}")
     return _tried(asked, os.getcwd(), tempfile.gettempdir())
 
 
-def notice() -> str:
-    return (
-        f"The script is run many times and stopped early. {PROMISES[level()]} The common trackers "
-        "are off, but databases, uploads and other services are not guarded."
-    )
+def require_a_guard() -> None:
+    if level() == sandbox.PYTHON and os.environ.get(sandbox.VARIABLE) != sandbox.PYTHON:
+        raise BadInput(sandbox.NOT_CHOSEN)
+
+
+def notice(allow_network: bool) -> str:
+    network = "It may read from the network, and send nothing."
+    if allow_network:
+        network = "With --allow-network, every start sends whatever your job sends."
+    return f"Your job is run many times and stopped early. {PROMISES[level()]} {network}"
 
 
 def caveats(level: str | None) -> list[Caveat]:
@@ -45,7 +50,7 @@ def caveats(level: str | None) -> list[Caveat]:
 
 @cache
 def _tried(*circumstances: str | None) -> str:
-    folder = os.path.realpath(tempfile.mkdtemp(prefix="slowbook-"))
+    folder = tempfile.mkdtemp(dir=temporary.folder().path)
     try:
         command = [sys.executable, "-I", "-S", "-B", str(WORKER), "guard"]
         env = os.environ | {scratch.VARIABLE: folder}

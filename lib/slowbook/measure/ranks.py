@@ -1,6 +1,5 @@
 """A trial's ranks: where they report, and their replies as one."""
 
-import os
 import re
 import statistics
 from contextlib import suppress
@@ -37,7 +36,6 @@ class Reception:
     """Ranks connect here, in the trial's own folder."""
 
     def __init__(self, folder: str) -> None:
-        os.makedirs(folder, exist_ok=True)
         self.listener = sockets.listen(folder, sockets.TO_SLOWBOOK)
 
     def admit(self) -> Member:
@@ -53,6 +51,7 @@ def merged(replies: list[Any]) -> Any:
         return first._replace(
             usage=first.usage._replace(peak_bytes=sum(each.usage.peak_bytes for each in replies)),
             background=any(each.background for each in replies),
+            is_sized=all(each.is_sized for each in replies),
             code={path: digest for each in replies for path, digest in each.code.items()},
         )
     if others and isinstance(first, PassResult):

@@ -58,10 +58,12 @@ def locate_with_folder(text: str, run: Run, settings: Named) -> Target:
 
 def in_checkout(target: Target, checkout: Checkout) -> Target:
     def moved(word: str) -> str:
-        flag, equals, path = word.rpartition("=")
-        return flag + equals + checkout.counterpart(path) if os.path.isabs(path) else word
+        """An argument may be a path, or NAME=PATH. The path may hold an equals sign too."""
+        found = re.fullmatch(r"(?s)(|.*?=)(/.*)", word)
+        return found[1] + checkout.counterpart(found[2]) if found else word
 
-    path, folder = target.path and moved(target.path), moved(target.folder)
+    path = target.path and checkout.counterpart(target.path)
+    folder = checkout.counterpart(target.folder)
     if not (os.path.isdir(folder) and (target.module or os.path.isfile(path))):
         name = os.path.relpath(target.path or target.folder, checkout.repository)
         raise BadInput(f"The commit {checkout.commit:.7} has no {name}. Choose one that has it.")

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 from slowbook.measure.arm import Arm
 from slowbook.records.machine import Facts, Usage
+from slowbook.records.messages import Span
 from slowbook.records.passes import PassResult
 from slowbook.records.steps import Window
+from slowbook.records.warden import Attempt
 
 
 @dataclass
@@ -23,12 +25,15 @@ class Trial:
     windows: list[Window] = field(default_factory=list)
     background: bool = False
     epoch_steps: int | None = None
-    imported: list[str] = field(default_factory=list)
     found: PassResult = PassResult()  # by the untimed pass that followed, if one did
     output: str = ""
     rank: int = 0  # whose times these are
     ranks: int = 1
     code: dict[str, str] = field(default_factory=dict)  # digests by path, the script's first
+    is_sized: bool = True  # if not, its sizes are only a count of its batches
+    modules: dict[str, str] = field(default_factory=dict)  # files by name; it is not stored
+    span: Span = Span()
+    unsent: list[Attempt] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
@@ -84,7 +89,15 @@ class Experiment:
     partial_epoch: bool = False
     seconds: float = 0.0
     seconds_per_round: float = 0.0
+    set_up_seconds: float = 0.0  # of those, in starting scripts; the budget is not charged
+    forks: bool = False  # whether its trials were forks of warm parents
+    spans: dict[str, Span] = field(default_factory=dict)  # by the arm's label
     others_share: float = 0.0  # of our cores, taken by processes that are not ours
+
+    @property
+    def most_steps(self) -> int | None:
+        """Those of the shortest script, if any has been seen to end."""
+        return min(filter(None, (span.most_steps for span in self.spans.values())), default=None)
 
     def counted(self, arm: Arm) -> list[Trial]:
         """Return the arm's trials that the result rests on, in the order of their rounds."""

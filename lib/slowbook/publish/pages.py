@@ -19,7 +19,7 @@ from slowbook.explain import finding as findings
 from slowbook.explain import wording
 from slowbook.publish import notebook, tables, viewer
 from slowbook.publish.privacy import scrubbed, scrubber
-from slowbook.records.findings import Finding, Named, Summary
+from slowbook.records.findings import Finding, Fix, Named, Summary
 from slowbook.store import Run
 
 ORIGINALS = "original_frameworks"
@@ -46,7 +46,7 @@ def report(run: Run) -> str:
         "parameters": finding["parameters"],
         "grid": scrubbed(grid, scrub) | {"name": grid["name"]} if grid else None,
         "fingerprint": fingerprint(run),
-        "fix": next((f for f in finding["fixes"] if f.get("measured") != "in screening"), None),
+        "fix": next(filter(_is_advised, finding["fixes"]), None),
         "edited": [edit["workload"] for edit in finding.get("edits") or []],
         "workloads_digest": finding.get("workloads_digest"),
         "originals": _originals(finding),
@@ -96,6 +96,10 @@ def _originals(finding: Finding) -> Named:
         re.sub(r"\W", "_", title): {"text": row["original framework"]}
         for title, row in details.get("table", {}).items()
     }
+
+
+def _is_advised(fix: Fix) -> bool:
+    return fix.get("measured") != "in screening" and not fix.get("risk")
 
 
 def _caveats(finding: Finding) -> list[str]:

@@ -56,6 +56,7 @@ class Fix(Ratio):
     changes: NotRequired[str]
     in_patch: NotRequired[bool]
     measured: NotRequired[str]
+    risk: NotRequired[str]  # why it is left out of the patch, though its first steps were the same
 
 
 class CauseRow(TypedDict):

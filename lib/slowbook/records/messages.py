@@ -24,11 +24,9 @@ class Target(NamedTuple):
 
 # To a parent.
 class Fork(NamedTuple):
-    pass
-
-
-class Preload(NamedTuple):
-    modules: List[str]
+    folder: str
+    variables: Dict[str, str]  # for a fork of a warm parent, only slowbook's own
+    command: Optional[List[str]] = None  # of a new interpreter
 
 
 class End(NamedTuple):
@@ -36,13 +34,16 @@ class End(NamedTuple):
     grace_seconds: float
 
 
-class Dismiss(NamedTuple):
-    pass
-
-
-# To a new fork.
+# To a new trial.
 class Probe(NamedTuple):
     device: str
+
+
+class Span(NamedTuple):
+    """What an earlier start has shown of a script that ends, or sends, before we are done."""
+
+    most_steps: Optional[int] = None
+    marked_by: Optional[str] = None  # a short job that only infers shows that by ending
 
 
 class Start(NamedTuple):
@@ -51,10 +52,13 @@ class Start(NamedTuple):
     settings: Dict[str, Any]
     seed: int
     overrides: Dict[str, Any]
-    switches: Sequence[Any]  # records whose `prepare` is given the job before it starts
+    switches: Sequence[Any]  # each has `before_start`, or `prepare` for when torch is imported
     patience_seconds: float
     planned: Any = None  # the untimed command that will follow, which may need to prepare
     checkout: Any = None  # of the commit whose code it is to import
+    span: Span = Span()
+    is_bundled: bool = False  # one of the workbook's own workloads, unedited
+    allow_network: bool = False
 
 
 # From a script to the ranks that it starts.
@@ -82,6 +86,15 @@ class Left(NamedTuple):
     """A spawned process has ended with no step, so it was only a helper."""
 
 
+class Ended(NamedTuple):
+    steps: int
+    marked_by: Optional[str]
+
+
+class Progress(NamedTuple):
+    changes: Dict[str, Any]  # to the fields of the running command
+
+
 class Ready(NamedTuple):
     pass
 
@@ -105,9 +118,10 @@ class Ending(NamedTuple):
     usage: Usage
     background: bool
     epoch_steps: Optional[int]
-    imported: List[str]  # slow imports that a parent could make once, for all later trials
     code: Dict[str, str]  # a digest of each of the user's files that it imported, by its path
-    ranks: int = 1
+    ranks: int
+    is_sized: bool  # whether the size of every step is known
+    modules: Dict[str, str]  # in a commit's checkout: the file of each that it imported
 
 
 class Failure(NamedTuple):

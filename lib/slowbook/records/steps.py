@@ -14,6 +14,7 @@ class Amount(NamedTuple):
     seconds: float = 0.0
     limit_seconds: float = float("inf")
     watch: bool = False  # look for background threads and workers after every step
+    most_steps: float = float("inf")
 
 
 class Step(NamedTuple):

@@ -13,13 +13,16 @@ def main() -> None:
     package = types.ModuleType("_slowbook")
     package.__path__ = [os.path.dirname(folder)]
     sys.modules.setdefault(package.__name__, package)  # the guard may have loaded it in a rank
-    if sys.argv[1] == "guard":  # say which level this machine allows
-        print(importlib.import_module("_slowbook.worker.sandbox").best_level())
-    elif sys.argv[1] == "rank":
-        job = importlib.import_module("_slowbook.worker.process.job")
-        job.serve_as_rank(int(sys.argv[2]), sys.argv[3:])
+    load = importlib.import_module("_slowbook.worker.process.imports").load
+    role, *arguments = sys.argv[1:]
+    if role == "guard":  # say which level this machine allows
+        print(load("sandbox").best_level())
+    elif role == "rank":
+        load("process.job").serve_as_rank(int(arguments[0]), arguments[1:])
+    elif role == "trial":
+        load("process.job").serve(int(arguments[0]))
     else:
-        importlib.import_module("_slowbook.worker.process.parent").serve(int(sys.argv[1]))
+        load("process.parent").serve(*map(int, arguments), is_warm=role == "warm")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,10 @@ import random
 import sys
 from typing import Any, Iterator, Optional
 
+from . import patching
+
 PLAIN_TYPES = (bool, int, float, str)
+MOST_FIELDS = 12  # of a batch; a longer list is more likely one of samples
 
 
 def tensors(value: Any) -> Iterator[Any]:
@@ -16,13 +19,16 @@ def tensors(value: Any) -> Iterator[Any]:
             yield from tensors(item)
 
 
-def leading_dimension(batch: Any) -> float:
+def leading_dimension(batch: Any) -> Optional[float]:
+    """Return None where that would be a guess, as for plain numbers or a list of images."""
     # This runs in every step, so the usual batch is spared the search.
-    first = batch[0] if type(batch) in (list, tuple) and batch else batch
+    first = batch[0] if type(batch) in (list, tuple) and 0 < len(batch) <= MOST_FIELDS else batch
     shape: Any = getattr(first, "shape", None)
     if shape is None:
+        if isinstance(first, (list, tuple)) and (first is not batch or len(batch) > MOST_FIELDS):
+            return None
         shape = next((tensor.shape for tensor in tensors(batch)), ())
-    return shape[0] if len(shape) else 1
+    return shape[0] if len(shape) else None
 
 
 def length(loader: Any) -> Optional[int]:
@@ -38,3 +44,10 @@ def seed_all(seed: int) -> None:
         sys.modules["numpy"].random.seed(seed)
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(seed)
+
+
+def seed_on_import(seed: int) -> None:
+    """A seed that the job sets comes later, and so wins."""
+    random.seed(seed)
+    patching.after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))
+    patching.after_import("torch", lambda: sys.modules["torch"].manual_seed(seed))

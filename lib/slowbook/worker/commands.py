@@ -1,6 +1,7 @@
 """What a running job can be asked to do. Each `run` is a generator that returns the reply.
 
-A command that has `prepare` is given the job before the user's code starts.
+A command that has `prepare` is given the job as soon as that has imported torch. One that has
+`within` can be fitted to a script that ends after so many steps.
 """
 
 from typing import TYPE_CHECKING, NamedTuple, Optional
@@ -37,6 +38,9 @@ def _window(job: "Job", amount: Amount) -> Routine:
 class ProfileOperators(NamedTuple):
     steps: int
 
+    def within(self, most_steps: int) -> "ProfileOperators":
+        return ProfileOperators(min(self.steps, most_steps - 1))
+
     def run(self, job: "Job") -> Routine:
         with operators.profiler(job.recorder.device) as profiler:
             yield from job.recorder.window(Amount(self.steps))
@@ -45,6 +49,9 @@ class ProfileOperators(NamedTuple):
 
 class RecordCalls(NamedTuple):
     steps: int
+
+    def within(self, most_steps: int) -> "RecordCalls":
+        return RecordCalls(min(self.steps, most_steps - 1))
 
     def run(self, job: "Job") -> Routine:
         with calls.recorded(job.recorder.device, self.steps) as recorded:
@@ -78,6 +85,9 @@ class RecordTraining(NamedTuple):
     workers: int
     sample_seconds: float  # for listing the loader's samples afterwards, if at all
     nudged: bool = False
+
+    def within(self, most_steps: int) -> "RecordTraining":
+        return self._replace(steps=min(self.steps, most_steps))
 
     def prepare(self, job: "Job") -> training.Watch:
         job.watch_loaders()

@@ -5,7 +5,7 @@ import functools
 import sys
 from typing import Any, Callable, Dict, Iterator, List
 
-_waiting: Dict[str, List[Callable[[Any], None]]] = {}
+_waiting: Dict[str, List[Callable[[], None]]] = {}
 
 
 def wrap(name: str, wrapper: Callable[..., Any]) -> None:
@@ -13,7 +13,8 @@ def wrap(name: str, wrapper: Callable[..., Any]) -> None:
     module_name, _, attributes = name.partition(":")
     *classes, function = attributes.split(".")
 
-    def apply(owner: Any) -> None:
+    def apply() -> None:
+        owner: Any = sys.modules[module_name]
         for each in classes:
             owner = getattr(owner, each, None)
         original = owner and getattr(owner, function, None)  # another release may lack it
@@ -29,12 +30,17 @@ def wrap(name: str, wrapper: Callable[..., Any]) -> None:
         with contextlib.suppress(TypeError):  # a native class may not be changed
             setattr(owner, function, wrapped)
 
+    after_import(module_name, apply)
+
+
+def after_import(module_name: str, action: Callable[[], None]) -> None:
+    """Act now, or as soon as the job has imported it. To import it ourselves would be too early."""
     if module_name in sys.modules:
-        apply(sys.modules[module_name])
+        action()
         return
     if _Watcher not in sys.meta_path:
         sys.meta_path.insert(0, _Watcher)
-    _waiting.setdefault(module_name, []).append(apply)
+    _waiting.setdefault(module_name, []).append(action)
 
 
 @contextlib.contextmanager
@@ -59,8 +65,8 @@ class _Watcher:
 
             def execute_and_wrap(module: Any) -> None:
                 execute(module)
-                for apply in _waiting.pop(module.__name__, []):
-                    apply(module)
+                for action in _waiting.pop(module.__name__, []):
+                    action()
 
             spec.loader.exec_module = execute_and_wrap
         return spec

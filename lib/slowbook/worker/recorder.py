@@ -29,6 +29,11 @@ class Pass:
         self.loader, self._iterator, self.training = loader, weakref.ref(iterator), training
         self.ended = self.without_gradients = False
         self.count, self.waited = 0, 0.0
+        stated = getattr(loader, "batch_size", None)
+        self.batch_size = stated if type(stated) is int else 0
+        # An iterable dataset's loader changes what it does once it has been asked for its length.
+        has_indices = getattr(loader, "_dataset_kind", None) == 0
+        self.batches = length(loader) if self.batch_size and has_indices else None
 
     def could_be_training(self) -> bool:
         return not (self.ended or self.without_gradients or self._iterator() is None)
@@ -43,7 +48,7 @@ class Fetch:
         self, source: Pass, asked: float, seconds: float, size: Optional[float], mark: Any
     ) -> None:
         self.source, self.asked, self.seconds, self.mark = source, asked, seconds, mark
-        self.size = size  # None where an iterator was made or ran out
+        self.size = size  # 0 if it is unknown; None where an iterator was made or ran out
         self.is_first = source.count == 1
 
 
@@ -100,12 +105,18 @@ class Recorder:
     def __init__(self, device: Device, heartbeat: Callable[[], None]) -> None:
         self.device, self._heartbeat, self.clock = device, heartbeat, time.perf_counter
         self.team = Team()
-        self.size: Callable[[Any], float] = leading_dimension
+        self.size: Callable[[Any], Optional[float]] = leading_dimension
+        self.is_sized = True  # until a step's size is unknown, which is then recorded as 1
+        self.input_size: Optional[float] = None  # of the models in this step, where no loader says
+        # The seconds that a step takes the job by itself. If it is set, a window has no more steps
+        # than the job would take in its time. If it is kept, we wait so as never to be ahead.
+        self.own_pace, self.keeps_pace, self._first_step_at = 0.0, False, 0.0
         # If set, it gives the training batches instead. It is passed the way to fetch a real one.
         self.feed: Any = None
         self.fed_epoch_ended_at = -1  # the count of steps, when an epoch of those last ran out
         self.before_fetch: Optional[Callable[[], None]] = None
         self.on_fetch: List[Callable[[Pass, Any], None]] = []  # the batch is None if there is none
+        self.on_count: Callable[[int], object] = int
         self.fetching: Optional[Pass] = None
         self.loader: Any = None  # of the training loaders, the one that is waited for most
         self.background = False
@@ -132,7 +143,7 @@ class Recorder:
             finally:
                 seconds = self.clock() - asked
             if is_batch:
-                batch, size = produced, float(self.size(produced))
+                batch, size = produced, self._size_of(produced, source)
                 source.count += 1
                 if not (source.training or sys.modules["torch"].is_grad_enabled()):
                     source.without_gradients = True
@@ -186,9 +197,16 @@ class Recorder:
             if fetch.source.loader is self.loader:
                 own, size, new_epoch = (
                     own + 1,
-                    size + (fetch.size or 0),
+                    size + (fetch.size or 1),
                     new_epoch or fetch.is_first,
                 )
+                self.is_sized = self.is_sized and bool(fetch.size)
+        if not batches:
+            size = self.input_size or float(self.loader is None)
+            self.is_sized = self.is_sized and bool(self.input_size or self.loader is not None)
+        if not self.count:  # it is never timed, and a model's named arguments are not seen in it
+            self.is_sized = self.is_sized or not batches
+            self._first_step_at = time.monotonic()
         if new_epoch:
             self.epoch += 1
             self._epoch_starts = self._epoch_starts[-1:] + [self.count]
@@ -197,11 +215,17 @@ class Recorder:
         start, checkpoint = self.began, self._saving(self.began, now) if self.saves else 0.0
         own_time = max(0.0, now - start - wait - validation - checkpoint)
         self.count += 1
-        self._fetches, self.saves, self.began = [], [], now
+        self.on_count(self.count)
+        self._fetches, self.saves, self.began, self.input_size = [], [], now, None
         epoch = self.epoch
         return Step(
             start, wait, restart, own_time, validation, checkpoint, size, epoch, new_epoch, signals
         )
+
+    @property
+    def has_training_batches(self) -> bool:
+        """Whether a loader has fed the step that is running."""
+        return any(fetch.source.training for fetch in self._fetches)
 
     @property
     def batches_a_step(self) -> int:
@@ -214,21 +238,22 @@ class Recorder:
             return self._epoch_starts[1] - self._epoch_starts[0]
         return -(-(length(self.loader) or 0) // self.batches_a_step) or None
 
-    def forget_epochs(self) -> None:
-        """Call it when the job starts again, which may be in the middle of an epoch."""
-        if length(self.loader):
-            self._epoch_starts = []
-
     def window(self, amount: Amount) -> Routine:
         """Wait for steps, with the device idle at both ends. Return them, and their `Window`."""
         steps: List[Step] = []
         marks, spent, apart = [], 0.0, 0.0
+        least_steps, least_seconds, limit_seconds, watch, most_steps = amount
+        if self.own_pace:
+            most_steps = min(most_steps, max(least_steps, least_seconds / self.own_pace))
+        if self.own_pace and self.keeps_pace:
+            self._wait_until(self._first_step_at + (self.count + most_steps - 1) * self.own_pace)
         self.device.synchronize()
         before = resource.getrusage(resource.RUSAGE_SELF)
         self._marks, self.began = (None, self.device.mark()), self.clock()
-        least_steps, least_seconds, limit_seconds, watch = amount
         while self.team.goes_on(
-            (len(steps) < least_steps or spent < least_seconds) and spent + apart < limit_seconds
+            (len(steps) < least_steps or spent < least_seconds)
+            and spent + apart < limit_seconds
+            and len(steps) < most_steps
         ):
             step = yield
             steps.append(step)
@@ -261,6 +286,19 @@ class Recorder:
         if self.clock() - self._last_heartbeat > HEARTBEAT_SECONDS:
             self._heartbeat()
             self._last_heartbeat = self.clock()
+
+    def _size_of(self, batch: Any, source: Pass) -> float:
+        """A DataLoader's own batch size is a fact, where the batch's shape would be a guess."""
+        size = self.size(batch)
+        if source.batch_size and self.size is leading_dimension:
+            may_be_short = source.count + 1 >= (source.batches or 0)
+            size = min(size, source.batch_size) if size and may_be_short else source.batch_size
+        return float(size or 0)
+
+    def _wait_until(self, moment: float) -> None:
+        while time.monotonic() < moment:
+            time.sleep(max(0.0, min(moment - time.monotonic(), HEARTBEAT_SECONDS)))
+            self._heartbeat()
 
     def _look_for_background(self) -> None:
         if threading.active_count() > 1 or multiprocessing.active_children():

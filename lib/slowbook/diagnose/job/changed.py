@@ -23,7 +23,7 @@ class Patched(NamedTuple):
     sources: dict[str, str]  # the bytes as Latin-1, by the real path
     flags: list[str]
 
-    def prepare(self, job: Job) -> None:
+    def before_start(self, job: Job) -> None:
         target = job.start.target
         if self.flags:
             arguments = [*(target.arguments or ()), *self.flags]
@@ -54,21 +54,18 @@ class Patched(NamedTuple):
 
 
 class HeldOn(NamedTuple):
-    """A fix that could not be written is switched on after the first step of each start."""
+    """A fix that could not be written is switched on after the first step."""
 
     switch: Any
 
     def prepare(self, job: Job) -> None:
         job.watch_loaders()
-        lab, end_step, held, start = Lab(job, 0.0), job.recorder.end_step, contextlib.ExitStack(), 0
-
+        lab, end_step, held = Lab(job, 0.0), job.recorder.end_step, contextlib.ExitStack()
         held.enter_context(lab.noting_models())
 
         def ending(*signals: Any) -> Step:
-            nonlocal start
             step = end_step(*signals)
-            if start != job.runner.starts:
-                start = job.runner.starts
+            if job.recorder.count == 1:
                 held.close()
                 held.enter_context(self.switch.on(lab))
             return step

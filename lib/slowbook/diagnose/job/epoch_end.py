@@ -36,7 +36,8 @@ def sampled(lab: Lab, sampler: Sampler) -> Routine:
     def on_fetch(source: Pass, batch: Any) -> None:
         began.setdefault(source, recorder.clock())
 
-    recorder.feed, script.may_end = ending, True
+    recorder.feed = ending
+    script.take_detour()
     recorder.on_fetch.append(on_fetch)
     with sampler.sampling() as samples:
         sampler.on_tick = stop_if_late

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import weakref
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping
@@ -47,6 +48,21 @@ class Lab:
     def on_gpu(self) -> bool:
         return self.recorder.device.type == "cuda"
 
+    @property
+    def steps_left(self) -> float:
+        """Before the script is known to end."""
+        return (self.job.start.span.most_steps or math.inf) - self.recorder.count
+
+    def go_at(self, step_seconds: float) -> None:
+        """Give it the job's own pace, before anything is done that could make the job faster."""
+        start = self.job.start
+        if start.span.most_steps:
+            self.seconds = min(self.seconds, start.span.most_steps * step_seconds)
+        if start.span.most_steps or start.allow_network:
+            self.recorder.own_pace = step_seconds
+        # A job that may send must not come to the end of its epoch, and its upload, any sooner.
+        self.recorder.keeps_pace = start.allow_network
+
     def made_at(self, constructor: str) -> Callable[[Any], Location | None]:
         """Call it in `watch`. It returns a way to ask which line made an object of that class."""
         lines: dict[int, Location | None] = {}
@@ -58,9 +74,11 @@ class Lab:
         patching.wrap(f"{constructor}.__init__", constructing)
         return lambda made: lines.get(id(made))
 
-    def steps(self, count: int, seconds: float = 0.0, limit: float = float("inf")) -> Routine:
+    def steps(
+        self, count: int, seconds: float = 0.0, limit: float = math.inf, most: float = math.inf
+    ) -> Routine:
         """Run at least this many steps and seconds, and return them."""
-        steps, window = yield from self.recorder.window(Amount(count, seconds, limit))
+        steps, window = yield from self.recorder.window(Amount(count, seconds, limit, False, most))
         # The last step waits for all the work that the device still has.
         draining = max(0.0, window.seconds - sum(step.wait + step.step for step in steps))
         return [*steps[:-1], steps[-1]._replace(step=steps[-1].step + draining)]
@@ -93,8 +111,10 @@ class Lab:
     ) -> Routine:
         """Run a few steps within each context manager, in turns. Return a step's time in each."""
         times: dict[str, list[float]] = {name: [] for name in variants}
-        began = self.recorder.clock()
+        began, first = self.recorder.clock(), self.recorder.count
         for number in range(ROUNDS):
+            if number and self.steps_left < (self.recorder.count - first) / number:
+                break
             if number > 1 and self.recorder.clock() - began > self.seconds * 0.4:
                 break
             for name, variant in variants.items():

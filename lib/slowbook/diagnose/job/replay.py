@@ -43,6 +43,7 @@ class Replay:
     def load(self, step_seconds: float) -> Routine:
         """Fetch the job's next batches, and let its loader fill up and fall idle."""
         team, fitting = self._recorder.team, int(self._seconds / BLOCK_STEPS / step_seconds)
+        fitting = int(min(fitting, (self._lab.steps_left - 1) / (2 * BLOCK_STEPS + 1)))
         blocks = self._blocks = yield from team.agree(min(MOST_BLOCKS, max(1, fitting)))
 
         def loading(fetch: Callable[[], Any]) -> Any:
@@ -61,7 +62,7 @@ class Replay:
         self._recorder.feed = loading
         for _ in range(BLOCK_STEPS):
             if not self._batches:
-                yield
+                yield from self._lab.steps(1)
         if not self._batches:  # it no longer asks its loader
             self._recorder.feed = None
         self._blocks = len(self._batches) // self._block or blocks

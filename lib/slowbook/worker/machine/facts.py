@@ -26,8 +26,6 @@ PERFORMANCE_VARIABLES = (
     "MALLOC_TRIM_THRESHOLD_",
     "MALLOC_MMAP_THRESHOLD_",
 )
-_SLOW_IMPORTS = ["torch._dynamo", "torchvision", "transformers.trainer"]
-_SLOW_IMPORTS += ["lightning", "pytorch_lightning"]
 
 
 def describe(device: Device) -> Facts:
@@ -41,15 +39,6 @@ def describe(device: Device) -> Facts:
         build=_torch_build(device)._replace(python=platform.python_version()),
         variables={n: os.environ[n] for n in PERFORMANCE_VARIABLES if n in os.environ},
     )
-
-
-def safe_to_preload(source: str) -> List[str]:
-    """Name the slow imports that a parent could make once, for all later trials."""
-    # The file may set variables that an import reads.
-    if "torch" not in sys.modules or re.search(r"\benviron\b|putenv", source):
-        return []
-    loaded = {name: getattr(sys.modules.get(name), "__file__", None) for name in _SLOW_IMPORTS}
-    return [name for name, file in loaded.items() if file and "-packages" in file]
 
 
 def children_seconds(pid: int) -> float:

@@ -1,6 +1,7 @@
 """Records over a Unix socket, one a line, with file descriptors attached if need be."""
 
 import array
+import os
 import socket
 from typing import Any, List, Sequence
 
@@ -12,6 +13,11 @@ class Channel:
         self.connection = connection
         self.received_descriptors: List[int] = []
         self._buffer = bytearray()
+
+    @classmethod
+    def over(cls, descriptor: int) -> "Channel":
+        os.set_inheritable(descriptor, False)
+        return cls(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, fileno=descriptor))
 
     def send(self, message: Any, descriptors: Sequence[int] = ()) -> None:
         data = codec.encode(message).encode() + b"\n"

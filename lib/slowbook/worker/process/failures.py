@@ -1,6 +1,7 @@
 """Report a job's failure in the user's own terms."""
 
 import os
+import re
 import runpy
 import signal
 import traceback
@@ -24,8 +25,12 @@ class BadSetting(Misuse):
 
 
 def report_and_exit(channel: Channel, error: BaseException) -> None:
+    say_and_exit(channel, _described(error))
+
+
+def say_and_exit(channel: Channel, message: Any) -> None:
     try:
-        channel.send(_described(error))
+        channel.send(message)
         channel.receive()  # slowbook reads our output, and then ends us
     finally:
         exit_with_group()
@@ -52,10 +57,15 @@ def _described(error: BaseException) -> Failure:
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if isinstance(error, SystemExit) and not in_script:
         text += "\nA workload must not exit. Move that call under `if __name__ == '__main__':`."
-    if in_script and any(words in str(error).lower() for words in _REFUSED):
+    if any(words in str(error).lower() for words in _REFUSED):
         text += (
             "\nThe guard on your files may have refused a write. Give that output a new relative "
             "path, or switch it off. docs/safety.md says what each level of the guard allows."
+        )
+    if os.environ.get("WANDB_MODE") == "disabled" and re.search("wandb|mlflow|artifact", text):
+        text += (
+            "\nTrackers are switched off, so the job cannot read from one. Run it once by itself, "
+            "so that its artifacts are on this disk, or give it their path."
         )
     crowded = isinstance(error, MemoryError) or any(s in str(error).lower() for s in _CROWDED)
     return Failure(text.encode(errors="replace").decode(), crowded)

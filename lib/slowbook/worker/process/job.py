@@ -2,12 +2,15 @@
 
 import contextlib
 import faulthandler
+import multiprocessing
 import os
 import signal
+import sys
 from typing import Any, List, Optional
 
-from ...records.messages import Alive, Ending, Probe, Ready, Start
+from ...records.messages import Alive, Ending, Probe, Progress, Ready, Start
 from ...records.steps import Amount, Step
+from .. import patching, sandbox
 from ..commands import Finish
 from ..machine import devices, facts
 from ..overrides import Overrides
@@ -16,8 +19,9 @@ from ..recorder import Recorder, Routine
 from ..targets import checkout
 from ..targets.function import Function
 from ..targets.script import Script
-from . import failures, identity
+from . import failures, identity, imports, scratch
 from .channel import Channel
+from .counter import StepCounter
 
 
 class Job:
@@ -27,19 +31,23 @@ class Job:
     def __init__(self, channel: Channel, start: Start) -> None:
         self.channel, self.start = channel, start
         self.first: Optional[Step] = None
+        self.guard: Any = None
         self.may_fail = False  # if so, its exception is raised within the running command
         self.recorder = Recorder(devices.Device(), lambda: self.channel.send(Alive()))
+        self.counter = StepCounter()
+        self.recorder.on_count = self.counter.note
         self.runner: Any = (Function if start.target.function else Script)(self)
 
+    @property
+    def needs_torch(self) -> bool:
+        start = self.start
+        return bool(start.overrides or start.switches or hasattr(start.planned, "prepare"))
+
     def run(self) -> None:
-        if self.start.checkout:
-            self.start.checkout.prepare(self)
-        if self.start.overrides:
-            self.watch_loaders()
-        for switch in self.start.switches:
-            switch.prepare(self)
-        if hasattr(self.start.planned, "prepare"):
-            self.prepared = self.start.planned.prepare(self)
+        for change in (self.start.checkout, *self.start.switches):
+            if hasattr(change, "before_start"):
+                change.before_start(self)
+        patching.after_import("torch", self._prepare)
         routine = self._obey()
         try:
             self.runner.run(routine)
@@ -51,6 +59,21 @@ class Job:
         # Dropping its batches lets a DataLoader stop its workers and remove its files.
         for holder in (self.runner, self.recorder, self):
             vars(holder).clear()
+
+    def enter_guard(self, arguments: List[str]) -> None:
+        target = self.start.target
+        self.guard = sandbox.Guard([target.path, target.source(), *arguments])
+        is_accepted = self.start.is_bundled or os.environ.get(sandbox.VARIABLE) == sandbox.PYTHON
+        if self.guard.level == sandbox.PYTHON and not is_accepted:
+            raise failures.BadSetting(sandbox.NOT_CHOSEN)
+        self.guard.call_the_warden(self.start.allow_network)
+
+    def save_progress(self, **changes: Any) -> None:
+        """If the script ends, a new start is given the running command with these changes."""
+        self.channel.send(Progress(changes))
+
+    def say_last(self, message: Any) -> None:
+        failures.say_and_exit(self.channel, message)
 
     def watch_loaders(self) -> None:
         """Only a script, or a job that is changed or examined, has torch's classes wrapped."""
@@ -73,12 +96,25 @@ class Job:
     def fail(self, error: BaseException) -> None:
         failures.report_and_exit(self.channel, error)
 
+    def _prepare(self) -> None:
+        # We end the job abruptly, so its sockets must be where they will be removed.
+        vars(multiprocessing.current_process())["_config"]["tempdir"] = scratch.folder()
+        if self.start.overrides:
+            self.watch_loaders()
+        for switch in self.start.switches:
+            if hasattr(switch, "prepare"):
+                switch.prepare(self)
+        if hasattr(self.start.planned, "prepare"):
+            self.prepared = self.start.planned.prepare(self)
+
     def _obey(self) -> Routine:
         if self.runner.starts_with_a_step:
             self.first = yield
         try:
             # Starting may have queued work, which must not run into another arm's turn.
             self.recorder.device.synchronize()
+            if self.guard:
+                self.guard.keep_caches()  # now, in case the job is stopped for sending
             self.channel.send(Ready())
             for command in iter(self.channel.receive, None):
                 if isinstance(command, Finish):
@@ -95,7 +131,7 @@ class Job:
         failures.exit_with_group()  # slowbook went away
 
     def _ending(self) -> Ending:
-        device, guard = self.recorder.device, self.runner.guard
+        device, guard = self.recorder.device, self.guard
         if guard:
             guard.keep_caches()
         return Ending(
@@ -103,28 +139,33 @@ class Job:
             device.usage(facts.peak_bytes()),
             self.recorder.background,
             self.recorder.epoch_steps(),
-            [] if self.runner.command else facts.safe_to_preload(self.start.target.source()),
             checkout.code_in_use(self.start.target.path),
             self.recorder.team.size,
+            self.recorder.is_sized,
+            checkout.modules_in_use() if self.start.checkout else {},
         )
 
 
-def serve(channel: Channel) -> None:
-    """Answer one probe, or run one job."""
+def serve(descriptor: int) -> None:
+    """Answer one probe, or run one job, and exit."""
     _take_charge()
-    request = channel.receive()
+    scratch.begin_trial()
+    channel = Channel.over(descriptor)
     try:
+        with imports.standard_only():
+            request = channel.receive()
         if isinstance(request, Probe):
             found = devices.survey(request.device)
             described = facts.describe(devices.connect(found.device)) if found.device else None
             channel.send(found._replace(facts=described))
         elif request is not None:
-            os.chdir(request.target.folder)  # the kernel's, which may have moved since
             Job(channel, request).run()
     except BaseException as error:
         if identity.is_a_fork():  # one made by the workload must not answer for it
             raise
         failures.report_and_exit(channel, error)
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def serve_as_rank(rank: int, command: List[str]) -> None:
@@ -133,9 +174,9 @@ def serve_as_rank(rank: int, command: List[str]) -> None:
     launch = member.inherited_launch()
     channel = member.report(rank, launch)
     try:
-        import torch  # noqa: F401
-
-        job = Job(channel, channel.receive())
+        with imports.standard_only():
+            start = channel.receive()
+        job = Job(channel, start)
         job.runner.command = command
         job.runner.member.become(rank, launch)
         job.run()

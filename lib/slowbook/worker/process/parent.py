@@ -1,64 +1,53 @@
-"""Imports torch once, forks a process for each trial, and ends them if slowbook dies.
+"""Starts a process for each trial, and ends them all if slowbook dies.
 
-It must never touch CUDA: a fork cannot use a GPU that its parent has initialized.
+A warm parent has imported torch and nothing else, and its trials are forks. It must never touch
+CUDA: a fork cannot use a GPU that its parent has initialized. Any other trial is a new interpreter.
 """
 
 import contextlib
-import importlib
 import os
 import signal
-import socket
 import sys
 import time
 import traceback
 from typing import Set
 
-from ...records.messages import Child, End, Fork, Preload, Ready
-from ..sandbox import caches
-from . import job, orphans, scratch
+from ...records.messages import Child, End, Fork, Ready
+from . import job, orphans, scratch, shared_memory
 from .channel import Channel
 
 
-def serve(descriptor: int) -> None:
-    control = _channel(descriptor)
+def serve(descriptor: int, lease: int, is_warm: bool) -> None:
+    """`lease` keeps the command's temporary folder from being removed while trials use it."""
+    control = Channel.over(descriptor)
+    os.set_inheritable(lease, False)
     # A failure is reported by the trial that needs torch, with the user's own import line.
     with contextlib.suppress(Exception):
-        import torch  # noqa: F401
+        if is_warm:
+            import torch  # noqa: F401
     orphans.adopt()
     children: Set[int] = set()
-    dismissed = False
     try:
         control.send(Ready())
         for request in iter(control.receive, None):
             if isinstance(request, Fork):
-                pid = _fork(control)
+                pid = _fork(request, control, lease)
                 children.add(pid)
                 control.send(Child(pid))
-            elif isinstance(request, Preload):
-                # An import might touch the GPU, so it is hidden. This parent is now for the CPU.
-                os.environ["CUDA_VISIBLE_DEVICES"] = ""
-                os.environ.update(caches.relocations())
-                for name in request.modules:
-                    with contextlib.suppress(Exception):
-                        importlib.import_module(name)
-                control.send(Ready())
             elif isinstance(request, End):
                 status = _end(request.pid, request.grace_seconds)
                 children.remove(request.pid)
                 if not children:  # until then, an orphan may be serving a trial that is alive
                     orphans.end_all()
-                scratch.remove(scratch.of_trial(request.pid))
+                _clear(request.pid)
                 control.send(Child(request.pid, status))
-            else:
-                dismissed = True
-                break
     finally:
         for pid in children:
             _end(pid, 0)
         orphans.end_all()
-        # Unless it dismissed us, slowbook has died, and cannot tidy up.
-        for folder in map(scratch.of_trial, children) if dismissed else [scratch.command_folder()]:
-            scratch.remove(folder)
+        for pid in children:
+            _clear(pid)
+        shared_memory.remove_registrations(also_of=os.getpid())
         os._exit(0)  # torch's own teardown is slow, and there is nothing to save
 
 
@@ -71,31 +60,31 @@ def signal_group(pid: int, number: int) -> None:
             os.kill(pid, number)
 
 
-def _channel(descriptor: int) -> Channel:
-    os.set_inheritable(descriptor, False)
-    return Channel(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, fileno=descriptor))
-
-
-def _fork(control: Channel) -> int:
-    commands, output = control.received_descriptors
+def _fork(request: Fork, control: Channel, lease: int) -> int:
+    commands, given, output = received = control.received_descriptors[:]
     del control.received_descriptors[:]
     pid = os.fork()
     if pid:
-        os.close(commands)
-        os.close(output)
+        for descriptor in received:
+            os.close(descriptor)
         return pid
     try:
         os.setsid()
         control.connection.close()
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        os.close(output)
-        job.serve(_channel(commands))
-        sys.stdout.flush()
+        for source, target in ((given, 0), (output, 1), (output, 2)):
+            os.dup2(source, target)
+        for descriptor in (lease, given, output):
+            os.close(descriptor)
+        os.chdir(request.folder)
+        if request.command:
+            os.execve(request.command[0], [*request.command, str(commands)], request.variables)
+        for name in [name for name in os.environ if name.startswith(scratch.OWN_VARIABLES)]:
+            del os.environ[name]
+        os.environ.update(request.variables)
+        job.serve(commands)
     except BaseException:
         traceback.print_exc(file=sys.stderr)
-        os._exit(1)
-    os._exit(0)
+    os._exit(1)
 
 
 def _end(pid: int, grace_seconds: float) -> int:
@@ -108,3 +97,9 @@ def _end(pid: int, grace_seconds: float) -> int:
     signal_group(pid, signal.SIGKILL)
     status = os.waitpid(pid, 0)[1]
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def _clear(pid: int) -> None:
+    shared_memory.remove_claimed(scratch.of_trial(pid))
+    shared_memory.remove_registrations()
+    scratch.remove(scratch.of_trial(pid))

@@ -6,15 +6,27 @@ import shutil
 
 from . import identity
 
-VARIABLE = "SLOWBOOK_SCRATCH"
+OWN_VARIABLES = "SLOWBOOK_"
+VARIABLE, TRIAL_VARIABLE = "SLOWBOOK_SCRATCH", "SLOWBOOK_TRIAL"
+_inherited = dict(os.environ)  # a job may clear its variables
 
 
 def command_folder() -> str:
-    return os.environ[VARIABLE]
+    return _inherited[VARIABLE]
+
+
+def begin_trial() -> None:
+    _inherited.update(os.environ)
+    os.environ[TRIAL_VARIABLE] = _inherited[TRIAL_VARIABLE] = folder()
+
+
+def trial_folder() -> str:
+    """Return the folder of the trial's first process, which its ranks and workers share."""
+    return _inherited.get(TRIAL_VARIABLE) or folder()
 
 
 def folder() -> str:
-    """Return this trial's folder. Its parent removes it, however the trial ends."""
+    """Return this trial's folder, or this rank's. Its parent removes it, however the trial ends."""
     path = of_trial(identity.pid())
     os.makedirs(path, exist_ok=True)
     return path

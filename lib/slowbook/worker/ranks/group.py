@@ -1,7 +1,6 @@
-"""The job's process group: on a port of its own, and kept when the script starts again."""
+"""The job's process group, on a port of its own."""
 
 import os
-import sys
 from typing import Any, Callable, Optional
 
 from ...records.messages import Launch
@@ -14,24 +13,15 @@ _ARGUMENTS = ("backend", "init_method", "timeout", "world_size", "rank", "store"
 class Group:
     """`joining` is given the world's size. It returns the launch, if this process is a rank."""
 
-    def __init__(
-        self, joining: Callable[[int], Optional[Launch]], is_a_rank: Callable[[], bool]
-    ) -> None:
-        self._joining, self._is_a_rank = joining, is_a_rank
+    def __init__(self, joining: Callable[[int], Optional[Launch]]) -> None:
+        self._joining = joining
         # Noted now, since many a script sets these whatever its launcher chose.
         has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self._agents_port = os.environ.get("MASTER_PORT") if has_agent else None
         for module in _MODULES:
             patching.wrap(module + ":init_process_group", self._initializing)
-            patching.wrap(module + ":destroy_process_group", self._destroying)
-
-    @property
-    def _is_kept(self) -> bool:
-        return self._is_a_rank() and sys.modules["torch.distributed"].is_initialized()
 
     def _initializing(self, initialize: Any, *arguments: Any, **options: Any) -> None:
-        if self._is_kept:
-            return
         options.update(zip(_ARGUMENTS, arguments))
         launch = self._joining(max(options.get("world_size") or 1, _world_in_environment()))
         if launch:
@@ -42,11 +32,6 @@ class Group:
             if method.startswith(("tcp:", "file:")):
                 options["init_method"] = "tcp://127.0.0.1:" + port + mark + query
         initialize(**options)
-
-    def _destroying(self, destroy: Any, group: Any = None) -> None:
-        # A second group would find the first one's addresses in the launcher's store.
-        if not (self._is_kept and group in (None, sys.modules["torch.distributed"].group.WORLD)):
-            destroy(group)
 
 
 def _world_in_environment() -> int:

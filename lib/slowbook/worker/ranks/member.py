@@ -40,14 +40,14 @@ class Member:
     def watch(self) -> None:
         job = self._job
         if not self.launch:
-            self._starter = starting.Starter(job.start.target, job.runner.guard, job.fail)
-        Group(self._joining_group, lambda: self.launch is not None)
+            self._starter = starting.Starter(job.start.target, job.guard, job.fail)
+        Group(self._joining_group)
         patching.wrap("torch.multiprocessing.spawn:_wrap", self._spawned)
 
     def become(self, rank: int, launch: Launch) -> None:
         self.launch = launch
         self._job.recorder.team = Team(rank, launch.size, launch.folder)
-        self._job.runner.guard = RankGuard(launch.guard)
+        self._job.guard = RankGuard(launch.guard)
         if self._starter:
             self._starter.is_watching = False
 
@@ -76,13 +76,13 @@ class Member:
             job.channel.receive()
             self.become(rank, inherited_launch())
 
-        def repeating(*arguments: Any) -> None:
+        def running(*arguments: Any) -> None:
             try:
-                job.runner.repeat(lambda: function(*arguments), may_be_a_helper=True)
+                job.runner.to_its_end(lambda: function(*arguments), may_be_a_helper=True)
             except BaseException as error:
                 if identity.is_a_fork():
                     raise
                 job.fail(error)
             job.channel.send(Left())
 
-        run(repeating, rank, *rest)
+        run(running, rank, *rest)

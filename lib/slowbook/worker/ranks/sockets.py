@@ -12,7 +12,7 @@ def listen(folder: str, name: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(os.path.join(folder, name))
-    with _short_path(folder, name) as path:
+    with short_path(folder, name) as path:
         listener.bind(path)
     listener.listen(128)
     return listener
@@ -21,7 +21,7 @@ def listen(folder: str, name: str) -> socket.socket:
 def connect(folder: str, name: str) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:
-        with _short_path(folder, name) as path:
+        with short_path(folder, name) as path:
             connection.connect(path)
     except OSError:
         connection.close()
@@ -30,7 +30,7 @@ def connect(folder: str, name: str) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _short_path(folder: str, name: str) -> Iterator[str]:
+def short_path(folder: str, name: str) -> Iterator[str]:
     """A socket's path is limited to about a hundred characters."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:

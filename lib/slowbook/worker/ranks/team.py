@@ -12,11 +12,7 @@ from ..process.channel import Channel
 from ..process.failures import Misuse
 from . import sockets
 
-STEP, STOP, ARRIVED, RESTART = "step", "stop", "arrived", "restart"
-UNEVEN = (
-    "Rank {} came to the end of the script while the others went on. slowbook needs every rank "
-    "to take the same number of steps, as they do with a DistributedSampler."
-)
+STEP, STOP, ARRIVED = "step", "stop", "arrived"
 
 
 class Team:
@@ -66,10 +62,6 @@ class Team:
             yield
         finally:
             self._stride = 1
-
-    def meet_between_starts(self) -> None:
-        if self.size > 1 and any(vote != RESTART for _, vote, _ in self._exchange(RESTART, None)):
-            raise Misuse(UNEVEN.format(self.rank))
 
     def _vote(self, vote: str, value: Any = None) -> List[Any]:
         ballots = self._exchange(vote, value)

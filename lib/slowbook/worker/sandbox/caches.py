@@ -3,7 +3,6 @@
 import contextlib
 import getpass
 import hashlib
-import json
 import os
 import shutil
 import stat
@@ -70,16 +69,6 @@ def relocate() -> None:
             shutil.copytree(path, copy, symlinks=True, copy_function=os.symlink)
         os.makedirs(copy, exist_ok=True)
     os.environ.update(variables)
-    if variables:
-        with open(_relocations(), "w") as file:
-            json.dump(variables, file)
-
-
-def relocations() -> Dict[str, str]:
-    """Return what a trial has set. Libraries read these on import, which a parent may do first."""
-    with contextlib.suppress(FileNotFoundError), open(_relocations()) as file:
-        return json.load(file)
-    return {}
 
 
 def _used_natively() -> Dict[str, str]:
@@ -108,7 +97,3 @@ def _has_its_data(path: str) -> bool:
 
 def _store() -> str:
     return os.path.join(scratch.command_folder(), "kept")
-
-
-def _relocations() -> str:
-    return os.path.join(scratch.command_folder(), "caches.json")

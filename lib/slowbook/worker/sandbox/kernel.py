@@ -8,10 +8,10 @@ from typing import Any, Dict, Optional
 READ_ONLY, REMOUNT, BIND, RECURSIVE = 0x1, 0x20, 0x1000, 0x4000
 UNBINDABLE, PRIVATE = 0x20000, 0x40000
 O_PATH, O_TMPFILE = 0o10000000, 0o20000000  # which some of conda's Pythons lack
-_NEW_ROOT, _NEW_MOUNTS, _NEW_USERS = 0x200, 0x20000, 0x10000000
+_NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _LOCKED_FLAGS = 0x2 | 0x4 | 0x8  # nosuid, nodev and noexec, which a user may not clear
 _DETACH, _HERE, _EXCHANGE = 2, -100, 2
-_CAPABILITIES_VERSION = 0x20080522
+_CAPABILITIES_VERSION, _NO_NEW_PRIVILEGES = 0x20080522, 38
 _library = ctypes.CDLL(None, use_errno=True)
 
 
@@ -61,9 +61,9 @@ def mount_table() -> Dict[str, str]:
     }
 
 
-def take_own_root() -> None:
-    """Let this thread change its root and working folder, and leave the other threads'."""
-    call("unshare", _NEW_ROOT)
+def forgo_new_privileges() -> None:
+    """Without privileges, a process may restrict itself only after this."""
+    call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
 
 
 def take_own_mounts() -> None:
@@ -82,13 +82,9 @@ def take_own_mounts_as_user() -> None:
             file.write(text)
 
 
-def use_capabilities(on: bool) -> None:
+def drop_capabilities() -> None:
     """A user's namespace brings powers, such as writing read-only files, that a script lacks."""
-    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION, 0), (ctypes.c_uint32 * 6)()
-    call("capget", header, sets)
-    for effective, permitted in ((0, 1), (3, 4)):
-        sets[effective] = sets[permitted] if on else 0
-    call("capset", header, sets)
+    call("capset", (ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION, 0), (ctypes.c_uint32 * 6)())
 
 
 def _users_are_restricted() -> bool:

@@ -6,7 +6,7 @@ import struct
 from . import kernel
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every processor
-_ASK_VERSION, _PATH_BENEATH, _NO_NEW_PRIVILEGES = 1, 1, 38
+_ASK_VERSION, _PATH_BENEATH, _SIGNALS = 1, 1, 2
 _WRITE, _REFER, _TRUNCATE = 1 << 1, 1 << 13, 1 << 14
 _MAKE_AND_REMOVE = sum(1 << bit for bit in range(4, 13))
 
@@ -29,10 +29,20 @@ def forbid_writing(but: str) -> bool:
         rule = struct.pack("=Qi", allowed[path], folder)
         kernel.call("syscall", _ADD_RULE, rules, _PATH_BENEATH, rule, 0)
         os.close(folder)
-    kernel.call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    _restrict(rules)
+    return True
+
+
+def forbid_signals_to_others() -> None:
+    """Keep a script's `pkill python` from the user's other jobs. It needs Linux 6.12."""
+    if _version() >= 6:
+        _restrict(kernel.call("syscall", _CREATE_RULESET, struct.pack("3Q", 0, 0, _SIGNALS), 24, 0))
+
+
+def _restrict(rules: int) -> None:
+    kernel.forgo_new_privileges()
     kernel.call("syscall", _RESTRICT_SELF, rules, 0)
     os.close(rules)
-    return True
 
 
 def _version() -> int:

@@ -16,7 +16,7 @@ import stat
 import types
 from typing import Any, Dict, Iterator, Optional, Set, Tuple
 
-from ..process import scratch
+from ..process import scratch, shared_memory
 from . import kernel
 
 real: Any = types.SimpleNamespace(**vars(posix))  # as they were before any was redirected
@@ -49,13 +49,6 @@ class Mirror:
         self.changes_seen = self.changes[0]
         self.untouched: Set[str] = set()  # folders, as they were spelt, that can be read directly
         self._has_links: Dict[str, bool] = {}
-
-    def renew(self) -> None:
-        """Under a new root: a place that a thread has just found must not become a placeholder."""
-        old, self.root = self.root, _new_root(os.path.dirname(self.root))
-        self._note_change()
-        with contextlib.suppress(OSError):  # such a thread may still be writing there
-            _remove(old)
 
     def changes_in(self, folder: str) -> str:
         return self.root + folder if self.locate(folder, True)[1] == self.root + folder else ""
@@ -147,6 +140,8 @@ class Mirror:
             return self.own_folder(name) if unnamed_file or name != place else place
         if exclusive or (not mode and flags & os.O_CREAT):
             return self.to_add(name)
+        if writes and stat.S_ISFIFO(mode) and self.is_users(place):  # a service may be reading it
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         if not (writes and stat.S_ISREG(mode)):
             return place
         if not real.access(place, os.W_OK) and not real.statvfs(place).f_flag & os.ST_RDONLY:
@@ -170,6 +165,9 @@ class Mirror:
 
     def _own_entry(self, name: str, place: str) -> str:
         if not self.is_users(place):
+            entry = shared_memory.entry_of(place)
+            if entry and not mode_at(shared_memory.FOLDER + "/" + entry):
+                shared_memory.claim(entry, scratch.trial_folder())
             return place
         folder, last = os.path.split(name)
         return self.own_folder(folder) + "/" + last

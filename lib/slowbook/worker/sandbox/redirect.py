@@ -7,29 +7,25 @@ import functools
 import glob
 import os
 import pathlib
+import socket
 import stat
 import sys
 import tempfile
 from typing import Any, Callable, Dict, Iterator, Optional
 
 from .. import patching
+from ..ranks import sockets
 from . import kernel, natives
-from .mirror import TOO_LARGE, Mirror, real
+from .mirror import TOO_LARGE, Mirror, mode_at, real
 
 ALONE_VARIABLE = "SLOWBOOK_MIRROR_ALONE"  # set where no kernel stands behind it
+LONGEST_SOCKET_PATH = 100
 _READING = frozenset(("r", "rb", "rt"))
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _REMOVING = ("os.remove", "os.rename", "os.rmdir")
 _CHANGING = ("open", "os.truncate", "os.chmod", "os.chown", "os.utime", "os.link")
 _open = builtins.open
 Finder = Callable[[str, bool], str]  # from a path, and whether to follow a last link, to its place
-
-
-def install_for_all_pythons(mirror: Mirror, by_python_alone: bool) -> None:
-    startup = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
-    os.environ[ALONE_VARIABLE] = "1" if by_python_alone else ""
-    install(mirror)
 
 
 def install(mirror: Mirror) -> None:
@@ -45,6 +41,12 @@ def install(mirror: Mirror) -> None:
     patching.wrap("subprocess:Popen.__init__", functools.partial(_starting, mirror))
     if os.environ[ALONE_VARIABLE] and hasattr(sys, "addaudithook"):
         sys.addaudithook(functools.partial(_refuse_what_got_past, mirror))
+
+
+def install_for_sockets(mirror: Mirror) -> None:
+    """Call it after the guard on connections, which must see where a socket really is."""
+    for name in ("bind", "connect"):
+        patching.wrap("socket:socket." + name, functools.partial(_with_socket, mirror, name))
 
 
 def _os_functions(mirror: Mirror) -> Dict[str, Any]:
@@ -125,7 +127,9 @@ def _redirected(name: str, *finders: Optional[Finder]) -> Callable[..., Any]:
                 if finder and (changes or name == "listdir" or not isinstance(given[index], int)):
                     folder = options.pop(keyword + "_dir_fd", options.pop("dir_fd", None))
                     places[index] = _place(given[index], folder, finder, follow)
-            return original(*places, **options)
+            while True:
+                with contextlib.suppress(InterruptedError):  # by a signal, while the call was held
+                    return original(*places, **options)
         except OSError as error:
             if changes and error.strerror == TOO_LARGE:
                 return None  # its rights and times are not worth a copy
@@ -177,6 +181,19 @@ def _starting(mirror: Mirror, original: Any, *arguments: Any, **options: Any) ->
     if options.get("cwd") is not None and os.path.isdir(options["cwd"]):
         options["cwd"] = mirror.own_folder(os.fsdecode(options["cwd"]))
     return original(*arguments, **options)
+
+
+def _with_socket(mirror: Mirror, name: str, original: Any, sock: Any, address: Any) -> None:
+    path = os.fsdecode(address) if sock.family == socket.AF_UNIX else ""
+    if not path or path.startswith(("\0", "/proc/")):
+        return original(sock, address)
+    place = mirror.to_read(path)
+    if name == "bind" and not mode_at(place):
+        place = mirror.to_add(path)
+    if len(place) < LONGEST_SOCKET_PATH:
+        return original(sock, place)
+    with sockets.short_path(*os.path.split(place)) as short:
+        original(sock, short)
 
 
 class _Entry:

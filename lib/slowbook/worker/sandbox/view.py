@@ -5,13 +5,12 @@ import os
 import shutil
 import stat
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from typing import Dict, List, Optional
 
 from ..process import scratch
+from ..process.shared_memory import FOLDER as SHARED_MEMORY
 from . import kernel, landlock
 
-SHARED_MEMORY = "/dev/shm"
 _KERNELS_OWN = ("/proc", "/sys", "/dev")
 # For root, for a user, and for root before Linux 5.10. "volatile" spares a flush of the disk.
 _OVERLAY_OPTIONS = ["redirect_dir=on,metacopy=on,volatile", "userxattr,volatile", "redirect_dir=on"]
@@ -38,7 +37,7 @@ class View:
                 as_user = True
             kernel.mount(None, "/", kernel.RECURSIVE | kernel.PRIVATE)  # no one else sees the rest
             view = cls(places, as_user)
-            view.renew()
+            view._move_in()
             return view
         except OSError:
             os.chdir(start)
@@ -48,33 +47,11 @@ class View:
         self._places, self._as_user = places, as_user
         self._mounts = kernel.mount_table()
         self._options = _OVERLAY_OPTIONS[1:2] if as_user else _OVERLAY_OPTIONS
-        self._real_root = os.open("/", kernel.O_PATH)
-        self._folder = self._top = ""
+        self._folder = tempfile.mkdtemp(dir=scratch.folder())
+        self._top = self._new_folder("root")
         self._uppers: Dict[str, str] = {}  # where the changes below each overlaid folder go
 
-    def renew(self) -> None:
-        """Move into a view with no changes."""
-        if self._as_user:
-            kernel.use_capabilities(True)
-        try:
-            # In a thread of its own, so that the script's threads never see the real files.
-            with ThreadPoolExecutor(1) as builder:
-                top = builder.submit(self._build).result()
-            os.fchdir(top)
-            os.chroot(".")
-            os.close(top)
-        finally:
-            if self._as_user:
-                kernel.use_capabilities(False)
-
-    def _build(self) -> int:
-        """Return a descriptor of the new root."""
-        kernel.take_own_root()
-        os.fchdir(self._real_root)
-        os.chroot(".")
-        self._discard()
-        self._folder, self._uppers = tempfile.mkdtemp(dir=scratch.folder()), {}
-        self._top = self._new_folder("root")
+    def _move_in(self) -> None:
         try:
             kernel.mount(self._top, self._top, kernel.BIND)
             kernel.mount(None, self._top, kernel.UNBINDABLE)
@@ -84,10 +61,13 @@ class View:
                     kernel.mount(path, self._top + path, kernel.BIND)
             shared = scratch.command_folder()
             kernel.mount(shared, self._top + shared, kernel.BIND)
-            return os.open(self._top, kernel.O_PATH)
+            os.chroot(self._top)
         except OSError:
             self._discard()
             raise
+        finally:
+            if self._as_user:
+                kernel.drop_capabilities()
 
     def changes_in(self, folder: str) -> str:
         """Return the real folder that holds what was written in this one."""
@@ -188,7 +168,7 @@ class View:
 
     def _discard(self) -> None:
         # Every mount goes first: removing files below one would remove the real ones.
-        while self._folder:
+        while True:
             own = [each for each in kernel.mount_table() if _holds(self._folder, each)]
             if not own:
                 return scratch.remove(self._folder)

@@ -23,7 +23,7 @@ class Checkout(NamedTuple):
         moved = self.folder + real[len(self.repository) :]
         return path if os.path.realpath(moved) == real else moved
 
-    def prepare(self, job: Any) -> None:
+    def before_start(self, job: Any) -> None:
         sys.path[:] = map(self.counterpart, sys.path)
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         paths = [self.counterpart(path) for path in inherited]
@@ -74,11 +74,17 @@ class _Finder:
 
 def code_in_use(script: str) -> Dict[str, str]:
     """Return a digest of the script, and of each module of the user's that has been imported."""
-    modules = [each for each in list(sys.modules.values()) if isinstance(each, type(os))]
-    files = [object.__getattribute__(each, "__dict__").get("__file__") for each in modules]
+    files = modules_in_use().values()
     digests = {}
-    for path in [script, *(f for f in files if isinstance(f, str) and stacks.is_users_file(f))]:
+    for path in [script, *filter(stacks.is_users_file, files)]:
         if os.path.isabs(path) and os.path.isfile(path):
             with open(path, "rb") as file:
                 digests[os.path.normpath(path)] = hashlib.sha256(file.read()).hexdigest()[:12]
     return digests
+
+
+def modules_in_use() -> Dict[str, str]:
+    """Return the file of each module that has been imported, by its name."""
+    modules = [(n, each) for n, each in list(sys.modules.items()) if isinstance(each, type(os))]
+    files = {n: object.__getattribute__(each, "__dict__").get("__file__") for n, each in modules}
+    return {name: file for name, file in files.items() if isinstance(file, str)}

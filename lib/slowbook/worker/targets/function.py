@@ -2,15 +2,17 @@
 
 import importlib.util
 import os
-import re
 import sys
 from typing import TYPE_CHECKING, Any, Callable, List, Sequence
 
 from ...records.messages import Start
-from ..batches import PLAIN_TYPES, leading_dimension, seed_all
+from .. import patching
+from ..batches import PLAIN_TYPES, leading_dimension, seed_all, seed_on_import
 from ..machine import devices
+from ..process import imports
 from ..process.failures import BadSetting, Misuse
 from ..recorder import Followed, Recorder, Routine
+from . import trackers
 from .settings import bind
 
 if TYPE_CHECKING:
@@ -21,20 +23,30 @@ _ENDED = object()
 
 
 class Function:
-    starts_with_a_step, starts, marked_by, guard = False, 1, "build", None
+    starts_with_a_step, marked_by = False, "build"
     is_a_rank, command = False, None
     step: Callable[[Any], Any]
 
     def __init__(self, job: "Job") -> None:
         self._job = job
         self.on_output: List[Callable[[Any], None]] = []
-        job.recorder.device = devices.connect(job.start.device)
 
     def run(self, routine: Routine) -> None:
-        recorder = self._job.recorder
-        batches, self.step, recorder.size = _build(self._job.start)
+        recorder, start = self._job.recorder, self._job.start
+        if not start.is_bundled:
+            self._job.enter_guard([str(value) for value in start.settings.values()])
+            trackers.switch_off()
+        seed_on_import(start.seed)
+        module = _load(start.target.path)
+        patching.after_import("torch", self._connect)  # the file may have chosen the visible GPUs
+        batches, self.step, recorder.size = _build(module, start)
+        if start.device != "cpu" or self._job.needs_torch:
+            import torch  # noqa: F401
         self._job.apply_overrides()
         loop(recorder, batches, self.step, routine, self.on_output)
+
+    def _connect(self) -> None:
+        self._job.recorder.device = devices.connect(self._job.start.device)
 
 
 def loop(
@@ -66,14 +78,6 @@ def loop(
         ended = recorder.end_step(signals)
 
 
-def honour_thread_variables(source: str) -> None:
-    """A file may set OMP_NUM_THREADS before it imports torch, which we have imported already."""
-    opening = re.split(r"(?m)^(?:import|from) torch\b", source)[0]
-    found = re.search(r"(?m)^os\.environ\[.(?:OMP|MKL)_NUM_THREADS.\] *= *.(\d+)", opening)
-    if found and "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(int(found.group(1)))
-
-
 def _first_batch(iterator: Any, steps_so_far: int) -> Any:
     for batch in iterator:
         return batch
@@ -85,16 +89,14 @@ def _first_batch(iterator: Any, steps_so_far: int) -> Any:
     )
 
 
-def _build(start: Start) -> Any:
+def _build(module: Any, start: Start) -> Any:
     path, function = start.target.path, str(start.target.function)
-    seed_all(start.seed)
-    honour_thread_variables(start.target.source())
     where = "{}() in {}".format(function, os.path.basename(path))
-    builder = getattr(_load(path), function, None)
+    builder = getattr(module, function, None)
     if not callable(builder):
         raise BadSetting("There is no {}. {}".format(where, SHAPE))
     settings = bind(builder, start.settings, where)
-    seed_all(start.seed)  # again, for libraries that the file has only now imported
+    seed_all(start.seed)  # again, whatever the file drew as it was loaded
     built = builder(start.device, **settings)
     if not (isinstance(built, (tuple, list)) and len(built) in (2, 3)):
         raise Misuse("{} returned one {}. {}".format(where, type(built).__name__, SHAPE))
@@ -109,6 +111,7 @@ def _load(path: str) -> Any:
     folder, filename = os.path.split(path)
     name = os.path.splitext(filename)[0]
     sys.path.insert(0, folder)
+    imports.make_way()
     sys.argv = [path]
     spec: Any = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)

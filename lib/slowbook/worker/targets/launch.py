@@ -14,6 +14,7 @@ from typing import Any, List
 from ...records.location import CELL
 from ...records.messages import Target
 from .. import stacks
+from ..process import imports
 from ..process.failures import BadSetting
 
 
@@ -30,8 +31,8 @@ def run(target: Target) -> None:
         _run_launcher(target.launcher, ["-m", target.module] if target.module else [target.path])
         return
     folder = os.getcwd() if target.module else os.path.dirname(os.path.realpath(target.path))
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
+    sys.path.insert(0, folder)
+    imports.make_way()
     if target.module:
         _run_module(target.module)
     elif target.cells is not None:

@@ -1,21 +1,23 @@
-"""Run an unmodified script, again and again if need be, behind the guard on files."""
+"""Run an unmodified script once, in an interpreter that nothing has used, behind the guard."""
 
 import multiprocessing
 import os
 import signal
 import sys
+import threading
 from typing import TYPE_CHECKING, Any, Callable, List, Optional
 
-from .. import patching, stacks
-from ..batches import seed_all
+from ...records.messages import Ended
+from ...records.warden import Attempt
+from .. import patching
+from ..batches import seed_on_import
 from ..machine import devices
-from ..process import identity, scratch
+from ..process import identity
 from ..process.failures import BadSetting, Misuse
 from ..ranks.member import Member
 from ..recorder import Pass, Routine
-from ..sandbox import Guard, natives
+from ..sandbox import connections, natives, warden
 from . import launch, trackers
-from .function import honour_thread_variables
 from .settings import fill
 from .step_ends import StepEnds
 
@@ -39,32 +41,25 @@ NO_STEP_IN_TIME = (
     "If it only evaluates, as under --eval-only, run it so that it trains, or give it a build(). "
     "If a step is that far away, raise the budget."
 )
-NO_SECOND_START = (
-    "{} ended before it had been measured, and took no steps when it was run again. Give it more "
-    "epochs or steps, so that it trains for a minute."
-)
 RANK_SEED = 1000003  # times its number: ranks that set no seed do not draw the same numbers
 PATIENCE_BETWEEN_STEPS = 10  # times that for the first, since a validation may be long
 
 
 class Script:
-    starts_with_a_step, starts = True, 1
+    starts_with_a_step = True
     command: Optional[List[str]] = None  # in a rank's own interpreter: what Python was to be given
-    guard: Any
-    _ends: StepEnds
     _routine: Routine
 
     def __init__(self, job: "Job") -> None:
         self._job, self._recorder, self.member = job, job.recorder, Member(job)
-        self._lasting_folders: List[str] = []
-        self._steps_this_start = 0
-        self.may_end = False  # if so, its end or failure resumes the command, with no step
+        self._ends: Optional[StepEnds] = None  # until it has imported torch
+        self._is_on_a_detour = False
         if job.start.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     @property
     def marked_by(self) -> Optional[str]:
-        return self._ends.marked_by
+        return self._ends.marked_by if self._ends else None
 
     @property
     def is_a_rank(self) -> bool:
@@ -73,47 +68,49 @@ class Script:
     def run(self, routine: Routine) -> None:
         """It is left only by the end of this process."""
         target, self._routine = self._job.start.target, routine
-        source, settings = target.source(), self._job.start.settings
         if self.command:
             target = launch.as_launched(target, self.command)
         else:
             options = len(target.launcher or ())
-            words = fill([*(target.launcher or ()), *(target.arguments or ())], settings)
+            words = [*(target.launcher or ()), *(target.arguments or ())]
+            words = fill(words, self._job.start.settings)
             target = target._replace(launcher=words[:options], arguments=words[options:])
-            self.guard = Guard([target.path, source] + words)
-        self._watch()
-        honour_thread_variables(source)
+            self._job.enter_guard(words)
+        trackers.switch_off()
+        self.member.watch()
+        connections.on_sending.append(self._on_sending)
+        patching.after_import("torch", self._watch)
+        seed_on_import(self._job.start.seed + RANK_SEED * self._recorder.team.rank)
         next(routine)
-        if self.command and self.command[0] == "-c":  # from mp.spawn, which will call `repeat`
+        if self.command and self.command[0] == "-c":  # from mp.spawn, which will call `to_its_end`
             _run_spawned(self.command)
-        self.repeat(lambda: launch.run(target))
+        self.to_its_end(lambda: launch.run(target))
 
-    def repeat(self, run_once: Callable[[], object], may_be_a_helper: bool = False) -> None:
-        """Return only if it may be a helper, and took no step."""
-        target = self._job.start.target
-        while True:
-            self._steps_this_start = 0
-            seed_all(self._job.start.seed + RANK_SEED * self._recorder.team.rank)
-            self._job.apply_overrides()
-            try:
-                run_once()
-            except (Exception, SystemExit) as error:
-                has_failed = not isinstance(error, SystemExit) or error.code
-                # It may check its results against its dataset, which batches of ours do not match.
-                has_failed = has_failed and self._recorder.fed_epoch_ended_at < self._recorder.count
-                if identity.is_a_fork() or (has_failed and not self.may_end):
-                    raise
-            if self.may_end:
-                self.resume(None)
-            if self._steps_this_start < 2 and not self._ends.take_for_inference():
-                name = target.module or os.path.basename(target.path)
-                if self._recorder.count > 1:
-                    raise BadSetting(NO_SECOND_START.format(name))
-                if may_be_a_helper and not self._steps_this_start:
-                    return
-                why = "before a second step" if self._steps_this_start else "without taking a step"
-                raise BadSetting(NO_STEPS.format(name, why))
-            self._start_again()
+    def to_its_end(self, run: Callable[[], object], may_be_a_helper: bool = False) -> None:
+        """Tell slowbook, which starts another. Return only if it may be a helper, with no step."""
+        recorder, target = self._recorder, self._job.start.target
+        try:
+            run()
+        except (Exception, SystemExit) as error:
+            has_failed = not isinstance(error, SystemExit) or error.code
+            # It may check its results against its dataset, which batches of ours do not match.
+            has_failed = has_failed and recorder.fed_epoch_ended_at < recorder.count
+            if identity.is_a_fork() or (has_failed and not self._is_on_a_detour):
+                raise
+        if self._is_on_a_detour:
+            self.resume(None)
+        if recorder.count < 2 and not (self._ends and self._ends.take_for_inference()):
+            if may_be_a_helper and not recorder.count:
+                return
+            why = "before a second step" if recorder.count else "without taking a step"
+            raise BadSetting(NO_STEPS.format(target.module or os.path.basename(target.path), why))
+        self._job.guard.keep_caches()
+        self._job.say_last(Ended(recorder.count, self.marked_by))
+
+    def take_detour(self) -> None:
+        """From now on its end, its failure or its sending resumes the command, with no step."""
+        self._is_on_a_detour = True
+        self._job.counter.note_detour()
 
     def resume(self, step: Any) -> None:
         team = self._recorder.team
@@ -125,57 +122,37 @@ class Script:
         team.goes_on(True)
 
     def _watch(self) -> None:
-        trackers.switch_off()
-        self.member.watch()
-        # We end the script abruptly, so its sockets must be where they will be removed.
-        vars(multiprocessing.current_process())["_config"]["tempdir"] = scratch.folder()
-        timed = self._timed_save
+        timed = self._timed_save  # one object, by which a function is known to be wrapped already
         for name in natives.SAVERS:
             patching.wrap(name, timed)
-        patching.wrap("os:mkdir", self._making_folder)
         self._job.watch_loaders()
         self._job.overrides.follow = self._recorder.follow
+        self._job.apply_overrides()
         self._recorder.on_fetch.append(self._check_patience)
-        self._ends = StepEnds(self._recorder, self._end_step)
+        self._ends = StepEnds(self._recorder, self._end_step, self._job.start.span.marked_by)
 
-    def _start_again(self) -> None:
-        _end_fork_server()
-        lasting = set(filter(os.path.isdir, self._lasting_folders))
-        self._recorder.team.meet_between_starts()
-        self.guard.start_again()
-        self._recorder.team.meet_between_starts()
-        self._recorder.forget_epochs()
-        self.starts += 1
-        for folder in lasting:
-            os.makedirs(folder, exist_ok=True)
+    def _on_sending(self, attempt: Attempt) -> None:
+        is_the_job = threading.current_thread() is threading.main_thread()
+        if self._is_on_a_detour and is_the_job and not identity.is_a_fork():
+            warden.ask(attempt._replace(stops=False))
+            self.resume(None)
 
     def _end_step(self, device: str) -> None:
         if identity.is_a_fork():
             return
         step = self._recorder.end_step()
-        self._steps_this_start += 1
-        if self._steps_this_start == 1:
+        if self._recorder.count == 1:
             self._job.apply_overrides()
             if device.startswith("cuda") and self._recorder.device.type == "cpu":
                 self._recorder.device = devices.connect(device)
-            if self._recorder.count > 1:  # a later start's first step holds its start-up
-                return
         apart = {"validation_seconds": step.validation, "checkpoint_seconds": step.checkpoint}
         self.resume(step._replace(signals=apart))
 
     def _check_patience(self, source: Pass, batch: Any) -> None:
         waited = self._recorder.clock() - self._recorder.began
-        times = PATIENCE_BETWEEN_STEPS if self._steps_this_start else 1
+        times = PATIENCE_BETWEEN_STEPS if self._recorder.count else 1
         if waited > self._job.start.patience_seconds * times:
             self._job.fail(Misuse(NO_STEP_IN_TIME.format(waited)))
-
-    def _making_folder(self, original: Any, path: Any, *rest: Any, **options: Any) -> None:
-        """A module is imported only once, so the folders that it makes must outlast a start."""
-        original(path, *rest, **options)
-        if not options and any(
-            name == "tempfile" or name.endswith("importlib._bootstrap") for name in stacks.modules()
-        ):
-            self._lasting_folders.append(os.path.abspath(path))
 
     def _timed_save(self, save: Any, *arguments: Any, **options: Any) -> Any:
         began, outer = self._recorder.clock(), len(self._recorder.saves)
@@ -204,12 +181,3 @@ def _exit_now() -> None:
         child.join()
     sys.stdout.flush()
     os._exit(0)
-
-
-def _end_fork_server() -> None:
-    """Its workers would see the last start's files. Python starts another when it is needed."""
-    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
-    pid = getattr(server, "_forkserver_pid", None)
-    if pid:
-        os.kill(pid, signal.SIGKILL)
-        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)

@@ -7,9 +7,10 @@ that only infers ends a step at each batch, or, with no DataLoader, at each call
 import sys
 from typing import Any, Callable, Optional, Set
 
-from .. import patching, stacks
+from .. import patching
 from ..process import identity
 from ..recorder import Recorder
+from .input_sizes import InputSizes, input_size, is_a_model
 
 UPDATES, BACKWARD_PASSES = "optimizer steps", "backward passes"
 BATCHES, MODEL_CALLS = "batches", "model calls"
@@ -38,12 +39,15 @@ class Leader:
 class StepEnds:
     """Calls `end_step`, with the name of the device in use, at the end of each."""
 
-    def __init__(self, recorder: Recorder, end_step: Callable[[str], None]) -> None:
+    def __init__(
+        self, recorder: Recorder, end_step: Callable[[str], None], marked_by: Optional[str]
+    ) -> None:
         import torch
         from torch.optim import optimizer
 
-        self._recorder, self._end_step = recorder, end_step
-        self.marked_by: Optional[str] = None
+        self._recorder, self._tell_of_end = recorder, end_step
+        self.marked_by = None if marked_by in (UPDATES, BACKWARD_PASSES) else marked_by
+        self._inputs = InputSizes(recorder)
         self._optimizers, self._models = Leader(), Leader()
         self._has_optimizer = self._in_backward = self._has_batches = False
         self._first_call_at: Optional[float] = None
@@ -53,6 +57,8 @@ class StepEnds:
         patching.wrap("torch.optim:Optimizer.__init__", self._on_new_optimizer)
         optimizer.register_optimizer_step_post_hook(self._on_update)
         self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_module)
+        if self.marked_by == BATCHES:
+            self._hook.remove()
         recorder.before_fetch = self._before_fetch
 
     @property
@@ -70,6 +76,10 @@ class StepEnds:
             self.marked_by = MODEL_CALLS
         return self.marked_by is not None
 
+    def _end_step(self, device: str) -> None:
+        self._inputs.end_step()
+        self._tell_of_end(device)
+
     def _on_new_optimizer(self, construct: Any, *arguments: Any, **options: Any) -> None:
         self._has_optimizer = True
         self._hook.remove()
@@ -79,6 +89,7 @@ class StepEnds:
         if self._in_backward:
             return backward(*arguments, **options)
         self._recorder.note_training()
+        self._inputs.note_backward()
         self._in_backward = True
         try:
             backward(*arguments, **options)
@@ -100,16 +111,15 @@ class StepEnds:
         if self.marked_by == BATCHES and self._recorder.note_training(infers=True):
             self._end_step(_current_device())
 
-    def _on_module(self, module: Any, *_: Any) -> None:
+    def _on_module(self, module: Any, arguments: Any) -> None:
         if self._is_compiling() or self._recorder.fetching or identity.is_a_fork():
             return
-        calls = (f for f in stacks.frames(sys._getframe()) if f.f_code.co_name == "_call_impl")
-        is_within_another = next(calls, None) and next(calls, None)
-        if is_within_another or next(module.parameters(), None) is None:
+        if not is_a_model(module):
             return
         if self._first_call_at is None:
             self._first_call_at = self._recorder.clock()
         if self.marked_by == MODEL_CALLS and self._models.is_it(module):
+            self._recorder.input_size = input_size(module, arguments)
             self._end_step(_current_device())
         elif self._recorder.clock() - self._first_call_at > GRACE_SECONDS:
             self.take_for_inference()

@@ -1,4 +1,4 @@
-"""On the path of a guarded script's own Pythons, such as spawned workers, to redirect them too."""
+"""On the path of a guarded job's own Pythons, such as spawned workers, to guard them too."""
 
 import importlib
 import importlib.machinery
@@ -13,8 +13,12 @@ def _start() -> None:
     package = types.ModuleType("_slowbook")
     package.__path__ = [os.path.normpath(os.path.join(here, "..", "..", ".."))]
     sys.modules[package.__name__] = package
-    sandbox = importlib.import_module("_slowbook.worker.sandbox")
-    sandbox.redirect.install(sandbox.Mirror(os.environ[sandbox.mirror.ROOT_VARIABLE]))
+    imports = importlib.import_module("_slowbook.worker.process.imports")
+    imports.load("sandbox").join()
+    # Python has yet to add the script's folder.
+    sys.path.insert(0, os.path.dirname(os.path.realpath(getattr(sys, "argv", [""])[0] or "-")))
+    imports.make_way()
+    del sys.path[0]
 
     # This file hides the installation's own, if there is one.
     others = [path for path in sys.path if os.path.abspath(path) != here]

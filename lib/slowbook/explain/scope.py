@@ -1,0 +1,50 @@
+"""How much of a job a gate has seen, and what it has left out."""
+
+import re
+
+from slowbook.errors import Unmeasured
+from slowbook.explain import code, wording
+from slowbook.measure import copies
+from slowbook.measure.arm import Arm
+from slowbook.measure.trials import Experiment
+
+_DEPENDENCIES = re.compile(
+    r"(^|/)(requirements[^/]*\.txt|environment\.ya?ml|pyproject\.toml|\w+\.lock)$"
+)
+
+
+def in_words(experiment: Experiment) -> str:
+    trials = [trial for arm in experiment.arms for trial in experiment.counted(arm)]
+    timed = min(trial.steps for trial in trials)
+    reached = min(trial.warmup_steps + trial.steps + 1 for trial in trials)
+    reached = min(reached, experiment.most_steps or reached)
+    left_out = ["start-up", "validation", "checkpoints", f"whatever comes after step {reached:,}"]
+    if not all(trial.is_sized for trial in trials):
+        left_out.append("any change in the size of a batch, which could not be told")
+    first, *others = [arm.checkout for arm in experiment.arms]
+    changed = [n for c in others if first and c for n in copies.changed_files(first, c)]
+    if listed := sorted(set(filter(_DEPENDENCIES.search, changed))):
+        left_out.append(f"any dependency changed in {', '.join(listed)}, as nothing is installed")
+    return (
+        f"It timed {wording.count(timed, 'step')} in each run. "
+        f"Left out: {'; '.join(left_out[:-1])}; and {left_out[-1]}."
+    )
+
+
+def require_all_measured(experiment: Experiment) -> None:
+    """Call it before a gate passes."""
+
+    def addresses(arm: Arm) -> dict[tuple[str, str], str]:
+        trials = (trial for trial in experiment.trials if trial.arm == arm.label)
+        return {(each.what, each.address): str(each) for t in trials for each in t.unsent}
+
+    baseline, *candidates = experiment.arms
+    for arm in candidates:
+        for new in addresses(arm).keys() - addresses(baseline).keys():
+            raise Unmeasured(
+                f"The gate cannot pass “{arm.label}”. {addresses(arm)[new]}, which "
+                f"“{baseline.label}” did not. That was refused, so its time was not measured. Add "
+                "--allow-network, if every trial may send it."
+            )
+    for text in code.wrongly_shared(experiment):
+        raise Unmeasured(f"The gate cannot pass. {text}")

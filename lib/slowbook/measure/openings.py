@@ -1,0 +1,47 @@
+"""Whether a fork of a warm parent is the process that Python would have come to by itself.
+
+It is, if the file does nothing before it imports torch but import what torch imports too.
+"""
+
+import ast
+import importlib.machinery
+import sys
+from pathlib import Path
+
+from slowbook.records.messages import Target
+
+_WITH_TORCH = {*sys.stdlib_module_names, "numpy"}
+
+
+def is_only_torch(target: Target) -> bool:
+    path = Path(target.path)
+    return bool(target.function) and not _hides_a_module(path.parent) and _reaches_torch(path, [])
+
+
+def _hides_a_module(folder: Path) -> bool:
+    names = {entry.name.partition(".")[0] for entry in folder.iterdir()} & {*_WITH_TORCH, "torch"}
+    found = (importlib.machinery.PathFinder.find_spec(name, [str(folder)]) for name in names)
+    return any(spec and spec.has_location for spec in found)
+
+
+def _reaches_torch(path: Path, importers: list[Path]) -> bool:
+    try:
+        statements = ast.parse(path.read_bytes()).body
+    except (OSError, SyntaxError, ValueError):  # the trial says what is wrong
+        return False
+    for statement in statements:
+        if isinstance(statement, ast.Import):
+            names = [alias.name for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom) and not statement.level:
+            names = [statement.module or ""]
+        elif isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
+            continue  # a docstring
+        else:
+            return False
+        for name in (name.partition(".")[0] for name in names):
+            if name == "torch":
+                return True
+            if name not in _WITH_TORCH:
+                neighbour = path.with_name(f"{name}.py")
+                return path not in importers and _reaches_torch(neighbour, [*importers, path])
+    return False

@@ -1,0 +1,118 @@
+"""One trial as it runs. If its script ends, or comes to send something, a new start takes over."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from slowbook.errors import WorkloadError
+from slowbook.measure import planning
+from slowbook.measure.processes import StartEnded, TrialProcess
+from slowbook.records.messages import Span, Windows
+from slowbook.records.steps import Amount, Window
+from slowbook.records.warden import Attempt
+from slowbook.worker import commands
+
+TOO_SHORT = (
+    'The arm "{}" ends after {} steps, which is too few for this. Give it more epochs or steps.'
+)
+STARTS_IN_VAIN = 3  # in a row, after which a job is taken to end wherever it likes
+
+
+class Running:
+    """`launch` starts a process, given its span and the untimed command that will follow."""
+
+    def __init__(
+        self, launch: Callable[[Span, Any], TrialProcess], span: Span, planned: Any = None
+    ) -> None:
+        self._launch, self.span, self._planned = launch, span, planned
+        self.startup_seconds = 0.0  # of the latest start
+        self.warmup: Window | None = None
+        self.windows: list[Window] = []
+        self._earlier_attempts: list[Attempt] = []
+        self._lead_in: Amount | None = None  # that a later start needs before it is timed
+        self._in_vain = 0
+        self._start()
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return list(dict.fromkeys([*self._earlier_attempts, *self.process.attempts]))
+
+    def await_start(self) -> None:
+        while True:
+            try:
+                self.process.reply()
+                break
+            except StartEnded as ended:
+                self._learn(ended)
+                self._start()
+        self.startup_seconds = time.monotonic() - self._launched
+
+    def run(self, warmup: Amount | None, timed: Amount | None) -> None:
+        """A number of steps may be spread over starts. A length of time ends with the script."""
+        while warmup or timed:
+            if self._room < 1:
+                self._start_again()
+            lead_in = warmup or (self._lead_in if self._taken == 1 else None)
+            if lead_in and self.span.most_steps:
+                lead_in = _within(lead_in, planning.longest_warmup(self.span.most_steps))
+            room = self._room - (lead_in.most_steps if lead_in and self.span.most_steps else 0)
+            try:
+                reply: Windows = self.process.ask(commands.Run(lead_in, _within(timed, room)))
+            except StartEnded as ended:
+                self._learn(ended)
+                self._start_again()
+                continue
+            self._in_vain = 0
+            self._taken += sum(len(window.start) for window in reply if window)
+            if warmup and reply.warmup:
+                self.warmup, self._lead_in = reply.warmup, Amount(len(reply.warmup.start))
+            self.windows += [reply.timed] if reply.timed else []
+            owed = timed.steps - room if timed and not timed.seconds else 0
+            warmup, timed = None, Amount(int(owed)) if owed > 0 else None
+
+    def take_turn(self, warmup: Amount | None, timed: Amount | None) -> None:
+        self.process.resume()
+        self.run(warmup, timed)
+        self.process.suspend()
+
+    def run_planned(self) -> Any:
+        while True:
+            try:
+                return self.process.ask(self._fitted(self._planned), with_progress=True)
+            except StartEnded as ended:
+                self._learn(ended)
+                self._start_again()
+
+    @property
+    def _room(self) -> float:
+        return (self.span.most_steps or float("inf")) - self._taken
+
+    def _fitted(self, command: Any) -> Any:
+        if hasattr(command, "within") and self.span.most_steps:
+            return command.within(self.span.most_steps)
+        return command
+
+    def _start(self) -> None:
+        self._launched, self._taken = time.monotonic(), 1
+        self.process = self._launch(self.span, self._planned)
+
+    def _start_again(self) -> None:
+        self._earlier_attempts = self.attempts
+        progress = self.process.progress
+        self.process.end()
+        self._start()
+        self.process.progress = progress
+        self.await_start()
+
+    def _learn(self, ended: StartEnded) -> None:
+        self._earlier_attempts = self.attempts
+        self.process.end()
+        self._in_vain = 0 if ended.made_progress else self._in_vain + 1
+        most = min(filter(None, [ended.steps, self.span.most_steps]), default=None)
+        self.span = Span(most, ended.marked_by or self.span.marked_by)
+        if self._in_vain > STARTS_IN_VAIN or most == 1:
+            raise WorkloadError(TOO_SHORT.format(self.process.label, most))
+
+
+def _within(amount: Amount | None, most_steps: float) -> Amount | None:
+    return amount._replace(most_steps=most_steps) if amount and most_steps >= 1 else None

@@ -1,0 +1,83 @@
+"""One temporary folder for each of our processes, which goes however that process ends.
+
+Whoever uses the folder holds a lease: a lock that the kernel drops when its last holder ends. A
+janitor process waits for that. If the janitor is killed too, the next command sweeps up.
+"""
+
+import atexit
+import fcntl
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from slowbook.worker.process import scratch
+
+PREFIX, LEASE = "slowbook-", "slowbook.lease"
+_JANITOR = """
+import fcntl, sys, types
+sys.modules["slowbook"] = package = types.ModuleType("slowbook")
+package.__path__ = [sys.argv[1]]
+from slowbook.worker.process import scratch
+with open(sys.argv[2] + "/" + sys.argv[3], "r+b") as lease:
+    fcntl.flock(lease, fcntl.LOCK_EX)
+scratch.remove(sys.argv[2])
+"""
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    lease: int  # a process that inherits this descriptor keeps the folder too
+    janitor: subprocess.Popen[bytes]
+
+    def remove(self) -> None:
+        scratch.remove(str(self.path))
+        self.janitor.kill()
+        self.janitor.wait()
+        os.close(self.lease)
+
+
+_folders: dict[str, Folder] = {}
+
+
+def folder(within: str | None = None) -> Folder:
+    within = os.path.realpath(within or tempfile.gettempdir())
+    if within in _folders and not _folders[within].path.is_dir():
+        _folders.pop(within).remove()
+    if within not in _folders:
+        _sweep(Path(within))
+        _folders[within] = _new(within)
+    return _folders[within]
+
+
+def _new(within: str) -> Folder:
+    path = Path(tempfile.mkdtemp(prefix=PREFIX, dir=within))
+    # Locked before it has its name, so that no sweep finds it free.
+    lease = os.open(path / "new", os.O_RDWR | os.O_CREAT, 0o600)
+    with suppress(OSError):  # a cluster's file system may have no locks; then nobody sweeps
+        fcntl.flock(lease, fcntl.LOCK_EX)
+    (path / "new").rename(path / LEASE)
+    command = [sys.executable, "-I", "-S", "-B", "-c", _JANITOR, Path(__file__).parent, path, LEASE]
+    quiet = subprocess.DEVNULL
+    janitor = subprocess.Popen(
+        list(map(str, command)), stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
+    )
+    return Folder(path, lease, janitor)
+
+
+def _sweep(within: Path) -> None:
+    for path in within.glob(f"{PREFIX}*"):
+        with suppress(OSError), (path / LEASE).open("r+b") as lease:
+            if path.lstat().st_uid == os.geteuid() and not path.is_symlink():
+                fcntl.flock(lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                scratch.remove(str(path))
+
+
+@atexit.register
+def _remove_all(owner: int = os.getpid()) -> None:
+    while _folders and os.getpid() == owner:
+        _folders.popitem()[1].remove()

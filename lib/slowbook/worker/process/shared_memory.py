@@ -1,0 +1,67 @@
+"""Remove what a trial has made in /dev/shm, where it had no view of its own."""
+
+import contextlib
+import os
+import re
+import time
+
+from . import scratch
+
+FOLDER = "/dev/shm"
+# LLVM's and Intel's OpenMP leave one for each process that does not exit in the usual way.
+_REGISTRATION = re.compile(r"__KMP_REGISTERED_LIB_(\d+)_{}".format(os.getuid()))
+_began = time.time() - 1
+
+
+def entry_of(path: str) -> str:
+    """Return the name of the file or folder in /dev/shm that holds this path, if one does."""
+    return path.split("/")[3] if path.startswith(FOLDER + "/") else ""
+
+
+def is_a_librarys(name: str) -> bool:
+    """OpenMP and CUDA keep their own books there, and must be able to open them."""
+    return name.startswith(("__KMP_", "cuda", "nvidia"))
+
+
+def has_others_files() -> bool:
+    return os.path.isdir(FOLDER) and not all(map(is_a_librarys, os.listdir(FOLDER)))
+
+
+def claim(name: str, trial_folder: str) -> None:
+    """Call it before a trial makes this entry."""
+    with open(_claims(trial_folder), "ab", buffering=0) as file:
+        file.write(b"/" + os.fsencode(name) + b"/")
+
+
+def is_claimed(name: str, trial_folder: str) -> bool:
+    return b"/" + os.fsencode(name) + b"/" in _claimed(trial_folder)
+
+
+def remove_claimed(trial_folder: str) -> None:
+    for name in set(os.fsdecode(_claimed(trial_folder)).split("/")) - {"", ".", ".."}:
+        try:
+            os.unlink(os.path.join(FOLDER, name))
+        except IsADirectoryError:
+            scratch.remove(os.path.join(FOLDER, name))
+        except OSError:
+            pass
+
+
+def remove_registrations(also_of: int = 0) -> None:
+    """Remove those that were made since we started, by processes that have ended."""
+    for name in os.listdir(FOLDER) if os.path.isdir(FOLDER) else ():
+        found, path = _REGISTRATION.fullmatch(name), os.path.join(FOLDER, name)
+        if found and (int(found.group(1)) == also_of or not os.path.exists("/proc/" + found[1])):
+            with contextlib.suppress(OSError):
+                if os.stat(path).st_ctime > _began:
+                    os.unlink(path)
+
+
+def _claimed(trial_folder: str) -> bytes:
+    with contextlib.suppress(FileNotFoundError), open(_claims(trial_folder), "rb") as file:
+        return file.read()
+    return b""
+
+
+def _claims(trial_folder: str) -> str:
+    return os.path.join(trial_folder, "shared-memory")
