@@ -1,0 +1,16 @@
+"""Run a command as a kernel that offers less would: `no-listener COMMAND`, or `nothing COMMAND`."""
+
+import os
+import sys
+
+from slowbook.worker.sandbox import seccomp
+
+if sys.argv[1] == "no-listener":  # as under WSL 2, which has taken the only one
+    os.set_inheritable(listener := seccomp.hold([]), True)
+    if os.fork():
+        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+    os.close(listener)
+else:
+    numbers = {"seccomp": (317, 277), "unshare": (272, 97), "landlock": (444, 444)}
+    seccomp.refuse([seccomp.Call(*each) for each in numbers.items()])
+os.execvp(sys.argv[2], sys.argv[2:])

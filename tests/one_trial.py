@@ -1,0 +1,26 @@
+"""Run `build` files as trials, with no torch and no notebook, and print what became of each."""
+
+import json
+import os
+import sys
+
+from slowbook.errors import SlowbookError
+from slowbook.measure.arm import Arm
+from slowbook.measure.launcher import SHARED
+from slowbook.records.messages import Start, Target
+from slowbook.worker.commands import Finish
+
+said = {}
+for name in sys.argv[1:]:
+    target = Target(os.path.abspath(f"{name}.py"), "build", folder=os.getcwd())
+    start = Start(target, "cpu", {}, 0, {}, (), 60, allow_network="ALLOW" in os.environ)
+    process = SHARED.launch(Arm(name), start, is_forked=False)
+    try:
+        process.reply()
+        process.ask(Finish())
+        said[name] = "\n".join([f"ran: {process.output.strip()}", *map(str, process.attempts)])
+    except SlowbookError as error:
+        said[name] = f"{type(error).__name__}: {error}"
+    finally:
+        process.end()
+print(json.dumps(said))
