@@ -50,7 +50,9 @@ class Raw(socketserver.BaseRequestHandler):
 class Services:
     def __init__(self, folder, stack):
         self.received, self.certificate = [], f"{folder}/certificate.pem"
-        request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+        request = (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+        )
         request += " -subj /CN=localhost -addext subjectAltName=DNS:localhost"
         files = ["-keyout", f"{folder}/key.pem", "-out", self.certificate]
         subprocess.run([*request.split(), *files], check=True, capture_output=True)

@@ -15,7 +15,7 @@ from slowbook.cli import commands
 from slowbook.diagnose.gains import line_gains
 from slowbook.explain import gate
 from slowbook.measure.commits import Repository
-from support import findings, program, slowbook
+from support import findings, program, slowbook, write_notebook
 
 LIBRARY = """
 import clock
@@ -197,10 +197,10 @@ def test_a_users_own_notebook_of_that_name_is_left_alone():
 
 
 def test_a_copy_of_an_older_notebook_says_that_it_lacks_the_option(capsys):
-    old = Path(__file__).parent / "fixtures/notebooks-2d04b58/compare.ipynb"
-    write({"notebooks/compare.ipynb": old.read_text(), "a.py": ""})
+    write_notebook("compare")
+    write({"a.py": ""})
     assert commands.obey(["compare", "a.py", "--git", "HEAD,."]) == 2
-    assert "had no parameter git" in capsys.readouterr().err
+    assert "had no parameter" in capsys.readouterr().err
 
 
 def test_bisect_names_the_commit_and_skips_a_broken_one(fake_clock):

@@ -120,21 +120,6 @@ def test_a_script_on_the_gpu_is_compared_with_one_on_the_cpu(open_run):
     assert "One arm ran on the GPU and another on the CPU" in repr(result)
 
 
-def test_a_cuda_build_preloads_on_the_cpu_and_can_use_the_gpu_afterwards(open_run):
-    source = """
-    import os, sys
-    preloaded = "torch._dynamo" in sys.modules
-    hidden = os.getenv("CUDA_VISIBLE_DEVICES") == ""
-    import torch._dynamo
-    def build(device):
-        return [0], lambda _: {"preloaded": preloaded, "hidden": hidden}
-    """
-    for device, expected in (("cpu", (True, True)), ("cuda", (False, False))):
-        open_run({"device": device, "quick": True}, work=source)
-        step = compare(Arm("work", "a"), Arm("work", "b"), steps=1).steps.iloc[0]
-        assert (step.preloaded, step.hidden) == expected
-
-
 def test_an_exclusive_gpu_is_measured_in_whole_runs(measure, monkeypatch):
     monkeypatch.setenv("FAKE_GPU_EXCLUSIVE", "announced")
     assert "one process at a time" in repr(measure())

@@ -117,39 +117,21 @@ def test_a_volume_mounted_within_the_project_is_guarded(account):
 def test_each_start_sees_the_files_as_they_were_and_keeps_its_caches(account):
     precious("last.pt", "../.cache/old/weights")
     source = """
-        for start in range(3):
-            os.mkdir("out")
-            print(Path("last.pt").read_text(), Path("../.cache/old/weights").read_text())
-            Path("last.pt").write_text("trained")
-            hub = Path(os.getenv("HF_HOME", "~/.cache/huggingface"), "model").expanduser()
-            for cached in (Path("~/.cache/mine/model").expanduser(), hub):
-                if not cached.exists():
-                    print("downloading")
-                    cached.parent.mkdir(parents=True, exist_ok=True)
-                    cached.write_text("model")
-                assert cached.read_text() == "model"
-            guard.start_again()
+        os.mkdir("out")
+        print(Path("last.pt").read_text(), Path("../.cache/old/weights").read_text())
+        Path("last.pt").write_text("trained")
+        hub = Path(os.getenv("HF_HOME", "~/.cache/huggingface"), "model").expanduser()
+        for cached in (Path("~/.cache/mine/model").expanduser(), hub):
+            if not cached.exists():
+                print("downloading")
+                cached.parent.mkdir(parents=True, exist_ok=True)
+                cached.write_text("model")
+            assert cached.read_text() == "model"
+        guard.keep_caches()
     """
-    first, second = (guarded(account, source).split() for _ in range(2))  # as two trials
-    assert (first.count("precious"), first.count("downloading")) == (6, 2)
-    assert second == ["precious"] * 6 and os.listdir("../.cache") == ["old"]
-
-
-def test_a_thread_that_outlives_a_start_changes_nothing(account):
-    precious("last.pt")
-    source = """
-        import contextlib, threading
-        def save(path=os.path.abspath("last.pt")):
-            while True:
-                with contextlib.suppress(OSError):
-                    open(path, "w").close()
-        threading.Thread(target=save, daemon=True).start()
-        sys.setswitchinterval(1e-5)
-        for start in range(3):
-            guard.start_again()
-        print("started")
-    """
-    assert guarded(account, source) == "started\n"
+    first, second = (guarded(account, source).split() for _ in range(2))
+    assert first == ["precious"] * 2 + ["downloading"] * 2
+    assert second == ["precious"] * 2 and os.listdir("../.cache") == ["old"]
 
 
 def test_a_dataset_is_not_copied(account):

@@ -9,7 +9,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from slowbook import Arm, BadInput, examine, trace, try_step
+from slowbook import Arm, BadInput, trace, try_step
 from slowbook.diagnose.examination import examined
 from support import command
 from test_confirming import SLOW_LOADER
@@ -31,7 +31,7 @@ STEP = "model(batch).sum().backward(); optimizer.step()"
 def test_steps_are_found_by_what_the_job_does(open_run, loop, marked_by):
     open_run()
     Path("job.py").write_text(MODEL + loop)
-    facts = examine(Arm("job.py"), seconds=0.2).facts
+    facts = examined(Arm("job.py"), 0.2).facts
     assert facts["marked_by"] == marked_by and facts["steps_timed"] >= 4
 
 
@@ -80,7 +80,7 @@ def test_other_libraries_loaders_are_followed_and_changed(open_run, library, loa
         "while __name__ == '__main__':\n"
         "    for batch in build('cpu')[0]: step(batch)"
     )
-    result = examine(Arm(target, outside={"num_workers": 1}), seconds=0.2)
+    result = examined(Arm(target, outside={"num_workers": 1}), 0.2)
     assert (result.facts["epoch_steps"], result.facts["loader"]["num_workers"]) == (10, 1)
     assert result.steps["size"].median() == 3
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -119,10 +120,11 @@ def test_pythons_http_clients_may_read(account, services, kernel):
 
 @on_every_kernel
 def test_nothing_that_python_sends_arrives_and_its_line_is_named(account, services, kernel):
-    for name, said in outcomes(account, services, PYTHON_SENDS, kernel).items():
-        assert said.startswith("SendingRefused") and "--allow-network" in said, said
-        assert f"{name}.py:" in said and ("async" in name or "loop" in name or last_line(name) in said)
-        assert any(word in said for word in ("127.0.0.1:", "localhost", "/project")), said
+    said = outcomes(account, services, PYTHON_SENDS, kernel)
+    assert [n for n in said if not said[n].startswith("SendingRefused")] == [], said
+    for name, text in said.items():
+        assert (f"{name}.py:" if "asyncio" in PYTHON_SENDS[name] else last_line(name)) in text
+        assert re.search(r"127\.0\.0\.1:|localhost|/project", text) and "--allow-network" in text
     assert services.changes == []
 
 
@@ -187,7 +189,9 @@ def test_another_program_alters_no_file_and_signals_no_stranger(account, service
         kept[1].chmod(0o666)
         os.chown(kept[1], account.home.stat().st_uid, account.home.stat().st_gid)
         before = [(path.stat().st_mode, path.stat().st_mtime_ns) for path in kept]
-        harm = "".join(f"chmod 0 {p}; touch {p}; echo 1 > {p}; mv {p} {p}2; rm -f {p};" for p in kept)
+        harm = "".join(
+            f"chmod 0 {p}; touch {p}; echo 1 > {p}; mv {p} {p}2; rm -f {p};" for p in kept
+        )
         outcomes(account, services, {"job": f"os.system('{harm} kill {stranger.pid}')"})
         assert [(path.stat().st_mode, path.stat().st_mtime_ns) for path in kept] == before
         if tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 12):

@@ -108,7 +108,7 @@ class Warden:
         call = held.receive(listener)
         try:
             if call.kind in seccomp.SENDING:
-                error = self._judge_sending(call)
+                error = self._judge_sending(listener, call)
             else:
                 error = files.judge(call, self._folder, protects_files)
         except (OSError, psutil.Error):  # what cannot be read cannot be allowed
@@ -116,13 +116,13 @@ class Warden:
         if error is not None:
             held.answer(listener, call, error)
 
-    def _judge_sending(self, call: held.Call) -> int | None:
+    def _judge_sending(self, listener: int, call: held.Call) -> int | None:
         """Return 0 to allow it, an error to refuse it, or None to leave it standing."""
         for destination in addresses.of_call(call):
             error = addresses.judge(destination, call, self._family)
-            if error is None:
+            if error is None and not self.stopped_for:
                 what = "a connection" if destination.is_stream else "a datagram"
-                program, line = self._family.origin(call.pid)
+                program, line = self._family.origin(call.pid, lambda: held.repeat(listener, call))
                 self._note(
                     Attempt(what + f", from {program}," * bool(program), str(destination), line)
                 )

@@ -4,7 +4,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -35,15 +35,24 @@ class Family:
         kind = "tcp" if is_stream else "udp"
         return any(_receives(each, address) for _, each in self._sockets(kind))
 
-    def origin(self, thread: int) -> tuple[str, Location | None]:
-        """Return the name of the program, unless it is the job's Python, and the user's line."""
+    def origin(self, thread: int, repeat: Callable[[], None]) -> tuple[str, Location | None]:
+        """Return the name of the program, unless it is the job's Python, and the user's line.
+
+        `repeat` has that thread take its signals, and then make its held call again.
+        """
         with suppress(psutil.Error, OSError):
             process = psutil.Process(int(_status(thread, "Tgid")))
             program = "" if _tells_its_stack(process.pid) else process.name()
             time.sleep(STACK_SECONDS)  # for news of a program that has only just been started
             for each in [process, *process.parents()]:
                 if _tells_its_stack(each.pid):
-                    return program, self._line_in(each)
+                    earlier = Path(self._folder, STACKS).stat().st_size
+                    if each == process and not _has_stack_signal(thread, "SigBlk"):
+                        os.kill(thread, STACK_SIGNAL)
+                        repeat()
+                    else:
+                        each.send_signal(STACK_SIGNAL)
+                    return program, self._line_after(earlier)
                 if each.pid in self.started_at:
                     return program, self.started_at[each.pid]
                 if each == self._trial or each == self._parent:
@@ -79,7 +88,13 @@ class Family:
         wanted = _as_seen_by(asker, path)
         if not os.path.exists(wanted):
             return False
-        if os.path.realpath(wanted).startswith(os.path.dirname(self._folder) + "/"):
+        # A view's root is itself in our folder, and shows the machine's sockets too.
+        root = os.readlink(f"/proc/{asker}/root").rstrip("/")
+        if (
+            os.path.realpath(wanted)
+            .removeprefix(root)
+            .startswith(os.path.dirname(self._folder) + "/")
+        ):
             return True
         for pid, each in self._sockets("unix"):
             with suppress(OSError):
@@ -87,12 +102,10 @@ class Family:
                     return True
         return False
 
-    def _line_in(self, process: psutil.Process) -> Location | None:
-        dump = Path(self._folder, STACKS)
-        earlier = dump.stat().st_size
-        process.send_signal(STACK_SIGNAL)
+    def _line_after(self, earlier_bytes: int) -> Location | None:
         time.sleep(STACK_SECONDS)
-        threads = dump.read_bytes()[earlier:].decode(errors="replace").split("\n\n")
+        dump = Path(self._folder, STACKS).read_bytes()[earlier_bytes:]
+        threads = dump.decode(errors="replace").split("\n\n")
         for thread in reversed(threads):  # the main one comes last
             for path, line, function in _FRAME.findall(thread):
                 if stacks.is_users_file(path) and not re.search(r"/lib/python3[.\d]*/", path):
@@ -146,7 +159,11 @@ def _status(pid: int, field: str) -> str:
     return Path(f"/proc/{pid}/status").read_text().partition(f"\n{field}:")[2].split()[0]
 
 
+def _has_stack_signal(pid: int, field: str) -> bool:
+    return bool(int(_status(pid, field), 16) >> (STACK_SIGNAL - 1) & 1)
+
+
 def _tells_its_stack(pid: int) -> bool:
     """Programs in Go catch every signal, so it must be a Python too."""
-    catches = int(_status(pid, "SigCgt"), 16) >> (STACK_SIGNAL - 1) & 1
-    return bool(catches) and "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    is_python = "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    return is_python and _has_stack_signal(pid, "SigCgt")

@@ -10,6 +10,7 @@ from slowbook.worker.sandbox import seccomp
 
 _RECEIVE, _SEND, _GO_ON = 0xC0502100, 0xC0182101, 1
 _NOTICE, _ANSWER = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+_RESTART_AFTER_SIGNAL = 513  # the kernel's ERESTARTNOINTR
 LONGEST_PATH = 4096
 
 
@@ -55,6 +56,11 @@ def receive(listener: int) -> Call:
 def answer(listener: int, call: Call, error: int) -> None:
     """With no error, the call goes on as it was made."""
     fcntl.ioctl(listener, _SEND, _ANSWER.pack(call.identity, 0, -error, 0 if error else _GO_ON))
+
+
+def repeat(listener: int, call: Call) -> None:
+    """Have its thread handle the signal that is waiting for it, and make the call again."""
+    answer(listener, call, _RESTART_AFTER_SIGNAL)
 
 
 @cache
