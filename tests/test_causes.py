@@ -7,8 +7,10 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
+import torch
 
 from slowbook import Arm
+from slowbook.causes import padding
 from slowbook.diagnose.examination import examined
 from slowbook.diagnose.job import epoch_end
 
@@ -289,3 +291,11 @@ def test_a_second_signal_does_not_stop_a_late_epoch_twice():
     next(routine)
     sampler.on_tick()
     assert lab.job.runner.resume.call_count == 1
+
+
+def test_trimming_cuts_filler_and_keeps_real_data():
+    queries = torch.arange(1, 17) * (torch.arange(16) < torch.tensor([[3], [4], [6], [5]]))
+    batch = {"query": queries, "mask": queries > 0, "document": torch.arange(1, 65).view(4, 16)}
+    trimmed = padding._trimmed(batch)
+    assert [each.shape[1] for each in trimmed.values()] == [6, 6, 16]
+    assert torch.equal(trimmed["query"], queries[:, :6])

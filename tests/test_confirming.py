@@ -49,12 +49,10 @@ def test_a_fix_is_predicted_confirmed_and_advised(target):
     assert "Pass num_workers=1 to the DataLoader at train.py:7 <module>." in finding["advice"]
     assert finding["details"]["candidates"][0]["screened_time_ratio"] == pytest.approx(0.6)
     assert "1.67× faster" in Path(finding["report"]).read_text()
-    assert (fix["changes"], fix["in_patch"]) == ("nothing", True)
-    assert Path("train.py").read_text() == SLOW_LOADER
-    assert Path(finding["run"], "fix.patch").read_text() == finding["patch"]
-    command = finding["advice"].partition("Apply it with: ")[2].splitlines()[0]
-    subprocess.run(command, shell=True, check=True)
-    assert Path("train.py").read_text() == SLOW_LOADER.replace("=read)", "=read, num_workers=1)")
+    assert (fix["changes"], fix["in_patch"], finding["patch"]) == ("nothing", False, None)
+    assert "open file" in fix["risk"] and finding["advice"].count(fix["risk"]) == 1
+    said = " ".join(finding["details"]["conclusions"])
+    assert "Over the job's first steps" in said and "the same over the first four steps" in said
 
 
 def test_a_fix_that_gains_nothing_when_tried_is_not_advised():
@@ -91,16 +89,29 @@ for batch in loader:
 """
 
 
-def test_fixes_are_combined_and_a_value_from_an_argument_gets_a_flag():
+def test_the_patch_applies_and_a_fix_with_a_risk_is_measured_on_top_of_it():
     finding = diagnosed(TWO_FAULTS)
-    together, anomaly, workers = finding["fixes"]
-    assert together["change"] == "anomaly detection off; num_workers=1"
-    ratios = [fix["time_ratio"] for fix in finding["fixes"]]
-    assert ratios == pytest.approx([0.25, 0.5, 0.5])
-    assert together["predicted_time_ratio"] == pytest.approx(0.25, abs=0.05)
-    assert (anomaly["in_patch"], workers["in_patch"]) == (True, False)
-    assert finding["details"]["flags"] == ["--jobs", "1"] and "--jobs 1" in finding["advice"]
-    assert "+torch.autograd.set_detect_anomaly(False)" in finding["patch"]
+    found = [(fix["change"], fix["time_ratio"], fix["in_patch"]) for fix in finding["fixes"]]
+    half = pytest.approx(0.5)
+    assert found == [("anomaly detection off", half, True), ("num_workers=1", half, False)]
+    assert finding["details"]["flags"] == [] and "--jobs 1" in finding["advice"]
+    assert Path("train.py").read_text() == TWO_FAULTS
+    assert Path(finding["run"], "fix.patch").read_text() == finding["patch"]
+    command = finding["advice"].partition("Apply it with: ")[2].splitlines()[0]
+    subprocess.run(command, shell=True, check=True)
+    assert Path("train.py").read_text() == TWO_FAULTS.replace("anomaly(True)", "anomaly(False)")
+
+
+def test_fixes_are_combined_and_a_value_from_an_argument_gets_a_flag():
+    source = TWO_FAULTS.replace('"-j", "--jobs", type=int, default=0', '"--threads", type=int, default=8')
+    source = source.replace("num_workers=args.jobs, collate_fn=read", "1")
+    source = source.replace("weight =", "torch.set_num_threads(args.threads)\nweight =")
+    finding = diagnosed(source.replace("spend(0.1 +", "spend(0.1 + 0.1 * (torch.get_num_threads() > 2) +"))
+    together, anomaly, threads = finding["fixes"]
+    assert together["change"] == f"anomaly detection off; {threads['change']}"
+    assert [fix["time_ratio"] for fix in finding["fixes"]] == pytest.approx([0.25, 0.5, 0.5])
+    assert (anomaly["in_patch"], threads["in_patch"]) == (True, False)
+    assert finding["details"]["flags"][0] == "--threads" and "--threads" in finding["advice"]
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,17 @@ def test_a_timed_window_runs_until_its_time_is_up():
     assert len(Epochs().loop().window(1, 12).start) == 3
 
 
+def test_a_job_that_may_send_gets_no_further_than_it_would_by_itself(monkeypatch):
+    epochs = Epochs()
+    monkeypatch.setattr("time.monotonic", lambda: epochs.now)
+    monkeypatch.setattr("time.sleep", lambda wait: setattr(epochs, "now", epochs.now + wait))
+    loop, ends = epochs.loop(), []
+    loop.recorder.own_pace, loop.recorder.keeps_pace = 50.0, True
+    loop.recorder.on_count = lambda count: ends.append(epochs.now)
+    loop.windows(Amount(1), Amount(1, 200), Amount(2))
+    assert len(ends) == 7 and all(end >= 50 * before for before, end in enumerate(ends))
+
+
 @pytest.mark.parametrize(("batches", "message"), [([], "empty"), (iter([1]), "iterated again")])
 def test_batches_that_run_out_are_explained(batches, message):
     with pytest.raises(Misuse, match=message):

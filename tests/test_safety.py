@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from accounts import PREFIXES, account, snapshot  # noqa: F401
+from slowbook import temporary
 from support import ROOT, command, has_ended, wait_for
 
 # ruff: noqa: F811
@@ -167,3 +168,30 @@ def test_report_spares_a_page_of_the_users_and_outlives_a_damaged_run(account):
     # As an earlier release would have published it.
     page.with_name("bad.html").write_text(page.read_text().replace("2026-12-25T", "25/12/2026 "))
     assert slowbook(account, "report").returncode == 0 and page.name in index.read_text()
+
+
+@three_accounts
+def test_a_killed_command_leaves_nothing_behind(account):
+    train("print('started', flush=True); import signal; signal.pause()")
+    who = ["-c", "user.name=test", "-c", "user.email="]
+    for words in (["init"], ["add", "."], *[["commit", "--allow-empty", "-m", "A change"]] * 2):
+        assert account.run("git", *who, *words).returncode == 0
+    line = command("compare", "train.py", "--git", "HEAD~1,HEAD")
+    process = account.start(*line, stderr=subprocess.DEVNULL)
+    wait_for(lambda: list(account.home.glob("tmp/slowbook*/t/*/stacks")))
+    members = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.wait()
+    wait_for(lambda: all(has_ended(member.pid) for member in members), 60)
+    assert [path.name for path in account.home.glob("tmp/*")] == []
+
+
+def test_what_a_killed_janitor_left_is_swept_up_and_nothing_else(tmp_path):
+    starting = "from slowbook import temporary; import sys; own = temporary.folder(sys.argv[1])"
+    dying = "; own.janitor.kill(); own.janitor.wait(); import os; os._exit(0)"
+    (tmp_path / "slowbook-notes").mkdir()
+    in_use = temporary.folder(str(tmp_path)).path
+    subprocess.run([sys.executable, "-c", starting + dying, tmp_path], check=True)
+    assert len(list(tmp_path.glob("slowbook-*"))) == 3
+    subprocess.run([sys.executable, "-c", starting, tmp_path], check=True)
+    assert set(tmp_path.glob("slowbook-*")) == {in_use, tmp_path / "slowbook-notes"}

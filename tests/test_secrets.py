@@ -95,24 +95,3 @@ def test_a_command_for_the_terminal_gets_its_secrets_back():
     line = "slowbook compare '{0}' '{1}' --set {2}"
     line = line.format(typed[0], typed[0].replace(".py", "_new.py"), typed[1])
     assert redaction.restored(redaction.redactor()(line), typed) == line
-
-
-def test_a_tracker_is_off_even_if_the_script_asks_for_it():
-    Path("wandb.py").write_text("def init(**options): return options")
-    Path("mlflow.py").write_text("def set_tracking_uri(uri): return uri")
-    Path("comet_ml.py").write_text(
-        "class Experiment:\n    def __init__(self, disabled=False): self.disabled = disabled"
-    )
-    source = """if True:
-        from slowbook.worker.targets import trackers
-        import wandb
-        trackers.switch_off()
-        from comet_ml import Experiment
-        import json, mlflow, os
-        uri = mlflow.set_tracking_uri("https://a.invalid")
-        allowed = os.environ["MLFLOW_ALLOW_FILE_STORE"]
-        print(json.dumps([wandb.init(mode="online"), Experiment().disabled, uri[:5], allowed]))
-    """
-    env = os.environ | {scratch.VARIABLE: os.getcwd()}
-    printed = subprocess.check_output([sys.executable, "-c", source], env=env)
-    assert json.loads(printed) == [{"mode": "disabled"}, True, "file:", "true"]

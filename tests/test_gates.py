@@ -1,0 +1,107 @@
+"""A gate never passes what it did not measure. Jobs spend time on a fake clock."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from services import services  # noqa: F401
+from slowbook import Arm, BadInput, SlowbookError, compare
+from slowbook.measure.commits import Repository
+from support import findings, slowbook
+from test_commits import commit, git, write
+
+# ruff: noqa: F811
+TRAIN = """
+import torch, urllib.request
+from clock import spend
+{opening}
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.001)
+while True:
+    for number, batch in enumerate({batches}, 1):
+        model(torch.as_tensor(batch)).sum().backward()
+        spend({seconds})
+        if number % {accumulated} == 0:
+            optimizer.step()
+"""
+
+
+def train(opening="", batches="torch.ones(800, 2).split(8)", seconds=0.01, accumulated=1):
+    return {"train.py": TRAIN.format(**locals())}
+
+
+@pytest.fixture(autouse=True)
+def project(empty_folder, fake_clock, monkeypatch):
+    Path("lr=0.1/project").mkdir(parents=True)
+    monkeypatch.chdir("lr=0.1/project")
+    git("init", "--quiet")
+
+
+def gate(commits="HEAD~1,HEAD"):
+    options = ["--fail-if-slower", 5, "--steps", 4, "--json", "--device", "cpu"]
+    done = slowbook("compare", "train.py", "--git", commits, *options)
+    return done, findings(done)[0]
+
+
+def test_a_gate_trips_with_an_equals_sign_in_its_path():
+    commit(train())
+    commit(train(seconds=0.03))
+    done, finding = gate()
+    assert done.returncode == 3 and finding["comparisons"][0]["time_ratio"] == pytest.approx(3)
+
+
+def test_its_summary_says_what_it_saw_and_keeps_a_branchs_name_as_text():
+    commit(train())
+    commit({"requirements.txt": "numpy"})
+    git("branch", "<u>MARK</u>`x")
+    done, finding = gate("HEAD~1,<u>MARK</u>`x")
+    summary = Path(finding["run"], "summary.md").read_text()
+    assert done.returncode == 0 and "It timed 4 steps in each run" in summary
+    assert all(each in summary for each in ("start-up", "checkpoints", "requirements.txt"))
+    (quoted,) = (line for line in summary.splitlines() if line[:1] == ">" and "MARK" in line)
+    assert "&lt;u&gt;MARK&lt;/u&gt;\\`x" in quoted
+
+
+def test_an_installed_copy_of_the_changed_package_is_an_error(monkeypatch):
+    package = "python/toolkit/__init__.py"
+    commit(train("import toolkit", seconds="toolkit.WAIT") | {package: "WAIT = 0.01"})
+    commit(train("import toolkit  # so", seconds="toolkit.WAIT") | {package: "WAIT = 0.03"})
+    shutil.copytree("python", "../site-packages")
+    monkeypatch.setenv("PYTHONPATH", str(Path("../site-packages").resolve()), prepend=":")
+    done, finding = gate()
+    assert done.returncode == 1 and package in finding["error"] and "pip install -e" in done.stderr
+
+
+def test_a_submodule_that_cannot_be_checked_out_is_an_error():
+    write({".gitmodules": '[submodule "part"]\npath = part\nurl = ../nowhere'})
+    git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},part")
+    with pytest.raises((BadInput, SlowbookError), match="submodule"):
+        Repository(Path()).checkout(commit({".gitmodules": Path(".gitmodules").read_text()}))
+
+
+def test_a_commit_that_begins_to_send_does_not_pass(services):
+    commit(train())
+    asking = f"import socket\nsocket.socket().connect_ex({services.at['tcp']})"
+    commit(train(asking))
+    done, finding = gate()
+    assert done.returncode == 1 and "its time was not measured" in finding["error"]
+
+
+LISTS = "torch.utils.data.DataLoader([[1.0, 1.0]] * 800, 8, collate_fn=list)"
+
+
+@pytest.mark.parametrize(
+    ("change", "ratio"),
+    [
+        ({"batches": "torch.ones(800, 2).split(4)"}, 2),
+        ({"accumulated": 2}, 1),
+        ({"batches": LISTS}, 1),
+    ],
+    ids=["half the batch", "accumulation", "a batch that is a list"],
+)
+def test_a_step_is_sized_by_its_samples(open_run, change, ratio):
+    open_run({"quick": True})
+    write({"old.py": train()["train.py"], "new.py": train(**change)["train.py"]})
+    result = compare(Arm("old.py"), Arm("new.py"), steps=4, warmup=1)
+    assert result.frame.time_ratio[0] == pytest.approx(ratio)
