@@ -103,10 +103,14 @@ def test_the_patch_applies_and_a_fix_with_a_risk_is_measured_on_top_of_it():
 
 
 def test_fixes_are_combined_and_a_value_from_an_argument_gets_a_flag():
-    source = TWO_FAULTS.replace('"-j", "--jobs", type=int, default=0', '"--threads", type=int, default=8')
+    source = TWO_FAULTS.replace(
+        '"-j", "--jobs", type=int, default=0', '"--threads", type=int, default=8'
+    )
     source = source.replace("num_workers=args.jobs, collate_fn=read", "1")
     source = source.replace("weight =", "torch.set_num_threads(args.threads)\nweight =")
-    finding = diagnosed(source.replace("spend(0.1 +", "spend(0.1 + 0.1 * (torch.get_num_threads() > 2) +"))
+    finding = diagnosed(
+        source.replace("spend(0.1 +", "spend(0.1 + 0.1 * (torch.get_num_threads() > 2) +")
+    )
     together, anomaly, threads = finding["fixes"]
     assert together["change"] == f"anomaly detection off; {threads['change']}"
     assert [fix["time_ratio"] for fix in finding["fixes"]] == pytest.approx([0.25, 0.5, 0.5])

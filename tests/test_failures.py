@@ -1,5 +1,6 @@
 """Each way to fail: what was there stays, the run says why, and no process is left."""
 
+import contextlib
 import json
 import os
 import signal
@@ -18,7 +19,6 @@ import os, subprocess, sys, threading, torch
 def build(device, act="None"):
     def hang():
         subprocess.Popen(["sleep", "600"], start_new_session=escapes)
-        open("stuck", "w").close()
         threading.Event().wait()
     escapes = "escape" in act
     loader = torch.utils.data.DataLoader([torch.ones(1 << 20)] * 4, num_workers="shm" in act)
@@ -27,7 +27,9 @@ def build(device, act="None"):
 CELLS = (
     "import os; open('kernel', 'w').write(str(os.getpid()))",
     "run._state.bench.patience_seconds = float(os.environ['PATIENCE'])",
-    "trace(Arm('work', 'sound'), Arm('work', 'other', act=os.environ['ACT']), steps=2)",
+    "trace(Arm('work', 'sound'), steps=2)",
+    "os.system(os.environ['BETWEEN'])",
+    "trace(Arm('work', 'other', act=os.environ['ACT']), steps=2)",
     "run.conclude()",
 )
 
@@ -38,7 +40,12 @@ def leftovers():
     return [p for p in listed if (p.info["environ"] or {}).get("SLOWBOOK_LOCKS") == ours]
 
 
-def start(act, patience=60, mounts="", after="true"):
+def is_stuck():
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return any(process.name() == "sleep" for process in leftovers())
+
+
+def start(act, patience=60, mounts="", between="true", after="true"):
     write_notebook("frail", *CELLS, workload=WORKLOAD)
     line = command("run", "frail")
     if mounts:
@@ -46,7 +53,7 @@ def start(act, patience=60, mounts="", after="true"):
             pytest.skip("this machine allows no private mounts")
         script = f'{mounts} && "$@"; code=$?; {after}; exit $code'
         line = ["unshare", "-rm", "sh", "-c", script, "-", *line]
-    env = os.environ | {"ACT": act, "PATIENCE": str(patience)}
+    env = os.environ | {"ACT": act, "PATIENCE": str(patience), "BETWEEN": between}
     return subprocess.Popen(line, stderr=subprocess.PIPE, text=True, env=env)
 
 
@@ -74,14 +81,14 @@ def outcome():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_command(outcome, number):
     process = start("hang()")
-    wait_for(Path("stuck").exists)
+    wait_for(is_stuck)
     process.send_signal(number)
     assert outcome(process).startswith("interrupted: The")
 
 
 def test_the_kernel_is_killed(outcome):
     process = start("hang()")
-    wait_for(Path("stuck").exists)
+    wait_for(is_stuck)
     os.kill(int(Path("kernel").read_text()), signal.SIGKILL)
     assert outcome(process).startswith("failed: The kernel stopped")
 
@@ -108,8 +115,9 @@ def test_shared_memory_is_small(outcome):
 
 
 def test_the_disk_fills(outcome):
-    act = "os.system('cat /dev/zero > runs/filling')"
-    process = start(act, mounts="mount -t tmpfs -o size=2m small runs", after="cp -r runs kept")
+    small = "mount -t tmpfs -o size=2m small runs"
+    filling = "head -c 4M /dev/zero > runs/filling"
+    process = start("None", mounts=small, between=filling, after="cp -r runs kept")
     assert outcome(process, runs="kept").startswith("failed: No space left on device. Make room")
 
 
@@ -121,7 +129,7 @@ def test_a_read_only_folder_is_refused_at_once():
 
 def test_a_second_command_waits_and_says_for_whom():
     first = start("hang()")
-    wait_for(Path("stuck").exists)
+    wait_for(is_stuck)
     second = start("None")
     assert f"in use by frail (process {first.pid}," in second.stderr.readline()
     assert len(list(Path("runs").iterdir())) == 1

@@ -1,15 +1,9 @@
 """What counts as a secret, and the trackers that must stay off. Every secret here is made up."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from slowbook import redaction
-from slowbook.worker.process import scratch
 
 
 @pytest.fixture(autouse=True)
