@@ -45,7 +45,7 @@ READS = {
     "by_proxy": HTTPX.format(", proxy=HTTP") + "print(len(client.get(HTTPS).content))",
     "by_aiohttp": AIOHTTP + "print(len(asyncio.run(ask('GET', HTTPS))))",
     "paths_info": HTTPX.format("")
-    + "print(len(client.post(HTTPS + '/api/datasets/a/b/paths-info/main', content=b'PUT').content))",
+    + "print(len(client.post(HTTPS + '/api/datasets/a/b/paths-info/main', content=b'PUT').text))",
     "in_a_new_python": """
         code = f"import urllib.request as u; print(len(u.urlopen('{HTTP}').read()))"
         subprocess.run([sys.executable, "-c", code])
