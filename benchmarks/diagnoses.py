@@ -113,10 +113,10 @@ def summarize(rows: pd.DataFrame) -> None:
     shown = ["job", "causes", "tried", "predicted", "measured", "recommended", "by_hand", "seconds"]
     print(rows[shown].round(2).to_string())
     for file, part in rows.groupby("file"):
-        healthy, fixed = part[part.planted == "compute"], part[part.by_hand.notna()]
+        sound, fixed = part[part.planted == "compute"], part[part.by_hand.notna()]
         print(f"\n{file}\n{pd.crosstab(part.planted, part.named)}")
         print(f"First cause right: {(part.planted == part.named).sum()} of {len(part)}")
-        print(f"Healthy jobs advised to change: {healthy.advised.sum()} of {len(healthy)}")
+        print(f"Compute-bound jobs advised to change: {sound.advised.sum()} of {len(sound)}")
         wrong = (fixed.by_hand >= 1) | ~fixed.same_by_hand.astype(bool)
         print(f"Fixes slower or different by hand: {wrong.sum()} of {len(fixed)}")
         print(f"Median error of {part.error.count()} predictions: {part.error.median():.1%}")

@@ -39,13 +39,16 @@ def slowbook(script: str) -> harness.Row:
     line = [sys.executable, "-m", "slowbook", "diagnose", script, "--json"]
     finding = json.loads(subprocess.run(line, capture_output=True).stdout)
     confirmed = [fix for fix in finding["fixes"] if fix["measured"] == "in fresh processes"]
-    first: harness.Row = next(iter(confirmed), {})
+    first: harness.Row = next((fix for fix in confirmed if not fix.get("risk")), {})
+    offered: harness.Row = next((fix for fix in confirmed if fix.get("risk")), {})
     patch = Path(finding["run"], "fix.patch")
     return {
         "status": finding["status"],
         "step_seconds": finding["details"].get("whole_step_seconds"),
         "patch": patch.read_text() if patch.exists() else None,
         "flags": finding["details"].get("flags", []),
+        "offered": offered.get("change"),
+        "offered_time_ratio": offered.get("time_ratio"),
         **{n: first.get(n) for n in ("change", "changes", "predicted_time_ratio", "time_ratio")},
     }
 
@@ -105,6 +108,7 @@ def summarize(rows: pd.DataFrame) -> None:
     known = ours[ours.known_gain.notna()]
     enough = known.gain - 1 >= 0.8 * (known.known_gain - 1)
     print(f"With 80% of the known fix's gain: {enough.sum()} of {len(known)}")
+    print(f"Offered with a risk, outside the patch: {list(ours.script[ours.offered.notna()])}")
     errors = (ours.predicted_time_ratio / ours.time_ratio - 1).abs().dropna()
     print(f"Median error of {len(errors)} predictions: {errors.median():.1%}")
     quick = ours[ours.step_seconds <= 0.1].seconds

@@ -32,7 +32,7 @@ def summarize(rows: pd.DataFrame) -> None:
     twofold = slow[slow.also.notna()]
     named = sum(row.also in row.causes for row in twofold.itertuples())
     print(f"Second cause named: {named} of {len(twofold)}")
-    print(f"Called healthy: {(slow.causes.str[0] == 'compute').sum()}")
+    print(f"Put down to compute: {(slow.causes.str[0] == 'compute').sum()}")
     controls = ANSWERS.merge(rows, left_on="fixed", right_on="script")
     accused = [row.fixed for row in controls.itertuples() if row.kind in row.causes]
     print(f"Controls still accused: {len(accused)} of {len(controls)} {accused}")

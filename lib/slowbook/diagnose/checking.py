@@ -1,4 +1,4 @@
-"""Of the fixes that won, keep those with which the job still trains the same."""
+"""Of the fixes that won, keep those that leave the job's first steps as they were."""
 
 from typing import NamedTuple
 

@@ -79,7 +79,7 @@ def conclude(
     return run.conclude(
         headline=sentence(causes[0]) if causes else _what_is_known(seen),
         causes=[as_row(cause) for cause in causes],
-        advice="\n".join(advice + _to_the_author(suggestions)),
+        advice="\n".join(advice + _to_the_author(suggestions, said=" ".join(advice))),
         operators=examined,
         details=examined.facts
         | {
@@ -162,7 +162,7 @@ def _suggestion(cause: Found, job: Arm, measured: Switched | None, fixes: list[C
     }
 
 
-def _to_the_author(suggestions: list[Named]) -> list[str]:
+def _to_the_author(suggestions: list[Named], said: str) -> list[str]:
     advice = []
     for each in suggestions:
         text, ratio = (
@@ -172,10 +172,12 @@ def _to_the_author(suggestions: list[Named]) -> list[str]:
         if each["measured"]:
             change, ratio = each["measured"]["change"], each["measured"]["time_ratio"]
             text += f" {change.capitalize()} made a step {1 / ratio:.1f}× as fast."
+        elif ratio < 0.05:  # a share is not known finely enough to bound such a gain
+            text += " That could save nearly all of the job's time."
         elif ratio < 1:
             text += f" That could make the job up to {1 / ratio:.1f}× faster."
         text += f" The pattern is: {each['pattern']}." * bool(each["pattern"])
-        advice.append(f"{text} {each['risk']}".rstrip())
+        advice.append(text if each["risk"] in said else f"{text} {each['risk']}")
     how = "Confirm it on a copy, which also checks its first steps, with"
     return advice + [f"{how}: {each['command']}" for each in suggestions[:1]]
 
