@@ -17,7 +17,7 @@ from support import findings, made_up_trial, slowbook
 
 # It replaces the clock of the loop that calls it, and moves that clock by the cost of its work.
 COUNTED = """
-import itertools, os, random, signal, sys, threading
+import itertools, os, random, signal, sys, threading, torch
 now, resumed = [0.0], []
 
 def build(device, cost=0.01, rare=0.0, noise=0.0, loader=False, free_start=False, until=99):
@@ -26,7 +26,7 @@ def build(device, cost=0.01, rare=0.0, noise=0.0, loader=False, free_start=False
         frame = frame.f_back
     frame.f_locals["recorder"].clock = lambda: now[0]
     signal.signal(signal.SIGCONT, lambda *_: resumed.append(True))
-    seed = sys.modules["torch"].initial_seed()
+    seed = torch.initial_seed()
     cost *= float(os.environ.get("FACTOR", 1)) * (1 + noise) ** ((-1) ** seed * (1 + seed % 7) / 4)
     if loader:
         threading.Thread(target=threading.Event().wait, daemon=True).start()

@@ -1,6 +1,5 @@
 """What counts as a secret, and the trackers that must stay off. Every secret here is made up."""
 
-
 import pytest
 
 from slowbook import redaction
