@@ -275,9 +275,9 @@ def test_a_job_under_its_own_profiler_is_examined(examine):
 def test_a_job_that_checks_its_results_survives_batches_of_ours(examine):
     rest = """
         with torch.no_grad():
-            rows = DataLoader(torch.arange(20.0), 3)
+            rows = DataLoader(torch.arange(200.0), 3)
             seen = [batch.tolist() for batch in rows if model(torch.ones(4))]
-        assert sum(seen, []) == list(range(20))
+        assert sum(seen, []) == list(range(200))
         """
     found, _ = examine(rest, OPENING.replace("optimizer = ", "#"))
     assert found.facts["marked_by"] == "batches" and found.seen.job.replay_times

@@ -42,9 +42,18 @@ def test_a_remark_goes_when_its_cell_no_longer_makes_it():
 
 
 def test_an_interrupt_is_one_line_and_the_finding_links_to_its_page():
-    stop = "import os\ndef build(device): os.kill(KERNEL, 2); input()"
-    write = "import os; get_ipython().run_cell_magic('workload', 'stop', {!r}.replace({}))"
-    cells = write.format(stop, "'KERNEL', str(os.getpid())"), "try_step(Arm('stop'))"
+    waiting = "import signal\ndef build(device): signal.pause()"
+    # As Jupyter's stop button would, once the trial is under way.
+    press = """
+import os, pathlib, threading, time
+from slowbook import temporary
+def press():
+    while not list(temporary.folder().path.glob("t/*/stacks")):
+        time.sleep(0.05)
+    os.kill(os.getpid(), 2)
+threading.Thread(target=press).start()
+try_step(Arm("stop"))"""
+    cells = f"%%workload stop\n{waiting}", press
     *_, stopped, concluded = execute(write_notebook("mine", *cells, "run.conclude()")).cells
     assert stopped.outputs[-1].traceback == [INTERRUPTED]
     (page,) = Path("reports").glob("*mine*")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -135,14 +136,13 @@ def test_a_broken_workload_is_explained(open_run, source, message):
 
 
 def test_a_hang_is_stopped_and_located(open_run):
-    source = (
-        "import os, threading\nopen('pid', 'w').write(str(os.getpid()))\nthreading.Event().wait()"
+    run = open_run(
+        work="import os, threading\nprint('pid', os.getpid(), flush=True)\nthreading.Event().wait()"
     )
-    run = open_run(work=source.replace("'pid'", repr(str(Path("pid").absolute()))))
     run._state.bench.patience_seconds = 2
-    with pytest.raises(WorkloadError, match=r"(?s)finished no step.*work.py\", line 4"):
+    with pytest.raises(WorkloadError, match=r"(?s)finished no step.*work.py\", line 4") as raised:
         try_step(Arm("work"))
-    assert has_ended(int(Path("pid").read_text()))
+    assert has_ended(int(re.search(r"pid (\d+)", str(raised.value))[1]))
 
 
 def test_misspelt_names_get_the_nearest(open_run):

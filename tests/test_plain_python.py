@@ -15,7 +15,7 @@ from support import slowbook
 
 STATE = """
 import gc, json, os, sys
-import torch
+import torch, numpy.random  # which slowbook seeds
 def state():
     loaded = [name for name in sys.modules if name.startswith(("torch", "numpy", "sympy"))]
     return {

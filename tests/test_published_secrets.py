@@ -12,6 +12,7 @@ from test_commits import commit, git
 
 # Each is escaped by HTML, JSON, Markdown, a shell or an address.
 AWKWARD = "&<>|*_`#%+/~$!é"
+QUOTES = "'\" \\"
 JOB = """
 import os, sys, torch, urllib.parse
 from clock import spend
@@ -26,7 +27,7 @@ for step in range(10**6):
     {last_line}
 """
 FAILING = (
-    "print(sys.argv, repr(token), urllib.parse.quote_plus(token)); "
+    "print(sys.argv, repr(token), token.encode(), urllib.parse.quote_plus(token)); "
     "raise OSError('403 for https://a.invalid/' + token + '/rows', os.environ['OTHER_SECRET'])"
 )
 
@@ -55,7 +56,8 @@ def test_no_part_of_a_secret_is_in_any_file(fake_clock, monkeypatch, ending, see
     git("init", "--quiet")
     for seconds in (0, 0.03):
         commit({"train.py": JOB.format(seconds=seconds, **parts)})
-    target = shlex.join(["train.py", "--password", secrets.new(), f"--hf_token={secrets.new()}"])
+    password, token = secrets.new(QUOTES), secrets.new()
+    target = shlex.join(["train.py", "--password", password, f"--hf_token={token}"])
     if ending == "a gate trips":
         options = ["--git", "HEAD~1,HEAD", "--fail-if-slower", 5, "--steps", 4]
         done = slowbook("compare", target, *options, "--device", "cpu")

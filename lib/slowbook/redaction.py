@@ -215,6 +215,8 @@ def _sought(known: frozenset[str], variables: frozenset[tuple[str, str]]) -> re.
     # As the job itself may have printed it.
     forms: list[Callable[[str], str]] = [str, html.escape, quote_plus, lambda s: quote(s, safe="")]
     forms += [lambda text: json.dumps(text)[1:-1], lambda text: repr(text)[1:-1]]
+    forms += [lambda text: ascii(text)[1:-1], lambda text: repr(text.encode())[2:-1]]
+    forms.append(lambda text: shlex.quote(text).strip("'"))
     readable = (each.encode(errors="replace").decode() for each in secrets)
     spelt = secrets.union(form(each) for each in readable for form in forms)
     return re.compile("|".join(map(re.escape, sorted(spelt, key=len, reverse=True))) or "(?!)")

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from slowbook import redaction, temporary
 from slowbook.book import preflight
@@ -98,9 +99,7 @@ def execute(job: Job, run: Run, alone: bool) -> None:
             del os.environ[RUN_VARIABLE], os.environ[piped_input.VARIABLE]
             try:
                 executed = json.loads(output.read_bytes())  # a stopped papermill leaves a part
-                write_atomically(
-                    run.notebook_path, json.dumps(redaction.redacted(executed), indent=1)
-                )
+                write_atomically(run.notebook_path, json.dumps(_redacted(executed, job), indent=1))
             except (FileNotFoundError, ValueError):
                 pass
             except OSError as error:
@@ -108,6 +107,16 @@ def execute(job: Job, run: Run, alone: bool) -> None:
     status = run.finding()["status"]
     if status != "failed" and (crashed or status != "finished"):
         run.mark_stopped("failed", problem)
+
+
+def _redacted(executed: Any, job: Job) -> Any:
+    """The parameters are written again, since papermill's escaping may have disguised a secret."""
+    from papermill.translators import PythonTranslator
+
+    for cell in executed["cells"]:
+        if "injected-parameters" in cell["metadata"].get("tags", ()):
+            cell["source"] = PythonTranslator.codify(redaction.redacted(job.given))
+    return redaction.redacted(executed)
 
 
 def _short_folder() -> str:
