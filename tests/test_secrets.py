@@ -1,5 +1,7 @@
 """What counts as a secret, and the trackers that must stay off. Every secret here is made up."""
 
+import shlex
+
 import pytest
 
 from slowbook import redaction
@@ -83,8 +85,11 @@ def test_a_short_password_in_a_variables_address_is_hidden_alone(monkeypatch):
     assert redaction.redactor()("tried wxyz") == "tried [secret]"
 
 
-def test_a_command_for_the_terminal_gets_its_secrets_back():
-    typed = ["train.py --token FAKEword --lr 1", "password=FAKEother"]
-    line = "slowbook compare '{0}' '{1}' --set {2}"
-    line = line.format(typed[0], typed[0].replace(".py", "_new.py"), typed[1])
-    assert redaction.restored(redaction.redactor()(line), typed) == line
+@pytest.mark.parametrize("token", ["FAKEword", "FAKE one", "FAKE'two'FAKE", 'FAKE"$three'])
+def test_a_command_for_the_terminal_gets_its_secrets_back(token):
+    typed = [shlex.join(["train.py", "--token", token, "--lr", "1"]), "password=FAKEother"]
+    redaction.learn(typed)
+    words = ["compare", typed[0], typed[0].replace(".py", "_new.py"), "--set", typed[1]]
+    stored = redaction.redactor()(redaction.command_line(words))
+    assert "FAKE" not in stored
+    assert shlex.split(redaction.restored(stored, typed)) == words

@@ -128,12 +128,26 @@ def tail(text: str, characters: int) -> str:
     return redactor()(text[-characters - LONGEST_SECRET :])[-characters:]
 
 
+def command_line(words: Iterable[str]) -> str:
+    """Join the words for a shell, with their secrets removed first."""
+    return shlex.join(map(_as_a_word, words))
+
+
 def restored(command: str, typed: Iterable[str]) -> str:
     """Put back the secrets that the user typed, so that a command in their terminal will run."""
     for text in typed:
         arguments = text.partition(".py ")[2] or text
-        command = command.replace(redactor()(arguments), arguments)
+        command = command.replace(_within_quotes(_as_a_word(arguments)), _within_quotes(arguments))
     return command
+
+
+def _as_a_word(text: str) -> str:
+    """A target is a command line itself. Its quotes around a secret go with the secret."""
+    return re.sub(rf"""(["']){re.escape(SECRET)}\1""", SECRET, redactor()(text))
+
+
+def _within_quotes(text: str) -> str:
+    return shlex.quote(text + " ")[1:-2]
 
 
 def _options(text: str) -> Iterator[tuple[str, str]]:
@@ -216,7 +230,7 @@ def _sought(known: frozenset[str], variables: frozenset[tuple[str, str]]) -> re.
     forms: list[Callable[[str], str]] = [str, html.escape, quote_plus, lambda s: quote(s, safe="")]
     forms += [lambda text: json.dumps(text)[1:-1], lambda text: repr(text)[1:-1]]
     forms += [lambda text: ascii(text)[1:-1], lambda text: repr(text.encode())[2:-1]]
-    forms.append(lambda text: shlex.quote(text).strip("'"))
+    forms.append(_within_quotes)
     readable = (each.encode(errors="replace").decode() for each in secrets)
     spelt = secrets.union(form(each) for each in readable for form in forms)
     return re.compile("|".join(map(re.escape, sorted(spelt, key=len, reverse=True))) or "(?!)")

@@ -2,10 +2,10 @@
 
 import math
 import re
-import shlex
 import sys
 from pathlib import Path
 
+from slowbook import redaction
 from slowbook.book.session import active
 from slowbook.diagnose import stored
 from slowbook.diagnose.account import APART
@@ -158,7 +158,7 @@ def _suggestion(cause: Found, job: Arm, measured: Switched | None, fixes: list[C
         "risk": risks([fix for fix in fixes if fix.kind == cause.kind]),
         "best_time_ratio": max(1 - (cause.gain or cause.share), 0.01),
         "measured": measured and {"change": measured.change, "time_ratio": measured.time_ratio},
-        "command": shlex.join(["slowbook", "compare", named, changed, *options]),
+        "command": redaction.command_line(["slowbook", "compare", named, changed, *options]),
     }
 
 
