@@ -93,3 +93,10 @@ def test_a_command_for_the_terminal_gets_its_secrets_back(token):
     stored = redaction.redactor()(redaction.command_line(words))
     assert "FAKE" not in stored
     assert shlex.split(redaction.restored(stored, typed)) == words
+
+
+def test_the_working_folder_is_no_password(monkeypatch):
+    monkeypatch.setenv("PWD", "/home/someone/project")
+    monkeypatch.setenv("MYSQL_PWD", "FAKEword")
+    said = redaction.redactor()("/home/someone/project/train.py FAKEword")
+    assert said == "/home/someone/project/train.py [secret]"

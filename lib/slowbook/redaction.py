@@ -217,7 +217,8 @@ def _is_plain(value: str) -> bool:
 def _secrets_of_variable(name: str, value: str) -> set[str]:
     found = {each for each in _IN_ADDRESS.findall(value) if len(each) >= 4}
     found |= {each for each in _SIGNATURE.findall(value) if len(each) >= SHORTEST_SOUGHT}
-    is_named = _SECRET_VARIABLE.search(name) or _is_secret(name, value)
+    # The shell's PWD is the working folder.
+    is_named = name != "PWD" and (_SECRET_VARIABLE.search(name) or _is_secret(name, value))
     if (is_named and len(value) >= SHORTEST_SOUGHT) or _TOKEN_IN_VARIABLE.fullmatch(value):
         found.add(value)
     return found

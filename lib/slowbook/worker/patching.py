@@ -19,7 +19,7 @@ def wrap(name: str, wrapper: Callable[..., Any]) -> None:
             owner = getattr(owner, each, None)
         original = owner and getattr(owner, function, None)  # another release may lack it
         # One module may have taken it from another, already wrapped.
-        if original is None or getattr(original, "_slowbook_wrapper", None) is wrapper:
+        if original is None or getattr(original, "_slowbook_wrapper", None) == wrapper:
             return
 
         @functools.wraps(original, updated=())

@@ -253,7 +253,8 @@ class Recorder:
         while self.team.goes_on(
             (len(steps) < least_steps or spent < least_seconds)
             and spent + apart < limit_seconds
-            and len(steps) < most_steps
+            and len(steps) < most_steps,
+            most_steps - len(steps),
         ):
             step = yield
             steps.append(step)

@@ -5,6 +5,7 @@ step they vote, and it is taken by all if any of them wants it.
 """
 
 import contextlib
+import math
 import time
 from typing import Any, Generator, Iterator, List
 
@@ -25,12 +26,12 @@ class Team:
         if size > 1 and rank == 0:
             self._listener = sockets.listen(folder, sockets.TO_RANK_0)
 
-    def goes_on(self, wish: bool) -> bool:
-        """Say whether to take another step."""
+    def goes_on(self, wish: bool, most_steps: float = math.inf) -> bool:
+        """Say whether to take another step. No stride is longer than `most_steps`."""
         if self.size == 1:
             return wish
         if not self._steps_owed:
-            self._vote(STEP if wish else STOP)
+            self._vote(STEP if wish else STOP, math.ceil(min(self._stride, most_steps)))
         return self._steps_owed > 0
 
     def note_step(self) -> None:
@@ -65,8 +66,7 @@ class Team:
 
     def _vote(self, vote: str, value: Any = None) -> List[Any]:
         ballots = self._exchange(vote, value)
-        if any(each == STEP for _, each, _ in ballots):
-            self._steps_owed = self._stride
+        self._steps_owed = min((steps for _, each, steps in ballots if each == STEP), default=0)
         return ballots
 
     def _exchange(self, vote: str, value: Any) -> List[Any]:

@@ -122,9 +122,8 @@ class Script:
         team.goes_on(True)
 
     def _watch(self) -> None:
-        timed = self._timed_save  # one object, by which a function is known to be wrapped already
         for name in natives.SAVERS:
-            patching.wrap(name, timed)
+            patching.wrap(name, self._timed_save)
         self._job.watch_loaders()
         self._job.overrides.follow = self._recorder.follow
         self._job.apply_overrides()
