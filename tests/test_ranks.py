@@ -253,7 +253,8 @@ def test_needless_syncs_are_switched_on_all_ranks_checked_and_patched(fake_clock
     assert "+        with contextlib.nullcontext() if number == 2 else model" in finding["patch"]
     assert finding["fixes"][0]["time_ratio"] == pytest.approx(50 / 90)
     assert finding["fixes"][0]["same_outputs"]
-    assert "find_unused_parameters=True, at job.py:5" in finding["details"]["listing"]["Not needed"]
+    unused = finding["details"]["listing"]["Unused so far"]
+    assert "find_unused_parameters=True, at job.py:5" in unused
     assert "Rank 1" in Path(finding["report"]).read_text()
 
 
@@ -307,4 +308,4 @@ def test_the_search_for_unused_parameters_is_turned_off_where_it_was_on(before, 
 def test_rank_straggler_runs_by_name():
     (finding,) = findings(slowbook("run", "rank_straggler", "--quick", "--json", "--device", "cpu"))
     assert {"reported", "fix"} <= {row["role"] for row in finding["comparisons"]}, finding["error"]
-    assert "gives the same losses, gradients and updates" in finding["answers"][0]["answer"]
+    assert "the same over the first four steps" in finding["answers"][0]["answer"]
