@@ -85,13 +85,12 @@ def test_memory_that_other_jobs_hold_is_not_counted_on(measure, monkeypatch):
 def test_arms_build_one_after_the_other(open_run):
     # The first to build waits for the other to begin, which it never does while they are serial.
     source = """
-    import os, time
-    from pathlib import Path
+    import time
     from fake_gpu import gpu
     def build(device):
         gpu.note("begins")
         for _ in range(50):
-            lines = Path(os.environ["FAKE_GPU_FOLDER"], "journal").read_text()
+            lines = gpu.journal()
             if lines.count("begins") - lines.count("built") > 1:
                 break
             time.sleep(0.01)

@@ -27,7 +27,7 @@ def test_a_line_inside_a_worker_is_named_and_no_fix_is_claimed_without_an_interv
     )
     finding, said = diagnosed("-p", "target", "train.py", "--device", "cpu")
     assert finding["causes"][0]["where"] == "train.py:3 read"
-    assert said.startswith("The script is run many times")
+    assert said.startswith("Your job is run many times")
     assert finding["details"]["confirmation"] and not finding["fixes"]
     assert list(Path(finding["run"]).glob("experiments/001-*/predictions.json"))
 

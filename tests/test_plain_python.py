@@ -1,5 +1,6 @@
 """A trial is the job that plain Python would run, whatever ran before it."""
 
+import importlib.machinery
 import json
 import subprocess
 import sys
@@ -108,3 +109,15 @@ def test_input_that_is_piped_is_refused_only_if_the_job_reads_it():
         Path("train.py").write_text(f"import sys, torch\n{source}" + LOOP.format(999))
         done = slowbook("compare", "train.py", "train.py", "--budget", 1, input="1\n2\n")
         assert (done.returncode, "reads standard input" in done.stderr) == (code, bool(code))
+
+
+def test_a_module_is_wrapped_even_if_its_import_had_begun(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("half_done.py").write_text(
+        "from slowbook.worker import patching\n"
+        "patching.wrap('half_done:answer', lambda original: original() + 1)\n"
+        "patching.wrap('half_done:answer', lambda original: original() * 2)\n"
+        "def answer(): return 1\n"
+    )
+    module = importlib.import_module("half_done")
+    assert module.answer() == 4 and type(module.__spec__) is importlib.machinery.ModuleSpec

@@ -7,8 +7,8 @@ import pytest
 from slowbook.causes.shapes import Autotuning
 from slowbook.causes.sync import Reads
 from slowbook.causes.transfer import Copies
-from slowbook.diagnose import arrangement
-from slowbook.diagnose.examination import FIRST_KINDS
+from slowbook.diagnose import arrangement, weighing
+from slowbook.diagnose.cause import all_causes
 from slowbook.diagnose.observation import Observation
 from slowbook.diagnose.records import (
     Examined,
@@ -26,6 +26,14 @@ from slowbook.records.steps import Step
 LOADER = Loader(0, False, 2, False, False, Location("/work/job.py", 9, "main"), False)
 READS = [LineTime("sync", Location("/a.py", 3, "step"), 1)]
 WAITS = {(1, "read"): 3, (7, "decode"): 2, (8, "decode"): 2.5}
+
+
+@pytest.fixture(autouse=True)
+def only_the_causes_that_need_no_sampled_stacks(monkeypatch):
+    kinds = ("input", "restart", "shapes", "threads", "sync", "transfer")
+    monkeypatch.setattr(
+        weighing, "all_causes", lambda: [c for c in all_causes() if c.kind in kinds]
+    )
 
 
 def seen(wait=0.0, restart=0.0, again=0.01, load=None, workers=0, compiles=0, **changes):
@@ -98,25 +106,25 @@ def gpu(**evidence):
     ],
 )
 def test_causes_and_the_first_candidate(job, kinds, change):
-    causes, fixes = weighed(job, FIRST_KINDS)
+    causes, fixes = weighed(job)
     assert [cause.kind for cause in causes] == kinds
     assert [fix.change for fix in fixes][:1] == [change] * bool(change)
 
 
 def test_a_cause_is_at_the_busiest_line_of_the_busiest_function():
-    (cause,), _ = weighed(seen(wait=0.01), FIRST_KINDS)
+    (cause,), _ = weighed(seen(wait=0.01))
     assert (str(cause.where), cause.share) == ("a.py:8 decode", pytest.approx(0.5))
 
 
 def test_time_in_a_library_is_put_at_the_users_loader():
     lines = [LineTime("thread", Location("/b.py", 2, "get", in_library=True), 1, "Table.get")]
-    (cause,), _ = weighed(seen(wait=0.01, lines=lines), FIRST_KINDS)
+    (cause,), _ = weighed(seen(wait=0.01, lines=lines))
     assert str(cause.where) == "job.py:9 main" and "spent in Table.get" in cause.evidence
 
 
 def test_a_stream_is_offered_one_worker_too():
     job = seen(wait=0.04, loader=LOADER._replace(iterable=True))
-    offered = [fix.outside for fix in weighed(job, FIRST_KINDS)[1]]
+    offered = [fix.outside for fix in weighed(job)[1]]
     assert offered[0]["num_workers"] > 1 and offered[-1]["num_workers"] == 1
 
 

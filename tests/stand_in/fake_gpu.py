@@ -38,6 +38,10 @@ class Gpu:
         self.default = None
         self.thread = threading.local()
         self._locks = {}
+        # Opened now, since the guard would later give each process a copy of its own.
+        folder, flags = os.environ.get("FAKE_GPU_FOLDER"), os.O_RDWR | os.O_CREAT | os.O_APPEND
+        names = ("journal", "context", "memory") if folder else ()
+        self._shared = {name: os.open(Path(folder, name), flags) for name in names}
 
     def initialize(self):
         if self.initialized_in not in (None, os.getpid()):
@@ -77,13 +81,15 @@ class Gpu:
             self.note("idle")
 
     def note(self, what):
-        if folder := os.environ.get("FAKE_GPU_FOLDER"):
-            with open(Path(folder, "journal"), "a") as journal:
-                journal.write(f"{os.getpid()} {what}\n")
+        if self._shared:
+            os.write(self._shared["journal"], f"{os.getpid()} {what}\n".encode())
+
+    def journal(self):
+        return os.pread(self._shared["journal"], 1 << 20, 0).decode()
 
     def _hold(self, name):
-        if name not in self._locks:
-            self._locks[name] = os.open(Path(os.environ["FAKE_GPU_FOLDER"], name), os.O_CREAT)
+        if name not in self._locks:  # opened anew, or forks would share the lock
+            self._locks[name] = os.open(f"/proc/self/fd/{self._shared[name]}", os.O_RDONLY)
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(self._locks[name], fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True

@@ -189,7 +189,7 @@ def _step_seconds(seen: Observation, arranged: Arrangement) -> float:
 
     passing = worker.cpu_seconds  # ours to receive a batch; sending it costs about as much
     handing = min(max(statistics.fmean(worker.seconds) - alone, passing), 3 * passing)
-    loads = [seconds * loading / alone + handing for seconds in timed.seconds]
+    loads = [(seconds / alone if alone else 1) * loading + handing for seconds in timed.seconds]
     epoch = each * job.epoch_steps if job.epoch_steps else math.inf
     simulated = int(min(epoch, SIMULATED_BATCHES))
     start = 0.0 if arranged.persistent_workers else max(0.0, worker.start_seconds - alone)

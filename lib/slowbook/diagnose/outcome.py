@@ -121,7 +121,10 @@ class Tried(NamedTuple):
             return [worth_it] if self.comparison.gate == "undecided" else []
         if self.has_risk:
             opening = f"Not in the patch. {risks(fixes)} If that is not so of your job, do this."
-            return [opening, *(fix.advice for fix in fixes)]
+            patch = self.fixing.patch(fixes)
+            by_flags = f"Or add to the job's own command: {shlex.join(patch.flags)}"
+            flags_do_it_all = bool(patch.flags) and not patch.sources()
+            return [opening, *(fix.advice for fix in fixes), *[by_flags] * flags_do_it_all]
         advice = []
         for fix in fixes:
             obstacle = self.fixing.obstacle(fix)

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import sys
-from typing import Any, Callable, Dict, Iterator, List
+from typing import Any, Callable, Dict, Iterator, List, Set
 
 _waiting: Dict[str, List[Callable[[], None]]] = {}
+_executed: Set[str] = set()
 
 
 def wrap(name: str, wrapper: Callable[..., Any]) -> None:
@@ -35,11 +36,15 @@ def wrap(name: str, wrapper: Callable[..., Any]) -> None:
 
 def after_import(module_name: str, action: Callable[[], None]) -> None:
     """Act now, or as soon as the job has imported it. To import it ourselves would be too early."""
-    if module_name in sys.modules:
+    spec = getattr(sys.modules.get(module_name), "__spec__", None)
+    is_half_done = getattr(spec, "_initializing", False) and module_name not in _executed
+    if module_name in sys.modules and not is_half_done:
         action()
         return
     if _Watcher not in sys.meta_path:
         sys.meta_path.insert(0, _Watcher)
+    if is_half_done:  # as when a library is the first to import torch
+        _watch_its_end(spec)
     _waiting.setdefault(module_name, []).append(action)
 
 
@@ -51,6 +56,27 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+def _act(module_name: str) -> None:
+    _executed.add(module_name)
+    for action in _waiting.pop(module_name, []):
+        action()
+
+
+def _watch_its_end(spec: Any) -> None:
+    """An import that has begun has no hook, but Python notes its end on the module's spec."""
+    kind = type(spec)
+
+    def noting(_: Any, name: str, value: Any) -> None:
+        object.__setattr__(spec, name, value)
+        if name == "_initializing" and not value:
+            object.__setattr__(spec, "__class__", kind)
+            if spec.name in sys.modules:  # or else it failed
+                _act(spec.name)
+
+    if spec.name not in _waiting:
+        spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": noting})
 
 
 class _Watcher:
@@ -65,8 +91,7 @@ class _Watcher:
 
             def execute_and_wrap(module: Any) -> None:
                 execute(module)
-                for action in _waiting.pop(module.__name__, []):
-                    action()
+                _act(module.__name__)
 
             spec.loader.exec_module = execute_and_wrap
         return spec
