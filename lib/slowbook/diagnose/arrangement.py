@@ -198,7 +198,9 @@ def _step_seconds(seen: Observation, arranged: Arrangement) -> float:
         loads, per_batch, workers, depth, simulated, start * simulated / epoch
     )
 
-    busy = each * (loading * min(1.0, own.cpu_seconds / alone if own else 1.0) + 2 * passing)
+    busy = each * (
+        loading * min(1.0, own.cpu_seconds / alone if own and alone else 1.0) + 2 * passing
+    )
     cores, team = job.cores, 1 if job.on_gpu else min(arranged.threads, job.cores)
     shared = (compute * team + busy) / cores
     if team > 1 and team + min(workers, busy / compute) > cores:

@@ -98,17 +98,17 @@ class Sampler:
         if self._samples is None:
             return
         tick = int(self._recorder.clock() / TICK_SECONDS)
-        if tick > self._tick:
+        last, self._tick = self._tick, tick  # at once, since a signal may interrupt this handler
+        if tick > last:
             stack = self._seen_while_late
             if not stack or stack[0][0].co_name in ("_sample", "_arm"):
                 stack = snapshot(frame)
-            start, seconds = self._tick * TICK_SECONDS, (tick - self._tick) * TICK_SECONDS
+            start, seconds = last * TICK_SECONDS, (tick - last) * TICK_SECONDS
             with_gradients = sys.modules["torch"].is_grad_enabled()
             stack = self._stacks.setdefault(stack, stack)
             self._samples.append(
                 Sample(start, seconds, self._recorder.count, stack, with_gradients)
             )
-            self._tick = tick
             if self._recorder.fetching:
                 self._sample_other_threads(seconds)
         if self.on_tick:
