@@ -27,7 +27,8 @@ PILOT_STEPS = 110  # enough to meet a cost on every 50th step twice
 PILOT_SECONDS = 0.3
 GPU_BUSY_STEPS = 5
 LONGER_TRIALS_AFTER = (20, 40)  # pairs; their number is limited, so their length takes over
-MOST_SET_UP_SECONDS = 30.0  # of a comparison's starts of scripts, that its budget is not charged
+# A comparison's first starts of new interpreters are not charged to its budget, up to these.
+MOST_SET_UP_SECONDS, MOST_SET_UP_BUDGETS = 60.0, 3
 
 
 class Bench:
@@ -227,7 +228,8 @@ class Bench:
         """Return the time that the pairs of a first interval take to start new interpreters."""
         starting = 0.0 if experiment.forks else sum(t.startup_seconds for t in experiment.trials)
         wanted = (statistics.FEWEST_PAIRS + 1) * starting
-        experiment.set_up_seconds = min(wanted, allowance.cap, MOST_SET_UP_SECONDS)
+        most = min(MOST_SET_UP_BUDGETS * allowance.cap, MOST_SET_UP_SECONDS)
+        experiment.set_up_seconds = min(wanted, most)
         return experiment.set_up_seconds
 
     def _start(self, arm: Arm, seed: int) -> Start:
