@@ -116,6 +116,12 @@ def test_a_cause_is_at_the_busiest_line_of_the_busiest_function():
     assert (str(cause.where), cause.share) == ("a.py:8 decode", pytest.approx(0.5))
 
 
+def test_drift_is_not_blamed_on_the_input_of_a_job_that_has_a_thread_and_no_loader():
+    nothing = dict.fromkeys(("loader", "in_process", "in_a_worker"))
+    job = seen(**nothing, background=True, lines=[], replay_times=[ReplayTime(0.007, 0.007)] * 9)
+    assert weighed(job) == ([], [])
+
+
 def test_time_in_a_library_is_put_at_the_users_loader():
     lines = [LineTime("thread", Location("/b.py", 2, "get", in_library=True), 1, "Table.get")]
     (cause,), _ = weighed(seen(wait=0.01, lines=lines))

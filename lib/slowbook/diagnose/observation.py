@@ -137,7 +137,8 @@ class Observation:
     def quiet_step(self) -> float:
         """The step with no loader at work beside it."""
         # A progress bar has a thread too, so a DataLoader with no workers needs more evidence.
-        beside = self.workers or not self.loader or self.lines("thread")
+        # And where no batch is ever waited for, replay has stopped nothing: any gain is drift.
+        beside = self.workers or (self.wait and not self.loader) or self.lines("thread")
         if not (beside and self.job.background):
             return self.step
         return self.step - min(max(0.0, self.step - self.replayed), self.loading + self.restart)

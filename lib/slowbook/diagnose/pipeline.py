@@ -18,7 +18,7 @@ from slowbook.measure.arm import Arm, check_arms
 from slowbook.measure.planning import Plan
 from slowbook.measure.stopping import Allowance
 
-CONFIRMING_PAIRS, LEAST_CONFIRMING_SECONDS = 8, 35
+CONFIRMING_PAIRS, FEWEST_CONFIRMING_PAIRS, LEAST_CONFIRMING_SECONDS = 8, 4, 35
 
 
 class Diagnosis:
@@ -113,6 +113,9 @@ class Diagnosis:
         if not values.get("budget"):
             pair_seconds = 2 * (starting + (steps + warmup) * fixing.seen.whole)
             seconds = min(max(CONFIRMING_PAIRS * pair_seconds, LEAST_CONFIRMING_SECONDS), seconds)
+            # A job that is slow to start goes beyond the usual time, or it would get no interval.
+            most = self._run.ceiling / 2 / len(self._chosen)
+            seconds = max(seconds, min(FEWEST_CONFIRMING_PAIRS * pair_seconds, most))
         arms = fixing.arm(earlier), fixing.arm(fixes)
         has_workers = fixing.seen.workers or any(
             (fix.outside or {}).get("num_workers") for fix in fixes
