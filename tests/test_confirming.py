@@ -94,6 +94,7 @@ def test_the_patch_applies_and_a_fix_with_a_risk_is_measured_on_top_of_it():
     found = [(fix["change"], fix["time_ratio"], fix["in_patch"]) for fix in finding["fixes"]]
     half = pytest.approx(0.5)
     assert found == [("anomaly detection off", half, True), ("num_workers=1", half, False)]
+    assert finding["comparisons"][-1]["candidate"] == "num_workers=1, on top of the patch"
     assert finding["details"]["flags"] == [] and "--jobs 1" in finding["advice"]
     assert Path("train.py").read_text() == TWO_FAULTS
     assert Path(finding["run"], "fix.patch").read_text() == finding["patch"]

@@ -117,6 +117,8 @@ class Diagnosis:
             most = self._run.ceiling / 2 / len(self._chosen)
             seconds = max(seconds, min(FEWEST_CONFIRMING_PAIRS * pair_seconds, most))
         arms = fixing.arm(earlier), fixing.arm(fixes)
+        if earlier:  # its gain is then not that of all the fixes together
+            arms[1].label = "; ".join(fix.change for fix in chosen.fixes) + ", on top of the patch"
         has_workers = fixing.seen.workers or any(
             (fix.outside or {}).get("num_workers") for fix in fixes
         )
