@@ -1,12 +1,15 @@
 """What a trial may reach, from each kind of account. All services are mocks on loopback."""
 
+import errno
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -14,6 +17,7 @@ from hypothesis import strategies as st
 
 from accounts import NAMES, account  # noqa: F401
 from services import ROWS, services  # noqa: F401
+from slowbook.measure.warden import addresses
 from slowbook.worker.sandbox.reads import NotARead, Stream
 from support import ROOT
 
@@ -227,3 +231,20 @@ def test_requests_are_judged_alike_however_they_are_cut_into_writes(requests, cu
         assert not all(REQUESTS[each] for each in requests)
     else:
         assert all(REQUESTS[each] for each in requests) and stream == Stream()
+
+
+@pytest.mark.parametrize("opens", range(5))
+@pytest.mark.parametrize("closes", range(1, 6))
+@pytest.mark.parametrize("is_own", [True, False])
+def test_a_listener_that_comes_or_goes_while_we_look(monkeypatch, is_own, opens, closes):
+    looks = iter(range(9))
+
+    def is_open(*_):
+        return opens <= next(looks) < closes
+
+    monkeypatch.setattr(addresses.families, "is_served", is_open)
+    family = SimpleNamespace(listens_at=lambda *_: is_open() and is_own)
+    destination = addresses.Destination(socket.AF_INET, ("127.0.0.1", 5000), is_stream=True)
+    answer = addresses.judge(destination, SimpleNamespace(pid=1), family)
+    # None stops the job, and 0 lets the connection be made.
+    assert answer in (errno.ECONNREFUSED, 0 if is_own else None)

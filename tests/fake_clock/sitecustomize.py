@@ -1,5 +1,6 @@
 """On PYTHONPATH, this gives every slowbook worker the fake clock, and no other process."""
 
+import signal
 import sys
 import time
 
@@ -7,3 +8,5 @@ if any(word.endswith("worker/__main__.py") for word in sys.orig_argv):
     import clock
 
     time.perf_counter = clock.read
+    # `spend` raises the sampler's signal. One from a real timer could interrupt its handler.
+    signal.setitimer = lambda *arguments: (0.0, 0.0)

@@ -83,14 +83,15 @@ class Sampler:
             signal.signal(signal.SIGALRM, earlier or signal.SIG_DFL)
 
     def _arm(self) -> None:
-        delay = max((self._tick + 1) * TICK_SECONDS - self._recorder.clock(), 5e-5)
-        self._seen_while_late, self._due = None, time.monotonic() + delay
+        now = self._recorder.clock()
+        delay = max((self._tick + 1) * TICK_SECONDS - now, 5e-5)
+        self._seen_while_late, self._due = None, now + delay
         signal.setitimer(signal.ITIMER_REAL, delay)
 
     def _watch(self, samples: list[Sample]) -> None:
         while self._samples is samples:
             time.sleep(TICK_SECONDS)
-            if self._seen_while_late is None and time.monotonic() > self._due + LATE_SECONDS:
+            if self._seen_while_late is None and self._recorder.clock() > self._due + LATE_SECONDS:
                 self._seen_while_late = snapshot(sys._current_frames().get(self._main))
 
     def _sample(self, number: int, frame: Any) -> None:
@@ -98,7 +99,7 @@ class Sampler:
         if self._samples is None:
             return
         tick = int(self._recorder.clock() / TICK_SECONDS)
-        last, self._tick = self._tick, tick  # at once, since a signal may interrupt this handler
+        last, self._tick = self._tick, tick
         if tick > last:
             stack = self._seen_while_late
             if not stack or stack[0][0].co_name in ("_sample", "_arm"):

@@ -64,15 +64,24 @@ def judge(destination: Destination, call: Call, family: families.Family) -> int 
     if destination.family == socket.AF_UNIX:
         if _NEEDED.search(address):
             return 0
-        is_served = families.is_served(call.pid, address, is_stream)
-        return None if is_served and not _DISPENSABLE.search(address) else errno.ECONNREFUSED
+        stops = not _DISPENSABLE.search(address) and _is_anothers(address, is_stream, call, family)
+        return None if stops else errno.ECONNREFUSED
     if address[1] == _DNS_PORT and address[0] in _name_servers():
         return 0
     if not is_stream:  # the C library connects one to rank the routes, and ping to find one
         return errno.ENETUNREACH if call.kind.name == "connect" else None
-    if families.is_local(address[0]) and not families.is_served(call.pid, address, is_stream):
-        return errno.ECONNREFUSED  # a rank may be quicker than the one that is to listen
-    return None
+    if not families.is_local(address[0]) or _is_anothers(address, is_stream, call, family):
+        return None
+    return errno.ECONNREFUSED  # a rank may be quicker than the one that is to listen, and retries
+
+
+def _is_anothers(address: Any, is_stream: bool, call: Call, family: families.Family) -> bool:
+    """The job's own listener may open or close while we look, so we look before and after."""
+    return (
+        families.is_served(call.pid, address, is_stream)
+        and not family.listens_at(call.pid, address, is_stream)
+        and families.is_served(call.pid, address, is_stream)
+    )
 
 
 def _destination(call: Call, packed: bytes) -> Destination:
