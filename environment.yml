@@ -9,7 +9,7 @@ dependencies:
   - pytorch>=2.1
   - jupyterlab>=4
   - papermill>=2.6
-  - nbconvert-core>=7.14
+  - nbconvert-core>=7.16.5
   - ipykernel
   - beautifulsoup4
   - jinja2

@@ -28,7 +28,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # The other machine has torch, pandas, SciPy, seaborn and Pillow already.
 NEEDED = [
     "papermill",
-    "nbconvert",
+    "nbconvert>=7.16.5",
     "ipykernel",
     "jinja2",
     "nh3",
@@ -48,7 +48,8 @@ NOTEBOOKS = [
     "operator_rewrites",
 ]
 PACKING_SECONDS = 20
-MARGIN_SECONDS = 60  # for starting, drawing and packing, which a budget does not cover
+NOTEBOOKS_A_CALL = 2
+MARGIN_SECONDS = 45  # for starting, drawing and packing, which a budget does not cover
 DOCTOR_SECONDS = 400  # with this much, doctor needs no cap
 TESTS_SECONDS = 120
 STATE, STATE_FORMAT = "offline.json", "slowbook-offline-1"
@@ -108,22 +109,28 @@ def run(options: argparse.Namespace) -> int:
         results = Path(scratch, "results")
         outcomes = _restore(options.archive, results, options.device)
         env = _unpack(wheels, Path(scratch, "site"))
-        first = True
+        first, places = True, NOTEBOOKS_A_CALL
         for stage in stages:
             left = end - time.monotonic()
             if _is_done(stage, outcomes, options.seconds):
                 continue
             if not first and _waits_for_a_whole_call(stage, outcomes):
                 continue
-            if not first and left < (options.seconds / 2 if stage.is_notebook else TESTS_SECONDS):
+            if not first and left < (options.seconds / 4 if stage.is_notebook else TESTS_SECONDS):
                 break
+            # Leave half for the next notebook, if both halves are worth starting.
+            following = stages[stages.index(stage) + 1 :]
+            shares = stage.is_notebook and places > 1 and left >= options.seconds / 2
+            shares &= any(each.name not in outcomes for each in following)
+            shares &= not _waits_for_a_whole_call(stage, outcomes)
+            left, places = left / 2 if shares else left, places - stage.is_notebook
             try:
                 result, text = _attempt(stage, left, options.device, results, env)
                 outcomes[stage.name] = {
                     "result": result,
                     "text": text,
                     "arguments": stage.arguments,
-                    "whole_call_seconds": options.seconds if first else 0,
+                    "whole_call_seconds": options.seconds if first and not shares else 0,
                 }
             finally:  # a stage that was stopped still has its log and finished trials
                 _pack(options.archive, results, options.device, outcomes)
@@ -201,7 +208,7 @@ def _judge_doctor(finding: Json) -> tuple[str, str]:
 def _judge_notebook(finding: Json) -> tuple[str, str]:
     rows = [row for row in finding["comparisons"] if row["role"] == "reported"]
     if not rows and any(each["what"].startswith("torch ") for each in finding["not_run"]):
-        return OK, "ok, but its comparison needs two releases of torch; give --interpreter twice"
+        return OK, "ok, but with one torch it ran only a related case; give --interpreter twice"
     if any(row["low"] is None for row in rows) or (not rows and finding.get("reported")):
         return SHORT_OF_TIME, "its reported comparison got no interval"
     return OK, "ok"
@@ -221,6 +228,7 @@ def _summarize(stages: list[Stage], outcomes: Json, options: argparse.Namespace)
         print(f"  {stage.name}{why}")
     size = options.archive.stat().st_size / 2**20
     print(f"Runs, reports and logs are in {options.archive} ({size:.1f} MiB).")
+    print("Each run's raw trials are in an archive beside it, which the reports do not need.")
     if remaining:
         print("To go on, keep that file in place and run the same command again.")
         return UNFINISHED
@@ -266,11 +274,22 @@ def _extract(content: tarfile.TarFile, member: tarfile.TarInfo, results: Path) -
 def _pack(archive: Path, results: Path, device: str, outcomes: Json) -> None:
     state = {"format": STATE_FORMAT, "device": device, "stages": outcomes}
     (results / STATE).write_text(json.dumps(state, indent=2))
+    # The pages do not need the raw trials, which are most of the bytes. Each run's are packed once.
+    for folder in results.glob("runs/*"):
+        if trials := sorted(folder.glob("experiments/*/trial-*.json")):
+            name = f"{archive.name.removesuffix('.tar.gz')}-trials-{folder.name}.tar.gz"
+            _write_archive(archive.with_name(name), results, trials)
+            for trial in trials:
+                trial.unlink()
+    _write_archive(archive, results, sorted(results.rglob("*")))
+
+
+def _write_archive(archive: Path, results: Path, paths: list[Path]) -> None:
     archive = archive.resolve()
     aside = archive.with_name(f"{archive.name}.{os.getpid()}.part")
     try:
         with tarfile.open(aside, "w:gz", compresslevel=6, dereference=True) as content:
-            for path in sorted(results.rglob("*")):
+            for path in paths:
                 if path.is_file() or path.is_dir():
                     content.add(path, str(path.relative_to(results)), recursive=False)
         aside.replace(archive)

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,10 @@ PYTHON = str(VENV / "bin" / "python")
 READY = VENV / "slowbook-ready"
 # With pip, the first of these whose wheel can run on the GPU. The first is the tested one.
 WHEEL_RELEASES = ("2.13.0", "2.10.0", "2.7.1")
+ACTIVATE = """_slowbook_path=$PATH
+PATH={}/bin:$PATH
+deactivate() {{ PATH=$_slowbook_path; unset _slowbook_path; unset -f deactivate; }}
+"""
 
 builds = SimpleNamespace(**runpy.run_path(str(ROOT / "lib/slowbook/environments/builds.py")))
 
@@ -86,7 +91,8 @@ def main() -> None:
         conda = builds.find_conda()
         commands = conda_commands(conda, gpu) if conda else pip_commands(gpu)
         installer = os.path.basename(conda or "pip")
-        print("Setting up .venv with {} for {}.".format(installer, gpu or "the CPU"), flush=True)
+        device = gpu or "the CPU, as no NVIDIA GPU was found or asked for"
+        print("Setting up .venv with {} for {}.".format(installer, device), flush=True)
         # The marker is written last, so whatever is here without it is unfinished or stale.
         READY.unlink(missing_ok=True)
         shutil.rmtree(VENV, ignore_errors=True)
@@ -96,6 +102,8 @@ def main() -> None:
             except (OSError, subprocess.CalledProcessError) as error:
                 remedy = " To do without the GPU, set SLOWBOOK_CPU_ONLY=1." if gpu else ""
                 sys.exit("Set-up failed: {}\nFix that and run make again.{}".format(error, remedy))
+        if conda:  # which makes no such file, though the manual's first steps use it
+            (VENV / "bin" / "activate").write_text(ACTIVATE.format(shlex.quote(str(VENV))))
         READY.write_text("{} {}".format(fingerprint(), kind))
 
 

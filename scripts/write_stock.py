@@ -31,8 +31,8 @@ def _reported(notebook: catalog.Notebook) -> Named | None:
     for call in (call for source in sources for call in _predict_calls(source)):
         given = {word.arg: word.value for word in call.keywords if word.arg}
         given |= {"threshold": call.args[0]} if call.args else {}
-        given["time_ratio"] = given.pop("ratio")
-        return {name: ast.literal_eval(value) for name, value in given.items()}
+        values = {name: ast.literal_eval(value) for name, value in given.items()}
+        return {"time_ratio": values.pop("ratio", None), "device": None, "url": None} | values
     return None
 
 

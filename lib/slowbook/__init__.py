@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from slowbook.errors import BadInput, SlowbookError, WorkloadError
 
 if TYPE_CHECKING:
+    from slowbook.bisection.stages import Bisection
     from slowbook.book.experiments import (
         compare,
         fit,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Arm",
     "BadInput",
+    "Bisection",
     "Diagnosis",
     "SlowbookError",
     "WorkloadError",
@@ -48,6 +50,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'slowbook' has no attribute {name!r}")
     homes = {"Arm": "measure.arm", "start": "book.session", "load_runs": "explain.runs"}
     homes |= {"Diagnosis": "diagnose.pipeline", "gains": "diagnose.gains"}
+    homes |= {"Bisection": "bisection.stages"}
     home = homes.get(name, "book.experiments")
     return getattr(importlib.import_module(f"slowbook.{home}"), name)
 

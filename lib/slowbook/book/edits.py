@@ -18,13 +18,14 @@ def described(
     """Return a finding's `edits`, and a digest that runs of the same workloads share."""
     shipped = {name: _lines(text) for name, text in stock.workloads(notebook).items()}
     measured = {
-        Path(path).stem: _lines(text.partition("\n")[2])  # the first line stands for the magic's
+        Path(path).stem: lines
         for experiment in experiments
         for path, text in experiment.sources.items()
         if Path(path).parent == run.workload_path("_").parent
+        # One experiment on edited text is enough, whatever the others ran.
+        if (lines := _lines(text.partition("\n")[2])) != shipped.get(Path(path).stem, lines)
+        or not shipped
     }
-    if shipped:
-        measured = {n: lines for n, lines in measured.items() if lines != shipped.get(n, lines)}
     diffs = {
         name: difflib.unified_diff(shipped[name], lines, "as shipped", "as run", n=2, lineterm="")
         for name, lines in measured.items()

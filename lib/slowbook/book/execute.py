@@ -141,6 +141,9 @@ def _kernel_manager(scratch: str) -> type:
             # So that torch is imported beside the notebook's first cell, not after it.
             early = "__import__('slowbook.measure.launcher').measure.launcher.SHARED.start_own()"
             command.append(f"--IPKernelApp.code_to_run={early}")
+            # Colab's system-wide settings name a kernel and extensions that only its Python has.
+            command.append("--IPKernelApp.kernel_class=ipykernel.ipkernel.IPythonKernel")
+            command.append("--IPKernelApp.reraise_ipython_extension_failures=False")
             return KernelSpec(argv=command, language="python")
 
         async def _async_launch_kernel(self, command: list[str], **options: object) -> None:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from IPython.display import display
 
 from slowbook import redaction
-from slowbook.book import parameters
+from slowbook.book import parameters, repeats
 from slowbook.book.session import active
 from slowbook.book.state import State
 from slowbook.book.training import TrainingCheck
@@ -23,13 +23,14 @@ from slowbook.explain import figures, scope, wording
 from slowbook.explain.comparison import Comparison, Question
 from slowbook.explain.passes import Calls, Checked, Profile, SameSamples, SameWork, Trace
 from slowbook.explain.results import Result, Shown
-from slowbook.explain.sweep import Sweep
+from slowbook.explain.sweep import Point, Sweep
 from slowbook.measure.arm import Arm, check_arms
 from slowbook.measure.stopping import Allowance
 from slowbook.measure.trials import Experiment
 from slowbook.worker import commands
 
 PLANNED_SHARE = 1 / 3  # of a notebook's time, each for its comparison, its analogue and its fixes
+USUAL_WHY_LIMIT = 10.0  # percent
 SHORTEST_PLAN_SECONDS = 1.0
 FITTING_TRIALS = 5
 FITTING_SECONDS = 0.3
@@ -57,8 +58,10 @@ def compare(
     `budget` caps it at so many seconds instead. `share` is the most that it may take of the time
     that the run has left, where other comparisons follow.
 
-    `role` is "reported", "analogue", "fix" or "user". In the answer, `about` names the workload
-    and `subject` the change, as in "varying the height".
+    `role` is "reported", "analogue", "why", "fix" or "user". The first two are decided against
+    the prediction's threshold. A test of the cause, "why", is decided against `limit`, which is
+    then 10 unless it is given. In the answer, `about` names the workload and `subject` the
+    change, as in "varying the height".
     `unit` is "step", or a name for what the workload's `size` counts. A pilot
     chooses `steps` and `warmup` for each trial, unless they are given. `precision` is in
     percent, as is `limit`, the slowdown against which the result's `gate` is decided.
@@ -70,16 +73,17 @@ def compare(
         "limit": (-99.0, 1e6, None),
         "share": (0.01, 1.0, None),
     }
+    limit = USUAL_WHY_LIMIT if role == "why" and limit is None else limit
     given = {"precision": precision, "limit": limit, "share": share}
     percents = parameters.check("compare()", rules, given)
     state, _ = active(device)
     threshold = None if percents["limit"] is None else 1 + percents["limit"] / 100
     check_amounts(budget, steps, warmup)
-    if role not in figures.ROLE_NAMES:
-        raise BadInput(f"There is no role {role!r}. {nearest(str(role), figures.ROLE_NAMES)}")
-    if role == "reported":
-        if not state.reported:
-            raise BadInput("Call run.predict() before measuring the report's own comparison.")
+    if role not in wording.ROLE_NAMES:
+        raise BadInput(f"There is no role {role!r}. {nearest(str(role), wording.ROLE_NAMES)}")
+    if role == "reported" and not state.reported:
+        raise BadInput("Call run.predict() before measuring the report's own comparison.")
+    if role in ("reported", "analogue") and state.reported:
         threshold = state.reported["threshold"]
     question = Question(
         name=name or _default_name("compare", arms),
@@ -91,6 +95,7 @@ def compare(
         device=wording.device(state.device),
         quick=state.values["quick"],
         subject=subject,
+        amounts=(steps, warmup),
     )
     experiment = state.bench.compare(
         question.name,
@@ -158,21 +163,32 @@ def sweep(
     steps: int | None = None,
     warmup: int | None = None,
 ) -> Sweep:
-    """Explore the arms at every combination of the settings in `over`, with no intervals."""
+    """Explore the arms at every combination of the settings in `over`, with no intervals.
+
+    A point that a comparison of this run has already measured is given that comparison's trials.
+    """
     check_arms(arms)
     check_amounts(budget, steps, warmup)
-    over, crossed, tags = over or {}, [], {}
-    for values in itertools.product(*over.values()):
-        point = dict(zip(over, values, strict=True))
-        for arm in arms:
-            label = ", ".join([arm.label, *(f"{key}={value}" for key, value in point.items())])
-            crossed.append(arm.but(label, **point))
-            tags[label] = point | {"arm": arm.label}
-    name = name or _default_name("sweep", arms)
-    state, _ = active()
+    (state, _), name, over = active(), name or _default_name("sweep", arms), over or {}
+    points = [dict(zip(over, each, strict=True)) for each in itertools.product(*over.values())]
+    groups = [[_at_point(arm, point) for arm in arms] for point in points]
+    sources, others = state.bench.sources(arms), [r for n, r in state.results.items() if n != name]
+    earlier = [repeats.earlier_trials(each, sources, (steps, warmup), others) for each in groups]
+    earlier = [None] * len(earlier) if all(earlier) else earlier  # it is then meant as a repeat
+    new = [arm for group, known in zip(groups, earlier, strict=True) if not known for arm in group]
     usual = max(min(state.progress.budget, _seconds_left(state, name)), SHORTEST_PLAN_SECONDS)
-    experiment = state.bench.sweep(name, crossed, budget or usual, trials, steps, warmup)
-    return kept(Sweep(experiment, tags, len(arms), unit))
+    experiment = state.bench.sweep(name, new, budget or usual, trials, steps, warmup)
+    measured = [
+        Point(point, known[1], known[0])
+        if known
+        else Point(point, [experiment.counted(arm) for arm in group])
+        for point, group, known in zip(points, groups, earlier, strict=True)
+    ]
+    return kept(Sweep(experiment, [arm.label for arm in arms], measured, unit))
+
+
+def _at_point(arm: Arm, point: Mapping[str, Any]) -> Arm:
+    return arm.but(", ".join([arm.label, *(f"{k}={value}" for k, value in point.items())]), **point)
 
 
 def trace(*arms: Arm, steps: int, warmup: int = 0, name: str | None = None) -> Trace:
@@ -195,6 +211,10 @@ def profile(
     name, kind = name or _default_name("profile", arms), "calls" if calls else "profile"
     command = commands.RecordCalls if calls else commands.ProfileOperators
     experiment = once(name, kind, arms, warmup, then=command(steps))
+    if not calls and any(t.on_gpu and t.found.gpu_busy_seconds is None for t in experiment.trials):
+        # A build without Kineto records no kernels, and blames their time on whatever waits next.
+        waiting = [arm.but(arm.label, env={"CUDA_LAUNCH_BLOCKING": 1}) for arm in arms]
+        experiment = once(name, kind, waiting, warmup, then=command(steps))
     return kept(Calls(experiment) if calls else Profile(experiment))
 
 

@@ -17,9 +17,7 @@ from slowbook.measure.launcher import SHARED
 class Installs:
     device: str
     on_gpu: bool
-
-    def __init__(self, state: State) -> None:
-        self._facts, self._progress, self._run = state.facts, state.progress, state.run
+    _state: State
 
     def note(self, code: str, text: str) -> None:
         raise NotImplementedError
@@ -43,7 +41,7 @@ class Installs:
         pythons = list(named)
         for version in () if named else versions:
             try:
-                with self._progress.task(f"torch {version}"):
+                with self._state.progress.task(f"torch {version}"):
                     pythons.append(self._with_release(version, beside))
             except Unavailable as error:
                 if required:
@@ -60,18 +58,32 @@ class Installs:
     def releases(self) -> list[str]:
         """Return the releases of torch that are served for this device, oldest first."""
         try:
-            with self._progress.task("the list of releases"):
+            with self._state.progress.task("the list of releases"):
                 return releases.served(self._gpu())
         except Unavailable as error:
             text = f"The package source listed no releases, so only cached ones count: {error}"
             self.note("no_release_list", text)
             return releases.cached(self._gpu())
 
+    def nearest_releases(self, older: str, newer: str) -> list[str]:
+        """Return these two releases, or the nearest two that this device and Python can run."""
+        try:
+            if {older, newer} <= set(releases.cached(self._gpu())):
+                return [older, newer]
+            with self._state.progress.task("the list of releases"):
+                chosen = releases.nearest_two(older, newer, self._gpu())
+        except Unavailable:  # installing them will say why
+            return [older, newer]
+        if chosen != [older, newer]:
+            text = f"torch {older} and {newer} cannot both run here, so we took the nearest two."
+            self.note("other_releases", text)
+        return chosen
+
     def install(self, name: str, *, conda: Sequence[str], pip: Sequence[str]) -> str | None:
         """Return the Python of a cached environment with these packages; None if it is not run."""
         try:
-            with self._progress.task(name):
-                return releases.with_packages(name, conda, pip, self._progress.say)
+            with self._state.progress.task(name):
+                return releases.with_packages(name, conda, pip, self._state.progress.say)
         except Unavailable as error:
             self.not_run(name, f"It could not be installed. {error}")
             return None
@@ -80,7 +92,7 @@ class Installs:
         """Return the arm as it is in that commit, checked out aside. "." is the working tree."""
         moved = arm.but(arm.label)
         moved.checkout = self._repository.checkout(commit)
-        self._run.add_private_words({moved.checkout.folder: "."})
+        self._state.run.add_private_words({moved.checkout.folder: "."})
         return moved
 
     def commits(self, good: str, bad: str) -> dict[str, str]:
@@ -94,11 +106,14 @@ class Installs:
 
     def _with_release(self, version: str, job: str | None) -> str:
         if job:
-            return beside.interpreter(job, version, self._gpu(), self._progress.say)
-        return releases.interpreter(version, self._gpu(), self._progress.say)
+            return beside.interpreter(job, version, self._gpu(), self._state.progress.say)
+        return releases.interpreter(version, self._gpu(), self._state.progress.say)
 
     def _gpu(self) -> builds.Gpu | None:
-        gpu = builds.find_gpu(self._facts.device) if self.on_gpu else None
+        try:
+            gpu = builds.find_gpu(self._state.facts.device) if self.on_gpu else None
+        except builds.CannotInstall as error:
+            raise Unavailable(str(error)) from None
         if self.on_gpu and gpu is None:
             raise Unavailable(
                 "nvidia-smi did not say which CUDA the driver supports, so no build can be "

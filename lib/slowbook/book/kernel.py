@@ -15,14 +15,19 @@ from slowbook.measure.progress import Show
 from slowbook.store import Run, write_atomically
 
 INTERRUPTED = "KeyboardInterrupt: the cell was stopped. Finished trials are kept in the run."
+# papermill heads the cell that it injects with this comment, as the notebooks do their own.
+PARAMETERS = "# Parameters"
 
 _hooks: dict[str, Callable[[Any], None]] = {}
 
 
 def attach(
-    run: Run, on_error: Callable[[BaseException], None], remarks: Sequence[dict[str, Any]]
+    on_workload: Callable[[str, str], None],
+    on_parameters: Callable[[], None],
+    on_error: Callable[[BaseException], None],
+    remarks: Sequence[dict[str, Any]],
 ) -> None:
-    """Make `%%workload` write into this run, and report any cell's failure to it.
+    """Tell the run of each `%%workload`, of the parameters cell, and of any cell's failure.
 
     What a cell adds to `remarks` is taken out again when that cell is next run.
     """
@@ -34,7 +39,7 @@ def attach(
 
     def workload(line: str, cell: str) -> None:
         """Write this cell to a file that arms can name. The kernel never runs it."""
-        write_workload(run, line.strip(), cell)
+        on_workload(line.strip(), cell)
 
     def before_cell(cell: Any) -> None:
         for remark, key in added_by.pop(cell.cell_id or cell.raw_cell, ()):
@@ -52,6 +57,8 @@ def attach(
         ]
         if error := result.error_before_exec or result.error_in_exec:
             on_error(error)
+        elif result.info.raw_cell.startswith(PARAMETERS):
+            on_parameters()
 
     shell.register_magic_function(workload, "cell")
     shell.set_custom_exc((KeyboardInterrupt,), _show_interrupt)
@@ -63,15 +70,11 @@ def attach(
 
 
 def _show_interrupt(shell: Any, kind: type, error: Any, frames: Any, tb_offset: Any = None) -> None:
-    """Give one line, unless the cell was in a loop of the user's own, which they may be seeking."""
-    called = [frame for frame, _ in traceback.walk_tb(frames)][2:]  # below IPython and the cell
-    if not called or called[0].f_globals is not shell.user_global_ns or _in_slowbook(called):
+    """Give one line if slowbook was at work. In a loop of their own, users want the traceback."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(frames))
+    if any(name.startswith("slowbook.") for name in modules):
         error._render_traceback_ = lambda: [INTERRUPTED]
     shell.showtraceback((kind, error, frames), tb_offset=tb_offset)
-
-
-def _in_slowbook(frames: Sequence[Any]) -> bool:
-    return any(frame.f_globals.get("__name__", "").startswith("slowbook.") for frame in frames)
 
 
 def write_workload(run: Run, name: str, source: str) -> None:
@@ -79,8 +82,12 @@ def write_workload(run: Run, name: str, source: str) -> None:
         raise BadInput("Give the workload a one-word name, as in `%%workload training`.")
     if name in sys.stdlib_module_names or name in ("torch", "numpy", "PIL"):
         raise BadInput(f"A workload called {name} would hide that module. Call it my_{name}.")
-    # In place of the magic's line, so that a traceback's line numbers are the cell's.
-    write_atomically(run.workload_path(name), f"# %%workload {name}\n{source}")
+    write_atomically(run.workload_path(name), as_file(name, source))
+
+
+def as_file(name: str, source: str) -> str:
+    """A comment takes the magic's place, so that a traceback's line numbers are the cell's."""
+    return f"# %%workload {name}\n{source}"
 
 
 def progress_line(run: Run, watched: bool) -> Show:

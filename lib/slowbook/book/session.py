@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -46,18 +46,38 @@ def start(
     usually measures on a "cpu" and on "cuda". Write both as plain values: the command line
     reads them without running the notebook.
     """
-    all_rules = parameters.COMMON_RULES | (rules or {})
-    # papermill heads the cell that it injects with this comment, as the notebooks do their own.
-    cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters")]
-    parameters.check_names(notebook, all_rules, parameters.assignments("".join(cells[-1:])))
-    if missing := [name for name in all_rules if name not in namespace]:
-        raise BadInput(f"{notebook} needs {', '.join(missing)}. Set it in the parameters cell.")
-    values = parameters.check(notebook, all_rules, {name: namespace[name] for name in all_rules})
-    combinations.check(notebook, values)
-    session = _open(notebook, all_rules, values, dict(budgets or {}))
+    return _start(notebook, namespace, parameters.COMMON_RULES | (rules or {}), dict(budgets or {}))
+
+
+def _start(
+    notebook: str,
+    namespace: dict[str, Any],
+    rules: Named,
+    budgets: Named,
+    session: "Session | None" = None,
+) -> "Session":
+    values = _parameters(notebook, namespace, rules)
+
+    def follow_parameters() -> None:
+        if _parameters(notebook, namespace, rules) != values:
+            reported = _active[0][0].reported
+            _start(notebook, namespace, rules, budgets, opened)
+            _active[0][0].reported = reported
+
+    opened = _open(notebook, rules, values, budgets, follow_parameters, session)
     namespace.update(values)
     figures.set_theme()
-    return session
+    return opened
+
+
+def _parameters(notebook: str, namespace: dict[str, Any], rules: Named) -> Named:
+    cells = [cell for cell in namespace.get("In", []) if cell.startswith(kernel.PARAMETERS)]
+    parameters.check_names(notebook, rules, parameters.assignments("".join(cells[-1:])))
+    if missing := [name for name in rules if name not in namespace]:
+        raise BadInput(f"{notebook} needs {', '.join(missing)}. Set it in the parameters cell.")
+    values = parameters.check(notebook, rules, {name: namespace[name] for name in rules})
+    combinations.check(notebook, values)
+    return values
 
 
 def active(device: str | None = None) -> tuple[State, "Session"]:
@@ -65,7 +85,10 @@ def active(device: str | None = None) -> tuple[State, "Session"]:
     state = _active[0][0] if _active else None
     if not state or (state.implicit and device not in (None, state.values["device"])):
         values = parameters.COMMON_DEFAULTS | {"device": device or "auto"}
-        _open("comparison", {}, values, {}, implicit=True)
+        _open("comparison", {}, values, {})
+    elif state.follow_parameters:
+        state.follow_parameters()
+        state.follow_parameters = None
     state, session = _active[0]
     if device not in (None, state.values["device"], session.device):
         raise BadInput(f"This run is on {session.device}. Set device in the parameters cell.")
@@ -73,8 +96,15 @@ def active(device: str | None = None) -> tuple[State, "Session"]:
 
 
 def _open(
-    notebook: str, rules: Named, values: Named, budgets: Named, implicit: bool = False
+    notebook: str,
+    rules: Named,
+    values: Named,
+    budgets: Named,
+    follow_parameters: Callable[[], None] | None = None,
+    session: "Session | None" = None,
 ) -> "Session":
+    """Open a run, for a new `session` or for the one that a notebook already holds."""
+    implicit = follow_parameters is None
     runs_dir, reports_dir = preflight.folders(values)
     device, facts = preflight.check_machine(SHARED, rules, values)
     values = {name: value for name, value in values.items() if name not in parameters.FOLDERS}
@@ -102,39 +132,69 @@ def _open(
     publish_to = None if given or implicit else reports_dir.absolute()
     state = State(run, values, facts, progress, bench, publish_to, implicit)
     state.record_environment()
-    _active[:] = [(state, Session(state))]
+    bench.before_measuring = state.reopen
+    session = session or Session()
+    session.attach(state)
+    _active[:] = [(state, session)]
     kernel.attach(
-        run, state.cell_failed, (state.notes, state.not_run, state.answers, progress.spent)
+        _write_workload,
+        lambda: setattr(state, "follow_parameters", follow_parameters),
+        state.cell_failed,
+        (state.notes, state.not_run, state.answers, progress.spent),
     )
-    return _active[0][1]
+    return session
+
+
+def _write_workload(name: str, source: str) -> None:
+    state, _ = active()
+    path = state.run.workload_path(name)
+    if not (
+        name.isidentifier() and path.is_file() and path.read_text() == kernel.as_file(name, source)
+    ):
+        state.reopen()
+        kernel.write_workload(state.run, name, source)
 
 
 class Session(Installs):
     """What `start` returns. Its public attributes describe the machine and the budget."""
 
-    def __init__(self, state: State) -> None:
-        super().__init__(state)
+    def attach(self, state: State) -> None:
         self._state, self.device = state, state.bench.device
         self.on_gpu = self.device != "cpu"
         self.cores = max(1, int(state.facts.usable_cores))
         self.budget, self.ceiling = state.progress.budget, state.progress.ceiling
 
     def predict(
-        self, threshold: float, *, claim: str, ratio: float | None, device: str, url: str
+        self,
+        threshold: float,
+        *,
+        claim: str,
+        ratio: float | None = None,
+        device: str | None = None,
+        url: str | None = None,
+        on_gpu: bool = False,
     ) -> Shown:
-        """State what was reported, and the time ratio that would count as reproducing it."""
-        self._state.reported = {
+        """State a claim, and the time ratio that would bear it out.
+
+        If someone else reported it, give their `ratio`, `device` and `url`, and say whether that
+        was `on_gpu`. With none of them, the pages call it your prediction.
+        """
+        reported = self._state.reported = {
             "time_ratio": ratio,
             "device": device,
             "url": url,
             "claim": claim,
             "threshold": threshold,
+            "on_gpu": on_gpu,
         }
-        self._state.run.amend_finding(reported=self._state.reported)
+        if not self._state.concluded:
+            self._state.run.amend_finding(reported=reported)
         self._state.progress.more_follows = True
+        whose = "The original report" if wording.is_a_report(reported) else "The prediction"
+        word = wording.outcome("reproduced", reported)
         return Shown(
-            f"The original report: {claim}, on {device}. It is reproduced if our whole interval "
-            f"lies above {threshold:g}× the time, and not reproduced if it all lies below."
+            f"{whose}: {claim}{f', on {device}' if device else ''}. It is {word} if our whole "
+            f"interval lies above {threshold:g}× the time, and not {word} if it all lies below."
         )
 
     def sizes(
@@ -175,6 +235,10 @@ class Session(Installs):
             write_atomically(folder / f"{name}.py", source)
         return folder
 
+    def source(self, workload: str) -> str:
+        """Return the text of a `%%workload` cell, so that advice can be the code that was timed."""
+        return self._state.run.workload_path(workload).read_text().partition("\n")[2]
+
     def note(self, code: str, text: str) -> None:
         """Add a caveat to the finding. It goes when its cell is run again without adding it."""
         self._state.notes[code] = text
@@ -203,10 +267,23 @@ class Session(Installs):
         self._state.answers[question] = text, why
         display(Answer(text))
 
+    def decide(self, question: str, result: Comparison, *, above: str, below: str) -> bool | None:
+        """Answer under "Why", with what it means for the ratio to lie above its limit, or below.
+
+        Return True if it lies above, False if below, and None if the comparison did not decide.
+        """
+        if result.gate is None:
+            raise BadInput('Give that comparison role="why" or a limit, to be decided against.')
+        meaning = {"tripped": above, "passed": below}.get(result.gate, f"Not settled: {question}")
+        slowest = max(result.rows(), key=lambda row: row["time_ratio"])
+        self._state.answers[question] = f"{meaning} {wording.sentence(slowest)}", True
+        display(result, Answer(meaning))
+        return {"tripped": True, "passed": False}.get(result.gate)
+
     def conclude(
         self,
         *,
-        advice: str | Mapping[str, str] = "",
+        advice: finding.Advice | Mapping[str, finding.Advice] = "",
         causes: Sequence[CauseRow] = (),
         operators: Profile | None = None,
         predicted: Mapping[str, float | None] | None = None,
@@ -217,7 +294,8 @@ class Session(Installs):
     ) -> Shown:
         """Save the finding, from the latest result of each experiment.
 
-        `advice` may be given for each fix, by the label of its arm; the best fix's is then used.
+        `advice` is words, or a pair of words and code to paste. It may be given for each fix, by
+        the label of its arm; the best fix's is then used.
         `predicted` gives the expected time ratio of a fix, by the label of its arm.
         `details["listing"]`, texts by name, is shown with the headline. `outcome` is for a
         notebook that predicts nothing itself. With `details["gate"]`, a summary in Markdown is
@@ -230,6 +308,14 @@ class Session(Installs):
         edited, digest = edits.described(notebook, state.run, state.experiments)
         if state.reported:
             outcome = finding.outcome(comparisons, state.reported["threshold"])
+        reasons = [text for text, is_why in state.answers.values() if is_why]
+        if state.reported and outcome == "not reproduced":
+            reasons.insert(0, finding.ruled_out(comparisons))
+        words, code = (
+            finding.advice(advice, results, fixes)
+            if isinstance(advice, Mapping)
+            else finding.words_and_code(advice)
+        )
         saved: Finding = {
             **blank_finding(notebook, state.values),
             "status": "finished",
@@ -243,8 +329,9 @@ class Session(Installs):
             "lines": state.lines,
             "fixes": fixes if state.fixes is None else state.fixes,
             "patch": state.patch,
-            "why": " ".join(text for text, is_why in state.answers.values() if is_why),
-            "advice": advice if isinstance(advice, str) else finding.advice(advice, results, fixes),
+            "why": "\n".join(reasons),
+            "advice": words,
+            "advice_code": code,
             "answers": [{"question": q, "answer": text} for q, (text, _) in state.answers.items()],
             "edits": edited,
             "workloads_digest": digest,

@@ -138,6 +138,8 @@ def _submit(job: Job, run: Run, asked: Resources) -> str:
         partition=asked.partition,
         gpus_per_node=gpus or None,
         cpus_per_task=asked.cpus or 2,
+        # From Slurm 22.05 until 23.11, srun does not take this over from the job.
+        srun_args=[f"--cpus-per-task={asked.cpus or 2}"],
         time=asked.time_limit or _default_minutes(job),
         stderr_to_stdout=True,
         # A run is never made twice in one folder. And submitit's own warning of the time limit

@@ -1,12 +1,16 @@
 """What an open run has so far. The instruments and the notebook's `run` both work on it."""
 
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
 from slowbook import private, redaction
+from slowbook.book import repeats
 from slowbook.errors import described
 from slowbook.explain import finding, wording
+from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Result
 from slowbook.measure import protection
 from slowbook.measure.bench import Bench
@@ -20,6 +24,9 @@ from slowbook.store import Run, write_atomically
 OVER_BUDGET = 1.25
 # The facts of a build that an interpreter brings, and that no workload sets.
 INSTALLED = ("python", "torch", "numpy", "cuda", "cudnn", "onednn", "blas", "mkl", "simd")
+_CONCLUSIONS = shutil.ignore_patterns(
+    "run.json", "finding.json", "figure.png", "fix.patch", "summary.md"
+)
 
 
 @dataclass
@@ -45,6 +52,8 @@ class State:
     fixes: list[Fix] | None = None  # a diagnosis lists its own
     patch: str | None = None
     concluded: bool = False
+    # Set when the parameters cell is run again. It opens a new run if they have changed.
+    follow_parameters: Callable[[], None] | None = None
 
     @property
     def device(self) -> DeviceName:
@@ -59,13 +68,32 @@ class State:
     def keep(self, result: Result) -> None:
         self._note_what_was_used(result.experiment)
         name = result.experiment.name
-        # Readings in other units came from the trials that have now been replaced.
+        # Second readings came from the trials that have now been replaced.
         for key, earlier in list(self.results.items()):
             if key != name and earlier.experiment.name == name:
                 del self.results[key]
+                if isinstance(earlier, Comparison) and _is_alike(earlier, result):
+                    self.results[key] = earlier.of(result.experiment)
         self.results[name] = result
         if result.rows() and not self.concluded:  # so that a run that is stopped keeps them
             self.run.amend_finding(comparisons=[r for e in self.results.values() for r in e.rows()])
+
+    def reopen(self) -> None:
+        """Leave a run that has been published as it is, and go on in a copy of it."""
+        if not (self.concluded and self.reports_dir):
+            return
+        old = self.run
+        new = Run.create(old.folder.parent, old.finding()["notebook"], self.values)
+        shutil.copytree(old.folder, new.folder, ignore=_CONCLUSIONS, dirs_exist_ok=True)
+        new.add_private_words(old.opening()["private"])
+        new.amend_finding(reported=self.reported, device=self.device)
+        for each in self.experiments:
+            each.sources = {
+                path.replace(str(old.folder), str(new.folder)): text
+                for path, text in each.sources.items()
+            }
+        self.run = self.bench.run = new
+        self.concluded = False
 
     def tell(self, lines: list[str]) -> None:
         """Have a command that is watching this run print these now."""
@@ -95,6 +123,7 @@ class State:
                 f"took {duration(spent)}. Raise the budget."
             )
         listed = [Caveat(code=code, text=text) for code, text in notes.items()]
+        listed += repeats.disagreements(self.experiments)
         return finding.most_important_first(listed + finding.gathered_caveats(self.results))
 
     def cell_failed(self, error: BaseException) -> None:
@@ -131,6 +160,11 @@ class State:
             build = next(trial.facts.build for trial in trials if trial.arm == arm.label)
             self.builds.setdefault(arm.python, build)
         self.record_environment()
+
+
+def _is_alike(first: Result, second: Result) -> bool:
+    labels = [[arm.label for arm in each.experiment.arms] for each in (first, second)]
+    return first.experiment.kind == second.experiment.kind and labels[0] == labels[1]
 
 
 def _own_version() -> str:

@@ -20,12 +20,14 @@ from slowbook.measure.arm import Arm, check_arms
 from slowbook.measure.trials import Experiment
 from slowbook.records.findings import Caveat, Named, OperatorRow
 
+EXAMINATION = "examination"
+
 
 def examined(arm: Arm, seconds: float) -> "Examination":
     check_arms([arm])
     experiments.check_amounts(seconds, None, None)
     experiment = experiments.once(
-        "examination", "examine", [arm], then=Examine(seconds), expected_seconds=3 * seconds
+        EXAMINATION, "examine", [arm], then=Examine(seconds), expected_seconds=3 * seconds
     )
     result = Examination(experiment)
     active()[0].run.write(

@@ -15,6 +15,7 @@ from .account import Account
 from .records import WAITING, Examined, LineTime, Place
 
 # Replay runs some seconds after the timed stretch, and a shared processor's speed drifts.
+SURPRISE = 0.05  # of a step, between a replay and the wait, beyond which the words give both
 CPU_DRIFT, GPU_DRIFT = 0.15, 0.03
 SURE = 2.5  # standard errors
 _NO_PROFILE = PassResult()
@@ -131,7 +132,14 @@ class Observation:
         if not self.job.replay_times:
             return "The script is too short to be run on batches that were loaded beforehand"
         ratio = self.replayed / (self.wait + self.step)
-        return f"On batches that were loaded beforehand, a step took {ratio:.2f}× the time"
+        said = f"On batches that were loaded beforehand, a step took {ratio:.2f}× the time"
+        expected = self.step / (self.wait + self.step)
+        if abs(ratio - expected) < SURPRISE:
+            return said
+        how = "faster" if ratio < expected else "slower"
+        return (
+            f"{said}; the wait alone gives {expected:.2f}×, so the rest of the step ran {how} too"
+        )
 
     @property
     def quiet_step(self) -> float:

@@ -7,7 +7,7 @@ from slowbook.book.session import active
 from slowbook.diagnose import conclusion, figures, screening
 from slowbook.diagnose.cause import Candidate
 from slowbook.diagnose.checking import Checker, Chosen
-from slowbook.diagnose.examination import Examination, examined
+from slowbook.diagnose.examination import EXAMINATION, Examination, examined
 from slowbook.diagnose.fixing import Fixing
 from slowbook.diagnose.outcome import Tried
 from slowbook.errors import BadInput, WorkloadError
@@ -38,6 +38,7 @@ class Diagnosis:
         """Time the job for `seconds`, intervene in it, and predict the gain of each fix."""
         budget = self._run.budget
         self._seconds = seconds or min(max(5.0, budget / 60), budget / 12)
+        self._forget_earlier_diagnosis()
         self._examined = examined(self._job, self._seconds)
         conclusion.tell_early(self._job, self._examined)
         job = self._job.but(self._job.label)
@@ -104,6 +105,16 @@ class Diagnosis:
         if self._examined is None:
             raise BadInput("The job has not been examined yet. Call examine() first.")
         return self._examined
+
+    def _forget_earlier_diagnosis(self) -> None:
+        """Its fixes were for the job as it was then."""
+        state, names = self._state, list(self._state.results)
+        if EXAMINATION in names:
+            state.reopen()
+            for name in names[names.index(EXAMINATION) :]:
+                del state.results[name]
+            for remarks in (state.notes, state.not_run, state.progress.spent):
+                remarks.clear()
 
     def _compare(self, chosen: Chosen, earlier: list[Candidate]) -> Comparison:
         fixing, fixes, values = self._fixing, [*earlier, *chosen.fixes], self._state.values

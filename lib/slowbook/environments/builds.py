@@ -16,6 +16,7 @@ Version = Tuple[int, ...]
 # For each generation of card, by compute capability: the first CUDA and torch with its kernels.
 _FIRST_SUPPORT = [
     ((10, 0), (12, 8), (2, 7)),
+    ((9, 0), (12, 0), (2, 1)),  # CUDA 11.8 knows these, but conda-forge's builds for it do not
     ((8, 9), (11, 8), (2, 0)),
     ((8, 6), (11, 1), (1, 8)),
     ((0, 0), (11, 0), (1, 7)),
@@ -33,7 +34,7 @@ _WHEEL_CUDA = [
 
 # A cluster's cards cannot be asked from its login node. Drivers for CUDA 12 and 13 both run this.
 _ASSUMED_CUDA = (12, 8)
-_ASSUMED_CAPABILITY = (8, 9)
+_NO_CARD_CODES = (6, 9)  # of nvidia-smi: it found no device, or no driver is loaded
 _OTHER_MAKERS = re.compile(r"amd|instinct|radeon|(?<![a-z])mi\d|intel|pvc|gaudi", re.IGNORECASE)
 _PIP_WITH_PYTHON_OPTION = (22, 3)
 
@@ -55,12 +56,18 @@ class Gpu(NamedTuple):
         major = min(self.driver_cuda[0], 12 if self.capability < (7, 5) else 99)
         return oldest, (major, 99)
 
-    def oldest_torch(self) -> Version:
-        return next(torch for card, _, torch in _FIRST_SUPPORT if self.capability >= card)
+    def oldest_torch(self, wheel: bool = False) -> Version:
+        """A default wheel may be built with an older CUDA than its release supports."""
+        _, needed, torch = next(row for row in _FIRST_SUPPORT if self.capability >= row[0])
+        if wheel and not os.environ.get("SLOWBOOK_TORCH_INDEX"):
+            return max(torch, min(first for first, cuda in _WHEEL_CUDA if cuda >= needed))
+        return torch
 
     def __str__(self) -> str:
         if self.remote:
-            return "{} (taken to run CUDA {})".format(self.name, dotted(self.driver_cuda))
+            return "{} (taken to run CUDA {}, with compute capability {})".format(
+                self.name, dotted(self.driver_cuda), dotted(self.capability)
+            )
         return "{} (compute capability {}, driver for CUDA {})".format(
             self.name, dotted(self.capability), dotted(self.driver_cuda)
         )
@@ -79,6 +86,15 @@ def find_gpu(card: Any = None) -> Optional[Gpu]:
     try:
         banner = _output("nvidia-smi")
         row = _output("nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader")
+    except subprocess.CalledProcessError as error:
+        if error.returncode in _NO_CARD_CODES:
+            return None
+        said = " ".join((error.stdout + error.stderr).split())
+        raise CannotInstall(
+            "nvidia-smi failed, so no build of torch can be chosen for the GPU. It said: {} Mend "
+            "the driver (after an upgrade, restart the machine), or set SLOWBOOK_CPU_ONLY=1 to "
+            "set up without it.".format(said or "nothing.")
+        ) from None
     except (OSError, subprocess.SubprocessError):
         return None
     cuda = re.search(r"CUDA (?:UMD )?Version: *([\d.]+)", banner)
@@ -100,18 +116,32 @@ def named_gpu() -> Optional[Gpu]:
             "SLOWBOOK_CUDA={} is not a CUDA of 11 or later. Give the version that nvidia-smi "
             "shows on a node, such as 12.8.".format(named)
         )
-    return Gpu("the nodes' GPUs", _ASSUMED_CAPABILITY, (*parse_version(named), 0)[:2], True)
+    cuda = (*parse_version(named), 0)[:2]
+    return Gpu("the nodes' GPUs", _assumed_capability(cuda, _slurm_resources()), cuda, True)
 
 
 def slurm_gpu() -> Optional[Gpu]:
     """Return the nodes' GPU, if Slurm lists any that could be NVIDIA's."""
-    try:
-        listed = _output("sinfo", "--noheader", "--format=%G", seconds=10)
-    except (OSError, subprocess.SubprocessError):
-        return None
+    listed = _slurm_resources()
     if all(_OTHER_MAKERS.search(kind) for kind in re.findall(r"\bgpu:[^,\s]+", listed)):
         return None
-    return Gpu("the GPUs that Slurm lists", _ASSUMED_CAPABILITY, _ASSUMED_CUDA, True)
+    capability = _assumed_capability(_ASSUMED_CUDA, listed)
+    return Gpu("the GPUs that Slurm lists", capability, _ASSUMED_CUDA, True)
+
+
+def _slurm_resources() -> str:
+    try:
+        return _output("sinfo", "--noheader", "--format=%G", seconds=10)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def _assumed_capability(cuda: Version, listed: str) -> Version:
+    """Return that of the oldest card that the nodes may have."""
+    # A driver before 12.8 runs no card too new for the builds that still suit the oldest.
+    if cuda < (12, 8) or re.search(r"\b(p100|p40|gtx_?10)", listed, re.IGNORECASE):
+        return (6, 0)
+    return (7, 0) if "v100" in listed.lower() else (8, 9)
 
 
 def find_conda() -> Optional[str]:

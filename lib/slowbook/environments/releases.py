@@ -79,6 +79,25 @@ def served(gpu: builds.Gpu | None) -> list[str]:
     return sorted({v for v in found if re.fullmatch(_RELEASE, v)}, key=builds.parse_version)
 
 
+def nearest_two(older: str, newer: str, gpu: builds.Gpu | None) -> list[str]:
+    """Return the two minor releases that can be run, and that come nearest to these."""
+    number = builds.parse_version
+    usable = [version for version in served(gpu) if not _why_it_cannot_run(version, gpu)]
+    before = [version for version in usable if number(version) <= number(older)]
+    first = before[-1] if before else next(iter(usable), older)
+    later = [version for version in usable if number(version)[:2] > number(first)[:2]]
+    if not later:
+        raise Unavailable("Fewer than two releases of torch can run here.")
+    return [first, next((each for each in later if number(each) >= number(newer)), later[-1])]
+
+
+def _why_it_cannot_run(version: str, gpu: builds.Gpu | None) -> str | None:
+    has_conda = builds.find_conda() is not None
+    if gpu and builds.parse_version(version) < (oldest := gpu.oldest_torch(wheel=not has_conda)):
+        return f"It has no kernels for that card. Choose {builds.dotted(oldest)} or later."
+    return None if has_conda else builds.why_wheel_cannot_run(version, gpu)
+
+
 def cached(gpu: builds.Gpu | None) -> list[str]:
     pattern = rf"torch-(\d+\.\d+\.\d+)-{re.escape(_kind(gpu))}"
     matches = (re.fullmatch(pattern, name) for name in cache.names() if cache.is_whole(name))
@@ -102,20 +121,17 @@ def _kind(gpu: builds.Gpu | None) -> str:
 
 
 def _base_pythons() -> dict[str, str]:
-    """Old releases have no wheels for new Pythons, so older ones on the PATH are tried too."""
-    found = {"{}.{}".format(*sys.version_info): sys.executable}
-    for version in ("3.11", "3.10"):
-        if path := shutil.which(f"python{version}"):
-            found.setdefault(version, path)
-    return found
+    """Old releases have no wheels for new Pythons. Older ones come first, for arms to share."""
+    found = {version: shutil.which(f"python{version}") for version in ("3.11", "3.10")}
+    found["{}.{}".format(*sys.version_info)] = sys.executable
+    return {version: path for version, path in found.items() if path}
 
 
 def _torch_recipes(prefix: Path, version: str, gpu: builds.Gpu | None) -> list[cache.Recipe]:
     """Return ways to build it. The first holds Python, NumPy and the BLAS the same across arms."""
     release = builds.parse_version(version)
-    if gpu and release < gpu.oldest_torch():
-        first = builds.dotted(gpu.oldest_torch())
-        raise Unavailable(f"It has no kernels for that card. Choose {first} or later.")
+    if problem := _why_it_cannot_run(version, gpu):
+        raise Unavailable(problem)
     numpy = "numpy<2" if release < (2, 11) else "numpy"
     if conda := builds.find_conda():
         torch = builds.conda_torch(f"{version}.*", gpu)
@@ -124,8 +140,6 @@ def _torch_recipes(prefix: Path, version: str, gpu: builds.Gpu | None) -> list[c
             [builds.conda_create(conda, str(prefix), [*torch, *others])]
             for others in (["python 3.10.*", numpy, *blas], [numpy], ["numpy"])
         ]
-    if problem := builds.why_wheel_cannot_run(version, gpu):
-        raise Unavailable(problem)
     python = str(prefix / "bin/python")
     installs = [
         builds.pip_torch(python, version if len(release) == 3 else f"{version}.*"),

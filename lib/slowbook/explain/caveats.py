@@ -1,5 +1,7 @@
 """What could make a result mislead, each with what to do about it."""
 
+import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,10 +11,12 @@ from slowbook.explain.results import seconds_per
 from slowbook.measure.planning import ROUND_STEPS
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, ComparisonRow
+from slowbook.records.machine import Hardware
 
 ATTEMPTS_SHOWN = 3
 BUSY_SHARE = 0.15  # of our cores, taken by other processes
 EXPLAINED_SHARE = 0.5  # of a difference, spent in the operating system
+LEAST_FAULT_SHIFT = 0.05  # of a ratio
 DEAREST_FAULT_SECONDS = 10e-6
 TREND_P_VALUE = 0.005
 MACHINE_DRIFT = 0.2  # in the baseline's own time, from the first pairs to the last
@@ -48,6 +52,11 @@ def of_experiment(experiment: Experiment) -> list[Caveat]:
             "Measuring ranks on GPUs, with NCCL, has never been tested on real ones. Check a "
             "figure that matters against the job's own timer."
         )
+    if lacking := sorted({t.arm for t in experiment.trials if _lacks_kernels(t.facts.device)}):
+        found["compiles_kernels"] = (
+            f"The torch of “{lacking[0]}” has no kernels for this card, so the driver compiles "
+            "them as it runs, which may be timed too. Install a build for a newer CUDA."
+        )
     if reasons := throttle_reasons(experiment.trials):
         found["throttled"] = (
             f"The GPU lowered its clocks ({', '.join(reasons)}). "
@@ -69,11 +78,14 @@ def of_pair(
             "interval: a few trials stalled. Look for the stalls in the result's steps."
         )
     tuned = "MALLOC_TRIM_THRESHOLD_" in candidate[0].facts.variables
-    differs = row["verdict"] in ("slower", "faster")
-    if differs and not tuned and _faults_explain(baseline, candidate, row["unit"]):
+    shares = [_share_in_faults(trials) for trials in (baseline, candidate)]
+    # They can make a difference, or hide one, from either side.
+    shift = abs(math.log((1 - shares[1]) / (1 - shares[0])))
+    if not tuned and shift > max(EXPLAINED_SHARE * abs(math.log(totals)), LEAST_FAULT_SHIFT):
         found["page_faults"] = (
-            f"Page faults account for most of the difference for “{row['candidate']}”. Raise "
-            "MALLOC_TRIM_THRESHOLD_ and MALLOC_MMAP_THRESHOLD_ and see whether it remains."
+            f"Page faults took about {shares[0]:.0%} of the time of “{row['baseline']}” and "
+            f"{shares[1]:.0%} of “{row['candidate']}”, which changes their ratio. Raise "
+            "MALLOC_TRIM_THRESHOLD_ and MALLOC_MMAP_THRESHOLD_ to see it without them."
         )
     times = [np.array([t.seconds_per(row["unit"]) for t in arm]) for arm in (baseline, candidate)]
     if _drifts(times[1] / times[0], 2 * precision) or _drifts(times[0], MACHINE_DRIFT):
@@ -135,16 +147,22 @@ def _still_warming(trials: Sequence[Trial]) -> bool:
     return sum(slower) >= 0.8 * len(trials)
 
 
-def _faults_explain(first: Sequence[Trial], second: Sequence[Trial], unit: str) -> bool:
-    def per_unit(trials: Sequence[Trial]) -> np.ndarray:
-        windows = [window for trial in trials for window in trial.windows]
-        totals = np.sum([(w.seconds, w.system_seconds, w.page_faults) for w in windows], axis=0)
-        return totals / totals[0] * seconds_per(trials, unit)
-
-    fast, slow = sorted((first, second), key=lambda trials: seconds_per(trials, unit))
-    time, system, faults = per_unit(slow) - per_unit(fast)
+def _share_in_faults(trials: Sequence[Trial]) -> float:
+    windows = [window for trial in trials for window in trial.windows]
+    seconds, system, faults = np.sum(
+        [(w.seconds, w.system_seconds, w.page_faults) for w in windows], axis=0
+    )
     # System time has other causes too, so there must be faults enough to account for it.
-    return min(system, faults * DEAREST_FAULT_SECONDS) > EXPLAINED_SHARE * time
+    return min(system, faults * DEAREST_FAULT_SECONDS, 0.99 * seconds) / seconds
+
+
+def _lacks_kernels(device: Hardware) -> bool:
+    """A kernel runs on cards of its own major version, from its own minor one on."""
+    if not (device.capability and device.architectures):
+        return False
+    major, minor = device.capability
+    built = re.findall(r"sm_(\d+)(\d)", " ".join(device.architectures))
+    return bool(built) and not any(int(a) == major and int(b) <= minor for a, b in built)
 
 
 def _listed(found: dict[str, str]) -> list[Caveat]:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pandas as pd
 
-from slowbook.explain import caveats, code, wording
+from slowbook.errors import BadInput
+from slowbook.explain import builds, caveats, code, wording
 from slowbook.explain.results import Result, seconds_per, wait_share
 from slowbook.measure import statistics
 from slowbook.measure.progress import duration
@@ -15,7 +17,8 @@ from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, ComparisonRow
 
 SAME_SIZE_TOLERANCE = 0.005
-REPORTED_PRECISION = 0.1  # enough for a ratio whose outcome is already clear
+OUTCOME_PRECISION = 0.1  # enough for a ratio whose outcome is already clear
+PAIRS_TO_PUBLISH = 5  # on fewer, even a decided ratio has an interval too wide to quote
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Question:
     quick: bool = False
     subject: str = ""
     second_reading: bool = False  # of trials that were measured to answer another question
+    is_reversed: bool = False  # the last arm is the baseline
+    amounts: tuple[int | None, int | None] = (None, None)  # the steps and warm-up asked for
 
 
 class Comparison(Result):
@@ -43,7 +48,9 @@ class Comparison(Result):
     ) -> None:
         super().__init__(experiment)
         self._question, self._keep = question, keep
-        self._baseline, *self._candidates = [experiment.counted(arm) for arm in experiment.arms]
+        self.amounts = question.amounts
+        arms = experiment.arms[:: -1 if question.is_reversed else 1]
+        self._baseline, *self._candidates = map(experiment.counted, arms)
         self._unit = question.unit or _natural_unit([self._baseline, *self._candidates])
         self._estimates = [
             statistics.estimate(
@@ -75,14 +82,31 @@ class Comparison(Result):
         """For each arm's label, the user's files that it imported, each with a digest."""
         return {arm.label: code.imported(self.experiment, arm) for arm in self.experiment.arms}
 
+    @property
+    def build_changes(self) -> str:
+        """In words, what differs between the first and the last arm's builds of torch."""
+        arms = self.experiment.arms
+        return builds.in_words(builds.differences(self.builds, [arms[0].label, arms[-1].label]))
+
     def per(self, unit: str) -> "Comparison":
         """Read the same trials per `unit`, the thing that the workload's `size` counts."""
-        name = f"{self._question.name} per {unit}"
-        question = replace(
-            self._question, name=name, unit=unit, threshold=None, second_reading=True
-        )
+        return self._reading(name=f"{self._question.name} per {unit}", unit=unit)
+
+    def as_fix(self) -> "Comparison":
+        """Read the same trials the other way round: as the gain from undoing the change."""
+        if self._candidates[1:]:
+            raise BadInput("Only a comparison of two arms can be read as a fix.")
+        name = f"{self._question.name}, as a fix"
+        return self._reading(name=name, role="fix", subject="", is_reversed=True)
+
+    def of(self, experiment: Experiment) -> "Comparison":
+        """Put the same question to newer trials."""
+        return Comparison(experiment, self._question, self._keep)
+
+    def _reading(self, **changes: Any) -> "Comparison":
+        question = replace(self._question, threshold=None, second_reading=True, **changes)
         again = Comparison(self.experiment, question, self._keep)
-        self._keep(name, again)
+        self._keep(question.name, again)
         return again
 
     def standing(self) -> Standing:
@@ -95,10 +119,9 @@ class Comparison(Result):
             # The other candidates cannot change the answer, so they are not waited for.
             chosen = [e for e, enough in zip(estimates, one_is_enough, strict=True) if enough]
             estimates = [max(chosen or estimates, key=lambda each: _size_of_effect(each, asked))]
-        precision = asked.precision
-        if asked.role == "reported":
-            precision = max(precision, REPORTED_PRECISION)
-        is_gate = asked.role != "reported" and asked.threshold is not None
+        is_gate = asked.role in ("user", "fix") and asked.threshold is not None
+        precision = max(asked.precision, OUTCOME_PRECISION if asked.threshold else 0)
+        has_pairs = asked.role == "user" or len(self._baseline) >= PAIRS_TO_PUBLISH
 
         def pairs_for(half_width: Callable[[statistics.Estimate], float]) -> int:
             candidates = len(self._candidates)
@@ -109,7 +132,7 @@ class Comparison(Result):
         return Standing(
             decided=any(one_is_enough) or all(decided),
             # A gate needs no more than its answer.
-            precise=is_gate or all(each.precise(precision) for each in estimates),
+            precise=is_gate or (has_pairs and all(each.precise(precision) for each in estimates)),
             pairs_to_decide=pairs_for(lambda each: _half_width_to_decide(each, asked)),
             pairs_to_be_precise=0
             if is_gate
@@ -141,11 +164,14 @@ class Comparison(Result):
                     "negligible": verdict != "equivalent" and estimate.within(asked.precision),
                     "baseline_wait_share": wait_share(self._baseline),
                     "candidate_wait_share": wait_share(candidate),
+                    "same_trials_as": self.experiment.name if asked.second_reading else None,
                 }
             )
         return rows
 
     def caveats(self) -> list[Caveat]:
+        if self._question.is_reversed:  # the first reading has them
+            return []
         found = caveats.of_experiment(self.experiment) + code.caveats(self.experiment)
         for row, candidate in zip(self.rows(), self._candidates, strict=True):
             found += caveats.of_pair(row, self._baseline, candidate, self._question.precision)
@@ -173,6 +199,8 @@ class Comparison(Result):
         return [{"code": "inconclusive", "text": text}]
 
     def lines(self) -> list[str]:
+        if self._question.second_reading:
+            return [f"These are the trials of “{self.experiment.name}”, read another way."]
         how = "taking turns" if self.experiment.method == "turns" else "one after the other"
         because = (
             f", as {self.experiment.reason_to_run_separately}"

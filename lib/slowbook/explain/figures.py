@@ -2,10 +2,11 @@
 
 import io
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
+import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -13,15 +14,11 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from PIL import Image
 
 from slowbook.explain import wording
-from slowbook.records.findings import ComparisonRow, Finding
+from slowbook.records.findings import ComparisonRow, Finding, Reported
 
 DOTS_PER_INCH = 140
-ROLE_NAMES = {
-    "reported": "The report's comparison",
-    "analogue": "A related case",
-    "fix": "Remedy tried",
-    "user": "Comparison",
-}
+# From the colour-blind palette. A colour stands for a result, whatever was hoped for.
+VERDICT_COLOURS = {"slower": "#d55e00", "faster": "#029e73"}
 
 
 def set_theme() -> None:
@@ -50,20 +47,46 @@ def to_png(figure: Figure, scrub: Callable[[str], str] = str) -> bytes:
 
 
 def ratios(finding: Finding, scrub: Callable[[str], str] = str) -> bytes | None:
-    """Draw each comparison that has a role as a point and an interval, under the reported one."""
-    rows = [wording.oriented(row) for row in finding["comparisons"] if row["role"] in ROLE_NAMES]
+    """Draw each comparison as a point and an interval: slowdowns right, and speed-ups left."""
+    order = list(wording.ROLE_NAMES)
+    rows = [row for row in finding["comparisons"] if row["role"] in order]
+    rows.sort(key=lambda row: order.index(row["role"]))
     with plt.rc_context():  # in a user's own notebook, the theme is theirs
         set_theme()
-        return to_png(_forest(finding, rows, scrub)) if rows else None
+        return to_png(_forest(finding["reported"], rows, scrub)) if rows else None
 
 
-def _forest(finding: Finding, rows: list[ComparisonRow], scrub: Callable[[str], str]) -> Figure:
-    reported = finding["reported"]
+def swept(points: pd.DataFrame, settings: Sequence[str], baseline: str) -> plt.Axes:
+    """Draw a sweep's ratios, each with its value and the range of its runs."""
+    axes = plt.subplots()[1]
+    across, others = (settings[0], ["arm", *settings[1:]]) if settings else ("arm", [])
+    places = {value: place for place, value in enumerate(dict.fromkeys(points[across].map(str)))}
+    for name, own in points.groupby(others, sort=False) if others else [((), points)]:
+        x, y = own[across].map(str).map(places), own.time_ratio
+        style = "o-" if settings else "o"
+        (line,) = axes.plot(x, y, style, label=", ".join(map(str, name)))
+        axes.vlines(x, own.lowest, own.highest, color=line.get_color(), alpha=0.5)
+        for place in zip(x, y, strict=True):
+            value = f"{wording.ratio(place[1])}×"
+            axes.annotate(value, place, (6, 4), textcoords="offset points", size=9)
+    axes.axhline(1, color="0.2", linewidth=1)
+    axes.set_xticks(range(len(places)), [textwrap.fill(value, 14) for value in places])
+    axes.set(yscale="log", ylabel=textwrap.fill(f"time, over that of “{baseline}”", 32))
+    axes.set_xlabel(f"{across} (upright line: range of the runs)")
+    axes.margins(x=0.12, y=0.12)
+    if others:
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+    return axes
+
+
+def _forest(
+    reported: Reported | None, rows: list[ComparisonRow], scrub: Callable[[str], str]
+) -> Figure:
     marks: list[tuple[str, Any, str]]
-    marks = [(_caption(row), row, f"C{list(ROLE_NAMES).index(row['role'])}") for row in rows]
+    marks = [(_caption(r, reported), r, VERDICT_COLOURS.get(r["verdict"], "0.45")) for r in rows]
     if reported and reported["time_ratio"]:
-        caption = f"Original report, on {reported['device']}: {reported['time_ratio']:g}×"
-        marks.insert(0, (caption, reported, "0.35"))
+        where = f", on {reported['device']}" if reported["device"] else ""
+        marks.insert(0, (f"Original report{where}: {reported['time_ratio']:g}×", reported, "0.2"))
     figure, axes = plt.subplots(figsize=(5.4, 0.7 + 0.68 * len(marks)), layout="constrained")
     beside = {"facecolor": "white", "edgecolor": "none", "pad": 1}
     for place, (caption, row, colour) in enumerate(marks):
@@ -75,21 +98,19 @@ def _forest(finding: Finding, rows: list[ComparisonRow], scrub: Callable[[str], 
             axes.plot([row["low"], row["high"]], [place, place], "|-", color=colour, linewidth=2)
     axes.axvline(1, color="0.2", linewidth=1)
     axes.set(xscale="log", yticks=[], ylim=(len(marks) - 0.7, -0.8))
-    has_problem = any(row["role"] != "user" for row in rows)
-    meaning = "time with the problem, over time without" if has_problem else "time ratio"
-    axes.set_xlabel(f"{meaning} (line: 95% interval)", size=10)
+    axes.set_xlabel("← faster      time ratio, with its 95% interval      slower →", size=10)
     axes.margins(x=0.08)
     sns.despine(ax=axes, left=True)
     return figure
 
 
-def _caption(row: ComparisonRow) -> str:
-    per = "" if row["unit"] == "step" else f", per {row['unit']}"
-    ratio = f"{wording.ratio(row['time_ratio'], row)}×"
+def _caption(row: ComparisonRow, reported: Reported | None) -> str:
+    per = "" if row["unit"] == "step" else f" per {row['unit']}"
+    ratio = f"{wording.ratio(row['time_ratio'], row)}× the time{per}"
+    name = wording.role(row["role"], reported)
     if row["role"] == "fix":
-        how = "faster" if row["time_ratio"] > 1 else "as fast"
-        return f"{ROLE_NAMES['fix']}: {row['candidate']}: {ratio} {how}"
-    return f"{ROLE_NAMES[row['role']]}: {row['candidate']} against {row['baseline']}{per}: {ratio}"
+        return f"{name}: {row['candidate']}: {wording.speed_up(row).partition(' (')[0]}"
+    return f"{name}: {row['candidate']}, against {row['baseline']}: {ratio}"
 
 
 def _plain_log_ticks(axes: plt.Axes) -> None:

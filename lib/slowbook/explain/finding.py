@@ -1,5 +1,6 @@
 """From a notebook's results to its outcome, headline, fixes and caveats."""
 
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
 from slowbook.explain import caveats, wording
@@ -10,9 +11,12 @@ from slowbook.measure.statistics import Estimate
 from slowbook.measure.trials import Experiment
 from slowbook.records.findings import Caveat, Check, ComparisonRow, Finding, Fix, Resources
 
+Advice = str | tuple[str, str]  # words, or words and code
+
 # What most changes how a result should be read comes first. A notebook's own follow these.
 _FIRST_CAVEATS = ["unprotected", "unsent", "quick", "edited_workload", "same_code"]
-_FIRST_CAVEATS += ["different_work", "different_devices", "no_interval", "inconclusive"]
+_FIRST_CAVEATS += ["different_work", "different_devices", "measured_twice"]
+_FIRST_CAVEATS += ["compiles_kernels", "no_interval", "inconclusive"]
 _FIRST_CAVEATS += ["over_budget", "busy_machine", "throttled"]
 
 
@@ -39,18 +43,17 @@ def headline(
 ) -> str:
     """Name the outcome and the device, then give the notebook's `own` words or its comparison."""
     where = wording.device(finding["device"], fell_back)
-    result, comparisons = finding["outcome"], finding["comparisons"]
+    result = finding["outcome"] and wording.outcome(finding["outcome"], finding["reported"])
+    comparisons = finding["comparisons"]
     opening = f"{result.capitalize()} on {where}" if result else f"On {where}"
     leading = with_role(comparisons, "reported" if result else "user")
     if own:
         text = f"{opening}: {own}"
     elif leading:
-        said = wording.sentence(leading[0])
-        text = f"{opening}. {said}" if result else f"{opening}: {said[0].lower()}{said[1:]}"
+        said = wording.sentence(leading[0], joint=", at " if result else ": ")
+        text = f"{opening}: {said[0].lower()}{said[1:]}"
     else:
         text = f"{opening}: {why_not_run or 'nothing was compared'}."
-    if result and result != "reproduced":
-        text += _elsewhere(with_role(comparisons, "analogue"))
     return f"Quick smoke run. {text}" if finding["quick"] else text
 
 
@@ -81,10 +84,21 @@ def fixes(
     return sorted(found, key=lambda fix: fix["time_ratio"])
 
 
-def advice(by_fix: Mapping[str, str], results: Sequence[Result], confirmed: Sequence[Fix]) -> str:
-    """Return the advice that goes with the best fix. Too few pairs never count against one."""
+def ruled_out(comparisons: Sequence[ComparisonRow]) -> str:
+    """Say what a report's comparison excludes, when it was not reproduced."""
+    row = with_role(comparisons, "reported")[0]
+    change = row.get("subject") or f"“{row['candidate']}”"
+    about = f", for {row['about']}," if row.get("about") else ""
+    most = wording.ratio(row["high"] or row["time_ratio"], row)
+    return f"Ruled out on this device: that{about} {change} takes more than {most}× the time."
+
+
+def advice(
+    by_fix: Mapping[str, Advice], results: Sequence[Result], confirmed: Sequence[Fix]
+) -> tuple[str, str]:
+    """Return the words and code for the best fix. Too few pairs never count against one."""
     if advised := [by_fix[fix["change"]] for fix in confirmed if fix["change"] in by_fix]:
-        return advised[0]
+        return words_and_code(advised[0])
     undecided = [
         row["candidate"]
         for row, check in reversed(_checked_fixes(results))
@@ -92,11 +106,14 @@ def advice(by_fix: Mapping[str, str], results: Sequence[Result], confirmed: Sequ
         if row["candidate"] in by_fix
     ]
     if undecided:
-        return (
-            "This run could not confirm a fix, but here is the first to try. "
-            f"{by_fix[undecided[0]]}"
-        )
-    return "None of the remedies that we tried made this workload faster here."
+        words, code = words_and_code(by_fix[undecided[0]])
+        return f"This run could not confirm a fix, but here is the first to try. {words}", code
+    return "None of the remedies that we tried is a fix here.", ""
+
+
+def words_and_code(given: Advice) -> tuple[str, str]:
+    words, code = (given, "") if isinstance(given, str) else given
+    return words, textwrap.dedent(code).strip()
 
 
 def most_important_first(caveats: Sequence[Caveat]) -> list[Caveat]:
@@ -162,10 +179,3 @@ def _checked_fixes(results: Sequence[Result]) -> list[tuple[ComparisonRow, Check
 
 def _changes_the_work(check: Check | None) -> bool:
     return check is not None and False in (check["same_samples"], check["same_outputs"])
-
-
-def _elsewhere(analogues: Sequence[ComparisonRow]) -> str:
-    slower = [row for row in analogues if row["verdict"] == "slower" and not row["negligible"]]
-    if slower:
-        return f" The effect does appear elsewhere. {wording.sentence(slower[0])}"
-    return f" We also looked elsewhere. {wording.sentence(analogues[0])}" if analogues else ""

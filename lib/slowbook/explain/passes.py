@@ -64,14 +64,19 @@ class Profile(Result):
         ]
 
     def lines(self) -> list[str]:
-        return [f"Operators in {self.experiment.name}, a step. One profiled pass: exploratory."]
+        said = "Each operator's own time in a step, from one profiled pass, which is exploratory."
+        if any("CUDA_LAUNCH_BLOCKING" in arm.env for arm in self.experiment.arms):
+            said += " Each kernel was waited for, so that its time is its own operator's."
+        return [said]
 
     def table(self) -> pd.DataFrame | None:
         table = self._by_arm()
         if len(table.columns) > 1:
-            table["gained"] = table.iloc[:, -1] - table.iloc[:, 0]
+            table["difference"] = table.iloc[:, -1] - table.iloc[:, 0]
         largest = table.iloc[:, -1].abs().nlargest(OPERATORS_SHOWN).index
         shown = table.loc[largest].map(wording.seconds)
+        if "within" in self.frame:
+            shown.insert(0, "called as", self.frame.groupby("name").within.last())
         return shown.rename_axis(index="operator", columns=None).reset_index()
 
 

@@ -1,5 +1,6 @@
 """What every result has: tidy frames, and a way to show itself."""
 
+import textwrap
 from collections.abc import Sequence
 from html import escape
 from urllib.parse import quote
@@ -41,16 +42,22 @@ class Shown:
     def _without_secrets(self) -> tuple[list[str], pd.DataFrame | None, list[str]]:
         """Once text is escaped or cut short, a secret in it can no longer be recognized."""
         table = self.table()
-        table = None if table is None else table.map(redaction.redacted)
+        table = None if table is None else table.map(redaction.redacted).map(wording.yes_or_no)
         return redaction.redacted(self.lines()), table, redaction.redacted(self.answers())
 
     def html(self) -> str:
         lines, table, answers = self._without_secrets()
-        paragraphs = "".join(f"<p>{escape(line)}</p>" for line in lines)
+        paragraphs = "".join(map(_paragraph, lines))
         shown = "" if table is None else table.to_html(index=False, border=0, **_NUMBERS)
         shown += "".join(f"<p><b>{escape(line)}</b></p>" for line in answers)
         # JupyterLab would typeset whatever stands between two dollar signs.
         return f'<div class="result tex2jax_ignore mathjax_ignore">{paragraphs}{shown}</div>'
+
+
+def _paragraph(line: str) -> str:
+    """Code is indented, as it is in a terminal."""
+    is_code = line.startswith("    ")
+    return f"<pre>{escape(textwrap.dedent(line))}</pre>" if is_code else f"<p>{escape(line)}</p>"
 
 
 class Answer(Shown):

@@ -1,88 +1,147 @@
 """A few trials of many arms: exploratory, with no interval."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import matplotlib.pyplot as plt
 import pandas as pd
 
-from slowbook.explain import caveats, wording
+from slowbook.explain import caveats, figures, wording
 from slowbook.explain.results import Result, seconds_per, wait_share
 from slowbook.measure import statistics
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import ComparisonRow, Named
 
 
+class Point(NamedTuple):
+    settings: Named
+    trials: list[list[Trial]]  # of each arm, the baseline first
+    taken_from: str = ""  # the comparison that had already measured it
+
+
 class Sweep(Result):
-    """Arms come in groups of `group_size`, one a point; each group's first is its baseline."""
+    """Its table, its plot and its words all come from `points`, so they cannot disagree."""
 
     def __init__(
-        self, experiment: Experiment, tags: dict[str, Named], group_size: int, unit: str
+        self, experiment: Experiment, labels: Sequence[str], points: Sequence[Point], unit: str
     ) -> None:
         super().__init__(experiment)
-        self._tags_by_label, self._group_size, self._unit = tags, group_size, unit
+        self._labels, self._points, self._unit = labels, points, unit
+        self._tags = {id(t): tags for tags, _, trials in self._arms() for t in trials}
 
     @property
     def frame(self) -> pd.DataFrame:
         """One row a trial. `time_ratio` is against the first arm, at the same point and round."""
         return pd.DataFrame(
-            self.tags(trial)
+            tags
             | {
                 "round": trial.round,
                 "seconds": trial.seconds_per(self._unit),
-                "time_ratio": trial.seconds_per(self._unit) / first.seconds_per(self._unit),
+                "time_ratio": ratio,
                 "wait_share": wait_share([trial]),
             }
-            for baseline, trials in self._arms()
-            for first, trial in zip(baseline, trials, strict=True)
+            for tags, baseline, trials in self._arms()
+            for trial, ratio in zip(trials, self._ratios(baseline, trials), strict=True)
         )
 
+    @property
+    def points(self) -> pd.DataFrame:
+        """One row an arm and point. `lowest` and `highest` are the ratios of single runs."""
+        return pd.DataFrame(
+            tags
+            | {
+                "seconds": seconds_per(trials, self._unit),
+                "time_ratio": self._ratio(baseline, trials),
+                "lowest": min(self._ratios(baseline, trials)),
+                "highest": max(self._ratios(baseline, trials)),
+                "wait_share": wait_share(trials),
+            }
+            for tags, baseline, trials in self._arms()
+        )
+
+    def plot(self) -> plt.Axes:
+        """Draw each arm's ratio to the first, against the first setting that was swept."""
+        return figures.swept(self._candidates, list(self._points[0].settings), self._labels[0])
+
+    def in_words(self) -> str:
+        """Give each arm's ratio to the first, at every point."""
+        names, said = list(self._points[0].settings), []
+        for arm, own in self._candidates.groupby("arm", sort=False):
+            ratios = [
+                f"{wording.ratio(row['time_ratio'])}×"
+                + (" at " if names else "")
+                + ", ".join(f"{name} = {row[name]}" for name in names)
+                for row in own.to_dict("records")
+            ]
+            said.append(f"“{arm}” took {wording.listed(ratios)}")
+        return f"Against the time of “{self._labels[0]}”, {'; '.join(said)}."
+
+    def counted(self) -> list[Trial]:
+        return [trial for _, _, trials in self._arms() for trial in trials]
+
     def tags(self, trial: Trial) -> Named:
-        return self._tags_by_label[trial.arm]
-
-    def _arms(self) -> Iterator[tuple[list[Trial], list[Trial]]]:
-        """Yield each arm's trials, after those of its baseline."""
-        arms = [self.experiment.counted(arm) for arm in self.experiment.arms]
-        for index, trials in enumerate(arms):
-            yield arms[index - index % self._group_size], trials
-
-    def _ratio(self, baseline: list[Trial], trials: list[Trial]) -> float:
-        times = ([trial.seconds_per(self._unit) for trial in arm] for arm in (baseline, trials))
-        return statistics.estimate(next(times), next(times)).time_ratio
+        return self._tags[id(trial)]
 
     def rows(self) -> list[ComparisonRow]:
         return [
             {
                 "id": f"{self.experiment.name}: {trials[0].arm}",
                 "role": "sweep",
-                "baseline": baseline[0].arm,
+                "baseline": point.trials[0][0].arm,
                 "candidate": trials[0].arm,
                 "method": self.experiment.method,
                 "pairs": len(trials),
                 "unit": self._unit,
-                "baseline_seconds": seconds_per(baseline, self._unit),
+                "baseline_seconds": seconds_per(point.trials[0], self._unit),
                 "candidate_seconds": seconds_per(trials, self._unit),
-                "time_ratio": self._ratio(baseline, trials),
+                "time_ratio": self._ratio(point.trials[0], trials),
                 "low": None,
                 "high": None,
                 "verdict": "inconclusive",
             }
-            for baseline, trials in self._arms()
-            if trials is not baseline
+            for point in self._points
+            if not point.taken_from
+            for trials in point.trials[1:]
         ]
 
     def lines(self) -> list[str]:
-        trials = len(self.experiment.counted_rounds)
+        runs = wording.count(len(self.experiment.counted_rounds), "run")
         return [
-            f"Exploratory: {wording.count(trials, 'run')} of each arm, and no interval.",
+            f"Exploratory: {runs} of each arm, and no interval.",
+            *(
+                f"At {', '.join(f'{name} = {value}' for name, value in point.settings.items())}, "
+                f"these are the trials of “{point.taken_from}”."
+                for point in self._points
+                if point.taken_from
+            ),
             *(f"Caveat: {caveat['text']}" for caveat in caveats.of_experiment(self.experiment)),
         ]
 
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame(
-            self.tags(trials[0])
-            | {
-                f"time per {self._unit}": wording.seconds(seconds_per(trials, self._unit)),
-                "time, over the first arm's": f"{self._ratio(baseline, trials):.2f}×",
-                "waiting for data": f"{wait_share(trials):.0%}",
+        points = self.points
+        return points[[*self._points[0].settings, "arm"]].assign(
+            **{
+                f"time per {self._unit}": points.seconds.map(wording.seconds),
+                "time, over the first arm's": points.time_ratio.map(wording.ratio) + "×",
+                "waiting for data": points.wait_share.map("{:.0%}".format),
             }
-            for baseline, trials in self._arms()
         )
+
+    @property
+    def _candidates(self) -> pd.DataFrame:
+        points = self.points
+        return points[points.arm != self._labels[0]] if self._labels[1:] else points
+
+    def _arms(self) -> Iterator[tuple[Named, list[Trial], list[Trial]]]:
+        """Yield each arm at each point: its tags, its baseline's trials and its own."""
+        for point in self._points:
+            for label, trials in zip(self._labels, point.trials, strict=True):
+                yield point.settings | {"arm": label}, point.trials[0], trials
+
+    def _ratios(self, baseline: list[Trial], trials: list[Trial]) -> list[float]:
+        pairs = zip(baseline, trials, strict=True)
+        return [own.seconds_per(self._unit) / first.seconds_per(self._unit) for first, own in pairs]
+
+    def _ratio(self, baseline: list[Trial], trials: list[Trial]) -> float:
+        ratios = self._ratios(baseline, trials)
+        return statistics.estimate([1.0] * len(ratios), ratios).time_ratio

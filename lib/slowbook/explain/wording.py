@@ -1,5 +1,7 @@
 """Numbers and comparisons in words, the same in a cell, a headline and a page."""
 
+import textwrap
+from collections.abc import Sequence
 from typing import TypeVar, cast
 
 from slowbook.measure.statistics import Estimate
@@ -7,11 +9,48 @@ from slowbook.quantities import count as count
 from slowbook.quantities import seconds as seconds
 from slowbook.quantities import significant as significant
 from slowbook.records.codec import from_stored
-from slowbook.records.findings import ComparisonRow, DeviceName, Finding, Fix, Named, Ratio
+from slowbook.records.findings import (
+    ComparisonRow,
+    DeviceName,
+    Finding,
+    Fix,
+    Named,
+    Ratio,
+    Reported,
+)
 from slowbook.records.machine import Build, Facts, Hardware
 
 CAVEATS_SHOWN = 3
+_AGAINST_A_THRESHOLD = ("reported", "analogue", "why")
+ROLE_NAMES = {
+    "reported": "The report's comparison",
+    "analogue": "A related case",
+    "why": "A test of the cause",
+    "fix": "A remedy",
+    "user": "A comparison",
+}
 R = TypeVar("R", bound=Ratio)
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def is_a_report(reported: Reported | None) -> bool:
+    """Say whether the claim is someone else's. If not, it is the notebook's own prediction."""
+    return bool(reported and (reported["device"] or reported["url"] or reported["time_ratio"]))
+
+
+def outcome(word: str, reported: Reported | None) -> str:
+    """Only a report can be reproduced. A prediction of one's own is confirmed."""
+    is_own = reported and not is_a_report(reported)
+    return word.replace("reproduced", "confirmed") if is_own else word
+
+
+def role(name: str, reported: Reported | None) -> str:
+    if name == "reported" and not is_a_report(reported):
+        return "The prediction"
+    return ROLE_NAMES.get(name, name)
 
 
 def ratio(value: float, row: Ratio | None = None) -> str:
@@ -69,18 +108,37 @@ def measured(row: ComparisonRow) -> str:
     return f"{ratio(row['time_ratio'], row)}× the time{per} ({interval(row)})"
 
 
-def verdict(row: ComparisonRow) -> str:
-    if row["role"] == "reported" and (threshold := row.get("threshold")):
-        return Estimate(row["time_ratio"], row["low"], row["high"]).outcome(threshold)
+def verdict(row: ComparisonRow, reported: Reported | None = None) -> str:
+    if (threshold := row.get("threshold")) and row["role"] in _AGAINST_A_THRESHOLD:
+        word = _outcome(row, threshold)
+        if row["role"] == "reported" or word == "inconclusive":
+            return outcome(word, reported)
+        return f"{'above' if word == 'reproduced' else 'below'} {threshold:g}×"
+    if row["role"] == "reported" and row.get("same_trials_as"):
+        return "left to the first reading"
     return f"negligibly {row['verdict']}" if row.get("negligible") else row["verdict"]
 
 
-def sentence(row: ComparisonRow) -> str:
+def _outcome(row: Ratio, threshold: float) -> str:
+    return Estimate(row["time_ratio"], row["low"], row["high"]).outcome(threshold)
+
+
+def sentence(row: ComparisonRow, joint: str = ": ") -> str:
     """Return what a comparison found, and what is known if it decided nothing."""
     subject = row.get("subject") or f"“{row['candidate']}”, against “{row['baseline']}”,"
     about = f"for {row['about']}, " if row.get("about") else ""
-    text = f"{about}{subject} {_found(row)}: {measured(row)}."
+    text = f"{about}{subject} {_found(row)}{joint}{measured(row)}."
     return text[0].upper() + text[1:]
+
+
+def related(row: ComparisonRow, reported: Reported) -> str:
+    """A related case shows the effect only if it passes the report's own threshold."""
+    opening = {
+        "reproduced": "The effect appears in a related case.",
+        "not reproduced": "A related case stayed under the threshold.",
+        "inconclusive": "A related case was not decided.",
+    }
+    return f"{opening[_outcome(row, reported['threshold'])]} {sentence(row)}"
 
 
 def _found(row: ComparisonRow) -> str:
@@ -89,16 +147,15 @@ def _found(row: ComparisonRow) -> str:
     if row["role"] == "fix" and row["verdict"] != "faster":
         undecided = row["verdict"] == "inconclusive"
         return "may or may not help" if undecided else "did not help"
-    if row["role"] == "reported" and row.get("threshold"):
-        return _against_threshold(row)
+    if row["role"] in _AGAINST_A_THRESHOLD and (threshold := row.get("threshold")):
+        return _against_threshold(row, threshold)
     if row["verdict"] == "inconclusive":
         return "may be a little slower or a little faster"
-    return f"was {verdict(row)}"
+    return f"was {'negligibly ' * bool(row.get('negligible'))}{row['verdict']}"
 
 
-def _against_threshold(row: ComparisonRow) -> str:
-    outcome = verdict(row)
-    bar = f"the {row['threshold']:g}× that we set"
+def _against_threshold(row: ComparisonRow, threshold: float) -> str:
+    outcome, bar = _outcome(row, threshold), f"the {threshold:g}× that we set"
     if outcome == "reproduced":
         return "was slower"
     if (row["low"] or 0) > 1:
@@ -134,6 +191,8 @@ def summary(finding: Finding) -> list[str]:
     """Return a finding in a few lines, for a terminal or a cell."""
     compared = [row for row in finding["comparisons"] if row["role"] == "user"]
     compared = [] if "listing" in finding["details"] or finding["reported"] else compared
+    cases = [row for row in finding["comparisons"] if row["role"] == "analogue"]
+    code, reported = finding.get("advice_code"), finding["reported"]
     caveats = [f"Caveat: {caveat['text']}" for caveat in finding["caveats"]]
     if folded := caveats[CAVEATS_SHOWN:]:
         caveats[CAVEATS_SHOWN:] = [f"The report has {count(len(folded), 'more caveat')}."]
@@ -141,9 +200,15 @@ def summary(finding: Finding) -> list[str]:
         *(f"{name}: {text}" for name, text in finding["details"].get("listing", {}).items()),
         finding["headline"],
         *(sentence(row) for row in compared if len(compared) > 1),
-        *([f"Why: {finding['why']}"] if finding.get("why") else []),
+        *(
+            [related(max(cases, key=lambda r: r["time_ratio"]), reported)]
+            if cases and reported
+            else []
+        ),
+        *(f"Why: {finding['why']}".splitlines() if finding.get("why") else []),
         *(finding["details"].get("conclusions", [f"Fix: {fix(f)}" for f in finding["fixes"]])),
         *([finding["advice"]] if finding.get("advice") else []),
+        *([textwrap.indent(code, "    ")] if code else []),
         *caveats,
     ]
 
@@ -161,7 +226,7 @@ def facts(environment: Named) -> dict[str, str]:
     def used(name: str) -> str:
         return ", ".join(dict.fromkeys(str(each[name]) for each in builds if each.get(name)))
 
-    listed = {
+    known = {
         "Device": device(environment["device"]),
         "GPU memory": _gibibytes(card.memory_bytes),
         "Compute capability": ".".join(map(str, card.capability or ())),
@@ -186,11 +251,11 @@ def facts(environment: Named) -> dict[str, str]:
         **machine.variables,
         "slowbook": environment["slowbook"],
     }
-    return {
-        name: ("yes" if value else "no") if isinstance(value, bool) else str(value)
-        for name, value in listed.items()
-        if value not in (None, "")
-    }
+    return {name: str(yes_or_no(v)) for name, v in known.items() if v not in (None, "")}
+
+
+def yes_or_no(value: object) -> object:
+    return ("yes" if value else "no") if isinstance(value, bool) else value
 
 
 def _gibibytes(count: int | None) -> str | None:

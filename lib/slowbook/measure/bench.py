@@ -49,6 +49,7 @@ class Bench:
         self.seed, self.quick, self.patience_seconds = seed, quick, patience_seconds
         self.allow_network, self.clock = allow_network, clock
         self.has_device = False
+        self.before_measuring: Callable[[], None] = lambda: None
         self._least_trial_seconds: dict[str, float] = {}  # by workload, as last seen
 
     def compare(
@@ -347,6 +348,7 @@ class Bench:
         self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float
     ) -> Iterator[Experiment]:
         check_arms(arms)
+        self.before_measuring()
         sources = self.sources(arms)
         redaction.learn([[arm.workload, arm.settings, arm.env] for arm in arms])
         for source in sources.values():

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from slowbook import stock
 from slowbook.explain import wording
+from slowbook.publish import scoreboard
 from slowbook.publish.pages import ORIGINALS, templates
 from slowbook.records.findings import ComparisonRow, GridPlace, Named, Reported, Summary
 
@@ -39,8 +40,9 @@ class Entry:
 
     @property
     def reported(self) -> Reported | None:
-        claims = [run["reported"] for run in self.all_runs]
-        return next(filter(None, claims), self.shipped.reported if self.shipped else None)
+        shipped = self.shipped.reported if self.shipped else None
+        claims = [shipped, *(run["reported"] for run in self.all_runs)]
+        return next(filter(None, claims), None)
 
 
 def index(
@@ -59,16 +61,21 @@ def index(
         entry.runs.setdefault(wording.device(summary["device"]), []).append(summary)
     workbook = [entries.pop((name, None)) for name in _WORKBOOK]
     others = sorted(entries.values(), key=lambda entry: (entry.notebook, bool(entry.edit)))
-    full = (run for run in ranked if run["status"] == "finished" and not run["quick"])
+    full, reports = list(filter(_is_full, ranked)), workbook[: len(_REPORTS)]
+    claims = {entry.notebook: entry.reported for entry in reports}
+    leading = [runs[0] for entry in reports for runs in entry.runs.values() if _is_full(runs[0])]
+    leading = [run for run in leading if run["outcome"]]
     return (
         templates()
         .get_template("index.html.j2")
         .render(
-            reports=workbook[: len(_REPORTS)],
+            sentence=scoreboard.sentence(leading),
+            figure=scoreboard.figure(leading, claims),
+            only_on_a_cpu=scoreboard.only_on_a_cpu(leading, claims),
+            reports=reports,
             rest=workbook[len(_REPORTS) :] + others,
             originals=next((r for r in full if r["notebook"] == ORIGINALS and not _edit(r)), None),
             grids={s["grid"]["name"]: s for s in newest_first if s["grid"]},
-            devices_of=_devices,
             history=_history,
             copy_of=copy_of,
         )
@@ -100,8 +107,8 @@ def _main(run: Summary) -> ComparisonRow:
     return cast(ComparisonRow, run["leading"]["main"])
 
 
-def _devices(entries: Sequence[Entry]) -> list[str]:
-    return sorted({device for entry in entries for device in entry.runs})
+def _is_full(run: Summary) -> bool:
+    return run["status"] == "finished" and not run["quick"]
 
 
 def _rank(summary: Summary) -> tuple[bool, ...]:

@@ -65,7 +65,10 @@ def report(run: Run) -> str:
             notebook=run.notebook_path.exists() and notebook.render(run.notebook_path, private),
             environment=has_environment and scrubbed(run.read("environment.json"), scrub),
             command=_command(finding),
-            code_style=HtmlFormatter(style="default").get_style_defs(".highlight"),
+            code_styles=[
+                HtmlFormatter(style=name).get_style_defs(".highlight")
+                for name in ("default", "github-dark")
+            ],
         )
     )
 
@@ -128,9 +131,19 @@ def _command(finding: Finding) -> str:
 
 def _for_every_screen(body: str) -> Markup:
     page = BeautifulSoup(body, "html.parser")
+    _list_contents(page)
     tables.label_wide(page)
     viewer.name_link_targets(page)
     return Markup(page.decode())
+
+
+def _list_contents(page: BeautifulSoup) -> None:
+    for contents in page.select("nav.contents"):
+        for number, heading in enumerate(page.select("main h2"), start=1):
+            heading["id"] = f"section-{number}"
+            link = page.new_tag("a", href=f"#section-{number}")
+            link.string = heading.get_text().partition(":")[0]
+            contents.append(link)
 
 
 @cache

@@ -33,6 +33,7 @@ class ComparisonRow(Ratio):
     negligible: NotRequired[bool]
     baseline_wait_share: NotRequired[float]
     candidate_wait_share: NotRequired[float]
+    same_trials_as: NotRequired[str | None]  # the comparison of which it is a second reading
 
 
 class Check(TypedDict):
@@ -104,10 +105,11 @@ class Resources(TypedDict):
 
 class Reported(TypedDict):
     time_ratio: float | None
-    device: str
-    url: str
+    device: str | None  # a question of one's own has no ratio, device or address
+    url: str | None
     claim: str
     threshold: float
+    on_gpu: NotRequired[bool]
 
 
 class DeviceName(TypedDict):
@@ -157,6 +159,7 @@ class Finding(TypedDict):
     patch: NotRequired[str | None]
     why: NotRequired[str]
     advice: NotRequired[str]
+    advice_code: NotRequired[str]
     answers: NotRequired[list[AnswerRow]]
     edits: NotRequired[list[Edit]]
     workloads_digest: NotRequired[str | None]

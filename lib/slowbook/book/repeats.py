@@ -1,0 +1,94 @@
+"""Recognize arms that a run has measured before, so that one thing gets one number."""
+
+import ast
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from slowbook.explain import wording
+from slowbook.explain.comparison import Comparison
+from slowbook.explain.results import Result
+from slowbook.measure import statistics
+from slowbook.measure.arm import Arm
+from slowbook.measure.trials import Experiment, Trial
+from slowbook.records.findings import Caveat, Named
+
+# A few runs have no interval. They disagree only with what lies this far outside their range.
+EXPLORATORY_MARGIN = 1.1
+
+
+def earlier_trials(
+    arms: Sequence[Arm],
+    sources: Mapping[str, str],
+    amounts: tuple[int | None, int | None],
+    results: Iterable[Result],
+) -> tuple[str, list[list[Trial]]] | None:
+    """Return the name and trials of a comparison that had all these arms, steps and warm-up."""
+    wanted = [_identity(arm, sources) for arm in arms]
+    for result in results:
+        if isinstance(result, Comparison) and result.amounts == amounts:
+            experiment, known = result.experiment, _by_identity(result.experiment)
+            if len(set(wanted)) == len(wanted) and set(wanted) <= set(known):
+                return experiment.name, [experiment.counted(known[each]) for each in wanted]
+    return None
+
+
+def disagreements(experiments: Iterable[Experiment]) -> Iterator[Caveat]:
+    timed = [(each, _by_identity(each)) for each in experiments if each.kind in _TIMED]
+    for (first, ours), (second, theirs) in itertools.combinations(timed, 2):
+        shared = [identity for identity in ours if identity in theirs]
+        for other in shared[1:]:
+            baseline, candidate = ours[shared[0]], ours[other]
+            one, low, high = _ratio(first, baseline, candidate)
+            two, other_low, other_high = _ratio(second, theirs[shared[0]], theirs[other])
+            if high < other_low or other_high < low:
+                text = (
+                    f"“{candidate.label}” was measured against “{baseline.label}” twice, and the "
+                    f"results disagree: {wording.ratio(one)}× the time in “{first.name}”, and "
+                    f"{wording.ratio(two)}× in “{second.name}”. The ratio depends on something "
+                    "that was not held the same, such as the machine's load or the steps timed."
+                )
+                yield Caveat(code="measured_twice", text=text)
+
+
+_TIMED = ("compare", "sweep")
+
+
+def _ratio(experiment: Experiment, *arms: Arm) -> tuple[float, float, float]:
+    """Return the ratio of two arms' steps, and the range that it could be in."""
+    baseline, candidate = ([t.seconds_per() for t in experiment.counted(arm)] for arm in arms)
+    found = statistics.estimate(baseline, candidate)
+    if experiment.kind == "compare" and found.low and found.high:
+        return found.time_ratio, found.low, found.high
+    ratios = [theirs / ours for ours, theirs in zip(baseline, candidate, strict=True)]
+    return found.time_ratio, min(ratios) / EXPLORATORY_MARGIN, max(ratios) * EXPLORATORY_MARGIN
+
+
+def _by_identity(experiment: Experiment) -> dict[str, Arm]:
+    return {_identity(arm, experiment.sources): arm for arm in experiment.arms}
+
+
+def _identity(arm: Arm, sources: Mapping[str, str]) -> str:
+    """All that decides what an arm runs. Its label does not."""
+    settings = _defaults(arm, sources) | arm.settings
+    how = [arm.python, arm.env, arm.outside, arm.switches, arm.checkout]
+    parts = [arm.workload, sorted(sources.values()), settings, how]
+    return json.dumps(parts, sort_keys=True, default=repr)
+
+
+def _defaults(arm: Arm, sources: Mapping[str, str]) -> Named:
+    """Return the plain defaults of its `build`, as giving one is the same as leaving it out."""
+    file, _, function = arm.workload.partition(":")
+    text = next((text for path, text in sources.items() if Path(path).stem == Path(file).stem), "")
+    found = {}
+    with suppress(SyntaxError, ValueError):
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.FunctionDef) and node.name == (function or "build"):
+                for name, value in zip(
+                    node.args.args[::-1], node.args.defaults[::-1], strict=False
+                ):
+                    with suppress(ValueError):
+                        found[name.arg] = ast.literal_eval(value)
+    return found

@@ -1,0 +1,27 @@
+"""What differs between the builds of torch that arms ran in."""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from slowbook.explain import wording
+
+_NAMES = {"onednn": "oneDNN", "cudnn": "cuDNN", "cuda": "CUDA", "python": "Python"}
+_NAMES |= {"numpy": "NumPy", "blas": "the BLAS", "mkl": "MKL", "simd": "the SIMD level"}
+
+
+def table(builds: pd.DataFrame, labels: Sequence[str]) -> pd.DataFrame:
+    """Return a result's `builds` with a column for each of these arms."""
+    known = builds.set_index("arm").loc[list(labels)].dropna(axis="columns", how="all")
+    return known.astype(object).fillna("none").map(wording.yes_or_no).astype(str).T
+
+
+def differences(builds: pd.DataFrame, labels: Sequence[str]) -> dict[str, list[str]]:
+    """Return each arm's value of all that differs, apart from torch itself."""
+    facts = table(builds, labels).drop(index="torch", errors="ignore")
+    return {str(name): list(values) for name, values in facts.iterrows() if values.nunique() > 1}
+
+
+def in_words(changes: Mapping[str, Sequence[str]]) -> str:
+    said = [f"{_NAMES.get(n, n)} went from {v[0]} to {v[-1]}" for n, v in changes.items()]
+    return wording.listed(said) or "nothing that we record changed in the build, apart from torch"
