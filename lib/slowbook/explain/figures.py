@@ -17,6 +17,7 @@ from slowbook.explain import wording
 from slowbook.records.findings import ComparisonRow, Finding, Reported
 
 DOTS_PER_INCH = 140
+BEHIND_TEXT = {"facecolor": "white", "edgecolor": "none", "pad": 1}
 # From the colour-blind palette. A colour stands for a result, whatever was hoped for.
 VERDICT_COLOURS = {"slower": "#d55e00", "faster": "#029e73"}
 
@@ -68,7 +69,9 @@ def swept(points: pd.DataFrame, settings: Sequence[str], baseline: str) -> plt.A
         axes.vlines(x, own.lowest, own.highest, color=line.get_color(), alpha=0.5)
         for place in zip(x, y, strict=True):
             value = f"{wording.ratio(place[1])}×"
-            axes.annotate(value, place, (6, 4), textcoords="offset points", size=9)
+            axes.annotate(
+                value, place, (7, 6), textcoords="offset points", size=9, bbox=BEHIND_TEXT
+            )
     axes.axhline(1, color="0.2", linewidth=1)
     axes.set_xticks(range(len(places)), [textwrap.fill(value, 14) for value in places])
     axes.set(yscale="log", ylabel=textwrap.fill(f"time, over that of “{baseline}”", 32))
@@ -88,11 +91,12 @@ def _forest(
         where = f", on {reported['device']}" if reported["device"] else ""
         marks.insert(0, (f"Original report{where}: {reported['time_ratio']:g}×", reported, "0.2"))
     figure, axes = plt.subplots(figsize=(5.4, 0.7 + 0.68 * len(marks)), layout="constrained")
-    beside = {"facecolor": "white", "edgecolor": "none", "pad": 1}
     for place, (caption, row, colour) in enumerate(marks):
         wrapped = textwrap.fill(scrub(caption), 68, max_lines=2)
         across = axes.get_yaxis_transform()
-        axes.text(0, place - 0.16, wrapped, transform=across, size=9.5, va="bottom", bbox=beside)
+        axes.text(
+            0, place - 0.16, wrapped, transform=across, size=9.5, va="bottom", bbox=BEHIND_TEXT
+        )
         axes.plot(row["time_ratio"], place, "D" if row is reported else "o", color=colour)
         if row.get("low"):
             axes.plot([row["low"], row["high"]], [place, place], "|-", color=colour, linewidth=2)

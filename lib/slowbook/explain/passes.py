@@ -18,7 +18,7 @@ OPERATORS_SHOWN = 5
 class Trace(Result):
     @property
     def frame(self) -> pd.DataFrame:
-        """One row an arm, with all that it printed."""
+        """One row an arm, with the last 20,000 characters that it printed."""
         return pd.DataFrame(
             {
                 "arm": trial.arm,

@@ -119,10 +119,11 @@ class Sweep(Result):
 
     def table(self) -> pd.DataFrame:
         points = self.points
+        ratios = points.time_ratio.map(wording.ratio) + "×"
         return points[[*self._points[0].settings, "arm"]].assign(
             **{
                 f"time per {self._unit}": points.seconds.map(wording.seconds),
-                "time, over the first arm's": points.time_ratio.map(wording.ratio) + "×",
+                "time, over the first arm's": ratios.where(points.arm != self._labels[0], ""),
                 "waiting for data": points.wait_share.map("{:.0%}".format),
             }
         )
