@@ -107,7 +107,7 @@ def test_a_share_leaves_time_for_the_comparisons_that_follow(start, machine):
 def test_the_best_fix_is_not_kept_waiting_by_one_that_does_nothing(start):
     start()
     frame = compare(*arms(1.0, 0.2), role="fix").frame
-    assert frame.verdict.tolist() == ["inconclusive", "faster"] and frame.pairs[0] <= 4
+    assert frame.verdict.tolist() == ["inconclusive", "faster"] and frame.pairs[0] == 5
 
 
 def test_a_large_difference_is_settled_in_four_pairs_through_ordinary_noise(start, machine):

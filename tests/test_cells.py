@@ -1,6 +1,7 @@
 """What happens when a reader edits cells and runs them again, in a real kernel."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from nbclient import NotebookClient
 from slowbook import Arm, trace
 from slowbook.book import catalog, kernel
 from slowbook.book.kernel import INTERRUPTED
+from slowbook.store import find_runs
 from support import COUNTING, program, write_notebook
 
 
@@ -60,6 +62,60 @@ try_step(Arm("stop"))"""
     assert f'<a href="{page}">' in concluded.outputs[-1].data["text/html"]
 
 
+def findings_and_pages():
+    """Oldest first."""
+    runs = sorted(find_runs(Path("runs")), key=lambda run: run.opening()["started"])
+    return [(run.finding(), Path("reports", f"{run.name}.html").read_text()) for run in runs]
+
+
+def test_an_edit_that_is_measured_once_makes_a_new_edited_run_and_keeps_the_old():
+    source = catalog.workloads(catalog.available()["doctor"])["products"]
+    workload, first = f"%%workload products\n{source}", "trace(Arm('products'), steps=1, name='a')"
+    path = write_notebook("doctor", workload, first, first.replace("'a'", "'b'"), "run.conclude()")
+    edited = workload.replace("repeats=20", "repeats=2")
+    *_, concluded = execute(path, (4, edited), (5, first), (7, "run.conclude()")).cells
+    (old, old_page), (new, new_page) = findings_and_pages()
+    assert not old["edits"] and "What was edited" not in old_page
+    assert "repeats=2," in new["edits"][0]["diff"] and "What was edited" in new_page
+    assert "measured in: b." in new["caveats"][0]["text"]
+    link = re.search(r'href="(.*?)"', concluded.outputs[-1].data["text/html"])[1]
+    assert Path(link).read_text() == new_page
+
+
+def test_a_new_target_in_the_parameters_cell_is_a_new_run(fake_clock):
+    script = """import torch
+from clock import spend
+torch.autograd.set_detect_anomaly({})
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], 0.1)
+for batch in torch.utils.data.DataLoader(torch.ones(9999, 1)):
+    loss = (spend(0.02 + 0.06 * torch.is_anomaly_enabled()) or weight * batch).sum()
+    loss.backward()
+    optimizer.step()
+"""
+    for name, is_slow in {"slow.py": True, "quick.py": False}.items():
+        Path(name).write_text(script.format(is_slow))
+    notebook = nbformat.read(catalog.BUNDLED / "diagnose.ipynb", as_version=4)
+    parameters = notebook.cells[1]
+    parameters.source += "\ntarget, device = 'slow.py', 'cpu'"
+    nbformat.write(notebook, "diagnose.ipynb")
+    examining = next(n for n, cell in enumerate(notebook.cells) if "examine()" in cell.source)
+    again = [(1, parameters.source.replace("slow.py", "quick.py"))]
+    execute("diagnose.ipynb", *again, *((n, notebook.cells[n].source) for n in (examining, -1)))
+    (old, _), (new, page) = findings_and_pages()
+    assert [each["parameters"]["target"] for each in (old, new)] == ["slow.py", "quick.py"]
+    assert old["patch"] and len(list(Path("runs").glob("*/fix.patch"))) == 1
+    assert not (new["patch"] or new["comparisons"]) and "slow.py" not in page
+
+
+def test_interrupting_ones_own_loop_gives_its_traceback():
+    loop = "import os, signal\nfor turn in range(9): signal.raise_signal(signal.SIGINT)"
+    cells = map(nbformat.v4.new_code_cell, ["%load_ext slowbook", loop])
+    nbformat.write(nbformat.v4.new_notebook(cells=list(cells)), "own.ipynb")
+    traceback = "".join(execute("own.ipynb").cells[-1].outputs[-1].traceback)
+    assert "raise_signal" in traceback and INTERRUPTED not in traceback
+
+
 def test_an_edited_workload_is_recorded_and_a_stock_one_is_not(open_run):
     source = catalog.workloads(catalog.available()["doctor"])["products"]
     run = open_run(products=source)
@@ -69,8 +125,8 @@ def test_an_edited_workload_is_recorded_and_a_stock_one_is_not(open_run):
         kernel.write_workload(run._state.run, "products", text)
         trace(Arm("products"), steps=1)
         run.conclude()
-        digests.append(saved()["workloads_digest"])
-    (edit,) = saved()["edits"]
+        digests.append(run._state.run.finding()["workloads_digest"])
+    (edit,) = run._state.run.finding()["edits"]
     assert "+def build(device, side=192, repeats=2," in edit["diff"]
     assert digests[0] is None and digests[1]
 

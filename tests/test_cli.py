@@ -93,3 +93,15 @@ def test_a_wheel_carries_the_notebooks_and_init_keeps_edits():
     assert slowbook("init", "mine", env=os.environ | {"PYTHONPATH": "site"}).returncode == 0
     assert Path("mine/queue_starvation.ipynb").read_text() == "edited"
     assert {"only_in_the_wheel.ipynb", "missing_prefetch.ipynb"} <= set(os.listdir("mine"))
+
+
+def test_colabs_settings_for_ipython_do_not_stop_the_kernel(monkeypatch):
+    Path("ipython/profile_default").mkdir(parents=True)
+    Path("ipython/profile_default/ipython_config.py").write_text(
+        "c.IPKernelApp.kernel_class = 'google.colab._kernel.Kernel'\n"
+        "c.InteractiveShellApp.extensions = ['google.colab']\n"
+        "c.InteractiveShellApp.reraise_ipython_extension_failures = True\n"
+    )
+    monkeypatch.setenv("IPYTHONDIR", str(Path("ipython").absolute()))
+    done = slowbook("run", write_notebook("mine", "run.conclude()"))
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from slowbook import Arm, compare
+from slowbook import Arm, compare, profile
 from slowbook.book import session
 from support import ROOT, slowbook
 from test_notebooks import WORKBOOK, run_quickly
@@ -151,3 +151,11 @@ def test_doctor_shows_the_card_and_notices_that_its_clock_is_not_real():
     assert done.returncode == 0, done.stderr
     for shown in ("Driver: 580.65", "Other processes on the GPU: 2", "GPU clock: FAILED"):
         assert shown in done.stdout
+
+
+def test_a_profile_that_shows_no_kernels_is_repeated_with_each_one_waited_for(open_run):
+    open_run(
+        {"device": "auto"}, work="def build(device): return [0], lambda batch: None", seen=QUEUEING
+    )
+    blind, seeing = (profile(Arm(name), steps=1).experiment.arms[0] for name in ("work", "seen"))
+    assert (blind.env, seeing.env) == ({"CUDA_LAUNCH_BLOCKING": "1"}, {})

@@ -1,6 +1,7 @@
 """The worker's real CUDA code, against the stand-in GPU and on its clock."""
 
 import inspect
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -169,10 +170,16 @@ def test_in_real_time_the_context_and_the_first_product_are_paid_for_once(monkey
 
 def test_a_prefetched_batch_is_not_read_before_its_copy_ends(gpu):
     cell = {}
-    exec(workloads("missing_prefetch")["pipeline"], cell)
+    for name in ("prefetching", "training"):  # without the imports of one another
+        exec(
+            re.sub(
+                r"from (loading|prefetching|resnet) .*", "", workloads("missing_prefetch")[name]
+            ),
+            cell,
+        )
     batches = [{"images": torch.full((2,), n), "labels": torch.zeros(2)} for n in range(5)]
     read = []
-    for batch in cell["Pipeline"](batches).prefetch_to_device("cuda:0"):
+    for batch in cell["prefetch_to_device"](batches, "cuda:0"):
         gpu.launch(0.1, reads=batch["images"])
         gpu.launch(0.1, reads=batch["labels"])
         read.append(int(batch["images"][0]))

@@ -48,7 +48,7 @@ def test_a_build_that_cannot_use_the_gpu_is_refused_and_removed(installer):
     with pytest.raises(Unavailable, match="no kernel image") as raised:
         environments.interpreter("2.3.1", H100, print)
     assert "secret" not in str(raised.value)
-    assert all("cuda* cuda-version >=11.8,<13" in call and "cpu*" not in call for call in calls())
+    assert all("cuda* cuda-version >=12.0,<13" in call and "cpu*" not in call for call in calls())
     assert not list(cache.folder().glob("*/"))
 
 
@@ -164,3 +164,37 @@ def test_without_a_usable_pip_either_the_remedy_is_given(only_python, pip):
     only_python(python_without_ensurepip(pip))
     with pytest.raises(Unavailable, match="apt install python3-venv"):
         environments.interpreter("2.3.1", None, print)
+
+
+PIP_312, PIP_313 = ["2.2.0", "2.2.2", "2.3.1", "2.4.0"], ["2.5.0", "2.5.1", "2.6.0"]
+
+
+@pytest.mark.parametrize(
+    ("installer_name", "served", "gpu", "chosen"),
+    [
+        ("conda", ["2.0.0", "2.1.2", "2.3.0", "2.3.1", "2.4.0"], H100, ["2.1.2", "2.3.1"]),
+        ("pip", PIP_312, H100, ["2.2.0", "2.3.1"]),
+        ("pip", PIP_313, None, ["2.5.0", "2.6.0"]),
+        ("conda", ["2.1.2", "2.7.1", "2.8.0"], Gpu("5090", (12, 0), (12, 8)), ["2.7.1", "2.8.0"]),
+        ("pip", ["2.7.1", "2.8.0", "2.9.0"], Gpu("5090", (12, 0), (12, 8)), ["2.8.0", "2.9.0"]),
+    ],
+)
+def test_two_releases_are_chosen_that_can_run(monkeypatch, installer_name, served, gpu, chosen):
+    monkeypatch.setenv("SLOWBOOK_INSTALLER", installer_name)
+    monkeypatch.delenv("SLOWBOOK_TORCH_INDEX", raising=False)
+    monkeypatch.setattr(environments, "served", lambda gpu: served)
+    assert environments.nearest_two("2.1.2", "2.3.1", gpu) == chosen
+
+
+def test_the_release_that_a_refusal_names_is_not_refused(monkeypatch):
+    monkeypatch.setenv("SLOWBOOK_INSTALLER", "pip")
+    monkeypatch.delenv("SLOWBOOK_TORCH_INDEX", raising=False)
+    with pytest.raises(Unavailable, match="Choose 2.8 or later"):
+        environments.interpreter("2.7.1", Gpu("5090", (12, 0), (12, 8)), print)
+
+
+def test_a_broken_driver_is_not_taken_for_the_lack_of_a_gpu(monkeypatch):
+    script = "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18"
+    monkeypatch.setenv("PATH", os.path.dirname(program("tools/nvidia-smi", script)))
+    with pytest.raises(builds.CannotInstall, match="version mismatch.*SLOWBOOK_CPU_ONLY"):
+        builds.find_gpu()

@@ -2,6 +2,7 @@ import pytest
 
 from slowbook.explain import finding, wording
 from slowbook.explain.comparison import Comparison, Question
+from slowbook.records.machine import Hardware
 from slowbook.store import blank_finding
 from support import made_up_experiment
 
@@ -81,9 +82,31 @@ def test_a_busy_machine_is_noted():
 def test_the_outcome_belongs_to_the_reported_comparison_alone():
     text = headline(compared(1.0, "reported"), compared(9.0, "analogue"))
     assert text.startswith("Not reproduced on Chip (CPU; no GPU was found)")
-    assert "does appear elsewhere. For the analogue model" in text and "9.00×" in text
+    assert ". " not in text and "9.00×" not in text
     assert headline(compared(9.0, "analogue")).startswith("Not run")
-    assert "analogue" not in headline(compared(2.0, "reported"), compared(9.0, "analogue"))
+
+
+@pytest.mark.parametrize(("ratio", "said"), [(1.02, "stayed under"), (1.62, "appears")])
+def test_a_related_case_appears_only_past_the_reports_threshold(ratio, said):
+    (row,) = compared(ratio, "analogue").rows()
+    assert row["verdict"] == "slower" and said in wording.related(row, {"threshold": 1.25})
+
+
+def test_page_faults_that_hide_a_difference_in_the_baseline_are_noted():
+    comparison = compared(1.9)
+    for trial in comparison._baseline:
+        trial.windows[0] = trial.windows[0]._replace(page_faults=10**7, system_seconds=43.0)
+    (caveat,) = comparison.caveats()
+    assert "86% of the time of “a” and 0% of “b”" in caveat["text"]
+
+
+@pytest.mark.parametrize(
+    ("built", "expected"),
+    [(["sm_80", "sm_89", "compute_89"], ["compiles_kernels"]), (["sm_80", "sm_90"], [])],
+)
+def test_a_build_with_no_kernels_for_the_card_is_noted(built, expected):
+    card = Hardware("cpu", "H100", capability=[9, 0], architectures=built)
+    assert codes(compared(1.5, device=card)) == expected
 
 
 def test_only_a_confirmed_gain_is_a_fix():
@@ -97,7 +120,7 @@ def test_only_a_confirmed_gain_is_a_fix():
     [
         (1.25, "was slower, but perhaps by less than the 1.25× that we set"),
         (1.1, "was slower, but by less than the 1.25× that we set"),
-        (0.85, "cost nothing here: 0.85× the time"),
+        (0.85, "cost nothing here, at 0.85× the time"),
     ],
 )
 def test_a_result_short_of_the_threshold_says_what_is_known(ratio, said):
@@ -106,7 +129,7 @@ def test_a_result_short_of_the_threshold_says_what_is_known(ratio, said):
 
 def test_advice_follows_the_result_and_too_few_pairs_never_count_against_a_fix():
     def advice(result):
-        return finding.advice({"b": "Do b."}, [result], finding.fixes([result], {}))
+        return finding.advice({"b": "Do b."}, [result], finding.fixes([result], {}))[0]
 
     assert advice(compared(0.5, "fix")) == "Do b."
     assert advice(compared(1.2, "fix", NOISE[:1])).endswith("the first to try. Do b.")

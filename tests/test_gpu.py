@@ -22,11 +22,11 @@ def build(device, repeats=4):
 """
 COPIES = """
 import itertools, torch
-from pipeline import Pipeline
+from training import prefetch_to_device
 def build(device, staged=False):
     numbers = (torch.tensor([float(n)]) for n in itertools.count())
     batches = ({"images": n.repeat(1 << 22), "labels": n} for n in numbers)
-    dataset = Pipeline(batches).prefetch_to_device(device) if staged else batches
+    dataset = prefetch_to_device(batches, device) if staged else batches
     return dataset, lambda batch: batch["images"].to(device).flip(0)[:1000]
 """
 

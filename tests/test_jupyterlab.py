@@ -126,4 +126,4 @@ def test_editing_running_again_and_interrupting(lab):
     lab.run_cell(3, workload("print('usable', 6 * 9)"))
     lab.run_cell(4)
     lab.page.get_by_text("usable 54").wait_for()
-    assert statuses() == ["finished"]
+    assert sorted(statuses()) == ["finished", "interrupted"]  # the second has not concluded

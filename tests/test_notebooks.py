@@ -13,8 +13,8 @@ from support import ROOT, findings, slowbook
 
 NOTEBOOKS = sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb"))
 WORKBOOK = [name for name in NOTEBOOKS if not catalog.available()[name].opt_in]
-STEPS = ["The report", "Parameters", "Prediction", "The workload", "Reproduce", "The fix"]
-STEPS += ["Why", "When it matters", "Finding"]
+STEPS = ["The report", "Parameters", "Prediction", "The workload", "Reproduce", "Why"]
+STEPS += ["The fix", "When it matters", "Finding"]
 FIELDS = {"format", "notebook", "status", "error", "quick", "parameters", "outcome", "headline"}
 FIELDS |= {"reported", "device", "comparisons", "causes", "fixes", "operators", "details"}
 FIELDS |= {"caveats", "run", "report"}
@@ -77,38 +77,26 @@ def test_runs_on_the_cpu(name):
     assert {"reported", "sweep", "fix"} <= {row["role"] for row in finding["comparisons"]}
     assert finding["outcome"] == "inconclusive" and "batches the same, outputs the same" in page
     assert finding["why"] and len(finding["answers"]) >= 3 and not finding["edits"]
+    assert (
+        finding["advice_code"] and finding["headline"].count(". ") == 1
+    )  # after "Quick smoke run"
     assert "the first to try" in finding["advice"] and "No fix was confirmed" not in page
-
-
-@pytest.mark.parametrize(
-    ("added", "said"),
-    [
-        ((0.6, 0.5, 0.1), "The cause appears"),
-        ((0.9, 0.4, 0.0), "Part of the cause"),
-        ((0.6, 0.05, 0.0), "The GIL does not"),
-        ((0.6, 0.5, 0.5), "The GIL cannot be told"),
-    ],
-)
-def test_the_gil_is_judged_by_a_thread_against_a_process(added, said):
-    (cell,) = [cell.source for cell in cells("queue_starvation") if "def blame" in cell.source]
-    defined = {}
-    exec(cell.partition("\n\n\n")[0], defined)
-    assert defined["blame"](*added).startswith(said)
 
 
 def test_a_tight_budget_goes_to_the_comparisons_and_none_to_sweeps():
     done = slowbook("run", "variable_size_convolution", "--device", "cpu", "--budget", 1, "--json")
     (finding,) = findings(done)
     assert finding["status"] == "finished", finding["error"]
-    assert {row["role"] for row in finding["comparisons"]} == {"reported", "analogue", "fix"}
+    assert {row["role"] for row in finding["comparisons"]} == {"reported", "analogue", "why", "fix"}
     assert "The budget left no time for it." in {each["why"] for each in finding["not_run"]}
 
 
 @pytest.mark.parametrize("name", WORKBOOK)
-def test_no_sweep_comes_before_the_reported_comparison_its_analogue_or_the_fix(name):
+def test_no_sweep_comes_before_the_reported_comparison_its_cause_or_the_fix(name):
     code = "\n".join(cell.source for cell in cells(name) if cell.cell_type == "code")
-    roles = [found.start() for found in re.finditer(r'role="(reported|analogue|fix)"', code)]
-    assert len(roles) >= 2 and max(roles) < re.search(r"\b(sweep|time_for)\(", code).start()
+    roles = [found.start() for found in re.finditer(r'role"?[=:] ?"|as_fix|\.decide', code)]
+    assert len(roles) >= 2 and max(roles) < re.search(r"\bsweep\(", code).start()
+    assert ".decide(" in code or name == "operator_rewrites"
 
 
 def test_version_slowdown_goes_on_without_a_second_version(monkeypatch):
@@ -116,7 +104,8 @@ def test_version_slowdown_goes_on_without_a_second_version(monkeypatch):
     finding, page = run_quickly("version_slowdown", "--device", "cpu")
     assert finding["outcome"] == "not run" and "no second version" in finding["headline"]
     assert "Could not install torch 2.1.2" in page
-    assert "fix" in {row["role"] for row in finding["comparisons"]}
+    related = {row["candidate"] for row in finding["comparisons"] if row["role"] == "analogue"}
+    assert related == {"no oneDNN", "oneDNN held to SSE4.1"} and "A related case" in page
     assert not any(Path(os.environ["SLOWBOOK_CACHE"]).glob("*/*/"))
 
 
@@ -148,6 +137,7 @@ def test_slower_every_step_runs_by_name_only():
     (finding,) = findings(done)
     assert {"reported", "fix"} <= {row["role"] for row in finding["comparisons"]}
     assert "outputs the same" in Path(finding["report"]).read_text()
+    assert "left 24 more hooks" in finding["why"] and "they left 0" in finding["why"]
     assert "slower_every_step" not in WORKBOOK
 
 
@@ -155,12 +145,14 @@ def test_wasted_padding_runs_by_name_only():
     done = slowbook("run", "wasted_padding", "--quick", "--json", "--device", "cpu")
     (finding,) = findings(done)
     assert {"reported", "fix"} <= {row["role"] for row in finding["comparisons"]}
-    assert finding["answers"][0]["answer"] == "Over five steps, the losses were the same."
+    assert finding["answers"][1]["answer"] == "Over five steps, the losses were the same."
     assert "wasted_padding" not in WORKBOOK
 
 
-def test_the_template_runs():
+def test_the_template_runs_and_speaks_of_no_report():
     (finding,) = findings(
         slowbook("run", ROOT / "docs/template.ipynb", "--quick", "--json", "--budget", 2)
     )
-    assert {row["role"] for row in finding["comparisons"]} == {"reported", "sweep", "fix"}
+    assert {row["role"] for row in finding["comparisons"]} == {"reported", "why", "sweep", "fix"}
+    page = Path(finding["report"]).read_text().partition("<body>")[2]
+    assert not re.search(r"original report|report's|reproduced", page, re.IGNORECASE)

@@ -55,7 +55,8 @@ class Machine:
                 "not_run": [],
             }
             folder = Path(given["--runs"], f"{self.runs}-{name}")
-            folder.mkdir(parents=True)
+            (folder / "experiments/001").mkdir(parents=True)
+            (folder / "experiments/001/trial-001.json").write_text("{}")
             (folder / "finding.json").write_text(json.dumps(finding | self.findings.get(name, {})))
         return code if taken <= seconds else None
 
@@ -77,28 +78,36 @@ def archived_findings():
         return {Path(name).parent.name: json.load(content.extractfile(name)) for name in names}
 
 
-def test_calls_go_on_from_the_archive_and_never_divide_their_time(machine, capsys):
-    assert machine.call() == {"doctor": None, "tests": None, QUEUE: 390}
+def test_the_four_reports_fit_in_two_calls_that_go_on_from_the_archive(machine, capsys):
+    machine.needs |= dict.fromkeys(offline.NOTEBOOKS, 180)
+    assert machine.call() == {"doctor": None, "tests": None, QUEUE: 180, PREFETCH: 225}
     said = capsys.readouterr().out
-    assert f"{QUEUE}: ok\nRemaining:\n  {PREFETCH}\n" in said
+    assert f"{PREFETCH}: ok\nRemaining:\n  {SHAPES}\n" in said
     assert "run the same command again" in said and machine.code == offline.UNFINISHED
-    later = [machine.call() for _ in range(5)]
-    assert later == [{PREFETCH: 510}, {SHAPES: 510}, {VERSIONS: 510}, {REWRITES: 510}, {}]
-    assert machine.code == 0 and len(archived_findings()) == 6
-    assert sorted(path.name for path in Path().iterdir()) == [ARCHIVE.name, "wheels"]
+    assert machine.call() == {SHAPES: 240, VERSIONS: 345, REWRITES: 165}
+    assert machine.call() == {REWRITES: 525} and machine.code == 0
 
 
-@pytest.mark.parametrize(("doctor_seconds", "starts"), [(265, True), (266, False)])
-def test_a_notebook_starts_only_in_the_first_half_of_a_call(machine, doctor_seconds, starts):
+def test_raw_trials_are_packed_once_and_apart(machine):
+    machine.call(QUEUE)
+    machine.call(QUEUE)
+    with tarfile.open(ARCHIVE) as content:
+        assert not any("trial-" in name for name in content.getnames())
+    with tarfile.open(f"slowbook-results-trials-2-{QUEUE}.tar.gz") as content:
+        assert content.getnames() == [f"runs/2-{QUEUE}/experiments/001/trial-001.json"]
+
+
+@pytest.mark.parametrize(("doctor_seconds", "starts"), [(407, True), (408, False)])
+def test_a_notebook_needs_a_quarter_of_a_call(machine, doctor_seconds, starts):
     machine.needs["doctor"] = doctor_seconds
     assert (QUEUE in machine.call()) == starts
 
 
 def test_a_notebook_without_an_interval_gets_one_whole_call(machine, capsys):
     machine.needs[QUEUE] = 900
-    assert [machine.call(QUEUE).get(QUEUE) for _ in range(3)] == [390, 510, None]
+    assert [machine.call(QUEUE).get(QUEUE) for _ in range(3)] == [405, 525, None]
     assert "no interval, in a whole call" in capsys.readouterr().out and machine.code == 1
-    assert machine.call(QUEUE, "--seconds=1000") == {QUEUE: 940} and machine.code == 0
+    assert machine.call(QUEUE, "--seconds=1000") == {QUEUE: 955} and machine.code == 0
 
 
 def test_a_second_try_never_gets_part_of_a_call(machine):
@@ -106,7 +115,7 @@ def test_a_second_try_never_gets_part_of_a_call(machine):
     unsettled = {"comparisons": [{"role": "reported", "low": None}]}
     machine.findings = {QUEUE: unsettled, PREFETCH: unsettled}
     machine.call(QUEUE, PREFETCH)
-    assert [machine.call(QUEUE, PREFETCH) for _ in range(3)] == [{QUEUE: 510}, {PREFETCH: 510}, {}]
+    assert [machine.call(QUEUE, PREFETCH) for _ in range(3)] == [{QUEUE: 525}, {PREFETCH: 525}, {}]
 
 
 def test_tests_that_run_out_of_time_get_a_whole_call(machine):
@@ -125,7 +134,7 @@ def test_a_missing_release_is_not_retried_until_interpreters_are_named(machine, 
 
 
 def test_doctor_is_capped_only_in_a_short_call(machine):
-    assert machine.call("--seconds=300")["doctor"] == 240
+    assert machine.call("--seconds=300")["doctor"] == 255
 
 
 @pytest.mark.parametrize("checks", [[], [{"check": "Clock", "result": "undecided"}]])
@@ -152,7 +161,7 @@ def test_an_interrupt_keeps_the_finished_stages(machine):
     machine.codes[QUEUE] = KeyboardInterrupt()
     machine.call(QUEUE)
     machine.codes.clear()
-    assert machine.call(QUEUE) == {QUEUE: 510}
+    assert machine.call(QUEUE) == {QUEUE: 525}
 
 
 def test_a_failure_while_packing_leaves_the_last_archive(machine, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 from bs4 import BeautifulSoup
 
 from slowbook import stock
+from slowbook.explain import figures
 from slowbook.publish import site, viewer
 from support import ROOT
 from test_publish import REPORTS, SCRIPT, shown, stored_run
@@ -168,3 +169,35 @@ def test_the_index_embeds_only_what_it_has_room_for(monkeypatch):
     rows = index_of(first, second)
     assert "It is slower." in rows[QUEUE].iframe["srcdoc"] and not rows["missing_prefetch"].iframe
     assert f"({second.name}.html)" in rows["missing_prefetch"].text
+
+
+def test_the_index_opens_with_what_reproduced_and_where():
+    cpu = {"device": {"type": "cpu", "name": "Chip"}}
+    runs = [full_run(), full_run("version_slowdown", outcome="not reproduced")]
+    for run in runs:
+        run.amend_finding(**cpu)
+    index_of(*runs, full_run("missing_prefetch", quick=True))
+    header = parsed(REPORTS / "index.html").header
+    said = "On Chip (CPU), queue starvation reproduced, and version slowdown did not reproduce."
+    assert header.select_one(".headline").text == said
+    assert [len(header.select(f"circle.{kind}")) for kind in ("here", "reported")] == [2, 1]
+    assert "Version slowdown: reported on a GPU" in header.text
+    rows = index_of(full_run("version_slowdown", device="Card"))
+    assert "reported on a GPU" not in parsed(REPORTS / "index.html").text
+    assert all(cell.text.strip() for row in rows.values() for cell in row("td"))
+
+
+def test_advice_has_its_code_and_the_contents_lead_to_every_section():
+    page = page_of(full_run(advice_code=f"x = '{SCRIPT}'"))
+    assert page.select_one(".summary pre").text == f"x = '{SCRIPT}'"
+    targets = [page.select_one(link["href"]) for link in page.select("nav.contents a")]
+    assert targets == page.select("main h2") != []
+
+
+def test_a_remedy_is_drawn_on_the_side_and_in_the_colour_of_what_it_did():
+    rows = [row("fix", 0.625, 0.5, 0.8, "faster"), row("fix", 1.5, 1.4, 1.6, "slower")]
+    drawn = figures._forest(None, rows, str).axes[0].lines
+    points = [(each.get_xdata()[0], each.get_color()) for each in drawn if each.get_marker() == "o"]
+    assert points == list(
+        zip([0.625, 1.5], map(figures.VERDICT_COLOURS.get, ["faster", "slower"]), strict=True)
+    )

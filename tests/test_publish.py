@@ -65,12 +65,12 @@ def test_private_words_are_left_out(monkeypatch):
     assert "~/work" in text and not re.search("zelda|node17|staff", text)
 
 
-def test_the_index_has_a_column_a_device_and_leads_with_a_full_run():
+def test_the_index_has_each_device_and_leads_with_a_full_run():
     full, quick, other = stored_run(), stored_run(quick=True), stored_run(device="Card")
     for run in (full, quick, other):
         site.publish(run, REPORTS)
     index = (REPORTS / "index.html").read_text()
-    assert "<th>Card</th><th>Chip</th>" in index
+    assert "On Card</p>" in index and "On Chip</p>" in index
     assert f'{full.name}.html">Read the report' in index and f"{quick.name}.html" in index
 
 

@@ -3,10 +3,12 @@
 import importlib.util
 import os
 import re
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import yaml
@@ -84,11 +86,35 @@ def test_a_cuda_that_is_no_version_is_refused(set_up):
         set_up(SLOWBOOK_CUDA="yes")
 
 
-def test_with_pip_a_login_node_gets_a_wheel_that_the_nodes_can_run(set_up, monkeypatch):
-    monkeypatch.setenv("SLOWBOOK_CUDA", "12.4")
+@pytest.mark.parametrize(
+    ("cuda", "gres", "release"),
+    [("12.6", "gpu:4", "2.7.1"), ("12.8", "gpu:a100:4", "2.10.0"), ("13", "gpu:p100:2", "2.7.1")],
+)
+def test_with_pip_a_login_node_gets_a_wheel_that_the_nodes_can_run(
+    set_up, monkeypatch, cuda, gres, release
+):
+    program("tools/sinfo", f"echo '{gres}'")
+    monkeypatch.setenv("SLOWBOOK_CUDA", cuda)
     monkeypatch.delenv("SLOWBOOK_TORCH_INDEX", raising=False)
     commands = set_up.script.pip_commands(builds.named_gpu())
-    assert any("torch==2.10.0" in command for command in commands)
+    assert any(f"torch=={release}" in command for command in commands)
+
+
+def test_an_environment_that_conda_made_can_be_activated(set_up):
+    set_up()
+    steps = ". .venv/bin/activate; command -v python; deactivate; echo $PATH"
+    said = subprocess.check_output(["sh", "-c", steps], text=True).splitlines()
+    assert said == [set_up.script.PYTHON, os.environ["PATH"]]
+
+
+def test_srun_is_given_the_cores_too(monkeypatch):
+    executor = MagicMock()
+    monkeypatch.setattr("submitit.SlurmExecutor", executor)
+    asked = job()
+    asked.notebook.name = "mine"
+    slurm._submit(asked, SimpleNamespace(folder=Path()), slurm.Resources(cpus=8))
+    given = executor.return_value.update_parameters.call_args.kwargs
+    assert given["srun_args"] == ["--cpus-per-task=8"]
 
 
 def test_the_environment_file_installs_slowbook_and_leaves_torch_to_conda(set_up):

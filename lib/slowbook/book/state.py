@@ -124,7 +124,15 @@ class State:
             )
         listed = [Caveat(code=code, text=text) for code, text in notes.items()]
         listed += repeats.disagreements(self.experiments)
-        return finding.most_important_first(listed + finding.gathered_caveats(self.results))
+        # Beside a report's own comparison, the notebook's plain ones are side issues.
+        aside = {
+            name: result
+            for name, result in self.results.items()
+            if self.reported and finding.with_role(result.rows(), "user")
+        }
+        main = {name: result for name, result in self.results.items() if name not in aside}
+        first, rest = (finding.gathered_caveats(e, len(self.results) > 1) for e in (main, aside))
+        return finding.most_important_first(listed + first) + finding.most_important_first(rest)
 
     def cell_failed(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):

@@ -88,9 +88,9 @@ def ruled_out(comparisons: Sequence[ComparisonRow]) -> str:
     """Say what a report's comparison excludes, when it was not reproduced."""
     row = with_role(comparisons, "reported")[0]
     change = row.get("subject") or f"“{row['candidate']}”"
-    about = f", for {row['about']}," if row.get("about") else ""
+    about = f"for {row['about']}, " if row.get("about") else ""
     most = wording.ratio(row["high"] or row["time_ratio"], row)
-    return f"Ruled out on this device: that{about} {change} takes more than {most}× the time."
+    return f"A larger cost is ruled out here: {about}{change} takes at most {most}× the time."
 
 
 def advice(
@@ -121,15 +121,14 @@ def most_important_first(caveats: Sequence[Caveat]) -> list[Caveat]:
     return sorted(caveats, key=lambda caveat: ranks.get(caveat["code"], len(ranks)))
 
 
-def gathered_caveats(results: Mapping[str, Result]) -> list[Caveat]:
-    """Return each caveat once, naming the experiments that it applies to."""
+def gathered_caveats(results: Mapping[str, Result], named: bool) -> list[Caveat]:
+    """Return each caveat once. If `named`, it says which experiments it applies to."""
     names: dict[tuple[str, str], list[str]] = {}
     for name, result in results.items():
         for caveat in result.caveats():
             names.setdefault((caveat["code"], caveat["text"]), []).append(name)
-    several = len(results) > 1
     found: list[Caveat] = [
-        {"code": code, "text": f"{text} (In: {'; '.join(where)}.)" if several else text}
+        {"code": code, "text": f"{text} (In: {'; '.join(where)}.)" if named else text}
         for (code, text), where in names.items()
     ]
     for row, check in _checked_fixes(list(results.values())):

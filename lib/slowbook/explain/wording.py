@@ -57,7 +57,7 @@ def ratio(value: float, row: Ratio | None = None) -> str:
     """Give digits enough that a bound which excludes 1 does not print as 1."""
     bounds = list(filter(None, (row["low"], row["high"]))) if row else [value]
     if value >= 10:
-        return f"{value:.1f}"
+        return f"{value:.{1 if value < 100 else 0}f}"
     if value < 0.1:
         return f"{value:#.2g}"
     return f"{value:.{3 if any(abs(bound - 1) < 0.005 for bound in bounds) else 2}f}"
