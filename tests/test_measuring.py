@@ -77,7 +77,9 @@ def test_measuring_again_uses_the_edit_and_keeps_earlier_trials(open_run):
     assert "edited after" in repr(run.conclude())
     assert set(compare(*TWO_ARMS, name="same", steps=2).steps["size"]) == {9}
     assert "edited after" not in repr(run.conclude())
-    assert [row["id"] for row in run._state.run.read("finding.json")["comparisons"]] == ["same"]
+    a_step, an_item = run._state.run.read("finding.json")["comparisons"]
+    assert (a_step["id"], an_item["id"]) == ("same", "same per item")
+    assert a_step["baseline_seconds"] == pytest.approx(9 * an_item["baseline_seconds"])
     assert len(list(run._state.run.folder.glob("experiments/*/trial-001.json"))) == 2
 
 
