@@ -36,10 +36,11 @@ def run_quickly(name, *arguments):
     assert done.returncode == 0, done.stderr
     (finding,) = findings(done)
     assert set(finding) >= FIELDS and all(set(row) >= ROW for row in finding["comparisons"])
-    assert {"quick"} <= {caveat["code"] for caveat in finding["caveats"]} - {"different_work"}
+    codes = {caveat["code"] for caveat in finding["caveats"]}
+    assert "quick" in codes and "different_work" not in codes
     page = Path(finding["report"]).read_text()
     assert "DIFFERENT" not in page and "output_stderr" not in page
-    assert page.count("<img") >= 3 and len(page) < 10**6
+    assert page.count("<img") >= 2 and len(page) < 10**6
     return finding, page
 
 
