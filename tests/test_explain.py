@@ -55,6 +55,7 @@ def test_a_tiny_real_difference_is_called_negligible():
         ("thread_counts", {"threads": 8}),
         ("page_faults", {"page_faults": 10**7, "system_seconds": 20.0}),
         ("throttled", {"sensors": {"throttled": ["heat"]}}),
+        ("totals_disagree", {"noise": [1.0, 1.0, 6.0] * 6}),
         ("totals_disagree", {"noise": [*NOISE * 2][:17] + [9.0]}),
     ],
 )

@@ -16,6 +16,7 @@ from slowbook.records.machine import Hardware
 ATTEMPTS_SHOWN = 3
 BUSY_SHARE = 0.15  # of our cores, taken by other processes
 EXPLAINED_SHARE = 0.5  # of a difference, spent in the operating system
+TOTALS_MARGIN = 0.15  # a reader who divides the times in the table would notice that much
 LEAST_FAULT_SHIFT = 0.05  # of a ratio
 DEAREST_FAULT_SECONDS = 10e-6
 TREND_P_VALUE = 0.005
@@ -71,11 +72,14 @@ def of_pair(
     found = {}
     totals = row["candidate_seconds"] / row["baseline_seconds"]
     low, high = row["low"], row["high"]
-    if low and high and not low * (1 - precision) <= totals <= high * (1 + precision):
-        shown = 1 / totals if row["role"] == "fix" else totals
+    is_far = abs(math.log(totals / row["time_ratio"])) > TOTALS_MARGIN
+    if low and high and (is_far or not low * (1 - precision) <= totals <= high * (1 + precision)):
+        shown = [
+            wording.ratio(1 / r if row["role"] == "fix" else r) for r in (totals, row["time_ratio"])
+        ]
         found["totals_disagree"] = (
-            f"Total times give {wording.ratio(shown)}× for “{row['candidate']}”, outside the "
-            "interval: a few trials stalled. Look for the stalls in the result's steps."
+            f"The mean times give {shown[0]}× for “{row['candidate']}”, and a typical pair of runs "
+            f"{shown[1]}×, as some runs were far slower than others. See the result's trials."
         )
     tuned = "MALLOC_TRIM_THRESHOLD_" in candidate[0].facts.variables
     shares = [_share_in_faults(trials) for trials in (baseline, candidate)]
