@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests that start no notebook.
-QUICK := account budgets cuda_worker explain loop measuring pages parameters patches planning rules setup statistics
+QUICK := account budgets cuda_worker explain loop measuring pages parameters patches planning recordings rules setup statistics switches
 
-.PHONY: reports check lint test lab setup test-browser test-mutations test-offline test-slurm
+.PHONY: reports check lint test lab setup trainers test-slow test-browser test-mutations test-offline test-slurm
 
 reports: setup
 	$(BIN)/slowbook run $(ARGS)
@@ -16,9 +16,14 @@ lint: setup
 check: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK:%=tests/test_%.py) $(ARGS)
 
-test: lint
-	$(BIN)/python -m pip install --quiet lightning transformers accelerate torchdata
+test: lint trainers
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-slow: trainers
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
+
+trainers: setup
+	$(BIN)/python -m pip install --quiet lightning transformers accelerate torchdata
 
 lab: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab $(ARGS)

@@ -20,6 +20,7 @@ dependencies:
   - seaborn-base>=0.13
   - pillow
   - psutil
+  - pydantic>=2
   - pyyaml
   - submitit>=1.5
   - pip

@@ -52,7 +52,6 @@ def diagnose(file: str, job: str) -> harness.Row:
         "where": [cause["where"] for cause in finding["causes"]],
         "advised": bool(finding.get("advice")),
         "tried": candidate.get("change"),
-        "predicted": candidate.get("predicted_time_ratio"),
         "measured": tried.get("time_ratio"),
         "recommended": bool(fix),
     }
@@ -109,8 +108,7 @@ def with_traceml(file: str, job: str) -> harness.Row:
 
 def summarize(rows: pd.DataFrame) -> None:
     rows["planted"], rows["named"] = rows.job.str.partition("_")[0], rows.causes.str[0]
-    rows["error"] = (rows.predicted / rows.measured - 1).abs()
-    shown = ["job", "causes", "tried", "predicted", "measured", "recommended", "by_hand", "seconds"]
+    shown = ["job", "causes", "tried", "measured", "recommended", "by_hand", "seconds"]
     print(rows[shown].round(2).to_string())
     for file, part in rows.groupby("file"):
         sound, fixed = part[part.planted == "compute"], part[part.by_hand.notna()]
@@ -119,7 +117,6 @@ def summarize(rows: pd.DataFrame) -> None:
         print(f"Compute-bound jobs advised to change: {sound.advised.sum()} of {len(sound)}")
         wrong = (fixed.by_hand >= 1) | ~fixed.same_by_hand.astype(bool)
         print(f"Fixes slower or different by hand: {wrong.sum()} of {len(fixed)}")
-        print(f"Median error of {part.error.count()} predictions: {part.error.median():.1%}")
         print(f"Longest command, steps to 50 ms: {part[part.step_seconds <= 0.05].seconds.max()} s")
 
 

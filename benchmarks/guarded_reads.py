@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from slowbook.worker import sandbox
+from slowbook.guard import inside as guard
 from slowbook.worker.process import scratch
 
 FILES, PAIRS, PASSES = 10_000, 9, 5
@@ -18,7 +18,7 @@ FILES, PAIRS, PASSES = 10_000, 9, 5
 def read_on_demand(how: str, level: str) -> None:
     from PIL import Image
 
-    if level != "none" and sandbox.Guard([]).level != level:
+    if level != "none" and guard.Guard([]).level != level:
         sys.exit(f"This machine does not allow {level}.")
     paths = [f"data/{number % 10}/{number}.jpg" for number in range(FILES)]
     print("ready", flush=True)
@@ -35,7 +35,7 @@ def one_pair(how: str, level: str) -> tuple[list[float], list[float]]:
     own = os.path.abspath("scratch")
     with ExitStack() as stack:
         stack.callback(scratch.remove, own)
-        env = os.environ | {sandbox.VARIABLE: level, scratch.VARIABLE: own}
+        env = os.environ | {guard.VARIABLE: level, scratch.VARIABLE: own}
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         commands = [[sys.executable, __file__, how, each] for each in ("none", level)]
         readers: Any = [
@@ -76,5 +76,5 @@ if __name__ == "__main__" and sys.argv[1:]:
 elif __name__ == "__main__":
     import harness
 
-    cases = [{"how": how, "level": level} for how in ("read", "decode") for level in sandbox.LEVELS]
+    cases = [{"how": how, "level": level} for how in ("read", "decode") for level in guard.LEVELS]
     print(harness.record("guarded_reads", cases, measure).round(3).to_string())

@@ -96,6 +96,7 @@ def examined(target: str, *options: str) -> tuple[Row, float]:
     """Diagnose until the causes are printed, and interrupt. Return the finding, and that time."""
     line = [sys.executable, "-m", "slowbook", "diagnose", target, "--json", *options]
     began, seconds, pipe = time.monotonic(), math.nan, subprocess.PIPE
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     with subprocess.Popen(line, stdout=pipe, stderr=pipe, text=True) as process:
         for said in process.stderr or ():
             if said.startswith("A step takes"):

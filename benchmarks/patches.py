@@ -49,7 +49,7 @@ def slowbook(script: str) -> harness.Row:
         "flags": finding["details"].get("flags", []),
         "offered": offered.get("change"),
         "offered_time_ratio": offered.get("time_ratio"),
-        **{n: first.get(n) for n in ("change", "changes", "predicted_time_ratio", "time_ratio")},
+        **{n: first.get(n) for n in ("change", "changes", "time_ratio")},
     }
 
 
@@ -96,7 +96,15 @@ def measure_all(tool: str) -> pd.DataFrame:
 def summarize(rows: pd.DataFrame) -> None:
     rows["gain"] = rows.patched_gain.fillna(1.0)
     ours = rows[rows.tool == "slowbook"]
-    shown = ["script", "change", "predicted_time_ratio", "time_ratio", "gain", "known_gain"]
+    shown = [
+        "script",
+        "change",
+        "time_ratio",
+        "offered",
+        "offered_time_ratio",
+        "gain",
+        "known_gain",
+    ]
     print(ours[[*shown, "patched_loss_error", "seconds"]].round(3).to_string())
     for tool, own in rows.groupby("tool"):
         patched = own[own.applies.notna()]
@@ -109,12 +117,22 @@ def summarize(rows: pd.DataFrame) -> None:
     enough = known.gain - 1 >= 0.8 * (known.known_gain - 1)
     print(f"With 80% of the known fix's gain: {enough.sum()} of {len(known)}")
     print(f"Offered with a risk, outside the patch: {list(ours.script[ours.offered.notna()])}")
-    errors = (ours.predicted_time_ratio / ours.time_ratio - 1).abs().dropna()
-    print(f"Median error of {len(errors)} predictions: {errors.median():.1%}")
     quick = ours[ours.step_seconds <= 0.1].seconds
     print(f"Seconds, for steps to 100 ms: median {quick.median()}, most {quick.max()}")
 
 
-if __name__ == "__main__":
+def confirmed(script: str) -> harness.Row:
+    """Only what slowbook itself confirms, which takes half as long."""
+    shutil.copy(SCRIPTS / script, script)
+    began = time.monotonic()
+    return slowbook(script) | {"seconds": round(time.monotonic() - began, 1)}
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["confirmed"]:
+    earlier = pd.read_json(harness.HERE / "results/patches.jsonl", lines=True)
+    cases = [{"script": script} for script in earlier.script[earlier.change.notna()]]
+    found = harness.record("confirmed_fixes", cases, confirmed)
+    print(found.drop(columns=["code", "patch", "flags", "changes"]).round(2).to_string())
+elif __name__ == "__main__":
     tools = sys.argv[1:] or ["slowbook", "train-doctor"]
     summarize(pd.concat(map(measure_all, tools), ignore_index=True))

@@ -4,9 +4,9 @@ import itertools
 
 import harness
 from slowbook.records.steps import Amount
+from slowbook.worker.function import loop
 from slowbook.worker.machine.devices import Device
 from slowbook.worker.recorder import Recorder
-from slowbook.worker.targets.function import loop
 
 STEPS = 20_000
 

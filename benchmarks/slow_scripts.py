@@ -1,25 +1,43 @@
-"""`slowbook diagnose` on scripts that follow public reports, and on the fixed versions of ten."""
+"""`slowbook diagnose` on scripts that follow public reports, and on the fixed versions of ten.
 
+It also keeps each one's recording in tests/recordings/, on which the tests score the rules.
+"""
+
+import gzip
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pandas as pd
 
 import harness
 
 SCRIPTS = harness.HERE / "scripts"
+RECORDINGS = harness.HERE.parent / "tests/recordings"
 ANSWERS = pd.DataFrame(json.loads((SCRIPTS / "answers.json").read_text()))
 
 
 def diagnose(script: str) -> harness.Row:
     shutil.copy(SCRIPTS / script, script)
     finding, seconds = harness.examined(script)
+    keep_recording(Path(finding["run"]), script)
     return {
         "seconds": seconds,
         "causes": [cause["kind"] for cause in finding["causes"]],
         "where": [cause["where"] for cause in finding["causes"]],
         "shares": [round(cause["share"], 2) for cause in finding["causes"]],
     }
+
+
+def keep_recording(run: Path, script: str) -> None:
+    """Without this machine's folders."""
+    (path,) = run.glob("experiments/*/recording.json")
+    text = path.read_text().replace(str(Path.cwd()), "/job")
+    text = re.sub(r'"[^"]*/lib/python[\d.]+/', '"/python/', text)
+    text = text.replace(str(harness.HERE.parent / "lib"), "/python/site-packages")
+    RECORDINGS.mkdir(exist_ok=True)
+    (RECORDINGS / script).with_suffix(".json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 def summarize(rows: pd.DataFrame) -> None:

@@ -2,17 +2,21 @@
 
 import shutil
 import statistics
-from typing import Any
 
 import harness
 import slowbook
 from slow_scripts import SCRIPTS
-from slowbook.book.experiments import once
-from slowbook.diagnose.job.feeding import Rearranged
-from slowbook.diagnose.job.screen import Group, Screen
-from slowbook.diagnose.screening import blocks
+from slowbook.book.session import active
+from slowbook.diagnose import recorder
+from slowbook.diagnose.analysis.measurements import least_waiting
+from slowbook.diagnose.context import Context
+from slowbook.diagnose.fixes.candidate import AS_IT_IS, Candidate
+from slowbook.diagnose.probe.record import Record
+from slowbook.diagnose.probe.switches import NoTidying, Settings
+from slowbook.diagnose.trying.fixing import Fixing
+from slowbook.diagnose.trying.screening import Screened, Screening
 
-SECONDS = 5.0  # a diagnosis's usual measure, from which the blocks below follow
+SECONDS = 5.0  # a diagnosis's usual measure
 NOTHING = ["pendulum.py", "surrogate.py", "shoppers.py", "genes.py", "rainfall.py"]
 LOADERS = {"crops.py": 1, "leaves.py": 1, "birdsong.py": 0, "boxes.py": 0}  # with their workers
 
@@ -24,20 +28,26 @@ def job(script: str) -> slowbook.Arm:
     return slowbook.Arm(script, "as it is")
 
 
-def switched(arm: slowbook.Arm, groups: list[Group]) -> Any:
-    return once("screening", "screen", [arm], then=Screen(groups, SECONDS)).trials[0].found.screened
+def switched(arm: slowbook.Arm, fixes: list[Candidate]) -> Screened:
+    bench = active()[0].bench
+    context = Context(bench, 0.05, False, keep=id, note=print, not_run=print, tell=print)
+    experiment, recordings = recorder.record(bench, "pace", arm, Record(SECONDS, only_account=True))
+    arm.span = experiment.spans[arm.label]
+    return Screening(Fixing(context, arm, least_waiting(recordings)), SECONDS).of(fixes)
 
 
 def nothing(script: str) -> harness.Row:
-    group = Group({"nothing": None}, 1.0, *blocks(SECONDS, of_loader=False), is_kept=False)
-    results = switched(job(script), [group] * 20)
-    return {"tries": len(results), "gains": sum(each.is_winner for each in results)}
+    fixes = [
+        Candidate(f"nothing {n}", 1.0, "", NoTidying([]), is_for_author=True) for n in range(20)
+    ]
+    screened = switched(job(script), fixes)
+    return {"tries": len(screened.results), "gains": len(screened.gaining_apart)}
 
 
 def loader(script: str) -> harness.Row:
     arm, outside = job(script), {"num_workers": LOADERS[script]}
-    group = Group({"workers": Rearranged(outside)}, 1.0, *blocks(SECONDS, of_loader=True))
-    (result,) = switched(arm, [group])
+    fix = Candidate("workers", 1.0, "", Settings(outside), against=AS_IT_IS)
+    result = switched(arm, [fix]).results[fix.change]
     changed = arm.but("changed", outside=outside)
     alone = [slowbook.trace(arm, changed, steps=24, warmup=8).frame.seconds for _ in range(3)]
     ratio = statistics.median(seconds[1] / seconds[0] for seconds in alone)

@@ -12,6 +12,18 @@ os.environ["MPLBACKEND"] = "Agg"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of each matrix, all but the first case that this account can run are slow."""
+    kept = set()
+    for item in (each for each in items if each.get_closest_marker("matrix")):
+        needs_root = str(item.callspec.params.get("account")).startswith("root")
+        if item.function in kept or (needs_root and os.geteuid()):
+            item.add_marker("slow")
+        else:
+            kept.add(item.function)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call():
     # A changed variable would have every test wait for a new parent to import torch.

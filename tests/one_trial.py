@@ -6,7 +6,7 @@ import sys
 
 from slowbook.errors import SlowbookError
 from slowbook.measure.arm import Arm
-from slowbook.measure.launcher import SHARED
+from slowbook.measure.interpreters import SHARED
 from slowbook.records.messages import Start, Target
 from slowbook.worker.commands import Finish
 
@@ -16,7 +16,7 @@ for name in sys.argv[1:]:
     start = Start(target, "cpu", {}, 0, {}, (), 60, allow_network="ALLOW" in os.environ)
     process = SHARED.launch(Arm(name), start, is_forked=False)
     try:
-        process.reply()
+        process.replies()
         process.ask(Finish())
         said[name] = "\n".join([f"ran: {process.output.strip()}", *map(str, process.attempts)])
     except SlowbookError as error:

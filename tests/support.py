@@ -10,13 +10,14 @@ import nbformat
 import psutil
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+from slowbook import Diagnosis
 from slowbook.measure.arm import Arm
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.machine import Build, Facts, Hardware, Sensors, Usage
 from slowbook.records.steps import Amount, Window
+from slowbook.worker import function
 from slowbook.worker.machine.devices import Device
 from slowbook.worker.recorder import Recorder
-from slowbook.worker.targets import function
 
 ROOT = Path(__file__).parent.parent
 COMMON = {
@@ -85,6 +86,10 @@ def made_up_experiment(baseline, candidate, **candidate_changes):
     trials += [made_up_trial("b", n, s, **candidate_changes) for n, s in enumerate(candidate)]
     arms, rounds = (Arm("w", "a"), Arm("w", "b")), list(range(len(baseline)))
     return Experiment("made up", "compare", arms, {}, "", "turns", None, trials, rounds)
+
+
+def examined(arm, seconds):
+    return Diagnosis(arm).examine(seconds)
 
 
 def write_notebook(name, *cells, workload=COUNTING):

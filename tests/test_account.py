@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from slowbook.diagnose import stored
-from slowbook.diagnose.account import PHASES, Account
-from slowbook.diagnose.records import IN_BACKWARD, Moment, Operation, Place, Timeline
-from slowbook.diagnose.weighing import judged, weighed
+from slowbook.diagnose.analysis import rows
+from slowbook.diagnose.analysis.account import PHASES, Account
+from slowbook.diagnose.analysis.weighing import judged, weighed
+from slowbook.diagnose.timeline import IN_BACKWARD, Moment, Operation, Place, Timeline
 from slowbook.records.location import Location
-from test_rules import seen
+from test_rules import made_up
 
 STEPS = range(40)
 
@@ -22,9 +22,9 @@ def place(phase, number, within=""):
     return Place(phase, line(number), within, line(number))
 
 
-def timeline(seconds, operations=(), rare=(), epoch_end=()):
+def timeline(seconds, operations=(), rare=()):
     moments = [Moment(0, each, step, at) for step in STEPS for at, each in seconds.items()]
-    return Timeline([*moments, *rare], list(STEPS), list(operations), list(epoch_end))
+    return Timeline([*moments, *rare], list(STEPS), list(operations))
 
 
 def operation(number, seconds, backward=0.0, name="linear", small_calls=0):
@@ -69,7 +69,7 @@ def test_a_rare_phase_counts_at_its_rate_however_the_stretch_cuts_its_cycle(step
 
 def test_what_follows_an_epoch_is_spread_over_its_steps():
     ending = [Moment(0, 250, 41, place("validation", 2))]
-    account = Account(timeline({place("forward", 1): 1}, epoch_end=ending), 1000)
+    account = Account(timeline({place("forward", 1): 1}), 1000, epoch_end=ending)
     assert account.share("validation") == pytest.approx(0.2)
 
 
@@ -82,9 +82,9 @@ def test_what_follows_an_epoch_is_spread_over_its_steps():
     ],
 )
 def test_health_is_earned_by_arithmetic_and_never_by_the_lack_of_a_cause(own, kinds):
-    job = seen(timeline=timeline({place("forward", 1): 0.01}, [own]))
+    job = made_up(timeline=timeline({place("forward", 1): 0.01}, [own]))
     assert [cause.kind for cause in judged(job, weighed(job)[0])] == kinds
 
 
 def test_a_job_that_could_not_be_sampled_is_all_unexplained():
-    assert stored.phases(seen()) == [{"phase": "unexplained", "share": 1.0}]
+    assert rows.phases(made_up()) == [{"phase": "unexplained", "share": 1.0}]

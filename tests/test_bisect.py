@@ -41,6 +41,7 @@ def bisect(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_names_the_first_slow_release_and_the_range_that_remains(bisect):
     finding = bisect({"2.0.0": 1, "2.2.0": 9, "2.3.0": None, "2.4.0": 3}, "--quick")
     details = finding["details"]
@@ -54,6 +55,7 @@ def test_names_the_first_slow_release_and_the_range_that_remains(bisect):
     assert details["script"] in details["bug_report"]
 
 
+@pytest.mark.slow
 def test_the_final_pair_is_confirmed_with_an_interval(bisect):
     finding = bisect({"2.1.0": 1, "2.2.0": 9}, "-p", "steps", 4, "--budget", 75)
     assert (finding["details"]["last_good"], finding["details"]["first_slow"]) == ("2.1.0", "2.2.0")

@@ -7,12 +7,10 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
-import torch
 
 from slowbook import Arm
-from slowbook.causes import padding
-from slowbook.diagnose.examination import examined
-from slowbook.diagnose.job import epoch_end
+from slowbook.diagnose.probe.evidence import epoch_end
+from support import examined
 
 OPENING = """
 import itertools, numpy, torch
@@ -58,6 +56,44 @@ JOBS = {
         while True:
             batch = sample()
             update(model(batch))
+        """,
+    "batches that an object prepares": """input 0.6
+        class Window:
+            pass
+        window = Window()
+        setattr(Window, "update", lambda self, rows: vars(self).update(rows=rows))
+        while True:
+            window.update(spend(0.03) or torch.ones(2, 4))  # here
+            update(model(window.rows))
+        """,
+    "a report within a closure": """bookkeeping 0.75
+        def closure():
+            loss = model(batch)
+            loss.backward()
+            spend(0.06)  # here
+            return loss
+        for batch in loader:
+            optimizer.step(closure)
+        """,
+    "a job with an alarm of its own": """bookkeeping 0.75
+        import signal
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        for batch in loader:
+            signal.alarm(600)
+            update(model(batch))
+            spend(0.06)  # here
+            assert signal.alarm(0) > 500 and signal.getsignal(signal.SIGALRM).__name__ == "<lambda>"
+        """,
+    "a job in a child process": """input 0.6
+        import multiprocessing
+        def read(rows):
+            return spend(0.03) or torch.stack(rows)  # here
+        def train():
+            for batch in DataLoader(torch.ones(9999, 4), collate_fn=read):
+                update(model(batch))
+        child = multiprocessing.get_context("fork").Process(target=train)
+        child.start()
+        child.join()
         """,
     "frequent validation": """validation 0.5
         def validate():
@@ -150,7 +186,7 @@ def test_the_cause_is_named_with_its_share_and_its_line(examine, name):
 
 def test_time_that_no_rule_explains_is_not_called_healthy(examine):
     result, _ = examine("for batch in loader: update(model(batch))")
-    assert result.causes == [] and result.seen.account.share("forward") > 0.9
+    assert result.causes == [] and result.measured.account.share("forward") > 0.9
 
 
 def test_a_graph_that_grows_is_traced_to_the_line_that_carries_it_on(examine):
@@ -196,7 +232,7 @@ def test_the_rows_that_a_table_uses_are_counted(examine, sparse, used):
             update(model(table(rows)))
         """
     )
-    tables = result.seen.job.evidence["dense_gradient"]
+    tables = result.measured.evidence.tables
     assert [(each.rows_used, each.made_at.line) for each in tables] == [(n, line) for n in used]
 
 
@@ -209,7 +245,7 @@ def test_float64_is_traced_to_the_line_that_chose_it(examine):
         """,
         clock="real",
     )
-    numbers = result.seen.job.evidence["precision"]
+    numbers = result.measured.evidence.precision
     assert (numbers.what, numbers.where.line) == ("float64", line)
 
 
@@ -222,24 +258,28 @@ def test_denormals_in_the_optimizers_state_are_traced_to_it(examine):
             update(model(batch) + 1e-42 * dead.sum())
         """
     )
-    numbers = result.seen.job.evidence["precision"]
+    numbers = result.measured.evidence.precision
     assert (numbers.what, numbers.where.line) == ("denormal", line)
 
 
 def test_a_faster_form_of_the_optimizer_is_tried_on_copies(examine):
     result, line = examine(
         """
-        many = [nn.Parameter(torch.ones(2)) for _ in range(200)]
-        for each in many:
-            each.grad = torch.ones(2)
-        optimizer = torch.optim.Adam(many)  # here
-        while True:
-            optimizer.step()
-        """,
-        clock="real",
+        class Costly(torch.optim.Optimizer):
+            def __init__(self, weights, fused=None, foreach=None):
+                super().__init__(weights, dict(fused=fused, foreach=foreach))
+            def step(self):
+                forms = self.param_groups[0]
+                spend(0.01 if forms["fused"] else 0.03 if forms["foreach"] else 0.04)
+        optimizer = Costly(model.parameters())  # here
+        for batch in loader:
+            update(model(batch))
+        """
     )
-    form = result.seen.job.evidence["optimizer"]
-    assert (form.name, form.made_at.line) == ("Adam", line) and form.option in ("fused", "foreach")
+    form = result.measured.evidence.optimizer
+    assert (form.name, form.made_at.line, form.option) == ("Costly", line, "fused")
+    assert form.time_ratio == pytest.approx(0.25)
+    assert (result.found[0].kind, result.found[0].where.line) == ("optimizer", line)
 
 
 def test_an_iterator_that_is_made_for_each_batch_is_named(examine):
@@ -258,6 +298,17 @@ def test_an_iterator_that_is_made_for_each_batch_is_named(examine):
     assert (result.found[0].kind, result.found[0].where.line) == ("restart", line)
 
 
+def test_of_two_loaders_on_one_dataset_the_one_that_trains_is_named(examine):
+    result, line = examine(
+        """
+        second = DataLoader(loader.dataset, 2)  # here
+        for batch in second:
+            update(model(batch))
+        """
+    )
+    assert result.measured.made_at.line == line
+
+
 def test_a_job_under_its_own_profiler_is_examined(examine):
     result, line = examine(
         """
@@ -268,7 +319,7 @@ def test_a_job_under_its_own_profiler_is_examined(examine):
                 profiler.step()
         """
     )
-    (mode,) = result.seen.job.evidence["debugging"]
+    (mode,) = result.measured.evidence.debugging
     assert (mode.name, mode.turned_on_at.line) == ("torch's profiler", line)
 
 
@@ -280,7 +331,7 @@ def test_a_job_that_checks_its_results_survives_batches_of_ours(examine):
         assert sum(seen, []) == list(range(200))
         """
     found, _ = examine(rest, OPENING.replace("optimizer = ", "#"))
-    assert found.facts["marked_by"] == "batches" and found.seen.job.replay_times
+    assert found.facts["marked_by"] == "batches" and found.measured.evidence.replay
 
 
 def test_a_second_signal_does_not_stop_a_late_epoch_twice():
@@ -291,11 +342,3 @@ def test_a_second_signal_does_not_stop_a_late_epoch_twice():
     next(routine)
     sampler.on_tick()
     assert lab.job.runner.resume.call_count == 1
-
-
-def test_trimming_cuts_filler_and_keeps_real_data():
-    queries = torch.arange(1, 17) * (torch.arange(16) < torch.tensor([[3], [4], [6], [5]]))
-    batch = {"query": queries, "mask": queries > 0, "document": torch.arange(1, 65).view(4, 16)}
-    trimmed = padding._trimmed(batch)
-    assert [each.shape[1] for each in trimmed.values()] == [6, 6, 16]
-    assert torch.equal(trimmed["query"], queries[:, :6])

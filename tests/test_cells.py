@@ -82,6 +82,7 @@ def test_an_edit_that_is_measured_once_makes_a_new_edited_run_and_keeps_the_old(
     assert Path(link).read_text() == new_page
 
 
+@pytest.mark.slow
 def test_a_new_target_in_the_parameters_cell_is_a_new_run(fake_clock):
     script = """import torch
 from clock import spend

@@ -38,6 +38,7 @@ def test_bad_input_exits_2_and_makes_no_run(arguments, message):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_failed_workload_exits_1_after_the_other_notebooks_have_run():
     write_notebook("broken", COMPARE, workload="def build(device):\n    raise KeyError('mine')")
     write_notebook("quitter", "import sys; sys.exit(0)", "run.conclude()")

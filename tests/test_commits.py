@@ -14,7 +14,7 @@ from slowbook.book import combinations
 from slowbook.cli import commands
 from slowbook.diagnose.gains import line_gains
 from slowbook.explain import gate
-from slowbook.measure.commits import Repository
+from slowbook.launch.commits import Repository
 from support import findings, program, slowbook, write_notebook
 
 LIBRARY = """
@@ -203,6 +203,7 @@ def test_a_copy_of_an_older_notebook_says_that_it_lacks_the_option(capsys):
     assert "had no parameter" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_bisect_names_the_commit_and_skips_a_broken_one(fake_clock):
     good = commit({"train.py": TRAIN, "src/toolkit.py": LIBRARY.format("")})
     texts = [f"# {n}\n" + LIBRARY.format(SLOW_LINE * (n >= 11)) for n in range(1, 17)]

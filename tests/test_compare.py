@@ -12,7 +12,7 @@ from slowbook import Arm, compare
 from slowbook.book import session
 from slowbook.measure import cycles, planning
 from slowbook.worker.process.failures import BadSetting
-from slowbook.worker.targets.settings import bind
+from slowbook.worker.settings import bind
 from support import findings, made_up_trial, slowbook
 
 # It replaces the clock of the loop that calls it, and moves that clock by the cost of its work.
@@ -103,6 +103,7 @@ def test_a_gate_runs_whole_only_if_a_second_pair_disagrees_too(until, method):
         (["--vary", "noise=0,1"], 4),
     ],
 )
+@pytest.mark.matrix
 def test_the_gate_sets_the_exit_code(arguments, code):
     done = slowbook(
         "compare", "job.py:build", *arguments, "--fail-if-slower", 5, "--steps", 4, "--json"

@@ -39,13 +39,14 @@ def diagnosed(source, target="train.py"):
 
 
 @pytest.mark.parametrize("target", ["train.py", "train.py:build"])
-def test_a_fix_is_predicted_confirmed_and_advised(target):
+@pytest.mark.slow
+def test_a_fix_is_screened_confirmed_and_advised(target):
     finding = diagnosed(SLOW_LOADER, target)
     cause, (fix,) = finding["causes"][0], finding["fixes"]
     assert (cause["kind"], cause["share"]) == ("input", pytest.approx(0.4, abs=0.01))
     assert (fix["change"], fix["same_samples"]) == ("num_workers=1", True)
     assert fix["time_ratio"] == pytest.approx(0.6) and fix["high"] < 0.95
-    assert fix["predicted_time_ratio"] == pytest.approx(0.6, abs=0.1)
+    assert fix["predicted_time_ratio"] is None
     assert "Pass num_workers=1 to the DataLoader at train.py:7 <module>." in finding["advice"]
     assert finding["details"]["candidates"][0]["screened_time_ratio"] == pytest.approx(0.6)
     assert "1.67× faster" in Path(finding["report"]).read_text()
@@ -55,6 +56,7 @@ def test_a_fix_is_predicted_confirmed_and_advised(target):
     assert "Over the job's first steps" in said and "the same over the first four steps" in said
 
 
+@pytest.mark.slow
 def test_a_fix_that_gains_nothing_when_tried_is_not_advised():
     # With a worker, the step itself is slower by all that the worker saves.
     slower = "spend(0.15 + 0.1 * started_with_workers)"
@@ -103,6 +105,7 @@ def test_the_patch_applies_and_a_fix_with_a_risk_is_measured_on_top_of_it():
     assert Path("train.py").read_text() == TWO_FAULTS.replace("anomaly(True)", "anomaly(False)")
 
 
+@pytest.mark.slow
 def test_fixes_are_combined_and_a_value_from_an_argument_gets_a_flag():
     source = TWO_FAULTS.replace(
         '"-j", "--jobs", type=int, default=0', '"--threads", type=int, default=8'
@@ -130,6 +133,7 @@ def test_fixes_are_combined_and_a_value_from_an_argument_gets_a_flag():
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_fix_that_changes_the_training_or_fails_is_left_out(fault, said, kept):
     finding = diagnosed(TWO_FAULTS.replace("(weight * batch)", f"(weight * {fault} * batch)"))
     assert [fix["change"] for fix in finding["fixes"]] == [kept]
@@ -137,18 +141,17 @@ def test_a_fix_that_changes_the_training_or_fails_is_left_out(fault, said, kept)
 
 
 CHATTY = """
-import logging, torch
+import torch
 from clock import spend
-class Storage(logging.Handler):
-    def emit(self, record):
-        spend(0.3)
-logging.basicConfig(level=logging.DEBUG, handlers=[Storage()])
+def announce(text):
+    return text
 model = torch.nn.Linear(1, 1)
-model.register_forward_hook(lambda *_: logging.debug("called") or spend(0.1))
+model.register_forward_hook(lambda *_: spend(0.1))
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for batch in torch.utils.data.DataLoader(torch.ones(9999, 1)):
     model(batch).backward()
     optimizer.step()
+    announce(spend(0.3))
 """
 
 
@@ -157,15 +160,17 @@ def one_more_cause(monkeypatch, tmp_path_factory):
     copy = tmp_path_factory.mktemp("copy")
     for folder in ("lib", "notebooks"):
         shutil.copytree(ROOT / folder, copy / folder)
-    shutil.copy(ROOT / "tests/fixtures/chatty_cause.py", copy / "lib/slowbook/causes/chatty.py")
+    for name, folder in (("chatty_cause", "analysis/causes"), ("chatty_fix", "fixes")):
+        shutil.copy(ROOT / f"tests/fixtures/{name}.py", copy / "lib/slowbook/diagnose" / folder)
     monkeypatch.setenv("PYTHONPATH", str(copy / "lib"), prepend=":")
 
 
-def test_a_cause_in_one_new_file_is_found_tried_and_reported(one_more_cause):
+@pytest.mark.slow
+def test_a_cause_and_a_fix_in_one_new_file_each_are_found_tried_and_reported(one_more_cause):
     finding = diagnosed(CHATTY)
     cause, (fix,) = finding["causes"][0], finding["fixes"]
-    assert (cause["kind"], cause["where"]) == ("chatty", "train.py:7 <module>")
-    assert fix["time_ratio"] == pytest.approx(0.25) == fix["predicted_time_ratio"]
+    assert (cause["kind"], cause["where"]) == ("chatty", "train.py:12 <module>")
+    assert fix["time_ratio"] == pytest.approx(0.25)
     page = Path(finding["report"]).read_text()
-    assert "logging at DEBUG takes 75% of the time" in page and "Pass level=logging.INFO" in page
-    assert "+logging.basicConfig(level=logging.INFO, handlers=[Storage()])" in page
+    assert "announcing each step takes 75% of the time" in page
+    assert "-    announce(spend(0.3))" in page

@@ -16,8 +16,8 @@ LOOP, FUNCTION, JOB, FAILURES, DEVICES = (
     f"lib/slowbook/worker/{name}.py"
     for name in (
         "recorder",
-        "targets/function",
-        "process/job",
+        "function",
+        "process/serving",
         "process/failures",
         "machine/devices",
     )
@@ -32,7 +32,7 @@ MUTATIONS = [
     ("nothing_synchronizes", FUNCTION, " if type(v) in PLAIN_TYPES", ""),
     ("nothing_synchronizes", DEVICES, "return event", "event.synchronize(); return event"),
     ("device_time_is_in_seconds", DEVICES, " / 1000", ""),
-    ("before_the_others_turn", JOB, "self.recorder.device.synchronize()", ""),
+    ("before_the_others_turn", JOB, "job.recorder.device.synchronize()", ""),
     ("before_the_others_turn", DEVICES, "self.cuda.synchronize(self.index)", "pass"),
     ("not_read_before_its_copy", PREFETCH, "compute.wait_stream(side)", ""),
     ("not_read_before_its_copy", PREFETCH, "batch[name].record_stream(compute)", "pass"),
@@ -52,7 +52,7 @@ MUTATIONS = [
     ),
     ("too_large_to_share", PLANNING, "if needed >", "if 0 >"),
     ("other_jobs_hold", DEVICES, "mem_get_info(self.index)[0]", "mem_get_info(self.index)[1]"),
-    ("one_after_the_other", "lib/slowbook/measure/rounds.py", 'if self.device == "cpu"', "if True"),
+    ("one_after_the_other", "lib/slowbook/measure/rounds.py", "if self.on_cpu", "if True"),
     ("exclusive_gpu_is_measured", PLANNING, ".exclusive", ".exclusive and False"),
     ("does_not_say_so", FAILURES, ', "busy or unavailable"', ""),
 ]

@@ -111,6 +111,7 @@ def test_a_context_and_a_first_step_that_take_time_are_counted(open_run, monkeyp
     assert all(trial.fixed_seconds >= 1 for trial in trials)
 
 
+@pytest.mark.slow
 def test_a_script_on_the_gpu_is_compared_with_one_on_the_cpu(open_run):
     Path("job.py").write_text(CHOOSING)
     open_run({"device": "auto", "quick": True})
@@ -135,6 +136,7 @@ def test_only_real_throttling_is_a_caveat(measure, monkeypatch):
 
 
 @pytest.mark.parametrize("name", WORKBOOK)
+@pytest.mark.matrix
 def test_every_notebook_runs_its_gpu_cells(name):
     two = ["-p", "interpreters", f"{sys.executable},{sys.executable}"]
     finding, page = run_quickly(name, "--device", "cuda", *two * (name == "version_slowdown"))
@@ -146,6 +148,7 @@ def test_every_notebook_runs_its_gpu_cells(name):
         assert shown in page
 
 
+@pytest.mark.slow
 def test_doctor_shows_the_card_and_notices_that_its_clock_is_not_real():
     done = slowbook("run", "doctor", "--device", "cuda", "--quick", "--budget", 2)
     assert done.returncode == 0, done.stderr

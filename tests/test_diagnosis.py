@@ -1,9 +1,10 @@
 """The diagnosis notebook, on real jobs."""
 
-import json
 from pathlib import Path
 
-from slowbook.records.location import Location
+import pytest
+
+from slowbook import analyse
 from support import ROOT, findings, slowbook
 
 
@@ -13,6 +14,7 @@ def diagnosed(*options):
     return findings(done)[0], done.stderr
 
 
+@pytest.mark.slow
 def test_a_line_inside_a_worker_is_named_and_no_fix_is_claimed_without_an_interval():
     Path("train.py").write_text(
         "import time, torch\n"
@@ -29,7 +31,7 @@ def test_a_line_inside_a_worker_is_named_and_no_fix_is_claimed_without_an_interv
     assert finding["causes"][0]["where"] == "train.py:3 read"
     assert said.startswith("Your job is run many times")
     assert finding["details"]["confirmation"] and not finding["fixes"]
-    assert list(Path(finding["run"]).glob("experiments/001-*/predictions.json"))
+    assert analyse(finding["run"]).causes[0] == finding["causes"][0]
 
 
 def test_the_gpu_passes_name_the_lines_that_wait(monkeypatch, tmp_path):
@@ -45,13 +47,6 @@ def test_the_gpu_passes_name_the_lines_that_wait(monkeypatch, tmp_path):
         "    return torch.utils.data.DataLoader(range(99)), step\n"
     )
     finding, _ = diagnosed("-p", "target", "job.py:build", "--device", "cuda")
-    trial = next(Path(finding["run"]).glob("experiments/001-*/trial-001.json"))
-    evidence = json.loads(trial.read_text())["examined"]["evidence"]
-    for kind, line in (("sync", 6), ("transfer", 5)):
-        (found,) = evidence[kind]["lines"]
-        assert Location(**found["location"]) == (
-            str(Path("job.py").absolute()),
-            line,
-            "step",
-            False,
-        )
+    evidence = analyse(finding["run"]).measured.evidence
+    for (found,), line in ((evidence.gpu_reads.lines, 6), (evidence.gpu_copies.lines, 5)):
+        assert found.location == (str(Path("job.py").absolute()), line, "step", False)

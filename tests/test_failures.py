@@ -79,6 +79,7 @@ def outcome():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.matrix
 def test_a_signal_to_the_command(outcome, number):
     process = start("hang()")
     wait_for(is_stuck)
@@ -104,6 +105,7 @@ def test_the_kernel_is_killed(outcome):
         ("while True: print('x' * 999)", "finished no step"),
     ],
 )
+@pytest.mark.matrix
 def test_a_workload_goes_wrong(outcome, act, cause):
     said = outcome(start(act, patience=3))
     assert said.startswith("failed") and cause in said and len(said) < 10_000

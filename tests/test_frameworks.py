@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from slowbook import Arm, trace
-from slowbook.diagnose.examination import examined
+from support import examined
 
 LIGHTNING = """
 import lightning, torch

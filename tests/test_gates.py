@@ -7,7 +7,7 @@ import pytest
 
 from services import services  # noqa: F401
 from slowbook import Arm, BadInput, SlowbookError, compare
-from slowbook.measure.commits import Repository
+from slowbook.launch.commits import Repository
 from support import findings, slowbook
 from test_commits import commit, git, write
 
@@ -44,6 +44,7 @@ def gate(commits="HEAD~1,HEAD"):
     return done, findings(done)[0]
 
 
+@pytest.mark.slow
 def test_a_gate_trips_with_an_equals_sign_in_its_path():
     commit(train())
     commit(train(seconds=0.03))
@@ -51,6 +52,7 @@ def test_a_gate_trips_with_an_equals_sign_in_its_path():
     assert done.returncode == 3 and finding["comparisons"][0]["time_ratio"] == pytest.approx(3)
 
 
+@pytest.mark.slow
 def test_its_summary_says_what_it_saw_and_keeps_a_branchs_name_as_text():
     commit(train())
     commit({"requirements.txt": "numpy"})
@@ -80,6 +82,7 @@ def test_a_submodule_that_cannot_be_checked_out_is_an_error():
         Repository(Path()).checkout(commit({".gitmodules": Path(".gitmodules").read_text()}))
 
 
+@pytest.mark.slow
 def test_a_commit_that_begins_to_send_does_not_pass(services):
     commit(train())
     asking = f"import socket\nsocket.socket().connect_ex({services.at['tcp']})"
@@ -100,6 +103,7 @@ LISTS = "torch.utils.data.DataLoader([[1.0, 1.0]] * 800, 8, collate_fn=list)"
     ],
     ids=["half the batch", "accumulation", "a batch that is a list"],
 )
+@pytest.mark.matrix
 def test_a_step_is_sized_by_its_samples(open_run, change, ratio):
     open_run({"quick": True})
     write({"old.py": train()["train.py"], "new.py": train(**change)["train.py"]})

@@ -4,7 +4,7 @@ import pytest
 
 import fake_gpu
 from slowbook import Arm, WorkloadError, compare, profile, same_work, trace, try_step
-from slowbook.measure.launcher import Launcher
+from slowbook.measure.interpreters import Interpreters
 from test_notebooks import workloads
 
 pytestmark = pytest.mark.gpu
@@ -33,9 +33,9 @@ def build(device, staged=False):
 
 @pytest.fixture(scope="module", autouse=True)
 def needs_a_gpu():
-    launcher = Launcher()
-    device, facts = launcher.probe("auto")
-    launcher.close()
+    interpreters = Interpreters()
+    device, facts = interpreters.probe("auto")
+    interpreters.close()
     if device == "cpu":
         pytest.skip(f"no GPU: torch {facts.build.torch} sees none")
     if facts.device.name == fake_gpu.NAME:

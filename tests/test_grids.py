@@ -5,13 +5,14 @@ from pathlib import Path
 import pytest
 
 from slowbook import BadInput, load_runs
-from slowbook.book import catalog, jobs, parameter_files
+from slowbook.book import catalog, parameter_files, planned_runs
 from support import findings, slowbook, write_notebook
 
 COMPARE = "compare(Arm('work', 'a'), Arm('work', 'b'), steps=count)"
 FAIL_ONCE = "import os; assert count == 1 or os.path.exists('mended')"
 
 
+@pytest.mark.slow
 def test_a_grid_is_resumed_summarized_and_loaded():
     write_notebook("small", FAIL_ONCE, COMPARE, "run.conclude()")
     Path("grid.yaml").write_text("grid:\n  count: [1, 2]\n  seed: [5]")
@@ -31,7 +32,9 @@ def test_a_grid_is_resumed_summarized_and_loaded():
 
 def planned(text):
     Path("p.yaml").write_text(text)
-    return jobs.plan(catalog.select(["queue_starvation"]), parameter_files.read(Path("p.yaml")))
+    return planned_runs.plan(
+        catalog.select(["queue_starvation"]), parameter_files.read(Path("p.yaml"))
+    )
 
 
 def test_every_combination_is_planned_in_its_own_type():
@@ -42,8 +45,8 @@ def test_every_combination_is_planned_in_its_own_type():
 def test_other_parameters_are_another_grid():
     (job,) = planned("grid: {width: [4]}")
     job.create_run().amend_finding(status="finished")
-    assert not jobs.resumed(planned("grid: {width: [4]}"))[0]
-    assert jobs.resumed(planned("seed: 1\ngrid: {width: [4]}"))[0]
+    assert not planned_runs.resumed(planned("grid: {width: [4]}"))[0]
+    assert planned_runs.resumed(planned("seed: 1\ngrid: {width: [4]}"))[0]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,8 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from slowbook import Arm, BadInput, trace, try_step
-from slowbook.diagnose.examination import examined
-from support import command
+from slowbook import Arm, BadInput, WorkloadError, trace, try_step
+from support import command, examined
 from test_confirming import SLOW_LOADER
 
 MODEL = "import sys, torch\nmodel = torch.nn.Linear(2, 1)\n"
@@ -28,6 +27,7 @@ STEP = "model(batch).sum().backward(); optimizer.step()"
         ("for batch in torch.utils.data.DataLoader(torch.ones(999, 2)): model(batch)", "batches"),
     ],
 )
+@pytest.mark.matrix
 def test_steps_are_found_by_what_the_job_does(open_run, loop, marked_by):
     open_run()
     Path("job.py").write_text(MODEL + loop)
@@ -70,6 +70,7 @@ def test_a_notebook_runs_with_its_magics_and_its_lines_are_named_by_cell(open_ru
     ],
 )
 @pytest.mark.parametrize("target", ["job.py", "job.py:build"])
+@pytest.mark.matrix
 def test_other_libraries_loaders_are_followed_and_changed(open_run, library, loader, target):
     pytest.importorskip(library)
     open_run()
@@ -85,17 +86,64 @@ def test_other_libraries_loaders_are_followed_and_changed(open_run, library, loa
     assert result.steps["size"].median() == 3
 
 
-def test_a_job_that_puts_back_its_signal_handlers_is_not_killed(open_run):
-    Path("train.py").write_text(
-        "import signal, time, torch\n"
-        "found = signal.getsignal(signal.SIGALRM)\n"
-        "weight = torch.ones(1, requires_grad=True)\n"
-        "for batch in torch.utils.data.DataLoader(range(99999)):\n"
-        "    (weight * batch).sum().backward()\n"
-        "signal.signal(signal.SIGALRM, found)\n"
-        "time.sleep(0.05)\n"
+def notebook_of(name, *cells):
+    nbformat.write(new_notebook(cells=list(map(new_code_cell, cells))), name)
+
+
+def test_a_notebook_may_await_and_run_another_whose_lines_are_named_too(open_run, fake_clock):
+    open_run({"budget": None})
+    notebook_of("parts.ipynb", MODEL + TRAINING, "from clock import *\ndef log():\n    spend(0.05)")
+    waiting = "import asyncio\nawait asyncio.sleep(0)\nrows = 9999\nsaid = !echo {rows}"
+    loop = f"for batch in torch.ones(int(said[0]), 2):\n    {STEP}\n    log()"
+    notebook_of("mine.ipynb", "%run ./parts.ipynb", waiting, loop)
+    assert str(examined(Arm("mine.ipynb"), 1.0).found[0].where) == "parts.ipynb:3 log (cell 2)"
+
+
+def test_a_notebook_stops_at_its_first_error(open_run):
+    open_run()
+    Path("parts.py").write_text("raise KeyError('no such part')")
+    notebook_of(
+        "mine.ipynb", "%run parts.py", f"{MODEL}{TRAINING}for batch in torch.ones(9, 2): {STEP}"
     )
-    assert examined(Arm("train.py"), 0.5).facts["steps_timed"]
+    with pytest.raises(WorkloadError, match="KeyError: 'no such part'"):
+        try_step(Arm("mine.ipynb"))
+
+
+ELSEWHERE = f"""
+import multiprocessing, threading, time
+def read(rows):
+    time.sleep(0.02)  # slow storage
+    return torch.stack(rows)
+def train():
+    loader = torch.utils.data.DataLoader(torch.ones({{rows}}, 2), 3, collate_fn=read)
+    for number, batch in enumerate(loader):
+        {STEP}
+        {{then}}
+trainer = {{kind}}(target=train)
+trainer.start()
+"""
+THREAD, FORK = "threading.Thread", "multiprocessing.get_context('fork').Process"
+
+
+def test_a_job_in_a_thread_is_sampled_there(open_run):
+    open_run()
+    source = ELSEWHERE.format(kind=THREAD, rows=99999, then="")
+    Path("job.py").write_text(f"{MODEL}{TRAINING}{source}trainer.join()")
+    result = examined(Arm("job.py"), 0.5)
+    assert result.facts["loader"]["made_at"] == "job.py:10 train"
+    assert "job.py:7 read" in {str(line.location) for line in result.measured.lines("data")}
+
+
+@pytest.mark.parametrize("kind", [THREAD, FORK], ids=["thread", "fork"])
+@pytest.mark.matrix
+def test_the_end_and_the_failure_of_a_job_elsewhere_are_its_own(open_run, kind):
+    open_run()
+    Path("job.py").write_text(MODEL + TRAINING + ELSEWHERE.format(kind=kind, rows=30, then=""))
+    assert trace(Arm("job.py"), steps=12).steps["size"].tolist() == [3] * 12
+    failing = ELSEWHERE.format(kind=kind, rows=99, then="1 / (number - 9)")
+    Path("job.py").write_text(MODEL + TRAINING + failing)
+    with pytest.raises(WorkloadError, match="ZeroDivisionError"):
+        trace(Arm("job.py"), steps=12)
 
 
 def test_the_answer_is_printed_early_and_outlasts_an_interruption(fake_clock):

@@ -1,4 +1,7 @@
 import ast
+import graphlib
+import importlib.util
+import re
 import subprocess
 import sys
 
@@ -80,10 +83,14 @@ def files(*patterns):
     return sorted(path for pattern in patterns for path in LIBRARY.glob(f"{pattern}.py"))
 
 
-FOR_ANY_ARM = [path for path in files("worker/**/*", "records/*") if path.stem != "findings"]
-FOR_A_DIAGNOSIS = files("causes/*", "diagnose/job/*", "quantities", "diagnose/cause")
-FOR_A_DIAGNOSIS += files(
-    "diagnose/records", "diagnose/account", "diagnose/observation", "diagnose/arrangement"
+NOT_IN_EVERY_ARM = ("findings", "notebook")
+FOR_ANY_ARM = [
+    path
+    for path in files("worker/**/*", "*/inside/**/*", "records/*")
+    if path.stem not in NOT_IN_EVERY_ARM
+]
+FOR_A_DIAGNOSIS = files(
+    "diagnose/probe/**/*", "diagnose/recording", "diagnose/evidence", "diagnose/timeline"
 )
 
 
@@ -109,6 +116,31 @@ def test_the_workbook_does_not_import_diagnosis():
     code = (
         "import sys, slowbook.cli.commands, slowbook.publish.site\n"
         "from slowbook import Arm, compare, load_runs, same_work, start\n"
-        "print([name for name in sys.modules if 'k.diagnose' in name or 'k.causes' in name])"
+        "print([name for name in sys.modules if 'k.diagnose' in name])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_the_analysis_is_pure_and_the_probe_does_not_use_it():
+    for path in files("diagnose/analysis/**/*"):
+        assert not re.search(r"import (torch|time|os)\b|\.(probe|book|measure)\b", path.read_text())
+    assert not any("analysis" in path.read_text() for path in FOR_A_DIAGNOSIS)
+    using_the_open_run = [p.name for p in files("diagnose/**/*") if "active()" in p.read_text()]
+    assert using_the_open_run == ["notebook.py"]
+
+
+def test_no_imports_go_in_a_circle():
+    def name_of(path):
+        return ".".join(path.relative_to(LIBRARY.parent).with_suffix("").parts)
+
+    modules = {name_of(path): path for path in files("**/*") if path.stem != "__init__"}
+    graph = {name: set() for name in modules}
+    for name, path in modules.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                given = "." * node.level + (node.module or "")
+                base = importlib.util.resolve_name(given, name.rpartition(".")[0])
+                graph[name] |= {base, *(f"{base}.{each.name}" for each in node.names)} & set(
+                    modules
+                )
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)

@@ -84,6 +84,7 @@ def test_runs_on_the_cpu(name):
     assert "the first to try" in finding["advice"] and "No fix was confirmed" not in page
 
 
+@pytest.mark.slow
 def test_a_tight_budget_goes_to_the_comparisons_and_none_to_sweeps():
     done = slowbook("run", "variable_size_convolution", "--device", "cpu", "--budget", 1, "--json")
     (finding,) = findings(done)
@@ -133,6 +134,7 @@ def test_doctor_lists_the_machine_and_decides_nothing_without_pairs_enough():
     assert finding["details"]["resolution_percent"] is None
 
 
+@pytest.mark.slow
 def test_slower_every_step_runs_by_name_only():
     done = slowbook("run", "slower_every_step", "--quick", "--json", "--device", "cpu")
     (finding,) = findings(done)
@@ -142,6 +144,7 @@ def test_slower_every_step_runs_by_name_only():
     assert "slower_every_step" not in WORKBOOK
 
 
+@pytest.mark.slow
 def test_wasted_padding_runs_by_name_only():
     done = slowbook("run", "wasted_padding", "--quick", "--json", "--device", "cpu")
     (finding,) = findings(done)

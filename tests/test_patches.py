@@ -7,14 +7,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slowbook.causes import bookkeeping, debugging, needless_gradients, optimizer, restart
-from slowbook.causes import input as input_cause
-from slowbook.diagnose import arrangement
-from slowbook.diagnose.cause import Unwritable
-from slowbook.diagnose.patch import Patch
-from slowbook.diagnose.records import Loader, Option, Origins
+from slowbook.diagnose.evidence import FasterForm, Table
+from slowbook.diagnose.fixes import (
+    anomaly_detection,
+    autotuning,
+    channels_last,
+    denormals,
+    free_workers,
+    loader_settings,
+    no_gradients,
+    one_iterator,
+    optimizer_form,
+    pinning,
+    sparse_table,
+    tidying,
+    whole_batches,
+)
+from slowbook.diagnose.patching import Unwritable
+from slowbook.diagnose.patching.patch import Patch
+from slowbook.diagnose.recording import Loader, Option, Origins
 from slowbook.records.location import Location
 from slowbook.records.messages import Target
+from test_rules import LOADER, made_up
 
 
 def at(line, name="train.py"):
@@ -37,13 +51,13 @@ def patched(source, write, options=(), framework=None, models=(), name="train.py
 
 
 def fused(line, name="train.py"):
-    form = optimizer.FasterForm("AdamW", at(line, name), "fused", 0.5)
-    return lambda patch: optimizer._write(form, patch)
+    form = FasterForm("AdamW", at(line, name), "fused", 0.5)
+    return lambda patch: optimizer_form.write(form, patch)
 
 
 def workers(line, by_trainer=False, now=0, **changes):
     loader = Loader(now, False, 2, False, False, at(line), by_trainer)
-    return lambda patch: arrangement._write_settings(loader._asdict(), changes, patch)
+    return lambda patch: loader_settings._write_settings(loader._asdict(), changes, patch)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +122,9 @@ def test_a_framework_is_told_in_its_own_terms():
     assert "TrainingArguments('out', dataloader_num_workers=1)" in result
     assert "optim='adamw_torch_fused')" in patched(source, fused(2), framework=made)[0]
     source = "t = L.Trainer(detect_anomaly=True)\nt.fit(m)\n"
-    result, _ = patched(source, lambda p: debugging._write(at(2), p), framework={"Trainer": at(1)})
+    result, _ = patched(
+        source, lambda p: anomaly_detection.write(at(2), p), framework={"Trainer": at(1)}
+    )
     assert result == source.replace("True", "False")
     hydra = Option("_target_", "model.optimizer._target_=", "torch.optim.AdamW")
     assert patched("make(p)\n", fused(1), [hydra])[1] == ["++model.optimizer.fused=True"]
@@ -126,13 +142,13 @@ def test_a_framework_is_told_in_its_own_terms():
 )
 def test_tidying_is_taken_out_with_its_import(body, lines, left):
     source = f"import gc\nfor n in steps:\n{body}"
-    result, _ = patched(source, lambda patch: bookkeeping._write(list(map(at, lines)), patch))
+    result, _ = patched(source, lambda patch: tidying.write(list(map(at, lines)), patch))
     assert result == f"for n in steps:\n{left}"
 
 
 def test_one_iterator_is_made_inside_the_loop_that_makes_its_loader():
     source = "import torch\nfor e in es:\n    q = make()\n    while 1:\n        x = next(iter(q))\n"
-    result, _ = patched(source, lambda patch: restart._write(at(5), patch))
+    result, _ = patched(source, lambda patch: one_iterator.write(at(5), patch))
     assert result.splitlines() == [
         "import itertools",
         *source.splitlines()[:3],
@@ -148,7 +164,7 @@ def test_whole_batches_are_the_same_batches():
         "loader = torch.utils.data.DataLoader(data, 4, shuffle=True, drop_last=True)\n"
         "batches = [batch.tolist() for (batch,) in loader]\n"
     )
-    result, _ = patched(source, lambda patch: input_cause._write_whole_batches(at(4), patch))
+    result, _ = patched(source, lambda patch: whole_batches.write(at(4), patch))
     before, after = {}, {}
     exec(source, before)
     exec(result, after)
@@ -157,7 +173,7 @@ def test_whole_batches_are_the_same_batches():
 
 def test_statements_are_wrapped_and_added_at_their_own_depth():
     source = "import torch\ndef f():\n\tm = net(\n\t\t1)\n"
-    result, _ = patched(source, lambda patch: needless_gradients._write(at(3), patch))
+    result, _ = patched(source, lambda patch: no_gradients.write(at(3), patch))
     assert result == "import torch\ndef f():\n\twith torch.no_grad():\n\t\tm = net(\n\t\t\t1)\n"
     result, _ = patched(source, lambda p: p.add_after_models("{}.compile()"), models=[[at(3)]])
     assert result == f"{source}\tm.compile()\n"
@@ -170,3 +186,48 @@ def test_statements_are_wrapped_and_added_at_their_own_depth():
 def test_a_file_outside_the_working_folder_is_left_alone():
     with pytest.raises(Unwritable):
         patched("x = 1\n", fused(1, __file__))
+
+
+def pinned(patch):
+    pinning.write(made_up(loader=LOADER._replace(made_at=at(2))), [at(3)], patch)
+
+
+@pytest.mark.parametrize(
+    "write, before, after",
+    [
+        (
+            lambda patch: sparse_table.write([Table(at(2), 9, 1, 1.0, "SGD")], patch),
+            "t = nn.Embedding(9, 2)",
+            "t = nn.Embedding(9, 2, sparse=True)",
+        ),
+        (
+            channels_last.write,
+            "m = Net()",
+            "m = Net()\nm.to(memory_format=torch.channels_last)",
+        ),
+        (denormals.write, "x = 1", "torch.set_flush_denormal(True)\nx = 1"),
+        (
+            lambda patch: autotuning.write(False, "", patch),
+            "torch.backends.cudnn.benchmark = True",
+            "torch.backends.cudnn.benchmark = False",
+        ),
+        (
+            lambda patch: free_workers.write(at(3), at(9), patch),
+            "def begin(worker):\n    os.sched_setaffinity(0, [0])",
+            "def begin(worker):\n    pass",
+        ),
+        (
+            lambda patch: anomaly_detection.write(at(2), patch),
+            "with torch.autograd.detect_anomaly(): go()",
+            "with torch.autograd.set_detect_anomaly(False): go()",
+        ),
+        (
+            pinned,
+            "q = DataLoader(d)\nx = x.to(device)",
+            "q = DataLoader(d, pin_memory=True)\nx = x.to(device, non_blocking=True)",
+        ),
+    ],
+)
+def test_each_other_edit_by_itself(write, before, after):
+    result, _ = patched(f"import torch\n{before}\n", write, models=[[at(2)]])
+    assert result == f"import torch\n{after}\n"

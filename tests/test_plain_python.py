@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 from slowbook import Arm, profile, trace
-from slowbook.diagnose.examination import examined
 from slowbook.measure import openings
 from slowbook.records.messages import Target
-from support import slowbook
+from support import examined, slowbook
 
 STATE = """
 import gc, json, os, sys
@@ -88,6 +87,7 @@ def test_a_variable_that_a_notebook_sets_later_counts(open_run, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["statistics", "resource", "worker"])
+@pytest.mark.matrix
 def test_a_module_of_the_users_is_not_hidden_by_one_that_we_use(open_run, name):
     open_run()
     Path(f"{name}.py").write_text("size = 3")
@@ -104,6 +104,7 @@ def test_each_start_of_a_short_script_has_a_new_interpreter(open_run):
     assert sizes(once_only, steps=7, rows=10) == [2] * 7
 
 
+@pytest.mark.slow
 def test_input_that_is_piped_is_refused_only_if_the_job_reads_it():
     for source, code in (("size = len(sys.stdin.read())", 2), ("size = 1", 0)):
         Path("train.py").write_text(f"import sys, torch\n{source}" + LOOP.format(999))

@@ -47,6 +47,7 @@ class Secrets:
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("ending", ["a gate trips", "a diagnosis", "the job fails"])
+@pytest.mark.matrix
 def test_no_part_of_a_secret_is_in_any_file(fake_clock, monkeypatch, ending, seed):
     secrets = Secrets(f"{ending} {seed}")
     Path(".env").write_text(f"SERVICE_TOKEN={secrets.new()}\n")

@@ -10,10 +10,12 @@ import pytest
 
 from slowbook import Arm, BadInput, Diagnosis, WorkloadError, compare, trace
 from slowbook.book.session import active
-from slowbook.causes import communication
-from slowbook.diagnose.cause import Unwritable
-from slowbook.diagnose.patch import Patch
-from slowbook.diagnose.records import Origins
+from slowbook.diagnose.evidence import Accumulation
+from slowbook.diagnose.fixes import no_sync as not_syncing
+from slowbook.diagnose.fixes import unused_search
+from slowbook.diagnose.patching import Unwritable
+from slowbook.diagnose.patching.patch import Patch
+from slowbook.diagnose.recording import Origins
 from slowbook.measure import targets
 from slowbook.records.location import Location
 from slowbook.records.messages import Target
@@ -109,6 +111,7 @@ def test_a_world_larger_than_this_node_is_refused(open_run):
 
 
 @pytest.mark.parametrize("level", ["copy-on-write", "landlock", "python"])
+@pytest.mark.matrix
 def test_every_rank_is_guarded_and_a_short_job_starts_again(open_run, level):
     job(
         """
@@ -131,6 +134,7 @@ def test_every_rank_is_guarded_and_a_short_job_starts_again(open_run, level):
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.slow
 def test_spawned_arms_take_turns_on_ports_of_their_own(open_run, method):
     Path("job.py").write_text(SPAWNING)
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -141,6 +145,7 @@ def test_spawned_arms_take_turns_on_ports_of_their_own(open_run, method):
     assert any(trial.method == "turns" for trial in result.experiment.trials) and not survivors()
 
 
+@pytest.mark.slow
 def test_lightning_starts_its_own_ranks_and_their_samples_add_up(open_run):
     pytest.importorskip("lightning")
     Path("job.py").write_text(LIGHTNING)
@@ -175,6 +180,7 @@ def test_processes_that_only_prepare_the_data_are_no_ranks(open_run):
         ("__import__('time').sleep(999)", r"Rank 0 was at(.|\n)*line 11(.|\n)*Rank 1.*\n.*line 10"),
     ],
 )
+@pytest.mark.matrix
 def test_a_rank_that_fails_ends_the_rest_with_its_traceback(open_run, fault, message):
     job(f"\nfor number in range(99):\n    if rank == 1 and number == 3:\n        {fault}\n    STEP")
     open_run()
@@ -224,6 +230,7 @@ def test_ranks_that_take_turns_at_being_late_have_no_straggler(open_run, fake_cl
     assert waits == pytest.approx([15 / 44] * 2, abs=0.04)
 
 
+@pytest.mark.slow
 def test_needless_syncs_are_switched_on_all_ranks_checked_and_patched(fake_clock):
     job(
         """
@@ -281,7 +288,7 @@ for number, batch in enumerate(loader):
 
 def no_sync(patch):
     lines = (Location("job.py", line, "") for line in (4, 7, 9))
-    communication._write_no_sync(communication.Accumulation(4, "self.net", *lines), patch)
+    not_syncing.write(Accumulation(4, "self.net", *lines), patch)
 
 
 def test_no_sync_takes_the_updates_own_condition():
@@ -301,10 +308,11 @@ def test_no_sync_takes_the_updates_own_condition():
 )
 def test_the_search_for_unused_parameters_is_turned_off_where_it_was_on(before, after):
     at = Location("job.py", 2, "")
-    text = patched(f"import torch\n{before}\n", lambda p: communication._write_no_search(at, p))
+    text = patched(f"import torch\n{before}\n", lambda p: unused_search.write(at, p))
     assert after in text
 
 
+@pytest.mark.slow
 def test_rank_straggler_runs_by_name():
     (finding,) = findings(slowbook("run", "rank_straggler", "--quick", "--json", "--device", "cpu"))
     assert {"reported", "fix"} <= {row["role"] for row in finding["comparisons"]}, finding["error"]

@@ -1,26 +1,28 @@
-"""The rules of diagnosis, on made-up observations."""
+"""The rules of diagnosis, on made-up recordings."""
 
-import random
+from types import SimpleNamespace
 
 import pytest
 
-from slowbook.causes.shapes import Autotuning
-from slowbook.causes.sync import Reads
-from slowbook.causes.transfer import Copies
-from slowbook.diagnose import arrangement, weighing
-from slowbook.diagnose.cause import all_causes
-from slowbook.diagnose.observation import Observation
-from slowbook.diagnose.records import (
-    Examined,
-    LineTime,
-    Loader,
+from slowbook.diagnose.analysis.causes.input import Input
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.analysis.weighing import weighed
+from slowbook.diagnose.evidence import (
+    Copies,
+    Evidence,
     LoaderAlone,
+    LoaderTimes,
+    Operators,
+    Reads,
     ReplayTime,
     ThreadTime,
 )
-from slowbook.diagnose.weighing import weighed
+from slowbook.diagnose.fixes import tidying
+from slowbook.diagnose.fixes.candidate import proposed
+from slowbook.diagnose.recording import Loader, Recording
+from slowbook.diagnose.timeline import LineTime
+from slowbook.diagnose.trying import confirming
 from slowbook.records.location import Location
-from slowbook.records.passes import PassResult
 from slowbook.records.steps import Step
 
 LOADER = Loader(0, False, 2, False, False, Location("/work/job.py", 9, "main"), False)
@@ -28,22 +30,14 @@ READS = [LineTime("sync", Location("/a.py", 3, "step"), 1)]
 WAITS = {(1, "read"): 3, (7, "decode"): 2, (8, "decode"): 2.5}
 
 
-@pytest.fixture(autouse=True)
-def only_the_causes_that_need_no_sampled_stacks(monkeypatch):
-    kinds = ("input", "restart", "shapes", "threads", "sync", "transfer")
-    monkeypatch.setattr(
-        weighing, "all_causes", lambda: [c for c in all_causes() if c.kind in kinds]
-    )
-
-
-def seen(wait=0.0, restart=0.0, again=0.01, load=None, workers=0, compiles=0, **changes):
+def made_up(wait=0.0, restart=0.0, again=0.01, load=None, workers=0, compiles=0, **changes):
     """A step of 10 ms, in epochs of ten."""
     steps = []
     for n in range(44):
         waited, own = wait + restart * (n % 10 == 0), 0.01 + 0.1 * (0 < n - 5 <= compiles)
         steps.append(Step(0, waited, float(n % 10 == 0), own, 0, 0, 1, n // 10, n % 10 == 0))
     load = (wait if load is None else load) or 1e-5
-    job = Examined(
+    recording = Recording(
         first=steps[0],
         warmup=steps[1:4],
         steps=steps[4:],
@@ -58,92 +52,98 @@ def seen(wait=0.0, restart=0.0, again=0.01, load=None, workers=0, compiles=0, **
         cores=4,
         on_gpu=False,
         loader=LOADER._replace(num_workers=workers),
-        in_process=LoaderAlone([load], load, load),
-        in_a_worker=LoaderAlone([load], 1e-5, load + restart),
-        lines=[LineTime("thread", Location("/a.py", *at), s) for at, s in WAITS.items()],
-        replay_times=[ReplayTime(0.01, again)] * 9,
-        thread_times=[],
-        evidence={},
+        other_threads=[LineTime("thread", Location("/a.py", *at), s) for at, s in WAITS.items()],
     )
-    busy = changes.pop("gpu_busy_seconds", None)
-    return Observation(job._replace(**changes), PassResult(gpu_busy_seconds=busy))
+    alone = LoaderAlone(LoaderTimes([load], load, load), LoaderTimes([load], 1e-5, load + restart))
+    evidence = Evidence(loader_alone=alone, replay=[ReplayTime(0.01, again)] * 9)
+    evidence = evidence._replace(**{n: changes.pop(n) for n in Evidence._fields if n in changes})
+    return Measurements(recording._replace(evidence=evidence, **changes))
 
 
-def gpu(**evidence):
-    return {"on_gpu": True, "evidence": {"shapes": Autotuning(False)} | evidence}
+def on_a_gpu(busy_seconds=None, **changes):
+    return made_up(on_gpu=True, operators=Operators([], busy_seconds), **changes)
+
+
+def offered(job):
+    fixes, failed = proposed(job, weighed(job)[0])
+    assert not failed
+    return [fix.change for fix in fixes]
+
+
+RESTARTING = {"load": 0.008, "restart": 0.2, "workers": 1}
+CROWDED = {"threads": 32, "fewer_threads": [ThreadTime(32, 0.01), ThreadTime(4, 0.001)]}
 
 
 @pytest.mark.parametrize(
-    ("job", "kinds", "change"),
+    ("job", "kinds", "changes"),
     [
-        (seen(wait=0.0003), [], None),
-        (seen(wait=0.005), ["input"], "num_workers=1"),
-        (seen(wait=0.0, load=0.0, restart=0.2, workers=1), ["restart"], "num_workers=0"),
-        (seen(load=0.008, restart=0.2, workers=1), ["restart"], "persistent_workers=True"),
+        (made_up(wait=0.0003), [], []),
+        (made_up(wait=0.005), ["input"], ["num_workers=1"]),
+        (made_up(wait=0.02), ["input"], ["num_workers=3"]),
+        (made_up(wait=0.2), ["input"], ["num_workers=4"]),  # it has four cores
         (
-            seen(load=0.008, restart=0.2, workers=1, dataset_is_changed=True),
-            ["restart"],
-            "num_workers=0",
+            made_up(wait=0.02, threads=4),
+            ["input"],
+            ["num_workers=3", "num_workers=3; torch.set_num_threads(1)"],
         ),
-        (seen(again=0.006), ["shapes"], None),
-        (seen(compiles=7), ["shapes"], None),
-        (seen(wait=0.002, again=0.005), ["shapes", "input"], "num_workers=1"),
-        (
-            seen(threads=32, thread_times=[ThreadTime(32, 0.01), ThreadTime(4, 0.001)]),
-            ["threads"],
-            "torch.set_num_threads(4)",
-        ),
-        (seen(gpu_busy_seconds=0.006, **gpu(sync=Reads(0.01, 0.006, READS))), ["sync"], None),
+        (made_up(**RESTARTING), ["restart"], ["num_workers=0", "persistent_workers=True"]),
+        (made_up(**RESTARTING, dataset_is_changed=True), ["restart"], ["num_workers=0"]),
+        (made_up(again=0.006), ["shapes"], []),
+        (made_up(compiles=7), ["shapes"], []),
+        (made_up(wait=0.002, again=0.005), ["shapes", "input"], ["num_workers=1"]),
+        (made_up(**CROWDED, loader=None), ["threads"], ["torch.set_num_threads(4)"]),
+        (on_a_gpu(0.006, gpu_reads=Reads(0.01, 0.006, READS)), ["sync"], []),
         # The host waits at the read, but for a GPU that is busy all the time.
-        (seen(gpu_busy_seconds=0.0098, **gpu(sync=Reads(0.01, 0.009, READS))), [], None),
-        (
-            seen(**gpu(transfer=Copies(0.6, 0.8, []))),
-            ["transfer"],
-            "pin_memory=True",
-        ),
+        (on_a_gpu(0.0098, gpu_reads=Reads(0.01, 0.009, READS)), [], []),
+        (on_a_gpu(gpu_copies=Copies(0.6, [])), ["transfer"], ["pin_memory=True"]),
         # The host waits, but the GPU is busy meanwhile: with no loader, a step takes as long.
-        (seen(wait=0.005, replay_times=[ReplayTime(0.015, 0.015)] * 9, **gpu()), [], None),
+        (on_a_gpu(wait=0.005, replay=[ReplayTime(0.015, 0.015)] * 9), [], []),
     ],
 )
-def test_causes_and_the_first_candidate(job, kinds, change):
-    causes, fixes = weighed(job)
-    assert [cause.kind for cause in causes] == kinds
-    assert [fix.change for fix in fixes][:1] == [change] * bool(change)
+def test_causes_and_their_candidates(job, kinds, changes):
+    causes, failed = weighed(job)
+    assert ([cause.kind for cause in causes], failed) == (kinds, {})
+    assert offered(job) == changes
 
 
 def test_a_cause_is_at_the_busiest_line_of_the_busiest_function():
-    (cause,), _ = weighed(seen(wait=0.01))
+    (cause,), _ = weighed(made_up(wait=0.01))
     assert (str(cause.where), cause.share) == ("a.py:8 decode", pytest.approx(0.5))
 
 
 def test_drift_is_not_blamed_on_the_input_of_a_job_that_has_a_thread_and_no_loader():
-    nothing = dict.fromkeys(("loader", "in_process", "in_a_worker"))
-    job = seen(**nothing, background=True, lines=[], replay_times=[ReplayTime(0.007, 0.007)] * 9)
-    assert weighed(job) == ([], [])
+    nothing = {"loader": None, "loader_alone": LoaderAlone(), "other_threads": []}
+    job = made_up(**nothing, background=True, replay=[ReplayTime(0.007, 0.007)] * 9)
+    assert weighed(job) == ([], {})
 
 
 def test_time_in_a_library_is_put_at_the_users_loader():
     lines = [LineTime("thread", Location("/b.py", 2, "get", in_library=True), 1, "Table.get")]
-    (cause,), _ = weighed(seen(wait=0.01, lines=lines))
+    (cause,), _ = weighed(made_up(wait=0.01, other_threads=lines))
     assert str(cause.where) == "job.py:9 main" and "spent in Table.get" in cause.evidence
 
 
 def test_a_stream_is_offered_one_worker_too():
-    job = seen(wait=0.04, loader=LOADER._replace(iterable=True))
-    offered = [fix.outside for fix in weighed(job)[1]]
-    assert offered[0]["num_workers"] > 1 and offered[-1]["num_workers"] == 1
+    job = made_up(wait=0.04, loader=LOADER._replace(iterable=True))
+    assert offered(job) == ["num_workers=4", "num_workers=1"]
 
 
-def test_a_pipeline_lies_between_full_overlap_and_none_and_depth_never_hurts():
-    rng = random.Random(0)
-    for _ in range(50):
-        loads, compute, workers = (
-            [rng.expovariate(1) for _ in range(20)],
-            rng.random(),
-            rng.randint(1, 4),
-        )
-        shallow, deep = (
-            arrangement.pipeline_seconds(loads, compute, workers, d, 40, 0) for d in (2, 8)
-        )
-        mean = sum(loads) / len(loads)
-        assert max(compute, mean / workers) <= deep <= shallow <= compute + mean + 1e-9
+def test_a_rule_or_a_fix_that_fails_is_named_and_the_rest_go_on(monkeypatch):
+    job = made_up(wait=0.002, again=0.005)
+    monkeypatch.setattr(tidying, "propose", lambda *_: {}["line"])
+    fixes, failed = proposed(job, weighed(job)[0])
+    assert [fix.change for fix in fixes] == ["num_workers=1"]
+    assert failed == {"the fix tidying": "slowbook's own code failed, with KeyError: 'line'"}
+    monkeypatch.setattr(Input, "weigh", lambda *_: 1 / 0)
+    causes, failed = weighed(job)
+    assert ([cause.kind for cause in causes], list(failed)) == (["shapes"], ["the rule for input"])
+
+
+@pytest.mark.parametrize(
+    ("has_budget", "pair_seconds", "allowed"),
+    [(True, 1, 240), (False, 1, 35), (False, 10, 80), (False, 100, 400), (False, 1000, 750)],
+)
+def test_a_job_that_is_slow_to_start_gets_longer_to_confirm(has_budget, pair_seconds, allowed):
+    bench = SimpleNamespace(progress=SimpleNamespace(budget=300, ceiling=1500))
+    context = SimpleNamespace(bench=bench, has_budget=has_budget)
+    assert confirming.allowed_seconds(context, pair_seconds, 1.0) == allowed

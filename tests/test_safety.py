@@ -70,6 +70,7 @@ def processes_naming(word):
     return [each for each in listed if str(word) in " ".join(each.info["cmdline"] or ())]
 
 
+@pytest.mark.matrix
 def test_a_script_does_its_ordinary_work_and_nothing_is_left_of_it(account):
     for name in ("best.pt", "old.pt"):
         Path("../elsewhere", name).write_text("precious")
@@ -92,6 +93,7 @@ def test_a_script_does_its_ordinary_work_and_nothing_is_left_of_it(account):
 
 
 @three_accounts
+@pytest.mark.matrix
 def test_secrets_stay_out_of_the_run_and_the_page(account):
     train("print({'wandb_api_key': 'FAKEconfig0123'}, sys.argv[4])", "raise KeyError(sys.argv)")
     target = "train.py --hf_token hf_FAKEaB3dE5fG7hJ9kL1mN3pQ5 --password FAKEhunter --db {db} "
@@ -105,6 +107,7 @@ def test_secrets_stay_out_of_the_run_and_the_page(account):
 
 
 @three_accounts
+@pytest.mark.matrix
 def test_a_job_that_takes_no_step_is_stopped_and_told_why(account):
     train("import clock\nwhile True: clock.spend(len(list(torch.utils.data.DataLoader(range(9)))))")
     trying = "import slowbook as s; s.try_step(s.Arm('train.py'))"
@@ -113,6 +116,7 @@ def test_a_job_that_takes_no_step_is_stopped_and_told_why(account):
 
 
 @three_accounts
+@pytest.mark.matrix
 def test_a_full_temporary_folder_is_named(account):
     if account.run("true", before=["unshare", "-m"]).returncode:
         pytest.skip("the test itself cannot mount")
@@ -123,6 +127,7 @@ def test_a_full_temporary_folder_is_named(account):
 
 
 @three_accounts
+@pytest.mark.matrix
 def test_a_hang_up_leaves_nothing_behind(account):
     train("os.system('setsid sleep 9999 &'); import signal; signal.pause()")
     process = account.start(*command("compare", "train.py", "train.py"), stderr=subprocess.PIPE)
@@ -146,6 +151,7 @@ def test_an_interrupt_during_start_up_prints_no_traceback(account):
 
 
 @three_accounts
+@pytest.mark.matrix
 def test_report_spares_a_page_of_the_users_and_outlives_a_damaged_run(account):
     (stored,) = (ROOT / "tests/fixtures/format-1").iterdir()
     for name in ("good", "bad"):
@@ -171,6 +177,7 @@ def test_report_spares_a_page_of_the_users_and_outlives_a_damaged_run(account):
 
 
 @three_accounts
+@pytest.mark.matrix
 def test_a_killed_command_leaves_nothing_behind(account):
     train("print('started', flush=True); import signal; signal.pause()")
     who = ["-c", "user.name=test", "-c", "user.email="]

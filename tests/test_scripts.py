@@ -112,6 +112,7 @@ def test_a_script_that_cannot_be_measured_is_explained(script, parts, error, mes
     ("dataset", "same"),
     [("range(40)", True), ("Stream(sharded=True)", True), ("Stream(sharded=False)", False)],
 )
+@pytest.mark.matrix
 def test_workers_that_repeat_samples_are_noticed(script, dataset, same):
     stream = """
         class Stream(torch.utils.data.IterableDataset):
@@ -133,3 +134,13 @@ def test_targets_are_told_apart():
     assert targets.locate("my dir/a.py:make").function == "make"
     assert targets.locate("my dir/a.py").arguments == []
     assert targets.locate("python 'my dir/a.py' --to b.py:c").arguments == ["--to", "b.py:c"]
+
+
+def test_a_script_is_read_in_the_encoding_that_it_declares(open_run):
+    open_run()
+    job = "import torch\nname = 'é'\nwhile True: torch.ones(1, requires_grad=True).backward()\n"
+    Path("job.py").write_bytes(f"# coding: latin-1\n{job}".encode("latin-1"))
+    assert "'é'" in "".join(trace(Arm("job.py"), steps=1).experiment.sources.values())
+    Path("job.py").write_bytes(job.encode("latin-1"))
+    with pytest.raises(BadInput, match="Save it as UTF-8"):
+        trace(Arm("job.py"), steps=1)

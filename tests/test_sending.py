@@ -65,6 +65,7 @@ def caveat(finding, code):
 
 
 @each_level
+@pytest.mark.matrix
 def test_an_epoch_that_ends_with_an_upload_never_makes_it(account, services):
     write(services, LONG_EPOCH)
     done, finding = run(account, "diagnose", "train.py", "--budget", 4)
@@ -74,6 +75,7 @@ def test_an_epoch_that_ends_with_an_upload_never_makes_it(account, services):
 
 
 @each_level
+@pytest.mark.matrix
 def test_a_dataset_is_streamed_by_a_worker(account, services):
     write(services, STREAMING)
     done, finding = run(account, "compare", "train.py", "train.py", "--steps", 120, "--budget", 1)
@@ -127,7 +129,7 @@ def test_a_tracker_is_off_even_if_the_script_asks_for_it():
     Path("mlflow.py").write_text("def set_tracking_uri(uri): return uri")
     Path("artifacts/rows:v3").mkdir(parents=True)
     source = """if True:
-        from slowbook.worker.targets import trackers
+        from slowbook.launch.inside import trackers
         import wandb
         trackers.switch_off()
         import json, mlflow

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 import slowbook
 from support import COMMON, findings
 from support import slowbook as command
@@ -57,6 +59,7 @@ def test_a_job_that_does_not_repeat_itself_is_not_checked():
     assert check["same_outputs"] is None and "repeat" in check["why"]
 
 
+@pytest.mark.slow
 def test_inference_is_checked_by_its_outputs():
     source = (
         "import torch\nmodel = torch.nn.Linear(4, 4)\n"
@@ -66,6 +69,7 @@ def test_inference_is_checked_by_its_outputs():
     assert (same["changes"], other["changes"]) == ("nothing", "behaviour")
 
 
+@pytest.mark.slow
 def test_compare_says_when_a_rewrite_trains_differently():
     Path("a.py").write_text(SCRIPT)
     Path("b.py").write_text(SCRIPT.replace(*REWRITES["no zero_grad"][:2]))

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
         try_step,
     )
     from slowbook.book.session import start
-    from slowbook.diagnose.gains import gains
-    from slowbook.diagnose.pipeline import Diagnosis
+    from slowbook.diagnose.notebook import Diagnosis, gains
+    from slowbook.diagnose.reporting.examination import analyse
     from slowbook.explain.runs import load_runs
     from slowbook.measure.arm import Arm
 
@@ -30,6 +30,7 @@ __all__ = [
     "Diagnosis",
     "SlowbookError",
     "WorkloadError",
+    "analyse",
     "compare",
     "fit",
     "gains",
@@ -49,8 +50,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'slowbook' has no attribute {name!r}")
     homes = {"Arm": "measure.arm", "start": "book.session", "load_runs": "explain.runs"}
-    homes |= {"Diagnosis": "diagnose.pipeline", "gains": "diagnose.gains"}
-    homes |= {"Bisection": "bisection.stages"}
+    homes |= {"Diagnosis": "diagnose.notebook", "gains": "diagnose.notebook"}
+    homes |= {"Bisection": "bisection.stages", "analyse": "diagnose.reporting.examination"}
     home = homes.get(name, "book.experiments")
     return getattr(importlib.import_module(f"slowbook.{home}"), name)
 

@@ -102,27 +102,6 @@ def redacted(value: Any, redact: Callable[[str], str] | None = None, name: str =
     return SECRET if name != "key" and _is_secret(name, value) else redact(value)
 
 
-def of_quotations(record: Any) -> Any:
-    """Return what a job has sent us, with no secret in the lines and errors that it quotes.
-
-    That is done as they arrive, so whatever later escapes, cuts or draws them has none to leak.
-    Its paths and settings stay whole, since a patch is made from them.
-    """
-    if isinstance(record, list):
-        return list(map(of_quotations, record))
-    if not hasattr(record, "_fields"):
-        return record
-    redact, changes = redactor(), {}
-    for name, value in record._asdict().items():
-        if name == "sources":  # by the place of each line
-            changes[name] = {place: redact(line) for place, line in value.items()}
-        elif name in ("error", "arguments"):
-            changes[name] = redacted(value, redact)
-        elif name in ("other_ranks", "examined", "timeline", "screened", "calls"):
-            changes[name] = of_quotations(value)
-    return record._replace(**changes)
-
-
 def tail(text: str, characters: int) -> str:
     """Return its end. It is cut only afterwards, since half of a secret would not be known."""
     return redactor()(text[-characters - LONGEST_SECRET :])[-characters:]

@@ -16,8 +16,8 @@ def spend(seconds):
     global _now
     _now += seconds
     # If stacks are being sampled, have this one seen.
-    if callable(signal.getsignal(signal.SIGALRM)):
-        signal.raise_signal(signal.SIGALRM)
+    if callable(signal.getsignal(signal.SIGURG)):
+        signal.raise_signal(signal.SIGURG)
 
 
 # As a library's code, its time is charged to the line that calls it.

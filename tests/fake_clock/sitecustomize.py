@@ -1,6 +1,6 @@
 """On PYTHONPATH, this gives every slowbook worker the fake clock, and no other process."""
 
-import signal
+import ctypes
 import sys
 import time
 
@@ -9,4 +9,4 @@ if any(word.endswith("worker/__main__.py") for word in sys.orig_argv):
 
     time.perf_counter = clock.read
     # `spend` raises the sampler's signal. One from a real timer could interrupt its handler.
-    signal.setitimer = lambda *arguments: (0.0, 0.0)
+    ctypes.PyDLL.timer_settime = lambda *arguments: 0

@@ -8,7 +8,8 @@ from slowbook.bisection.operators import SlowOperator
 from slowbook.bisection.search import WARMUP_STEPS, Search
 from slowbook.book import experiments, kernel
 from slowbook.book.session import active
-from slowbook.diagnose.gains import Gains, gains
+from slowbook.diagnose.gains import Gains
+from slowbook.diagnose.notebook import gains
 from slowbook.environments.builds import parse_version
 from slowbook.errors import BadInput, WorkloadError
 from slowbook.explain import builds, wording

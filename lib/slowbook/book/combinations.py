@@ -2,7 +2,8 @@
 
 from slowbook.environments import builds, releases
 from slowbook.errors import BadInput
-from slowbook.measure import commits, targets
+from slowbook.launch import commits
+from slowbook.measure import targets
 from slowbook.records.findings import Named
 
 

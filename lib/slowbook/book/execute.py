@@ -12,55 +12,57 @@ from typing import Any
 
 from slowbook import redaction, temporary
 from slowbook.book import preflight
-from slowbook.book.jobs import Job
+from slowbook.book.planned_runs import PlannedRun
 from slowbook.book.watch import watching
 from slowbook.errors import BadInput, described, lack_of_temporary_room
-from slowbook.measure import device_lock, piped_input, protection
+from slowbook.guard import protection
+from slowbook.launch import piped_input
+from slowbook.measure import device_lock
 from slowbook.measure.progress import duration, time_allowed
 from slowbook.records.findings import Finding
 from slowbook.store import RUN_VARIABLE, Run, write_atomically
 
 
-def run_all(jobs: Sequence[Job], say: Callable[[str], None]) -> Iterator[Finding]:
+def run_all(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> Iterator[Finding]:
     """Yield each finding as its report is written. A failure does not stop the others."""
-    if any(job.runs_users_code for job in jobs):
-        say(protection.notice(any(job.values.get("allow_network") for job in jobs)))
-    for number, job in enumerate(jobs, start=1):
-        later = sum(other.budget for other in jobs[number:])
+    if any(planned.runs_users_code for planned in plans):
+        say(protection.notice(any(planned.values.get("allow_network") for planned in plans)))
+    for number, planned in enumerate(plans, start=1):
+        later = sum(other.budget for other in plans[number:])
         then = f"; then about {duration(later)} for the rest" if later else ""
-        with device_lock.held(job.device, job.notebook.name, say):
-            heading = f"[{number}/{len(jobs)}] {job.title}"
-            ceiling = preflight.ceiling_seconds(job.values, job.budget)
-            say(f"{heading}: measuring {time_allowed(job.budget, ceiling)}{then}")
-            run, interrupted = job.create_run(), False
+        with device_lock.held(planned.device, planned.notebook.name, say):
+            heading = f"[{number}/{len(plans)}] {planned.title}"
+            ceiling = preflight.ceiling_seconds(planned.values, planned.budget)
+            say(f"{heading}: measuring {time_allowed(planned.budget, ceiling)}{then}")
+            run, interrupted = planned.create_run(), False
             try:
                 with watching(run.progress_path, run.news_path):
-                    execute(job, run, alone=len(jobs) == 1)
+                    execute(planned, run, alone=len(plans) == 1)
             except BadInput:
                 shutil.rmtree(run.folder)
                 raise
             except KeyboardInterrupt:
                 run.mark_stopped("interrupted", "The command was interrupted.")
                 interrupted = True
-            finding = published(job, run, say)
+            finding = published(planned, run, say)
         yield finding
         if interrupted:
             raise KeyboardInterrupt
 
 
-def published(job: Job, run: Run, say: Callable[[str], None]) -> Finding:
+def published(planned: PlannedRun, run: Run, say: Callable[[str], None]) -> Finding:
     """Write the run's report, and return its finding with the paths of both."""
     from slowbook.publish import site
 
     try:
-        report = str(site.publish(run, job.reports_dir))
+        report = str(site.publish(run, planned.reports_dir))
     except (OSError, BadInput) as error:
         report = None
         say(f"The report was not written. {described(error)} Then run `slowbook report`.")
-    return run.finding() | {"run": str(job.runs_dir / run.name), "report": report}
+    return run.finding() | {"run": str(planned.runs_dir / run.name), "report": report}
 
 
-def execute(job: Job, run: Run, alone: bool) -> None:
+def execute(planned: PlannedRun, run: Run, alone: bool) -> None:
     """Leave the run finished or failed. If it is `alone`, bad input that it finds is raised."""
     import nbformat
     import papermill
@@ -76,9 +78,9 @@ def execute(job: Job, run: Run, alone: bool) -> None:
         os.environ[piped_input.VARIABLE] = "1" * piped_input.is_given()
         try:
             papermill.execute_notebook(
-                nbformat.read(job.notebook.path, as_version=4),
+                nbformat.read(planned.notebook.path, as_version=4),
                 str(output),
-                job.given,
+                planned.given,
                 kernel_name="python3",
                 language="python",
                 progress_bar=False,
@@ -99,7 +101,9 @@ def execute(job: Job, run: Run, alone: bool) -> None:
             del os.environ[RUN_VARIABLE], os.environ[piped_input.VARIABLE]
             try:
                 executed = json.loads(output.read_bytes())  # a stopped papermill leaves a part
-                write_atomically(run.notebook_path, json.dumps(_redacted(executed, job), indent=1))
+                write_atomically(
+                    run.notebook_path, json.dumps(_redacted(executed, planned), indent=1)
+                )
             except (FileNotFoundError, ValueError):
                 pass
             except OSError as error:
@@ -109,13 +113,13 @@ def execute(job: Job, run: Run, alone: bool) -> None:
         run.mark_stopped("failed", problem)
 
 
-def _redacted(executed: Any, job: Job) -> Any:
+def _redacted(executed: Any, planned: PlannedRun) -> Any:
     """The parameters are written again, since papermill's escaping may have disguised a secret."""
     from papermill.translators import PythonTranslator
 
     for cell in executed["cells"]:
         if "injected-parameters" in cell["metadata"].get("tags", ()):
-            cell["source"] = PythonTranslator.codify(redaction.redacted(job.given))
+            cell["source"] = PythonTranslator.codify(redaction.redacted(planned.given))
     return redaction.redacted(executed)
 
 
@@ -139,7 +143,7 @@ def _kernel_manager(scratch: str) -> type:
         def kernel_spec(self) -> KernelSpec:
             command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
             # So that torch is imported beside the notebook's first cell, not after it.
-            early = "__import__('slowbook.measure.launcher').measure.launcher.SHARED.start_own()"
+            early = "__import__('slowbook.measure.interpreters', fromlist='_').SHARED.start_own()"
             command.append(f"--IPKernelApp.code_to_run={early}")
             # Colab's system-wide settings name a kernel and extensions that only its Python has.
             command.append("--IPKernelApp.kernel_class=ipykernel.ipkernel.IPythonKernel")

@@ -8,10 +8,10 @@ from slowbook.book import preflight
 from slowbook.book.state import State
 from slowbook.environments import beside, builds, releases
 from slowbook.errors import BadInput, Unavailable
+from slowbook.launch.commits import Repository
 from slowbook.measure import targets
 from slowbook.measure.arm import Arm
-from slowbook.measure.commits import Repository
-from slowbook.measure.launcher import SHARED
+from slowbook.measure.interpreters import SHARED
 
 
 class Installs:

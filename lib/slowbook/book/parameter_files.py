@@ -1,6 +1,5 @@
 """Read a parameter file, in YAML or JSON, as people save them."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -71,16 +70,14 @@ def _parse(path: Path) -> yaml.Node | None:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check its path.") from None
     if len(content) > LARGEST_BYTES:
         raise BadInput(f"{path} is over the limit of {LARGEST_BYTES // 1024} KiB. Shorten it.")
-    text = content.decode(json.detect_encoding(content), errors="replace")
-    # JSON may be indented with tabs, which YAML forbids. Within its strings they are escaped.
-    text = text.replace("\t", " ") if text.lstrip().startswith("{") else text
     try:
-        if "\ufffd" in text:
-            raise yaml.reader.ReaderError("", text.index("\ufffd"), 0, "", "it is not UTF-8")
+        text = yaml.reader.Reader(content).prefix(LARGEST_BYTES).strip("\0\ufeff")
+        # JSON may be indented with tabs, which YAML forbids. Within its strings they are escaped.
+        text = text.replace("\t", " ") if text.lstrip().startswith("{") else text
         _check_limits(path, text)
         return yaml.compose(text, yaml.BaseLoader)
     except yaml.reader.ReaderError as error:
-        line, problem = text.count("\n", 0, error.position), error.reason
+        line, problem = content.count(b"\n", 0, error.position), error.reason
     except yaml.MarkedYAMLError as error:
         line, problem = error.problem_mark.line, error.problem
     raise BadInput(f"Cannot read {path}, line {line + 1}: {problem}. {_REMEDY}")

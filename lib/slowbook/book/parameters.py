@@ -15,7 +15,7 @@ from typing import Any
 from slowbook.environments.releases import check_version
 from slowbook.errors import BadInput, nearest
 from slowbook.measure import targets
-from slowbook.measure.launcher import check_device_name
+from slowbook.measure.interpreters import check_device_name
 from slowbook.records.findings import Named
 
 COMMON_RULES: Named = {

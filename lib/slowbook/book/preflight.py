@@ -6,7 +6,7 @@ from pathlib import Path
 
 from slowbook.errors import BadInput, WorkloadError
 from slowbook.measure import targets
-from slowbook.measure.launcher import Launcher
+from slowbook.measure.interpreters import Interpreters
 from slowbook.publish.ownership import require_own_page
 from slowbook.records.findings import Named
 from slowbook.records.machine import Facts
@@ -30,10 +30,10 @@ def folders(values: Named) -> tuple[Path, Path]:
     return runs, reports
 
 
-def probe_interpreter(launcher: Launcher, python: str, device: str) -> Facts:
+def probe_interpreter(interpreters: Interpreters, python: str, device: str) -> Facts:
     """Return the facts of an interpreter that has torch and can use the device."""
     try:
-        facts = launcher.probe(device, python)[1]
+        facts = interpreters.probe(device, python)[1]
     except (BadInput, WorkloadError) as error:
         raise BadInput(f"Cannot use the interpreter {python}. {error}") from None
     if not facts.build.torch:
@@ -41,21 +41,21 @@ def probe_interpreter(launcher: Launcher, python: str, device: str) -> Facts:
     return facts
 
 
-def check_machine(launcher: Launcher, rules: Named, values: Named) -> tuple[str, Facts]:
+def check_machine(interpreters: Interpreters, rules: Named, values: Named) -> tuple[str, Facts]:
     """Return the device and its facts, having checked that each named interpreter can use it."""
-    device, facts = launcher.probe(values["device"])
+    device, facts = interpreters.probe(values["device"])
     for name in (name for name, rule in rules.items() if rule == "interpreters"):
         for python in values[name]:
-            probe_interpreter(launcher, python, device)
-    launcher.close(keep_own=True)
+            probe_interpreter(interpreters, python, device)
+    interpreters.close(keep_own=True)
     return device, facts
 
 
-def likely_device(launcher: Launcher | None, rules: Named, values: Named) -> str:
-    """Import torch only if that could show bad input. With no launcher, it runs elsewhere."""
+def likely_device(interpreters: Interpreters | None, rules: Named, values: Named) -> str:
+    """Import torch only if that could show bad input. With no interpreters, it runs elsewhere."""
     named = any(values[name] for name, rule in rules.items() if rule == "interpreters")
-    if launcher and (named or values["device"].startswith("cuda")):
-        return check_machine(launcher, rules, values)[0]
+    if interpreters and (named or values["device"].startswith("cuda")):
+        return check_machine(interpreters, rules, values)[0]
     if values["device"] != "auto":
         return values["device"]
     return "cuda:0" if shutil.which("nvidia-smi") else "cpu"

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from IPython.display import display
 
@@ -18,10 +18,10 @@ from slowbook.explain import figures, finding, gate, scope, wording
 from slowbook.explain.comparison import Comparison
 from slowbook.explain.passes import Profile
 from slowbook.explain.results import Answer, Published, Shown
-from slowbook.measure import protection
+from slowbook.guard import protection
 from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
-from slowbook.measure.launcher import SHARED
+from slowbook.measure.interpreters import SHARED
 from slowbook.measure.progress import Progress, time_allowed
 from slowbook.records.findings import CauseRow, Finding, Named
 from slowbook.store import RUN_VARIABLE, Run, blank_finding, write_atomically
@@ -291,6 +291,7 @@ class Session(Installs):
         headline: str | None = None,
         outcome: str | None = None,
         markdown: str = "",
+        fields: Named | None = None,
     ) -> Shown:
         """Save the finding, from the latest result of each experiment.
 
@@ -299,7 +300,7 @@ class Session(Installs):
         `predicted` gives the expected time ratio of a fix, by the label of its arm.
         `details["listing"]`, texts by name, is shown with the headline. `outcome` is for a
         notebook that predicts nothing itself. With `details["gate"]`, a summary in Markdown is
-        saved too, which `markdown` adds to.
+        saved too, which `markdown` adds to. `fields` replace those of the finding.
         """
         state, results = self._state, list(self._state.results.values())
         comparisons = [row for result in results for row in result.rows()]
@@ -325,10 +326,9 @@ class Session(Installs):
             "device": state.device,
             "comparisons": comparisons,
             "causes": sorted(causes, key=lambda cause: -cause["share"]),
-            "time": state.time,
-            "lines": state.lines,
-            "fixes": fixes if state.fixes is None else state.fixes,
-            "patch": state.patch,
+            "time": [],
+            "lines": [],
+            "fixes": fixes,
             "why": "\n".join(reasons),
             "advice": words,
             "advice_code": code,
@@ -342,6 +342,7 @@ class Session(Installs):
             "guard": state.guard,
             "caveats": state.caveats(),
         }
+        saved.update(cast(Finding, fields or {}))
         fell_back = state.values["device"] == "auto" and not self.on_gpu
         why = state.not_run.get("the report's comparison", "").rstrip(".")
         saved["headline"] = finding.headline(saved, fell_back, why[:1].lower() + why[1:], headline)

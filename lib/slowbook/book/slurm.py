@@ -16,7 +16,7 @@ from pathlib import Path
 
 from slowbook import redaction
 from slowbook.book import execute, preflight
-from slowbook.book.jobs import Job
+from slowbook.book.planned_runs import PlannedRun
 from slowbook.errors import BadInput, SlowbookError
 from slowbook.measure import device_lock
 from slowbook.records.findings import Finding
@@ -55,7 +55,9 @@ class Resources:
             raise BadInput("Slurm's commands are not on the PATH. Run this on a login node.")
 
 
-def run_all(jobs: Sequence[Job], asked: Resources, say: Callable[[str], None]) -> Iterator[Finding]:
+def run_all(
+    jobs: Sequence[PlannedRun], asked: Resources, say: Callable[[str], None]
+) -> Iterator[Finding]:
     """Yield each finding as its job ends. If we are stopped, the rest are cancelled."""
     if any(job.values["device"].startswith("cuda") for job in jobs) and _torch_is_cpu_only():
         raise BadInput(
@@ -63,7 +65,7 @@ def run_all(jobs: Sequence[Job], asked: Resources, say: Callable[[str], None]) -
             "clone, run `SLOWBOOK_CUDA=12.8 make setup`, with the CUDA version that nvidia-smi "
             "shows on a node; elsewhere, install a CUDA build of torch. No job was submitted."
         )
-    waiting: dict[str, tuple[Job, Run]] = {}
+    waiting: dict[str, tuple[PlannedRun, Run]] = {}
     try:
         for job in jobs:
             run = job.create_run()
@@ -104,7 +106,7 @@ def _drop_secrets(run: Run) -> None:
         path.unlink(missing_ok=True)
 
 
-def on_node(job: Job, run: Run) -> None:
+def on_node(job: PlannedRun, run: Run) -> None:
     _drop_secrets(run)
     redaction.learn(job.values)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # which submitit would ignore
@@ -121,14 +123,14 @@ def _torch_is_cpu_only() -> bool:
     return not (build.get("cuda") or build.get("hip"))
 
 
-def _default_minutes(job: Job) -> int:
+def _default_minutes(job: PlannedRun) -> int:
     # The node's device is not known here, so the longest of the usual budgets counts.
     usual = max([preflight.DEFAULT_BUDGET_SECONDS, *job.notebook.budgets.values()])
     longest_seconds = job.values["budget"] or preflight.CEILING_FACTOR * usual
     return SET_UP_MINUTES + math.ceil(2 * longest_seconds / 60)
 
 
-def _submit(job: Job, run: Run, asked: Resources) -> str:
+def _submit(job: PlannedRun, run: Run, asked: Resources) -> str:
     import submitit
 
     gpus = int(job.values["device"].startswith("cuda")) if asked.gpus is None else asked.gpus

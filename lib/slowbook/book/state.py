@@ -12,12 +12,12 @@ from slowbook.errors import described
 from slowbook.explain import finding, wording
 from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Result
-from slowbook.measure import protection
+from slowbook.guard import protection
 from slowbook.measure.bench import Bench
 from slowbook.measure.progress import Progress, duration
 from slowbook.measure.trials import Experiment
 from slowbook.publish import privacy
-from slowbook.records.findings import Caveat, DeviceName, Fix, LineRow, Named, PhaseRow, Reported
+from slowbook.records.findings import Caveat, DeviceName, Named, Reported
 from slowbook.records.machine import Build, Facts
 from slowbook.store import Run, write_atomically
 
@@ -47,10 +47,6 @@ class State:
     sizes: Named = field(default_factory=dict)
     reported: Reported | None = None
     opening_figure: tuple[bytes, str] | None = None
-    time: list[PhaseRow] = field(default_factory=list)
-    lines: list[LineRow] = field(default_factory=list)
-    fixes: list[Fix] | None = None  # a diagnosis lists its own
-    patch: str | None = None
     concluded: bool = False
     # Set when the parameters cell is run again. It opens a new run if they have changed.
     follow_parameters: Callable[[], None] | None = None

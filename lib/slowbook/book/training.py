@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from slowbook.book.session import active
 from slowbook.explain.training import SameTraining
 from slowbook.measure.arm import Arm
+from slowbook.measure.bench import Bench
 from slowbook.measure.trials import Experiment
 from slowbook.records.passes import PassResult, Training
 from slowbook.worker.commands import RecordTraining
@@ -18,9 +18,14 @@ class TrainingCheck:
     """Runs the baseline once, however many arms it checks. `workers` is what loaders then have."""
 
     def __init__(
-        self, baseline: Arm, steps: int = STEPS, workers: int = 0, lists_samples: bool = True
+        self,
+        bench: Bench,
+        baseline: Arm,
+        steps: int = STEPS,
+        workers: int = 0,
+        lists_samples: bool = True,
     ) -> None:
-        self._baseline = baseline
+        self._bench, self._baseline = bench, baseline
         self._asked = RecordTraining(steps, workers, SAMPLE_SECONDS if lists_samples else 0.0)
 
     def of(self, *arms: Arm) -> SameTraining:
@@ -43,4 +48,4 @@ class TrainingCheck:
         return self._record("what rounding does", [self._baseline], asked).trials[0].found.training
 
     def _record(self, name: str, arms: Sequence[Arm], asked: RecordTraining) -> Experiment:
-        return active()[0].bench.once(name, "training", arms, then=asked)
+        return self._bench.once(name, "training", arms, then=asked)

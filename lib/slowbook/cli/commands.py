@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from slowbook import redaction
-from slowbook.book import catalog, execute, jobs, parameter_files, parameters, slurm
+from slowbook.book import catalog, execute, parameter_files, parameters, planned_runs, slurm
 from slowbook.cli.options import parse
 from slowbook.environments import cache
 from slowbook.errors import BadInput, SlowbookError, described
@@ -60,11 +60,11 @@ def _run(options: argparse.Namespace) -> int:
         asked.check()
     elif asked != slurm.Resources():
         raise BadInput("--partition, --gpus, --cpus and --time-limit need --executor slurm.")
-    planned = missing = jobs.plan(notebooks, given, local)
+    planned = missing = planned_runs.plan(notebooks, given, local)
     if options.resume:
         from slowbook.publish import site
 
-        missing, done = jobs.resumed(planned)
+        missing, done = planned_runs.resumed(planned)
         _say(f"{len(done)} of {len(planned)} runs have finished already.")
         if done:
             site.rebuild([run.folder for run in done], planned[0].runs_dir, planned[0].reports_dir)
@@ -85,7 +85,7 @@ def _notebook(options: argparse.Namespace) -> int:
             "Rename it, and run `slowbook init` if you want a new one."
         )
     given = parameter_files.Given(_set_options(options, notebooks[0].rules))
-    return _announce(options, execute.run_all(jobs.plan(notebooks, given), _say))
+    return _announce(options, execute.run_all(planned_runs.plan(notebooks, given), _say))
 
 
 def _set_options(options: argparse.Namespace, names: Iterable[str]) -> Named:

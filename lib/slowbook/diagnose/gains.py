@@ -5,35 +5,22 @@ from pathlib import Path
 
 import pandas as pd
 
-from slowbook.book import experiments
-from slowbook.book.session import active
-from slowbook.diagnose import stored
-from slowbook.diagnose.account import APART
-from slowbook.diagnose.job.examine import Examine
-from slowbook.diagnose.observation import Observation, least_waiting
+from slowbook.diagnose import recorder
+from slowbook.diagnose.analysis.measurements import Measurements, least_waiting
+from slowbook.diagnose.analysis.rows import lines, phases
+from slowbook.diagnose.probe.record import Record
+from slowbook.diagnose.timeline import (
+    APART,
+)
 from slowbook.explain import gate, wording
 from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Result
-from slowbook.measure.trials import Experiment
-from slowbook.records.findings import ComparisonRow, LineRow, Named
+from slowbook.measure.bench import Bench
+from slowbook.records.findings import LineRow, Named
 
 SAMPLED_SECONDS, QUICK_SECONDS = 3.0, 0.5
 LEAST_GAIN = 0.015  # of the baseline's step, below which sampling cannot tell
 LINES_SHOWN = 5
-
-
-def gains(comparison: Comparison) -> "Gains":
-    """Sample the baseline and the slowest candidate, in a pass apart from the timed ones."""
-    rows, (baseline, *candidates) = comparison.rows(), comparison.experiment.arms
-    row, candidate = max(zip(rows, candidates, strict=True), key=lambda each: each[0]["time_ratio"])
-    state, _ = active()
-    asked = Examine(QUICK_SECONDS if state.values["quick"] else SAMPLED_SECONDS, only_account=True)
-    name, arms = f"where {candidate.label} gains time", [baseline, candidate]
-    experiment = experiments.once(
-        name, "gains", arms, then=asked, expected_seconds=3 * asked.seconds
-    )
-    folders = [Path(state.bench.locate(arm).folder).resolve() for arm in arms]
-    return experiments.kept(Gains(experiment, row, folders))
 
 
 class Gains(Result):
@@ -43,24 +30,33 @@ class Gains(Result):
     candidate's are scaled by the ratio that was measured in pairs.
     """
 
-    def __init__(self, experiment: Experiment, row: ComparisonRow, folders: list[Path]) -> None:
-        super().__init__(experiment)
+    def __init__(self, bench: Bench, comparison: Comparison) -> None:
+        baseline, *candidates = comparison.experiment.arms
+        by_row = zip(comparison.rows(), candidates, strict=True)
+        row, candidate = max(by_row, key=lambda each: each[0]["time_ratio"])
+        asked = Record(QUICK_SECONDS if bench.quick else SAMPLED_SECONDS, only_account=True)
+        _, as_it_was = recorder.record(
+            bench, f"where {baseline.label} spends time", baseline, asked
+        )
+        name = f"where {candidate.label} gains time"
+        self.experiment, as_it_is = recorder.record(bench, name, candidate, asked)
         self._row = row
-        old, new = arms = [least_waiting(trial.found) for trial in experiment.trials]
+        old, new = arms = least_waiting(as_it_was), least_waiting(as_it_is)
+        folders = [Path(bench.locate(arm).folder).resolve() for arm in (baseline, candidate)]
         scales = [1 / _timed_share(old), row["time_ratio"] / _timed_share(new)]
-        before, after = ({r["phase"]: r["share"] for r in stored.phases(seen)} for seen in arms)
-        phases = [
+        before, after = ({r["phase"]: r["share"] for r in phases(measured)} for measured in arms)
+        by_phase = [
             {"phase": phase, "added": share * scales[1] - before.get(phase, 0.0) * scales[0]}
             for phase, share in after.items()
             if phase not in APART
         ]
         own_lines = [
-            [r | {"share": r["share"] * scale} for r in stored.lines(seen, folder)]
-            for seen, folder, scale in zip(arms, folders, scales, strict=True)
+            [r | {"share": r["share"] * scale} for r in lines(measured, folder)]
+            for measured, folder, scale in zip(arms, folders, scales, strict=True)
         ]
-        self.phases = _largest(phases)
+        self.phases = _largest(by_phase)
         self.by_line = _largest(line_gains(*own_lines))[:LINES_SHOWN]
-        self.rank = new.job.rank if len(new.ranks) > 1 else None
+        self.rank = new.recording.rank if len(new.ranks) > 1 else None
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -72,10 +68,10 @@ class Gains(Result):
     def lines(self) -> list[str]:
         if not self.phases:
             return ["No phase gained enough time to stand out."]
-        phases = ", ".join(f"{each['phase']} {self._added(each)}" for each in self.phases)
+        listed = ", ".join(f"{each['phase']} {self._added(each)}" for each in self.phases)
         on_rank = "" if self.rank is None else f" on rank {self.rank}"
         return [
-            f"Time gained in a step{on_rank}, by phase: {phases}.",
+            f"Time gained in a step{on_rank}, by phase: {listed}.",
             *(f"{_place(e)} gained {self._added(e)}: {e['source']}" for e in self.by_line),
         ]
 
@@ -126,9 +122,9 @@ def _total(rows: list[LineRow], phase: str | None = None) -> float:
     return sum(row["share"] for row in rows if phase in (None, row["phase"]))
 
 
-def _timed_share(seen: Observation) -> float:
+def _timed_share(measured: Measurements) -> float:
     """A comparison leaves validation and checkpoints out."""
-    return max(1 - seen.account.share(*APART), 1e-6)
+    return max(1 - measured.account.share(*APART), 1e-6)
 
 
 def _largest(rows: list[Named]) -> list[Named]:

@@ -4,7 +4,7 @@ import re
 
 from slowbook.errors import Unmeasured
 from slowbook.explain import code, wording
-from slowbook.measure import copies
+from slowbook.launch import copies
 from slowbook.measure.arm import Arm
 from slowbook.measure.trials import Experiment
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from slowbook.errors import BadInput, nearest
+from slowbook.launch.inside.checkout import Checkout
 from slowbook.records.findings import Named
 from slowbook.records.messages import Span
 from slowbook.worker.machine.facts import PERFORMANCE_VARIABLES
 from slowbook.worker.overrides import NAMES as OUTSIDE
-from slowbook.worker.targets.checkout import Checkout
 
 
 class Arm:

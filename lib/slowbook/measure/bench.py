@@ -9,11 +9,13 @@ from typing import Any
 
 from slowbook import redaction, stock
 from slowbook.errors import WorkloadError
-from slowbook.measure import copies, device_lock, machine, openings, planning, statistics, targets
+from slowbook.launch import copies
+from slowbook.measure import device_lock, machine, openings, planning, statistics, targets
 from slowbook.measure.arm import Arm, check_arms, describe
-from slowbook.measure.launcher import Launcher, parent_key
+from slowbook.measure.interpreters import Interpreters, parent_key
 from slowbook.measure.progress import Progress
 from slowbook.measure.rounds import Round, amount
+from slowbook.measure.running import Running
 from slowbook.measure.stopping import Allowance, Standing
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.messages import Start, Target
@@ -35,7 +37,7 @@ class Bench:
     def __init__(
         self,
         run: Run,
-        launcher: Launcher,
+        interpreters: Interpreters,
         device: str,
         progress: Progress,
         *,
@@ -45,7 +47,12 @@ class Bench:
         allow_network: bool = False,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.run, self.launcher, self.device, self.progress = run, launcher, device, progress
+        self.run, self.interpreters, self.device, self.progress = (
+            run,
+            interpreters,
+            device,
+            progress,
+        )
         self.seed, self.quick, self.patience_seconds = seed, quick, patience_seconds
         self.allow_network, self.clock = allow_network, clock
         self.has_device = False
@@ -96,7 +103,7 @@ class Bench:
                 self.progress.say(f"pair {len(rounds) + 1}", cost if self.quick else left)
                 round_began = self.clock()
                 if own_parents:
-                    self.launcher.close()
+                    self.interpreters.close()
                 trials_before = len(experiment.trials)
                 number = self._next_round(experiment, fitted(plan), limit)
                 # The first pair may bring other trials with it, to check the method.
@@ -184,16 +191,25 @@ class Bench:
         steps: int = 0,
         then: Any = None,
         seconds: float = 0.0,
-        expected_seconds: float = 0.0,
     ) -> Experiment:
         """Run each arm alone, once, for at least `steps` steps and `seconds`."""
-        expected_seconds += self.least_seconds(arms)
-        with self._experiment(name, kind, arms, expected_seconds) as experiment:
+        with self._experiment(name, kind, arms, self.least_seconds(arms)) as experiment:
             self._round(experiment, 0).prepare(arms)
             for arm in arms:
                 self._round(experiment, 0).alone(arm, amount(warmup), amount(steps, seconds), then)
             experiment.counted_rounds.append(0)
         return experiment
+
+    @contextmanager
+    def opened(
+        self, name: str, kind: str, arm: Arm, planned: Any, expected_seconds: float
+    ) -> Iterator[tuple[Experiment, Running]]:
+        """Run one arm, for the caller to give commands like `planned` one after another."""
+        expected_seconds += self.least_seconds([arm])
+        with self._experiment(name, kind, [arm], expected_seconds) as experiment:
+            with self._round(experiment, 0).opened(arm, planned) as running:
+                yield experiment, running
+            experiment.counted_rounds.append(0)
 
     def least_seconds(self, arms: Sequence[Arm]) -> float:
         """Return what the shortest trial of each arm would cost, by the trials so far."""
@@ -207,7 +223,7 @@ class Bench:
         sources: dict[str, str] = {}
         for path in paths:  # grows as imports are found
             if str(path) not in sources:
-                text = sources[str(path)] = path.read_text(errors="replace")
+                text = sources[str(path)] = targets.read_source(str(path))
                 paths += [
                     cell
                     for cell in cells
@@ -217,7 +233,7 @@ class Bench:
 
     def edited_since(self, experiment: Experiment) -> bool:
         return any(
-            not Path(path).is_file() or Path(path).read_text(errors="replace") != text
+            not Path(path).is_file() or targets.read_source(path) != text
             for path, text in experiment.sources.items()
         )
 
@@ -333,7 +349,7 @@ class Bench:
             copies.require_own_code(experiment.arms, arm, trial.modules)
 
         return Round(
-            self.launcher,
+            self.interpreters,
             number,
             self.seed + number,
             experiment.forks,
@@ -365,17 +381,20 @@ class Bench:
                 self.progress.task(name, expected_seconds),
                 nullcontext() if self.has_device else exclusive,
             ):
-                began, others = self.clock(), machine.busy_seconds() - self.launcher.cpu_seconds()
+                began, others = (
+                    self.clock(),
+                    machine.busy_seconds() - self.interpreters.cpu_seconds(),
+                )
                 yield experiment
         except BaseException:
-            self.launcher.close()
+            self.interpreters.close()
             with suppress(OSError):  # again, without the secrets that the job has shown us
                 self._store(experiment)
             raise
-        self.launcher.close(keep_own=True)
+        self.interpreters.close(keep_own=True)
         experiment.seconds = self.clock() - began
         self.progress.spent[name] = experiment.seconds - experiment.set_up_seconds
-        others = machine.busy_seconds() - self.launcher.cpu_seconds() - others
+        others = machine.busy_seconds() - self.interpreters.cpu_seconds() - others
         capacity = max(experiment.seconds, 1.0) * len(machine.allowed_cores())
         experiment.others_share = max(0.0, others / capacity)
         self._store(experiment)

@@ -14,12 +14,13 @@ import psutil
 
 from slowbook import redaction
 from slowbook.errors import BadInput, SendingRefused, WorkloadError, lack_of_temporary_room
-from slowbook.measure import piped_input, ranks
+from slowbook.guard.warden import Warden
+from slowbook.launch import piped_input, ranks
+from slowbook.launch.ranks import Member
 from slowbook.measure.parents import Parent
-from slowbook.measure.ranks import Member
-from slowbook.measure.warden import Warden
 from slowbook.records.messages import (
     Alive,
+    Attempting,
     End,
     Ended,
     Failure,
@@ -73,6 +74,7 @@ class TrialProcess:
         self._is_finishing = False
         self.progress: dict[int, list[dict[str, Any]]] = {}  # saved by each rank, in any start
         self._saved_before = 0
+        self._attempting: dict[int | None, str] = {}
         self._input = piped_input.StandardInput()
         self._pipe, pipe_input = os.pipe()
         os.set_blocking(self._pipe, False)
@@ -97,6 +99,11 @@ class TrialProcess:
         return self._warden.attempts if self._warden else []
 
     @property
+    def attempting(self) -> str:
+        """The intervention of ours that any rank is in the middle of."""
+        return next(filter(None, self._attempting.values()), "")
+
+    @property
     def has_ranks(self) -> bool:
         return bool(self._ranks)
 
@@ -114,10 +121,13 @@ class TrialProcess:
         except BaseException:
             self.end()
             raise
-        with suppress(ConnectionError):  # `reply` says how it died
+        with suppress(ConnectionError):  # `replies` says how it died
             self._own.channel.send(start)
 
-    def ask(self, command: Any, with_progress: bool = False) -> Any:
+    def ask(self, command: Any) -> Any:
+        return ranks.merged(self.ask_each(command))
+
+    def ask_each(self, command: Any, with_progress: bool = False) -> list[Any]:
         """`with_progress` has it go on from the last point that every rank has saved."""
         self._is_finishing, self._saved_before = isinstance(command, Finish), self._saved
         for member in self._ranks or [self._own]:
@@ -126,13 +136,13 @@ class TrialProcess:
             changes = {n: v for each in saved if with_progress for n, v in each.items()}
             with suppress(ConnectionError):
                 member.channel.send(command._replace(**changes))
-        return self.reply()
+        return self.replies()
 
     @property
     def _saved(self) -> int:
         return min(map(len, self.progress.values()), default=0)
 
-    def reply(self) -> Any:
+    def replies(self) -> list[Any]:
         """Wait for every rank's."""
         replies: dict[int, Any] = {}
         while len(replies) < self._size:
@@ -145,6 +155,8 @@ class TrialProcess:
                 raise self._start_ended(message.steps, message.marked_by)
             if isinstance(message, Progress):
                 self.progress[member.rank or 0].append(message.changes)
+            elif isinstance(message, Attempting):
+                self._attempting[member.rank] = message.name
             elif isinstance(message, Joined):
                 self._admit(member, message)
             elif isinstance(message, Left):
@@ -155,7 +167,7 @@ class TrialProcess:
                     replies, self._size = {}, 1
                 replies[member.rank or 0] = message
         self._read_output()
-        return ranks.merged([replies[rank] for rank in sorted(replies)])
+        return [replies[rank] for rank in sorted(replies)]
 
     def suspend(self) -> None:
         self._signal(signal.SIGSTOP)

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from slowbook import redaction
+from slowbook.launch import ranks
 from slowbook.measure import planning
 from slowbook.measure.arm import Arm
-from slowbook.measure.launcher import Launcher
+from slowbook.measure.interpreters import Interpreters
 from slowbook.measure.processes import TrialProcess
 from slowbook.measure.running import Running
 from slowbook.measure.trials import Trial
 from slowbook.records.messages import Ending, Span, Start
-from slowbook.records.passes import PassResult
+from slowbook.records.passes import Call, PassResult
 from slowbook.records.steps import Amount
 from slowbook.worker import commands
 
@@ -25,7 +26,7 @@ STORED_OUTPUT_CHARACTERS = 20_000
 
 @dataclass
 class Round:
-    launcher: Launcher
+    interpreters: Interpreters
     number: int
     seed: int
     forks: bool  # whether its trials are forks of warm parents, or new interpreters
@@ -35,7 +36,7 @@ class Round:
     on_cpu: bool = True
 
     def prepare(self, arms: Sequence[Arm]) -> None:
-        self.launcher.prepare(arms if self.forks else ())
+        self.interpreters.prepare(arms if self.forks else ())
 
     def alone(
         self, arm: Arm, warmup: Amount | None, timed: Amount | None, then: Any = None
@@ -45,8 +46,17 @@ class Round:
         with self._started(arm, then) as running:
             running.await_start()
             running.run(warmup, timed)
-            found = PassResult() if then is None else running.run_planned()
+            found = PassResult() if then is None else ranks.merged(running.ask(then))
             return self._finish(running, "whole", found)
+
+    @contextmanager
+    def opened(self, arm: Arm, planned: Any) -> Iterator[Running]:
+        """Start one trial, for the caller to give commands like `planned`."""
+        self.prepare([arm])
+        with self._started(arm, planned) as running:
+            running.await_start()
+            yield running
+            self._finish(running, "whole", PassResult())
 
     def whole(self, arms: Sequence[Arm], plan: planning.Plan) -> None:
         self.prepare(arms)
@@ -79,7 +89,7 @@ class Round:
     def _started(self, arm: Arm, planned: Any = None) -> Iterator[Running]:
         def launch(span: Span, planned: Any) -> TrialProcess:
             start = self.describe(arm, self.seed)._replace(span=span, planned=planned)
-            return self.launcher.launch(arm, start, self.forks)
+            return self.interpreters.launch(arm, start, self.forks)
 
         running = Running(launch, self.spans.get(arm.label, arm.span), planned)
         try:
@@ -101,7 +111,7 @@ class Round:
             startup_seconds=running.startup_seconds + time.monotonic() - began,
             warmup=running.warmup,
             windows=running.windows,
-            found=redaction.of_quotations(found),
+            found=found._replace(calls=list(map(_without_secrets, found.calls))),
             output=redaction.tail(process.output, STORED_OUTPUT_CHARACTERS),
             span=running.span,
             unsent=running.attempts,
@@ -113,6 +123,11 @@ class Round:
 
 def amount(steps: int, seconds: float = 0.0) -> Amount | None:
     return Amount(steps, seconds) if steps else None
+
+
+def _without_secrets(call: Call) -> Call:
+    """As it arrives, so that whatever later escapes, cuts or draws it has none to leak."""
+    return call._replace(arguments=redaction.redactor()(call.arguments))
 
 
 def _shuffled(items: list) -> list:

@@ -40,7 +40,7 @@ class Running:
     def await_start(self) -> None:
         while True:
             try:
-                self.process.reply()
+                self.process.replies()
                 break
             except StartEnded as ended:
                 self._learn(ended)
@@ -51,7 +51,7 @@ class Running:
         """A number of steps may be spread over starts. A length of time ends with the script."""
         while warmup or timed:
             if self._room < 1:
-                self._start_again()
+                self.start_again()
             lead_in = warmup or (self._lead_in if self._taken == 1 else None)
             if lead_in and self.span.most_steps:
                 lead_in = _within(lead_in, planning.longest_warmup(self.span.most_steps))
@@ -60,7 +60,7 @@ class Running:
                 reply: Windows = self.process.ask(commands.Run(lead_in, _within(timed, room)))
             except StartEnded as ended:
                 self._learn(ended)
-                self._start_again()
+                self.start_again()
                 continue
             self._in_vain = 0
             self._taken += sum(len(window.start) for window in reply if window)
@@ -75,13 +75,27 @@ class Running:
         self.run(warmup, timed)
         self.process.suspend()
 
-    def run_planned(self) -> Any:
+    def ask(self, command: Any) -> list[Any]:
+        """Return each rank's reply to an untimed command, which goes on from its saved progress."""
         while True:
             try:
-                return self.process.ask(self._fitted(self._planned), with_progress=True)
+                replies = self.process.ask_each(self._fitted(command), with_progress=True)
             except StartEnded as ended:
                 self._learn(ended)
-                self._start_again()
+                self.start_again()
+            else:
+                self._in_vain = 0
+                return replies
+
+    def start_again(self, planned: Any = None) -> None:
+        """`planned` replaces the command for which a start prepares."""
+        self._planned = planned or self._planned
+        self._earlier_attempts = self.attempts
+        progress = self.process.progress
+        self.process.end()
+        self._start()
+        self.process.progress = progress
+        self.await_start()
 
     @property
     def _room(self) -> float:
@@ -95,14 +109,6 @@ class Running:
     def _start(self) -> None:
         self._launched, self._taken = time.monotonic(), 1
         self.process = self._launch(self.span, self._planned)
-
-    def _start_again(self) -> None:
-        self._earlier_attempts = self.attempts
-        progress = self.process.progress
-        self.process.end()
-        self._start()
-        self.process.progress = progress
-        self.await_start()
 
     def _learn(self, ended: StartEnded) -> None:
         self._earlier_attempts = self.attempts

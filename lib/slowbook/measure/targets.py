@@ -10,11 +10,11 @@ from itertools import dropwhile, takewhile
 from pathlib import Path
 
 from slowbook.errors import BadInput, nearest
+from slowbook.launch.inside.checkout import Checkout
+from slowbook.launch.inside.ranks.starting import OTHER_LAUNCHER, SEVERAL_NODES
 from slowbook.records.findings import Named
 from slowbook.records.messages import Target
 from slowbook.store import Run
-from slowbook.worker.ranks.starting import OTHER_LAUNCHER, SEVERAL_NODES
-from slowbook.worker.targets.checkout import Checkout
 
 FORMS = (
     'A target is train.py:build, a notebook, or a command in quotes, such as "train.py --lr 1" '
@@ -73,6 +73,13 @@ def in_checkout(target: Target, checkout: Checkout) -> Target:
         arguments=target.arguments and list(map(moved, target.arguments)),
         cells=target.cells and _cells(path),
     )
+
+
+def read_source(path: str) -> str:
+    try:
+        return Target(path).source()
+    except (SyntaxError, UnicodeDecodeError) as error:
+        raise BadInput(f"Python cannot read {path}: {error}. Save it as UTF-8.") from None
 
 
 def _locate_here(text: str, run: Run | None) -> Target:

@@ -1,5 +1,6 @@
 """What slowbook and its processes say to each other. A job's commands are in worker/commands.py."""
 
+import tokenize
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from .machine import Facts, Usage
@@ -18,7 +19,7 @@ class Target(NamedTuple):
     def source(self) -> str:
         if self.cells is not None or not self.path:
             return "\n".join(self.cells or ())
-        with open(self.path, errors="replace") as file:
+        with tokenize.open(self.path) as file:
             return file.read()
 
 
@@ -93,6 +94,12 @@ class Ended(NamedTuple):
 
 class Progress(NamedTuple):
     changes: Dict[str, Any]  # to the fields of the running command
+
+
+class Attempting(NamedTuple):
+    """If the job fails from here on, it may be for this intervention of ours."""
+
+    name: str  # empty once that is over
 
 
 class Ready(NamedTuple):

@@ -1,6 +1,6 @@
 """What the untimed passes find. Times and counts are for one step."""
 
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 
 class Operator(NamedTuple):
@@ -69,7 +69,3 @@ class PassResult(NamedTuple):
     checksums: Sequence[Checksum] = ()
     samples: Optional[Samples] = None
     training: Optional[Training] = None
-    other_ranks: Sequence[Any] = ()  # their own results, where the rest is rank 0's
-    # Records of the diagnosis half, which this half never reads.
-    examined: Any = None
-    screened: Any = None

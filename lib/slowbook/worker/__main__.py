@@ -16,13 +16,13 @@ def main() -> None:
     load = importlib.import_module("_slowbook.worker.process.imports").load
     role, *arguments = sys.argv[1:]
     if role == "guard":  # say which level this machine allows
-        print(load("sandbox").best_level())
+        print(load("guard.inside").best_level())
     elif role == "rank":
-        load("process.job").serve_as_rank(int(arguments[0]), arguments[1:])
+        load("worker.process.serving").serve_as_rank(int(arguments[0]), arguments[1:])
     elif role == "trial":
-        load("process.job").serve(int(arguments[0]))
+        load("worker.process.serving").serve(int(arguments[0]))
     else:
-        load("process.parent").serve(*map(int, arguments), is_warm=role == "warm")
+        load("worker.process.parent").serve(*map(int, arguments), is_warm=role == "warm")
 
 
 if __name__ == "__main__":

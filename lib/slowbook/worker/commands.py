@@ -4,23 +4,21 @@ A command that has `prepare` is given the job as soon as that has imported torch
 `within` can be fitted to a script that ends after so many steps.
 """
 
-from typing import TYPE_CHECKING, NamedTuple, Optional
+from typing import NamedTuple, Optional
 
 from ..records.messages import Windows
 from ..records.passes import PassResult
 from ..records.steps import Amount
 from .passes import calls, checksums, operators, samples, training
+from .process.job import Job
 from .recorder import Routine
-
-if TYPE_CHECKING:
-    from .process.job import Job
 
 
 class Run(NamedTuple):
     warmup: Optional[Amount]
     timed: Optional[Amount]
 
-    def run(self, job: "Job") -> Routine:
+    def run(self, job: Job) -> Routine:
         # Back to back: a pause between the two would let a loader stock up for free.
         warmup = timed = None
         if self.warmup:
@@ -30,7 +28,7 @@ class Run(NamedTuple):
         return Windows(warmup, timed)
 
 
-def _window(job: "Job", amount: Amount) -> Routine:
+def _window(job: Job, amount: Amount) -> Routine:
     with job.recorder.team.in_strides(1 if amount.seconds else amount.steps):
         return (yield from job.recorder.window(amount))
 
@@ -41,7 +39,7 @@ class ProfileOperators(NamedTuple):
     def within(self, most_steps: int) -> "ProfileOperators":
         return ProfileOperators(min(self.steps, most_steps - 1))
 
-    def run(self, job: "Job") -> Routine:
+    def run(self, job: Job) -> Routine:
         with operators.profiler(job.recorder.device) as profiler:
             yield from job.recorder.window(Amount(self.steps))
         return operators.summary(profiler, self.steps)
@@ -53,7 +51,7 @@ class RecordCalls(NamedTuple):
     def within(self, most_steps: int) -> "RecordCalls":
         return RecordCalls(min(self.steps, most_steps - 1))
 
-    def run(self, job: "Job") -> Routine:
+    def run(self, job: Job) -> Routine:
         with calls.recorded(job.recorder.device, self.steps) as recorded:
             yield from job.recorder.window(Amount(self.steps))
         return PassResult(calls=recorded)
@@ -62,7 +60,7 @@ class RecordCalls(NamedTuple):
 class TakeChecksums(NamedTuple):
     steps: int
 
-    def run(self, job: "Job") -> Routine:
+    def run(self, job: Job) -> Routine:
         taken = yield from checksums.collect(job.recorder, job.runner, self.steps)
         return PassResult(checksums=taken)
 
@@ -70,10 +68,10 @@ class TakeChecksums(NamedTuple):
 class ListSamples(NamedTuple):
     seconds: float
 
-    def prepare(self, job: "Job") -> None:
+    def prepare(self, job: Job) -> None:
         job.watch_loaders()
 
-    def run(self, job: "Job") -> Routine:
+    def run(self, job: Job) -> Routine:
         yield from job.first_step()  # which shows the DataLoader, however deep it lies
         loader = job.data_loader()
         found = None if loader is None else samples.collect(loader, self.seconds, job.recorder.beat)
@@ -89,11 +87,11 @@ class RecordTraining(NamedTuple):
     def within(self, most_steps: int) -> "RecordTraining":
         return self._replace(steps=min(self.steps, most_steps))
 
-    def prepare(self, job: "Job") -> training.Watch:
+    def prepare(self, job: Job) -> training.Watch:
         job.watch_loaders()
         return training.Watch(job, self.nudged, self.workers)
 
-    def run(self, job: "Job") -> Routine:
+    def run(self, job: Job) -> Routine:
         yield from job.first_step()
         yield from job.recorder.window(Amount(self.steps - 1))
         found = PassResult(training=job.prepared.stop())

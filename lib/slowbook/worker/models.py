@@ -1,6 +1,5 @@
 """Stand between the job and its models: the modules that no other module calls."""
 
-import threading
 from typing import Any, Callable, ContextManager, List
 
 from . import patching
@@ -28,7 +27,4 @@ def calls_through(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> ContextMa
 
 
 def _is_a_model(module: Any) -> bool:
-    is_in_the_loop = threading.current_thread() is threading.main_thread()
-    return (
-        is_in_the_loop and not identity.is_a_fork() and next(module.parameters(), None) is not None
-    )
+    return identity.is_the_loop() and next(module.parameters(), None) is not None

@@ -1,17 +1,16 @@
 """Change a job's loaders, threads and autotuning from outside, and note where it set them."""
 
 import copy
-import threading
-from typing import Any, Callable, Dict, NamedTuple, Optional
+import sys
+import weakref
+from typing import Any, Callable, Dict, MutableMapping, NamedTuple, Optional
 
 from ..records.location import Location
-from . import patching, stacks
+from . import hooks, patching, stacks
 from .process import identity
 
 LOADER_SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory", "in_order")
 NAMES = LOADER_SETTINGS + ("threads", "cudnn_benchmark")
-_LOADERS = ["torch.utils.data:DataLoader", "torchdata.stateful_dataloader:StatefulDataLoader"]
-_WRAPPERS = ["accelerate.data_loader:DataLoader" + kind for kind in ("Shard", "Dispatcher")]
 
 
 class Origin(NamedTuple):
@@ -24,19 +23,16 @@ class Overrides:
         import torch
 
         self._changes = changes
-        self._origins: Dict[int, Origin] = {}
+        self._origins: MutableMapping[Any, Origin] = weakref.WeakKeyDictionary()
         self.latest_loader: Any = None
         self.threads_set_at: Optional[Location] = None
         self.follow: Callable[[Any, Callable[[], Any]], Any] = lambda loader, begin: begin()
         self.stand_in: Optional[Callable[[Any], Any]] = None  # iterates each loader in its place
         self.set_threads = torch.set_num_threads
-        for name in _LOADERS:
-            patching.wrap(name + ".__init__", self._constructing)
-            patching.wrap(name + ".__iter__", self._iterating)
-        # These fetch a batch ahead, so the job's batches are the ones that they give out.
-        for name in _WRAPPERS:
-            patching.wrap(name + ".__iter__", self._iterating_a_wrapper)
-        patching.wrap("torch:set_num_threads", self._setting_threads)
+        patching.wrap(hooks.LOADER_MADE, self._constructing)
+        patching.wrap(hooks.LOADER_ITERATED, self._iterating)
+        patching.wrap(hooks.LOADER_WRAPPER_ITERATED, self._iterating_a_wrapper)
+        patching.wrap(hooks.THREADS_SET, self._setting_threads)
 
     def apply(self) -> None:
         """Call it before the job starts, and again once the job has made its own choices."""
@@ -55,16 +51,27 @@ class Overrides:
         return batches if isinstance(batches, DataLoader) else self.latest_loader
 
     def origin(self, loader: Any) -> Origin:
-        return self._origins.get(id(loader.dataset), Origin())
+        return self._origins.get(loader, Origin())
 
     def _constructing(self, construct: Any, loader: Any, *arguments: Any, **options: Any) -> None:
         construct(loader, *arguments, **options)
-        # By its dataset, since Accelerate builds the user's loader again around the same one.
         origin = Origin(stacks.caller(), "transformers.trainer" in stacks.modules())
-        self._origins.setdefault(id(loader.dataset), origin)
+        # Accelerate and Lightning build the user's loader again, so it keeps the line of that one.
+        self._origins[loader] = self._being_rebuilt(loader) or origin
+
+    def _being_rebuilt(self, loader: Any) -> Optional[Origin]:
+        """Look for a loader of the same dataset in the library's calls that led here."""
+        for frame in stacks.frames(sys._getframe()):
+            if stacks.is_users(frame.f_code):
+                break
+            held = {id(value) for value in frame.f_locals.values()}
+            for other, origin in self._origins.items():
+                if other is not loader and id(other) in held and other.dataset is loader.dataset:
+                    return origin
+        return None
 
     def _iterating(self, iterate: Any, loader: Any) -> Any:
-        if identity.is_a_fork() or vars(loader).get("slowbook_copy"):
+        if identity.is_a_worker() or vars(loader).get("slowbook_copy"):
             return iterate(loader)
         self.latest_loader = loader
         if not vars(loader).get("_iterator"):
@@ -72,12 +79,12 @@ class Overrides:
         return self.follow(loader, lambda: (self.stand_in or iterate)(loader))
 
     def _iterating_a_wrapper(self, iterate: Any, loader: Any) -> Any:
-        if identity.is_a_fork():
+        if identity.is_a_worker():
             return iterate(loader)
         return self.follow(loader, lambda: iterate(loader))
 
     def _setting_threads(self, set_threads: Any, count: int) -> None:
-        if threading.current_thread() is threading.main_thread():  # a loader's threads set theirs
+        if identity.is_the_loop():  # a loader's threads set theirs
             self.threads_set_at = stacks.caller()
         set_threads(min(count, self._changes.get("threads", count)))
 

@@ -3,14 +3,20 @@
 import contextlib
 import functools
 import sys
-from typing import Any, Callable, Dict, Iterator, List, Set
+from typing import Any, Callable, Dict, Iterator, List, Sequence, Set, Union
 
+missing: Set[str] = set()
 _waiting: Dict[str, List[Callable[[], None]]] = {}
 _executed: Set[str] = set()
 
 
-def wrap(name: str, wrapper: Callable[..., Any]) -> None:
-    """`name` is "module:function" or "module:Class.method". `wrapper` gets the original first."""
+def wrap(names: Union[str, Sequence[str]], wrapper: Callable[..., Any]) -> None:
+    """A name is "module:function" or "module:Class.method". `wrapper` gets the original first."""
+    for name in [names] if isinstance(names, str) else names:
+        _wrap(name, wrapper)
+
+
+def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
     module_name, _, attributes = name.partition(":")
     *classes, function = attributes.split(".")
 
@@ -18,9 +24,12 @@ def wrap(name: str, wrapper: Callable[..., Any]) -> None:
         owner: Any = sys.modules[module_name]
         for each in classes:
             owner = getattr(owner, each, None)
-        original = owner and getattr(owner, function, None)  # another release may lack it
+        original = owner and getattr(owner, function, None)
+        if original is None:  # another release may lack it
+            missing.add(name)
+            return
         # One module may have taken it from another, already wrapped.
-        if original is None or getattr(original, "_slowbook_wrapper", None) == wrapper:
+        if getattr(original, "_slowbook_wrapper", None) == wrapper:
             return
 
         @functools.wraps(original, updated=())

@@ -16,7 +16,8 @@ from typing import Any, Callable, Dict, Generator, List, Optional, Tuple
 from ..records.steps import Amount, Signals, Step, Window
 from .batches import leading_dimension, length
 from .machine.devices import Device
-from .ranks.team import Team
+from .process import identity
+from .team import Team
 
 HEARTBEAT_SECONDS = 1.0
 Routine = Generator[None, Step, Any]
@@ -101,6 +102,20 @@ class Followed:
             return self._next()
 
 
+class FollowedIfItTrains(Followed):
+    """An iterator of another thread or process, which may turn out to be the one that trains."""
+
+    def __init__(self, recorder: "Recorder", loader: Any, begin: Callable[[], Any]) -> None:
+        self._recorder, self._begin, self._real = recorder, begin, begin()
+        self._pass = Pass(loader, self, False)
+
+    def __next__(self) -> Any:
+        if identity.is_the_loop():
+            return super().__next__()
+        self._pass.count += 1
+        return self._next()
+
+
 class Recorder:
     def __init__(self, device: Device, heartbeat: Callable[[], None]) -> None:
         self.device, self._heartbeat, self.clock = device, heartbeat, time.perf_counter
@@ -130,9 +145,9 @@ class Recorder:
         self._marks: Tuple[Any, Any] = (None, None)  # of the latest step
 
     def follow(self, loader: Any, begin: Callable[[], Any]) -> Any:
-        if self.fetching or threading.current_thread() is not threading.main_thread():
+        if self.fetching or (self.count and not identity.is_the_loop()):
             return begin()  # it feeds another loader
-        return Followed(self, loader, begin)
+        return (Followed if identity.is_the_loop() else FollowedIfItTrains)(self, loader, begin)
 
     def fetch(self, source: Pass, produce: Callable[[], Any], is_batch: bool = True) -> Any:
         batch = size = None

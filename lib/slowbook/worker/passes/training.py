@@ -6,17 +6,15 @@ loaders' settings. `samples.py` checks what those settings do.
 
 import contextlib
 import functools
-import threading
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Set
+from typing import Any, Callable, Dict, Iterator, List, Set
 
 from ...records.passes import Sketch, Training, Update
-from .. import models, patching
+from .. import hooks, models, patching
 from ..batches import seed_all, tensors
 from ..overrides import changed_copy
+from ..process import identity
+from ..process.job import Job
 from .samples import seed_loader
-
-if TYPE_CHECKING:
-    from ..process.job import Job
 
 MOST_RECORDED = 12  # of updates, and of a model's outputs
 SKETCH_LENGTH, PIECE_LENGTH = 17, 17 << 14
@@ -26,7 +24,7 @@ _FORMS = ("params", "fused", "foreach", "capturable", "param_names")
 
 
 class Watch:
-    def __init__(self, job: "Job", nudged: bool, workers: int) -> None:
+    def __init__(self, job: Job, nudged: bool, workers: int) -> None:
         from torch.optim import optimizer
 
         self.seen = Training([], [], [])
@@ -36,9 +34,9 @@ class Watch:
         self._fetches, self._is_watching = 0, True
         self._before: List[Sketch] = []
         job.overrides.stand_in = self._batches
-        patching.wrap("torch.autograd:backward", self._on_backward)
-        patching.wrap("torch.optim:Optimizer.__init__", self._on_new_optimizer)
-        patching.wrap("torch:compile", _compiling)
+        patching.wrap(hooks.BACKWARD, self._on_backward)
+        patching.wrap(hooks.OPTIMIZER_MADE, self._on_new_optimizer)
+        patching.wrap(hooks.COMPILED, _compiling)
         optimizer.register_optimizer_step_pre_hook(self._before_update)
         optimizer.register_optimizer_step_post_hook(self._after_update)
         self._wrapping = contextlib.ExitStack()
@@ -72,7 +70,8 @@ class Watch:
             yield batch
 
     def _reseed(self) -> None:
-        if threading.current_thread() is threading.main_thread():
+        # Until its first step, it is not known which thread trains.
+        if identity.is_the_loop() or not self.seen.losses:
             seed_all(self._fetches)
 
     def _on_model(self, model: Any, call: Callable[[], Any]) -> Any:

@@ -1,9 +1,12 @@
 """Report a job's failure in the user's own terms."""
 
+import multiprocessing
 import os
 import re
 import runpy
 import signal
+import sys
+import threading
 import traceback
 from typing import Any
 
@@ -36,6 +39,18 @@ def say_and_exit(channel: Channel, message: Any) -> None:
         exit_with_group()
 
 
+def exit_now() -> None:
+    """An exception would run the script's own saving on its way out."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a DataLoader's handler would raise
+    # Reaped here, the workers' processor time counts as ours, and not as a busy neighbour's.
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()
+    sys.stdout.flush()
+    os._exit(0)
+
+
 def exit_with_group() -> None:
     if os.getpgid(0) == os.getpid():
         os.killpg(0, signal.SIGKILL)
@@ -48,7 +63,7 @@ def _described(error: BaseException) -> Failure:
     frames: Any = error.__traceback__
     hidden = (OURS, "<frozen importlib", "<frozen runpy", runpy.__file__)
     in_script = any(
-        frame.f_globals["__name__"].endswith(".targets.script")
+        frame.f_globals["__name__"].endswith(".inside.script")
         for frame, _ in traceback.walk_tb(frames)
         if frame.f_code.co_filename.startswith(OURS)
     )

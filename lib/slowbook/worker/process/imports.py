@@ -14,9 +14,9 @@ _ONLY_OURS = ("fractions", "getpass", "resource", "statistics")
 
 
 def load(name: str) -> Any:
-    """Return one of the worker's modules."""
+    """Return one of our modules, by its name within the package."""
     with standard_only():
-        return importlib.import_module("..{}".format(name), __package__)
+        return importlib.import_module("...{}".format(name), __package__)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import traceback
 from typing import Set
 
 from ...records.messages import Child, End, Fork, Ready
-from . import job, orphans, scratch, shared_memory
+from . import orphans, scratch, serving, shared_memory
 from .channel import Channel
 
 
@@ -81,7 +81,7 @@ def _fork(request: Fork, control: Channel, lease: int) -> int:
         for name in [name for name in os.environ if name.startswith(scratch.OWN_VARIABLES)]:
             del os.environ[name]
         os.environ.update(request.variables)
-        job.serve(commands)
+        serving.serve(commands)
     except BaseException:
         traceback.print_exc(file=sys.stderr)
     os._exit(1)

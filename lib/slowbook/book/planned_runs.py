@@ -1,0 +1,135 @@
+"""From notebooks, parameters and a grid to the runs that are to be made. Nothing is measured."""
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+from slowbook.book import combinations, parameters, preflight
+from slowbook.book.catalog import Notebook
+from slowbook.book.parameter_files import Given
+from slowbook.errors import BadInput
+from slowbook.guard import protection
+from slowbook.measure.interpreters import Interpreters
+from slowbook.records.findings import GridPlace, Named
+from slowbook.store import Run, find_runs, new_name
+
+LARGEST_GRID = 1000
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    notebook: Notebook
+    given: Named
+    values: Named
+    runs_dir: Path
+    reports_dir: Path
+    device: str  # a guess, where it is auto
+    budget: float
+    grid: GridPlace | None = None
+
+    @property
+    def title(self) -> str:
+        point = self.grid["point"] if self.grid else {}
+        return " ".join([self.notebook.name, *(f"{name}={v}" for name, v in point.items())])
+
+    @property
+    def runs_users_code(self) -> bool:
+        rules = self.notebook.rules
+        named = [self.values[name] for name in rules if rules[name] in ("target", "targets")]
+        return any(named)
+
+    def create_run(self) -> Run:
+        run = Run.create(self.runs_dir, self.notebook.name, self.values, self.grid)
+        if self.runs_users_code:  # so that a run which is stopped says it too
+            run.amend_finding(caveats=protection.caveats(protection.level()))
+        return run
+
+
+def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> list[PlannedRun]:
+    """Check everything for every notebook and point, so that bad input measures nothing."""
+    count = len(notebooks) * math.prod(map(len, given.grid.values()))
+    if count > LARGEST_GRID:
+        raise BadInput(f"The grid has {count:,} runs, and the limit is {LARGEST_GRID:,}. Split it.")
+    checked = [(book, _values(book, given), _axes(book, given)) for book in notebooks]
+    plans = []
+    with ExitStack() as stack:
+        interpreters = Interpreters()
+        stack.callback(interpreters.close)
+        for book, shared, axes in checked:
+            runs_dir, reports_dir = preflight.folders(shared)
+            shared = {name: v for name, v in shared.items() if name not in parameters.FOLDERS}
+            key = json.dumps([shared, axes], sort_keys=True).encode() + book.path.read_bytes()
+            name, digest = new_name(f"{book.name}-grid"), hashlib.sha256(key).hexdigest()
+            points = [
+                dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())
+            ]
+            for number, point in enumerate(points):
+                values = shared | point
+                combinations.check(book.name, values)
+                device = preflight.likely_device(
+                    interpreters if local else None, book.rules, values
+                )
+                budget = preflight.budget_seconds(values, book.budgets, device.partition(":")[0])
+                changed = {n: v for n, v in values.items() if n in given.values or n in point}
+                place = GridPlace(
+                    name=name, key=digest, points=len(points), number=number, point=point
+                )
+                where = (runs_dir, reports_dir, device, budget, place if axes else None)
+                plans.append(PlannedRun(book, changed, values, *where))
+    if local and any(planned.runs_users_code for planned in plans):
+        protection.require_a_guard()
+    return plans
+
+
+def resumed(plans: Sequence[PlannedRun]) -> tuple[list[PlannedRun], list[Run]]:
+    """Return what the latest attempt at each grid lacks, and the runs that it finished."""
+    if not all(planned.grid for planned in plans):
+        raise BadInput("--resume goes on with a grid. Give the same --grid or -f as before.")
+    latest: dict[str, str] = {}
+    finished: dict[tuple[str, int], Run] = {}
+    for run in find_runs(plans[0].runs_dir) if plans[0].runs_dir.is_dir() else []:
+        with suppress(BadInput, LookupError, TypeError):  # a damaged run is made again
+            grid = cast(GridPlace, run.opening()["grid"])
+            latest[grid["key"]] = max(latest.get(grid["key"], ""), grid["name"])
+            if run.finding()["status"] == "finished":
+                finished[grid["name"], grid["number"]] = run
+    missing, done = [], []
+    for planned in plans:
+        grid = cast(GridPlace, planned.grid)
+        grid = grid | {"name": latest.get(grid["key"], grid["name"])}
+        if (grid["name"], grid["number"]) in finished:
+            done.append(finished[grid["name"], grid["number"]])
+        else:
+            missing.append(replace(planned, grid=grid))
+    return missing, done
+
+
+def _values(book: Notebook, given: Given) -> Named:
+    values = book.defaults | given.values
+    return {name: _checked(book, given, name, value) for name, value in values.items()}
+
+
+def _axes(book: Notebook, given: Given) -> dict[str, list[Any]]:
+    axes = {n: [_checked(book, given, n, v) for v in listed] for n, listed in given.grid.items()}
+    for name, listed in axes.items():
+        where = f"{given.places[name]}: " if given.places[name] else ""
+        if name in parameters.FOLDERS:
+            raise BadInput(f"{where}A grid's runs share one {name}. Take it out of the grid.")
+        if not listed or len(set(map(repr, listed))) < len(listed):
+            raise BadInput(f"{where}Give {name} one or more values in the grid, each once.")
+    return axes
+
+
+def _checked(book: Notebook, given: Given, name: str, value: Any) -> Any:
+    try:
+        return parameters.check(book.name, book.rules, {name: value})[name]
+    except BadInput as error:
+        raise BadInput(
+            f"{given.places[name]}: {error}" if given.places.get(name) else error
+        ) from None

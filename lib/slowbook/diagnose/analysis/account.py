@@ -1,0 +1,142 @@
+"""The account of a job's steady time, by phase and by line. Seconds are for one step."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from slowbook.diagnose.timeline import APART, IN_BACKWARD, Moment, Operation, Place, Timeline
+from slowbook.records.location import Location
+
+MODEL = ("forward", "backward", "optimizer")
+PHASES = ("data", *MODEL, *APART, "communication", "other", "unexplained")
+READS = ("item", "tolist", "cpu", "nonzero", "float", "int", "bool", "index")
+K = TypeVar("K")
+
+
+class Account:
+    def __init__(
+        self,
+        timeline: Timeline,
+        epoch_steps: int | None,
+        wait: float | None = None,  # with an epoch's start at its true weight
+        gpu_busy_seconds: float | None = None,
+        epoch_end: Sequence[Moment] = (),
+    ) -> None:
+        self.timeline, self.operations = timeline, timeline.operations
+        self.periods: dict[str, float] = {}  # of validation and checkpoints, in steps
+        self.seconds: dict[Place, float] = defaultdict(float)
+        self._add(
+            (m for m in timeline.moments if m.place.phase not in APART), len(timeline.numbers)
+        )
+        for phase in APART:
+            self._add_rare(phase, epoch_steps, epoch_end)
+        if wait is not None:
+            self._rescale(lambda place: place.is_fetch and place.phase == "data", wait)
+        if gpu_busy_seconds and self.operations:
+            self._charge_kernels(gpu_busy_seconds)
+        else:
+            self._charge_backward()
+        self.step_seconds = sum(self.seconds.values())
+
+    def share(self, *phases: str) -> float:
+        return self.share_of(lambda place: place.phase in phases)
+
+    def share_of(self, is_wanted: Callable[[Place], object]) -> float:
+        wanted = sum(seconds for place, seconds in self.seconds.items() if is_wanted(place))
+        return wanted / self.step_seconds if self.step_seconds else 0.0
+
+    def shares_by(self, key: Callable[[Place], K], *phases: str) -> dict[K, float]:
+        """Return the shares of these phases, or of all, by each key but an empty one."""
+        found: dict[K, float] = defaultdict(float)
+        for place, seconds in self.seconds.items():
+            if key(place) and seconds and (not phases or place.phase in phases):
+                found[key(place)] += seconds / self.step_seconds
+        return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+    def hottest(self, *phases: str) -> Location | None:
+        return next(iter(self.shares_by(lambda place: place.location, *phases)), None)
+
+    def leading_part(self, line: Location | None, *phases: str) -> str:
+        """Name the module, transform or callback of a library in which that line's time goes."""
+        inside = self.shares_by(lambda place: place.location == line and place.within, *phases)
+        own = self.share_of(lambda place: place.location == line and place.phase in phases)
+        name, share = next(iter(inside.items()), ("", 0.0))
+        return name if name and share > own / 4 else ""
+
+    def within(self, line: Location | None, *phases: str) -> str:
+        part = self.leading_part(line, *phases)
+        return f" The largest part of that line is {part}." if part else ""
+
+    def arithmetic_share(self, *phases: str) -> float:
+        """Return the share of the time in which these phases compute on large tensors."""
+        own = [each for each in self.operations if each.place.phase in phases]
+        seconds = sum(each.arithmetic_seconds for each in own)
+        return min(seconds / self.step_seconds, self.share(*phases)) if self.step_seconds else 0.0
+
+    def operator_share(self, names: tuple[str, ...]) -> float:
+        """Return the share of the time in these functions of torch, forward and backward."""
+        own = (each.arithmetic_seconds for each in self.operations if each.name in names)
+        return min(sum(own) / self.step_seconds, self.share(*MODEL)) if self.step_seconds else 0.0
+
+    def _add(self, moments: Iterable[Moment], steps: float) -> None:
+        for moment in moments:
+            self.seconds[moment.place] += moment.seconds / steps
+
+    def _add_rare(self, phase: str, epoch_steps: int | None, epoch_end: Sequence[Moment]) -> None:
+        """Count a phase at the rate at which the job does it, however the stretch cut its cycle."""
+        numbers = self.timeline.numbers
+        moments = [each for each in self.timeline.moments if each.place.phase == phase]
+        times = sorted({moment.step for moment in moments})
+        if len(times) > 1:
+            period = max((times[-1] - times[0]) / (len(times) - 1), len(numbers) / (len(times) + 1))
+        elif times:  # it did not come in the steps before, nor in those after
+            period = max(times[0], numbers[-1] - times[0], 1)
+        else:
+            moments = [each for each in epoch_end if each.place.phase == phase]
+            period = epoch_steps or 0
+        if moments and period:
+            self.periods[phase] = period
+            self._add(moments, period * max(len(times), 1))
+
+    def _rescale(self, is_wanted: Callable[[Place], bool], total: float) -> None:
+        places = [place for place in self.seconds if is_wanted(place)]
+        sampled = sum(self.seconds[place] for place in places)
+        for place in places:
+            self.seconds[place] *= total / sampled
+
+    def _charge_backward(self) -> None:
+        """Move the time of `backward()` to the forward lines that made its operations."""
+        weights = _backward_weights(self.operations)
+        # What is sampled within a hook or an autograd function of the user's stays there.
+        callers = [p for p in self.seconds if p.phase == "backward" and p.within == IN_BACKWARD]
+        if weights:
+            self._spread(sum(self.seconds.pop(place) for place in callers), weights)
+
+    def _charge_kernels(self, busy_seconds: float) -> None:
+        """The GPU's busy time goes to the lines that launched it, and its idle time to the host's.
+
+        A line that reads a value back only waits for the others' kernels, so it gets neither.
+        """
+        reads = [each for each in self.operations if each.name in READS]
+        waiting = {each.place.location for each in reads}
+        host = {p: self.seconds.pop(p) for p in list(self.seconds) if p.phase not in APART}
+        busy_seconds = min(busy_seconds, sum(host.values()))
+        kernels = _backward_weights(self.operations)
+        for each in self.operations:
+            kernels[each.place] += 0.0 if each.name in READS else each.seconds
+        self._spread(busy_seconds, kernels)
+        working = {place: s for place, s in host.items() if place.location not in waiting}
+        self._spread(sum(host.values()) - busy_seconds, working or host)
+
+    def _spread(self, seconds: float, weights: dict[Place, float]) -> None:
+        total = sum(weights.values())
+        for place, weight in weights.items() if total else ():
+            self.seconds[place] += seconds * weight / total
+
+
+def _backward_weights(operations: list[Operation]) -> dict[Place, float]:
+    weights: dict[Place, float] = defaultdict(float)
+    for each in operations:
+        if each.backward_seconds:
+            weights[each.place._replace(phase="backward")] += each.backward_seconds
+    return weights

@@ -1,0 +1,56 @@
+"""DistributedDataParallel does work that this job has no need of."""
+
+from slowbook.diagnose.analysis.cause import Cause, Found
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.timeline import (
+    GRADIENTS,
+)
+from slowbook.quantities import count
+
+LATER_UNUSED = "if a later step leaves a weight out, for which torch would raise an error"
+
+
+class Communication(Cause):
+    kind = "communication"
+
+    def weigh(self, measured: Measurements) -> Found | None:
+        found = [self.of_accumulation(measured), self.of_search(measured)]
+        return max(filter(None, found), key=lambda each: each.share, default=None)
+
+    def remarks(self, measured: Measurements) -> dict[str, str]:
+        search = self.of_search(measured)
+        if not search or search.share >= self.least_share:
+            return {}
+        said = f"find_unused_parameters=True, at {search.where}. {search.evidence}"
+        return {"Unused so far": f"{said} It is needed {LATER_UNUSED}."}
+
+    def of_accumulation(self, measured: Measurements) -> Found | None:
+        accumulation = measured.evidence.ddp and measured.evidence.ddp.accumulation
+        if not accumulation:
+            return None
+        share = measured.account.share_of(lambda place: place.within == GRADIENTS)
+        share = max(share, measured.share(measured.recording.gpu_tail_seconds))
+        return Found(
+            self.kind,
+            share * (1 - 1 / accumulation.batches),
+            accumulation.backward,
+            "all-reducing gradients that are still being accumulated",
+            f"A step has {accumulation.batches} backward passes, and the gradients are all-reduced "
+            "after each. Only the last needs it.",
+            "run both passes of all but a step's last batch under model.no_sync()",
+        )
+
+    def of_search(self, measured: Measurements) -> Found | None:
+        everyone = [each.evidence.ddp for each in measured.ranks]
+        search = measured.evidence.ddp and measured.evidence.ddp.search
+        if not (search and all(each and each.search for each in everyone)):
+            return None
+        return Found(
+            self.kind,
+            measured.share(search.seconds),
+            search.made_at,
+            "searching for unused parameters",
+            f"In {count(search.steps, 'step')}, every weight got a gradient on every rank. "
+            f"The search takes {measured.share(search.seconds):.1%} of the time.",
+            "pass find_unused_parameters=False, if every later step uses every weight too",
+        )

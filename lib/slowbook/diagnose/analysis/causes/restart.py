@@ -1,0 +1,46 @@
+"""The loader is started again for every epoch, or even for every step."""
+
+from slowbook.diagnose.analysis.cause import Cause, Found
+from slowbook.diagnose.analysis.measurements import Measurements, busiest
+from slowbook.quantities import every, seconds
+
+
+class Restart(Cause):
+    kind = "restart"
+    see_also = ("missing_prefetch",)
+
+    def weigh(self, measured: Measurements) -> Found:
+        lost = min(measured.restart, measured.wait_that_costs)
+        if measured.restarts_every_step:
+            return self._for_every_step(measured, lost)
+        # Ending workers, and copying pages after a fork, fall within steps.
+        lost += measured.beyond_drift(measured.step - measured.quiet_step - measured.loading)
+        epoch = measured.recording.epoch_steps or 1
+        own_lines = [line for line in measured.lines("restart") if not line.location.in_library]
+        return Found(
+            self.kind,
+            measured.share(lost),
+            busiest(own_lines) or measured.made_at,
+            "starting the loader's workers again",
+            f"Workers start {every(epoch)}, for {seconds(measured.restart * epoch)}. "
+            f"{measured.replay_in_words}.",
+            "keep them with persistent_workers=True, or make their start cheaper",
+        )
+
+    def _for_every_step(self, measured: Measurements, lost: float) -> Found:
+        asking = measured.account.shares_by(
+            lambda place: place.is_fetch and place.loop_line, "data"
+        )
+        where = next(iter(asking), None) or measured.made_at
+        # That line also ends the last iterator, which waits for its workers.
+        ending = measured.account.share_of(
+            lambda place: place.location == where and not place.is_fetch
+        )
+        return Found(
+            self.kind,
+            min(1.0, measured.share(lost) + ending),
+            where,
+            "making a new iterator for every batch",
+            f"Each one takes {seconds(measured.restart)} to start. {measured.replay_in_words}.",
+            "call iter(loader) once, before the loop, and again only when it runs out",
+        )

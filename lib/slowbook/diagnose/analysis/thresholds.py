@@ -1,0 +1,34 @@
+"""The numbers by which the rules judge. A cause's own least share stands in its file."""
+
+# The verdict.
+CLEAR_SHARE = 0.15  # less can be the machine's drift, or a cost that no change would remove
+MOSTLY_ARITHMETIC = 0.6  # of all the time, spent on the model's own arithmetic
+LONG_CALL_SECONDS = 30e-6  # an operator that takes longer does more than be dispatched
+
+# Replay runs some seconds after the timed stretch, and a shared processor's speed drifts.
+CPU_DRIFT, GPU_DRIFT = 0.15, 0.03
+SURPRISE = 0.05  # of a step, between a replay and the wait, beyond which the words give both
+REPLAY_ERRORS = 2.5  # standard errors, by which a repeated step must be faster
+
+# Loading.
+MANY_TENSORS = 24  # in one batch; each is sent from a worker through a file of its own
+RARE_SLOWNESS = 5  # times the usual batch, which a prefetch of two cannot hide
+
+# Growth. Drift slows every line alike, so less is asked where one line or pile explains the rise.
+GROWTH_ERRORS = 4  # standard errors, by which a line's share of the samples must have grown
+PLAIN_SLOWDOWN, FEWEST_PLAIN_STEPS = 1.8, 60  # with nothing to explain it
+LEAST_SLOWDOWN = 1.15  # with a line that grows, and a pile
+COPYING_SLOWDOWN = 1.05  # with a line that is known to copy more in every step
+LARGE_SHARE = 0.4  # a line that takes this much has little room for its share to grow
+LEAST_BYTES_A_SECOND = 2 << 20  # which is 7 GiB in an hour
+
+# Ranks. Two cores, or two cards, differ in speed now and then, on every line alike.
+UNEXPLAINED_WAITING = 0.3  # a share of the time that such a difference does not reach
+MORE_WORK = 1.2  # a straggler's input, over that of the others
+LINE_STANDS_OUT = 1.5  # how much slower it is on one line, over how much on the rest
+
+# The step itself.
+FEWEST_SMALL_CALLS = 50  # in a step; fewer cost well under a millisecond
+LEAST_STATEMENT_SHARE = 0.03  # every loop has a little bookkeeping on many lines
+LEAST_OPTIMIZER_GAIN = 0.08  # of the job's time; less could hardly be confirmed at 5%
+MOST_OF_THE_WEIGHTS = 0.75  # in tables; below that, a slow update is the optimizer's to answer for

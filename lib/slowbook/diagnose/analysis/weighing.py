@@ -1,0 +1,96 @@
+"""From measurements to their causes. docs/diagnose.md gives the rules."""
+
+from slowbook.diagnose.analysis import thresholds
+from slowbook.diagnose.analysis.account import MODEL
+from slowbook.diagnose.analysis.cause import Cause, Found, all_causes
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.recording import own_failure
+from slowbook.quantities import seconds
+from slowbook.records.findings import CauseRow
+
+COMPUTE = "compute"  # the verdict on a job that has earned it, and no cause of its own
+
+
+def weighed(measured: Measurements) -> tuple[list[Found], dict[str, str]]:
+    """Return each cause with a share worth fixing, largest first, and why any rule failed."""
+    clear, failed, causes = dict[Cause, Found](), {}, []
+    for cause in all_causes():
+        try:
+            found = cause.weigh(measured)
+        except Exception as error:  # one rule must not lose the others' answers
+            failed[f"the rule for {cause.kind}"] = own_failure(error)
+            continue
+        if found and found.share >= cause.least_share:
+            clear[cause] = found
+    for cause, found in clear.items():
+        # Time that another cause explains is not counted twice.
+        explained = sum(clear[other].share for other in clear if cause.kind in other.explains)
+        if not explained or found.share - explained >= max(cause.least_share, Cause.least_share):
+            causes.append(found._replace(share=found.share - explained))
+    return sorted(causes, key=lambda found: -found.share), failed
+
+
+def judged(measured: Measurements, causes: list[Found], confirmed: bool = False) -> list[Found]:
+    """Put `compute` first if the job has earned it. With no cause and no such proof, give none."""
+    share = arithmetic_share(measured)
+    has_clear_cause = any(each.share >= thresholds.CLEAR_SHARE or each.is_clear for each in causes)
+    if (
+        confirmed
+        or has_clear_cause
+        or measured.waiting >= thresholds.CLEAR_SHARE
+        or share < thresholds.MOSTLY_ARITHMETIC
+    ):
+        return causes
+    how = (
+        "The GPU ran kernels"
+        if measured.recording.on_gpu
+        else "The model computed on large tensors"
+    )
+    where = measured.account.hottest("forward", "backward")
+    evidence = f"{how} for {share:.0%} of the time.{measured.account.within(where, 'forward')}"
+    said = f"{share:.0%} of the time is the model's own arithmetic"
+    if where:
+        own = measured.account.share_of(lambda place: place.location == where)
+        said += f"; its busiest line takes {own:.0%}"
+    return [Found(COMPUTE, share, where, "", evidence, sentence=said), *causes]
+
+
+def arithmetic_share(measured: Measurements) -> float:
+    account = measured.account
+    if measured.recording.on_gpu:
+        return min(measured.share(measured.gpu_busy_seconds or 0.0), account.share(*MODEL))
+    if account.operations:
+        return account.arithmetic_share(*MODEL)
+    # A compiled job's calls are not followed, so the profiler's long operators stand for them.
+    long = [
+        each
+        for each in measured.operators
+        if each.host_seconds > thresholds.LONG_CALL_SECONDS * each.calls
+    ]
+    return min(measured.share(sum(each.host_seconds for each in long)), account.share(*MODEL))
+
+
+def sentence(cause: Found) -> str:
+    said = cause.sentence or f"{cause.what} takes {cause.share:.0%} of the time"
+    return f"{said}, at {cause.where}." if cause.where else f"{said}."
+
+
+def account_in_words(measured: Measurements) -> str:
+    opening = f"A step takes {seconds(measured.whole)}"
+    if len(measured.ranks) == 1:
+        return f"{opening}: {_phases_in_words(measured)}."
+    ranks = (f"Rank {each.recording.rank}: {_phases_in_words(each)}." for each in measured.ranks)
+    return "\n".join([f"{opening}, on {len(measured.ranks)} ranks.", *ranks])
+
+
+def _phases_in_words(measured: Measurements) -> str:
+    shares = measured.account.shares_by(lambda place: place.phase)
+    return ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items() if share >= 0.005)
+
+
+def as_row(found: Found) -> CauseRow:
+    where = str(found.where) if found.where else None
+    row = CauseRow(kind=found.kind, share=found.share, where=where, evidence=found.evidence)
+    if found.rank is not None:
+        row["rank"] = found.rank
+    return row

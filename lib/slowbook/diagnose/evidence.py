@@ -1,0 +1,170 @@
+"""What each probe returns. Times are in seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..records.location import Location
+from ..records.passes import Operator
+from .timeline import LineTime, Timeline
+
+LEAST_TRIMMABLE = 0.3  # of a `Filler`'s width, beyond its longest row, that is worth cutting
+# The names of a `Mode`.
+ANOMALY, PROFILER, TRACEMALLOC = "anomaly detection", "torch's profiler", "tracemalloc"
+CPROFILE, BLOCKING = "cProfile", "CUDA_LAUNCH_BLOCKING"
+
+
+class Pile(NamedTuple):
+    """Something that got larger with every step."""
+
+    what: str
+    where: Location | None
+    a_step: float
+    unit: str
+    has_tensors: bool
+
+
+class Piles(NamedTuple):
+    piles: list[Pile]
+    does_more: bool  # a list that is filled anew in each step has grown, as an episode's does
+    memory: list[tuple[int, int]]  # a step's number, and the bytes in use after it
+
+
+class Mode(NamedTuple):
+    name: str
+    turned_on_at: Location | None
+    ratio_without: float | None  # None where it cannot be switched off
+
+
+class Table(NamedTuple):
+    made_at: Location | None
+    rows: int
+    rows_used: int
+    share_of_weights: float  # of all that the optimizers update
+    optimizer: str
+    is_exact: bool = False  # whether its optimizer would make the same update from a sparse one
+
+
+class Filler(NamedTuple):
+    width: float
+    mean_length: float
+    longest: float  # in a batch, on average
+    padded_at: Location | None = None
+    axis: int = 1
+    is_on_the_left: bool = False
+    part: float = 1.0  # of the inputs of that shape, which are padded at all
+
+
+class Numbers(NamedTuple):
+    what: str  # a type's name, or "denormal"
+    where: Location | None
+    time_ratio: float  # without them: of a step for denormals, and of the largest calls for a type
+    age: int = 0  # the job's steps by then
+
+
+class FasterForm(NamedTuple):
+    name: str
+    made_at: Location | None
+    option: str
+    time_ratio: float
+
+
+class Accumulation(NamedTuple):
+    batches: int  # in a step, each of which has its gradients all-reduced
+    model: str  # its name in the loop; empty if it has none
+    forward: Location | None  # these three are in the function that has the loop
+    backward: Location | None
+    update: Location | None
+
+
+class Search(NamedTuple):
+    made_at: Location | None
+    seconds: float  # of a step
+    steps: int  # in which every weight got a gradient
+
+
+class Needless(NamedTuple):
+    accumulation: Accumulation | None
+    search: Search | None
+
+
+class Loading(NamedTuple):
+    tensors_a_batch: int
+    worker_cores: int | None  # that all the workers may use between them
+    collated_at: Location | None
+    can_index_batches: bool = False  # whether one indexing of the dataset gives a whole batch
+
+
+class ReplayTime(NamedTuple):
+    """A step on batches that were loaded beforehand, and then the very same step again."""
+
+    first: float
+    again: float
+
+
+class ThreadTime(NamedTuple):
+    threads: int
+    seconds: float
+
+
+class Reads(NamedTuple):
+    step_seconds: float  # with the batch on the device, since a blocking copy would wait too
+    blocked_seconds: float
+    lines: list[LineTime]
+
+
+class Copies(NamedTuple):
+    on_device: float  # a replayed step's time, over its time on the batch as the loader gives it
+    lines: list[LineTime]
+
+
+class Calls(NamedTuple):
+    """Of the steps that were followed call by call."""
+
+    input_elements: int = 0  # that the models were given
+    has_channels_first: bool = False  # in any convolution
+    multiplies_in_float32: bool = False  # in every product
+    autotunes: bool = False  # cuDNN
+
+
+class Operators(NamedTuple):
+    operators: Sequence[Operator] = ()
+    gpu_busy_seconds: float | None = None
+
+
+class LoaderTimes(NamedTuple):
+    seconds: list[float]  # for each batch
+    cpu_seconds: float  # of the training process, for one batch
+    start_seconds: float
+
+
+class LoaderAlone(NamedTuple):
+    """The loader, timed with no step behind it. A dataset may work in only one of the two."""
+
+    in_process: LoaderTimes | None = None
+    in_a_worker: LoaderTimes | None = None
+    lines: list[LineTime] = []  # where its workers could not be sampled
+
+
+class Evidence(NamedTuple):
+    """A field for each probe. It keeps its default if that had nothing to say, or was left out."""
+
+    growth: Piles | None = None
+    calls: Calls = Calls()
+    ddp: Needless | None = None
+    debugging: list[Mode] = []
+    tables: list[Table] = []
+    evaluation: Location | None = None  # at which a model that is only evaluated records gradients
+    optimizer: FasterForm | None = None
+    padding: Filler | None = None
+    precision: Numbers | None = None
+    workers: list[LineTime] = []
+    replay: list[ReplayTime] = []
+    fewer_threads: list[ThreadTime] = []  # a replayed step's, on the job's own count and on fewer
+    loading: Loading = Loading(0, None, None)
+    gpu_reads: Reads | None = None
+    gpu_copies: Copies | None = None
+    operators: Operators = Operators()
+    loader_alone: LoaderAlone = LoaderAlone()
+    epoch_end: Timeline | None = None  # of one that was ended early, if none ended in the stretch

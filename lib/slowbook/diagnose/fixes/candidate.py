@@ -1,0 +1,64 @@
+"""What a fix is, and how the files beside this one are found."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from slowbook.diagnose import fixes
+from slowbook.diagnose.analysis.cause import Found
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.patching.patch import Patch
+from slowbook.diagnose.probe.switches import Settings
+from slowbook.diagnose.recording import own_failure
+
+# What a fix may change, the mildest first. The last two are never in a patch.
+CHANGES = ("nothing", "rounding", "sample order", "precision", "behaviour")
+COMPILING = "torch.compile"  # the group that is tried last, and only on a large budget
+LOADER = "loader"  # the group of loader settings and threads, which are chosen together
+AS_IT_IS = Settings({})  # the job's own loader, but started afresh
+Causes = Mapping[str, Found]  # by their kind
+
+
+class Candidate(NamedTuple):
+    """A fix, as it is proposed for this job. It has a `switch`, an edit to `write`, or both."""
+
+    change: str
+    share: float  # the most of the job's time that it could save
+    advice: str  # what the user should write, once it is confirmed
+    switch: Any = None  # from probe/switches.py
+    write: Callable[[Patch], None] | None = None  # it raises `Unwritable` where it cannot
+    mends: tuple[str, ...] = ()  # kinds of cause
+    changes: str = "nothing"  # one of CHANGES
+    # How it could change the job after the steps that are checked. It is then never in the patch.
+    risk: str = ""
+    group: str = ""  # fixes that share it are alternatives, the simplest first
+    is_for_author: bool = False  # only measured: the switch imitates what the author would write
+    # How it is measured.
+    against: Any = None  # the switch of its baseline, if that needs one
+    work: int = 1  # a step's samples, over the baseline's
+    age: int = 0  # the steps after which its gain shows
+    needs_new_process: bool = False
+    needs_whole_epochs: bool = False
+    changes_loading: bool = False  # so its samples are checked
+
+    @property
+    def is_apart(self) -> bool:
+        return self.is_for_author or self.changes in CHANGES[-2:]
+
+    @property
+    def outside(self) -> dict[str, Any] | None:
+        """Its switch as an arm takes it, from the job's start."""
+        return self.switch.outside if isinstance(self.switch, Settings) else None
+
+
+def proposed(measured: Measurements, causes: list[Found]) -> tuple[list[Candidate], dict[str, str]]:
+    """Return every fix that applies, and why any could not be proposed."""
+    by_kind, found, failed = {cause.kind: cause for cause in causes}, list[Candidate](), {}
+    for name in sorted(module.name for module in pkgutil.iter_modules(fixes.__path__)):
+        module = importlib.import_module(f"{fixes.__name__}.{name}")
+        try:
+            found += module.propose(measured, by_kind) if hasattr(module, "propose") else []
+        except Exception as error:  # one fix must not lose the others
+            failed[f"the fix {name}"] = own_failure(error)
+    return found, failed

@@ -1,0 +1,32 @@
+"""Convolutions are often faster with their channels stored last."""
+
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.fixes.candidate import Candidate, Causes
+from slowbook.diagnose.patching.patch import Patch
+from slowbook.diagnose.probe import switches
+from slowbook.diagnose.timeline import (
+    CONVOLUTIONS,
+)
+
+LEAST_SHARE = 0.15  # in convolutions, of which it saves only a part
+
+
+def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    share = measured.account.operator_share(CONVOLUTIONS)
+    if share < LEAST_SHARE or not measured.evidence.calls.has_channels_first:
+        return []
+    return [
+        Candidate(
+            "channels_last",
+            share,
+            "Call .to(memory_format=torch.channels_last) on the model, where it is made.",
+            switches.ChannelsLast(),
+            write,
+            changes="rounding",
+            risk="if later code calls .view() on the weights or on a layer's output",
+        )
+    ]
+
+
+def write(patch: Patch) -> None:
+    patch.add_after_models("{}.to(memory_format=torch.channels_last)")

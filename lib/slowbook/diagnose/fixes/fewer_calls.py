@@ -1,0 +1,33 @@
+"""Have each call do more: by compiling, or with a larger batch."""
+
+from slowbook.diagnose.analysis.causes.small_operators import SmallOperators
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.fixes.candidate import AS_IT_IS, COMPILING, Candidate, Causes
+from slowbook.diagnose.probe import switches
+
+
+def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    if not (found := causes.get(SmallOperators.kind)):
+        return []
+    compiling = Candidate(
+        COMPILING,
+        found.share,
+        "Call .compile() on the model, where it is made.",
+        write=lambda patch: patch.add_after_models("{}.compile()"),
+        mends=(found.kind,),
+        changes="rounding",
+        group=COMPILING,
+    )
+    loader = measured.loader
+    if not (loader and loader.batch_size and (loader.batches or 0) > 2):
+        return [compiling]
+    larger = Candidate(
+        f"batch_size={2 * loader.batch_size}",
+        found.share / 2,
+        "The learning rate may need to change with it.",
+        switches.LargerBatch(2),
+        changes="behaviour",
+        against=AS_IT_IS,
+        work=2,
+    )
+    return [compiling, larger]

@@ -1,0 +1,31 @@
+"""Do not record for a backward pass where a model is only evaluated."""
+
+import functools
+
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.fixes.candidate import Candidate, Causes
+from slowbook.diagnose.patching.patch import Patch
+from slowbook.diagnose.probe import switches
+from slowbook.records.location import Location
+
+
+def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    if not (line := measured.evidence.evaluation):
+        return []
+    return [
+        Candidate(
+            "torch.no_grad()",
+            measured.account.share(
+                "validation" if measured.recording.timeline.trains else "forward"
+            ),
+            f"Call the model under torch.no_grad(), at {line}.",
+            switches.NoGradients(line),
+            functools.partial(write, line),
+        )
+    ]
+
+
+def write(line: Location, patch: Patch) -> None:
+    source = patch.source(line)
+    source.need_import("torch")
+    source.put_within(source.statement(line.line), "with torch.no_grad():")

@@ -1,0 +1,53 @@
+"""Use the fused or foreach form of the same optimizer."""
+
+import functools
+
+from slowbook.diagnose.analysis.causes.optimizer import Optimizer
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.evidence import (
+    FasterForm,
+)
+from slowbook.diagnose.fixes.candidate import Candidate, Causes
+from slowbook.diagnose.patching import Unwritable
+from slowbook.diagnose.patching.patch import Patch
+from slowbook.diagnose.probe import switches
+
+
+def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    form = measured.evidence.optimizer
+    # Those forms take no sparse gradient, which is the better fix.
+    if not form or any(table.is_exact for table in measured.evidence.tables):
+        return []
+    # The phase also holds clipping and zero_grad, which have lines of their own.
+    by_line = measured.account.shares_by(lambda place: place.location, "optimizer")
+    return [
+        Candidate(
+            f"{form.name} with {form.option}=True",
+            max(by_line.values(), default=0) * (1 - form.time_ratio),
+            f"Pass {form.option}=True to {form.name}, at {form.made_at}.",
+            switches.InForm(form.name, form.option),
+            functools.partial(write, form),
+            mends=(Optimizer.kind,),
+            changes="rounding",
+        )
+    ]
+
+
+def write(form: FasterForm, patch: Patch) -> None:
+    name, made_at, option, _ = form
+    configured = [
+        each.flag.replace("_target_=", option)
+        for each in patch.origins.options
+        if each.name == "_target_" and each.value == f"torch.optim.{name}"
+    ]
+    if len(configured) == 1:  # Hydra makes it
+        patch.flags.append(f"++{configured[0]}=True")
+    elif "TrainingArguments" in patch.origins.settings and not patch.calls(made_at, name):
+        if (name, option) != ("AdamW", "fused"):
+            raise Unwritable("the Trainer has no name for that form")
+        patch.set_for_trainer("TrainingArguments", "optim", "adamw_torch", "adamw_torch_fused")
+    else:
+        call, other = patch.call(made_at, name), {"fused": "foreach", "foreach": "fused"}[option]
+        call.set(option, False, True)
+        if call.code(other) not in (None, "None", "False"):
+            call.write(other, "False")

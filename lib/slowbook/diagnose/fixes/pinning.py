@@ -1,0 +1,29 @@
+"""Pin batches, and copy them to the GPU without blocking."""
+
+import functools
+
+from slowbook.diagnose.analysis.causes.transfer import Transfer
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.fixes import loader_settings
+from slowbook.diagnose.fixes.candidate import Candidate, Causes
+from slowbook.diagnose.patching.patch import Patch
+from slowbook.records.location import Location
+
+
+def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    found, copies = causes.get(Transfer.kind), measured.evidence.gpu_copies
+    if not (found and copies and measured.loader) or measured.loader.pin_memory:
+        return []
+    pinning = loader_settings.candidate(measured, {"pin_memory": True}, found.share)
+    lines = list(dict.fromkeys(each.location for each in copies.lines))
+    editing = functools.partial(write, measured, lines)
+    return [pinning._replace(write=editing, group="", mends=(found.kind,))]
+
+
+def write(measured: Measurements, lines: list[Location], patch: Patch) -> None:
+    loader_settings.write(measured, {"pin_memory": True}, patch)
+    for at in (each for each in lines if not each.in_library):
+        for call in patch.calls(at, "to|cuda"):
+            # A copy back to the host that does not block could be read before it is done.
+            if "cpu" not in call.source.text(call.node):
+                call.write("non_blocking", "True")

@@ -1,0 +1,180 @@
+"""What a fix writes itself into: edits to the user's files, and flags to pass. Nothing is saved."""
+
+import difflib
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import libcst as cst
+from libcst import matchers
+
+from slowbook.diagnose.patching import Unwritable
+from slowbook.diagnose.patching.source import Source
+from slowbook.diagnose.recording import Option, Origins
+from slowbook.records.location import Location
+from slowbook.records.messages import Target
+
+
+class Patch:
+    def __init__(self, target: Target, origins: Origins, run_folder: Path) -> None:
+        self.origins, self.flags = origins, list[str]()
+        self._target, self._folder = target, Path(target.folder).resolve()
+        self._run_folder, self._sources = run_folder.resolve(), dict[Path, Source]()
+
+    def source(self, at: Location | None = None) -> Source:
+        """Return that line's file, or else the one that is run."""
+        path = (self._folder / (at.path if at else self._target.path)).resolve()
+        is_ours = path.is_relative_to(self._run_folder)
+        if is_ours or not (path.suffix == ".py" and path.is_file()):
+            raise Unwritable("that line is not in a Python file of yours")
+        if not path.is_relative_to(self._folder):
+            raise Unwritable(f"{path.name} is outside the working folder")
+        if path not in self._sources:
+            self._sources[path] = Source(path)
+        return self._sources[path]
+
+    def calls(self, at: Location | None, name: str) -> list["Call"]:
+        """Return the calls on that line whose function matches the pattern `name`."""
+        nodes = self.source(at).calls(at.line, name) if at else []
+        return [Call(self, self.source(at), node) for node in nodes]
+
+    def call(self, at: Location | None, name: str) -> "Call":
+        for found in self.calls(at, name):
+            return found
+        raise Unwritable("that call is made by other code than yours, or under another name")
+
+    def pass_flag(self, names: str, now: Any, value: Any) -> bool:
+        """If just one of the job's options has such a name and the value `now`, pass it."""
+        options = [
+            each
+            for each in self.origins.options
+            if re.fullmatch(names, each.name) and (each.value == now or not (each.value or now))
+            if each.sets in (None, repr(value))
+        ]
+        if len(options) != 1 or self._target.function or self._target.cells is not None:
+            return False
+        self.flags += _words(options[0], value)
+        return True
+
+    def set_for_trainer(self, kind: str, name: str, now: Any, value: Any) -> None:
+        """`kind` is "TrainingArguments", or "Trainer" for Lightning's."""
+        if not self.pass_flag(name, now, value):
+            self.call(self.origins.settings.get(kind), rf"\w*{kind}").set(name, now, value)
+
+    def add_after_models(self, code: str) -> None:
+        """Follow the statement that makes each model with a line, in which {} is its name."""
+        if not self.origins.models:
+            raise Unwritable("no model was seen")
+        for lines in self.origins.models:
+            source, statement, name = self._assignment(lines)
+            if "torch." in code:
+                source.need_import("torch")
+            source.add_after(statement, code.format(name))
+
+    def sources(self) -> dict[str, bytes]:
+        edited = {path: each.edited() for path, each in self._sources.items()}
+        return {str(p): text for p, text in edited.items() if text != self._sources[p].original}
+
+    def diff(self, context: int = 3) -> bytes:
+        """Return it as `git apply` takes it, in the working folder."""
+        lines: list[bytes] = []
+        for path, edited in self.sources().items():
+            name = bytes(Path(path).relative_to(self._folder)) + b"\t" * (" " in path)
+            before = io.BytesIO(self._sources[Path(path)].original).readlines()
+            after = io.BytesIO(edited).readlines()
+            lines += difflib.diff_bytes(
+                difflib.unified_diff, before, after, b"a/" + name, b"b/" + name, n=context
+            )
+        unfinished = b"\n\\ No newline at end of file\n"
+        return b"".join(line if line.endswith(b"\n") else line + unfinished for line in lines)
+
+    def _assignment(self, lines: list[Location]) -> tuple[Source, cst.CSTNode, str]:
+        named = matchers.Name() | matchers.Attribute()
+        assigning = matchers.Assign([matchers.AssignTarget(named)]) | matchers.AnnAssign(named)
+        for at in lines:
+            source = self.source(at)
+            statement = source.statement(at.line)
+            first: Any = statement.body[0]
+            if matchers.matches(first, assigning):
+                target = first.targets[0].target if hasattr(first, "targets") else first.target
+                return source, statement, source.text(target)
+        raise Unwritable("the model is not given a name where it is made")
+
+
+class Call:
+    """One call in the user's source."""
+
+    def __init__(self, patch: Patch, source: Source, node: cst.Call) -> None:
+        self._patch, self.source, self.node = patch, source, node
+
+    @property
+    def is_a_statement(self) -> bool:
+        return isinstance(next(self.source.around(self.node)), cst.Expr)
+
+    @property
+    def unpacks(self) -> bool:
+        return any(each.star for each in self.node.args)
+
+    def code(self, name: str, position: int | None = None) -> str | None:
+        """Return an argument as it is written, if it is given."""
+        given = self._argument(name, position)
+        return self.source.text(given.value) if given else None
+
+    def set(self, name: str, now: Any, value: Any, position: int | None = None) -> None:
+        """Change the argument where its value comes from: here, at a constant, or by a flag."""
+        given = self._argument(name, position)
+        code = self.source.quoted(value) if isinstance(value, str) else repr(value)
+        written = self.source.text(given.value) if given else ""
+        is_a_name = re.fullmatch(r"[A-Za-z_][\w.\[\]'\"]*", written)
+        if not (given and is_a_name) or self._is_literal(given.value):
+            self.write(name, code, position)
+            return
+        constant = self.source.constant(written) if written.isidentifier() else None
+        if constant and self._is_literal(constant):
+            self.source.replace(constant, code)
+        elif not self._patch.pass_flag(re.findall(r"\w+", written)[-1] + f"|{name}", now, value):
+            raise Unwritable(f"{name} comes from {written}, which is what to set")
+
+    def write(self, name: str, code: str, position: int | None = None) -> None:
+        """Give the argument as this code, whatever it was."""
+        unpacked = [each for each in self.node.args if each.star == "**"]
+        if given := self._argument(name, position):
+            self.source.replace(given.value, code)
+        elif unpacked:  # it may hold that name too, if only on another machine
+            self.source.add_to_unpacked(unpacked[-1].value, name, code)
+        else:
+            self.source.add_argument(self.node, name, code)
+
+    def move_before_loops(self, name: str, making: str, unless_assigned: str) -> None:
+        """Use a name in place of this call. Give it its value before the loops around the call."""
+        needed = rf"(?<![\w.]){re.escape(unless_assigned)}\b"
+        outermost = None
+        for node in self.source.around(self.node):
+            bound: Any = matchers.findall(node, matchers.AssignTarget() | matchers.For())
+            is_rebound = any(re.search(needed, self.source.text(each.target)) for each in bound)
+            if isinstance(node, cst.FunctionDef | cst.Lambda | cst.Module) or is_rebound:
+                break
+            outermost = node if isinstance(node, cst.For | cst.While) else outermost
+        if outermost is None:
+            raise Unwritable("the loop that calls it is in another function")
+        while self.source.uses(name):
+            name = f"endless_{name}"
+        self.source.add_before(outermost, f"{name} = {making}")
+        self.source.replace(self.node, name)
+
+    def _argument(self, name: str, position: int | None) -> cst.Arg | None:
+        for place, each in enumerate(self.node.args):
+            if each.keyword.value == name if each.keyword else place == position and not each.star:
+                return each
+        return None
+
+    def _is_literal(self, node: cst.CSTNode) -> bool:
+        is_a_word = self.source.text(node) in ("True", "False", "None")
+        return is_a_word or isinstance(node, cst.BaseNumber | cst.SimpleString)
+
+
+def _words(option: Option, value: Any) -> list[str]:
+    if option.flag.endswith("="):  # Hydra's
+        return [f"{option.flag}{value}"]
+    return [option.flag] if option.sets else [option.flag, str(value)]

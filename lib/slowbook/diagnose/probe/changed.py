@@ -1,0 +1,85 @@
+"""How an arm of a diagnosis differs from the job as it is. No file is written."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import io
+import linecache
+import os
+from typing import Any, NamedTuple
+
+from ...records.steps import Step
+from ...worker import patching
+from ...worker.process.job import Job
+from .lab import Lab
+
+
+class Patched(NamedTuple):
+    """Python reads the patched text wherever it would read one of these files."""
+
+    sources: dict[str, str]  # the bytes as Latin-1, by the real path
+    flags: list[str]
+
+    def before_start(self, job: Job) -> None:
+        target = job.start.target
+        if self.flags:
+            arguments = [*(target.arguments or ()), *self.flags]
+            job.start = job.start._replace(target=target._replace(arguments=arguments))
+        patching.wrap("io:open_code", self._opening)
+        patching.wrap("importlib.machinery:SourceFileLoader.get_data", self._reading)
+        patching.wrap("importlib.machinery:SourceFileLoader.get_code", self._compiling)
+
+    def _text(self, path: Any) -> bytes | None:
+        text = self.sources.get(os.path.realpath(path))
+        if text is None:
+            return None
+        source = text.encode("latin-1")
+        lines = importlib.util.decode_source(source).splitlines(True)
+        linecache.cache[path] = len(source), None, lines, path  # for tracebacks and TorchScript
+        return source
+
+    def _opening(self, open_code: Any, path: Any) -> Any:
+        source = self._text(path)
+        return open_code(path) if source is None else io.BytesIO(source)
+
+    def _reading(self, get_data: Any, loader: Any, path: Any) -> bytes:
+        return self._text(path) or get_data(loader, path)
+
+    def _compiling(self, get_code: Any, loader: Any, name: str) -> Any:
+        source = self._text(loader.path)  # cached bytecode would be the original's
+        return loader.source_to_code(source, loader.path) if source else get_code(loader, name)
+
+
+class HeldOn(NamedTuple):
+    """A fix that could not be written is switched on after the first step."""
+
+    switch: Any
+
+    def prepare(self, job: Job) -> None:
+        job.watch_loaders()
+        lab, end_step, held = Lab(job, 0.0), job.recorder.end_step, contextlib.ExitStack()
+        held.enter_context(lab.noting_models())
+
+        def ending(*signals: Any) -> Step:
+            step = end_step(*signals)
+            if job.recorder.count == 1:
+                held.close()
+                held.enter_context(self.switch.on(lab))
+            return step
+
+        vars(job.recorder)["end_step"] = ending
+
+
+class WholeTime(NamedTuple):
+    """Validation and checkpoints count as part of the step in which they fall."""
+
+    def prepare(self, job: Job) -> None:
+        end_step = job.recorder.end_step
+
+        def ending(*signals: Any) -> Step:
+            step = end_step(*signals)
+            whole = step.step + step.validation + step.checkpoint
+            return step._replace(step=whole, validation=0.0, checkpoint=0.0)
+
+        vars(job.recorder)["end_step"] = ending

@@ -1,0 +1,147 @@
+"""Follow every call of torch for a few steps, and each into the backward pass."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from typing import Any, Callable, Iterator
+
+from ...worker import patching
+from ...worker.batches import tensors
+from ...worker.recorder import Recorder
+from .sampler import Stack, snapshot
+
+MOST_CALLS = 100_000
+LARGE_ELEMENTS = 8192  # below this, calling an operator costs more than its arithmetic
+DISPATCH_SECONDS = 5e-6
+
+
+class Call:
+    __slots__ = ("at", "stack", "name", "is_large", "span", "backward_spans")
+
+    def __init__(self, at: float, stack: Stack, name: str, is_large: bool, span: Any) -> None:
+        self.at, self.stack, self.name, self.is_large, self.span = at, stack, name, is_large, span
+        self.backward_spans: list[Any] = []  # none unless the loss rests on it
+
+
+class Dataflow:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.calls: list[Call] = []
+        self.backward_stacks: list[Stack] = []
+        self.model_calls: list[tuple[Stack, bool]] = []  # with whether its input is the last one's
+        # For probes: each call's function, arguments, options and seconds; each model's input.
+        self.on_call: Callable[[Any, Any, Any, float], None] = lambda *_: None
+        self.on_model_input: Callable[[Any], None] = lambda _: None
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # that no other module calls
+        self._stacks: dict[Stack, Stack] = {}
+        self._nodes: dict[Any, Any] = {}  # of autograd, each with the handle of our hook
+        self._in_backward: list[tuple[Any, Call]] = []
+        self._depth, self._last_input, self._graph_ended = 0, None, None
+
+    def seconds(self, span: Any) -> float:
+        """On a GPU, call it once the device is idle."""
+        on_device = self._recorder.device.seconds_between(*span)
+        return span[1] - span[0] if on_device is None else on_device
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        import torch
+
+        flow, call_module = self, torch.nn.Module._call_impl  # noqa: SLF001
+
+        class Following(torch.overrides.TorchFunctionMode):
+            def __torch_function__(
+                self, function: Any, _: Any, args: Any = (), kwargs: Any = None
+            ) -> Any:
+                return flow.call(function, args, kwargs or {})
+
+        def calling(module: Any, *arguments: Any, **options: Any) -> Any:
+            if not (self._depth or self._recorder.fetching):
+                self._note_model_call(module, [arguments, options])
+            self._depth += 1
+            try:
+                return call_module(module, *arguments, **options)
+            finally:
+                self._depth -= 1
+
+        try:
+            with patching.replaced(torch.nn.Module, "_call_impl", calling), Following():
+                yield
+        finally:
+            self.forget_nodes()
+            self._last_input = None
+
+    def call(self, function: Any, arguments: Any, options: Any) -> Any:
+        name = getattr(function, "__name__", "").strip("_")
+        if name in ("get", "set") or self._recorder.fetching or len(self.calls) > MOST_CALLS:
+            return function(*arguments, **options)
+        at, first = self._recorder.clock(), self._stamp()
+        result = function(*arguments, **options)
+        last, seconds = self._stamp(), self._recorder.clock() - at
+        if name in ("backward", "grad"):
+            self._end_backward(last)
+            return result
+        results = [each for each in tensors(result) if hasattr(each, "grad_fn")]
+        is_large = any(_elements(each) >= LARGE_ELEMENTS for each in (*arguments, *results))
+        self.calls.append(Call(at, self._stack(), name, is_large, (first, last)))
+        self._hook_new_nodes([each.grad_fn for each in results], self.calls[-1])
+        self.on_call(function, arguments, options, seconds)
+        return result
+
+    def _stamp(self) -> Any:
+        mark = self._recorder.device.mark()
+        return self._recorder.clock() if mark is None else mark
+
+    def _stack(self) -> Stack:
+        stack = snapshot(sys._getframe(2))
+        return self._stacks.setdefault(stack, stack)
+
+    def _note_model_call(self, module: Any, given: Any) -> None:
+        import torch
+
+        if next(module.parameters(), None) is None:  # a loss, a metric or a transform
+            return
+        self.models.add(module)
+        first, stack = next(tensors(given), None), self._stack()
+        self.model_calls.append((stack, first is self._last_input))
+        self._last_input = first
+        with torch._C.DisableTorchFunction():  # noqa: SLF001
+            self.on_model_input(given)
+
+    def _hook_new_nodes(self, waiting: list[Any], call: Call) -> None:
+        hook = functools.partial(self._on_node, call)
+        while waiting and len(self._nodes) < MOST_CALLS:
+            node = waiting.pop()
+            if node is not None and node not in self._nodes:
+                self._nodes[node] = node.register_prehook(hook)
+                waiting += [earlier for earlier, _ in node.next_functions]
+
+    def _on_node(self, call: Call, gradients: Any) -> None:
+        self._in_backward.append((self._stamp(), call))
+
+    def note_end_of_graph(self) -> None:
+        """What is left of a backward pass is communication, and no forward line's."""
+        if self._in_backward:
+            self._graph_ended = self._stamp()
+
+    def _end_backward(self, last: Any) -> None:
+        """A node runs until the next one starts."""
+        ends = [stamp for stamp, _ in self._in_backward[1:]] + [self._graph_ended or last]
+        for (stamp, call), end in zip(self._in_backward, ends):
+            call.backward_spans.append((stamp, end))
+        self._in_backward, self._graph_ended = [], None
+        self.backward_stacks.append(self._stack())
+
+    def forget_nodes(self) -> None:
+        for handle in self._nodes.values():
+            handle.remove()
+        self._nodes = {}
+
+
+def _elements(value: Any) -> float:
+    if isinstance(value, (list, tuple)):  # as a foreach operator takes
+        return sum(map(_elements, value[:100])) / max(1, len(value[:100]))
+    return value.numel() if hasattr(value, "grad_fn") else 0

@@ -1,0 +1,37 @@
+"""The probes. Each gives the field of `Evidence` under which it is listed here."""
+
+from .calls import CallKinds, Evaluation
+from .ddp import Ddp
+from .debugging import Debugging
+from .epoch_end import EpochEnd
+from .gpu import GpuCopies, GpuReads
+from .growth import Growth
+from .loading import Alone, Batches
+from .optimizer import OptimizerForms
+from .padding import Padding
+from .precision import Precision
+from .replayed import FewerThreads, Profiling, TwiceOver
+from .tables import Tables
+from .workers import Workers
+
+# In the order in which they look. Once one has replayed, the job gets no more real batches.
+PROBES = {
+    "growth": Growth,  # first, before other probes' steps add to what the job holds
+    "calls": CallKinds,
+    "ddp": Ddp,
+    "debugging": Debugging,
+    "tables": Tables,
+    "evaluation": Evaluation,
+    "optimizer": OptimizerForms,
+    "padding": Padding,
+    "precision": Precision,
+    "workers": Workers,
+    "replay": TwiceOver,
+    "fewer_threads": FewerThreads,
+    "loading": Batches,
+    "gpu_reads": GpuReads,
+    "gpu_copies": GpuCopies,
+    "operators": Profiling,
+    "loader_alone": Alone,
+    "epoch_end": EpochEnd,  # last, as the job may then fail or end
+}

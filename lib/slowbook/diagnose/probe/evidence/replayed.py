@@ -1,0 +1,52 @@
+"""Time and profile the step by itself, with the loader idle."""
+
+from __future__ import annotations
+
+from ....worker.commands import ProfileOperators
+from ....worker.recorder import Routine
+from ...evidence import (
+    Operators,
+)
+from ..lab import Lab
+from .probe import Probe
+
+PROFILED_STEPS = 2
+
+
+class TwiceOver(Probe):
+    replays = True
+
+    def look(self, lab: Lab) -> Routine:
+        return self.replay.twice_over()
+
+
+class FewerThreads(Probe):
+    replays = True
+
+    def look(self, lab: Lab) -> Routine:
+        import torch
+
+        threads, cores = torch.get_num_threads(), lab.cores
+        workers = getattr(lab.loader, "num_workers", 0)
+        counts = (1, cores // 2, cores - min(cores - 1, workers or 1), cores)
+        fewer = sorted({count for count in counts if 1 <= count < threads})
+        return (yield from self.replay.by_threads([threads, *fewer])) if fewer else None
+
+
+class Profiling(Probe):
+    replays = True
+
+    def look(self, lab: Lab) -> Routine:
+        """Take the quickest of some steps, so that a validation or a checkpoint is left out."""
+        if lab.has_own_profiler:
+            return None  # two profilers cannot run at once
+        found = []
+        for number in range(PROFILED_STEPS):
+            if number and lab.steps_left < 2:
+                break
+            # A step ends within the optimizer's own annotation. One that opens under one profiler
+            # and closes under the next corrupts memory, so a step goes between them.
+            yield
+            found.append((yield from ProfileOperators(1).run(lab.job)))
+        best = min(found, key=lambda result: sum(each.host_seconds for each in result.operators))
+        return Operators(best.operators, best.gpu_busy_seconds)

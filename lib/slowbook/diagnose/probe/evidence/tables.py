@@ -1,0 +1,57 @@
+"""Count the rows of each embedding table that a step's gradient uses."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ....worker import hooks, stacks
+from ....worker.recorder import Routine
+from ...evidence import (
+    Table,
+)
+from ..lab import Lab, weights_of
+from .probe import Probe
+
+MOST_ROWS_USED = 0.1  # of a table that is worth noting
+
+
+class Tables(Probe):
+    def watch(self, lab: Lab) -> None:
+        self._made_at = lab.made_at(hooks.TABLE_MADE)
+        self._owners: dict[int, Any] = {}
+
+    def on_call(self, function: Any, arguments: Any, options: Any, seconds: float) -> None:
+        if "embedding" in getattr(function, "__name__", ""):
+            for frame in stacks.frames(sys._getframe()):
+                if frame.f_code.co_filename.endswith("sparse.py") and "self" in frame.f_locals:
+                    self._owners[id(frame.f_locals["self"])] = frame.f_locals["self"]
+
+    def look(self, lab: Lab) -> Routine:
+        yield from ()
+        tables = []
+        weights = [weight for each in lab.optimizers for weight in weights_of(each)]
+        for module in self._owners.values():
+            weight, gradient = module.weight, module.weight.grad
+            if gradient is None or gradient.is_sparse:
+                continue
+            # By the gradient itself: a table that is also the output layer uses all its rows.
+            used = int(gradient.any(dim=1).sum())
+            if used <= MOST_ROWS_USED * len(weight):
+                share = weight.numel() / max(sum(each.numel() for each in weights), weight.numel())
+                made_at = self._made_at(module)
+                names = sorted(type(each).__name__ for each in lab.optimizers)
+                name, is_exact = "".join(names[:1]), _skips_unused_rows(lab, weight)
+                tables.append(Table(made_at, len(weight), used, share, name, is_exact))
+        return tables
+
+
+def _skips_unused_rows(lab: Lab, weight: Any) -> bool:
+    """Momentum and weight decay move a row that has no gradient."""
+    return all(
+        type(optimizer).__name__ in ("SGD", "Adagrad")
+        and not any(group.get(name) for name in ("momentum", "weight_decay", "fused"))
+        for optimizer in lab.optimizers
+        for group in optimizer.param_groups
+        if any(each is weight for each in group["params"])
+    )

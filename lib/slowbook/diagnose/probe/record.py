@@ -1,0 +1,99 @@
+"""The command that records a job: a timed stretch, and then one probe after another."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from ...worker import hooks, patching
+from ...worker.process.job import Job
+from ...worker.recorder import Routine
+from ..evidence import (
+    Evidence,
+)
+from ..recording import Recording, own_failure
+from .evidence import PROBES
+from .lab import Lab
+from .replay import Replay
+from .stretch import FOLLOWING, Stretch
+
+TOO_FEW_STEPS = "the job stops too soon. Give it more epochs or steps"
+
+
+class Record(NamedTuple):
+    seconds: float  # of the timed stretch
+    only_account: bool = False
+    failed: dict[str, str] = {}  # why, by the name of what an earlier start was attempting
+    # What earlier starts have saved.
+    timed: Recording | None = None
+    evidence: dict[str, Any] = {}
+    left_out: dict[str, str] = {}
+    begun: str = ""  # a probe that had a whole start to itself
+
+    def prepare(self, job: Job) -> Probing:
+        job.watch_loaders()
+        return Probing(Lab(job, self.seconds), self)
+
+    def run(self, job: Job) -> Routine:
+        return job.prepared.run(self)
+
+
+class Probing:
+    def __init__(self, lab: Lab, planned: Record) -> None:
+        self._lab, self._replay = lab, Replay(lab)
+        self._left_out = dict(planned.failed)
+        self._stretch = Stretch(
+            lab, FOLLOWING not in planned.failed, lambda: self._tell("on_timed_step", lab)
+        )
+        names = ["operators"] if planned.only_account else list(PROBES)
+        self._probes = {name: PROBES[name](self._replay) for name in names}
+        lab.dataflow.on_call = functools.partial(self._tell, "on_call")
+        lab.dataflow.on_model_input = functools.partial(self._tell, "on_model_input")
+        self._tell("watch", lab)
+
+    def run(self, asked: Record) -> Routine:
+        lab, stretch = self._lab, self._stretch
+        recording = yield from (stretch.rejoin(asked.timed) if asked.timed else stretch.record())
+        lab.evidence.update(asked.evidence)
+        if not asked.only_account:
+            yield from self._look(asked, recording)
+        elif lab.on_gpu:  # whose account needs its busy time
+            lab.evidence["operators"] = yield from self._probes["operators"].look(lab)
+        return recording._replace(
+            background=recording.background or lab.recorder.background,
+            dataset_is_changed=recording.dataset_is_changed or stretch.batches.dataset_is_changed,
+            evidence=Evidence(**{n: v for n, v in lab.evidence.items() if v is not None}),
+            left_out=self._left_out,
+            missing_hooks=sorted(patching.missing & hooks.all_names()),
+        )
+
+    def _look(self, asked: Record, recording: Recording) -> Routine:
+        lab, left_out, has_the_start = self._lab, self._left_out, bool(asked.timed)
+        left_out.update(asked.left_out)
+        if asked.begun:
+            left_out.setdefault(asked.begun, TOO_FEW_STEPS)
+        news: dict[str, Any] = {} if asked.timed else {"timed": recording}
+        for name, probe in self._probes.items():
+            # All ranks intervene together, or not at all.
+            for theirs in (yield from lab.recorder.team.gather(left_out)):
+                left_out.update(theirs)
+            if name in lab.evidence or name in left_out:
+                continue
+            begun = name if has_the_start else ""
+            lab.job.save_progress(evidence=lab.evidence, left_out=left_out, begun=begun, **news)
+            news, count = {}, lab.recorder.count
+            with lab.attempting(name):
+                if probe.replays and "replay" not in asked.failed:
+                    yield from self._replay.begin()
+                lab.evidence[name] = yield from probe.look(lab)
+            has_the_start &= lab.recorder.count == count
+            lab.recorder.beat()
+
+    def _tell(self, event: str, *details: Any) -> None:
+        """These are called from within the job's own code, which must never see our errors."""
+        for name, probe in self._probes.items():
+            try:
+                if name not in self._left_out:
+                    getattr(probe, event)(*details)
+            except Exception as error:
+                self._left_out[name] = own_failure(error)

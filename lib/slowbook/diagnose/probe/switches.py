@@ -1,0 +1,254 @@
+"""Changes to a running job. Each is a record whose `on(lab)` is a context manager."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import gc
+import os
+import sys
+from typing import Any, Callable, Iterator, NamedTuple
+
+from ...records.location import Location
+from ...worker import models, patching, stacks
+from ...worker.overrides import change
+from .filler import trimmed
+from .lab import Lab, size_of
+from .replay import converted
+
+
+class Settings(NamedTuple):
+    """Loader settings and threads. An arm takes these, and autotuning, from its start too."""
+
+    outside: dict[str, Any]  # as `Arm.outside` names them
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        attributes, threads = dict(self.outside), torch.get_num_threads()
+        lab.overrides.set_threads(attributes.pop("threads", threads))
+        try:
+            with loading_with(lab, **attributes):
+                yield
+        finally:
+            lab.overrides.set_threads(threads)
+
+
+class WholeBatches(NamedTuple):
+    def on(self, lab: Lab) -> Any:
+        from torch.utils.data import default_convert
+
+        rows = lab.job.data_loader().batch_sampler
+        plain = {"batch_sampler": None, "batch_size": None, "collate_fn": default_convert}
+        return loading_with(lab, sampler=rows, **plain)
+
+
+class FreeWorkers(NamedTuple):
+    def on(self, lab: Lab) -> Any:
+        own = lab.job.data_loader().worker_init_fn
+        return loading_with(lab, worker_init_fn=functools.partial(_freeing, own))
+
+
+class OneIterator(NamedTuple):
+    def on(self, lab: Lab) -> Any:
+        return loading_with(lab)
+
+
+class LargerBatch(NamedTuple):
+    times: int
+
+    def on(self, lab: Lab) -> Any:
+        own = lab.job.data_loader().batch_sampler
+        larger = type(own)(own.sampler, self.times * own.batch_size, drop_last=True)
+        return loading_with(lab, batch_sampler=larger)
+
+
+class Trimmed(NamedTuple):
+    """The job's real batches, cut to their longest row. Nothing but filler is ever cut."""
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        earlier = lab.recorder.feed
+        with patching.replaced(
+            lab.recorder, "feed", lambda fetch: trimmed(earlier(fetch) if earlier else fetch())
+        ):
+            yield
+
+
+class NoTidying(NamedTuple):
+    lines: list[Location]
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        def elsewhere(tidy: Any) -> Any:
+            return lambda *a, **k: 0 if stacks.caller() in self.lines else tidy(*a, **k)
+
+        with patching.replaced(gc, "collect", elsewhere(gc.collect)):  # noqa: SIM117
+            with patching.replaced(torch.cuda, "empty_cache", elsewhere(torch.cuda.empty_cache)):
+                yield
+
+
+class NoAnomaly(NamedTuple):
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+        torch.set_anomaly_enabled(False)
+        # The job may turn it on in each step.
+        try:
+            with patching.replaced(torch, "set_anomaly_enabled", lambda *_, **__: None):
+                yield
+        finally:
+            torch.set_anomaly_enabled(*before)
+
+
+class NoGradients(NamedTuple):
+    line: Location
+
+    def on(self, lab: Lab) -> Any:
+        import torch
+
+        def calling(model: Any, call: Callable[[], Any]) -> Any:
+            return torch.no_grad()(call)() if stacks.caller() == self.line else call()
+
+        return models.calls_through(calling)
+
+
+class InForm(NamedTuple):
+    name: str
+    option: str
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        own = [each for each in lab.optimizers if type(each).__name__ == self.name]
+        optimizer = max(own, key=size_of)
+        before = [{n: g[n] for n in ("fused", "foreach") if n in g} for g in optimizer.param_groups]
+        for group, forms in zip(optimizer.param_groups, before):
+            group.update({name: name == self.option for name in forms})
+        _move_counters(optimizer)
+        yield
+        for group, forms in zip(optimizer.param_groups, before):
+            group.update(forms)
+        _move_counters(optimizer)
+
+
+class Sparse(NamedTuple):
+    rows: list[int]  # of each table
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        modules = (module for model in lab.models for module in model.modules())
+        tables = [each for each in modules if getattr(each, "num_embeddings", 0) in self.rows]
+        for is_sparse in (True, False):
+            for table in tables:
+                table.sparse, table.weight.grad = is_sparse, None
+            if is_sparse:
+                yield
+
+
+class ChannelsLast(NamedTuple):
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        _lay_out(lab, torch.channels_last)
+        yield
+        _lay_out(lab, torch.contiguous_format)
+
+
+class NoSync(NamedTuple):
+    batches: int
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        from torch.nn.parallel import DistributedDataParallel
+
+        forward = DistributedDataParallel.forward
+        calls: dict[int, int] = collections.Counter()  # by the step
+
+        def seldom(model: Any, *arguments: Any, **options: Any) -> Any:
+            calls[lab.recorder.count] += sys.modules["torch"].is_grad_enabled()
+            is_last = calls[lab.recorder.count] >= self.batches
+            with contextlib.nullcontext() if is_last else model.no_sync():
+                return forward(model, *arguments, **options)
+
+        with patching.replaced(DistributedDataParallel, "forward", seldom):
+            yield
+
+
+class Bfloat16(NamedTuple):
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        def calling(model: Any, call: Any) -> Any:
+            with torch.autocast(lab.recorder.device.type, torch.bfloat16):
+                output = call()
+            widened = lambda t: t.float() if t.dtype == torch.bfloat16 else t  # noqa: E731
+            return converted(output, widened)
+
+        with models.calls_through(calling):
+            yield
+
+
+class Tf32(NamedTuple):
+    def on(self, lab: Lab) -> Any:
+        import torch
+
+        return patching.replaced(torch.backends.cuda.matmul, "allow_tf32", True)
+
+
+@contextlib.contextmanager
+def loading_with(lab: Lab, **attributes: Any) -> Iterator[None]:
+    """Feed the job from a new iterator, so that no batch was stocked under other settings."""
+    source, loader = lab.recorder.loader, lab.job.data_loader()
+    if source is None or loader is None:
+        yield
+        return
+    before, earlier_feed = dict(vars(loader)), lab.recorder.feed
+    vars(loader).update(attributes, _iterator=None)
+    change(loader, attributes)
+    batches = _endless(source)
+    lab.recorder.feed = lambda fetch: next(batches)
+    try:
+        yield
+    finally:
+        lab.recorder.feed = earlier_feed
+        batches.close()
+        vars(loader).clear()
+        vars(loader).update(before)
+
+
+def _endless(source: Any) -> Any:
+    while True:
+        yield from source
+
+
+def _freeing(own: Any, worker: int) -> None:
+    if own:
+        own(worker)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+
+
+def _move_counters(optimizer: Any) -> None:
+    """A fused update keeps its count of steps beside the weight, and the others on the host."""
+    for group in optimizer.param_groups:
+        is_beside = group.get("fused") or group.get("capturable")
+        for weight in group["params"]:
+            state = optimizer.state.get(weight, {})
+            if hasattr(state.get("step"), "to"):
+                state["step"] = state["step"].to(weight.device if is_beside else "cpu")
+
+
+def _lay_out(lab: Lab, layout: Any) -> None:
+    """An optimizer's state goes along: a fused one takes it to be stored as its weight is."""
+    for weight in (weight for model in lab.models for weight in model.parameters()):
+        states = [each.state[weight] for each in lab.optimizers if weight in each.state]
+        for tensor in (weight, weight.grad, *(t for state in states for t in state.values())):
+            if hasattr(tensor, "dim") and tensor.dim() == 4:
+                tensor.data = tensor.data.contiguous(memory_format=layout)

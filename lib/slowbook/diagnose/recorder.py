@@ -1,0 +1,49 @@
+"""Have the probe record a job, and store what it returns."""
+
+from collections.abc import Mapping
+
+from slowbook import redaction
+from slowbook.diagnose import storage
+from slowbook.diagnose.context import AttemptFailed, ask
+from slowbook.diagnose.probe.record import Record
+from slowbook.diagnose.recording import Recording
+from slowbook.diagnose.timeline import Timeline
+from slowbook.measure.arm import Arm
+from slowbook.measure.bench import Bench
+from slowbook.measure.trials import Experiment
+
+
+def record(bench: Bench, name: str, job: Arm, asked: Record) -> tuple[Experiment, list[Recording]]:
+    """Return a recording of each rank. A probe that fails is undone by starting the job again."""
+    with bench.opened(name, "examine", job, asked, 3 * asked.seconds) as (experiment, running):
+        while True:
+            try:
+                recordings = list(map(_without_secrets, ask(running, asked)))
+                break
+            except AttemptFailed as failure:
+                asked = asked._replace(failed=asked.failed | {failure.name: failure.why})
+                running.start_again(asked)
+        storage.save(bench.run, experiment.folder, recordings)
+    return experiment, recordings
+
+
+def _without_secrets(recording: Recording) -> Recording:
+    """As it arrives, so that whatever later escapes, cuts or draws a line has none to leak.
+
+    Its paths and settings stay whole, since a patch is made from them.
+    """
+
+    def cleaned(timeline: Timeline) -> Timeline:
+        return timeline._replace(sources=_redacted(timeline.sources))
+
+    ending = recording.evidence.epoch_end
+    return recording._replace(
+        timeline=cleaned(recording.timeline),
+        evidence=recording.evidence._replace(epoch_end=ending and cleaned(ending)),
+        left_out=_redacted(recording.left_out),
+    )
+
+
+def _redacted(texts: Mapping[str, str]) -> dict[str, str]:
+    redact = redaction.redactor()
+    return {name: redact(text) for name, text in texts.items()}

@@ -1,0 +1,77 @@
+"""What the probe saw of one process of a job. Times are in seconds.
+
+The job's own Python loads this too, with `evidence` and `timeline`, so they keep to Python 3.8.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..records.location import Location
+from ..records.steps import Step
+from .evidence import Evidence
+from .timeline import LineTime, Timeline
+
+# Raise it with any change but a new field that has a default, and migrate in storage.py.
+VERSION = 1
+OWN_FAILURE = "slowbook's own code failed, with"
+
+
+class Loader(NamedTuple):
+    num_workers: int
+    persistent_workers: bool
+    prefetch_factor: int
+    pin_memory: bool
+    iterable: bool
+    made_at: Location | None
+    by_trainer: bool
+    batches: int | None = None  # in an epoch
+    shuffles: bool = False
+    batch_size: int | None = None  # if torch's own BatchSampler makes the batches
+    in_order: bool | None = None  # None before torch 2.6
+
+
+class Option(NamedTuple):
+    """One of the job's own flags, from argparse or Hydra."""
+
+    name: str
+    flag: str  # Hydra's end in "="
+    value: Any
+    sets: str | None = None  # for a flag that takes no value: the one that it gives, as code
+
+
+class Origins(NamedTuple):
+    options: list[Option]
+    settings: dict[str, Location | None]  # where a framework's were made, by their class
+    models: list[list[Location]]  # the user's lines that led to each, the innermost first
+
+
+class Recording(NamedTuple):
+    first: Step
+    warmup: list[Step]
+    steps: list[Step]
+    compiles: list[int]  # graphs compiled by the end of each of those steps, the first included
+    distinct_shapes: int
+    epoch_steps: int | None
+    batches_a_step: int
+    background: bool
+    dataset_is_changed: bool
+    threads: int
+    threads_set_at: Location | None
+    cores: int  # a rank's part of them
+    on_gpu: bool
+    loader: Loader | None = None
+    other_threads: list[LineTime] = []  # what they did while the job waited for a batch
+    timeline: Timeline = Timeline([], [], [])
+    marked_by: str = "build"
+    rank: int = 0
+    gpu_tail_seconds: float = 0.0  # of a step, in which its GPU stands until all have gradients
+    origins: Origins = Origins([], {}, [])
+    evidence: Evidence = Evidence()
+    left_out: dict[str, str] = {}  # why, by the name of the probe
+    missing_hooks: list[str] = []  # of worker/hooks.py, in the job's releases
+
+
+def own_failure(error: Exception) -> str:
+    said = str(error).strip().partition("\n")[0]
+    return f"{OWN_FAILURE} {type(error).__name__}: {said}"

@@ -1,0 +1,262 @@
+"""Put a diagnosis into words, as the fields of its finding."""
+
+import math
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+from slowbook import redaction
+from slowbook.diagnose.analysis import rows, thresholds
+from slowbook.diagnose.analysis.cause import Found, all_causes
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.analysis.weighing import (
+    COMPUTE,
+    arithmetic_share,
+    as_row,
+    judged,
+    sentence,
+)
+from slowbook.diagnose.fixes.candidate import Candidate
+from slowbook.diagnose.reporting.examination import Analysis
+from slowbook.diagnose.reporting.outcome import Tried, offered, risks
+from slowbook.diagnose.timeline import (
+    APART,
+)
+from slowbook.diagnose.trying.fixing import Fixing
+from slowbook.diagnose.trying.screening import Screened
+from slowbook.explain import wording
+from slowbook.measure.arm import Arm
+from slowbook.measure.progress import duration
+from slowbook.measure.statistics import Estimate
+from slowbook.records.findings import Named
+
+
+def account(examined: Analysis, folder: Path) -> Named:
+    """Return the finding's `time` and `lines`. Files are named from `folder`."""
+    return {"time": rows.phases(examined.measured), "lines": rows.lines(examined.measured, folder)}
+
+
+def first_words(examined: Analysis) -> list[str]:
+    """Return the account and the causes, before any fix has been tried."""
+    measured = examined.measured
+    said = [sentence(c) for c in judged(measured, examined.found)] or [_what_is_known(measured)]
+    return [*examined.lines(), *(each[0].upper() + each[1:] for each in said)]
+
+
+def concluded(
+    fixing: Fixing,
+    examined: Analysis,
+    fixes: list[Candidate],
+    screened: Screened,
+    tried: list[Tried],
+) -> Named:
+    """Save the patch and note the caveats. Return the arguments for a run's `conclude`."""
+    measured, bench = examined.measured, fixing.context.bench
+    gain = 1 - math.prod(1 - each.gain for each in tried)
+    mended = {kind for each in tried if each.gain for f in each.chosen.fixes for kind in f.mends}
+    causes = judged(measured, examined.found, any(c.kind in mended for c in examined.found))
+    conclusions = [f"Also, {sentence(cause)}" for cause in causes[1:]]
+    kind = causes[0].kind if causes else None
+    if kind == COMPUTE and (operators := [each["name"] for each in examined.gained()[:3]]):
+        conclusions.append(f"Its top operators are {', '.join(operators)}.")
+    conclusions += [each.in_words() for each in tried] + _too_small(screened)
+    if kind in (COMPUTE, None):
+        conclusions.append(_not_looked_at(measured, screened))
+    suggestions = [
+        _suggestion(cause, fixing.job, [f for f in fixes if cause.kind in f.mends], screened)
+        for cause in causes
+        if kind != COMPUTE
+        and not (cause.kind in mended and gain > 0.8 * (cause.gain or cause.share))
+    ]
+    offers = offered(fixing, screened)
+    bench.run.patch_path.unlink(missing_ok=True)
+    patch = next(filter(None, (each.save_patch() for each in tried)), None)
+    advice = [*(text for each in tried for text in each.advice()), *(text for _, text in offers)]
+    for code, text in _caveats(examined, fixes).items():
+        fixing.context.note(code, text)
+    see_also = {cause.kind: cause.see_also for cause in all_causes()}
+    details = examined.facts | {
+        "listing": _listing(examined) | {_title(c): c.evidence for c in causes},
+        "conclusions": conclusions,
+        "candidates": [_candidate(fix, screened.results.get(fix.change)) for fix in fixes],
+        "confirmation": tried[0].comparison.rows()[0] if tried else None,
+        "same_order": tried[-1].check["same_order"] if tried else None,
+        "flags": [flag for each in tried for flag in each.flags],
+        "suggestions": suggestions,
+        "see_also": see_also.get(kind or "", ["operator_rewrites"]),
+    }
+    fields = account(examined, Path(bench.locate(fixing.job).folder).resolve()) | {
+        "fixes": [*(row for each in tried for row in each.fixes()), *(row for row, _ in offers)],
+        "patch": patch,
+        "operators": examined.gained(),
+    }
+    return {
+        "headline": sentence(causes[0]) if causes else _what_is_known(measured),
+        "causes": [as_row(cause) for cause in causes],
+        "advice": "\n".join(advice + _to_the_author(suggestions, said=" ".join(advice))),
+        "details": details,
+        "fields": fields,
+    }
+
+
+def _candidate(fix: Candidate, result: Estimate | None) -> Named:
+    return {
+        "change": fix.change,
+        "outside": fix.outside,
+        "share": fix.share,
+        "screened_time_ratio": result.time_ratio if result else None,
+    }
+
+
+def _too_small(screened: Screened) -> list[str]:
+    confirming = screened.worth_confirming(False) + screened.worth_confirming(True)
+    small = [fix for fix in screened.winners if fix not in confirming]
+    names, saved = " and ".join(fix.change for fix in small), screened.saved_by(small)
+    return [f"{names} saved {saved:.0%} in screening, which is too little to confirm."] * bool(
+        small
+    )
+
+
+def _not_looked_at(measured: Measurements, screened: Screened) -> str:
+    steps = 1 + len(measured.recording.warmup) + len(measured.recording.steps)
+    tried = f"Changes tried: {'; '.join(screened.results) or 'none'}."
+    return (
+        f"{tried} Not looked at: whether the model's work is all needed, or is repeated from step "
+        f"to step; another algorithm or batch size; start-up; and the job after step {steps:,}."
+    )
+
+
+def _what_is_known(measured: Measurements) -> str:
+    if measured.waiting >= thresholds.CLEAR_SHARE:
+        return (
+            f"no one rank is the straggler, but each waits for another {measured.waiting:.0%} of "
+            "the time or more. Look for batches that differ in cost from rank to rank."
+        )
+    hottest = measured.account.hottest()
+    share = measured.account.share_of(lambda place: place.location == hottest)
+    return (
+        "no cause was established. The model's own arithmetic takes only "
+        f"{arithmetic_share(measured):.0%} of the time."
+        + (f" Its busiest line is {hottest}, with {share:.0%}." if hottest else "")
+    )
+
+
+def _rough(seconds: float) -> str:
+    return duration(seconds) if seconds > 10 else wording.seconds(seconds)
+
+
+def _title(cause: Found) -> str:
+    return f"Evidence for {cause.kind.replace('_', ' ')}"
+
+
+def _suggestion(cause: Found, job: Arm, fixes: list[Candidate], screened: Screened) -> Named:
+    imitations = [
+        {"change": fix.change, "time_ratio": screened.results[fix.change].time_ratio}
+        for fix in fixes
+        if fix.is_for_author and fix.change in screened.results
+    ]
+    named = "train.py:build" if job.workload.isidentifier() else job.workload
+    changed = re.sub(
+        r"(-m (?!torch\.|accelerate\.)[\w.]+|\w(?=\.(py|ipynb)\b))", r"\1_new", named, count=1
+    )
+    options = [word for name, v in job.settings.items() for word in ("--set", f"{name}={v}")]
+    options += ["--python", job.python] if job.python != sys.executable else []
+    return {
+        "kind": cause.kind,
+        "where": as_row(cause)["where"],
+        "change": cause.remedy,
+        "pattern": cause.pattern,
+        "risk": risks(fixes),
+        "best_time_ratio": max(1 - (cause.gain or cause.share), 0.01),
+        "measured": next(iter(imitations), None),
+        "command": redaction.command_line(["slowbook", "compare", named, changed, *options]),
+    }
+
+
+def _to_the_author(suggestions: list[Named], said: str) -> list[str]:
+    advice = []
+    for each in suggestions:
+        text, ratio = (
+            f"At {each['where'] or 'that place'}, {each['change']}.",
+            each["best_time_ratio"],
+        )
+        if each["measured"]:
+            change, ratio = each["measured"]["change"], each["measured"]["time_ratio"]
+            text += f" {change.capitalize()} made a step {1 / ratio:.1f}× as fast."
+        elif ratio < 0.05:  # a share is not known finely enough to bound such a gain
+            text += " That could save nearly all of the job's time."
+        elif ratio < 1:
+            text += f" That could make the job up to {1 / ratio:.1f}× faster."
+        text += f" The pattern is: {each['pattern']}." * bool(each["pattern"])
+        advice.append(text if each["risk"] in said else f"{text} {each['risk']}")
+    how = "Confirm it on a copy, which also checks its first steps, with"
+    return advice + [f"{how}: {each['command']}" for each in suggestions[:1]]
+
+
+def _caveats(examined: Analysis, fixes: list[Candidate]) -> dict[str, str]:
+    recording = examined.measured.recording
+    caveats = {code: text for cause in examined.found for code, text in cause.caveats.items()}
+    if not recording.timeline.trains and recording.marked_by != "build":
+        caveats["inference"] = (
+            "No optimizer or backward pass was seen, so the job was measured as inference. "
+            "If it trains later, start it from there."
+        )
+    if recording.dataset_is_changed and any(fix.changes_loading for fix in fixes):
+        caveats["dataset_changes"] = (
+            "The job changes its dataset between epochs, which persistent workers would not see."
+        )
+    if recording.missing_hooks:
+        caveats["missing_hooks"] = (
+            f"The job's libraries lack {', '.join(recording.missing_hooks)}, which slowbook "
+            "watches. A cause or a line that rests on one of them may be missed."
+        )
+    return caveats
+
+
+def _listing(examined: Analysis) -> dict[str, str]:
+    measured, facts = examined.measured, examined.facts
+    batches = wording.count(measured.recording.batches_a_step, "batch", "batches")
+    steps, epoch = (
+        wording.count(len(measured.recording.steps), "step"),
+        measured.recording.epoch_steps,
+    )
+    has_batches = f", with {batches}" if measured.recording.loader else ""
+    listing = {"A step": f"{wording.seconds(measured.whole)}{has_batches}. {steps} were timed."}
+    if epoch and not measured.restarts_every_step:
+        listing["An epoch"] = (
+            f"About {_rough(epoch * measured.whole)}, for {wording.count(epoch, 'step')}."
+        )
+    listing["Start-up"] = (
+        f"{wording.seconds(facts['startup_seconds'])} from the job's start to its first step."
+    )
+    absent = [phase for phase in APART if phase not in measured.account.periods]
+    if absent and measured.recording.marked_by != "build" and measured.recording.timeline.trains:
+        listing["Not seen"] = (
+            f"No {' or '.join(absent)} in those steps. A larger budget looks further into the job."
+        )
+    if examined.left_out:
+        listing["Not examined"] = left_out_in_words(examined.left_out)
+    if measured.ranks[1:]:
+        listing["Ranks"] = _ranks_in_words(examined)
+    for cause in all_causes():
+        listing |= cause.remarks(measured)
+    return listing
+
+
+def _ranks_in_words(examined: Analysis) -> str:
+    measured = examined.measured
+    waits = ", ".join(f"rank {each.recording.rank} {each.waiting:.0%}" for each in measured.ranks)
+    text = f"Time spent waiting for the others: {waits}. The lines and causes are those of rank "
+    text += f"{measured.recording.rank}, which waits least."
+    if measured.waiting >= thresholds.CLEAR_SHARE:
+        text += " Even it waits, so the ranks take turns at being late, as with uneven batches."
+    return text
+
+
+def left_out_in_words(left_out: Mapping[str, str]) -> str:
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, why in left_out.items():
+        names[why].append(name.replace("_", " "))
+    return " ".join(f"Left out {', '.join(each)}, as {why}." for why, each in names.items())

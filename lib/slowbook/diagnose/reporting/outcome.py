@@ -1,0 +1,190 @@
+"""What came of the fixes: the finding's `fixes`, the patch, and the words for them."""
+
+import os
+import shlex
+from typing import NamedTuple
+
+from slowbook import redaction
+from slowbook.diagnose.fixes.candidate import CHANGES, COMPILING, LOADER, Candidate
+from slowbook.diagnose.timeline import (
+    APART,
+)
+from slowbook.diagnose.trying.checking import Chosen
+from slowbook.diagnose.trying.fixing import Fixing
+from slowbook.diagnose.trying.screening import Screened
+from slowbook.explain import wording
+from slowbook.explain.comparison import Comparison
+from slowbook.records.findings import Check, Fix, Ratio
+from slowbook.store import write_atomically
+
+CONFIRMED, SCREENED = "in fresh processes", "in screening"
+_WHAT_CHANGES = {"precision": "the precision", "behaviour": "the training"}
+
+
+class Tried(NamedTuple):
+    """The fixes that were checked together, and then measured against the original."""
+
+    fixing: Fixing
+    screened: Screened
+    chosen: Chosen
+    comparison: Comparison
+    confirmed: bool
+
+    @property
+    def has_risk(self) -> bool:
+        return bool(self.chosen.fixes[0].risk)
+
+    @property
+    def check(self) -> Check:
+        return self.chosen.checked.checks()[0]
+
+    @property
+    def gain(self) -> float:
+        """The share of the time that is confirmed to be saved."""
+        return 1 - self.comparison.rows()[0]["time_ratio"] if self.confirmed else 0.0
+
+    @property
+    def untimed_share(self) -> float:
+        """Of validation and checkpoints that came too rarely to be timed with the steps."""
+        return 0.0 if self.fixing.counts_everything else self.fixing.measured.account.share(*APART)
+
+    @property
+    def flags(self) -> list[str]:
+        return self.fixing.patch(self.chosen.fixes).flags if self._is_advised else []
+
+    @property
+    def _is_advised(self) -> bool:
+        return self.confirmed and not self.has_risk
+
+    def fixes(self) -> list[Fix]:
+        """All of them together, and then, if there are several, each one's part."""
+        if not self.confirmed:
+            return []
+        fixes, row = self.chosen.fixes, self.comparison.rows()[0]
+        parts = [self._row(fix.change, _ratio(self.screened, fix), [fix]) for fix in fixes]
+        together = self._row("; ".join(f.change for f in fixes), row, fixes)
+        together["measured"], together["baseline"] = CONFIRMED, row["baseline"]
+        return [together, *parts] if len(fixes) > 1 else [together]
+
+    def save_patch(self) -> str | None:
+        patch = self.fixing.patch(self.chosen.fixes) if self._is_advised else None
+        if not (patch and patch.sources()):
+            return None
+        # The lines around a change may hold a secret, so as few are shown as that takes.
+        for context in (3, 1):
+            diff = patch.diff(context)
+            text = diff.decode(errors="replace")
+            if redaction.redactor()(text) == text:
+                break
+        path = self.fixing.context.bench.run.patch_path
+        write_atomically(path, diff)
+        if redaction.redactor()(text) != text:
+            path.chmod(0o600)
+        return text
+
+    def in_words(self) -> str:
+        context, fixes, row = self.fixing.context, self.chosen.fixes, self.comparison.rows()[0]
+        names = row["candidate"].replace("; ", " and ")
+        words = f"Over the job's first steps, with {names}: {wording.speed_up(row)}."
+        if self.comparison.gate == "undecided" and not self.confirmed:
+            amount = "One pair" if context.bench.quick else "That"
+            return f"{words} {amount} is too little to confirm or reject it."
+        if not self.confirmed:
+            return f"{words} It gains less than {100 * context.precision:g}%, so it is not advised."
+        if self.untimed_share >= 0.02:
+            whole = 1 / (1 - (1 - self.untimed_share) * self.gain)
+            words += f" With validation and checkpoints, which it leaves alone, {whole:.2f}×."
+        if self.check["same_outputs"]:
+            words += f" It is {self.check['why']}."
+        if self._changes(fixes) == "sample order":
+            words += " Its samples come in another order, or with other random numbers."
+        compiles = any(fix.group == COMPILING for fix in fixes)
+        return f"{words} {self.screened.compiling}" if compiles else words
+
+    def advice(self) -> list[str]:
+        bench, fixes = self.fixing.context.bench, self.chosen.fixes
+        if not self.confirmed:
+            how = "run this again without quick" if bench.quick else "raise the budget"
+            names = " and ".join(fix.change for fix in fixes)
+            worth_it = f"{names} is worth trying. To have it confirmed, {how}."
+            worth_it += f" {risks(fixes)}" * self.has_risk
+            return [worth_it] if self.comparison.gate == "undecided" else []
+        if self.has_risk:
+            opening = f"Not in the patch. {risks(fixes)} If that is not so of your job, do this."
+            patch = self.fixing.patch(fixes)
+            by_flags = f"Or add to the job's own command: {shlex.join(patch.flags)}"
+            flags_do_it_all = bool(patch.flags) and not patch.sources()
+            return [opening, *(fix.advice for fix in fixes), *[by_flags] * flags_do_it_all]
+        advice = []
+        for fix in fixes:
+            obstacle = self.fixing.obstacle(fix)
+            advice.append(fix.advice + f" It is not in the patch: {obstacle}." * bool(obstacle))
+        if self.fixing.patch(fixes).sources():
+            folder = bench.locate(self.fixing.job).folder
+            path = os.path.relpath(bench.run.patch_path.absolute(), folder)
+            advice.append(f"Apply it with: git apply {shlex.quote(path)}")
+        if self.flags:
+            advice.append(f"Add to the job's own command: {shlex.join(self.flags)}")
+        return advice
+
+    def _changes(self, fixes: list[Candidate]) -> str:
+        """What a fix was said to change, unless the check saw more, or no rounding at all."""
+        seen, declared = self.check["changes"] or "nothing", [fix.changes for fix in fixes]
+        if seen == "nothing":
+            declared = [each for each in declared if each != "rounding"]
+        is_of_loader = any(fix.group == LOADER for fix in fixes)
+        if len(fixes) == len(self.chosen.fixes) or (is_of_loader and seen == "sample order"):
+            declared.append(seen)
+        return max(declared, key=CHANGES.index, default="nothing")
+
+    def _row(self, change: str, ratio: Ratio, fixes: list[Candidate]) -> Fix:
+        row = _fix(self.fixing, change, ratio, self._changes(fixes))
+        row["same_samples"], row["same_outputs"] = (
+            self.check["same_samples"],
+            self.check["same_outputs"],
+        )
+        row["in_patch"] = not self.has_risk and bool(self.fixing.patch(fixes).sources())
+        if self.has_risk:
+            row["risk"] = risks(fixes)
+        return row
+
+
+def risks(fixes: list[Candidate]) -> str:
+    listed = "; or ".join(dict.fromkeys(fix.risk for fix in fixes if fix.risk))
+    return listed and f"It could change the job after the steps that were checked, {listed}."
+
+
+def offered(fixing: Fixing, screened: Screened) -> list[tuple[Fix, str]]:
+    """Return the gains that would change the training, each with its sentence."""
+    offers = []
+    for fix in screened.gaining_apart:
+        result = screened.results[fix.change]
+        if fix.changes in _WHAT_CHANGES and result.high:
+            row = _fix(fixing, fix.change, _ratio(screened, fix), fix.changes)
+            gains = f"gains {'another ' * bool(screened.winners)}{1 / result.time_ratio:.2f}×"
+            gains += " over the first steps"
+            but = f"but changes {_WHAT_CHANGES[fix.changes]}"
+            offers.append((row, f"Not in the patch: {fix.change} {gains}, {but}. {fix.advice}"))
+    return offers
+
+
+def _ratio(screened: Screened, fix: Candidate) -> Ratio:
+    result = screened.results[fix.change]
+    return Ratio(time_ratio=result.time_ratio, low=result.low, high=result.high)
+
+
+def _fix(fixing: Fixing, change: str, ratio: Ratio, changes: str) -> Fix:
+    return Fix(
+        change=change,
+        baseline=fixing.job.label,
+        about="",
+        predicted_time_ratio=None,
+        time_ratio=ratio["time_ratio"],
+        low=ratio["low"],
+        high=ratio["high"],
+        same_samples=None,
+        same_outputs=False,
+        changes=changes,
+        in_patch=False,
+        measured=SCREENED,
+    )

@@ -1,0 +1,38 @@
+"""A recording as a file: plain JSON, checked against its types. Nothing in it is run."""
+
+import gzip
+import json
+from pathlib import Path
+
+from slowbook.diagnose.recording import VERSION, Recording
+from slowbook.errors import BadInput
+from slowbook.store import Run
+
+NAME = "recording.json"
+
+
+def save(run: Run, experiment_folder: str, ranks: list[Recording]) -> None:
+    run.write(f"{experiment_folder}/{NAME}", {"version": VERSION, "ranks": ranks})
+
+
+def load(path: Path) -> list[Recording]:
+    """Return each rank's, from that file, or from the latest diagnosis in a run's folder."""
+    import pydantic
+
+    if path.is_dir():
+        if not (found := sorted(path.glob(f"experiments/*/{NAME}"))):
+            raise BadInput(
+                f"{path} holds no recording. Name the folder of one run of `slowbook diagnose`; "
+                "if an earlier slowbook made it, diagnose the job again."
+            )
+        path = found[-1]
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else open(path, "rb") as file:
+            stored = json.load(file)
+        if stored["version"] > VERSION:
+            raise BadInput(f"A later slowbook recorded {path}. Upgrade slowbook.")
+        ranks = pydantic.TypeAdapter(pydantic.conlist(Recording, min_length=1))
+        return ranks.validate_python(stored["ranks"])
+    except (OSError, EOFError, ValueError, KeyError, TypeError, RecursionError) as error:
+        said = " ".join(str(error).splitlines()[:3])
+        raise BadInput(f"Cannot read {path} as a recording: {said}. Copy it again.") from None

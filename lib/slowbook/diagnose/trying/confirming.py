@@ -1,0 +1,57 @@
+"""Measure chosen fixes against the original, on fresh pairs of processes."""
+
+from slowbook.diagnose.context import Context
+from slowbook.diagnose.fixes.candidate import Candidate
+from slowbook.diagnose.trying.checking import Chosen
+from slowbook.diagnose.trying.fixing import Fixing
+from slowbook.explain import wording
+from slowbook.explain.comparison import Comparison, Question
+from slowbook.measure.planning import Plan
+from slowbook.measure.stopping import Allowance, Standing
+from slowbook.measure.trials import Experiment
+
+USUAL_PAIRS, FEWEST_PAIRS, LEAST_SECONDS = 8, 4, 35
+
+
+def compared(fixing: Fixing, chosen: Chosen, earlier: list[Candidate], part: float) -> Comparison:
+    """Both arms have the `earlier` fixes. It gets this `part` of the time for confirming."""
+    context, bench, fixes = fixing.context, fixing.context.bench, [*earlier, *chosen.fixes]
+    checking = chosen.checked.experiment.trials[0]
+    steps, warmup = fixing.amounts(fixes, checking.startup_seconds)
+    pair_seconds = 2 * (checking.startup_seconds + (steps + warmup) * fixing.measured.whole)
+    seconds = allowed_seconds(context, pair_seconds, part)
+    arms = fixing.arm(earlier), fixing.arm(fixes)
+    if earlier:  # its gain is then not that of all the fixes together
+        arms[1].label = "; ".join(fix.change for fix in chosen.fixes) + ", on top of the patch"
+    question = Question(
+        "the fix that has a risk" if chosen.fixes[0].risk else "the fix",
+        role="fix",
+        unit="step",
+        precision=context.precision,
+        threshold=1 - context.precision,
+        device=wording.device(wording.device_name(checking.facts.device)),
+        quick=bench.quick,
+    )
+
+    def standing(so_far: Experiment) -> Standing:
+        return Comparison(so_far, question).standing()
+
+    asked = question.name, arms, Allowance(seconds, seconds, seconds), standing
+    if fixing.measured.workers or any((fix.outside or {}).get("num_workers") for fix in fixes):
+        # Such arms nearly always fail the check for turns, which would cost six starts.
+        experiment = bench.whole_pairs(
+            *asked, Plan(warmup, (steps, steps), 1), "a loader has workers"
+        )
+    else:
+        experiment = bench.compare(*asked, steps, warmup)
+    return Comparison(experiment, question)
+
+
+def allowed_seconds(context: Context, pair_seconds: float, part: float) -> float:
+    progress = context.bench.progress
+    seconds = 0.8 * progress.budget * part
+    if context.has_budget:
+        return seconds
+    usual = min(max(USUAL_PAIRS * pair_seconds, LEAST_SECONDS), seconds)
+    # A job that is slow to start goes beyond the usual time, or it would get no interval.
+    return max(usual, min(FEWEST_PAIRS * pair_seconds, progress.ceiling / 2 * part))

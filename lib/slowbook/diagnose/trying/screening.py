@@ -1,0 +1,208 @@
+"""Try the proposed fixes on top of one another, and keep those that gain."""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+from slowbook.diagnose.context import AttemptFailed, ask, last_line
+from slowbook.diagnose.fixes.candidate import COMPILING, Candidate
+from slowbook.diagnose.patching import Unwritable
+from slowbook.diagnose.probe.switching import OPENING_STEPS, TakeTurns, Turn
+from slowbook.diagnose.trying.fixing import Fixing
+from slowbook.errors import WorkloadError
+from slowbook.measure.running import Running
+from slowbook.measure.statistics import FEWEST_PAIRS, Estimate, estimate
+from slowbook.measure.trials import Trial
+from slowbook.records.steps import Amount
+
+# Time ratios.
+WORTH_KEEPING = 0.95
+CLEAR_GAIN = 0.8  # kept even if time ran out before its interval was narrow: confirming decides
+HOPELESS = 2.0  # not tried for a second round
+SIMPLER_FIRST = 1.07  # screening is too short to rank two similar fixes, so the earlier is favoured
+MOST_ROUNDS = 20
+LEAST_BUDGET_TO_COMPILE = 600
+
+
+@dataclass
+class Screened:
+    precision: float
+    results: dict[str, Estimate] = field(default_factory=dict)  # by the change
+    winners: list[Candidate] = field(default_factory=list)  # in the order in which they won
+    gaining_apart: list[Candidate] = field(default_factory=list)  # which are never in a patch
+    compiling: str = ""  # what that cost, in words
+
+    def worth_confirming(self, risky: bool) -> list[Candidate]:
+        """A whole interval must lie beyond the precision, so a gain needs room above that."""
+        fixes = [fix for fix in self.winners if bool(fix.risk) == risky]
+        return fixes if self.saved_by(fixes) >= 1.5 * self.precision else []
+
+    def saved_by(self, fixes: list[Candidate]) -> float:
+        return 1 - math.prod(self.results[fix.change].time_ratio for fix in fixes)
+
+
+class Screening:
+    """`seconds` is about how long each group of alternatives may take."""
+
+    def __init__(self, fixing: Fixing, seconds: float) -> None:
+        self._fixing, self._context, self._seconds = fixing, fixing.context, seconds
+        self._screened = Screened(fixing.context.precision)
+        self._ratios: dict[str, list[float]] = {}  # of each round, by the change
+
+    def of(self, fixes: list[Candidate]) -> Screened:
+        switched = [fix for fix in fixes if fix.switch is not None and not fix.needs_new_process]
+        groups = [each for each in _grouped(switched) if self._room_for_a_turn(each) >= 2]
+        try:
+            self._by_switching(groups)
+        except WorkloadError as error:
+            why = f"The job could not be started again: {last_line(error)}"
+            self._context.not_run("the rest of the screening", why)
+        rest = [fix for fix in fixes if not any(fix in each for each in groups)]
+        rest = [fix for fix in rest if not fix.is_apart and self._fixing.can_apply(fix)]
+        for alternatives in sorted(_grouped(rest), key=lambda each: each[0].group == COMPILING):
+            first, budget = alternatives[0], self._context.bench.progress.budget
+            has_a_winner = any(_group_of(fix) == _group_of(first) for fix in self._screened.winners)
+            if first.group == COMPILING and budget < LEAST_BUDGET_TO_COMPILE:
+                why = f"It can take minutes. Pass --budget {LEAST_BUDGET_TO_COMPILE} to try it."
+                self._context.not_run(first.change, why)
+            elif self._could_gain(alternatives) and not has_a_winner:
+                self._in_new_processes(alternatives)
+        return self._screened
+
+    def _could_gain(self, alternatives: list[Candidate]) -> bool:
+        """A small share is a larger part of what the winners so far have left."""
+        remaining = 1 - self._screened.saved_by(self._screened.winners)
+        return 1 - _share(alternatives) / remaining < WORTH_KEEPING
+
+    def _by_switching(self, groups: list[list[Candidate]]) -> None:
+        if not any(map(self._could_gain, groups)):
+            return
+        bench, arm, planned = self._context.bench, self._fixing.original, self._round(groups[0], [])
+        opened = bench.opened("screening", "screen", arm, planned, self._seconds * len(groups))
+        with opened as (experiment, running):
+            for alternatives in filter(self._could_gain, groups):
+                try:
+                    self._try(running, alternatives)
+                except WorkloadError as error:
+                    why = f"The job failed with it switched off: {last_line(error)}"
+                    self._context.not_run(alternatives[0].change, why)
+                    running.start_again()
+            bench.run.write(f"{experiment.folder}/rounds.json", {"time_ratios": self._ratios})
+
+    def _try(self, running: Running, alternatives: list[Candidate]) -> None:
+        """Each round is a pair for every alternative. After two, only the best goes on."""
+        screened, bench = self._screened, self._context.bench
+        deadline = bench.clock() + self._seconds * math.sqrt(len(alternatives))
+        going_on = alternatives
+        while going_on := self._run_round(running, alternatives, going_on):
+            best = self._best(going_on)
+            result, rounds = screened.results[best.change], len(self._ratios[best.change])
+            is_gain = (result.high or 1) < 1 and result.time_ratio < WORTH_KEEPING
+            is_late = rounds >= MOST_ROUNDS or (rounds >= FEWEST_PAIRS and bench.clock() > deadline)
+            if bench.quick or is_gain or is_late or (result.low or 0) > WORTH_KEEPING:
+                if is_gain or result.time_ratio < CLEAR_GAIN:
+                    (screened.gaining_apart if best.is_apart else screened.winners).append(best)
+                return
+            going_on = going_on if rounds < 2 else [best]
+            going_on = [f for f in going_on if screened.results[f.change].time_ratio < HOPELESS]
+
+    def _run_round(
+        self, running: Running, alternatives: list[Candidate], going_on: list[Candidate]
+    ) -> list[Candidate]:
+        """Return those that were measured. One that fails is dropped, and the round begun again."""
+        while going_on:
+            command = self._round(alternatives, going_on)
+            try:
+                seconds = ask(running, command)[0]
+            except AttemptFailed as failure:
+                if not any(fix.change == failure.name for fix in going_on):  # an earlier winner
+                    raise WorkloadError(failure.why) from failure
+                self._context.not_run(failure.name, failure.why.replace("the job", "The job", 1))
+                self._screened.results.pop(failure.name, None)
+                going_on = [fix for fix in going_on if fix.change != failure.name]
+                running.start_again()
+                continue
+            times = {turn.change: each for turn, each in zip(command.turns, seconds, strict=True)}
+            for fix in going_on:
+                ratios = self._ratios.setdefault(fix.change, [])
+                ratios.append(times[fix.change] / fix.work / times[""])
+                self._screened.results[fix.change] = estimate([1.0] * len(ratios), ratios)
+            break
+        return going_on
+
+    def _best(self, fixes: list[Candidate]) -> Candidate:
+        ratios = [self._screened.results[fix.change].time_ratio for fix in fixes]
+        return fixes[min(range(len(fixes)), key=lambda n: ratios[n] * SIMPLER_FIRST**n)]
+
+    def _round(self, alternatives: list[Candidate], going_on: list[Candidate]) -> TakeTurns:
+        turns = [Turn("", alternatives[0].against), *(Turn(f.change, f.switch) for f in going_on)]
+        held = [Turn(fix.change, fix.switch) for fix in self._screened.winners]
+        order = random.SystemRandom().sample(turns, len(turns))
+        return TakeTurns(order, held, *self._amounts(alternatives), self._fixing.measured.whole)
+
+    def _amounts(self, alternatives: list[Candidate]) -> tuple[Amount, Amount]:
+        """Return a turn's untimed lead-in, and the steps that follow it."""
+        seconds, cycle = self._seconds, self._fixing.cycle_steps
+        lead_in, timed = Amount(1, seconds / 250), Amount(2, seconds / 40, seconds / 4)
+        if renews_loader := alternatives[0].against is not None:
+            # Workers must start, and then deliver in bursts.
+            lead_in, timed = Amount(3, seconds / 50), Amount(16, seconds / 16, seconds / 4)
+        if cycle > 1 and (renews_loader or self._fixing.counts_everything):
+            cycles = max(1, round(timed.seconds / (cycle * self._fixing.measured.whole)))
+            lead_in, timed = Amount(1), Amount(cycles * cycle)
+        if (room := self._room_for_a_turn(alternatives)) < math.inf:
+            lead_in = lead_in._replace(most_steps=max(1, room // 4))
+            timed = timed._replace(most_steps=room - lead_in.most_steps)
+        return lead_in, timed
+
+    def _room_for_a_turn(self, alternatives: list[Candidate]) -> float:
+        """A whole round must fit into one start of the script. The lead-in counts too."""
+        most_steps = self._fixing.job.span.most_steps
+        return (most_steps - OPENING_STEPS) // (len(alternatives) + 1) if most_steps else math.inf
+
+    def _in_new_processes(self, alternatives: list[Candidate]) -> None:
+        screened, usual, gaining = self._screened, None, []
+        for fix in alternatives:
+            try:
+                usual = usual or self._once(screened.winners, alternatives)
+                trial = self._once([*screened.winners, fix], alternatives)
+            except Unwritable as error:
+                self._context.not_run(fix.change, f"It could not be written, since {error}.")
+                continue
+            except WorkloadError as error:
+                failing = "with it" if usual else "without it too"
+                self._context.not_run(fix.change, f"The job failed {failing}: {last_line(error)}")
+                continue
+            ratio = trial.seconds_per() / usual.seconds_per()
+            screened.results[fix.change] = Estimate(ratio)
+            gaining += [fix] if ratio < WORTH_KEEPING else []
+            if ratio < WORTH_KEEPING and fix.group == COMPILING:
+                cost = max(0.0, trial.fixed_seconds - usual.fixed_seconds)
+                steps = math.ceil(cost / (usual.seconds_per() - trial.seconds_per()))
+                screened.compiling = f"Compiling took {cost:.0f} s, which {steps:,} steps pay for."
+        screened.winners += [self._best(gaining)] if gaining else []
+
+    def _once(self, fixes: list[Candidate], alternatives: list[Candidate]) -> Trial:
+        arm, (steps, warmup) = self._fixing.arm(fixes), self._fixing.amounts(fixes + alternatives)
+        return self._context.bench.once(
+            f"screen {arm.label}", "trace", [arm], warmup, steps
+        ).trials[0]
+
+
+def _grouped(fixes: list[Candidate]) -> list[list[Candidate]]:
+    """Return the alternatives together, the largest shares first.
+
+    Those for the patch come before the rest, so that their gain rests on nothing outside it.
+    """
+    groups: dict[tuple[str, bool], list[Candidate]] = {}
+    for fix in sorted(fixes, key=lambda fix: fix.outside is not None):  # aimed ones before settings
+        groups.setdefault(_group_of(fix), []).append(fix)
+    return sorted(groups.values(), key=lambda g: (g[0].is_apart, bool(g[0].risk), -_share(g)))
+
+
+def _group_of(fix: Candidate) -> tuple[str, bool]:
+    return fix.group or fix.change, bool(fix.risk)
+
+
+def _share(alternatives: list[Candidate]) -> float:
+    return max(fix.share for fix in alternatives)

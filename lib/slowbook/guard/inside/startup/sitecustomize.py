@@ -1,0 +1,30 @@
+"""On the path of a guarded job's own Pythons, such as spawned workers, to guard them too."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import types
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    package = types.ModuleType("_slowbook")
+    package.__path__ = [os.path.normpath(os.path.join(here, "..", "..", ".."))]
+    sys.modules[package.__name__] = package
+    imports = importlib.import_module("_slowbook.worker.process.imports")
+    imports.load("guard.inside").join()
+    # Python has yet to add the script's folder.
+    sys.path.insert(0, os.path.dirname(os.path.realpath(getattr(sys, "argv", [""])[0] or "-")))
+    imports.make_way()
+    del sys.path[0]
+
+    # This file hides the installation's own, if there is one.
+    others = [path for path in sys.path if os.path.abspath(path) != here]
+    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if hidden and hidden.loader:
+        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+
+
+_start()

@@ -1,0 +1,90 @@
+"""Have a job import its code from a commit's checkout, wherever Python would have found it."""
+
+import hashlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from typing import Any, Dict, NamedTuple, Optional
+
+from ...worker import stacks
+
+
+class Checkout(NamedTuple):
+    repository: str  # the user's working tree
+    folder: str  # where the commit's files are, with links to the tree's untracked ones
+    commit: Optional[str] = None  # None for the working tree itself
+
+    def counterpart(self, path: str) -> str:
+        """Return where a path of the working tree is in the checkout. Any other is left alone."""
+        real = os.path.realpath(path)
+        if _holds(self.folder, real) or not _holds(self.repository, real):
+            return path
+        moved = self.folder + real[len(self.repository) :]
+        return path if os.path.realpath(moved) == real else moved
+
+    def before_start(self, job: Any) -> None:
+        sys.path[:] = map(self.counterpart, sys.path)
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        paths = [self.counterpart(path) for path in inherited]
+        source = os.path.join(self.folder, "src")
+        if os.path.isdir(source) and not os.path.exists(os.path.join(source, "__init__.py")):
+            installed = (n for n, path in enumerate(sys.path) if path.endswith("-packages"))
+            sys.path.insert(next(installed, len(sys.path)), source)
+        if paths:
+            os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+        sys.meta_path.insert(0, _Finder(self))
+
+
+def _holds(folder: str, path: str) -> bool:
+    return (path + os.sep).startswith(folder + os.sep)
+
+
+class _Finder:
+    """An editable install may have a finder of its own, and a script may add to the path."""
+
+    def __init__(self, checkout: Checkout) -> None:
+        self._checkout, self._is_searching = checkout, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if self._is_searching:  # another finder is asking the rest too
+            return None
+        self._is_searching = True
+        try:
+            others = (f for f in sys.meta_path if hasattr(f, "find_spec"))
+            spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+        finally:
+            self._is_searching = False
+        if not (spec and spec.has_location) or "-packages" + os.sep in spec.origin:
+            return spec
+        moved = self._checkout.counterpart(spec.origin)
+        if moved == spec.origin:
+            return spec
+        home = os.path.dirname(os.path.dirname(moved) if spec.submodule_search_locations else moved)
+        if path is None and home not in sys.path:
+            sys.path.append(home)  # for a loader's spawned workers, which have no such finder
+        if os.path.isfile(moved):
+            return importlib.util.spec_from_file_location(name, moved)
+        homes = [home, self._checkout.folder] if path is None else [home]
+        spec = importlib.machinery.PathFinder.find_spec(name, homes)
+        if spec is None:
+            raise ModuleNotFoundError("No module named {!r} in this commit".format(name), name=name)
+        return spec
+
+
+def code_in_use(script: str) -> Dict[str, str]:
+    """Return a digest of the script, and of each module of the user's that has been imported."""
+    files = modules_in_use().values()
+    digests = {}
+    for path in [script, *filter(stacks.is_users_file, files)]:
+        if os.path.isabs(path) and os.path.isfile(path):
+            with open(path, "rb") as file:
+                digests[os.path.normpath(path)] = hashlib.sha256(file.read()).hexdigest()[:12]
+    return digests
+
+
+def modules_in_use() -> Dict[str, str]:
+    """Return the file of each module that has been imported, by its name."""
+    modules = [(n, each) for n, each in list(sys.modules.items()) if isinstance(each, type(os))]
+    files = {n: object.__getattribute__(each, "__dict__").get("__file__") for n, each in modules}
+    return {name: file for name, file in files.items() if isinstance(file, str)}

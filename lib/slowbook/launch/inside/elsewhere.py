@@ -1,0 +1,97 @@
+"""Follow a script that trains in another thread, or in a fork that it waits for."""
+
+import multiprocessing
+import os
+import threading
+from typing import Any
+
+from ...worker import patching
+from ...worker.process import identity, scratch
+from ...worker.process.failures import Misuse, exit_now
+from ...worker.process.job import Job
+
+CHILD_ENDED = (
+    "The process that trains ended with the code {}. If it printed no traceback, it called "
+    "os._exit, or was killed for lack of memory."
+)
+
+
+class Elsewhere:
+    """A script that waits in `join`, with no step of its own, offers the job to its forks.
+
+    The offer is a file. The first fork to end a step removes it, and is the job from then on.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._offer = job, os.path.join(scratch.trial_folder(), "offer")
+        self._thread_error: Any = None
+
+    def watch(self) -> None:
+        patching.wrap("multiprocessing.process:BaseProcess.join", self._joining)
+        patching.wrap("multiprocessing.process:BaseProcess._bootstrap", self._starting_a_fork)
+        patching.wrap("threading:excepthook", self._failing_in_a_thread)
+
+    def take_over(self) -> bool:
+        """Call it when a step ends elsewhere. Return whether that step is the job's."""
+        if identity.is_a_fork() and (identity.is_a_worker() or not self._take_offer()):
+            return False
+        # On a GPU, an update within a backward pass runs in a native thread of autograd's.
+        if type(threading.current_thread()).__name__ != "_DummyThread":
+            identity.claim()
+        return True
+
+    def wait(self) -> None:
+        """As Python does at a script's end, unless this thread is the one that trained."""
+        if identity.is_a_fork() or (self._job.recorder.count and identity.is_the_loop()):
+            return
+        threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
+        if self._thread_error:
+            raise self._thread_error
+        for child in multiprocessing.active_children():
+            if not child.daemon:
+                child.join()
+
+    @property
+    def _is_unclaimed(self) -> bool:
+        return not (self._job.recorder.count or self._job.runner.member.has_ranks)
+
+    def _take_offer(self) -> bool:
+        try:
+            os.remove(self._offer)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _joining(self, join: Any, child: Any, *arguments: Any, **options: Any) -> None:
+        if child.daemon or identity.is_a_fork() or not self._is_unclaimed:
+            return join(child, *arguments, **options)
+        open(self._offer, "w").close()
+        join(child, *arguments, **options)
+        if self._take_offer():
+            return
+        children = [child, *(each for each in multiprocessing.active_children() if not each.daemon)]
+        for each in children:
+            join(each)
+            if each.exitcode:
+                self._job.fail(Misuse(CHILD_ENDED.format(each.exitcode)))
+        exit_now()
+
+    def _starting_a_fork(self, bootstrap: Any, child: Any, *arguments: Any, **options: Any) -> Any:
+        run = child.run
+
+        def running() -> None:
+            try:
+                self._job.runner.to_its_end(run, may_be_a_helper=True)
+            except BaseException as error:
+                if identity.is_a_fork():
+                    raise
+                self._job.fail(error)
+
+        if identity.is_a_fork() and not child.daemon and self._is_unclaimed:
+            child.run = running
+        return bootstrap(child, *arguments, **options)
+
+    def _failing_in_a_thread(self, report: Any, failure: Any) -> None:
+        if identity.is_the_loop():
+            self._thread_error = failure.exc_value
+        report(failure)

@@ -1,0 +1,85 @@
+"""Size a step by its model's input, for a script that has no DataLoader."""
+
+import functools
+import sys
+import weakref
+from typing import Any, Optional
+
+from ...worker import stacks
+from ...worker.batches import tensors
+from ...worker.process import identity
+from ...worker.recorder import Recorder
+
+_sequence_first: Any = weakref.WeakKeyDictionary()  # by the model
+
+
+def is_a_model(module: Any) -> bool:
+    """In a hook: say whether it has weights, and is called by no other module."""
+    calls = (f for f in stacks.frames(sys._getframe()) if f.f_code.co_name == "_call_impl")
+    is_within_another = next(calls, None) and next(calls, None)
+    return not is_within_another and next(module.parameters(), None) is not None
+
+
+def input_size(model: Any, given: Any) -> Optional[float]:
+    shape: Any = next((each.shape for each in tensors(given)), ())
+    if len(shape) < 2:  # one sample's features look just like a batch of numbers
+        return None
+    if model not in _sequence_first:
+        layouts = (getattr(each, "batch_first", None) for each in model.modules())
+        _sequence_first[model] = False in layouts
+    # Either of the first two dimensions may then be the batch.
+    return shape[0] * shape[1] if _sequence_first[model] else shape[0]
+
+
+class InputSizes:
+    """Each backward pass counts the first input that led to it, so a second forward adds nothing.
+
+    A hook on all modules finds the models in the first step. It would slow every layer, so from
+    then on only their own calls are followed.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        import torch
+
+        self._recorder, self._torch = recorder, torch
+        self._models: Any = weakref.WeakSet()
+        self._size: Optional[float] = None
+        self._input: Any = None  # a weak reference to the first since the last backward pass
+        self._counted: Any = None  # and to the one before it
+        self._is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
+        self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_module)
+
+    def note_backward(self) -> None:
+        is_again = self._counted and self._input and self._counted() is self._input() is not None
+        if self._size and not is_again:
+            self._recorder.input_size = (self._recorder.input_size or 0) + self._size
+        self._size, self._input, self._counted = None, None, self._input
+
+    def end_step(self) -> None:
+        self._counted = None
+        if self._hook is None:
+            return
+        self._hook.remove()
+        self._hook = None
+        for model in self._models if not self._recorder.has_training_batches else ():
+            # torch calls this in place of the model, and leaves it out of copies and saved files.
+            compiled = model._compiled_call_impl  # noqa: SLF001
+            call = functools.partial(self._calling, weakref.ref(model), compiled)
+            vars(model)["_compiled_call_impl"] = call
+
+    def _on_module(self, module: Any, arguments: Any) -> None:
+        if not (self._is_compiling() or identity.is_a_fork()) and is_a_model(module):
+            self._models.add(module)
+            self._note(module, arguments)
+
+    def _calling(self, reference: Any, compiled: Any, *arguments: Any, **options: Any) -> Any:
+        model = reference()
+        if not self._is_compiling():
+            self._note(model, (arguments, options))
+        return (compiled or model._call_impl)(*arguments, **options)  # noqa: SLF001
+
+    def _note(self, model: Any, given: Any) -> None:
+        if self._input is None and self._torch.is_grad_enabled():
+            first = next(tensors(given), None)
+            if isinstance(first, self._torch.Tensor):
+                self._size, self._input = input_size(model, first), weakref.ref(first)

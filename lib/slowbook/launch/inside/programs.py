@@ -1,0 +1,70 @@
+"""Run a script, a module or a notebook once, as its owner would."""
+
+import importlib.util
+import os
+import runpy
+import sys
+from typing import List
+
+from ...records.messages import Target
+from ...worker import stacks
+from ...worker.process import imports
+from ...worker.process.failures import BadSetting
+
+
+def as_launched(target: Target, command: List[str]) -> Target:
+    """Return what a rank is to run, from the arguments that its launcher gave to Python."""
+    if command[0] == "-m":
+        return Target(target.path, arguments=command[2:], module=command[1])
+    return Target(os.path.abspath(command[0]), arguments=command[1:])
+
+
+def run(target: Target) -> None:
+    sys.argv = [target.path, *(target.arguments or ())]
+    if target.launcher:
+        _run_launcher(target.launcher, ["-m", target.module] if target.module else [target.path])
+        return
+    folder = os.getcwd() if target.module else os.path.dirname(os.path.realpath(target.path))
+    sys.path.insert(0, folder)
+    imports.make_way()
+    if target.module:
+        _run_module(target.module)
+    elif target.cells is not None:
+        _run_notebook(target)
+    else:
+        runpy.run_path(target.path, run_name="__main__")
+
+
+def _run_launcher(launcher: List[str], script: List[str]) -> None:
+    sys.argv[:1] = launcher + script
+    try:
+        main = importlib.import_module(launcher[0]).main
+    except ImportError as error:
+        message = "{} cannot start that launcher: {}. Name the job's Python with --python."
+        raise BadSetting(message.format(sys.executable, error)) from None
+    main()
+
+
+def _run_module(name: str) -> None:
+    spec = importlib.util.find_spec(name.partition(".")[0])
+    if spec is None:
+        raise BadSetting(
+            "There is no module {} in this folder, or in {}. Start slowbook in the folder where "
+            "you run it, or name its Python with --python.".format(name, sys.executable)
+        )
+    # Even if it is installed, its lines are the ones to show.
+    stacks.claim(spec.submodule_search_locations or [spec.origin or name])
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _run_notebook(target: Target) -> None:
+    if importlib.util.find_spec("IPython") is None:
+        raise BadSetting(
+            "A notebook's cells are run by IPython, which the job's Python lacks. Install it with: "
+            "{} -m pip install ipython".format(sys.executable)
+        )
+    from .notebook import Shell
+
+    os.environ["MPLBACKEND"] = "Agg"
+    os.chdir(os.path.dirname(target.path))
+    Shell.start().run_cells(target.path, target.cells or ())

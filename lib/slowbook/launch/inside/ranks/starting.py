@@ -1,0 +1,98 @@
+"""The job's own launcher starts its ranks. This has each of them report to slowbook first."""
+
+import multiprocessing.spawn
+import os
+import re
+import socket
+import sys
+from typing import Any, Callable, List, Optional
+
+from ....records import codec
+from ....records.messages import Launch, Target
+from ....worker import hooks, patching, stacks
+from ....worker.process import scratch
+from ....worker.process.failures import BadSetting
+
+VARIABLE = "SLOWBOOK_LAUNCH"
+WORKER = os.path.join(stacks.OURS, "worker", "__main__.py")
+SEVERAL_NODES = (
+    "The job asks for several nodes, and slowbook measures one. Run one node of it: give "
+    "torchrun --standalone and no --nnodes, Accelerate --num_machines 1, Lightning num_nodes=1, "
+    "or init_process_group a world_size that is the number of processes started here."
+)
+OTHER_LAUNCHER = (
+    "The job's ranks are started by {}, which slowbook cannot follow. Launch it with torchrun "
+    "--standalone --nproc-per-node N, or start them with torch.multiprocessing.spawn."
+)
+
+
+class Starter:
+    def __init__(self, target: Target, guard: Any, fail: Callable[[Exception], None]) -> None:
+        self._target, self._guard, self._fail = target, guard, fail
+        self.launch: Optional[Launch] = None  # once a rank has been started
+        self.started, self.is_watching = 0, True
+        patching.wrap("subprocess:Popen.__init__", self._opening)
+        patching.wrap(hooks.TORCHRUN, self._running_torchrun)
+        patching.wrap(hooks.PROCESSES_STARTED, self._spawning)
+
+    def _running_torchrun(self, run: Any, options: Any) -> None:
+        if int(str(options.nnodes).partition(":")[0]) > 1:
+            self._fail(BadSetting(SEVERAL_NODES))
+        # A rendezvous of its own, so that it meets neither another arm nor a job that is running.
+        vars(options).update(standalone=True, local_addr="127.0.0.1", nnodes="1", node_rank=0)
+        vars(options).update(max_restarts=0, redirects="0", tee="0")
+        run(options)
+
+    def _opening(self, construct: Any, made: Any, *arguments: Any, **options: Any) -> None:
+        command = arguments[0] if arguments else options.get("args")
+        env = options.get("env") or os.environ
+        if not (self.is_watching and isinstance(command, (list, tuple))):
+            return construct(made, *arguments, **options)
+        words, target = [os.fsdecode(word) for word in command], self._target
+        is_a_rank = env.get("LOCAL_RANK") not in (None, os.environ.get("LOCAL_RANK"))
+        if not (is_a_rank or (target.launcher and (target.module or target.path) in words)):
+            return construct(made, *arguments, **options)
+        if not (words[0] == sys.executable or re.match(r"python", os.path.basename(words[0]))):
+            self._fail(BadSetting(OTHER_LAUNCHER.format(os.path.basename(words[0]))))
+        size = env.get("LOCAL_WORLD_SIZE") or env.get("WORLD_SIZE") if is_a_rank else 1
+        self._prepare(int(size or 1))
+        # In the trial's own process group, it is paused and ended with the rest.
+        options.update(env=dict(env, **{VARIABLE: os.environ[VARIABLE]}), start_new_session=False)
+        options.pop("args", None)
+        rank = int(env["LOCAL_RANK"]) if is_a_rank else 0
+        construct(made, self._through_us(words, rank), *arguments[1:], **options)
+
+    def _spawning(self, start: Any, *arguments: Any, **options: Any) -> Any:
+        if not self.is_watching:
+            return start(*arguments, **options)
+        names = ("fn", "args", "nprocs", "join", "daemon", "start_method")
+        options.update(zip(names, arguments))
+        if options.get("start_method") == "forkserver":  # whose processes we could not reach
+            options["start_method"] = "spawn"
+        self._prepare(options.get("nprocs", 1))
+        ranks, usual = iter(range(options.get("nprocs", 1))), multiprocessing.spawn.get_command_line
+
+        def command_line(**given: Any) -> List[str]:
+            rank = next(ranks, None)
+            return usual(**given) if rank is None else self._through_us(usual(**given), rank)
+
+        with patching.replaced(multiprocessing.spawn, "get_command_line", command_line):
+            return start(**options)
+
+    def _prepare(self, size: int) -> None:
+        port = self.launch.port if self.launch else _free_port()
+        self.launch = Launch(size, scratch.folder(), port, self._guard.for_ranks())
+        os.environ[VARIABLE] = codec.encode(self.launch)
+
+    def _through_us(self, command: List[Any], rank: int) -> List[Any]:
+        self.started += 1
+        place = 1
+        while command[place].startswith("-") and command[place] not in ("-c", "-m"):
+            place += 1 + (command[place] in ("-X", "-W"))
+        return [*command[:place], "-u", "-B", WORKER, "rank", str(rank), *command[place:]]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,0 +1,172 @@
+"""Run an unmodified script once, in an interpreter that nothing has used, behind the guard."""
+
+import os
+import sys
+from typing import Any, Callable, List, Optional
+
+from ...guard.inside import connections, natives, warden
+from ...records.messages import Ended
+from ...records.warden import Attempt
+from ...worker import patching
+from ...worker.batches import seed_on_import
+from ...worker.machine import devices
+from ...worker.process import identity
+from ...worker.process.failures import BadSetting, Misuse, exit_now
+from ...worker.process.job import Job
+from ...worker.recorder import Pass, Routine
+from ...worker.settings import fill
+from . import programs, trackers
+from .elsewhere import Elsewhere
+from .ranks.member import Member
+from .step_ends import StepEnds
+
+NO_STEPS = """{0} ended {1}, so it has no steps to time.
+A step is an optimizer's step, a backward pass, a DataLoader's batch or a call of a model. It is
+seen in the script's own process, in a fork that it joins, or under torch.multiprocessing.spawn.
+For other work, add these lines to a file, and name the target as FILE.py:build:
+
+    def build(device):
+        model = ...                 # as now, on the device
+        batches = ...               # any list, or anything that can be iterated again
+
+        def step(batch):
+            ...                     # the body of the loop
+
+        return batches, step"""
+NO_STEP_IN_TIME = (
+    "The script went on loading batches for {:.0f} s without a training step, and was stopped. "
+    "If it only evaluates, as under --eval-only, run it so that it trains, or give it a build(). "
+    "If a step is that far away, raise the budget."
+)
+RANK_SEED = 1000003  # times its number: ranks that set no seed do not draw the same numbers
+PATIENCE_BETWEEN_STEPS = 10  # times that for the first, since a validation may be long
+
+
+class Script:
+    starts_with_a_step = True
+    command: Optional[List[str]] = None  # in a rank's own interpreter: what Python was to be given
+    _routine: Routine
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._recorder, self.member = job, job.recorder, Member(job)
+        self._ends: Optional[StepEnds] = None  # until it has imported torch
+        self._is_on_a_detour = False
+        self._elsewhere = Elsewhere(job)
+        if job.start.device == "cpu":
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+    @property
+    def marked_by(self) -> Optional[str]:
+        return self._ends.marked_by if self._ends else None
+
+    @property
+    def is_a_rank(self) -> bool:
+        return self.member.launch is not None
+
+    def run(self, routine: Routine) -> None:
+        """It is left only by the end of this process."""
+        target, self._routine = self._job.start.target, routine
+        if self.command:
+            target = programs.as_launched(target, self.command)
+        else:
+            options = len(target.launcher or ())
+            words = [*(target.launcher or ()), *(target.arguments or ())]
+            words = fill(words, self._job.start.settings)
+            target = target._replace(launcher=words[:options], arguments=words[options:])
+            self._job.enter_guard(words)
+        trackers.switch_off()
+        self.member.watch()
+        self._elsewhere.watch()
+        connections.on_sending.append(self._on_sending)
+        patching.after_import("torch", self._watch)
+        seed_on_import(self._job.start.seed + RANK_SEED * self._recorder.team.rank)
+        next(routine)
+        if self.command and self.command[0] == "-c":  # from mp.spawn, which will call `to_its_end`
+            _run_spawned(self.command)
+        self.to_its_end(lambda: programs.run(target))
+
+    def to_its_end(self, run: Callable[[], object], may_be_a_helper: bool = False) -> None:
+        """Tell slowbook, which starts another. Return only if it may be a helper, with no step."""
+        recorder, target = self._recorder, self._job.start.target
+        try:
+            run()
+            if not may_be_a_helper:
+                self._elsewhere.wait()
+        except (Exception, SystemExit) as error:
+            has_failed = not isinstance(error, SystemExit) or error.code
+            # It may check its results against its dataset, which batches of ours do not match.
+            has_failed = has_failed and recorder.fed_epoch_ended_at < recorder.count
+            if identity.is_a_fork() or (has_failed and not self._is_on_a_detour):
+                raise
+        if identity.is_a_fork():
+            return
+        if self._is_on_a_detour:
+            self.resume(None)
+        if recorder.count < 2 and not (self._ends and self._ends.take_for_inference()):
+            if may_be_a_helper and not recorder.count:
+                return
+            why = "before a second step" if recorder.count else "without taking a step"
+            raise BadSetting(NO_STEPS.format(target.module or os.path.basename(target.path), why))
+        self._job.guard.keep_caches()
+        self._job.say_last(Ended(recorder.count, self.marked_by))
+
+    def take_detour(self) -> None:
+        """From now on its end, its failure or its sending resumes the command, with no step."""
+        self._is_on_a_detour = True
+        self._job.counter.note_detour()
+
+    def resume(self, step: Any) -> None:
+        team = self._recorder.team
+        team.note_step()
+        try:
+            self._routine.send(step)
+        except StopIteration:
+            exit_now()
+        team.goes_on(True)
+
+    def _watch(self) -> None:
+        patching.wrap(natives.SAVERS, self._timed_save)
+        self._job.watch_loaders()
+        self._job.overrides.follow = self._recorder.follow
+        self._job.apply_overrides()
+        self._recorder.on_fetch.append(self._check_patience)
+        self._ends = StepEnds(self._recorder, self._end_step, self._job.start.span.marked_by)
+
+    def _on_sending(self, attempt: Attempt) -> None:
+        if self._is_on_a_detour and identity.is_the_loop():
+            warden.ask(attempt._replace(stops=False))
+            self.resume(None)
+
+    def _end_step(self, device: str) -> None:
+        if not (identity.is_the_loop() or self._elsewhere.take_over()):
+            return
+        step = self._recorder.end_step()
+        if self._recorder.count == 1:
+            self._job.apply_overrides()
+            if device.startswith("cuda") and self._recorder.device.type == "cpu":
+                self._recorder.device = devices.connect(device)
+        apart = {"validation_seconds": step.validation, "checkpoint_seconds": step.checkpoint}
+        self.resume(step._replace(signals=apart))
+
+    def _check_patience(self, source: Pass, batch: Any) -> None:
+        waited = self._recorder.clock() - self._recorder.began
+        times = PATIENCE_BETWEEN_STEPS if self._recorder.count else 1
+        if waited > self._job.start.patience_seconds * times:
+            self._job.fail(Misuse(NO_STEP_IN_TIME.format(waited)))
+
+    def _timed_save(self, save: Any, *arguments: Any, **options: Any) -> Any:
+        began, outer = self._recorder.clock(), len(self._recorder.saves)
+        try:
+            return save(*arguments, **options)
+        finally:
+            self._recorder.saves[outer:] = [(began, self._recorder.clock())]
+
+
+def _run_spawned(command: List[str]) -> None:
+    sys.argv = ["-c", *command[2:]]
+    try:
+        exec(command[1], {})
+    except SystemExit as error:
+        if identity.is_a_fork() or error.code:
+            raise
+    exit_now()

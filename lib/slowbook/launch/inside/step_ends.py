@@ -1,0 +1,129 @@
+"""Tell where a script's steps end, by what it does.
+
+A job that trains ends a step at each update, or, with no optimizer, at each backward pass. One
+that only infers ends a step at each batch, or, with no DataLoader, at each call of its model.
+"""
+
+import sys
+from typing import Any, Callable, Optional, Set
+
+from ...worker import hooks, patching
+from ...worker.process import identity
+from ...worker.recorder import Recorder
+from .input_sizes import InputSizes, input_size, is_a_model
+
+UPDATES, BACKWARD_PASSES = "optimizer steps", "backward passes"
+BATCHES, MODEL_CALLS = "batches", "model calls"
+# A job may run its model before it trains, to extract features or to get a first score.
+GRACE_SECONDS = 4.0
+
+
+class Leader:
+    """Of several things that take turns, such as a GAN's optimizers, the one that marks steps."""
+
+    def __init__(self) -> None:
+        self._leader: Optional[int] = None
+        self._since_its_turn: Set[int] = set()
+
+    def is_it(self, thing: Any) -> bool:
+        # One that comes twice with no turn of the leader's between them takes its place.
+        if self._leader is None or id(thing) in self._since_its_turn:
+            self._leader = id(thing)
+        if id(thing) == self._leader:
+            self._since_its_turn.clear()
+            return True
+        self._since_its_turn.add(id(thing))
+        return False
+
+
+class StepEnds:
+    """Calls `end_step`, with the name of the device in use, at the end of each."""
+
+    def __init__(
+        self, recorder: Recorder, end_step: Callable[[str], None], marked_by: Optional[str]
+    ) -> None:
+        import torch
+        from torch.optim import optimizer
+
+        self._recorder, self._tell_of_end = recorder, end_step
+        self.marked_by = None if marked_by in (UPDATES, BACKWARD_PASSES) else marked_by
+        self._inputs = InputSizes(recorder)
+        self._optimizers, self._models = Leader(), Leader()
+        self._has_optimizer = self._in_backward = self._has_batches = False
+        self._first_call_at: Optional[float] = None
+        self._is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
+        patching.wrap((hooks.TENSOR_BACKWARD, hooks.BACKWARD), self._on_backward)
+        patching.wrap(hooks.OPTIMIZER_MADE, self._on_new_optimizer)
+        optimizer.register_optimizer_step_post_hook(self._on_update)
+        self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_module)
+        if self.marked_by == BATCHES:
+            self._hook.remove()
+        recorder.before_fetch = self._before_fetch
+
+    @property
+    def trains(self) -> bool:
+        return self.marked_by in (UPDATES, BACKWARD_PASSES)
+
+    def take_for_inference(self) -> bool:
+        """Decide that a job which has shown no sign of training only infers, if it does that."""
+        if self.marked_by or self._has_optimizer:
+            return False
+        if self._has_batches:
+            self.marked_by = BATCHES
+            self._hook.remove()
+        elif self._first_call_at is not None:
+            self.marked_by = MODEL_CALLS
+        return self.marked_by is not None
+
+    def _end_step(self, device: str) -> None:
+        self._inputs.end_step()
+        self._tell_of_end(device)
+
+    def _on_new_optimizer(self, construct: Any, *arguments: Any, **options: Any) -> None:
+        self._has_optimizer = True
+        self._hook.remove()
+        construct(*arguments, **options)
+
+    def _on_backward(self, backward: Any, *arguments: Any, **options: Any) -> None:
+        if self._in_backward:
+            return backward(*arguments, **options)
+        self._recorder.note_training()
+        self._inputs.note_backward()
+        self._in_backward = True
+        try:
+            backward(*arguments, **options)
+        finally:
+            self._in_backward = False
+        if not self._has_optimizer:
+            self._hook.remove()
+            self.marked_by = BACKWARD_PASSES
+            self._end_step(_current_device())
+
+    def _on_update(self, optimizer: Any, *_: Any) -> None:
+        self.marked_by, leads = UPDATES, self._optimizers.is_it(optimizer)
+        # Of several optimizers on one batch, the first marks the step.
+        if self._recorder.note_training() or leads:
+            self._end_step(str(optimizer.param_groups[0]["params"][0].device))
+
+    def _before_fetch(self) -> None:
+        self._has_batches = True
+        if self.marked_by == BATCHES and self._recorder.note_training(infers=True):
+            self._end_step(_current_device())
+
+    def _on_module(self, module: Any, arguments: Any) -> None:
+        if self._is_compiling() or self._recorder.fetching or identity.is_a_fork():
+            return
+        if not is_a_model(module):
+            return
+        if self._first_call_at is None:
+            self._first_call_at = self._recorder.clock()
+        if self.marked_by == MODEL_CALLS and self._models.is_it(module):
+            self._recorder.input_size = input_size(module, arguments)
+            self._end_step(_current_device())
+        elif self._recorder.clock() - self._first_call_at > GRACE_SECONDS:
+            self.take_for_inference()
+
+
+def _current_device() -> str:
+    cuda = sys.modules["torch"].cuda
+    return "cuda:{}".format(cuda.current_device()) if cuda.is_initialized() else "cpu"

@@ -1,0 +1,117 @@
+"""Starts trials, through the parents that it keeps, and finds the device."""
+
+import atexit
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
+
+from slowbook.errors import BadInput, WorkloadError, nearest
+from slowbook.measure.arm import Arm
+from slowbook.measure.parents import IMPORT_PATIENCE_SECONDS, WORKER, Parent, variables
+from slowbook.measure.processes import TrialProcess
+from slowbook.records.machine import Facts, Survey
+from slowbook.records.messages import Fork, Probe, Start
+from slowbook.worker.process import scratch
+
+ParentKey = tuple[str, tuple[tuple[str, str], ...]]
+_OWN: ParentKey = (sys.executable, ())
+
+
+def parent_key(arm: Arm) -> ParentKey:
+    return arm.python, tuple(sorted(arm.env.items()))
+
+
+class Interpreters:
+    def __init__(self) -> None:
+        self._parents: dict[ParentKey | None, Parent] = {}  # None starts the new interpreters
+
+    def prepare(self, arms: Iterable[Arm]) -> None:
+        """Warm the parents side by side, and wait: an import must not run into a timed window."""
+        for parent in [self._parent(parent_key(arm)) for arm in arms]:
+            parent.wait_until_ready()
+
+    def start_own(self) -> None:
+        """Let this interpreter's parent begin importing torch, and do not wait for it."""
+        self._parent(_OWN)
+
+    def launch(self, arm: Arm, start: Start, is_forked: bool) -> TrialProcess:
+        parent = self._parent(parent_key(arm) if is_forked else None)
+        env = variables(arm.env) | {scratch.VARIABLE: parent.scratch}
+        if is_forked:
+            request = Fork(start.target.folder, _own(env))
+        else:
+            # Both arms of a pair must meet a set's items in one order, as forks of one parent do.
+            env.setdefault("PYTHONHASHSEED", str(start.seed % 2**32))
+            command = [_program(arm.python), "-u", "-B", str(WORKER), "trial"]
+            request = Fork(start.target.folder, env, command)
+        process = TrialProcess(parent, request, arm.label, start.patience_seconds)
+        process.begin(start)
+        return process
+
+    def probe(self, device: str, python: str = sys.executable) -> tuple[str, Facts]:
+        """Return the resolved device and the facts about it, or raise if it is absent."""
+        check_device_name(device)
+        parent = self._parent((python, ()))
+        request = Fork("/", {scratch.VARIABLE: parent.scratch})
+        process = TrialProcess(parent, request, "device probe", IMPORT_PATIENCE_SECONDS)
+        try:
+            found: Survey = process.ask(Probe(device))
+        finally:
+            process.end()
+        if not (found.device and found.facts):
+            present = ["cpu", *(f"cuda:{index}" for index in range(found.gpus))]
+            raise BadInput(f"There is no device {device}: {found.why}. {nearest(device, present)}")
+        return found.device, found.facts
+
+    def cpu_seconds(self) -> float:
+        """Return the processor time of this process, its parents and their ended trials."""
+        total = 0.0
+        for pid in (None, *(parent.process.pid for parent in self._parents.values())):
+            with suppress(psutil.Error):
+                total += sum(psutil.Process(pid).cpu_times()[:4])
+        return total
+
+    def close(self, keep_own: bool = False) -> None:
+        kept = {_OWN, None} if keep_own else set()
+        for key in [key for key in self._parents if key not in kept]:
+            self._parents.pop(key).close()
+
+    def _parent(self, key: ParentKey | None) -> Parent:
+        python, env = (key[0], variables(dict(key[1]))) if key else (sys.executable, {})
+        if parent := self._parents.get(key):
+            # torch read its variables when it was imported, and a notebook may have set one since.
+            is_stale = _others(parent.env) != _others(env) or not os.path.isdir(parent.scratch)
+            if is_stale or parent.process.poll() is not None:
+                self._parents.pop(key).close()
+        if key not in self._parents:
+            self._parents[key] = Parent(_program(python), env, is_warm=key is not None)
+        return self._parents[key]
+
+
+SHARED = Interpreters()  # by all the runs in a kernel
+atexit.register(SHARED.close)
+
+
+def check_device_name(device: str) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+        advice = nearest(device.lower().replace("gpu", "cuda"), ["auto", "cpu", "cuda", "cuda:N"])
+        raise BadInput(f"There is no device {device!r}. {advice}")
+
+
+def _program(python: str) -> str:
+    if not (found := shutil.which(python)):
+        raise WorkloadError(f"Cannot start {python}. Give the path of a Python interpreter.")
+    return os.path.abspath(found)
+
+
+def _own(env: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name.startswith(scratch.OWN_VARIABLES)}
+
+
+def _others(env: dict[str, str]) -> set[tuple[str, str]]:
+    return set(env.items() - _own(env).items())

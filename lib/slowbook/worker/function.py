@@ -1,0 +1,120 @@
+"""Run a `build` target: load its file, call it, and loop over its batches."""
+
+import importlib.util
+import os
+import sys
+from typing import Any, Callable, List, Sequence
+
+from ..launch.inside import trackers
+from ..records.messages import Start
+from . import patching
+from .batches import PLAIN_TYPES, leading_dimension, seed_all, seed_on_import
+from .machine import devices
+from .process import imports
+from .process.failures import BadSetting, Misuse
+from .process.job import Job
+from .recorder import Followed, Recorder, Routine
+from .settings import bind
+
+SHAPE = "build(device, **settings) must return (batches, step) or (batches, step, size)."
+_ENDED = object()
+
+
+class Function:
+    starts_with_a_step, marked_by = False, "build"
+    is_a_rank, command = False, None
+    step: Callable[[Any], Any]
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.on_output: List[Callable[[Any], None]] = []
+
+    def run(self, routine: Routine) -> None:
+        recorder, start = self._job.recorder, self._job.start
+        if not start.is_bundled:
+            self._job.enter_guard([str(value) for value in start.settings.values()])
+            trackers.switch_off()
+        seed_on_import(start.seed)
+        module = _load(start.target.path)
+        patching.after_import("torch", self._connect)  # the file may have chosen the visible GPUs
+        batches, self.step, recorder.size = _build(module, start)
+        if start.device != "cpu" or self._job.needs_torch:
+            import torch  # noqa: F401
+        self._job.apply_overrides()
+        loop(recorder, batches, self.step, routine, self.on_output)
+
+    def _connect(self) -> None:
+        self._job.recorder.device = devices.connect(self._job.start.device)
+
+
+def loop(
+    recorder: Recorder,
+    batches: Any,
+    step: Callable[[Any], Any],
+    routine: Routine,
+    on_output: Sequence[Callable[[Any], None]] = (),
+) -> Any:
+    """Run steps for as long as the routine waits for them, and return what it returns."""
+    iterator: Any = iter(())
+    ended: Any = None
+    while True:
+        try:
+            routine.send(ended)
+        except StopIteration as stop:
+            return stop.value
+        batch = next(iterator, _ENDED)
+        if batch is _ENDED:
+            iterator = Followed(recorder, batches, lambda: iter(batches), training=True)
+            batch = _first_batch(iterator, recorder.count)
+        returned, signals = step(batch), None
+        # Plain values only: reading a tensor would make the host wait for the device.
+        if isinstance(returned, dict):
+            signals = {str(k): v for k, v in returned.items() if type(v) in PLAIN_TYPES}
+        for listener in on_output:
+            listener(returned)
+        batch = returned = None  # free them within the step that they belong to
+        ended = recorder.end_step(signals)
+
+
+def _first_batch(iterator: Any, steps_so_far: int) -> Any:
+    for batch in iterator:
+        return batch
+    raise Misuse(
+        "The batches ran out and could not be iterated again. Return a list, a DataLoader"
+        " or an object with __iter__, not a generator that ends."
+        if steps_so_far
+        else "The batches are empty. Check the dataset's length against the batch size."
+    )
+
+
+def _build(module: Any, start: Start) -> Any:
+    path, function = start.target.path, str(start.target.function)
+    where = "{}() in {}".format(function, os.path.basename(path))
+    builder = getattr(module, function, None)
+    if not callable(builder):
+        raise BadSetting("There is no {}. {}".format(where, SHAPE))
+    settings = bind(builder, start.settings, where)
+    seed_all(start.seed)  # again, whatever the file drew as it was loaded
+    built = builder(start.device, **settings)
+    if not (isinstance(built, (tuple, list)) and len(built) in (2, 3)):
+        raise Misuse("{} returned one {}. {}".format(where, type(built).__name__, SHAPE))
+    iterable = hasattr(built[0], "__iter__") or hasattr(built[0], "__getitem__")
+    if not (iterable and all(callable(item) for item in built[1:])):
+        kinds = ", ".join(type(item).__name__ for item in built)
+        raise Misuse("{} returned ({}). {}".format(where, kinds, SHAPE))
+    return built[0], built[1], built[2] if len(built) == 3 else leading_dimension
+
+
+def _load(path: str) -> Any:
+    folder, filename = os.path.split(path)
+    name = os.path.splitext(filename)[0]
+    sys.path.insert(0, folder)
+    imports.make_way()
+    sys.argv = [path]
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
+    # Under its own name, so that loader workers can unpickle its classes.
+    sys.modules.setdefault(name, module)
+    # Never from cached bytecode, which can miss an edit made within the same second.
+    exec(compile(spec.loader.get_data(path), path, "exec"), module.__dict__)
+    return module

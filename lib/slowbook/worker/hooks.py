@@ -1,0 +1,81 @@
+"""Where slowbook reaches into torch and the trainers, as "module:Class.function".
+
+tests/test_hooks.py fails if an installed release lacks one. The guard has its own table, of the
+functions that open files, in guard/inside/natives.py.
+"""
+
+from typing import Set
+
+_LOADERS = ("torch.utils.data:DataLoader", "torchdata.stateful_dataloader:StatefulDataLoader")
+_DISTRIBUTED = ("torch.distributed", "torch.distributed.distributed_c10d")
+_MULTIPROCESSING = ("torch.multiprocessing", "torch.multiprocessing.spawn")
+
+# Steps and batches.
+BACKWARD = "torch.autograd:backward"
+TENSOR_BACKWARD = "torch:Tensor.backward"
+LOADER_MADE = tuple(name + ".__init__" for name in _LOADERS)
+LOADER_ITERATED = tuple(name + ".__iter__" for name in _LOADERS)
+# These fetch a batch ahead, so the job's batches are the ones that they give out.
+LOADER_WRAPPER_ITERATED = (
+    "accelerate.data_loader:DataLoaderShard.__iter__",
+    "accelerate.data_loader:DataLoaderDispatcher.__iter__",
+)
+WORKER_LOOP = "torch.utils.data._utils.worker:_worker_loop"
+
+# Which line makes or sets something.
+MODULE_MADE = "torch.nn:Module.__init__"
+OPTIMIZER_MADE = "torch.optim:Optimizer.__init__"
+TABLE_MADE = ("torch.nn:Embedding.__init__", "torch.nn:EmbeddingBag.__init__")
+DDP_MADE = "torch.nn.parallel.distributed:DistributedDataParallel.__init__"
+THREADS_SET = "torch:set_num_threads"
+COMPILED = "torch:compile"
+HOOK_REGISTERED = (
+    "torch.nn:Module.register_forward_hook",
+    "torch.nn:Module.register_forward_pre_hook",
+    "torch.nn:Module.register_backward_hook",
+    "torch.nn:Module.register_full_backward_hook",
+    "torch:Tensor.register_hook",
+)
+TO_FLOAT64 = "torch.nn:Module.double"
+TO_FLOAT16 = "torch.nn:Module.half"
+TO_BFLOAT16 = "torch.nn:Module.bfloat16"
+TO_A_GIVEN_TYPE = ("torch.nn:Module.to", "torch:set_default_dtype", "torch:autocast.__init__")
+ANOMALY_SET = "torch:set_anomaly_enabled"
+PROFILER_MADE = "torch.profiler:profile.__init__"
+PROFILER_STARTED = "torch.autograd.profiler:profile._start_trace"
+
+# Trainers and their settings.
+TRAINING_ARGUMENTS_MADE = "transformers.training_args:TrainingArguments.__post_init__"
+PUSHED_TO_HUB = "transformers.trainer:Trainer.push_to_hub"
+TOKENIZED = "transformers.tokenization_utils_base:PreTrainedTokenizerBase.__call__"
+LIGHTNING_TRAINER_MADE = (
+    "lightning.pytorch.trainer.trainer:Trainer.__init__",
+    "pytorch_lightning.trainer.trainer:Trainer.__init__",
+)
+HYDRA_RUN = "hydra.core.utils:run_job"
+
+# Ranks.
+TORCHRUN = "torch.distributed.run:run"
+PROCESSES_STARTED = tuple(name + ":start_processes" for name in _MULTIPROCESSING)
+SPAWNED = "torch.multiprocessing.spawn:_wrap"
+GROUP_JOINED = tuple(name + ":init_process_group" for name in _DISTRIBUTED)
+COLLECTIVE_AWAITED = "torch.distributed:Work.wait"
+
+# Used where they stand in the code, and listed here so that the test sees them.
+PRIVATE_NAMES = (
+    "torch.nn:Module._call_impl",
+    "torch.nn:Module._compiled_call_impl",
+    "torch.nn.parallel.distributed:DistributedDataParallel._post_forward",
+    "torch:Tensor._version",
+    "torch:_C.DisableTorchFunction",
+    "torch:_C._is_any_autocast_enabled",
+    "torch.autograd:_profiler_enabled",
+    "torch.autograd:_enable_record_function",
+    "torch.autograd:Variable._execution_engine",
+    "torch._dynamo.utils:counters",
+)
+
+
+def all_names() -> Set[str]:
+    listed = [value for name, value in globals().items() if name.isupper() and name[0] != "_"]
+    return {name for each in listed for name in ([each] if isinstance(each, str) else each)}

@@ -1,0 +1,136 @@
+"""Run one job in this process, and obey slowbook's commands between its steps."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+from typing import List
+
+from ...launch.inside import checkout
+from ...launch.inside.ranks import member
+from ...launch.inside.script import Script
+from ...records.messages import Ending, Probe, Ready, Start
+from .. import patching
+from ..commands import Finish
+from ..function import Function
+from ..machine import devices, facts
+from ..recorder import Routine
+from . import failures, identity, imports, scratch
+from .channel import Channel
+from .job import Job
+
+
+def serve(descriptor: int) -> None:
+    """Answer one probe, or run one job, and exit."""
+    _take_charge()
+    scratch.begin_trial()
+    channel = Channel.over(descriptor)
+    try:
+        with imports.standard_only():
+            request = channel.receive()
+        if isinstance(request, Probe):
+            found = devices.survey(request.device)
+            described = facts.describe(devices.connect(found.device)) if found.device else None
+            channel.send(found._replace(facts=described))
+        elif request is not None:
+            _run(_new_job(channel, request))
+    except BaseException as error:
+        if identity.is_a_fork():  # one made by the workload must not answer for it
+            raise
+        failures.report_and_exit(channel, error)
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def serve_as_rank(rank: int, command: List[str]) -> None:
+    """Run a rank that the job's launcher has started, with these arguments to Python."""
+    _take_charge()
+    launch = member.inherited_launch()
+    channel = member.report(rank, launch)
+    try:
+        with imports.standard_only():
+            start = channel.receive()
+        job = _new_job(channel, start)
+        job.runner.command = command
+        job.runner.member.become(rank, launch)
+        _run(job)
+    except BaseException as error:
+        if identity.is_a_fork():
+            raise
+        failures.report_and_exit(channel, error)
+
+
+def _take_charge() -> None:
+    identity.claim()
+    faulthandler.enable(file=2)
+    faulthandler.register(signal.SIGUSR1, file=2)  # slowbook asks where a hang is
+
+
+def _new_job(channel: Channel, start: Start) -> Job:
+    job = Job(channel, start)
+    job.runner = (Function if start.target.function else Script)(job)
+    return job
+
+
+def _run(job: Job) -> None:
+    for change in (job.start.checkout, *job.start.switches):
+        if hasattr(change, "before_start"):
+            change.before_start(job)
+    patching.after_import("torch", lambda: _prepare(job))
+    job.runner.run(_obey(job))
+    # Dropping its batches lets a DataLoader stop its workers and remove its files.
+    for holder in (job.runner, job.recorder, job):
+        vars(holder).clear()
+
+
+def _prepare(job: Job) -> None:
+    # We end the job abruptly, so its sockets must be where they will be removed.
+    vars(multiprocessing.current_process())["_config"]["tempdir"] = scratch.folder()
+    if job.start.overrides:
+        job.watch_loaders()
+    for switch in job.start.switches:
+        if hasattr(switch, "prepare"):
+            switch.prepare(job)
+    if hasattr(job.start.planned, "prepare"):
+        job.prepared = job.start.planned.prepare(job)
+
+
+def _obey(job: Job) -> Routine:
+    if job.runner.starts_with_a_step:
+        job.first = yield
+    try:
+        # Starting may have queued work, which must not run into another arm's turn.
+        job.recorder.device.synchronize()
+        if job.guard:
+            job.guard.keep_caches()  # now, in case the job is stopped for sending
+        job.channel.send(Ready())
+        for command in iter(job.channel.receive, None):
+            if isinstance(command, Finish):
+                job.channel.send(_ending(job))
+                if job.runner.is_a_rank:  # its launcher would take its end for a failure
+                    break
+                return
+            reply = yield from command.run(job)
+            yield from job.recorder.team.gather()
+            job.channel.send(reply)
+        job.channel.receive()
+    except Exception as error:  # raised from here, it could be caught by a script
+        job.fail(error)
+    failures.exit_with_group()  # slowbook went away
+
+
+def _ending(job: Job) -> Ending:
+    device, guard = job.recorder.device, job.guard
+    if guard:
+        guard.keep_caches()
+    return Ending(
+        facts.describe(device)._replace(guard=guard and guard.level),
+        device.usage(facts.peak_bytes()),
+        job.recorder.background,
+        job.recorder.epoch_steps(),
+        checkout.code_in_use(job.start.target.path),
+        job.recorder.team.size,
+        job.recorder.is_sized,
+        checkout.modules_in_use() if job.start.checkout else {},
+    )

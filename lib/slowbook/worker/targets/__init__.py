@@ -1,1 +1,0 @@
-"""The ways of running a target, and of telling where its steps end."""

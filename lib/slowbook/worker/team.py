@@ -1,0 +1,96 @@
+"""Keep the ranks on the same step, without using the job's own process group.
+
+A rank that stopped one step before the others would leave them waiting for ever. So before a
+step they vote, and it is taken by all if any of them wants it.
+"""
+
+import contextlib
+import math
+import time
+from typing import Any, Generator, Iterator, List
+
+from .process import sockets
+from .process.channel import Channel
+from .process.failures import Misuse
+
+STEP, STOP, ARRIVED = "step", "stop", "arrived"
+
+
+class Team:
+    """A job that has one process is a team of one, which never waits."""
+
+    def __init__(self, rank: int = 0, size: int = 1, folder: str = "") -> None:
+        self.rank, self.size, self._folder = rank, size, folder
+        self._stride, self._steps_owed = 1, 0
+        self._others: List[Channel] = []  # rank 0 has all the rest, and they have only it
+        if size > 1 and rank == 0:
+            self._listener = sockets.listen(folder, sockets.TO_RANK_0)
+
+    def goes_on(self, wish: bool, most_steps: float = math.inf) -> bool:
+        """Say whether to take another step. No stride is longer than `most_steps`."""
+        if self.size == 1:
+            return wish
+        if not self._steps_owed:
+            self._vote(STEP if wish else STOP, math.ceil(min(self._stride, most_steps)))
+        return self._steps_owed > 0
+
+    def note_step(self) -> None:
+        self._steps_owed = max(0, self._steps_owed - 1)
+
+    def gather(self, value: Any = None) -> Generator[None, Any, List[Any]]:
+        """Take steps until every rank has come here, and return their values.
+
+        Use it only where all of them are sure to come.
+        """
+        while self.size > 1:
+            if self._steps_owed:
+                yield
+                continue
+            ballots = self._vote(ARRIVED, value)
+            if all(vote == ARRIVED for _, vote, _ in ballots):
+                return [given for _, _, given in ballots]
+        return [value]
+
+    def agree(self, value: Any) -> Generator[None, Any, Any]:
+        """Return rank 0's value, for a decision that a clock or chance has a say in."""
+        return (yield from self.gather(value))[0]
+
+    @contextlib.contextmanager
+    def in_strides(self, steps: int) -> Iterator[None]:
+        """Vote only once in so many steps, since each vote makes the ranks wait for each other."""
+        self._stride = steps
+        try:
+            yield
+        finally:
+            self._stride = 1
+
+    def _vote(self, vote: str, value: Any = None) -> List[Any]:
+        ballots = self._exchange(vote, value)
+        self._steps_owed = min((steps for _, each, steps in ballots if each == STEP), default=0)
+        return ballots
+
+    def _exchange(self, vote: str, value: Any) -> List[Any]:
+        own = [self.rank, vote, value]
+        self._others = self._others or self._connect()
+        if self.rank:
+            self._others[0].send(own)
+            return _received(self._others[0])
+        ballots = sorted([own, *map(_received, self._others)], key=lambda ballot: ballot[0])
+        for other in self._others:
+            other.send(ballots)
+        return ballots
+
+    def _connect(self) -> List[Channel]:
+        if self.rank == 0:
+            return [Channel(self._listener.accept()[0]) for _ in range(self.size - 1)]
+        while True:
+            with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+                return [Channel(sockets.connect(self._folder, sockets.TO_RANK_0))]
+            time.sleep(0.01)
+
+
+def _received(channel: Channel) -> Any:
+    message = channel.receive()
+    if message is None:
+        raise Misuse("Another rank has ended.")
+    return message

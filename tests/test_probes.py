@@ -1,0 +1,84 @@
+"""No single probe can lose a diagnosis. Jobs spend time on a fake clock."""
+
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from slowbook import Arm, Diagnosis, WorkloadError
+from test_causes import OPENING
+
+pytestmark = pytest.mark.usefixtures("fake_clock")
+
+LOOP = """
+for batch in loader:
+    update(model(batch))
+    spend(0.06)
+"""
+# The job itself breaks our probes, which it finds among its modules.
+BREAKING = """
+import os, signal, sys
+ours = lambda name: sys.modules["_slowbook.diagnose.probe." + name]
+def fail(*_):
+    raise MemoryError("no room for copies")
+"""
+
+
+def diagnosis_of(open_run, breaking):
+    open_run({"budget": None})
+    Path("train.py").write_text(OPENING + BREAKING + textwrap.dedent(breaking) + LOOP)
+    return Diagnosis(Arm("train.py"))
+
+
+def test_probes_that_fail_in_any_way_are_named_and_the_cause_is_still_found(open_run):
+    diagnosis = diagnosis_of(
+        open_run,
+        """
+        ours("evidence.precision").Precision.on_call = fail
+        ours("evidence.tables").Tables.look = fail
+        ours("evidence.padding").Padding.look = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        torch.set_num_threads(2)
+        def refuse_one_thread(*_):
+            assert torch.get_num_threads() == 2, "two threads, please"
+        model.register_forward_hook(refuse_one_thread)
+        """,
+    )
+    examined = diagnosis.examine(2.0)
+    assert [cause["kind"] for cause in examined.causes] == ["bookkeeping"]
+    own = "slowbook's own code failed, with MemoryError: no room for copies"
+    left_out = dict(examined.left_out)
+    assert "lack of memory" in left_out.pop("padding")
+    by_the_job = "the job failed with it: AssertionError: two threads, please"
+    assert left_out == {"precision": own, "tables": own, "fewer_threads": by_the_job}
+    assert examined.measured.evidence.replay and examined.measured.in_process
+    assert f"Left out tables, precision, as {own}." in repr(diagnosis.conclude())
+
+
+def test_a_job_whose_calls_cannot_be_followed_still_gets_its_account(open_run):
+    examined = diagnosis_of(open_run, 'ours("dataflow").Dataflow.call = fail').examine(2.0)
+    assert list(examined.left_out) == ["following calls"]
+    assert examined.measured.account.share("other") == pytest.approx(0.75, abs=0.05)
+
+
+def test_a_failure_of_the_jobs_own_is_reported_as_that(open_run):
+    diagnosis = diagnosis_of(open_run, "loader = itertools.chain([torch.ones(4)] * 9, [None])")
+    with pytest.raises(WorkloadError, match="must be Tensor, not NoneType"):
+        diagnosis.examine(2.0)
+
+
+def test_a_switch_of_ours_that_fails_is_blamed_on_us_and_the_next_fix_is_tried(open_run):
+    diagnosis = diagnosis_of(
+        open_run,
+        """
+        import gc
+        ours("switches").NoTidying.on = fail
+        torch.autograd.set_detect_anomaly(True)
+        model.register_forward_hook(lambda *_: spend(0.1 * torch.is_anomaly_enabled()))
+        for batch in loader:
+            update(model(batch))
+            gc.collect(spend(0.2) or 0)
+        """,
+    )
+    diagnosis.examine(2.0)
+    assert list(diagnosis.screen().index) == ["anomaly detection off"]
+    assert diagnosis._state.not_run["no gc.collect()"].startswith("slowbook's own code failed")

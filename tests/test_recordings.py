@@ -1,0 +1,60 @@
+"""All the rules, scored on what the probe saw of the benchmark's scripts.
+
+`benchmarks/slow_scripts.py` records them again, and the answers are those that it scores.
+"""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from slowbook import BadInput, analyse
+from slowbook.diagnose.fixes.candidate import proposed
+from support import ROOT
+
+ANSWERS = json.loads((ROOT / "benchmarks/scripts/answers.json").read_text())
+RECORDINGS = ROOT / "tests/recordings"
+# What the rules get wrong in these recordings. One that they come to get right fails too.
+WRONG = json.loads((RECORDINGS / "wrong.json").read_text())
+
+
+def analysed(script):
+    return analyse(RECORDINGS / script.replace(".py", ".json.gz"))
+
+
+@pytest.mark.parametrize("answer", ANSWERS, ids=lambda answer: answer["script"])
+def test_the_first_cause_and_its_line(answer):
+    analysis = analysed(answer["script"])
+    named = [(c["kind"], int(c["where"].split(":")[1].split()[0])) for c in analysis.causes[:1]]
+    is_right = any(named == [(answer["kind"], line)] for line in answer["lines"])
+    assert is_right == (answer["script"] not in WRONG), analysis.causes
+    assert not analysis.left_out and not proposed(analysis.measured, analysis.found)[1]
+
+
+@pytest.mark.parametrize("answer", [a for a in ANSWERS if a["fixed"]], ids=lambda a: a["fixed"])
+def test_a_fixed_script_is_no_longer_accused(answer):
+    kinds = [cause["kind"] for cause in analysed(answer["fixed"]).causes]
+    assert (answer["kind"] in kinds) == (answer["fixed"] in WRONG)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda stored: stored | {"version": 99}, "Upgrade slowbook"),
+        (lambda stored: stored | {"ranks": []}, "Cannot read"),
+        (lambda stored: stored | {"ranks": [{"$record": ["os", "system"]}]}, "Cannot read"),
+        (lambda stored: stored | {"ranks": [stored["ranks"][0] | {"cores": "x"}]}, "0.cores"),
+        (lambda stored: [], "Cannot read"),
+    ],
+)
+def test_a_file_that_is_no_recording_is_refused(change, message):
+    stored = json.loads(gzip.decompress((RECORDINGS / "pendulum.json.gz").read_bytes()))
+    Path("recording.json").write_text(json.dumps(change(stored)))
+    with pytest.raises(BadInput, match=message):
+        analyse("recording.json")
+
+
+def test_a_run_with_no_recording_says_so():
+    with pytest.raises(BadInput, match="holds no recording"):
+        analyse(next((ROOT / "tests/fixtures/format-1").iterdir()))
