@@ -137,3 +137,13 @@ def has_ended(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def naming_itself(name):
+    """Return code for a workload, which is guarded and so cannot leave a file to say its id."""
+    return f"__import__('ctypes').CDLL(None).prctl(15, b'{name}')"
+
+
+def process_named(name):
+    named = (each for each in psutil.process_iter(["name"]) if each.info["name"] == name)
+    return next((each for each in named if not has_ended(each.pid)), None)

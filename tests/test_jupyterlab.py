@@ -115,7 +115,8 @@ def test_editing_running_again_and_interrupting(lab):
     lab.page.get_by_text("edited 42").wait_for()
     assert len(list(Path().glob("runs/*/experiments/*/trial-001.json"))) == 2
 
-    lab.run_cell(3, workload("[os.symlink(str(os.getpid()), 'pid'), sum(range(10**12))]"))
+    name = f"endless-{os.getpid()}"
+    lab.run_cell(3, workload(f"[{naming_itself(name)}, sum(range(10**12))]"))
     lab.run_cell(4)
     wait_for(Path("notebooks/pid").is_symlink)
     lab.choose("Kernel", "Interrupt Kernel")

@@ -8,16 +8,25 @@ from pathlib import Path
 
 import pytest
 
-from support import command, findings, has_ended, slowbook, wait_for, write_notebook
+from support import (
+    command,
+    findings,
+    naming_itself,
+    process_named,
+    slowbook,
+    wait_for,
+    write_notebook,
+)
 
 pytestmark = pytest.mark.slurm
 
 SLURM = ("--executor", "slurm", "--json", "--quick")
 COMPARE = "compare(Arm('work', 'a'), Arm('work', 'b'), steps=count)"
-STUCK = """
-import os, threading
+NAME = f"stuck-{os.getpid()}"
+STUCK = f"""
+import threading
 def build(device):
-    os.symlink(f"{os.environ['SLURM_JOB_ID']} {os.getpid()}", "started")
+    {naming_itself(NAME)}
     threading.Event().wait()
 """
 
@@ -28,15 +37,14 @@ def stuck():
         write_notebook("stuck", COMPARE, workload=STUCK)
         line = command("run", "stuck", *SLURM, "--budget", 900, *options)
         process = subprocess.Popen(line, stdout=subprocess.PIPE, text=True)
-        wait_for(Path("started").is_symlink)
-        return process, os.readlink("started").split()[0]
+        return process, wait_for(lambda: process_named(NAME)).environ()["SLURM_JOB_ID"]
 
     return start
 
 
 def ending(process):
     process.communicate(timeout=240)
-    wait_for(lambda: has_ended(int(os.readlink("started").split()[1])), seconds=5)
+    wait_for(lambda: not process_named(NAME), seconds=5)
     finding = json.loads(next(Path("runs").glob("*/finding.json")).read_text())
     assert process.returncode == 1 and list(Path("reports").glob("*stuck*"))
     return f"{finding['status']}: {finding['error']}"
