@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from slowbook.book.kernel import INTERRUPTED
-from support import ROOT, has_ended, wait_for, write_notebook
+from support import ROOT, has_ended, naming_itself, process_named, wait_for, write_notebook
 from test_notebooks import WORKBOOK
 
+NAME = f"endless-{os.getpid()}"
 pytestmark = pytest.mark.browser
 
 
@@ -87,16 +88,16 @@ def test_a_finding_links_to_its_page(lab):
 
 
 def test_restarting_the_kernel_ends_the_workers_and_keeps_the_trials(lab):
-    stuck = "lambda batch: stuck and [os.symlink(str(os.getpid()), 'pid'), sum(range(10**12))]"
+    stuck = f"lambda batch: stuck and [{naming_itself(NAME)}, sum(range(10**12))]"
     workload = f"import os\ndef build(device, stuck=False): return [1], {stuck}"
     lab.open(
         write_notebook("mine", "compare(Arm('work'), Arm('work', stuck=True))", workload=workload)
     )
     lab.choose("Run", "Run All Cells")
-    wait_for(Path("notebooks/pid").is_symlink)
+    endless = wait_for(lambda: process_named(NAME))
     lab.choose("Kernel", "Restart Kernel…")
     lab.page.get_by_role("button", name="Confirm Kernel Restart").click()
-    wait_for(lambda: has_ended(int(os.readlink("notebooks/pid"))), 10)
+    wait_for(lambda: has_ended(endless.pid), 10)
     assert statuses() == ["interrupted"] and list(Path().glob("runs/*/experiments/*/trial-*"))
     # A server that is stopped in the middle of a restart never exits.
     lab.page.get_by_text(re.compile(r"\| Idle")).wait_for()
@@ -115,12 +116,11 @@ def test_editing_running_again_and_interrupting(lab):
     lab.page.get_by_text("edited 42").wait_for()
     assert len(list(Path().glob("runs/*/experiments/*/trial-001.json"))) == 2
 
-    name = f"endless-{os.getpid()}"
-    lab.run_cell(3, workload(f"[{naming_itself(name)}, sum(range(10**12))]"))
+    lab.run_cell(3, workload(f"[{naming_itself(NAME)}, sum(range(10**12))]"))
     lab.run_cell(4)
-    wait_for(Path("notebooks/pid").is_symlink)
+    endless = wait_for(lambda: process_named(NAME))
     lab.choose("Kernel", "Interrupt Kernel")
-    wait_for(lambda: has_ended(int(os.readlink("notebooks/pid"))))
+    wait_for(lambda: has_ended(endless.pid))
     stopped = lab.page.locator(".jp-OutputArea-output").filter(has_text="KeyboardInterrupt")
     assert stopped.inner_text().strip() == INTERRUPTED
 
