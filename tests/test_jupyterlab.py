@@ -114,7 +114,9 @@ def test_editing_running_again_and_interrupting(lab):
     lab.run_cell(3, workload("print('edited', 6 * 7)"))
     lab.run_cell(4)
     lab.page.get_by_text("edited 42").wait_for()
-    assert len(list(Path().glob("runs/*/experiments/*/trial-001.json"))) == 2
+    # The run that was published is kept, and a copy of it goes on.
+    counts = [len(list(run.glob("experiments/*/trial-001.json"))) for run in Path().glob("runs/2*")]
+    assert sorted(counts) == [1, 2]
 
     lab.run_cell(3, workload(f"[{naming_itself(NAME)}, sum(range(10**12))]"))
     lab.run_cell(4)
