@@ -1,7 +1,5 @@
 """A diagnosis from end to end: record, analyse, screen, check and confirm."""
 
-from pathlib import Path
-
 from slowbook.diagnose import recorder
 from slowbook.diagnose.analysis import rows
 from slowbook.diagnose.context import Context, last_line
@@ -79,7 +77,7 @@ class Pipeline:
         said = conclusion.first_words(examined)
         bench.run.write("trace.json", rows.trace(examined.measured))
         bench.run.amend_finding(
-            **conclusion.account(examined, Path(bench.locate(self._fixing.job).folder).resolve()),
+            **conclusion.account(self._fixing),
             causes=examined.causes,
             details={"ranks": examined.facts["ranks"]},
             why="\n".join(said),

@@ -38,10 +38,9 @@ RISKS = {
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     kinds = MENDS
     if measured.restarts_every_step:
-        kinds = (
-            Threads.kind,
-            *[Restart.kind] * (not (measured.loader and measured.loader.shuffles)),
-        )
+        # A loader that shuffles is mended by one iterator, and not by its settings.
+        shuffles = measured.loader and measured.loader.shuffles
+        kinds = (Threads.kind,) if shuffles else (Threads.kind, Restart.kind)
     if not any(kind in causes for kind in kinds):
         return []
     share = min(1.0, sum(causes[kind].share for kind in MENDS if kind in causes))

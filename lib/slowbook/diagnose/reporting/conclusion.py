@@ -33,9 +33,10 @@ from slowbook.measure.statistics import Estimate
 from slowbook.records.findings import Named
 
 
-def account(examined: Analysis, folder: Path) -> Named:
-    """Return the finding's `time` and `lines`. Files are named from `folder`."""
-    return {"time": rows.phases(examined.measured), "lines": rows.lines(examined.measured, folder)}
+def account(fixing: Fixing) -> Named:
+    """Return the finding's `time` and `lines`. Files are named from where the job runs."""
+    folder = Path(fixing.context.bench.locate(fixing.job).folder).resolve()
+    return {"time": rows.phases(fixing.measured), "lines": rows.lines(fixing.measured, folder)}
 
 
 def first_words(examined: Analysis) -> list[str]:
@@ -87,7 +88,7 @@ def concluded(
         "suggestions": suggestions,
         "see_also": see_also.get(kind or "", ["operator_rewrites"]),
     }
-    fields = account(examined, Path(bench.locate(fixing.job).folder).resolve()) | {
+    fields = account(fixing) | {
         "fixes": [*(row for each in tried for row in each.fixes()), *(row for row, _ in offers)],
         "patch": patch,
         "operators": examined.gained(),

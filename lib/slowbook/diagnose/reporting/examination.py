@@ -56,7 +56,8 @@ class Analysis(Shown):
         return steps[["start", "epoch", "size", *names]].rename(columns=names)
 
     def gained(self) -> list[OperatorRow]:
-        top = self.frame.nlargest(OPERATORS_SHOWN, "seconds") if len(self.frame) else self.frame
+        frame = self.frame
+        top = frame.nlargest(OPERATORS_SHOWN, "seconds") if len(frame) else frame
         return [{"name": row.name, "added_seconds": row.seconds} for row in top.itertuples()]
 
     def lines(self) -> list[str]:
