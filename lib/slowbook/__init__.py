@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         trace,
         try_step,
     )
+    from slowbook.book.referee import referee
     from slowbook.book.session import start
     from slowbook.diagnose.notebook import Diagnosis, gains
     from slowbook.diagnose.reporting.examination import analyse
@@ -36,6 +37,7 @@ __all__ = [
     "gains",
     "load_runs",
     "profile",
+    "referee",
     "same_work",
     "show",
     "start",
@@ -52,6 +54,7 @@ def __getattr__(name: str) -> Any:
     homes = {"Arm": "measure.arm", "start": "book.session", "load_runs": "explain.runs"}
     homes |= {"Diagnosis": "diagnose.notebook", "gains": "diagnose.notebook"}
     homes |= {"Bisection": "bisection.stages", "analyse": "diagnose.reporting.examination"}
+    homes |= {"referee": "book.referee"}
     home = homes.get(name, "book.experiments")
     return getattr(importlib.import_module(f"slowbook.{home}"), name)
 

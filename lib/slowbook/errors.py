@@ -46,6 +46,13 @@ def described(error: BaseException) -> str:
     return str(error) if isinstance(error, SlowbookError) else f"{type(error).__name__}: {error}"
 
 
+def last_line(error: Exception) -> str:
+    """Return the error that ends a traceback, or else slowbook's own account of the failure."""
+    first, *rest = str(error).splitlines()
+    has_traceback = "Traceback (most recent call last):" in rest
+    return rest[-1] if has_traceback or (rest and rest[-1].startswith("slowbook's own")) else first
+
+
 def lack_of_temporary_room(folder: str) -> str:
     """Return a message if the disk of this temporary folder is full, and else nothing."""
     with suppress(OSError):

@@ -232,7 +232,7 @@ def same_work(
         return kept(SameSamples(once(name, "samples", arms, then=asked)))
     check_amounts(None, steps, None)
     if not all(active()[0].bench.locate(arm).function for arm in arms):
-        return kept(TrainingCheck(active()[0].bench, arms[0], steps).of(*arms[1:]))
+        return kept(TrainingCheck(active()[0].bench, arms[0], first_steps=steps).of(*arms[1:]))
     # A GPU's convolutions round to TF32, and add up in no fixed order.
     tolerance = (1e-3 if active()[1].on_gpu else 1e-5) if tolerance is None else tolerance
     name, then = f"same work as {arms[0].label}", commands.TakeChecksums(steps)

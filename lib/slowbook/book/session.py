@@ -348,7 +348,8 @@ class Session(Installs):
         saved["headline"] = finding.headline(saved, fell_back, why[:1].lower() + why[1:], headline)
         if saved["details"].get("gate") in gate.STATES and finding.with_role(comparisons, "user"):
             gated = [r for r in results if isinstance(r, Comparison) and r.gate]
-            saved["details"]["scope"] = scope.in_words(gated[-1].experiment) if gated else ""
+            own = scope.in_words(gated[-1].experiment) if gated else ""
+            saved["details"].setdefault("scope", own)
             saved["advice"] = f"{saved['advice']} {saved['details']['scope']}".strip()
             text = saved["details"]["markdown"] = redaction.redactor()(
                 gate.markdown(saved, markdown)

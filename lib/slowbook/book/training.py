@@ -1,51 +1,133 @@
-"""Check that arms train as a baseline does."""
+"""Rehearse a baseline and other arms, and check that they train alike."""
 
-from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
-from slowbook.explain.training import SameTraining
+from slowbook import redaction
+from slowbook.errors import WorkloadError, last_line
+from slowbook.explain.judging import Judge, Verdict
+from slowbook.explain.training import Judged, SameTraining
+from slowbook.guard import protection
+from slowbook.guard.inside import PYTHON
+from slowbook.launch import ranks
+from slowbook.launch.inside.rehearsal.command import Rehearse
 from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
 from slowbook.measure.trials import Experiment
-from slowbook.records.passes import PassResult, Training
-from slowbook.worker.commands import RecordTraining
+from slowbook.records.rehearsal import FAILED, Rehearsal
 
-STEPS = 4
-SAMPLE_SECONDS = 4.0
+FIRST_STEPS = 4  # that are checked where there can be no rehearsal
+LEAST_SECONDS, BUDGET_SHARE = 15.0, 0.2  # that one rehearsal may take, after its first step
+_BY_NUMBERS = ("samples", "loss", "gradient", "update", "evaluation", "checkpoint")
+
+
+def why_no_rehearsal(bench: Bench) -> str:
+    """A rehearsal comes to a script's last lines, which may upload or overwrite its results."""
+    if bench.allow_network:
+        return "there is no rehearsal with --allow-network"
+    is_unguarded = protection.level() == PYTHON
+    return "there is no rehearsal where the kernel does not guard the job" * is_unguarded
 
 
 class TrainingCheck:
-    """Runs the baseline once, however many arms it checks. `workers` is what loaders then have."""
+    """Rehearses the baseline once, however many arms it checks. `first_steps` checks only those."""
 
     def __init__(
-        self,
-        bench: Bench,
-        baseline: Arm,
-        steps: int = STEPS,
-        workers: int = 0,
-        lists_samples: bool = True,
+        self, bench: Bench, baseline: Arm, first_steps: int = 0, sampling: Any = None
     ) -> None:
-        self._bench, self._baseline = bench, baseline
-        self._asked = RecordTraining(steps, workers, SAMPLE_SECONDS if lists_samples else 0.0)
+        self._bench, self._baseline, self._sampling = bench, baseline, sampling
+        self._obstacle = "" if first_steps else why_no_rehearsal(bench)
+        seconds = max(LEAST_SECONDS, BUDGET_SHARE * bench.progress.budget)
+        self._asked = Rehearse(seconds, FIRST_STEPS if self._obstacle else first_steps)
+        self._done: dict[tuple[str, Rehearse], Rehearsal] = {}
+        self._latest: Experiment
+
+    @cached_property
+    def original(self) -> Rehearsal:
+        """A script may count on seeing all of its evaluation, so it gets a second chance."""
+        found = self.rehearse(self._baseline, sampling=self._sampling)
+        if found.ending == FAILED and found.cut_evaluations:
+            self._asked = self._asked._replace(cuts_evaluations=False)
+            found = self.rehearse(self._baseline, sampling=self._sampling)
+        self._done[self._baseline.label, self._asked] = found
+        return found
 
     def of(self, *arms: Arm) -> SameTraining:
-        original = self._original
-        result = SameTraining(self._record(f"training of {arms[-1].label}", arms, self._asked))
-        result.baseline, result.original, result.nudged = self._baseline.label, original, None
-        result.steps_checked = self._asked.steps
-        if any(trial.found.training != original.training for trial in result.counted()):
-            result.nudged = self._nudged
-        return result
+        judged = list(map(self._judged, arms))
+        return SameTraining(self._latest, self._baseline.label, judged)
 
-    @cached_property
-    def _original(self) -> PassResult:
-        name = f"training of {self._baseline.label}"
-        return self._record(name, [self._baseline], self._asked).trials[0].found
+    def rehearse(self, arm: Arm, asked: Rehearse | None = None, **changes: Any) -> Rehearsal:
+        asked = (asked or self._asked)._replace(**changes)
+        name = "what rounding does" if asked.is_nudged else f"rehearsal of {arm.label}"
+        try:
+            with self._bench.opened(name, "training", arm, asked, 3.0) as (experiment, running):
+                found: Rehearsal = ranks.merged(running.ask(asked))
+                self._store(experiment, found)
+                experiment.set_up_seconds = running.startup_seconds
+        except WorkloadError as error:
+            if not hasattr(self, "_latest") and arm is self._baseline and asked.first_steps:
+                raise
+            return Rehearsal(FAILED, last_line(error))
+        self._latest = experiment
+        return found._replace(why=self._obstacle or redaction.redactor()(found.why))
 
-    @cached_property
-    def _nudged(self) -> Training | None:
-        asked = self._asked._replace(nudged=True, sample_seconds=0.0)
-        return self._record("what rounding does", [self._baseline], asked).trials[0].found.training
+    def _once(self, arm: Arm, asked: Rehearse) -> Rehearsal:
+        if (arm.label, asked) not in self._done:
+            self._done[arm.label, asked] = self.rehearse(arm, asked)
+        return self._done[arm.label, asked]
 
-    def _record(self, name: str, arms: Sequence[Arm], asked: RecordTraining) -> Experiment:
-        return self._bench.once(name, "training", arms, then=asked)
+    def _judged(self, arm: Arm) -> Judged:
+        self.original  # noqa: B018  # which may change what is asked
+        asked, judged = self._asked, self._pair(arm, self._asked)
+        while judged.verdict.same is False and (fairer := _fairer(asked, judged)):
+            again = self._pair(arm, fairer)
+            if judged.original.is_whole and not again.original.is_whole:
+                break
+            asked, judged = fairer, again
+        if judged.verdict.what in _BY_NUMBERS[1:4] and _draw_otherwise(judged) and asked.is_still:
+            why = f"the two draw other random numbers, and {judged.verdict.why}"
+            return judged._replace(verdict=judged.verdict._replace(same=None, why=why))
+        return judged
+
+    def _pair(self, arm: Arm, asked: Rehearse) -> Judged:
+        original, changed = self._once(self._baseline, asked), self._once(arm, asked)
+        nudged = asked._replace(is_nudged=True)
+        verdict = Judge(original, changed, lambda: self._once(self._baseline, nudged)).verdict()
+        return Judged(arm.label, verdict, original, changed, asked.is_still)
+
+    def _store(self, experiment: Experiment, found: Rehearsal) -> None:
+        """Without the sums of every weight, which are large and mean nothing by themselves."""
+        steps = [each._replace(updates=[], outputs=[]) for each in found.steps]
+        loaders = [each._replace(stream=None) for each in found.loaders]
+        brief = found._replace(
+            steps=steps, after=None, weights=[], loaders=loaders, seeds=[], moments=[]
+        )
+        self._bench.run.write(f"{experiment.folder}/rehearsal.json", brief._asdict())
+
+
+def _fairer(asked: Rehearse, judged: Judged) -> Rehearse | None:
+    """Return another rehearsal for both, if the difference may have come from this one's form."""
+    verdict: Verdict = judged.verdict
+    both = judged.original, judged.changed
+    has_a_stream = any(loader.stream for each in both for loader in each.loaders)
+    may_be_random = verdict.step and verdict.what in (*_BY_NUMBERS, "steps")
+    if may_be_random and not asked.is_still and (_draw_otherwise(judged) or has_a_stream):
+        return asked._replace(is_still=True)
+    route = tuple(sorted({work.number for each in both for work in each.steps}))
+    if verdict.what == "steps" and not asked.route:
+        return asked._replace(route=route)
+    # What is evaluated may feed the training, as a teacher's targets or a rollout do.
+    was_cut = any(each.cut_evaluations for each in both) and asked.cuts_evaluations
+    if was_cut and verdict.step != 1 and verdict.what in (*_BY_NUMBERS, "ending", "setting"):
+        return asked._replace(cuts_evaluations=False)
+    return None
+
+
+def _draw_otherwise(judged: Judged) -> bool:
+    pairs = zip(judged.original.steps, judged.changed.steps, strict=False)
+    step = judged.verdict.step or 0
+    return any(
+        ours.draws != theirs.draws
+        for ours, theirs in pairs
+        if ours.number <= step and ours.number == theirs.number
+    )

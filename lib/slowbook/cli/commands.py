@@ -13,9 +13,10 @@ from slowbook.errors import BadInput, SlowbookError, described
 from slowbook.explain import wording
 from slowbook.records.findings import Finding, Named
 
-FINISHED, FAILED, BAD_INPUT = 0, 1, 2
+FINISHED, FAILED, BAD_INPUT, OTHER_TRAINING = 0, 1, 2, 5
 GATE_CODES = {"tripped": 3, "undecided": 4}
-LATER_PARAMETERS = ("git", "interpreters", "allow_network")  # an old copy would ignore them
+# An old copy of a notebook would ignore these.
+LATER_PARAMETERS = ("git", "interpreters", "allow_network", "require_same_training")
 
 
 def obey(argv: Sequence[str] | None = None) -> int:
@@ -99,6 +100,8 @@ def _announce(options: argparse.Namespace, findings: Iterable[Finding]) -> int:
             _say(f"{finding['error']}\nThe run is kept in {finding['run']}")
         if finding["status"] != "finished" or not finding["report"]:
             code = FAILED
+        if finding["parameters"].get("require_same_training"):
+            code = code or (FINISHED if finding["details"].get("same_training") else OTHER_TRAINING)
         code = code or GATE_CODES.get(str(finding["details"].get("gate")), FINISHED)
         if options.json:
             print(json.dumps(finding), flush=True)

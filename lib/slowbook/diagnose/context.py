@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from slowbook.diagnose.recording import OWN_FAILURE
-from slowbook.errors import SendingRefused, WorkloadError
+from slowbook.errors import SendingRefused, WorkloadError, last_line
 from slowbook.explain.results import Result
 from slowbook.measure.bench import Bench
 from slowbook.measure.running import Running
@@ -40,10 +40,3 @@ def ask(running: Running, command: Any) -> list[Any]:
         said = last_line(error)
         why = said if said.startswith(OWN_FAILURE) else f"the job failed with it: {said}"
         raise AttemptFailed(running.process.attempting, why) from error
-
-
-def last_line(error: Exception) -> str:
-    """Return the error that ends a traceback, or else slowbook's own account of the failure."""
-    first, *rest = str(error).splitlines()
-    has_traceback = "Traceback (most recent call last):" in rest
-    return rest[-1] if has_traceback or (rest and rest[-1].startswith(OWN_FAILURE)) else first

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..records.location import Location
 from ..records.passes import Operator
-from .timeline import LineTime, Timeline
+from .timeline import LineTime
 
 LEAST_TRIMMABLE = 0.3  # of a `Filler`'s width, beyond its longest row, that is worth cutting
 # The names of a `Mode`.
@@ -167,4 +167,3 @@ class Evidence(NamedTuple):
     gpu_copies: Copies | None = None
     operators: Operators = Operators()
     loader_alone: LoaderAlone = LoaderAlone()
-    epoch_end: Timeline | None = None  # of one that was ended early, if none ended in the stretch

@@ -51,7 +51,7 @@ class Diagnosis:
         return gains.add_suffix(", times faster").round(2) if len(gains) else None
 
     def check(self) -> Shown | None:
-        """Write the winners into the source, and keep those whose first steps train the same."""
+        """Write the winners into the source, and keep those that train the same in a rehearsal."""
         checks = [each.checked for each in self._pipeline.check()]
         lines = [line for each in checks for line in each.lines()]
         return Shown(*lines) if checks[1:] else next(iter(checks), None)

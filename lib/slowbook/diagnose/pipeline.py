@@ -1,10 +1,13 @@
-"""A diagnosis from end to end: record, analyse, screen, check and confirm."""
+"""A diagnosis from end to end: record, rehearse, analyse, screen, check and confirm."""
 
-from slowbook.diagnose import recorder
+from slowbook.book.training import TrainingCheck
+from slowbook.diagnose import recorder, storage
 from slowbook.diagnose.analysis import rows
-from slowbook.diagnose.context import Context, last_line
+from slowbook.diagnose.context import Context
 from slowbook.diagnose.fixes.candidate import proposed
 from slowbook.diagnose.probe.record import Record
+from slowbook.diagnose.probe.rehearsed import Sampling
+from slowbook.diagnose.rehearsing import with_the_rest
 from slowbook.diagnose.reporting import conclusion
 from slowbook.diagnose.reporting.examination import Examination
 from slowbook.diagnose.reporting.outcome import Tried
@@ -12,7 +15,8 @@ from slowbook.diagnose.trying import confirming
 from slowbook.diagnose.trying.checking import Checker, Chosen
 from slowbook.diagnose.trying.fixing import Fixing
 from slowbook.diagnose.trying.screening import Screened, Screening
-from slowbook.errors import WorkloadError
+from slowbook.diagnose.trying.vetting import vetted
+from slowbook.errors import WorkloadError, last_line
 from slowbook.explain import finding
 from slowbook.measure.arm import Arm
 from slowbook.records.findings import Named
@@ -26,12 +30,17 @@ class Pipeline:
     def __init__(self, context: Context, job: Arm, seconds: float) -> None:
         self._context, self._seconds = context, seconds
         experiment, recordings = recorder.record(context.bench, EXAMINATION, job, Record(seconds))
-        self.examination = Examination(recordings, experiment)
-        context.keep(self.examination)
-        self.fixes, failed = proposed(self.examination.measured, self.examination.found)
-        self.examination.left_out |= failed
         job = job.but(job.label)
         job.span = experiment.spans[job.label]
+        self._check = TrainingCheck(context.bench, job, sampling=Sampling())
+        rehearsal, has_an_end = self._check.original, not context.bench.locate(job).function
+        recordings = [with_the_rest(each, rehearsal, has_an_end) for each in recordings]
+        storage.save(context.bench.run, experiment.folder, recordings)
+        self.examination = Examination(recordings, experiment, rehearsal)
+        context.keep(self.examination)
+        fixes, failed = proposed(self.examination.measured, self.examination.found)
+        self.fixes, self._unsafe = vetted(fixes, rehearsal)
+        self.examination.left_out |= failed
         self._fixing = Fixing(context, job, self.examination.measured)
         self.screened = Screened(context.precision)
         self._chosen: list[Chosen] = []  # those for the patch, and then those that have a risk
@@ -40,9 +49,13 @@ class Pipeline:
 
     def screen(self) -> None:
         self.screened = Screening(self._fixing, self._seconds).of(self.fixes)
+        self.screened.unsafe |= self._unsafe
+        first_changes = {why: change for change, why in reversed(self._unsafe.items())}
+        for number, (why, change) in enumerate(first_changes.items(), start=1):
+            self._context.note(f"unsafe_{number}", f"{change} is not safe here: {why}.")
 
     def check(self) -> list[Chosen]:
-        checker, self._chosen = Checker(self._fixing, self.screened), []
+        checker, self._chosen = Checker(self._fixing, self.screened, self._check), []
         for risky in (False, True):
             earlier = [fix for each in self._chosen for fix in each.fixes]
             chosen = checker.choose(self.screened.worth_confirming(risky), self.fixes, earlier)
@@ -62,8 +75,8 @@ class Pipeline:
                 context.not_run(names, f"The job failed: {last_line(error)}")
                 continue
             context.keep(comparison)
-            confirmed = bool(finding.fixes([comparison], {}, context.precision))
-            self.tried.append(Tried(self._fixing, self.screened, chosen, comparison, confirmed))
+            is_faster = bool(finding.fixes([comparison], {}, context.precision))
+            self.tried.append(Tried(self._fixing, self.screened, chosen, comparison, is_faster))
 
     def finding(self) -> Named:
         """Return the arguments for a run's `conclude`."""

@@ -7,7 +7,6 @@ from slowbook.diagnose import storage
 from slowbook.diagnose.context import AttemptFailed, ask
 from slowbook.diagnose.probe.record import Record
 from slowbook.diagnose.recording import Recording
-from slowbook.diagnose.timeline import Timeline
 from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
 from slowbook.measure.trials import Experiment
@@ -32,14 +31,9 @@ def _without_secrets(recording: Recording) -> Recording:
 
     Its paths and settings stay whole, since a patch is made from them.
     """
-
-    def cleaned(timeline: Timeline) -> Timeline:
-        return timeline._replace(sources=_redacted(timeline.sources))
-
-    ending = recording.evidence.epoch_end
+    timeline = recording.timeline
     return recording._replace(
-        timeline=cleaned(recording.timeline),
-        evidence=recording.evidence._replace(epoch_end=ending and cleaned(ending)),
+        timeline=timeline._replace(sources=_redacted(timeline.sources)),
         left_out=_redacted(recording.left_out),
     )
 

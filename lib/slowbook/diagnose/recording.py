@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..records.location import Location
+from ..records.outline import Outline
 from ..records.steps import Step
 from .evidence import Evidence
 from .timeline import LineTime, Timeline
@@ -70,6 +71,9 @@ class Recording(NamedTuple):
     evidence: Evidence = Evidence()
     left_out: dict[str, str] = {}  # why, by the name of the probe
     missing_hooks: list[str] = []  # of worker/hooks.py, in the job's releases
+    # These two come from a rehearsal. The moments' seconds are those of the whole run.
+    outline: Outline | None = None
+    rest: Timeline = Timeline([], [], [])  # start-up, validation, checkpoints and rare branches
 
 
 def own_failure(error: Exception) -> str:

@@ -9,6 +9,7 @@ from ..records.location import Location
 
 IN_BACKWARD = "the backward pass"  # what a place is within, until its forward line is known
 WAITING = "waiting"  # for another rank: a phase of a rank's own account
+IMPORTING = "importing"  # a library: a phase of the start-up
 GRADIENTS = "the all-reduce of gradients"  # what a place of communication may be within
 # The names of some operations.
 CONVOLUTIONS = ("conv2d", "conv_transpose2d")

@@ -11,6 +11,7 @@ from slowbook.errors import BadInput
 from slowbook.explain import builds, caveats, code, wording
 from slowbook.explain.results import Result, seconds_per, wait_share
 from slowbook.measure import statistics
+from slowbook.measure.arm import Arm
 from slowbook.measure.progress import duration
 from slowbook.measure.stopping import Standing
 from slowbook.measure.trials import Experiment, Trial
@@ -87,6 +88,11 @@ class Comparison(Result):
         """In words, what differs between the first and the last arm's builds of torch."""
         arms = self.experiment.arms
         return builds.in_words(builds.differences(self.builds, [arms[0].label, arms[-1].label]))
+
+    def step_seconds(self, candidate: Arm) -> tuple[float, float]:
+        """Return the time of a step of the baseline, and of that candidate."""
+        theirs = self.experiment.counted(candidate)
+        return seconds_per(self._baseline, "step"), seconds_per(theirs, "step")
 
     def per(self, unit: str) -> "Comparison":
         """Read the same trials per `unit`, the thing that the workload's `size` counts."""

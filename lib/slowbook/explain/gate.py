@@ -29,7 +29,7 @@ def markdown(finding: Finding, gained: str = "") -> str:
     ]
     parts = [
         f"### slowbook: the gate at {limit:g}% slower {STATES[finding['details']['gate']]}",
-        table(["Candidate", "Against", "Time ratio (95% interval)", "Time"], cells),
+        table(["Candidate", "Against", "A step's time ratio (95% interval)", "Time"], cells),
         gained,
         *(
             f"> {text(caveat['text'])}"

@@ -1,6 +1,7 @@
 """How much of a job a gate has seen, and what it has left out."""
 
 import re
+from collections.abc import Sequence
 
 from slowbook.errors import Unmeasured
 from slowbook.explain import code, wording
@@ -13,22 +14,30 @@ _DEPENDENCIES = re.compile(
 )
 
 
-def in_words(experiment: Experiment) -> str:
+def steps_reached(experiment: Experiment) -> int:
     trials = [trial for arm in experiment.arms for trial in experiment.counted(arm)]
-    timed = min(trial.steps for trial in trials)
     reached = min(trial.warmup_steps + trial.steps + 1 for trial in trials)
-    reached = min(reached, experiment.most_steps or reached)
-    left_out = ["start-up", "validation", "checkpoints", f"whatever comes after step {reached:,}"]
+    return min(reached, experiment.most_steps or reached)
+
+
+def in_words(experiment: Experiment, rehearsed: str = "", unreached: Sequence[str] = ()) -> str:
+    """`rehearsed` is what a rehearsal of the whole run went through, if there was one."""
+    trials = [trial for arm in experiment.arms for trial in experiment.counted(arm)]
+    said = f"It timed {wording.count(min(trial.steps for trial in trials), 'step')} in each run"
+    later = f"whatever comes after step {steps_reached(experiment):,}"
+    left_out = ["start-up", "validation", "checkpoints", later]
+    if rehearsed:
+        said += f", and the rest in a rehearsal of {rehearsed}"
+        left_out = [f"the branch at {line}, which was not reached" for line in unreached]
+        left_out.append("a change of less than half in the time of a later step")
     if not all(trial.is_sized for trial in trials):
         left_out.append("any change in the size of a batch, which could not be told")
     first, *others = [arm.checkout for arm in experiment.arms]
     changed = [n for c in others if first and c for n in copies.changed_files(first, c)]
     if listed := sorted(set(filter(_DEPENDENCIES.search, changed))):
         left_out.append(f"any dependency changed in {', '.join(listed)}, as nothing is installed")
-    return (
-        f"It timed {wording.count(timed, 'step')} in each run. "
-        f"Left out: {'; '.join(left_out[:-1])}; and {left_out[-1]}."
-    )
+    left_out[-1] = "and " * (len(left_out) > 1) + left_out[-1]
+    return f"{said}. Left out: {'; '.join(left_out)}."
 
 
 def require_all_measured(experiment: Experiment) -> None:

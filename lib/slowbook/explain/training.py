@@ -1,155 +1,112 @@
-"""Whether two arms train alike: no further apart than rounding alone carries the first.
+"""The result of a check of the training, and the words for how much it covered."""
 
-docs/fixes.md has the reasons.
-"""
-
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from slowbook.explain.passes import Checked, compared_samples
+from slowbook.explain import wording
+from slowbook.explain.judging import Verdict, has_same_samples
+from slowbook.explain.passes import Checked
+from slowbook.measure.trials import Experiment
 from slowbook.records.findings import Check
-from slowbook.records.passes import PassResult, Sketch, Training
+from slowbook.records.rehearsal import FAILED, HELD_BACK, Branch, Rehearsal
 
-MARGIN = 4  # times what rounding did
-ALWAYS_ALLOWED = 1e-4  # of a value's own size
-# Beyond this, rounding would hide a fault as large as a dropped zero_grad.
-MOST_NOISE = 0.1
-FEWEST_UPDATES = 2  # gradients that pile up show only in the second
-SAME_WEIGHTS = 1e-3
-_IN_WORDS = {2: "two", 3: "three", 4: "four", 5: "five"}
-NOTHING_TO_COMPARE = "it calls no model, and has no loss or update to compare"
+BRANCHES_NAMED = 3
 
 
-class Verdict(NamedTuple):
-    same: bool | None  # None if that could not be checked
-    why: str
-    is_exact: bool = False
+class Judged(NamedTuple):
+    candidate: str
+    verdict: Verdict
+    original: Rehearsal
+    changed: Rehearsal
+    is_still: bool = False
 
+    @property
+    def is_whole(self) -> bool:
+        return self.original.is_whole and self.changed.is_whole
 
-def judge(original: Training, changed: Training, nudged: Training | None) -> Verdict:
-    """`nudged` is the original with its weights moved by a rounding error."""
-    if not any(original):
-        return Verdict(None, NOTHING_TO_COMPARE)
-    if not np.isfinite(original.losses).all():
-        return Verdict(None, "the original's loss is not a finite number")
-    what = "losses, gradients and updates" if original.updates else "losses"
-    what = "outputs" if original.outputs else what
-    if original == changed:
-        return Verdict(True, f"the {what} agree exactly", is_exact=True)
-    if nudged is None or _layout(nudged) != _layout(original):
-        return Verdict(None, "the original does not repeat itself from the same seed")
-    if _layout(changed) != _layout(original):
-        return Verdict(None, "the two do not have the same weights and updates to compare")
-    if not original.updates:
-        values = [each.outputs or [each.losses] for each in (original, changed, nudged)]
-        if not _apart(values[0], values[2]) <= MOST_NOISE:
-            return Verdict(None, "the original does not repeat itself from the same seed")
-        if _is_beyond_rounding(*values):
-            return Verdict(False, f"the {what} differ by {_percent(values[0], values[1])}")
-        return Verdict(True, f"the {what} agree up to rounding")
+    @property
+    def unreached(self) -> list[Branch]:
+        return list(
+            {b.digest: b for r in (self.original, self.changed) for b in r.unreached}.values()
+        )
 
-    steady = 0
-    for ours, noisy in zip(original.updates, nudged.updates, strict=True):
-        if not _apart(ours.gradients, noisy.gradients) <= MOST_NOISE:
-            break
-        steady += 1
-    if steady and _apart(original.updates[0].weights, changed.updates[0].weights) > SAME_WEIGHTS:
-        return Verdict(None, "the two start from different weights")
-    if difference := next(_differences(original, changed, nudged, steady), None):
-        return Verdict(False, difference)
-    if steady < min(FEWEST_UPDATES, len(original.updates)):
-        return Verdict(None, "the original's own gradients do not repeat closely enough")
-    return Verdict(True, f"the {what} agree up to rounding")
-
-
-def _differences(
-    original: Training, changed: Training, nudged: Training, steady: int
-) -> Iterator[str]:
-    for number in range(steady):
-        ours, theirs, noisy = updates = [t.updates[number] for t in (original, changed, nudged)]
-        at = f"in update {number + 1}"
-        for own, other in zip(ours.settings, theirs.settings, strict=True):
-            for name in (name for name in own if own[name] != other.get(name, own[name])):
-                yield f"{at}, the optimizer's {name} is {other[name]}, not {own[name]}"
-        noise = _apart(ours.gradients, noisy.gradients)
-        if ours.losses == theirs.losses == noisy.losses:
-            losses = [[each.losses[: ours.losses]] for each in (original, changed, nudged)]
-            # One number can agree by luck, so the gradients' noise has a say too.
-            if _is_beyond_rounding(*losses, allowed=noise / 10):
-                yield f"{at}, the loss differs by {_percent(losses[0], losses[1])}"
-        if _is_beyond_rounding(ours.gradients, theirs.gradients, noisy.gradients):
-            yield f"{at}, the gradients differ by {_percent(ours.gradients, theirs.gradients)}"
-        # A fault may touch only a weight that is too small to show among the rest.
-        negligible = ALWAYS_ALLOWED / 10 * float(np.linalg.norm(ours.gradients))
-        for place, one in enumerate(zip(*(each.gradients for each in updates), strict=True)):
-            is_apart = _is_beyond_rounding(*([each] for each in one), allowed=MARGIN * noise)
-            if is_apart and np.linalg.norm(np.subtract(one[0], one[1])) > negligible:
-                yield f"{at}, the gradient of weight {place + 1} differs"
-        if _is_beyond_rounding(ours.changes, theirs.changes, noisy.changes):
-            yield f"{at}, the step taken differs by {_percent(ours.changes, theirs.changes)}"
-
-
-def _layout(training: Training) -> object:
-    updates = [(len(each.gradients), len(each.settings)) for each in training.updates]
-    return updates or (len(training.losses), len(training.outputs))
-
-
-def _apart(first: Sequence[Sketch], second: Sequence[Sketch]) -> float:
-    """Return their distance over their size. It is not a number if either holds one that is not."""
-    size = max(np.linalg.norm(first), np.linalg.norm(second))
-    return 0.0 if first == second else float(np.linalg.norm(np.subtract(first, second)) / size)
-
-
-def _is_beyond_rounding(*three: Sequence[Sketch], allowed: float = 0.0) -> bool:
-    original, changed, nudged = three
-    return not _apart(original, changed) <= (
-        MARGIN * _apart(original, nudged) + ALWAYS_ALLOWED + allowed
-    )
-
-
-def _percent(first: Sequence[Sketch], second: Sequence[Sketch]) -> str:
-    return f"about {float(f'{100 * _apart(first, second):.2g}'):g}%"
+    @property
+    def changed_unreached(self) -> list[Branch]:
+        """Those of them that the two do not share."""
+        shared = set.intersection(
+            *({b.digest for b in r.unreached} for r in (self.original, self.changed))
+        )
+        return [each for each in self.unreached if each.digest not in shared]
 
 
 class SameTraining(Checked):
-    """Its experiment ran the candidates. The baseline's passes may serve for several of them."""
-
-    baseline: str
-    steps_checked: int
-    original: PassResult
-    nudged: Training | None
+    def __init__(self, experiment: Experiment, baseline: str, judged: list[Judged]) -> None:
+        super().__init__(experiment)
+        self.baseline, self.judged = baseline, judged
 
     def checks(self) -> list[Check]:
-        return [self._check(trial.arm, trial.found) for trial in self.counted()]
-
-    def _check(self, candidate: str, found: PassResult) -> Check:
-        nothing = Training([], [], [])
-        same, why, is_exact = judge(
-            self.original.training or nothing, found.training or nothing, self.nudged
-        )
-        if same:
-            steps = min(self.steps_checked, self.experiment.most_steps or self.steps_checked)
-            why = f"the same over the first {_IN_WORDS.get(steps, steps)} steps: {why}"
-        samples, order = compared_samples(self.original.samples, found.samples)
-        changes = "nothing" if is_exact else "rounding"
-        if samples is False:
-            why = "its loader skips or repeats samples"
-        elif samples and not (order and _begin_alike(self.original, found)):
-            changes = "sample order"
-        return Check(
-            baseline=self.baseline,
-            candidate=candidate,
-            same_samples=samples,
-            same_outputs=same,
-            same_order=order if samples else None,
-            changes="behaviour" if False in (same, samples) else changes if same else None,
-            why=why,
-        )
+        return list(map(self._check, self.judged))
 
     def lines(self) -> list[str]:
         return [in_words(check) for check in self.checks()]
+
+    def _check(self, judged: Judged) -> Check:
+        verdict, samples = judged.verdict, has_same_samples(judged.original, judged.changed)
+        same, why = verdict.same, verdict.why
+        if same and judged.changed_unreached:
+            same = None
+            why = f"it changes {_branches(judged.changed_unreached)}, which was not reached"
+        elif same:
+            why = f"the same over {covered(judged.changed)}: {why}{_limits(judged)}"
+        changes = (
+            "sample order" if judged.is_still else "nothing" if verdict.is_exact else "rounding"
+        )
+        samples = False if verdict.what == "samples" else samples
+        return Check(
+            baseline=self.baseline,
+            candidate=judged.candidate,
+            same_samples=samples,
+            same_outputs=same,
+            same_order=not judged.is_still if samples else None,
+            changes="behaviour" if same is False else changes if same else None,
+            why=why,
+            is_whole=judged.is_whole,
+            differs_in=verdict.what or None,
+            step=verdict.step,
+            unreached=[str(each.where) for each in judged.unreached],
+        )
+
+
+def covered(rehearsal: Rehearsal) -> str:
+    """Return what it went through, such as "12 steps in 3 shortened epochs, and 2 validations"."""
+    steps, counts = len(rehearsal.steps), rehearsal.counts
+    if rehearsal.steps[-1].number == steps and not rehearsal.is_whole:
+        return f"the first {wording.count(steps, 'step')}"
+    is_cut = bool(rehearsal.after and rehearsal.after.number > steps) or rehearsal.is_endless
+    parts = [
+        f"{steps} of its {rehearsal.after.number:,} steps"
+        if rehearsal.after and is_cut and rehearsal.is_whole and not rehearsal.is_endless
+        else wording.count(steps, "step")
+    ]
+    if counts.get("epochs", 0) > 1:
+        parts[0] += f", in {counts['epochs']} {'shortened ' * is_cut}epochs"
+    has_final_save = bool(rehearsal.is_whole and rehearsal.after and rehearsal.after.saves)
+    for name, count in (
+        ("validation", counts.get("validations", 0)),
+        ("save", counts.get("saves", 0) - has_final_save),
+    ):
+        parts += [wording.count(count, name)] if count else []
+    parts += ["the final save"] * has_final_save
+    return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} and {parts[-1]}"
+
+
+def not_covered(rehearsal: Rehearsal) -> str:
+    """Return a sentence on what it did not come to, or nothing."""
+    if rehearsal.ending == HELD_BACK:
+        return f"It was stopped after its last step, where {rehearsal.why}."
+    if rehearsal.ending == FAILED:
+        return f"The rest was not checked: cut short, it fails with {rehearsal.why}."
+    because = f", as {rehearsal.why}" if rehearsal.why else ""
+    return "" if rehearsal.is_whole else f"Later steps were not checked{because}."
 
 
 def in_words(check: Check) -> str:
@@ -158,12 +115,29 @@ def in_words(check: Check) -> str:
         return f"{opening} does NOT train like “{check['baseline']}”: {check['why']}."
     if check["changes"] is None:
         return f"The training of {opening} could not be checked: {check['why']}."
-    order = ", with its samples drawn in another order" * (check["changes"] == "sample order")
-    return f"{opening} is {check['why']}{order}. Later steps were not checked."
+    return f"{opening} is {check['why']}."
 
 
-def _begin_alike(first: PassResult, second: PassResult) -> bool:
-    """Random augmentation draws other numbers in a worker."""
-    ours, theirs = (each.samples.content if each.samples else [] for each in (first, second))
-    count = min(len(ours), len(theirs))
-    return ours[:count] == theirs[:count]
+def _limits(judged: Judged) -> str:
+    said = [not_covered(judged.original) or not_covered(judged.changed)]
+    if judged.is_still:
+        said.insert(
+            0,
+            "The two draw other random numbers, so dropout, noise and the samples' order were "
+            "held still.",
+        )
+    if steady := judged.verdict.steady_steps:
+        said.append(
+            f"After {steady} of those steps, rounding alone moves the original too far to compare "
+            "its numbers, so only samples, settings, evaluations and saves were."
+        )
+    if judged.unreached:
+        said.append(f"Not reached: {_branches(judged.unreached)}.")
+    text = " ".join(filter(None, said))
+    return f". {text[:-1]}" if text else ""
+
+
+def _branches(branches: list[Branch]) -> str:
+    places = list(dict.fromkeys(str(each.where) for each in branches))
+    more = f", and {len(places) - BRANCHES_NAMED} more" if places[BRANCHES_NAMED:] else ""
+    return f"the branch{'es' * (len(places) > 1)} at {', '.join(places[:BRANCHES_NAMED])}{more}"

@@ -180,7 +180,10 @@ def fix(row: Fix) -> str:
         return f"“{row['change']}” was {speed_up(row)} in screening, and {changes}."
     checked = [name for name in ("samples", "outputs") if row.get(f"same_{name}")]
     same = f", with the same {' and '.join(checked)}" if checked else ""
-    same += " over the first steps" * bool(checked or row.get("measured"))
+    if "step_time_ratio" in row:
+        same = " over the whole run" + same + " in a rehearsal" * bool(checked)
+    else:
+        same += " over the first steps" * bool(checked or row.get("measured"))
     predicted = row["predicted_time_ratio"]
     expected = f" We predicted {ratio(1 / predicted)}×." if predicted else ""
     about = f" made {row['about']}" if row.get("about") else " was"

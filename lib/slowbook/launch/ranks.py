@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from slowbook.records.messages import Ending, Windows
-from slowbook.records.passes import PassResult
+from slowbook.records.rehearsal import Rehearsal, Work
 from slowbook.worker import stacks
 from slowbook.worker.process import sockets
 from slowbook.worker.process.channel import Channel
@@ -54,11 +54,8 @@ def merged(replies: list[Any]) -> Any:
             is_sized=all(each.is_sized for each in replies),
             code={path: digest for each in replies for path, digest in each.code.items()},
         )
-    if others and isinstance(first, PassResult) and first.training:
-        # Its gradients are already the mean of all.
-        by_step = zip(*(each.training.losses for each in replies), strict=False)
-        losses = list(map(statistics.fmean, by_step))
-        return first._replace(training=first.training._replace(losses=losses))
+    if others and isinstance(first, Rehearsal):
+        return first._replace(steps=list(map(_with_mean_losses, *(each.steps for each in replies))))
     return first
 
 
@@ -76,3 +73,9 @@ def _with_all_samples(windows: Any) -> Any:
         return None
     sizes = zip(*(window.size for window in windows), strict=True)
     return windows[0]._replace(size=list(map(sum, sizes)))
+
+
+def _with_mean_losses(*works: Work) -> Work:
+    """The gradients are already the mean of all."""
+    losses = zip(*(each.losses for each in works), strict=False)
+    return works[0]._replace(losses=list(map(statistics.fmean, losses)))

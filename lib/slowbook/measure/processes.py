@@ -53,7 +53,7 @@ NOT_SENT = (
 class StartEnded(Exception):
     """The script has ended, or has come to send something, before a command was done."""
 
-    steps: int | None  # None unless it got there by itself
+    steps: int
     marked_by: str | None = None
     made_progress: bool = False
 
@@ -246,19 +246,23 @@ class TrialProcess:
     def _check_sending(self) -> None:
         attempt = self._warden and self._warden.stopped_for
         # One that has been measured can still say what it used, though a thread of it stands.
-        if attempt and not self._is_finishing:
+        if not attempt or self._is_finishing:
+            return
+        if not self._counter.is_rehearsing:
             raise self._stopped(attempt)
+        self._is_finishing = True
+        for member in self._ranks or [self._own]:  # each then replies with what it has so far
+            member.channel.send(attempt)
 
     def _stopped(self, attempt: Attempt) -> Exception:
         steps = self._counter.steps
         is_slow = steps >= ENOUGH_SLOW_STEPS and self._counter.seconds >= ENOUGH_SECONDS
-        if steps >= ENOUGH_STEPS or is_slow or self._counter.is_on_a_detour:
+        if steps >= ENOUGH_STEPS or is_slow:
             return self._start_ended(steps, None)
         return SendingRefused(redaction.redactor()(NOT_SENT.format(attempt)))
 
     def _start_ended(self, steps: int, marked_by: str | None) -> StartEnded:
-        by_itself = None if self._counter.is_on_a_detour else steps
-        return StartEnded(by_itself, marked_by, self._saved > self._saved_before)
+        return StartEnded(steps, marked_by, self._saved > self._saved_before)
 
     def _check_progress(self, deadline: float) -> None:
         for member in self._members:

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from slowbook.quantities import duration
+
 Show = Callable[[str], None]
 # However long one experiment takes, it stands for no more than this share of a notebook's work.
 LARGEST_PART = 0.25
@@ -64,9 +66,3 @@ def time_allowed(budget: float, ceiling: float) -> str:
     if ceiling > budget:
         return f"until it has its answers, about {duration(budget)} and at most {duration(ceiling)}"
     return f"for up to {duration(ceiling)}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.0f} h"

@@ -42,8 +42,13 @@ class Check(TypedDict):
     same_samples: bool | None
     same_outputs: bool | None
     same_order: NotRequired[bool | None]
-    changes: NotRequired[str | None]  # these two come from a check of the training
+    # The rest come from a check of the training.
+    changes: NotRequired[str | None]
     why: NotRequired[str]
+    is_whole: NotRequired[bool]  # whether both were rehearsed to their ends
+    differs_in: NotRequired[str | None]
+    step: NotRequired[int | None]  # at which they first differ
+    unreached: NotRequired[list[str]]  # the lines of branches
 
 
 class Fix(Ratio):
@@ -57,7 +62,8 @@ class Fix(Ratio):
     changes: NotRequired[str]
     in_patch: NotRequired[bool]
     measured: NotRequired[str]
-    risk: NotRequired[str]  # why it is left out of the patch, though its first steps were the same
+    risk: NotRequired[str]  # why it is left out of the patch, though all that was seen is the same
+    step_time_ratio: NotRequired[float]  # where `time_ratio` is that of the whole run
 
 
 class CauseRow(TypedDict):

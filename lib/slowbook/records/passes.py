@@ -1,6 +1,6 @@
 """What the untimed passes find. Times and counts are for one step."""
 
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import List, NamedTuple, Optional, Sequence
 
 
 class Operator(NamedTuple):
@@ -41,25 +41,6 @@ class Samples(NamedTuple):
     complete: bool  # whether `content` covers a whole epoch
 
 
-Sketch = List[float]  # a few sums that stand for a tensor
-
-
-class Update(NamedTuple):
-    """One step of an optimizer. Each list of sketches has one for every weight."""
-
-    losses: int  # how many had been seen by then
-    settings: List[Dict[str, str]]  # of each group of weights
-    weights: List[Sketch]  # beforehand; kept only for the first update
-    gradients: List[Sketch]
-    changes: List[Sketch]
-
-
-class Training(NamedTuple):
-    losses: List[float]
-    updates: List[Update]
-    outputs: List[Sketch]  # of its models, if it does not train
-
-
 class PassResult(NamedTuple):
     """Each pass fills in its own fields."""
 
@@ -68,4 +49,3 @@ class PassResult(NamedTuple):
     calls: Sequence[Call] = ()
     checksums: Sequence[Checksum] = ()
     samples: Optional[Samples] = None
-    training: Optional[Training] = None

@@ -7,6 +7,7 @@ from typing import Any, Iterator, Optional
 from . import patching
 
 PLAIN_TYPES = (bool, int, float, str)
+RANK_SEED = 1000003  # times its number: ranks that set no seed do not draw the same numbers
 MOST_FIELDS = 12  # of a batch; a longer list is more likely one of samples
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Optional
 from ..records.messages import Windows
 from ..records.passes import PassResult
 from ..records.steps import Amount
-from .passes import calls, checksums, operators, samples, training
+from .passes import calls, checksums, operators, samples
 from .process.job import Job
 from .recorder import Routine
 
@@ -76,29 +76,6 @@ class ListSamples(NamedTuple):
         loader = job.data_loader()
         found = None if loader is None else samples.collect(loader, self.seconds, job.recorder.beat)
         return PassResult(samples=found)
-
-
-class RecordTraining(NamedTuple):
-    steps: int
-    workers: int
-    sample_seconds: float  # for listing the loader's samples afterwards, if at all
-    nudged: bool = False
-
-    def within(self, most_steps: int) -> "RecordTraining":
-        return self._replace(steps=min(self.steps, most_steps))
-
-    def prepare(self, job: Job) -> training.Watch:
-        job.watch_loaders()
-        return training.Watch(job, self.nudged, self.workers)
-
-    def run(self, job: Job) -> Routine:
-        yield from job.first_step()
-        yield from job.recorder.window(Amount(self.steps - 1))
-        found = PassResult(training=job.prepared.stop())
-        if not self.sample_seconds:
-            return found
-        listed = yield from ListSamples(self.sample_seconds).run(job)
-        return found._replace(samples=listed.samples)
 
 
 class Finish(NamedTuple):

@@ -54,6 +54,33 @@ LIGHTNING_TRAINER_MADE = (
 )
 HYDRA_RUN = "hydra.core.utils:run_job"
 
+# The rehearsal.
+_FETCHERS = ("_MapDatasetFetcher", "_IterableDatasetFetcher")
+_SCHEDULES = ("LRScheduler", "SequentialLR", "ChainedScheduler", "CosineAnnealingWarmRestarts")
+_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+INDEX_DRAWN = "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index"
+FETCHED = tuple("torch.utils.data._utils.fetch:{}.fetch".format(name) for name in _FETCHERS)
+LOADER_READ = "torch.utils.data:DataLoader.__getattribute__"
+SCHEDULE_STEPPED = tuple("torch.optim.lr_scheduler:{}.step".format(name) for name in _SCHEDULES)
+SEEDED = ("torch:manual_seed", "torch:seed")
+PERMUTATION = "torch:randperm"
+NORMAL_NOISE = ("torch:randn", "torch:randn_like")
+DROPOUT = tuple("torch.nn.functional:dropout" + each for each in ("", "1d", "2d", "3d"))
+ATTENTION = "torch.nn.functional:scaled_dot_product_attention"
+RECURRENT = tuple("torch.nn:{}.forward".format(name) for name in ("RNN", "LSTM", "GRU"))
+LIGHTNING_FIT_BEGUN = tuple(n + ".loops.fit_loop:_FitLoop.on_run_start" for n in _LIGHTNINGS)
+LIGHTNING_EPOCH_ENDED = tuple(n + ".loops.fit_loop:_FitLoop.on_advance_end" for n in _LIGHTNINGS)
+LIGHTNING_FIT_ENDED = tuple(n + ".loops.fit_loop:_FitLoop.on_run_end" for n in _LIGHTNINGS)
+TRAINER_TOLD = "transformers.trainer_callback:CallbackHandler.call_event"
+TRAINER_EVALUATES = (
+    "transformers.trainer:Trainer.evaluate",
+    *(name + ".loops.evaluation_loop:_EvaluationLoop.run" for name in _LIGHTNINGS),
+)
+TRAINER_SAVES = (
+    "transformers.trainer:Trainer._save_checkpoint",
+    *(name + ".trainer.trainer:Trainer.save_checkpoint" for name in _LIGHTNINGS),
+)
+
 # Ranks.
 TORCHRUN = "torch.distributed.run:run"
 PROCESSES_STARTED = tuple(name + ":start_processes" for name in _MULTIPROCESSING)
@@ -67,6 +94,7 @@ PRIVATE_NAMES = (
     "torch.nn:Module._compiled_call_impl",
     "torch.nn.parallel.distributed:DistributedDataParallel._post_forward",
     "torch:Tensor._version",
+    "torch.utils.data:DataLoader._index_sampler",
     "torch:_C.DisableTorchFunction",
     "torch:_C._is_any_autocast_enabled",
     "torch.autograd:_profiler_enabled",

@@ -27,7 +27,8 @@ class Overrides:
         self.latest_loader: Any = None
         self.threads_set_at: Optional[Location] = None
         self.follow: Callable[[Any, Callable[[], Any]], Any] = lambda loader, begin: begin()
-        self.stand_in: Optional[Callable[[Any], Any]] = None  # iterates each loader in its place
+        # It is given each loader, and the way to iterate it.
+        self.stand_in: Callable[[Any, Any], Any] = lambda loader, iterate: iterate(loader)
         self.set_threads = torch.set_num_threads
         patching.wrap(hooks.LOADER_MADE, self._constructing)
         patching.wrap(hooks.LOADER_ITERATED, self._iterating)
@@ -76,7 +77,7 @@ class Overrides:
         self.latest_loader = loader
         if not vars(loader).get("_iterator"):
             change(loader, self._changes)
-        return self.follow(loader, lambda: (self.stand_in or iterate)(loader))
+        return self.follow(loader, lambda: self.stand_in(loader, iterate))
 
     def _iterating_a_wrapper(self, iterate: Any, loader: Any) -> Any:
         if identity.is_a_worker():

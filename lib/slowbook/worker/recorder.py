@@ -76,6 +76,8 @@ class Followed:
         return getattr(self._real, name)
 
     def __next__(self) -> Any:
+        if self._recorder.is_skipping():
+            return self._next()
         if self._recorder.before_fetch:
             self._recorder.before_fetch()
         return self._recorder.fetch(self._pass, self._from_feed if self._is_fed() else self._next)
@@ -117,8 +119,8 @@ class FollowedIfItTrains(Followed):
 
 
 class Recorder:
-    def __init__(self, device: Device, heartbeat: Callable[[], None]) -> None:
-        self.device, self._heartbeat, self.clock = device, heartbeat, time.perf_counter
+    def __init__(self, device: Device, heartbeat: Callable[[], object]) -> None:
+        self.device, self.heartbeat, self.clock = device, heartbeat, time.perf_counter
         self.team = Team()
         self.size: Callable[[Any], Optional[float]] = leading_dimension
         self.is_sized = True  # until a step's size is unknown, which is then recorded as 1
@@ -132,6 +134,7 @@ class Recorder:
         self.before_fetch: Optional[Callable[[], None]] = None
         self.on_fetch: List[Callable[[Pass, Any], None]] = []  # the batch is None if there is none
         self.on_count: Callable[[int], object] = int
+        self.is_skipping: Callable[[], bool] = bool  # batches that a rehearsal passes over
         self.fetching: Optional[Pass] = None
         self.loader: Any = None  # of the training loaders, the one that is waited for most
         self.background = False
@@ -145,7 +148,7 @@ class Recorder:
         self._marks: Tuple[Any, Any] = (None, None)  # of the latest step
 
     def follow(self, loader: Any, begin: Callable[[], Any]) -> Any:
-        if self.fetching or (self.count and not identity.is_the_loop()):
+        if self.fetching or self.is_skipping() or (self.count and not identity.is_the_loop()):
             return begin()  # it feeds another loader
         return (Followed if identity.is_the_loop() else FollowedIfItTrains)(self, loader, begin)
 
@@ -300,7 +303,7 @@ class Recorder:
 
     def beat(self) -> None:
         if self.clock() - self._last_heartbeat > HEARTBEAT_SECONDS:
-            self._heartbeat()
+            self.heartbeat()
             self._last_heartbeat = self.clock()
 
     def _size_of(self, batch: Any, source: Pass) -> float:
@@ -314,7 +317,7 @@ class Recorder:
     def _wait_until(self, moment: float) -> None:
         while time.monotonic() < moment:
             time.sleep(max(0.0, min(moment - time.monotonic(), HEARTBEAT_SECONDS)))
-            self._heartbeat()
+            self.heartbeat()
 
     def _look_for_background(self) -> None:
         if threading.active_count() > 1 or multiprocessing.active_children():

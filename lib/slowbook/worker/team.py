@@ -55,6 +55,10 @@ class Team:
         """Return rank 0's value, for a decision that a clock or chance has a say in."""
         return (yield from self.gather(value))[0]
 
+    def least(self, value: float) -> float:
+        """Return the least of all the ranks' values. All must ask between the same two steps."""
+        return min(each[2] for each in self._exchange(ARRIVED, value)) if self.size > 1 else value
+
     @contextlib.contextmanager
     def in_strides(self, steps: int) -> Iterator[None]:
         """Vote only once in so many steps, since each vote makes the ranks wait for each other."""

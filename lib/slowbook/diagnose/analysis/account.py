@@ -1,8 +1,8 @@
 """The account of a job's steady time, by phase and by line. Seconds are for one step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 from slowbook.diagnose.timeline import APART, IN_BACKWARD, Moment, Operation, Place, Timeline
 from slowbook.records.location import Location
@@ -13,14 +13,20 @@ READS = ("item", "tolist", "cpu", "nonzero", "float", "int", "bool", "index")
 K = TypeVar("K")
 
 
+class Rare(NamedTuple):
+    """What a rehearsal shows of a phase that the timed steps may have missed."""
+
+    period: float  # in steps
+    seconds: dict[Place, float]
+
+
 class Account:
     def __init__(
         self,
         timeline: Timeline,
-        epoch_steps: int | None,
         wait: float | None = None,  # with an epoch's start at its true weight
         gpu_busy_seconds: float | None = None,
-        epoch_end: Sequence[Moment] = (),
+        rehearsed: Mapping[str, Rare] = {},  # by phase
     ) -> None:
         self.timeline, self.operations = timeline, timeline.operations
         self.periods: dict[str, float] = {}  # of validation and checkpoints, in steps
@@ -29,7 +35,9 @@ class Account:
             (m for m in timeline.moments if m.place.phase not in APART), len(timeline.numbers)
         )
         for phase in APART:
-            self._add_rare(phase, epoch_steps, epoch_end)
+            self._add_rare(phase, rehearsed.get(phase))
+        for place, seconds in rehearsed.get("other", Rare(0, {})).seconds.items():
+            self.seconds[place] += seconds
         if wait is not None:
             self._rescale(lambda place: place.is_fetch and place.phase == "data", wait)
         if gpu_busy_seconds and self.operations:
@@ -82,21 +90,22 @@ class Account:
         for moment in moments:
             self.seconds[moment.place] += moment.seconds / steps
 
-    def _add_rare(self, phase: str, epoch_steps: int | None, epoch_end: Sequence[Moment]) -> None:
+    def _add_rare(self, phase: str, rehearsed: Rare | None) -> None:
         """Count a phase at the rate at which the job does it, however the stretch cut its cycle."""
         numbers = self.timeline.numbers
         moments = [each for each in self.timeline.moments if each.place.phase == phase]
         times = sorted({moment.step for moment in moments})
         if len(times) > 1:
             period = max((times[-1] - times[0]) / (len(times) - 1), len(numbers) / (len(times) + 1))
-        elif times:  # it did not come in the steps before, nor in those after
-            period = max(times[0], numbers[-1] - times[0], 1)
-        else:
-            moments = [each for each in epoch_end if each.place.phase == phase]
-            period = epoch_steps or 0
-        if moments and period:
+        elif rehearsed:
+            self.periods[phase] = rehearsed.period
+            self.seconds.update(rehearsed.seconds)
+            return
+        else:  # it did not come in the steps before, nor in those after
+            period = max(times[0], numbers[-1] - times[0], 1) if times else 0
+        if moments:
             self.periods[phase] = period
-            self._add(moments, period * max(len(times), 1))
+            self._add(moments, period * len(times))
 
     def _rescale(self, is_wanted: Callable[[Place], bool], total: float) -> None:
         places = [place for place in self.seconds if is_wanted(place)]

@@ -14,7 +14,7 @@ class Found(NamedTuple):
     """A cause, as it is in this job."""
 
     kind: str
-    share: float  # of the job's time
+    share: float  # of the job's steady time
     where: Location | None  # the line to change
     what: str  # a sentence's subject, which "takes 40% of the time" can follow
     evidence: str
@@ -25,6 +25,11 @@ class Found(NamedTuple):
     rank: int | None = None  # if it is one rank's
     is_clear: bool = False  # a fault whatever its share, so that the job is not called healthy
     caveats: Mapping[str, str] = {}  # by their codes
+    part_of_run: float | None = None  # that `share` is of. By default, all but start-up and end
+
+    @property
+    def share_of_run(self) -> float:
+        return self.share * (1.0 if self.part_of_run is None else self.part_of_run)
 
 
 class Cause:

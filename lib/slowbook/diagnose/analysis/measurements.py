@@ -7,14 +7,17 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from slowbook.diagnose.analysis import thresholds
-from slowbook.diagnose.analysis.account import Account
+from slowbook.diagnose.analysis.account import Account, Rare
 from slowbook.diagnose.recording import Recording
 from slowbook.diagnose.timeline import (
     WAITING,
     LineTime,
     Place,
 )
+from slowbook.explain.whole_run import Seconds, estimated, is_timed
 from slowbook.records.location import Location
+from slowbook.records.outline import BETWEEN_EPOCHS, END, STARTUP, Outline
+from slowbook.records.rehearsal import BRANCH
 from slowbook.records.steps import Step
 
 
@@ -103,9 +106,50 @@ class Measurements:
 
     @cached_property
     def account(self) -> Account:
-        timeline, epoch_steps = self.recording.timeline, self.recording.epoch_steps
-        epoch_end = self.evidence.epoch_end.moments if self.evidence.epoch_end else ()
-        return Account(timeline, epoch_steps, self.wait, self.gpu_busy_seconds, epoch_end)
+        return Account(self.recording.timeline, self.wait, self.gpu_busy_seconds, self._rare())
+
+    def _rare(self) -> dict[str, Rare]:
+        outline, found = self.recording.outline, {}
+        for kind, phase in (("validation",) * 2, ("checkpoint",) * 2, (BRANCH, "other")):
+            parts = [p for p in outline.parts if p.kind == kind] if outline else []
+            parts = [p for p in parts if outline and not is_timed(outline, p, self.reached)]
+            moments = [each for each in self.recording.rest.moments if each.place.phase == kind]
+            sampled = sum(each.seconds for each in moments)
+            if outline and parts and sampled:
+                scale = sum(part.seconds for part in parts) / sampled / outline.steps
+                seconds = {m.place._replace(phase=phase): m.seconds * scale for m in moments}
+                times = max(parts, key=lambda part: part.seconds).times
+                found[phase] = Rare(outline.steps / times, seconds)
+        return found
+
+    @property
+    def reached(self) -> int:
+        """The last step that was timed."""
+        return 1 + len(self.recording.warmup) + len(self.recording.steps)
+
+    @cached_property
+    def whole_run(self) -> Seconds | None:
+        return self.recording.outline and self.run_of(self.recording.outline, 1.0)
+
+    def run_of(self, outline: Outline, step_ratio: float) -> Seconds:
+        """Return the time of a run with that outline, whose steps take that ratio of this one's."""
+        # An epoch's start is counted with the outline, unless the timed steps held some.
+        between = [part for part in outline.parts if part.kind == BETWEEN_EPOCHS]
+        is_counted = any(not is_timed(outline, part, self.reached) for part in between)
+        step = self.total - self.epoch_start * is_counted
+        parts = estimated(outline, step * step_ratio, self.reached)
+        # A rehearsal's calls slow a loop of Python down, and a cold cache slows the first start.
+        first = self.recording.first
+        parts[STARTUP] = min(
+            parts[STARTUP], first.wait + first.step + first.validation + first.checkpoint
+        )
+        return parts
+
+    @property
+    def steady_part(self) -> float:
+        """Of the whole run, the share that is neither its start-up nor its end."""
+        whole = self.whole_run
+        return 1 - (whole[STARTUP] + whole[END]) / (sum(whole.values()) or 1) if whole else 1.0
 
     @cached_property
     def whole(self) -> float:
@@ -207,7 +251,7 @@ class Measurements:
         return lost if lost > self.drift * self.total else 0.0
 
     def source(self, line: Location | None) -> str:
-        timelines = filter(None, (self.recording.timeline, self.evidence.epoch_end))
+        timelines = (self.recording.timeline, self.recording.rest)
         texts = (each.sources.get(f"{line.path}:{line.line}") for each in timelines if line)
         return next(filter(None, texts), "")
 

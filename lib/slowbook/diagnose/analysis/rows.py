@@ -1,15 +1,18 @@
 """The account of a job's time, in the forms in which a run stores it."""
 
+import collections
 import itertools
 from pathlib import Path
 
 from slowbook.diagnose.analysis.account import PHASES
 from slowbook.diagnose.analysis.measurements import Measurements
-from slowbook.diagnose.timeline import WAITING
+from slowbook.diagnose.timeline import IMPORTING, WAITING
 from slowbook.records.findings import LineRow, Named, PhaseRow
 from slowbook.records.location import CELL
+from slowbook.records.outline import STARTUP
 
 LEAST_LINE_SHARE = 0.002
+STARTUP_LINES = 5
 
 
 def phases(measured: Measurements) -> list[PhaseRow]:
@@ -29,6 +32,26 @@ def ranks(measured: Measurements) -> list[Named]:
         }
         for each in (measured.ranks if measured.ranks[1:] else ())
     ]
+
+
+def whole_run(measured: Measurements) -> Named | None:
+    """Return the estimate of the whole run. One that has no end has no total."""
+    outline, parts = measured.recording.outline, measured.whole_run
+    if not (outline and parts):
+        return None
+    by_line: dict[str, float] = collections.defaultdict(float)
+    for _, seconds, _, place in measured.recording.rest.moments:
+        by_line[str(place.location)] += seconds * bool(
+            place.location and place.phase in (STARTUP, IMPORTING)
+        )
+    scale = parts[STARTUP] / (sum(by_line.values()) or 1)
+    largest = sorted(by_line.items(), key=lambda each: -each[1])[:STARTUP_LINES]
+    return {
+        "seconds": None if outline.is_endless else sum(parts.values()),
+        "steps": None if outline.is_endless else outline.steps,
+        "parts": parts,
+        "startup_lines": [{"where": at, "seconds": s * scale} for at, s in largest if s * scale],
+    }
 
 
 def _fixed(phase: str) -> str:

@@ -21,13 +21,13 @@ def weighed(measured: Measurements) -> tuple[list[Found], dict[str, str]]:
             failed[f"the rule for {cause.kind}"] = own_failure(error)
             continue
         if found and found.share >= cause.least_share:
-            clear[cause] = found
+            clear[cause] = found._replace(part_of_run=found.part_of_run or measured.steady_part)
     for cause, found in clear.items():
         # Time that another cause explains is not counted twice.
         explained = sum(clear[other].share for other in clear if cause.kind in other.explains)
         if not explained or found.share - explained >= max(cause.least_share, Cause.least_share):
             causes.append(found._replace(share=found.share - explained))
-    return sorted(causes, key=lambda found: -found.share), failed
+    return sorted(causes, key=lambda found: -found.share_of_run), failed
 
 
 def judged(measured: Measurements, causes: list[Found], confirmed: bool = False) -> list[Found]:
@@ -52,7 +52,10 @@ def judged(measured: Measurements, causes: list[Found], confirmed: bool = False)
     if where:
         own = measured.account.share_of(lambda place: place.location == where)
         said += f"; its busiest line takes {own:.0%}"
-    return [Found(COMPUTE, share, where, "", evidence, sentence=said), *causes]
+    return [
+        Found(COMPUTE, share, where, "", evidence, sentence=said, part_of_run=measured.steady_part),
+        *causes,
+    ]
 
 
 def arithmetic_share(measured: Measurements) -> float:
@@ -72,7 +75,10 @@ def arithmetic_share(measured: Measurements) -> float:
 
 def sentence(cause: Found) -> str:
     said = cause.sentence or f"{cause.what} takes {cause.share:.0%} of the time"
-    return f"{said}, at {cause.where}." if cause.where else f"{said}."
+    said = f"{said}, at {cause.where}." if cause.where else f"{said}."
+    if cause.share - cause.share_of_run >= thresholds.SURPRISE:
+        return f"{said} With its start-up and its end, that is {cause.share_of_run:.0%} of the run."
+    return said
 
 
 def account_in_words(measured: Measurements) -> str:
@@ -90,7 +96,7 @@ def _phases_in_words(measured: Measurements) -> str:
 
 def as_row(found: Found) -> CauseRow:
     where = str(found.where) if found.where else None
-    row = CauseRow(kind=found.kind, share=found.share, where=where, evidence=found.evidence)
+    row = CauseRow(kind=found.kind, share=found.share_of_run, where=where, evidence=found.evidence)
     if found.rank is not None:
         row["rank"] = found.rank
     return row

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from slowbook.diagnose import fixes
 from slowbook.diagnose.analysis.cause import Found
 from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.fixes.reliance import Reliance
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe.switches import Settings
 from slowbook.diagnose.recording import own_failure
@@ -30,8 +31,8 @@ class Candidate(NamedTuple):
     write: Callable[[Patch], None] | None = None  # it raises `Unwritable` where it cannot
     mends: tuple[str, ...] = ()  # kinds of cause
     changes: str = "nothing"  # one of CHANGES
-    # How it could change the job after the steps that are checked. It is then never in the patch.
-    risk: str = ""
+    relies_on: tuple[Reliance, ...] = ()
+    risk: str = ""  # what of that could not be checked. It is then never in the patch
     group: str = ""  # fixes that share it are alternatives, the simplest first
     is_for_author: bool = False  # only measured: the switch imitates what the author would write
     # How it is measured.

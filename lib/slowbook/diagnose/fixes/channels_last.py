@@ -2,12 +2,14 @@
 
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
+from slowbook.diagnose.fixes.reliance import Reliance
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
 from slowbook.diagnose.timeline import (
     CONVOLUTIONS,
 )
 
+RISK = "if later code calls .view() on the weights or on a layer's output"
 LEAST_SHARE = 0.15  # in convolutions, of which it saves only a part
 
 
@@ -23,7 +25,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             switches.ChannelsLast(),
             write,
             changes="rounding",
-            risk="if later code calls .view() on the weights or on a layer's output",
+            relies_on=(Reliance(RISK, names="^view"),),
         )
     ]
 

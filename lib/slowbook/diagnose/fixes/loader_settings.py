@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from slowbook.diagnose.analysis.causes.input import Input, has_rare_slow_batches
@@ -14,9 +14,11 @@ from slowbook.diagnose.evidence import (
     LoaderTimes,
 )
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
+from slowbook.diagnose.fixes.reliance import of_loaders
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
+from slowbook.records.rehearsal import LoaderUse
 from slowbook.worker.overrides import LOADER_SETTINGS
 
 LOADER_CALL = r"\w*Loader"
@@ -25,13 +27,34 @@ DEEP_BUFFER = 8
 HEADROOM = 1.25  # workers also pass their batches on, and some batches take longer
 COSTLY_START = 0.03  # of an epoch
 MENDS: tuple[str, ...] = (Input.kind, Restart.kind, Threads.kind)
-RISKS = {
-    "num_workers": "if the dataset keeps an open file, a count, a cache or other state, of which "
-    "each worker has its own copy; or if that line makes other loaders too",
-    "persistent_workers": "if the job changes its dataset or transforms between epochs, which "
-    "persistent workers would not see",
-    "prefetch_factor": "if memory is short for the batches that wait",
-    "in_order": "if anything relies on the order of the batches",
+MOST_WAITING_BYTES = 1 << 30
+# For each setting: its risk, and what in a rehearsed loader shows that to be so.
+RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
+    "num_workers": (
+        "if the dataset keeps an open file, a count, a cache or other state, of which each worker "
+        "has its own copy; or if that line makes other loaders too",
+        lambda loader: loader.fetch_changes,
+    ),
+    "persistent_workers": (
+        "if the job changes its dataset or transforms between epochs, which persistent workers "
+        "would not see",
+        lambda loader: (
+            loader.changed_between_epochs
+            and f"the job changes {loader.changed_between_epochs} between epochs, which persistent "
+            "workers would not see"
+        ),
+    ),
+    "prefetch_factor": (
+        "if memory is short for the batches that wait",
+        lambda loader: (
+            "each worker's waiting batches would take over 1 GiB"
+            * (DEEP_BUFFER * loader.batch_bytes > MOST_WAITING_BYTES)
+        ),
+    ),
+    "in_order": (
+        "if anything relies on the order of the batches",
+        lambda loader: "that line makes a loader that does not shuffle" * (not loader.shuffles),
+    ),
 }
 
 
@@ -133,7 +156,9 @@ def candidate(measured: Measurements, outside: dict[str, Any], share: float) -> 
         functools.partial(write, measured, outside),
         mends=MENDS,
         changes="sample order" if "in_order" in outside else "nothing",
-        risk="; or ".join(risk for name, risk in RISKS.items() if name in outside),
+        relies_on=tuple(
+            of_loaders(RISKS[n][0], measured.made_at, RISKS[n][1]) for n in RISKS if n in outside
+        ),
         group=LOADER,
         against=AS_IT_IS,
         needs_new_process=is_missed or measured.restarts_every_step,

@@ -5,10 +5,14 @@ import functools
 from slowbook.diagnose.analysis.causes.restart import Restart
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
+from slowbook.diagnose.fixes.reliance import of_loaders
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
 from slowbook.records.location import Location
+from slowbook.records.rehearsal import LoaderUse
+
+RISK = "if a step cannot take the short batch with which an epoch ends"
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
@@ -25,10 +29,14 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             functools.partial(write, found.where),
             mends=(found.kind,),
             changes="sample order",
-            risk="if a step cannot take the short batch with which an epoch ends",
+            relies_on=(of_loaders(RISK, measured.made_at, _has_no_last_batch),),
             changes_loading=True,
         )
     ]
+
+
+def _has_no_last_batch(loader: LoaderUse) -> str:
+    return "" if loader.samples else "an epoch is too long to rehearse its last, short batch"
 
 
 def write(where: Location | None, patch: Patch) -> None:

@@ -6,6 +6,7 @@ import re
 from slowbook.diagnose.analysis.causes.communication import LATER_UNUSED, Communication
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
+from slowbook.diagnose.fixes.reliance import Reliance
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.records.location import Location
@@ -25,7 +26,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             f"At {found.where}, {found.remedy}.",
             write=functools.partial(write, found.where),
             mends=(found.kind,),
-            risk=LATER_UNUSED,
+            relies_on=(Reliance(LATER_UNUSED, names="."),),
         )
     ]
 

@@ -1,15 +1,18 @@
 """Fetch a batch of a TensorDataset with one indexing, and not row by row."""
 
 import functools
-import re
 
 from slowbook.diagnose.analysis.causes.input import Input
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
+from slowbook.diagnose.fixes.reliance import of_loaders
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
 from slowbook.records.location import Location
+from slowbook.records.rehearsal import LoaderUse
+
+RISK = "if anything reads the loader's batch_size, or its sampler's length"
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
@@ -28,12 +31,17 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             switches.WholeBatches(),
             functools.partial(write, measured.made_at),
             mends=(found.kind,),
-            risk="if anything reads the loader's batch_size, or its sampler's length",
+            relies_on=(of_loaders(RISK, measured.made_at, _is_inspected),),
             group=LOADER,
             against=AS_IT_IS,
             changes_loading=True,
         )
     ]
+
+
+def _is_inspected(loader: LoaderUse) -> str:
+    said = f"{loader.inspected_at} reads the loader's sampler or batch size, which would change"
+    return said if loader.inspected_at else ""
 
 
 def write(made_at: Location | None, patch: Patch) -> None:
@@ -44,9 +52,7 @@ def write(made_at: Location | None, patch: Patch) -> None:
     is_plain &= shuffle in ("True", "False") and not (
         call.code("sampler", 3) or call.code("generator")
     )
-    if not (is_plain and size) or re.search(
-        r"loader\w*\.batch_size", call.source.module.code, re.I
-    ):
+    if not (is_plain and size):
         raise Unwritable("that DataLoader is not made from just a named dataset and a batch size")
     call.source.need_import("torch")
     order = "RandomSampler" if shuffle == "True" else "SequentialSampler"

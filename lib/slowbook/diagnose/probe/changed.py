@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
-import io
-import linecache
-import os
 from typing import Any, NamedTuple
 
+from ...launch.inside import sources
 from ...records.steps import Step
-from ...worker import patching
 from ...worker.process.job import Job
 from .lab import Lab
 
@@ -26,29 +22,7 @@ class Patched(NamedTuple):
         if self.flags:
             arguments = [*(target.arguments or ()), *self.flags]
             job.start = job.start._replace(target=target._replace(arguments=arguments))
-        patching.wrap("io:open_code", self._opening)
-        patching.wrap("importlib.machinery:SourceFileLoader.get_data", self._reading)
-        patching.wrap("importlib.machinery:SourceFileLoader.get_code", self._compiling)
-
-    def _text(self, path: Any) -> bytes | None:
-        text = self.sources.get(os.path.realpath(path))
-        if text is None:
-            return None
-        source = text.encode("latin-1")
-        lines = importlib.util.decode_source(source).splitlines(True)
-        linecache.cache[path] = len(source), None, lines, path  # for tracebacks and TorchScript
-        return source
-
-    def _opening(self, open_code: Any, path: Any) -> Any:
-        source = self._text(path)
-        return open_code(path) if source is None else io.BytesIO(source)
-
-    def _reading(self, get_data: Any, loader: Any, path: Any) -> bytes:
-        return self._text(path) or get_data(loader, path)
-
-    def _compiling(self, get_code: Any, loader: Any, name: str) -> Any:
-        source = self._text(loader.path)  # cached bytecode would be the original's
-        return loader.source_to_code(source, loader.path) if source else get_code(loader, name)
+        sources.replace(self.sources)
 
 
 class HeldOn(NamedTuple):

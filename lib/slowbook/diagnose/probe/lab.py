@@ -20,7 +20,6 @@ from ...worker.recorder import Routine
 from ..recording import own_failure
 from ..timeline import Timeline
 from .dataflow import Dataflow
-from .placing import Placer
 from .sampler import Sampler
 
 ROUNDS = 5
@@ -38,8 +37,6 @@ def size_of(optimizer: Any) -> int:
 class Lab:
     timeline: Timeline  # these two are there once the job has been timed
     step_seconds: float
-    placer: Placer | None = None  # only in the start that was timed
-    is_within_one_epoch = False  # of a loader, all through the timed stretch
 
     def __init__(self, job: Job, seconds: float) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook

@@ -8,7 +8,7 @@ import math
 import sys
 import threading
 import time
-from typing import Any, Callable, Iterator, NamedTuple, Tuple
+from typing import Any, Iterator, NamedTuple, Tuple
 
 from ...worker import stacks
 from ...worker.recorder import Recorder
@@ -64,7 +64,6 @@ class Sampler:
         self._stacks: dict[Stack, Stack] = {}  # so that each is held once
         self._tick, self._due = 0, math.inf
         self._seen_while_late: Stack | None = None
-        self.on_tick: Callable[[], None] | None = None  # called only where it has signals
         self.other_threads: list[LineTime] = []  # what they did while the job waited for a batch
 
     @property
@@ -113,9 +112,9 @@ class Sampler:
         stack = self._seen_while_late
         if not stack or stack[0][0].co_name in ("_on_signal", "_arm", "ring_in"):
             stack = snapshot(frame)
-        self._note(self._samples, stack, sys.modules["torch"].is_grad_enabled())
-        if self.on_tick:
-            self.on_tick()
+        # A rehearsal is sampled from before torch is imported.
+        has_gradients = getattr(sys.modules.get("torch._C"), "is_grad_enabled", bool)
+        self._note(self._samples, stack, has_gradients())
         if self._samples is not None:
             self._arm()
 

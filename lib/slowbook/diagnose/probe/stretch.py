@@ -56,7 +56,6 @@ class Stretch:
         gpu_tail_seconds = self._collectives.gpu_seconds() / len(steps)
         epoch_steps, distinct_shapes = recorder.epoch_steps(), len(self.batches.shapes)
         lab.go_at(_pace(steps))
-        lab.is_within_one_epoch = bool(epoch_steps) and not any(step.new_epoch for step in steps)
         yield from self._draw_timeline(samples, steps)
         return Recording(
             first=first,
@@ -144,7 +143,7 @@ class Stretch:
         operations = placer.operations(max(followed, 1), pace)
         moments = yield from self._collectives.told_apart(placer.moments(samples))
         timeline = Timeline(moments, sorted(numbers), operations, placer.trains)
-        lab.timeline, lab.placer = timeline._replace(sources=sources(timeline)), placer
+        lab.timeline = timeline._replace(sources=sources(timeline))
 
     def _follow(self, most: float) -> Routine:
         """Follow some steps call by call, and return their number."""

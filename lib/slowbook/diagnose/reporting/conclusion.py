@@ -19,16 +19,15 @@ from slowbook.diagnose.analysis.weighing import (
     sentence,
 )
 from slowbook.diagnose.fixes.candidate import Candidate
-from slowbook.diagnose.reporting.examination import Analysis
+from slowbook.diagnose.reporting.examination import Examination
 from slowbook.diagnose.reporting.outcome import Tried, offered, risks
 from slowbook.diagnose.timeline import (
     APART,
 )
 from slowbook.diagnose.trying.fixing import Fixing
 from slowbook.diagnose.trying.screening import Screened
-from slowbook.explain import wording
+from slowbook.explain import training, whole_run, wording
 from slowbook.measure.arm import Arm
-from slowbook.measure.progress import duration
 from slowbook.measure.statistics import Estimate
 from slowbook.records.findings import Named
 
@@ -39,7 +38,7 @@ def account(fixing: Fixing) -> Named:
     return {"time": rows.phases(fixing.measured), "lines": rows.lines(fixing.measured, folder)}
 
 
-def first_words(examined: Analysis) -> list[str]:
+def first_words(examined: Examination) -> list[str]:
     """Return the account and the causes, before any fix has been tried."""
     measured = examined.measured
     said = [sentence(c) for c in judged(measured, examined.found)] or [_what_is_known(measured)]
@@ -48,7 +47,7 @@ def first_words(examined: Analysis) -> list[str]:
 
 def concluded(
     fixing: Fixing,
-    examined: Analysis,
+    examined: Examination,
     fixes: list[Candidate],
     screened: Screened,
     tried: list[Tried],
@@ -121,11 +120,11 @@ def _too_small(screened: Screened) -> list[str]:
 
 
 def _not_looked_at(measured: Measurements, screened: Screened) -> str:
-    steps = 1 + len(measured.recording.warmup) + len(measured.recording.steps)
-    tried = f"Changes tried: {'; '.join(screened.results) or 'none'}."
+    later = "" if measured.whole_run else f"; start-up; the job after step {measured.reached:,}"
     return (
-        f"{tried} Not looked at: whether the model's work is all needed, or is repeated from step "
-        f"to step; another algorithm or batch size; start-up; and the job after step {steps:,}."
+        f"Changes tried: {'; '.join(screened.results) or 'none'}. Not looked at: whether the "
+        f"model's work is all needed, or is repeated from step to step{later}; and another "
+        "algorithm or batch size."
     )
 
 
@@ -142,10 +141,6 @@ def _what_is_known(measured: Measurements) -> str:
         f"{arithmetic_share(measured):.0%} of the time."
         + (f" Its busiest line is {hottest}, with {share:.0%}." if hottest else "")
     )
-
-
-def _rough(seconds: float) -> str:
-    return duration(seconds) if seconds > 10 else wording.seconds(seconds)
 
 
 def _title(cause: Found) -> str:
@@ -192,11 +187,11 @@ def _to_the_author(suggestions: list[Named], said: str) -> list[str]:
             text += f" That could make the job up to {1 / ratio:.1f}× faster."
         text += f" The pattern is: {each['pattern']}." * bool(each["pattern"])
         advice.append(text if each["risk"] in said else f"{text} {each['risk']}")
-    how = "Confirm it on a copy, which also checks its first steps, with"
+    how = "Confirm it on a copy, which also checks that it trains the same, with"
     return advice + [f"{how}: {each['command']}" for each in suggestions[:1]]
 
 
-def _caveats(examined: Analysis, fixes: list[Candidate]) -> dict[str, str]:
+def _caveats(examined: Examination, fixes: list[Candidate]) -> dict[str, str]:
     recording = examined.measured.recording
     caveats = {code: text for cause in examined.found for code, text in cause.caveats.items()}
     if not recording.timeline.trains and recording.marked_by != "build":
@@ -205,8 +200,10 @@ def _caveats(examined: Analysis, fixes: list[Candidate]) -> dict[str, str]:
             "If it trains later, start it from there."
         )
     if recording.dataset_is_changed and any(fix.changes_loading for fix in fixes):
+        changed = (each.changed_between_epochs for each in examined.rehearsal.loaders)
         caveats["dataset_changes"] = (
-            "The job changes its dataset between epochs, which persistent workers would not see."
+            f"The job changes {next(filter(None, changed), 'its dataset')} between epochs, which "
+            "persistent workers would not see."
         )
     if recording.missing_hooks:
         caveats["missing_hooks"] = (
@@ -216,7 +213,7 @@ def _caveats(examined: Analysis, fixes: list[Candidate]) -> dict[str, str]:
     return caveats
 
 
-def _listing(examined: Analysis) -> dict[str, str]:
+def _listing(examined: Examination) -> dict[str, str]:
     measured, facts = examined.measured, examined.facts
     batches = wording.count(measured.recording.batches_a_step, "batch", "batches")
     steps, epoch = (
@@ -227,13 +224,34 @@ def _listing(examined: Analysis) -> dict[str, str]:
     listing = {"A step": f"{wording.seconds(measured.whole)}{has_batches}. {steps} were timed."}
     if epoch and not measured.restarts_every_step:
         listing["An epoch"] = (
-            f"About {_rough(epoch * measured.whole)}, for {wording.count(epoch, 'step')}."
+            f"About {whole_run.rough(epoch * measured.whole)}, for {wording.count(epoch, 'step')}."
         )
+    if (outline := measured.recording.outline) and measured.whole_run:
+        listing["The whole run"] = whole_run.in_words(outline, measured.whole_run)
+        if epoch and outline.steps >= 2 * epoch and "An epoch" in listing:
+            first, every = (
+                whole_run.steps_seconds(outline, measured.total, measured.reached, n)
+                for n in (epoch, outline.steps)
+            )
+            later = (every - first) / (outline.steps / epoch - 1)
+            if abs(later / first - 1) > thresholds.CLEAR_SHARE:
+                listing["An epoch"] += f" The steps of a later one take {whole_run.rough(later)}."
+    elif measured.recording.marked_by != "build":
+        listing["The whole run"] = f"Not known. {training.not_covered(examined.rehearsal)}"
     listing["Start-up"] = (
         f"{wording.seconds(facts['startup_seconds'])} from the job's start to its first step."
     )
+    for line in (facts["whole_run"] or {}).get("startup_lines", [])[:1]:
+        listing["Start-up"] += (
+            f" Its busiest line is {line['where']}, with {wording.seconds(line['seconds'])}."
+        )
     absent = [phase for phase in APART if phase not in measured.account.periods]
-    if absent and measured.recording.marked_by != "build" and measured.recording.timeline.trains:
+    if (
+        absent
+        and not outline
+        and measured.recording.marked_by != "build"
+        and measured.recording.timeline.trains
+    ):
         listing["Not seen"] = (
             f"No {' or '.join(absent)} in those steps. A larger budget looks further into the job."
         )
@@ -246,7 +264,7 @@ def _listing(examined: Analysis) -> dict[str, str]:
     return listing
 
 
-def _ranks_in_words(examined: Analysis) -> str:
+def _ranks_in_words(examined: Examination) -> str:
     measured = examined.measured
     waits = ", ".join(f"rank {each.recording.rank} {each.waiting:.0%}" for each in measured.ranks)
     text = f"Time spent waiting for the others: {waits}. The lines and causes are those of rank "

@@ -22,6 +22,7 @@ from slowbook.explain.passes import OPERATORS_SHOWN
 from slowbook.explain.results import Result, Shown
 from slowbook.measure.trials import Experiment
 from slowbook.records.findings import Caveat, Named, OperatorRow
+from slowbook.records.rehearsal import Rehearsal
 
 
 def analyse(path: str | os.PathLike[str]) -> "Analysis":
@@ -71,9 +72,11 @@ class Analysis(Shown):
 class Examination(Analysis, Result):
     """The analysis of a job that has just been recorded."""
 
-    def __init__(self, recordings: Sequence[Recording], experiment: Experiment) -> None:
+    def __init__(
+        self, recordings: Sequence[Recording], experiment: Experiment, rehearsal: Rehearsal
+    ) -> None:
         super().__init__(recordings)
-        self.experiment = experiment
+        self.experiment, self.rehearsal = experiment, rehearsal
 
     def caveats(self) -> list[Caveat]:
         return caveats.of_experiment(self.experiment)
@@ -99,4 +102,5 @@ def _facts(measured: Measurements) -> Named:
         "epoch_seconds": recording.epoch_steps and recording.epoch_steps * measured.whole,
         "arithmetic_share": arithmetic_share(measured),
         "ranks": rows.ranks(measured),
+        "whole_run": rows.whole_run(measured),
     }

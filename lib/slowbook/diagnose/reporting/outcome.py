@@ -14,9 +14,13 @@ from slowbook.diagnose.trying.fixing import Fixing
 from slowbook.diagnose.trying.screening import Screened
 from slowbook.explain import wording
 from slowbook.explain.comparison import Comparison
+from slowbook.explain.ruling import ONE_TIMING
+from slowbook.explain.whole_run import Seconds, outline_of
 from slowbook.records.findings import Check, Fix, Ratio
+from slowbook.records.outline import STARTUP, STEPS
 from slowbook.store import write_atomically
 
+LEAST_PART = 0.02  # of the run, by which a part that was timed once must change to be believed
 CONFIRMED, SCREENED = "in fresh processes", "in screening"
 _WHAT_CHANGES = {"precision": "the precision", "behaviour": "the training"}
 
@@ -28,7 +32,46 @@ class Tried(NamedTuple):
     screened: Screened
     chosen: Chosen
     comparison: Comparison
-    confirmed: bool
+    is_faster: bool  # over the steps that were timed
+
+    @property
+    def confirmed(self) -> bool:
+        """The start-up is set aside here: a job is often diagnosed on a short run of a long one."""
+        runs = self._runs(self.comparison.rows()[0]["time_ratio"])
+        if not (runs and self.is_faster):
+            return self.is_faster
+        before, after = (sum(each.values()) - runs[0][STARTUP] for each in runs)
+        return after <= before * (1 - self.fixing.context.precision)
+
+    @property
+    def over_the_run(self) -> Ratio | None:
+        def ratio(of_steps: float | None) -> float | None:
+            runs = self._runs(of_steps) if of_steps else None
+            return runs and sum(runs[1].values()) / sum(runs[0].values())
+
+        row = self.comparison.rows()[0]
+        whole = ratio(row["time_ratio"])
+        return (
+            Ratio(time_ratio=whole, low=ratio(row["low"]), high=ratio(row["high"]))
+            if whole
+            else None
+        )
+
+    def _runs(self, step_ratio: float) -> tuple[Seconds, Seconds] | None:
+        """Return the parts of the run without the fixes, and with them."""
+        measured, rehearsal = self.fixing.measured, self.chosen.checked.judged[0].changed
+        before, outline = measured.whole_run, outline_of(rehearsal)
+        if not (before and outline) or self.has_risk:
+            return None
+        after = measured.run_of(outline, step_ratio)
+        for kind in before.keys() - {STEPS}:
+            if kind in APART and self.fixing.counts_everything:
+                after[kind] = before[kind] * step_ratio
+            elif abs(after[kind] - before[kind]) < ONE_TIMING * max(
+                after[kind], before[kind]
+            ) + LEAST_PART * sum(before.values()):
+                after[kind] = before[kind]
+        return before, after
 
     @property
     def has_risk(self) -> bool:
@@ -62,7 +105,9 @@ class Tried(NamedTuple):
             return []
         fixes, row = self.chosen.fixes, self.comparison.rows()[0]
         parts = [self._row(fix.change, _ratio(self.screened, fix), [fix]) for fix in fixes]
-        together = self._row("; ".join(f.change for f in fixes), row, fixes)
+        together = self._row("; ".join(f.change for f in fixes), self.over_the_run or row, fixes)
+        if self.over_the_run:
+            together["step_time_ratio"] = row["time_ratio"]
         together["measured"], together["baseline"] = CONFIRMED, row["baseline"]
         return [together, *parts] if len(fixes) > 1 else [together]
 
@@ -86,17 +131,21 @@ class Tried(NamedTuple):
         context, fixes, row = self.fixing.context, self.chosen.fixes, self.comparison.rows()[0]
         names = row["candidate"].replace("; ", " and ")
         words = f"Over the job's first steps, with {names}: {wording.speed_up(row)}."
-        if self.comparison.gate == "undecided" and not self.confirmed:
+        if whole := self.over_the_run:
+            words = f"With {names}: {wording.speed_up(whole)} over the whole run"
+            is_alike = abs(whole["time_ratio"] / row["time_ratio"] - 1) < LEAST_PART
+            words += "." if is_alike else f", and {wording.speed_up(row)} over the timed steps."
+        if self.comparison.gate == "undecided" and not self.is_faster:
             amount = "One pair" if context.bench.quick else "That"
             return f"{words} {amount} is too little to confirm or reject it."
         if not self.confirmed:
             return f"{words} It gains less than {100 * context.precision:g}%, so it is not advised."
-        if self.untimed_share >= 0.02:
-            whole = 1 / (1 - (1 - self.untimed_share) * self.gain)
-            words += f" With validation and checkpoints, which it leaves alone, {whole:.2f}×."
+        if self.untimed_share >= LEAST_PART and not whole:
+            gain = 1 / (1 - (1 - self.untimed_share) * self.gain)
+            words += f" With validation and checkpoints, which it leaves alone, {gain:.2f}×."
         if self.check["same_outputs"]:
             words += f" It is {self.check['why']}."
-        if self._changes(fixes) == "sample order":
+        if self._changes(fixes) == "sample order" and self.check["changes"] != "sample order":
             words += " Its samples come in another order, or with other random numbers."
         compiles = any(fix.group == COMPILING for fix in fixes)
         return f"{words} {self.screened.compiling}" if compiles else words
@@ -108,7 +157,7 @@ class Tried(NamedTuple):
             names = " and ".join(fix.change for fix in fixes)
             worth_it = f"{names} is worth trying. To have it confirmed, {how}."
             worth_it += f" {risks(fixes)}" * self.has_risk
-            return [worth_it] if self.comparison.gate == "undecided" else []
+            return [worth_it] if self.comparison.gate == "undecided" and not self.is_faster else []
         if self.has_risk:
             opening = f"Not in the patch. {risks(fixes)} If that is not so of your job, do this."
             patch = self.fixing.patch(fixes)
@@ -151,7 +200,7 @@ class Tried(NamedTuple):
 
 def risks(fixes: list[Candidate]) -> str:
     listed = "; or ".join(dict.fromkeys(fix.risk for fix in fixes if fix.risk))
-    return listed and f"It could change the job after the steps that were checked, {listed}."
+    return listed and f"It could change the job {listed}."
 
 
 def offered(fixing: Fixing, screened: Screened) -> list[tuple[Fix, str]]:

@@ -1,15 +1,14 @@
-"""Of the fixes that won, keep those that leave the job's first steps as they were."""
+"""Of the fixes that won, keep those with which the job's rehearsal trains as it did."""
 
 from typing import NamedTuple
 
 from slowbook.book.training import TrainingCheck
-from slowbook.diagnose.context import last_line
 from slowbook.diagnose.fixes.candidate import Candidate
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.trying.fixing import Fixing
 from slowbook.diagnose.trying.screening import WORTH_KEEPING, Screened
-from slowbook.errors import WorkloadError
-from slowbook.explain.training import NOTHING_TO_COMPARE, SameTraining
+from slowbook.explain.judging import NOTHING_TO_COMPARE
+from slowbook.explain.training import SameTraining
 
 
 class Chosen(NamedTuple):
@@ -18,16 +17,8 @@ class Chosen(NamedTuple):
 
 
 class Checker:
-    def __init__(self, fixing: Fixing, screened: Screened) -> None:
-        measured = fixing.measured
-        needs_a_worker = bool(measured.in_a_worker and not measured.in_process)
-        self._fixing, self._screened = fixing, screened
-        self._check = TrainingCheck(
-            fixing.context.bench,
-            fixing.original,
-            workers=int(needs_a_worker),
-            lists_samples=_loads(screened.winners),
-        )
+    def __init__(self, fixing: Fixing, screened: Screened, check: TrainingCheck) -> None:
+        self._fixing, self._screened, self._check = fixing, screened, check
         self._results: dict[tuple[str, ...], Chosen | str] = {}
 
     def choose(
@@ -43,6 +34,7 @@ class Checker:
                 if isinstance(result, Chosen):
                     chosen = result
                     break
+                self._screened.unsafe[fix.change] = result
                 code = f"refused_{proposed.index(fix) + 1}"
                 self._fixing.context.note(code, f"{fix.change} is not advised: {result}.")
         return chosen
@@ -55,25 +47,26 @@ class Checker:
                 self._results[key] = self._checked(fixes, on_top_of)
             except Unwritable as error:
                 self._results[key] = str(error)
-            except WorkloadError as error:
-                self._results[key] = f"the job failed in the check, with {last_line(error)}"
         return self._results[key]
 
     def _checked(self, fixes: list[Candidate], on_top_of: list[Candidate]) -> Chosen | str:
         checked = self._check.of(self._fixing.arm([*on_top_of, *fixes]))
         (check,) = checked.checks()
-        if check["same_samples"] is False:
+        if check["differs_in"] == "samples" and not check["step"]:
             return (
-                "it changes the samples. An iterable dataset must give each worker its own part, "
-                "and a dataset's own random generator needs a seed for each worker: see "
-                "torch.utils.data.get_worker_info"
+                "it skips or repeats samples. An iterable dataset must give each worker its own "
+                "part: see torch.utils.data.get_worker_info"
             )
         if check["same_outputs"] is False:
-            return f"it changes the training: {check['why']}"
+            has_failed = check["differs_in"] == "ending"
+            return check["why"] if has_failed else f"it changes the training: {check['why']}"
         if check["same_outputs"] is None and not _only_loads(fixes, check["why"]):
             return f"its training could not be checked, since {check['why']}"
         if check["same_samples"] is None and self._fixing.measured.loader and _loads(fixes):
             return "its samples could not be checked"
+        (judged,) = checked.judged
+        if judged.original.is_whole and not judged.is_whole:
+            return f"its rehearsal could not finish, as {judged.changed.why}"
         self._fixing.context.keep(checked)
         return Chosen(fixes, checked)
 

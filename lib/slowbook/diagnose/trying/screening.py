@@ -4,12 +4,12 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from slowbook.diagnose.context import AttemptFailed, ask, last_line
+from slowbook.diagnose.context import AttemptFailed, ask
 from slowbook.diagnose.fixes.candidate import COMPILING, Candidate
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.probe.switching import OPENING_STEPS, TakeTurns, Turn
 from slowbook.diagnose.trying.fixing import Fixing
-from slowbook.errors import WorkloadError
+from slowbook.errors import WorkloadError, last_line
 from slowbook.measure.running import Running
 from slowbook.measure.statistics import FEWEST_PAIRS, Estimate, estimate
 from slowbook.measure.trials import Trial
@@ -30,6 +30,7 @@ class Screened:
     results: dict[str, Estimate] = field(default_factory=dict)  # by the change
     winners: list[Candidate] = field(default_factory=list)  # in the order in which they won
     gaining_apart: list[Candidate] = field(default_factory=list)  # which are never in a patch
+    unsafe: dict[str, str] = field(default_factory=dict)  # why, by the change
     compiling: str = ""  # what that cost, in words
 
     def worth_confirming(self, risky: bool) -> list[Candidate]:

@@ -78,11 +78,6 @@ class Guard:
             connections.note(connections.KERNEL_REFUSES)
         _complete(self._files)
 
-    @property
-    def holds_everything(self) -> bool:
-        """Whether nothing at all that the job does can reach a file or a service."""
-        return self.level != PYTHON and bool(connections.how())
-
     def for_ranks(self) -> Guarded:
         changes = {folder: self._files.changes_in(folder) for folder in self._caches}
         return Guarded(self.level, self._began, changes)

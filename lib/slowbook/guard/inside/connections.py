@@ -13,7 +13,7 @@ import socket
 import struct
 import threading
 import weakref
-from typing import Any, Callable, Dict, List, Tuple
+from typing import Any, Callable, Dict, Tuple
 
 from ...records.warden import OUTSIDE, OWN, REFUSED, Attempt, LookUp, Reaching
 from ...worker import patching, stacks
@@ -26,7 +26,6 @@ HELD, KERNEL_REFUSES, PYTHON_ALONE = "held", "refused", "python"
 _EVENT_LOOPS = ("asyncio.selector_events", "tornado.iostream", "trio._socket")
 _PACKAGE = __name__.partition(".")[0] + "."
 
-on_sending: List[Callable[[Attempt], None]] = []  # each may end the job in its own way
 _how = [os.environ.get(VARIABLE, "")]
 _names: Dict[str, str] = {}  # of hosts, by their numbers
 _outside: Dict[int, Tuple[str, reads.Stream]] = {}  # by a socket's inode, which its copies share
@@ -232,10 +231,7 @@ def _inode_if_outside(sock: Any) -> int:
 
 def _stop(what: str, address: str) -> None:
     """It never returns. An exception could be caught, and would run the script's clean-up."""
-    attempt = Attempt(what, address, warden.line())
-    for listener in on_sending:
-        listener(attempt)
-    warden.ask(attempt)
+    warden.ask(Attempt(what, address, warden.line()))
     threading.Event().wait()
 
 

@@ -4,11 +4,10 @@ import os
 import sys
 from typing import Any, Callable, List, Optional
 
-from ...guard.inside import connections, natives, warden
+from ...guard.inside import natives
 from ...records.messages import Ended
-from ...records.warden import Attempt
 from ...worker import patching
-from ...worker.batches import seed_on_import
+from ...worker.batches import RANK_SEED, seed_on_import
 from ...worker.machine import devices
 from ...worker.process import identity
 from ...worker.process.failures import BadSetting, Misuse, exit_now
@@ -38,7 +37,6 @@ NO_STEP_IN_TIME = (
     "If it only evaluates, as under --eval-only, run it so that it trains, or give it a build(). "
     "If a step is that far away, raise the budget."
 )
-RANK_SEED = 1000003  # times its number: ranks that set no seed do not draw the same numbers
 PATIENCE_BETWEEN_STEPS = 10  # times that for the first, since a validation may be long
 
 
@@ -50,7 +48,9 @@ class Script:
     def __init__(self, job: Job) -> None:
         self._job, self._recorder, self.member = job, job.recorder, Member(job)
         self._ends: Optional[StepEnds] = None  # until it has imported torch
-        self._is_on_a_detour = False
+        # A rehearsal sets these. The second is given the script's error, and returns to report it.
+        self.on_start: Callable[[], object] = bool
+        self.on_end: Callable[[Optional[BaseException]], object] = bool
         self._elsewhere = Elsewhere(job)
         if job.start.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -77,10 +77,10 @@ class Script:
         trackers.switch_off()
         self.member.watch()
         self._elsewhere.watch()
-        connections.on_sending.append(self._on_sending)
         patching.after_import("torch", self._watch)
         seed_on_import(self._job.start.seed + RANK_SEED * self._recorder.team.rank)
         next(routine)
+        self.on_start()
         if self.command and self.command[0] == "-c":  # from mp.spawn, which will call `to_its_end`
             _run_spawned(self.command)
         self.to_its_end(lambda: programs.run(target))
@@ -96,12 +96,13 @@ class Script:
             has_failed = not isinstance(error, SystemExit) or error.code
             # It may check its results against its dataset, which batches of ours do not match.
             has_failed = has_failed and recorder.fed_epoch_ended_at < recorder.count
-            if identity.is_a_fork() or (has_failed and not self._is_on_a_detour):
+            if has_failed and not identity.is_a_fork():
+                self.on_end(error)
+            if has_failed or identity.is_a_fork():
                 raise
         if identity.is_a_fork():
             return
-        if self._is_on_a_detour:
-            self.resume(None)
+        self.on_end(None)
         if recorder.count < 2 and not (self._ends and self._ends.take_for_inference()):
             if may_be_a_helper and not recorder.count:
                 return
@@ -110,12 +111,7 @@ class Script:
         self._job.guard.keep_caches()
         self._job.say_last(Ended(recorder.count, self.marked_by))
 
-    def take_detour(self) -> None:
-        """From now on its end, its failure or its sending resumes the command, with no step."""
-        self._is_on_a_detour = True
-        self._job.counter.note_detour()
-
-    def resume(self, step: Any) -> None:
+    def _resume(self, step: Any) -> None:
         team = self._recorder.team
         team.note_step()
         try:
@@ -132,11 +128,6 @@ class Script:
         self._recorder.on_fetch.append(self._check_patience)
         self._ends = StepEnds(self._recorder, self._end_step, self._job.start.span.marked_by)
 
-    def _on_sending(self, attempt: Attempt) -> None:
-        if self._is_on_a_detour and identity.is_the_loop():
-            warden.ask(attempt._replace(stops=False))
-            self.resume(None)
-
     def _end_step(self, device: str) -> None:
         if not (identity.is_the_loop() or self._elsewhere.take_over()):
             return
@@ -146,7 +137,7 @@ class Script:
             if device.startswith("cuda") and self._recorder.device.type == "cpu":
                 self._recorder.device = devices.connect(device)
         apart = {"validation_seconds": step.validation, "checkpoint_seconds": step.checkpoint}
-        self.resume(step._replace(signals=apart))
+        self._resume(step._replace(signals=apart))
 
     def _check_patience(self, source: Pass, batch: Any) -> None:
         waited = self._recorder.clock() - self._recorder.began

@@ -1,6 +1,7 @@
 """Which samples a DataLoader gives."""
 
 import hashlib
+import re
 import time
 from typing import Any, Callable, List
 
@@ -24,12 +25,13 @@ def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> Samples:
 
     def digests_of(given: Any) -> List[str]:
         if is_whole and isinstance(given, tuple):
-            return [_digest(row) for row in zip(*given)]
-        return [_digest(each) for each in (given if batched or is_whole else [given])]
+            return [digest(row) for row in zip(*given)]
+        return [digest(each) for each in (given if batched or is_whole else [given])]
 
     vars(probe)["collate_fn"] = digests_of
     probe.multiprocessing_context = "fork" if probe.num_workers else None
-    seed_loader(loader, 0)
+    seed_all(0)
+    seed_generators(loader, 0)
 
     drawn: List[str] = []
     draw = _BaseDataLoaderIter._next_index
@@ -55,14 +57,13 @@ def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> Samples:
         for _ in iter(lambda own=batches: _next_or_none(own), None):  # type: ignore[misc]
             if len(drawn) >= MOST_INDICES:
                 break
-        epochs.append(EpochDigest(_digest("".join(drawn)), _digest("".join(sorted(drawn)))))
+        epochs.append(EpochDigest(digest("".join(drawn)), digest("".join(sorted(drawn)))))
         del drawn[:]
     _BaseDataLoaderIter._next_index = draw
     return Samples(epochs, content, complete)
 
 
-def seed_loader(loader: Any, seed: int) -> None:
-    seed_all(seed)
+def seed_generators(loader: Any, seed: int) -> None:
     samplers = (loader.sampler, loader.batch_sampler)
     for owner in (loader, *samplers, *(getattr(each, "sampler", None) for each in samplers)):
         generator: Any = getattr(owner, "generator", None)
@@ -77,14 +78,16 @@ def _next_or_none(iterator: Any) -> Any:
         return None
 
 
-def _digest(sample: Any) -> str:
+def digest(sample: Any) -> str:
     if hasattr(sample, "detach"):
-        sample = sample.detach().cpu().double().numpy()
+        dense = sample.detach().cpu()
+        dense = dense.to_padded_tensor(0) if dense.is_nested else dense.to_dense()
+        sample = (dense.abs() if dense.is_complex() else dense).double().numpy()
     if hasattr(sample, "tobytes"):
         data = sample.tobytes()
     elif hasattr(sample, "keys") or isinstance(sample, (tuple, list)):
-        items = sample.values() if hasattr(sample, "keys") else sample
-        data = "".join(map(_digest, items)).encode()
+        items = [sample[key] for key in sample.keys()] if hasattr(sample, "keys") else sample  # noqa: SIM118
+        data = "".join(map(digest, items)).encode()
     else:
-        data = repr(getattr(sample, "__dict__", sample)).encode()
+        data = re.sub(" at 0x[0-9a-f]+", "", repr(getattr(sample, "__dict__", sample))).encode()
     return hashlib.sha256(data).hexdigest()[:16]

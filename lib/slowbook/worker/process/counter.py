@@ -19,8 +19,8 @@ class StepCounter:
         if steps == 1:
             self._values[1] = int(1000 * time.monotonic())
 
-    def note_detour(self) -> None:
-        """From now on the job is where we have taken it, and not where it would be by itself."""
+    def note_rehearsal(self) -> None:
+        """From now on the job is told when the guard stops it, and replies."""
         self._values[2] = 1
 
     @property
@@ -33,5 +33,5 @@ class StepCounter:
         return time.monotonic() - self._values[1] / 1000 if self.steps else 0.0
 
     @property
-    def is_on_a_detour(self) -> bool:
+    def is_rehearsing(self) -> bool:
         return bool(self._values[2])

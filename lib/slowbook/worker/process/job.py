@@ -4,9 +4,10 @@ import os
 from typing import Any, List, Optional
 
 from ...guard import inside as guard
-from ...records.messages import Alive, Progress, Start
+from ...launch.inside import checkout
+from ...records.messages import Alive, Ending, Progress, Start
 from ...records.steps import Amount, Step
-from ..machine import devices
+from ..machine import devices, facts
 from ..overrides import Overrides
 from ..recorder import Recorder, Routine
 from . import failures
@@ -64,6 +65,21 @@ class Job:
         if self.first is None:
             (self.first,), _ = yield from self.recorder.window(Amount(1))
         return self.first
+
+    def ending(self) -> Ending:
+        device, guard = self.recorder.device, self.guard
+        if guard:
+            guard.keep_caches()
+        return Ending(
+            facts.describe(device)._replace(guard=guard and guard.level),
+            device.usage(facts.peak_bytes()),
+            self.recorder.background,
+            self.recorder.epoch_steps(),
+            checkout.code_in_use(self.start.target.path),
+            self.recorder.team.size,
+            self.recorder.is_sized,
+            checkout.modules_in_use() if self.start.checkout else {},
+        )
 
     def fail(self, error: BaseException) -> None:
         failures.report_and_exit(self.channel, error)

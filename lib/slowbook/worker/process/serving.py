@@ -7,10 +7,9 @@ import signal
 import sys
 from typing import List
 
-from ...launch.inside import checkout
 from ...launch.inside.ranks import member
 from ...launch.inside.script import Script
-from ...records.messages import Ending, Probe, Ready, Start
+from ...records.messages import Probe, Ready, Start
 from .. import patching
 from ..commands import Finish
 from ..function import Function
@@ -74,7 +73,7 @@ def _new_job(channel: Channel, start: Start) -> Job:
 
 
 def _run(job: Job) -> None:
-    for change in (job.start.checkout, *job.start.switches):
+    for change in (job.start.checkout, *job.start.switches, job.start.planned):
         if hasattr(change, "before_start"):
             change.before_start(job)
     patching.after_import("torch", lambda: _prepare(job))
@@ -107,7 +106,7 @@ def _obey(job: Job) -> Routine:
         job.channel.send(Ready())
         for command in iter(job.channel.receive, None):
             if isinstance(command, Finish):
-                job.channel.send(_ending(job))
+                job.channel.send(job.ending())
                 if job.runner.is_a_rank:  # its launcher would take its end for a failure
                     break
                 return
@@ -118,19 +117,3 @@ def _obey(job: Job) -> Routine:
     except Exception as error:  # raised from here, it could be caught by a script
         job.fail(error)
     failures.exit_with_group()  # slowbook went away
-
-
-def _ending(job: Job) -> Ending:
-    device, guard = job.recorder.device, job.guard
-    if guard:
-        guard.keep_caches()
-    return Ending(
-        facts.describe(device)._replace(guard=guard and guard.level),
-        device.usage(facts.peak_bytes()),
-        job.recorder.background,
-        job.recorder.epoch_steps(),
-        checkout.code_in_use(job.start.target.path),
-        job.recorder.team.size,
-        job.recorder.is_sized,
-        checkout.modules_in_use() if job.start.checkout else {},
-    )

@@ -3,7 +3,6 @@
 from .calls import CallKinds, Evaluation
 from .ddp import Ddp
 from .debugging import Debugging
-from .epoch_end import EpochEnd
 from .gpu import GpuCopies, GpuReads
 from .growth import Growth
 from .loading import Alone, Batches
@@ -33,5 +32,4 @@ PROBES = {
     "gpu_copies": GpuCopies,
     "operators": Profiling,
     "loader_alone": Alone,
-    "epoch_end": EpochEnd,  # last, as the job may then fail or end
 }

@@ -1,0 +1,55 @@
+"""`slowbook diagnose` on scripts with a hazard and on their safe twins, judged by plain Python.
+
+Give it `hazards` or `twins` to measure only those. Neither rests on a time.
+"""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import harness
+from hazard_cases import CASES, script
+
+LONG, SHORT = 2000, 4  # the script's argument: when it is diagnosed, and when it is run to its end
+TOLERANCE = 0.1  # some of the scripts draw random numbers
+
+
+def printed(*flags: str) -> list[float] | None:
+    line = [sys.executable, "train.py", str(SHORT), *flags]
+    done = subprocess.run(line, capture_output=True, text=True)
+    return None if done.returncode else list(map(float, done.stdout.splitlines()[-1].split()))
+
+
+def measure(name: str, is_a_twin: bool) -> harness.Row:
+    Path("train.py").write_text(script(name, is_a_twin))
+    line = [sys.executable, "-m", "slowbook", "diagnose", f"train.py {LONG}", "--json"]
+    finding = json.loads(subprocess.run([*line, "--budget", "30"], capture_output=True).stdout)
+    patched = [fix["change"] for fix in finding["fixes"] if fix.get("in_patch")]
+    reasons = [
+        c["text"]
+        for c in finding["caveats"]
+        if c["code"].startswith(("unsafe", "refused", "dataset"))
+    ]
+    reasons += [fix["risk"] for fix in finding["fixes"] if fix.get("risk")]
+    row = {"status": finding["status"], "patched": "".join(patched[:1]), "reasons": reasons}
+    row["proposed"] = [each["change"] for each in finding["details"].get("candidates", [])]
+    if finding.get("patch"):
+        before = printed()
+        subprocess.run(["git", "apply", Path(finding["run"], "fix.patch")], check=True)
+        after = printed(*finding["details"]["flags"])
+        pairs = zip(before or [math.nan], after or [math.nan], strict=False)
+        row |= {"before": before, "after": after}
+        row["is_wrong"] = not all(math.isclose(*pair, rel_tol=TOLERANCE) for pair in pairs)
+    return {"is_wrong": False} | row
+
+
+if __name__ == "__main__":
+    for kind in sys.argv[1:] or ["hazards", "twins"]:
+        names = [name for name, case in CASES.items() if kind == "hazards" or case[3] is not None]
+        cases = [{"name": name, "is_a_twin": kind == "twins"} for name in names]
+        rows = harness.record(kind, cases, measure)
+        has_its_fix = [CASES[row.name][0] in row.patched for row in rows.itertuples()]
+        print(f"{kind}: {sum(has_its_fix)} of {len(rows)} have the fix that they invite")
+        print(f"  Wrong patches: {list(rows.name[rows.is_wrong])}")

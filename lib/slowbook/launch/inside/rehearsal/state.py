@@ -1,0 +1,140 @@
+"""A fingerprint of all that a fetch can reach, so that what changes in it can be named."""
+
+import collections
+import contextlib
+import dis
+import functools
+import io
+import itertools
+import operator
+import os
+import random
+import stat
+import types
+import zlib
+from typing import Any, Dict, Iterator, Tuple
+
+from ....worker import stacks
+
+MOST_PARTS, MOST_CHILDREN, MOST_ITEMS, MOST_BYTES = 20000, 40, 1000000, 64 << 20
+FILE, GENERATOR = "file ", "generator "  # how the marks of such parts begin
+_PLAIN = (type(None), bool, int, float, str, bytes)
+# A library's private attributes are mostly caches. These are a module's content.
+_CONTENT = ("_modules", "_parameters", "_buffers")
+Children = Iterator[Tuple[str, Any]]
+
+
+def fingerprint(loader: Any) -> Dict[str, str]:
+    """Return a mark for each part, by its path, such as `dataset.transform.strength`."""
+    marks, visited = dict(_offsets()), {}
+    waiting = collections.deque([("dataset", loader.dataset), ("collate_fn", loader.collate_fn)])
+    while waiting and len(marks) < MOST_PARTS:
+        path, value = waiting.popleft()
+        if isinstance(value, _PLAIN):
+            marks[path] = repr(value[:200] if isinstance(value, (str, bytes)) else value)
+        elif id(value) not in visited and not _is_shared(value):
+            visited[id(value)] = value
+            with contextlib.suppress(Exception):  # any object at all may be met here
+                marks[path] = _mark(value)
+                waiting.extend(_children(path, value))
+    return marks
+
+
+def changes(before: Dict[str, str], after: Dict[str, str]) -> Dict[str, str]:
+    return {path: mark for path, mark in after.items() if before.get(path, mark) != mark}
+
+
+def _offsets() -> Children:
+    """Whoever has opened a file, even a native library, a fork shares its offset."""
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG(os.fstat(int(name)).st_mode):
+                file = os.path.basename(os.readlink("/proc/self/fd/" + name))
+                yield "{} (descriptor {})".format(file, name), FILE + str(os.lseek(int(name), 0, 1))
+
+
+def _is_shared(value: Any) -> bool:
+    """Workers see such a value change."""
+    package = type(value).__module__ or ""
+    if package == "torch" and hasattr(value, "is_shared"):
+        return not value.is_sparse and value.device.type == "cpu" and value.is_shared()
+    return package.startswith(("multiprocessing", "logging", "ctypes"))
+
+
+def _mark(value: Any) -> str:
+    package = type(value).__module__ or ""
+    if isinstance(value, io.IOBase):
+        return (
+            FILE + str(value.tell()) if isinstance(value, (io.BufferedIOBase, io.RawIOBase)) else ""
+        )
+    if isinstance(value, random.Random):
+        return GENERATOR + str(hash(value.getstate()))
+    if package.startswith(("numpy.random", "torch")) and type(value).__name__ in (
+        "Generator",
+        "RandomState",
+    ):
+        state = value.get_state() if hasattr(value, "get_state") else value.bit_generator.state
+        return GENERATOR + repr(state.tolist() if hasattr(state, "tolist") else state)
+    if package.startswith("torch") and hasattr(value, "data_ptr"):
+        return repr((id(value), 0 if value.is_inference() else value._version))
+    if package == "numpy":
+        is_small = type(value).__name__ != "memmap" and value.nbytes <= MOST_BYTES
+        return str(zlib.crc32(value.tobytes()) if is_small else id(value))
+    if isinstance(value, (list, tuple, set, dict, collections.deque)):
+        items = itertools.islice(value.values() if isinstance(value, dict) else value, MOST_ITEMS)
+        return repr((len(value), hash(tuple(map(id, items)))))
+    if isinstance(value, itertools.count):
+        return repr(value)
+    if hasattr(type(value), "cache_info"):
+        return str(value.cache_info().currsize)
+    if hasattr(type(value), "__next__"):
+        return str(operator.length_hint(value))
+    return getattr(value, "__qualname__", type(value).__name__)
+
+
+def _children(path: str, value: Any) -> Children:
+    if isinstance(value, (list, tuple, dict)):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in itertools.islice(items, MOST_CHILDREN):
+            yield "{}[{!r}]".format(path, key), item
+    elif isinstance(value, types.FunctionType):
+        yield from _used_by(value)
+    elif isinstance(value, types.MethodType):
+        yield from ((path, each) for each in (value.__self__, value.__func__))
+    elif isinstance(value, functools.partial):
+        yield path + ".func", (value.func, *value.args, *value.keywords.values())
+    elif isinstance(value, (staticmethod, classmethod, property)):
+        yield path, getattr(value, "__func__", None) or value.fget  # type: ignore[union-attr]
+    elif isinstance(value, types.GeneratorType) and value.gi_frame:
+        yield from ((path + "." + n, each) for n, each in dict(value.gi_frame.f_locals).items())
+    elif not isinstance(value, (type, types.ModuleType)) or _is_users(value):
+        is_users = _is_users(value) or _is_users(type(value))
+        for name, item in list(getattr(value, "__dict__", {}).items()):
+            is_used = name != "__init__" and (callable(item) or not name.startswith("__"))
+            if is_used if is_users else name in _CONTENT or not name.startswith("_"):
+                yield "{}.{}".format(path, name), item
+        kinds = value.__mro__ if isinstance(value, type) else type(value).__mro__
+        yield from ((kind.__name__, kind) for kind in kinds if _is_users(kind))
+
+
+def _is_users(owner: Any) -> bool:
+    if isinstance(owner, types.ModuleType):
+        return stacks.is_users_file(vars(owner).get("__file__") or "<built in>")
+    if not isinstance(owner, type):
+        return False
+    functions = [each for each in vars(owner).values() if isinstance(each, types.FunctionType)]
+    return owner.__module__ == "__main__" or any(stacks.is_users(f.__code__) for f in functions)
+
+
+def _used_by(function: Any) -> Children:
+    if not stacks.is_users(function.__code__):
+        return
+    codes = [function.__code__]
+    for code in codes:  # grows by the lambdas and comprehensions within
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+        for each in dis.get_instructions(code):
+            if each.opname.endswith("_GLOBAL") and each.argval in function.__globals__:
+                yield each.argval, function.__globals__[each.argval]
+    yield function.__name__ + ".defaults", function.__defaults__
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        yield name, cell.cell_contents

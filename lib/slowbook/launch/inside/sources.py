@@ -1,0 +1,61 @@
+"""Have Python read other text for some of the job's files. None of them is written."""
+
+import importlib.util
+import io
+import json
+import linecache
+import os
+from typing import Any, Dict, Optional
+
+from ...worker import patching
+from ...worker.process import scratch
+
+VARIABLE = "SLOWBOOK_SOURCES"
+_texts: Dict[str, str] = {}
+
+
+def replace(texts: Dict[str, str]) -> None:
+    """`texts` has the bytes as Latin-1, by the real path. Spawned workers get them too."""
+    _install(texts)
+    path = os.path.join(scratch.folder(), "sources.json")
+    with open(path, "w") as file:
+        json.dump(texts, file)
+    os.environ[VARIABLE] = path
+
+
+def inherit() -> None:
+    """Call it as one of the job's own Pythons starts."""
+    if os.path.isfile(os.environ.get(VARIABLE, "")):
+        with open(os.environ[VARIABLE]) as file:
+            _install(json.load(file))
+
+
+def _install(texts: Dict[str, str]) -> None:
+    _texts.update(texts)
+    patching.wrap("io:open_code", _opening)
+    patching.wrap("importlib.machinery:SourceFileLoader.get_data", _reading)
+    patching.wrap("importlib.machinery:SourceFileLoader.get_code", _compiling)
+
+
+def _text(path: Any) -> Optional[bytes]:
+    text = _texts.get(os.path.realpath(path))
+    if text is None:
+        return None
+    source = text.encode("latin-1")
+    lines = importlib.util.decode_source(source).splitlines(True)
+    linecache.cache[path] = len(source), None, lines, path  # for tracebacks and TorchScript
+    return source
+
+
+def _opening(open_code: Any, path: Any) -> Any:
+    source = _text(path)
+    return open_code(path) if source is None else io.BytesIO(source)
+
+
+def _reading(get_data: Any, loader: Any, path: Any) -> bytes:
+    return _text(path) or get_data(loader, path)
+
+
+def _compiling(get_code: Any, loader: Any, name: str) -> Any:
+    source = _text(loader.path)  # cached bytecode would be the original's
+    return loader.source_to_code(source, loader.path) if source else get_code(loader, name)
