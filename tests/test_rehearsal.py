@@ -177,7 +177,7 @@ class Module(lightning.LightningModule):
     def training_step(self, x, _): return spend(0.01) or self.net(x).square().mean()
     def validation_step(self, x, _): self.net(x); spend(0.002)
     def configure_optimizers(self): return optimizer
-trainer = lightning.Trainer(max_epochs=20, logger=False, enable_progress_bar=False, num_sanity_val_steps=0)
+trainer = lightning.Trainer(max_epochs=20, logger=False, num_sanity_val_steps=0)
 trainer.fit(Module(), loader, DataLoader(torch.ones(100, 4)))
 """
 TRAINER = """

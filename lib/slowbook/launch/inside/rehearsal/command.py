@@ -79,7 +79,8 @@ class Stage:
         os.environ[calls.VARIABLE] = "1"
         self._director.begin()
         self._began = self._ledger.clock()
-        self._moments = self._asked.sampling and self._asked.sampling.begin(self._job)
+        if self._asked.sampling is not None:
+            self._moments = self._asked.sampling.begin(self._job)
 
     def prepare(self) -> "Stage":
         job, ledger, asked = self._job, self._ledger, self._asked
