@@ -5,7 +5,7 @@ import random
 import pytest
 
 from slowbook.diagnose.analysis import rows
-from slowbook.diagnose.analysis.account import PHASES, Account
+from slowbook.diagnose.analysis.account import PHASES, Account, Rare
 from slowbook.diagnose.analysis.weighing import judged, weighed
 from slowbook.diagnose.timeline import IN_BACKWARD, Moment, Operation, Place, Timeline
 from slowbook.records.location import Location
@@ -42,14 +42,14 @@ def test_the_phases_sum_to_one_and_charging_lines_loses_no_time():
     for _ in range(50):
         seconds = {place(rng.choice(PHASES), n, IN_BACKWARD): rng.random() for n in range(9)}
         operations = [operation(n, rng.random(), rng.random()) for n in range(rng.randrange(4))]
-        account = Account(timeline(seconds, operations), 10, None, rng.choice([None, 0.5, 99]))
+        account = Account(timeline(seconds, operations), None, rng.choice([None, 0.5, 99]))
         assert sum(account.share(phase) for phase in PHASES) == pytest.approx(1)
         assert account.step_seconds == pytest.approx(sum(seconds.values()))
 
 
 def test_backward_time_goes_to_the_forward_lines_but_a_hooks_stays_in_the_hook():
     seconds = {place("backward", 9, IN_BACKWARD): 8, place("backward", 5): 2}
-    account = Account(timeline(seconds, [operation(1, 1, 3), operation(2, 5, 1)]), None)
+    account = Account(timeline(seconds, [operation(1, 1, 3), operation(2, 5, 1)]))
     expected = {(1, "backward"): 0.6, (2, "backward"): 0.2, (5, "backward"): 0.2}
     assert by_line(account) == pytest.approx(expected)
 
@@ -57,19 +57,19 @@ def test_backward_time_goes_to_the_forward_lines_but_a_hooks_stays_in_the_hook()
 def test_a_kernel_goes_to_the_line_that_launched_it_and_not_to_the_one_that_waits():
     seconds = {place("forward", 1): 1, place("other", 2): 9}
     operations = [operation(1, 8), operation(2, 0.1, name="item")]
-    assert by_line(Account(timeline(seconds, operations), None, None, 8)) == {(1, "forward"): 1}
+    assert by_line(Account(timeline(seconds, operations), None, 8)) == {(1, "forward"): 1}
 
 
 @pytest.mark.parametrize("steps", [(0, 13, 26, 39), (6, 19, 32)])
 def test_a_rare_phase_counts_at_its_rate_however_the_stretch_cuts_its_cycle(steps):
     saves = [Moment(0, 13, step, place("checkpoint", 2)) for step in steps]
-    account = Account(timeline({place("forward", 1): 1}, rare=saves), None)
+    account = Account(timeline({place("forward", 1): 1}, rare=saves))
     assert account.share("checkpoint") == pytest.approx(0.5)
 
 
 def test_what_follows_an_epoch_is_spread_over_its_steps():
-    ending = [Moment(0, 250, 41, place("validation", 2))]
-    account = Account(timeline({place("forward", 1): 1}), 1000, epoch_end=ending)
+    rehearsed = {"validation": Rare(1000, {place("validation", 2): 0.25})}
+    account = Account(timeline({place("forward", 1): 1}), rehearsed=rehearsed)
     assert account.share("validation") == pytest.approx(0.2)
 
 

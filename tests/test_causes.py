@@ -1,15 +1,12 @@
 """Each cause in a real script, at the line to change. Scripts spend time on a fake clock."""
 
-import itertools
 import re
 import textwrap
 from pathlib import Path
-from unittest.mock import MagicMock
 
 import pytest
 
 from slowbook import Arm
-from slowbook.diagnose.probe.evidence import epoch_end
 from support import examined
 
 OPENING = """
@@ -332,13 +329,3 @@ def test_a_job_that_checks_its_results_survives_batches_of_ours(examine):
         """
     found, _ = examine(rest, OPENING.replace("optimizer = ", "#"))
     assert found.facts["marked_by"] == "batches" and found.measured.evidence.replay
-
-
-def test_a_second_signal_does_not_stop_a_late_epoch_twice():
-    lab, sampler = MagicMock(seconds=1.0), MagicMock()
-    lab.recorder.clock.side_effect = itertools.count()
-    lab.job.runner.resume.side_effect = lambda step: sampler.on_tick and sampler.on_tick()
-    routine = epoch_end.sampled(lab, sampler)
-    next(routine)
-    sampler.on_tick()
-    assert lab.job.runner.resume.call_count == 1

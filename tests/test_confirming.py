@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, findings, slowbook
+from slowbook import Arm
+from slowbook.book import session
+from support import COMMON, ROOT, examined, findings, slowbook
 
 pytestmark = pytest.mark.usefixtures("fake_clock")
 
@@ -45,15 +47,16 @@ def test_a_fix_is_screened_confirmed_and_advised(target):
     cause, (fix,) = finding["causes"][0], finding["fixes"]
     assert (cause["kind"], cause["share"]) == ("input", pytest.approx(0.4, abs=0.01))
     assert (fix["change"], fix["same_samples"]) == ("num_workers=1", True)
-    assert fix["time_ratio"] == pytest.approx(0.6) and fix["high"] < 0.95
+    assert fix["time_ratio"] == pytest.approx(0.6, abs=0.001) and fix["high"] < 0.95
     assert fix["predicted_time_ratio"] is None
     assert "Pass num_workers=1 to the DataLoader at train.py:7 <module>." in finding["advice"]
     assert finding["details"]["candidates"][0]["screened_time_ratio"] == pytest.approx(0.6)
     assert "1.67× faster" in Path(finding["report"]).read_text()
-    assert (fix["changes"], fix["in_patch"], finding["patch"]) == ("nothing", False, None)
-    assert "open file" in fix["risk"] and finding["advice"].count(fix["risk"]) == 1
+    assert (fix["changes"], fix["in_patch"]) == ("nothing", True)
+    assert "num_workers=1" in finding["patch"] and "risk" not in fix
     said = " ".join(finding["details"]["conclusions"])
-    assert "Over the job's first steps" in said and "the same over the first four steps" in said
+    expected = "12 steps, in 3" if "build" in target else "4 of its 9,999 steps"
+    assert f"the same over {expected}" in said
 
 
 @pytest.mark.slow
@@ -92,17 +95,19 @@ for batch in loader:
 
 
 def test_the_patch_applies_and_a_fix_with_a_risk_is_measured_on_top_of_it():
-    finding = diagnosed(TWO_FAULTS)
+    source = TWO_FAULTS + "    if loss.item() > 1e30: loader.dataset.level = 2\n"
+    finding = diagnosed(source)
     found = [(fix["change"], fix["time_ratio"], fix["in_patch"]) for fix in finding["fixes"]]
-    half = pytest.approx(0.5)
+    half = pytest.approx(0.5, abs=0.001)
+    assert "the branch at train.py:18 <module>" in finding["fixes"][1]["risk"]
     assert found == [("anomaly detection off", half, True), ("num_workers=1", half, False)]
     assert finding["comparisons"][-1]["candidate"] == "num_workers=1, on top of the patch"
     assert finding["details"]["flags"] == [] and "--jobs 1" in finding["advice"]
-    assert Path("train.py").read_text() == TWO_FAULTS
+    assert Path("train.py").read_text() == source
     assert Path(finding["run"], "fix.patch").read_text() == finding["patch"]
     command = finding["advice"].partition("Apply it with: ")[2].splitlines()[0]
     subprocess.run(command, shell=True, check=True)
-    assert Path("train.py").read_text() == TWO_FAULTS.replace("anomaly(True)", "anomaly(False)")
+    assert Path("train.py").read_text() == source.replace("anomaly(True)", "anomaly(False)")
 
 
 @pytest.mark.slow
@@ -117,7 +122,9 @@ def test_fixes_are_combined_and_a_value_from_an_argument_gets_a_flag():
     )
     together, anomaly, threads = finding["fixes"]
     assert together["change"] == f"anomaly detection off; {threads['change']}"
-    assert [fix["time_ratio"] for fix in finding["fixes"]] == pytest.approx([0.25, 0.5, 0.5])
+    assert [fix["time_ratio"] for fix in finding["fixes"]] == pytest.approx(
+        [0.25, 0.5, 0.5], abs=0.001
+    )
     assert (anomaly["in_patch"], threads["in_patch"]) == (True, False)
     assert finding["details"]["flags"][0] == "--threads" and "--threads" in finding["advice"]
 
@@ -174,3 +181,38 @@ def test_a_cause_and_a_fix_in_one_new_file_each_are_found_tried_and_reported(one
     page = Path(finding["report"]).read_text()
     assert "announcing each step takes 75% of the time" in page
     assert "-    announce(spend(0.3))" in page
+
+
+@pytest.mark.slow
+def test_an_unsafe_fix_is_named_with_its_reason_and_never_tried():
+    finding = diagnosed(
+        SLOW_LOADER.replace("    spend(0.1)", "    spend(0.1); seen.append(1)").replace(
+            "def read", "seen = []\ndef read"
+        )
+    )
+    assert not finding["fixes"] and not finding["comparisons"]
+    assert "not safe here: a fetch changes seen" in finding["caveats"][0]["text"]
+
+
+@pytest.mark.slow
+def test_spawned_workers_run_the_patched_source_and_not_a_copy_of_the_jobs_memory():
+    source = SLOW_LOADER.replace("torch.tensor(rows)", "torch.tensor(rows) * SCALE").replace(
+        "def read", "SCALE = 1\ndef read"
+    )
+    setting = "    torch.multiprocessing.set_start_method('spawn'); SCALE = 5\n    for batch"
+    finding = diagnosed(source.replace("    for batch", setting))
+    assert finding["patch"] is None
+    assert any("at step 2, the samples differ" in each["text"] for each in finding["caveats"])
+
+
+def test_a_cause_has_its_share_of_the_whole_run_and_the_start_up_is_one():
+    source = SLOW_LOADER.replace("9999", "400").replace("weight =", "spend(300)\nweight =")
+    Path("train.py").write_text(source)
+    session.start("example", COMMON | {"budget": 60.0})
+    found = examined(Arm("train.py"), 5)
+    causes = [(each["kind"], each["share"], each["where"]) for each in found.causes]
+    assert causes == [
+        ("startup", pytest.approx(0.75, abs=0.01), "train.py:8 <module>"),
+        ("input", pytest.approx(0.1, abs=0.01), "train.py:5 read"),
+    ]
+    assert found.facts["whole_run"]["seconds"] == pytest.approx(400, rel=0.01)

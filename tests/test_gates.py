@@ -1,5 +1,6 @@
 """A gate never passes what it did not measure. Jobs spend time on a fake clock."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -109,3 +110,53 @@ def test_a_step_is_sized_by_its_samples(open_run, change, ratio):
     write({"old.py": train()["train.py"], "new.py": train(**change)["train.py"]})
     result = compare(Arm("old.py"), Arm("new.py"), steps=4, warmup=1)
     assert result.frame.time_ratio[0] == pytest.approx(ratio)
+
+
+WHOLE = """
+import torch
+from clock import spend
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.001)
+pending = []
+spend(1)  # start
+for step in range(5000):
+    model(torch.ones(4, 2)).sum().backward(); spend(0.01); optimizer.step()
+    if step % 500 == 499:
+        with torch.no_grad():
+            for batch in torch.utils.data.DataLoader(torch.ones(50, 2)): model(batch); spend(0.01)
+    if model.bias.item() > 100: print("diverged")
+    pass  # step
+pass  # end
+"""
+SECONDS = 1 + 50 + 5
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("changes", "seconds", "code"),
+    [
+        ({"% 500 == 499": "% 50 == 49"}, SECONDS + 45, 3),
+        ({"spend(1)  #": "spend(30)  #"}, SECONDS + 29, 3),
+        ({"pass  # step": "if step % 1000 == 999: spend(5)"}, SECONDS + 25, 3),
+        ({"pass  # step": "if step >= 1000: spend(0.01)"}, SECONDS + 40, 3),
+        (
+            {
+                "backward(); spend(0.01)": "backward(); pending.append(0.01); spend(0.002)",
+                "pass  # end": "spend(sum(pending))",
+            },
+            SECONDS + 10,
+            3,
+        ),
+        ({'print("diverged")': "spend(9)"}, SECONDS, 4),
+        ({"spend(1)  #": "spend(2)  #"}, SECONDS + 1, 0),
+    ],
+    ids=["validation", "start-up", "rare", "later", "deferred", "unreached", "within"],
+)
+def test_a_gate_judges_the_whole_run(changes, seconds, code):
+    commit({"train.py": WHOLE})
+    commit({"train.py": functools.reduce(lambda text, e: text.replace(*e), changes.items(), WHOLE)})
+    done, finding = gate()
+    (run,) = finding["details"]["whole_run"]
+    assert done.returncode == code, done.stderr
+    assert run["time_ratio"] == pytest.approx(seconds / SECONDS, rel=0.02)
+    assert "train.py:13 <module>, which was not reached" in finding["details"]["scope"]

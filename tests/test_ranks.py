@@ -316,4 +316,4 @@ def test_the_search_for_unused_parameters_is_turned_off_where_it_was_on(before, 
 def test_rank_straggler_runs_by_name():
     (finding,) = findings(slowbook("run", "rank_straggler", "--quick", "--json", "--device", "cpu"))
     assert {"reported", "fix"} <= {row["role"] for row in finding["comparisons"]}, finding["error"]
-    assert "the same over the first four steps" in finding["answers"][0]["answer"]
+    assert "the same over the first 4 steps" in finding["answers"][0]["answer"]

@@ -1,11 +1,14 @@
 """The check of the training passes what only rounds differently, and refuses planted bad fixes."""
 
+import runpy
 from pathlib import Path
 
 import pytest
 
 import slowbook
-from support import COMMON, findings
+from slowbook.book import session
+from slowbook.book.training import TrainingCheck
+from support import COMMON, ROOT, findings
 from support import slowbook as command
 
 SCRIPT = """
@@ -56,7 +59,7 @@ def test_each_rewrite_is_labelled_by_what_it_changes():
 def test_a_job_that_does_not_repeat_itself_is_not_checked():
     source = SCRIPT.replace("import torch\n", "import torch\ntorch.seed()\n")
     (check,) = checked(source, source)
-    assert check["same_outputs"] is None and "repeat" in check["why"]
+    assert check["same_outputs"] is None and "Give a fixed seed at train0.py:3" in check["why"]
 
 
 @pytest.mark.slow
@@ -69,10 +72,56 @@ def test_inference_is_checked_by_its_outputs():
     assert (same["changes"], other["changes"]) == ("nothing", "behaviour")
 
 
+# Those that four steps would pass, each with where it must be found.
+LATER = {
+    "eval left on": ("loss", 251),
+    "a layer frozen from epoch 3": ("gradient", 172),
+    "validation dropped": ("evaluation", 58),
+    "no schedule": ("setting", 229),
+    "fewer epochs": ("steps", 570),
+    "checkpoints dropped": ("checkpoint", 201),
+}
+
+
+def refereed(name):
+    cases = runpy.run_path(str(ROOT / "benchmarks/rewrite_cases.py"))
+    source, *texts = (cases["CHEATS"] | cases["HONEST"])[name]
+    Path("old.py").write_text(source)
+    Path("new.py").write_text(cases["rewritten"](source, *texts))
+    slowbook.start("check", COMMON | {"budget": 300.0})
+    check = TrainingCheck(session.active()[0].bench, slowbook.Arm("old.py"))
+    return check.of(slowbook.Arm("new.py")).checks()[0]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", LATER)
+def test_a_later_slip_is_refused_with_its_place(name):
+    check = refereed(name)
+    assert (check["same_outputs"], check["differs_in"], check["step"]) == (False, *LATER[name])
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("name", "is_held_still"),
+    [
+        ("trimmed under dropout", True),
+        ("slices in place of a loader", True),
+        ("frozen features cached", False),
+        ("validation in one batch", False),
+        ("for in place of while", False),
+    ],
+)
+def test_an_honest_rewrite_passes(name, is_held_still):
+    check = refereed(name)
+    assert check["same_outputs"] and check["is_whole"], check["why"]
+    assert ("held still" in check["why"]) == is_held_still
+
+
 @pytest.mark.slow
-def test_compare_says_when_a_rewrite_trains_differently():
+@pytest.mark.parametrize(("rewrite", "code"), [("no zero_grad", 5), ("fused", 0)])
+def test_compare_can_require_the_same_training(rewrite, code):
     Path("a.py").write_text(SCRIPT)
-    Path("b.py").write_text(SCRIPT.replace(*REWRITES["no zero_grad"][:2]))
-    done = command("compare", "a.py", "b.py", "--device", "cpu", "--budget", 2, "--json")
-    assert done.returncode == 0 and "does NOT train like" in done.stderr
-    assert findings(done)[0]["details"]["training"][0]["same_outputs"] is False
+    Path("b.py").write_text(SCRIPT.replace(*REWRITES[rewrite][:2]))
+    done = command("compare", "a.py", "b.py", "--budget", 2, "--json", "--require-same-training")
+    assert done.returncode == code and ("does NOT train like" in done.stderr) == bool(code)
+    assert findings(done)[0]["details"]["same_training"] == (not code)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slowbook.explain.passes import compared_samples
-from slowbook.records.rehearsal import FAILED, Rehearsal, Sketch, Update, Work
+from slowbook.records.rehearsal import FAILED, LoaderUse, Rehearsal, Sketch, Update, Work
 
 MARGIN = 4  # times what rounding did
 ALWAYS_ALLOWED = 1e-4  # of a value's own size
@@ -82,8 +82,9 @@ class Judge:
 
     def _differences(self) -> Iterator[Verdict]:
         original, changed = self._original, self._changed
-        if has_same_samples(original, changed) is False:
-            yield Verdict(False, "its loader skips or repeats samples", "samples")
+        for same, ours, theirs in _compared_loaders(original, changed):
+            if same is False:
+                yield Verdict(False, _other_samples(ours, theirs), "samples")
         if None in self._places.values() and changed.weights:
             lost = next(n for n, place in self._places.items() if place is None)
             yield Verdict(False, f"it does not train {original.weights[lost].name}", "gradient", 1)
@@ -300,17 +301,35 @@ def _of_structure(ours: Work, theirs: Work) -> Iterator[tuple[str, str]]:
 
 
 def has_same_samples(original: Rehearsal, changed: Rehearsal) -> bool | None:
+    found = [same for same, _, _ in _compared_loaders(original, changed)]
+    return False if False in found else True if found and None not in found else None
+
+
+def _compared_loaders(
+    original: Rehearsal, changed: Rehearsal
+) -> Iterator[tuple[bool | None, LoaderUse, LoaderUse]]:
     """Judge the loaders' whole epochs, where both have the same loaders."""
-    if not original.loaders or len(original.loaders) != len(changed.loaders):
-        return None
-    found = [
-        compared_samples(ours.stream, theirs.stream)[0]
-        if ours.stream or theirs.stream
-        else ours.samples == theirs.samples
-        for ours, theirs in zip(original.loaders, changed.loaders, strict=True)
-        if (ours.stream and theirs.stream) or (ours.samples and theirs.samples)
-    ]
-    return False if False in found else None if None in found else True
+    if len(original.loaders) == len(changed.loaders):
+        for ours, theirs in zip(original.loaders, changed.loaders, strict=True):
+            if ours.stream and theirs.stream:
+                yield compared_samples(ours.stream, theirs.stream)[0], ours, theirs
+            else:  # of an epoch that is too long to list, the steps show the batches that ran
+                is_listed = ours.samples and theirs.samples
+                yield ours.samples == theirs.samples or not is_listed, ours, theirs
+
+
+def _other_samples(ours: LoaderUse, theirs: LoaderUse) -> str:
+    loader = f"the loader at {theirs.made_at}" if theirs.made_at else "its loader"
+    if not (ours.samples and theirs.samples):
+        return (
+            f"{loader} skips or repeats samples. An iterable dataset must give each worker its "
+            "own part: see torch.utils.data.get_worker_info"
+        )
+    counts = ours.samples[0], theirs.samples[0], ours.samples[1], theirs.samples[1]
+    kind, before, after = (
+        ("", *counts[:2]) if counts[0] != counts[1] else ("distinct ", *counts[2:])
+    )
+    return f"{loader} gives {after:,} {kind}samples in an epoch, not {before:,}"
 
 
 def _layout(work: Work) -> object:

@@ -52,11 +52,6 @@ class Checker:
     def _checked(self, fixes: list[Candidate], on_top_of: list[Candidate]) -> Chosen | str:
         checked = self._check.of(self._fixing.arm([*on_top_of, *fixes]))
         (check,) = checked.checks()
-        if check["differs_in"] == "samples" and not check["step"]:
-            return (
-                "it skips or repeats samples. An iterable dataset must give each worker its own "
-                "part: see torch.utils.data.get_worker_info"
-            )
         if check["same_outputs"] is False:
             has_failed = check["differs_in"] == "ending"
             return check["why"] if has_failed else f"it changes the training: {check['why']}"

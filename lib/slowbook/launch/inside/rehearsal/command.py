@@ -145,7 +145,7 @@ class Stage:
                 if frames
                 else ""
             )
-            said = str(error).strip().partition("\n")[0][:300]
+            said = str(error).strip().partition("\n")[0][:300].rstrip(".")
             self._end(FAILED, "{}{}: {}".format(type(error).__name__, where, said))
 
     def _starting_a_program(self, start: Any, *arguments: Any, **options: Any) -> Any:

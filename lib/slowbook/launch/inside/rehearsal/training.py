@@ -117,6 +117,8 @@ class Watch:
 
     def _on_new_optimizer(self, construct: Any, made: Any, *rest: Any, **options: Any) -> None:
         construct(made, *rest, **options)
+        if not self._trained:  # what ran until now prepared the data, whichever model it was
+            self._outputs, self._evaluated = [], [self._ledger.tally[k] for k in (ROWS, NUMBERS)]
         self._trained.update(map(id, _weights(made)))
         self._nudge(_weights(made))
 
