@@ -246,6 +246,11 @@ class Recorder:
         return any(fetch.source.training for fetch in self._fetches)
 
     @property
+    def fetching_since(self) -> float:
+        """When the running step first asked a loader. The start-up before that may be long."""
+        return self._fetches[0].asked
+
+    @property
     def batches_a_step(self) -> int:
         """The usual number: a step that a GradScaler skips, for one, runs into the next."""
         counts = self._steps_by_batches

@@ -140,7 +140,7 @@ class Script:
         self._resume(step._replace(signals=apart))
 
     def _check_patience(self, source: Pass, batch: Any) -> None:
-        waited = self._recorder.clock() - self._recorder.began
+        waited = self._recorder.clock() - self._recorder.fetching_since
         times = PATIENCE_BETWEEN_STEPS if self._recorder.count else 1
         if waited > self._job.start.patience_seconds * times:
             self._job.fail(Misuse(NO_STEP_IN_TIME.format(waited)))
