@@ -9,6 +9,7 @@ from slowbook.diagnose.analysis.account import PHASES, Account, Rare
 from slowbook.diagnose.analysis.weighing import judged, weighed
 from slowbook.diagnose.timeline import IN_BACKWARD, Moment, Operation, Place, Timeline
 from slowbook.records.location import Location
+from slowbook.records.traced import Charge, Traced
 from test_rules import made_up
 
 STEPS = range(40)
@@ -42,7 +43,7 @@ def test_the_phases_sum_to_one_and_charging_lines_loses_no_time():
     for _ in range(50):
         seconds = {place(rng.choice(PHASES), n, IN_BACKWARD): rng.random() for n in range(9)}
         operations = [operation(n, rng.random(), rng.random()) for n in range(rng.randrange(4))]
-        account = Account(timeline(seconds, operations), None, rng.choice([None, 0.5, 99]))
+        account = Account(timeline(seconds, operations))
         assert sum(account.share(phase) for phase in PHASES) == pytest.approx(1)
         assert account.step_seconds == pytest.approx(sum(seconds.values()))
 
@@ -56,8 +57,12 @@ def test_backward_time_goes_to_the_forward_lines_but_a_hooks_stays_in_the_hook()
 
 def test_a_kernel_goes_to_the_line_that_launched_it_and_not_to_the_one_that_waits():
     seconds = {place("forward", 1): 1, place("other", 2): 9}
-    operations = [operation(1, 8), operation(2, 0.1, name="item")]
-    assert by_line(Account(timeline(seconds, operations), None, 8)) == {(1, "forward"): 1}
+    operations = [operation(1, 0.1, name="linear"), operation(2, 0.1, name="item")]
+    # A trace has only the line at which the function is defined.
+    defined = place("forward", 1).location._replace(line=99)
+    kernels = Charge("computing", "", "forward", defined, "", "aten::linear", 10)
+    traced = Traced("A card", None, None, [10], [kernels], [], 0.0, {}, [], [])
+    assert by_line(Account(timeline(seconds, operations), None, traced)) == {(1, "forward"): 1}
 
 
 @pytest.mark.parametrize("steps", [(0, 13, 26, 39), (6, 19, 32)])

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from slowbook import Arm, compare, profile
+from slowbook import Arm, compare, profile, trace
 from slowbook.book import session
-from support import ROOT, slowbook
+from support import ROOT, examined, slowbook
 from test_notebooks import WORKBOOK, run_quickly
 
 QUEUEING = """
@@ -162,3 +162,50 @@ def test_a_profile_that_shows_no_kernels_is_repeated_with_each_one_waited_for(op
     )
     blind, seeing = (profile(Arm(name), steps=1).experiment.arms[0] for name in ("work", "seen"))
     assert (blind.env, seeing.env) == ({"CUDA_LAUNCH_BLOCKING": "1"}, {})
+
+
+WAITING = """
+import time, torch
+from fake_gpu import gpu
+def build(device):
+    weight = torch.ones(4, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.1)
+    def step(batch):
+        (weight * batch).sum().backward()
+        gpu.launch(0.02)
+        torch.cuda.synchronize()
+        optimizer.step()
+    return torch.utils.data.DataLoader(torch.ones(9999, 4)), step
+"""
+
+
+def test_a_live_job_is_accounted_for_from_its_trace(open_run, monkeypatch):
+    monkeypatch.setenv("FAKE_GPU_CONTEXT_SECONDS", "0.01")
+    open_run({"device": "auto"}, work=WAITING)
+    found = examined(Arm("work"), 1)
+    traced = found.measured.account.traced
+    assert not found.left_out and traced.device == "Stand-in GPU"
+    assert (
+        traced.counts["launches"] == pytest.approx(1, abs=0.2) and traced.counts["waits for sync"]
+    )
+    assert found.measured.gpu_busy_seconds == pytest.approx(0.02, rel=0.2)  # as it was queued
+
+
+CAPTURING = """
+import torch
+from fake_gpu import gpu
+torch.cuda.is_initialized, torch.cuda.current_device = lambda: True, lambda: 0
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], 0.1)
+graph = torch.cuda.CUDAGraph()
+graph.capture_begin(); weight.sum().backward(); optimizer.step(); graph.capture_end()
+for step in range(1000):
+    graph.replay()
+"""
+
+
+def test_a_captured_graph_is_not_waited_for_and_each_replay_is_a_step(open_run):
+    Path("job.py").write_text(CAPTURING)
+    open_run({"device": "auto"})
+    assert trace(Arm("job.py"), steps=5).counted()[0].steps == 5
+    assert Path("journal").read_text().count("graph") == 6

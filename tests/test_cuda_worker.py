@@ -9,6 +9,7 @@ import torch
 from torch.autograd.profiler_util import EventList, FunctionEvent
 
 import fake_gpu
+from slowbook.traces import recorded
 from slowbook.worker.machine import devices
 from slowbook.worker.passes import operators
 from support import Loop
@@ -90,7 +91,9 @@ def test_busy_time_counts_overlapping_streams_once_and_no_gaps(gpu):
     loop = loop_on(gpu, step)
     with operators.profiler(loop.recorder.device) as profiler:
         loop.window(4)
-    assert operators.summary(profiler, 4).gpu_busy_seconds == pytest.approx(3)
+    profiler.export_chrome_trace("trace.json")
+    found = operators.summary(profiler, 4)._replace(trace="trace.json")
+    assert recorded.with_gpu_times(found, 4).gpu_busy_seconds == pytest.approx(3)
 
 
 def summary_with(name, kind, device_type=torch.autograd.DeviceType.CPU):
@@ -123,11 +126,10 @@ def summary_with(name, kind, device_type=torch.autograd.DeviceType.CPU):
         ("A Kind Not Yet Invented", "overhead"),
     ],
 )
-def test_the_profilers_overhead_is_no_operator_and_no_gpu_time(name, kind, timeline):
+def test_the_profilers_overhead_is_no_operator(name, kind, timeline):
     summary = summary_with(name, kind, getattr(torch.autograd.DeviceType, timeline))
-    rows = {row.name: (row.within, row.device_seconds) for row in summary.operators}
-    assert rows == {"aten::mm": ("aten::mm", 40e-6), "aten::empty": ("aten::mm", 0)}
-    assert summary.gpu_busy_seconds == 40e-6
+    rows = {row.name: row.within for row in summary.operators}
+    assert rows == {"aten::mm": "aten::mm", "aten::empty": "aten::mm"}
 
 
 def test_a_users_annotation_is_kept_though_named_like_overhead():
@@ -212,3 +214,8 @@ def test_a_driver_that_gives_no_readings_leaves_the_power_cap_unknown(gpu, monke
 def test_a_card_that_is_absent_is_not_swapped_for_another(gpu):
     found = [devices.survey(wanted).device for wanted in ("auto", "cuda", "cuda:1", "cpu")]
     assert found == ["cuda:0", "cuda:0", None, "cpu"]
+
+
+def test_a_job_that_has_its_context_is_not_counted_as_another_process(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert devices.connect("cuda:0").describe().other_processes == 1  # the stand-in lists two

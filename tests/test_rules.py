@@ -1,5 +1,6 @@
 """The rules of diagnosis, on made-up recordings."""
 
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -8,25 +9,22 @@ from slowbook.diagnose.analysis.causes.input import Input
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.analysis.weighing import weighed
 from slowbook.diagnose.evidence import (
-    Copies,
     Evidence,
     LoaderAlone,
     LoaderTimes,
-    Operators,
-    Reads,
     ReplayTime,
     ThreadTime,
 )
 from slowbook.diagnose.fixes import tidying
 from slowbook.diagnose.fixes.candidate import proposed
 from slowbook.diagnose.recording import Loader, Recording
-from slowbook.diagnose.timeline import LineTime
+from slowbook.diagnose.timeline import LineTime, Moment, Place, Timeline
 from slowbook.diagnose.trying import confirming
 from slowbook.records.location import Location
 from slowbook.records.steps import Step
+from slowbook.records.traced import Charge, Traced
 
 LOADER = Loader(0, False, 2, False, False, Location("/work/job.py", 9, "main"), False)
-READS = [LineTime("sync", Location("/a.py", 3, "step"), 1)]
 WAITS = {(1, "read"): 3, (7, "decode"): 2, (8, "decode"): 2.5}
 
 
@@ -60,8 +58,13 @@ def made_up(wait=0.0, restart=0.0, again=0.01, load=None, workers=0, compiles=0,
     return Measurements(recording._replace(evidence=evidence, **changes))
 
 
-def on_a_gpu(busy_seconds=None, **changes):
-    return made_up(on_gpu=True, operators=Operators([], busy_seconds), **changes)
+def on_a_gpu(*charges, **changes):
+    """Each charge is a part, a cause and its milliseconds."""
+    rows = [Charge(part, cause, "forward", None, "", "", ms / 1000) for part, cause, ms in charges]
+    counts = defaultdict(float)
+    traced = Traced("A card", None, None, [0.01], rows, [], 0.0, counts, [], []) if rows else None
+    timeline = Timeline([Moment(0, 0.01, 1, Place("other", None, "", None))], [1], [])
+    return made_up(on_gpu=True, traced=traced, timeline=timeline, **changes)
 
 
 def offered(job):
@@ -92,10 +95,26 @@ CROWDED = {"threads": 32, "fewer_threads": [ThreadTime(32, 0.01), ThreadTime(4, 
         (made_up(compiles=7), ["shapes"], []),
         (made_up(wait=0.002, again=0.005), ["shapes", "input"], ["num_workers=1"]),
         (made_up(**CROWDED, loader=None), ["threads"], ["torch.set_num_threads(4)"]),
-        (on_a_gpu(0.006, gpu_reads=Reads(0.01, 0.006, READS)), ["sync"], []),
-        # The host waits at the read, but for a GPU that is busy all the time.
-        (on_a_gpu(0.0098, gpu_reads=Reads(0.01, 0.009, READS)), [], []),
-        (on_a_gpu(gpu_copies=Copies(0.6, [])), ["transfer"], ["pin_memory=True"]),
+        (on_a_gpu(("computing", "", 6), ("idle", "sync", 4)), ["sync"], []),
+        # The host waits at a read all the time, but for a GPU that is busy.
+        (on_a_gpu(("computing", "", 9.7), ("idle", "sync", 0.3)), [], []),
+        (
+            on_a_gpu(("computing", "", 6), ("copying", "transfer", 4)),
+            ["transfer"],
+            ["pin_memory=True"],
+        ),
+        (
+            on_a_gpu(("computing", "", 5), ("communicating", "communication", 5)),
+            ["communication"],
+            [],
+        ),
+        # The profiler has slowed the launches, and the job by itself has little idle time.
+        (on_a_gpu(("computing", "", 9), ("idle", "small_operators", 30)), [], []),
+        (
+            on_a_gpu(("computing", "", 2), ("idle", "small_operators", 30)),
+            ["small_operators"],
+            ["torch.compile with CUDA graphs"],
+        ),
         # The host waits, but the GPU is busy meanwhile: with no loader, a step takes as long.
         (on_a_gpu(wait=0.005, replay=[ReplayTime(0.015, 0.015)] * 9), [], []),
     ],

@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     )
     from slowbook.book.referee import referee
     from slowbook.book.session import start
+    from slowbook.book.traces import compare_traces, record_trace, show_timeline
     from slowbook.diagnose.notebook import Diagnosis, gains
     from slowbook.diagnose.reporting.examination import analyse
     from slowbook.explain.runs import load_runs
     from slowbook.measure.arm import Arm
+    from slowbook.traces.diagnosis import read_trace
 
 __all__ = [
     "Arm",
@@ -33,13 +35,17 @@ __all__ = [
     "WorkloadError",
     "analyse",
     "compare",
+    "compare_traces",
     "fit",
     "gains",
     "load_runs",
     "profile",
+    "read_trace",
+    "record_trace",
     "referee",
     "same_work",
     "show",
+    "show_timeline",
     "start",
     "sweep",
     "trace",
@@ -54,7 +60,8 @@ def __getattr__(name: str) -> Any:
     homes = {"Arm": "measure.arm", "start": "book.session", "load_runs": "explain.runs"}
     homes |= {"Diagnosis": "diagnose.notebook", "gains": "diagnose.notebook"}
     homes |= {"Bisection": "bisection.stages", "analyse": "diagnose.reporting.examination"}
-    homes |= {"referee": "book.referee"}
+    homes |= {"referee": "book.referee", "read_trace": "traces.diagnosis"}
+    homes |= dict.fromkeys(("compare_traces", "record_trace", "show_timeline"), "book.traces")
     home = homes.get(name, "book.experiments")
     return getattr(importlib.import_module(f"slowbook.{home}"), name)
 

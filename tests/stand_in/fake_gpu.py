@@ -14,6 +14,7 @@ import contextlib
 import ctypes
 import fcntl
 import functools
+import json
 import os
 import threading
 import time
@@ -23,6 +24,7 @@ from types import SimpleNamespace
 import torch
 
 NAME = "Stand-in GPU"
+RUNTIME = "stand-in:"
 TOTAL_BYTES = 80 << 30
 IDLE, POWER_CAP = 0x1, 0x4
 gpu = None
@@ -30,6 +32,7 @@ gpu = None
 
 class Gpu:
     now = 0.0
+    is_profiled = is_capturing = False
     copy_seconds, multiprocessors = 0.5, 132
 
     def __init__(self):
@@ -70,11 +73,21 @@ class Gpu:
                 raise RuntimeError("A tensor was used on another stream without record_stream.")
         stream.busy_until = begins + seconds
         if seconds:
-            self.kernels.append((begins, stream.busy_until))
+            self.kernels.append((begins, stream.busy_until, self.now, name))
+            with self.calling("cudaLaunchKernel", len(self.kernels) - 1):
+                pass
         self.note(name)
         return stream.busy_until
 
+    def calling(self, name, kernel=""):
+        """Leave a mark in any trace, which its export turns into a call of the runtime."""
+        if not self.is_profiled:
+            return contextlib.nullcontext()
+        return torch.profiler.record_function(f"{RUNTIME} {name} {kernel}")
+
     def wait_until(self, moment):
+        if self.is_capturing:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         self.host_waits += 1
         self.now = max(self.now, moment)
         if all(stream.busy_until <= self.now for stream in self.streams):
@@ -128,7 +141,8 @@ class RealTimeGpu(Gpu):
     def wait_until(self, moment):
         self.host_waits += 1
         if (left := moment - self.now) > 0:
-            time.sleep(left)
+            with self.calling("cudaStreamSynchronize"):
+                time.sleep(left)
 
     def note(self, what):
         """Keep no journal: writing it would be timed."""
@@ -166,6 +180,21 @@ class Event:
         if max(self.moment, end_event.moment) > gpu.now:
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
         return 1000 * (end_event.moment - self.moment)
+
+
+class CUDAGraph:
+    def capture_begin(self):
+        gpu.is_capturing = True
+
+    def capture_end(self):
+        gpu.is_capturing = False
+
+    def replay(self):
+        gpu.launch(1, "graph")
+
+
+def is_current_stream_capturing():
+    return gpu.is_capturing
 
 
 def is_available():
@@ -228,7 +257,7 @@ def mem_get_info(device=None):
 
 
 CUDA_NAMES = [Stream, Event, is_available, device_count, set_device, current_stream, stream]
-CUDA_NAMES += [synchronize, get_device_properties, get_arch_list]
+CUDA_NAMES += [synchronize, get_device_properties, get_arch_list, is_current_stream_capturing]
 CUDA_NAMES += [max_memory_allocated, max_memory_reserved, memory_reserved, mem_get_info]
 
 
@@ -281,6 +310,7 @@ def install(patch):
             if isinstance(base, abc.ABCMeta):
                 base.register(stand_in)
         patch(torch.cuda, stand_in.__name__, stand_in)
+    patch(torch.cuda, "CUDAGraph", CUDAGraph)
     patch(torch.version, "cuda", "12.8")
     patch(torch.backends.cudnn, "version", lambda: 91002)
     load = ctypes.CDLL
@@ -367,22 +397,31 @@ def _patch_profiler(patch):
     kinds = torch.profiler.ProfilerActivity
 
     class Profile(torch.profiler.profile):
-        def __init__(self, *, activities):
-            super().__init__(activities=[kinds.CPU])
-            self.first_kernel = len(gpu.kernels) if kinds.CUDA in activities else None
+        def __init__(self, *, activities, with_stack):
+            super().__init__(activities=[kinds.CPU], with_stack=with_stack)
+            self.has_kernels = kinds.CUDA in activities
 
-        def events(self):
-            ran = [] if self.first_kernel is None else gpu.kernels[self.first_kernel :]
-            spans = [SimpleNamespace(start=1e6 * start, end=1e6 * end) for start, end in ran]
-            on_gpu = torch.autograd.DeviceType.CUDA
-            on_host = list(super().events())
-            named = [("kernel", span) for span in spans]
-            if spans and any(event.name == "annotated" for event in on_host):
-                named.append(
-                    ("annotated", SimpleNamespace(start=spans[0].start, end=spans[-1].end))
-                )
-            return on_host + [
-                SimpleNamespace(name=n, device_type=on_gpu, time_range=s) for n, s in named
-            ]
+        def __enter__(self):
+            gpu.is_profiled = self.has_kernels
+            return super().__enter__()
+
+        def __exit__(self, *error):
+            gpu.is_profiled = False
+            return super().__exit__(*error)
+
+        def export_chrome_trace(self, path):
+            super().export_chrome_trace(path)
+            trace = json.loads(Path(path).read_text())
+            for event in [e for e in trace["traceEvents"] if e["name"].startswith(RUNTIME)]:
+                _, call, kernel = event["name"].split(" ")
+                event.update(cat="cuda_runtime", name=call, args={"correlation": int(kernel or -1)})
+                if kernel:
+                    begins, ends, launched, name = gpu.kernels[int(kernel)]
+                    origin = event["ts"] - 1e6 * launched if isinstance(gpu, RealTimeGpu) else 0
+                    times = {"ts": origin + 1e6 * begins, "dur": 1e6 * (ends - begins)}
+                    trace["traceEvents"].append(
+                        event | times | {"cat": "kernel", "name": name, "pid": 0}
+                    )
+            Path(path).write_text(json.dumps(trace | {"deviceProperties": [{"name": NAME}]}))
 
     patch(torch.profiler, "profile", Profile)

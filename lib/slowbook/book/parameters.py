@@ -17,6 +17,7 @@ from slowbook.errors import BadInput, nearest
 from slowbook.measure import targets
 from slowbook.measure.interpreters import check_device_name
 from slowbook.records.findings import Named
+from slowbook.traces import reading
 
 COMMON_RULES: Named = {
     "device": "device",
@@ -157,6 +158,16 @@ def _target(value: Any) -> str | None:
     return text
 
 
+def _trace(value: Any) -> str | None:
+    if not (text := _text(os.fspath(value) if isinstance(value, os.PathLike) else value)):
+        return None
+    path = os.path.expanduser(text)
+    in_the_project = str(targets.project_folder() / path)
+    path = path if os.path.exists(path) or not os.path.exists(in_the_project) else in_the_project
+    reading.files(path)
+    return path
+
+
 def _version(value: Any) -> str:
     check_version(value)
     return value
@@ -199,6 +210,7 @@ _NAMED: dict[str, Callable[[Any], Any]] = {
     "settings": _settings,
     "target": _target,
     "targets": lambda value: [_target(text) for text in _texts(value)],
+    "trace": _trace,
     "version": _version,
     "revision": _revision,
     "versions": _versions,

@@ -326,6 +326,7 @@ class Session(Installs):
             "device": state.device,
             "comparisons": comparisons,
             "causes": sorted(causes, key=lambda cause: -cause["share"]),
+            "gpu": None,
             "time": [],
             "lines": [],
             "fixes": fixes,
@@ -344,6 +345,7 @@ class Session(Installs):
         }
         saved.update(cast(Finding, fields or {}))
         fell_back = state.values["device"] == "auto" and not self.on_gpu
+        fell_back &= saved["device"] == state.device  # a trace is from another machine
         why = state.not_run.get("the report's comparison", "").rstrip(".")
         saved["headline"] = finding.headline(saved, fell_back, why[:1].lower() + why[1:], headline)
         if saved["details"].get("gate") in gate.STATES and finding.with_role(comparisons, "user"):

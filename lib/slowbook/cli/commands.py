@@ -12,6 +12,7 @@ from slowbook.environments import cache
 from slowbook.errors import BadInput, SlowbookError, described
 from slowbook.explain import wording
 from slowbook.records.findings import Finding, Named
+from slowbook.traces import reading
 
 FINISHED, FAILED, BAD_INPUT, OTHER_TRAINING = 0, 1, 2, 5
 GATE_CODES = {"tripped": 3, "undecided": 4}
@@ -79,6 +80,9 @@ def _run(options: argparse.Namespace) -> int:
 
 def _notebook(options: argparse.Namespace) -> int:
     """Run the notebook that has the command's name. The options are its parameters."""
+    named = vars(options).get("targets") or [vars(options).get("target") or ""]
+    if options.command != "bisect" and any(map(reading.is_a_trace, filter(None, named))):
+        return _traces(options, named)
     notebooks = catalog.select([options.command])
     for name in _set_options(options, LATER_PARAMETERS).keys() - notebooks[0].rules.keys():
         raise BadInput(
@@ -87,6 +91,21 @@ def _notebook(options: argparse.Namespace) -> int:
         )
     given = parameter_files.Given(_set_options(options, notebooks[0].rules))
     return _announce(options, execute.run_all(planned_runs.plan(notebooks, given), _say))
+
+
+def _traces(options: argparse.Namespace, paths: list[str]) -> int:
+    if not all(map(reading.is_a_trace, paths)) or len(paths) != 1 + (options.command == "compare"):
+        raise BadInput("Give compare just two traces, and no job; or give diagnose one.")
+    own = {"command", "target", "targets", "json", *parameters.COMMON_RULES}
+    for name in _set_options(options, vars(options).keys() - own):
+        raise BadInput(
+            f"A trace is only read, so it takes no {name.replace('_', ' ')}. Leave that option "
+            "out, or name the job itself."
+        )
+    values = _set_options(options, parameters.COMMON_RULES)
+    given = parameter_files.Given(values | dict(zip(("trace", "changed"), paths, strict=False)))
+    planned = planned_runs.plan(catalog.select(["gpu_trace"]), given)
+    return _announce(options, execute.run_all(planned, _say))
 
 
 def _set_options(options: argparse.Namespace, names: Iterable[str]) -> Named:

@@ -8,6 +8,7 @@ from pathlib import Path
 from slowbook.records.findings import Named
 
 TARGET = "FILE.py:build, a notebook, or a command: in quotes, or last and after --"
+TRACE = "; or a trace of PyTorch's profiler, or a folder with one for each rank"
 PYTHON = "the Python of every arm; or, given several times, an arm in each"
 NETWORK = "let the job send what it likes, in every trial; by default it may only read"
 
@@ -52,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
 
     compare = commands.add_parser("compare", help="time your own code", allow_abbrev=False)
     add = compare.add_argument
-    add("targets", nargs="+", metavar="TARGET", help=f"{TARGET}; the first is the baseline")
+    add("targets", nargs="+", metavar="TARGET", help=f"{TARGET}{TRACE}. The first is the baseline")
     add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of every arm", **repeated)
     add("--vary", metavar="NAME=V1,V2", help="an arm for each value of a setting")
     add("--env", metavar="NAME=V1,V2", help="an arm for each value of an environment variable")
@@ -70,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
     diagnose = commands.add_parser("diagnose", help="find why a job is slow", allow_abbrev=False)
     add = diagnose.add_argument
-    add("target", metavar="TARGET", help=TARGET)
+    add("target", metavar="TARGET", help=TARGET + TRACE)
     add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of the target", **repeated)
     add("--python", dest="interpreters", metavar="PATH", help="the job's own Python", **repeated)
     add("--allow-network", action="store_true", help=NETWORK)

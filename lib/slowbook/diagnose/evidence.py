@@ -108,17 +108,6 @@ class ThreadTime(NamedTuple):
     seconds: float
 
 
-class Reads(NamedTuple):
-    step_seconds: float  # with the batch on the device, since a blocking copy would wait too
-    blocked_seconds: float
-    lines: list[LineTime]
-
-
-class Copies(NamedTuple):
-    on_device: float  # a replayed step's time, over its time on the batch as the loader gives it
-    lines: list[LineTime]
-
-
 class Calls(NamedTuple):
     """Of the steps that were followed call by call."""
 
@@ -126,11 +115,6 @@ class Calls(NamedTuple):
     has_channels_first: bool = False  # in any convolution
     multiplies_in_float32: bool = False  # in every product
     autotunes: bool = False  # cuDNN
-
-
-class Operators(NamedTuple):
-    operators: Sequence[Operator] = ()
-    gpu_busy_seconds: float | None = None
 
 
 class LoaderTimes(NamedTuple):
@@ -160,10 +144,9 @@ class Evidence(NamedTuple):
     padding: Filler | None = None
     precision: Numbers | None = None
     workers: list[LineTime] = []
+    gpu_trace: str = ""  # its path, until slowbook has read it
     replay: list[ReplayTime] = []
     fewer_threads: list[ThreadTime] = []  # a replayed step's, on the job's own count and on fewer
     loading: Loading = Loading(0, None, None)
-    gpu_reads: Reads | None = None
-    gpu_copies: Copies | None = None
-    operators: Operators = Operators()
+    operators: Sequence[Operator] = ()
     loader_alone: LoaderAlone = LoaderAlone()

@@ -49,8 +49,8 @@ class Pipeline:
 
     def screen(self) -> None:
         self.screened = Screening(self._fixing, self._seconds).of(self.fixes)
-        self.screened.unsafe |= self._unsafe
-        first_changes = {why: change for change, why in reversed(self._unsafe.items())}
+        self.screened.unsafe += self._unsafe
+        first_changes = {why: fix.change for fix, why in reversed(self._unsafe)}
         for number, (why, change) in enumerate(first_changes.items(), start=1):
             self._context.note(f"unsafe_{number}", f"{change} is not safe here: {why}.")
 

@@ -7,9 +7,11 @@ from slowbook.diagnose import storage
 from slowbook.diagnose.context import AttemptFailed, ask
 from slowbook.diagnose.probe.record import Record
 from slowbook.diagnose.recording import Recording
+from slowbook.errors import BadInput
 from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
 from slowbook.measure.trials import Experiment
+from slowbook.traces import recorded
 
 
 def record(bench: Bench, name: str, job: Arm, asked: Record) -> tuple[Experiment, list[Recording]]:
@@ -17,13 +19,29 @@ def record(bench: Bench, name: str, job: Arm, asked: Record) -> tuple[Experiment
     with bench.opened(name, "examine", job, asked, 3 * asked.seconds) as (experiment, running):
         while True:
             try:
-                recordings = list(map(_without_secrets, ask(running, asked)))
+                recordings = [
+                    _without_secrets(_with_its_trace(each)) for each in ask(running, asked)
+                ]
                 break
             except AttemptFailed as failure:
                 asked = asked._replace(failed=asked.failed | {failure.name: failure.why})
                 running.start_again(asked)
         storage.save(bench.run, experiment.folder, recordings)
     return experiment, recordings
+
+
+def _with_its_trace(recording: Recording) -> Recording:
+    if not (path := recording.evidence.gpu_trace):
+        return recording
+    recording = recording._replace(evidence=recording.evidence._replace(gpu_trace=""))
+    try:
+        traced = recorded.taken(path)
+    except BadInput as error:
+        return recording._replace(left_out=recording.left_out | {"gpu_trace": str(error)})
+    if not traced.device:
+        why = "this build's profiler records no kernels, so the account is the host's"
+        return recording._replace(left_out=recording.left_out | {"gpu_trace": why})
+    return recording._replace(traced=traced)
 
 
 def _without_secrets(recording: Recording) -> Recording:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..records.location import Location
 from ..records.outline import Outline
 from ..records.steps import Step
+from ..records.traced import Traced
 from .evidence import Evidence
 from .timeline import LineTime, Timeline
 
@@ -66,11 +67,11 @@ class Recording(NamedTuple):
     timeline: Timeline = Timeline([], [], [])
     marked_by: str = "build"
     rank: int = 0
-    gpu_tail_seconds: float = 0.0  # of a step, in which its GPU stands until all have gradients
     origins: Origins = Origins([], {}, [])
     evidence: Evidence = Evidence()
     left_out: dict[str, str] = {}  # why, by the name of the probe
     missing_hooks: list[str] = []  # of worker/hooks.py, in the job's releases
+    traced: Traced | None = None  # on a GPU
     # These two come from a rehearsal. The moments' seconds are those of the whole run.
     outline: Outline | None = None
     rest: Timeline = Timeline([], [], [])  # start-up, validation, checkpoints and rare branches

@@ -45,7 +45,7 @@ class Moment(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """The calls of one torch function at one place, in one step. On a GPU, times are the GPU's."""
+    """The calls of one torch function at one place, in one step. Times are the host's."""
 
     place: Place
     name: str

@@ -100,7 +100,8 @@ class Judge:
                     False, self._other_steps(ours.number), "steps", min(ours.number, theirs.number)
                 )
             for what, why in self._of_a_step(place, ours, theirs):
-                yield Verdict(False, f"{at}, {why}", what, ours.number)
+                when = at.replace("at step", "before step") if what == "evaluation" else at
+                yield Verdict(False, f"{when}, {why}", what, ours.number)
         saves = [each.counts.get("saves", 0) for each in (original, changed)]
         if both_end and saves[0] != saves[1]:
             pairs = zip(original.steps, changed.steps, strict=False)

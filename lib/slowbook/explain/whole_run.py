@@ -45,6 +45,7 @@ class Weighted:
         self._seconds = np.diff(self._cuts)
         self._work = np.searchsorted(ends, self._cuts[1:])
         self.weights = np.ones(len(self._seconds))
+        self._by_steps = np.ones(len(self._seconds))  # the factor of those that skipped steps gave
         self._owners = np.full(len(self._seconds), -1)  # of each piece: a stretch's place, if any
         self._is_waiting = np.zeros(len(self._seconds), bool)
         self._stretches = list(rehearsal.stretches)
@@ -60,7 +61,7 @@ class Weighted:
         works, spent = self._works, self._seconds * self.weights
         is_plain = (self._owners < 0) & (self.weights > 0)
         own = np.bincount(self._work, self._seconds * is_plain * ~self._is_waiting, len(works))
-        plain = np.bincount(self._work, spent * is_plain, len(works))
+        plain = np.bincount(self._work, spent * is_plain / self._by_steps, len(works))
         ordinary = [n for n in range(1, len(works) - 1) if not works[n].follows_a_loop]
         paces = [
             (works[n].number, statistics.median(own[ordinary[max(0, place - 2) : place + 1]]))
@@ -68,7 +69,7 @@ class Weighted:
         ]
         parts = [Part(STARTUP, None, float(spent[self._work == 0].sum()), 1, 0, True)]
         for n in (n for n in range(1, len(works) - 1) if works[n].follows_a_loop):
-            times = float(self.weights[(self._work == n) & is_plain][-1:].sum())
+            times = float((self.weights / self._by_steps)[(self._work == n) & is_plain][-1:].sum())
             step = min((own[m] for m in ordinary if abs(m - n) < 3), default=0.0)
             seconds = max(0.0, float(plain[n] - step * times))
             parts.append(Part(BETWEEN_EPOCHS, None, seconds, times, works[n].number, False))
@@ -91,6 +92,8 @@ class Weighted:
         skipped: dict[tuple[float, float], float] = defaultdict(float)
         for each in rehearsal.repeats:
             skipped[each.start, each.end] += each.skipped
+        for start, end, *_ in (each for each in rehearsal.repeats if each.is_one_step):
+            self._by_steps[self._pieces(start, end)] = 1 + skipped[start, end]
         counted = [(each.start, each.end, each.times) for each in self._stretches if each.times]
         # The outermost first. What comes on the step's number has a count of its own.
         spans = [(*span, 1 + n, False) for span, n in skipped.items()] + [

@@ -340,7 +340,7 @@ class Bench:
         def keep(trial: Trial) -> None:
             experiment.trials.append(trial)
             stored = vars(trial) | trial.found._asdict()
-            del stored["found"], stored["modules"]
+            del stored["found"], stored["modules"], stored["trace"]
             self.run.write(f"{experiment.folder}/trial-{len(experiment.trials):03}.json", stored)
             arm = next(arm for arm in experiment.arms if arm.label == trial.arm)
             if trial.steps:

@@ -18,6 +18,7 @@ from slowbook.measure.trials import Trial
 from slowbook.records.messages import Ending, Span, Start
 from slowbook.records.passes import Call, PassResult
 from slowbook.records.steps import Amount
+from slowbook.traces import recorded
 from slowbook.worker import commands
 
 EXIT_GRACE_SECONDS = 2.0
@@ -47,6 +48,8 @@ class Round:
             running.await_start()
             running.run(warmup, timed)
             found = PassResult() if then is None else ranks.merged(running.ask(then))
+            if found.trace:
+                found = recorded.with_gpu_times(found, running.fitted(then).steps)
             return self._finish(running, "whole", found)
 
     @contextmanager

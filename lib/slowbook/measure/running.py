@@ -79,7 +79,7 @@ class Running:
         """Return each rank's reply to an untimed command, which goes on from its saved progress."""
         while True:
             try:
-                replies = self.process.ask_each(self._fitted(command), with_progress=True)
+                replies = self.process.ask_each(self.fitted(command), with_progress=True)
             except StartEnded as ended:
                 self._learn(ended)
                 self.start_again()
@@ -101,7 +101,7 @@ class Running:
     def _room(self) -> float:
         return (self.span.most_steps or float("inf")) - self._taken
 
-    def _fitted(self, command: Any) -> Any:
+    def fitted(self, command: Any) -> Any:
         if hasattr(command, "within") and self.span.most_steps:
             return command.within(self.span.most_steps)
         return command

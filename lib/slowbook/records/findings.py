@@ -72,6 +72,7 @@ class CauseRow(TypedDict):
     where: str | None
     evidence: NotRequired[str]
     rank: NotRequired[int]  # of a straggler
+    ceiling: NotRequired[float | None]  # the least time ratio that mending it could give
 
 
 class PhaseRow(TypedDict):
@@ -160,6 +161,7 @@ class Finding(TypedDict):
     operators: list[OperatorRow]
     details: Named
     caveats: list[Caveat]
+    gpu: NotRequired[dict[str, float] | None]
     time: NotRequired[list[PhaseRow]]
     lines: NotRequired[list[LineRow]]
     patch: NotRequired[str | None]

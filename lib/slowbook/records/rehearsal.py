@@ -66,6 +66,7 @@ class Repeat(NamedTuple):
     start: float
     end: float
     skipped: float
+    is_one_step: bool = False  # whose own time is taken from a longer measurement
 
 
 class Branch(NamedTuple):

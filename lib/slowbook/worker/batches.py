@@ -20,6 +20,11 @@ def tensors(value: Any) -> Iterator[Any]:
             yield from tensors(item)
 
 
+def local(tensor: Any) -> Any:
+    """Return this rank's part of a sharded tensor, or else the tensor itself."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def leading_dimension(batch: Any) -> Optional[float]:
     """Return None where that would be a guess, as for plain numbers or a list of images."""
     # This runs in every step, so the usual batch is spared the search.

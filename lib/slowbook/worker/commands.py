@@ -9,6 +9,7 @@ from typing import NamedTuple, Optional
 from ..records.messages import Windows
 from ..records.passes import PassResult
 from ..records.steps import Amount
+from ..records.traced import STEP_MARK
 from .passes import calls, checksums, operators, samples
 from .process.job import Job
 from .recorder import Routine
@@ -35,14 +36,39 @@ def _window(job: Job, amount: Amount) -> Routine:
 
 class ProfileOperators(NamedTuple):
     steps: int
+    with_trace: bool = True
 
     def within(self, most_steps: int) -> "ProfileOperators":
-        return ProfileOperators(min(self.steps, most_steps - 1))
+        return self._replace(steps=min(self.steps, most_steps - 1))
 
     def run(self, job: Job) -> Routine:
         with operators.profiler(job.recorder.device) as profiler:
             yield from job.recorder.window(Amount(self.steps))
-        return operators.summary(profiler, self.steps)
+        found = operators.summary(profiler, self.steps)
+        is_wanted = self.with_trace and job.recorder.device.type == "cuda"
+        return found._replace(trace=operators.exported(profiler)) if is_wanted else found
+
+
+class RecordTrace(NamedTuple):
+    steps: int
+
+    def within(self, most_steps: int) -> "RecordTrace":
+        return RecordTrace(max(1, min(self.steps, most_steps - 3)))
+
+    def run(self, job: Job) -> Routine:
+        import torch
+
+        with operators.profiler(job.recorder.device, with_stack=True) as profiler:
+            # The first is not counted: in it the profiler starts, and the GPU's queue fills.
+            for _ in range(self.steps + 1):
+                yield
+                # A step ends within the optimizer's own annotation, so it gets a mark, not a span.
+                with torch.profiler.record_function(STEP_MARK):
+                    pass
+            job.recorder.device.synchronize()
+        path = operators.exported(profiler)
+        yield  # an annotation that opens under one profiler must not close under the next
+        return path
 
 
 class RecordCalls(NamedTuple):

@@ -20,6 +20,8 @@ LOADER_WRAPPER_ITERATED = (
     "accelerate.data_loader:DataLoaderShard.__iter__",
     "accelerate.data_loader:DataLoaderDispatcher.__iter__",
 )
+GRAPH_CAPTURED = "torch.cuda:CUDAGraph.capture_end"
+GRAPH_REPLAYED = "torch.cuda:CUDAGraph.replay"
 WORKER_LOOP = "torch.utils.data._utils.worker:_worker_loop"
 
 # Which line makes or sets something.
@@ -94,6 +96,7 @@ PRIVATE_NAMES = (
     "torch.nn:Module._compiled_call_impl",
     "torch.nn.parallel.distributed:DistributedDataParallel._post_forward",
     "torch:Tensor._version",
+    "torch:_disable_dynamo",
     "torch.utils.data:DataLoader._index_sampler",
     "torch:_C.DisableTorchFunction",
     "torch:_C._is_any_autocast_enabled",

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
+from slowbook.diagnose.analysis.traced import joined
 from slowbook.diagnose.timeline import APART, IN_BACKWARD, Moment, Operation, Place, Timeline
 from slowbook.records.location import Location
+from slowbook.records.traced import COMPUTING, Traced
 
 MODEL = ("forward", "backward", "optimizer")
 PHASES = ("data", *MODEL, *APART, "communication", "other", "unexplained")
-READS = ("item", "tolist", "cpu", "nonzero", "float", "int", "bool", "index")
 K = TypeVar("K")
 
 
@@ -25,7 +26,7 @@ class Account:
         self,
         timeline: Timeline,
         wait: float | None = None,  # with an epoch's start at its true weight
-        gpu_busy_seconds: float | None = None,
+        traced: Traced | None = None,
         rehearsed: Mapping[str, Rare] = {},  # by phase
     ) -> None:
         self.timeline, self.operations = timeline, timeline.operations
@@ -40,8 +41,11 @@ class Account:
             self.seconds[place] += seconds
         if wait is not None:
             self._rescale(lambda place: place.is_fetch and place.phase == "data", wait)
-        if gpu_busy_seconds and self.operations:
-            self._charge_kernels(gpu_busy_seconds)
+        self.traced = traced
+        if traced:  # the host may wait anywhere for work that it launched elsewhere
+            host = [self.seconds.pop(p) for p in list(self.seconds) if p.phase not in APART]
+            self.traced, charged = joined(traced, timeline, sum(host))
+            self.seconds.update(charged)
         else:
             self._charge_backward()
         self.step_seconds = sum(self.seconds.values())
@@ -77,13 +81,18 @@ class Account:
 
     def arithmetic_share(self, *phases: str) -> float:
         """Return the share of the time in which these phases compute on large tensors."""
-        own = [each for each in self.operations if each.place.phase in phases]
-        seconds = sum(each.arithmetic_seconds for each in own)
+        seconds = sum(op.arithmetic_seconds for op in self.operations if op.place.phase in phases)
+        if self.traced:
+            charges = (each for each in self.traced.charges if each.phase in phases)
+            seconds = sum(each.seconds for each in charges if each.part == COMPUTING)
         return min(seconds / self.step_seconds, self.share(*phases)) if self.step_seconds else 0.0
 
     def operator_share(self, names: tuple[str, ...]) -> float:
         """Return the share of the time in these functions of torch, forward and backward."""
         own = (each.arithmetic_seconds for each in self.operations if each.name in names)
+        if self.traced:
+            charges = (each for each in self.traced.charges if each.part == COMPUTING)
+            own = (c.seconds for c in charges if c.operator.removeprefix("aten::") in names)
         return min(sum(own) / self.step_seconds, self.share(*MODEL)) if self.step_seconds else 0.0
 
     def _add(self, moments: Iterable[Moment], steps: float) -> None:
@@ -120,22 +129,6 @@ class Account:
         callers = [p for p in self.seconds if p.phase == "backward" and p.within == IN_BACKWARD]
         if weights:
             self._spread(sum(self.seconds.pop(place) for place in callers), weights)
-
-    def _charge_kernels(self, busy_seconds: float) -> None:
-        """The GPU's busy time goes to the lines that launched it, and its idle time to the host's.
-
-        A line that reads a value back only waits for the others' kernels, so it gets neither.
-        """
-        reads = [each for each in self.operations if each.name in READS]
-        waiting = {each.place.location for each in reads}
-        host = {p: self.seconds.pop(p) for p in list(self.seconds) if p.phase not in APART}
-        busy_seconds = min(busy_seconds, sum(host.values()))
-        kernels = _backward_weights(self.operations)
-        for each in self.operations:
-            kernels[each.place] += 0.0 if each.name in READS else each.seconds
-        self._spread(busy_seconds, kernels)
-        working = {place: s for place, s in host.items() if place.location not in waiting}
-        self._spread(sum(host.values()) - busy_seconds, working or host)
 
     def _spread(self, seconds: float, weights: dict[Place, float]) -> None:
         total = sum(weights.values())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from slowbook.diagnose.analysis import causes
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.records.location import Location
+from slowbook.traces.causes import cause_of
 
 
 class Found(NamedTuple):
@@ -44,6 +45,14 @@ class Cause:
     def remarks(self, measured: Measurements) -> dict[str, str]:
         """Return, by title, what is worth saying though it costs too little to be a cause."""
         return {}
+
+
+def traced_cause(measured: Measurements, kind: str) -> Found | None:
+    traced = measured.account.traced
+    if not (traced and (found := cause_of(traced, kind))):
+        return None
+    share = measured.share(found.share * traced.step_seconds)
+    return Found(kind, share, found.where, found.what, found.evidence, found.remedy)
 
 
 def all_causes() -> list[Cause]:

@@ -17,8 +17,10 @@ from slowbook.diagnose.timeline import (
 from slowbook.explain.whole_run import Seconds, estimated, is_timed
 from slowbook.records.location import Location
 from slowbook.records.outline import BETWEEN_EPOCHS, END, STARTUP, Outline
+from slowbook.records.passes import Operator
 from slowbook.records.rehearsal import BRANCH
 from slowbook.records.steps import Step
+from slowbook.records.traced import COMPUTING, Kernel, Traced
 
 
 class Measurements:
@@ -26,7 +28,10 @@ class Measurements:
 
     def __init__(self, recording: Recording) -> None:
         self.recording, self.evidence, self.loader = recording, recording.evidence, recording.loader
-        self.operators, self.gpu_busy_seconds = self.evidence.operators
+        self.operators, traced = self.evidence.operators, recording.traced
+        self.gpu_busy_seconds = traced.seconds_in(COMPUTING) if traced else None
+        if traced:
+            self.operators = _gpu_operators(traced)
         self.in_process, self.in_a_worker, _ = self.evidence.loader_alone
         self.workers = self.loader.num_workers if self.loader else 0
         self.made_at = self.loader.made_at if self.loader else None
@@ -106,7 +111,7 @@ class Measurements:
 
     @cached_property
     def account(self) -> Account:
-        return Account(self.recording.timeline, self.wait, self.gpu_busy_seconds, self._rare())
+        return Account(self.recording.timeline, self.wait, self.recording.traced, self._rare())
 
     def _rare(self) -> dict[str, Rare]:
         outline, found = self.recording.outline, {}
@@ -159,10 +164,11 @@ class Measurements:
     @property
     def waiting(self) -> float:
         """The share of its time in which this rank waits for another."""
-        quickest = min(each.recording.gpu_tail_seconds for each in self.ranks)
-        return max(
-            self.account.share(WAITING), self.share(self.recording.gpu_tail_seconds - quickest)
-        )
+        traces = [each.recording.traced for each in self.ranks if each.recording.traced]
+        if not self.recording.traced:
+            return self.account.share(WAITING)
+        least = min(each.collective_seconds for each in traces)
+        return self.share(self.recording.traced.collective_seconds - least)
 
     def share(self, seconds: float) -> float:
         return min(1.0, max(0.0, seconds / self.whole))
@@ -273,6 +279,16 @@ def least_waiting(recordings: Sequence[Recording]) -> Measurements:
     for each in ranks:
         each.ranks = ranks
     return min(ranks, key=lambda each: each.waiting)
+
+
+def _gpu_operators(traced: Traced) -> list[Operator]:
+    by_name: dict[str, list[Kernel]] = defaultdict(list)
+    for kernel in traced.kernels:
+        by_name[kernel.operator or kernel.name].append(kernel)
+    return [
+        Operator(name, name, sum(k.calls for k in own), 0.0, sum(k.seconds for k in own))
+        for name, own in by_name.items()
+    ]
 
 
 def _is_idle(place: Place) -> bool:

@@ -33,7 +33,8 @@ def weighed(measured: Measurements) -> tuple[list[Found], dict[str, str]]:
 def judged(measured: Measurements, causes: list[Found], confirmed: bool = False) -> list[Found]:
     """Put `compute` first if the job has earned it. With no cause and no such proof, give none."""
     share = arithmetic_share(measured)
-    has_clear_cause = any(each.share >= thresholds.CLEAR_SHARE or each.is_clear for each in causes)
+    losses = [each for each in causes if each.kind != "attention"]  # which is part of the computing
+    has_clear_cause = any(each.share >= thresholds.CLEAR_SHARE or each.is_clear for each in losses)
     if (
         confirmed
         or has_clear_cause
@@ -60,9 +61,9 @@ def judged(measured: Measurements, causes: list[Found], confirmed: bool = False)
 
 def arithmetic_share(measured: Measurements) -> float:
     account = measured.account
-    if measured.recording.on_gpu:
-        return min(measured.share(measured.gpu_busy_seconds or 0.0), account.share(*MODEL))
-    if account.operations:
+    if measured.recording.on_gpu and not account.traced:
+        return 0.0  # the host's times say nothing of it
+    if account.operations or account.traced:
         return account.arithmetic_share(*MODEL)
     # A compiled job's calls are not followed, so the profiler's long operators stand for them.
     long = [
@@ -97,6 +98,8 @@ def _phases_in_words(measured: Measurements) -> str:
 def as_row(found: Found) -> CauseRow:
     where = str(found.where) if found.where else None
     row = CauseRow(kind=found.kind, share=found.share_of_run, where=where, evidence=found.evidence)
+    saved = found.share_of_run * (found.gain or found.share) / (found.share or 1)
+    row["ceiling"] = None if found.kind == COMPUTE else max(0.0, 1 - saved)
     if found.rank is not None:
         row["rank"] = found.rank
     return row

@@ -9,11 +9,13 @@ from slowbook.diagnose.probe import switches
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     if not (found := causes.get(SmallOperators.kind)):
         return []
+    # CUDA graphs launch all of a compiled region's kernels at once.
+    call = '.compile(mode="reduce-overhead")' if measured.recording.on_gpu else ".compile()"
     compiling = Candidate(
-        COMPILING,
+        COMPILING + " with CUDA graphs" * measured.recording.on_gpu,
         found.share,
-        "Call .compile() on the model, where it is made.",
-        write=lambda patch: patch.add_after_models("{}.compile()"),
+        f"Call {call} on the model, where it is made.",
+        write=lambda patch: patch.add_after_models("{}" + call),
         mends=(found.kind,),
         changes="rounding",
         group=COMPILING,

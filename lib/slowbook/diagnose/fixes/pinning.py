@@ -2,7 +2,7 @@
 
 import functools
 
-from slowbook.diagnose.analysis.causes.transfer import Transfer
+from slowbook.diagnose.analysis.causes.on_a_gpu import Transfer
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes import loader_settings
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
@@ -11,11 +11,12 @@ from slowbook.records.location import Location
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    found, copies = causes.get(Transfer.kind), measured.evidence.gpu_copies
-    if not (found and copies and measured.loader) or measured.loader.pin_memory:
+    found, traced = causes.get(Transfer.kind), measured.account.traced
+    if not (found and traced and measured.loader) or measured.loader.pin_memory:
         return []
     pinning = loader_settings.candidate(measured, {"pin_memory": True}, found.share)
-    lines = list(dict.fromkeys(each.location for each in copies.lines))
+    copying = (each.location for each in traced.charges if each.cause == found.kind)
+    lines = list(dict.fromkeys(filter(None, copying)))
     editing = functools.partial(write, measured, lines)
     return [pinning._replace(write=editing, group="", mends=(found.kind,))]
 

@@ -24,17 +24,12 @@ class Collectives:
     def __init__(self, lab: Lab) -> None:
         self._lab, self._recorder = lab, lab.recorder
         self._tails: list[tuple[float, float]] = []  # from the last gradient to backward's return
-        self._marks: list[tuple[Any, Any]] = []  # the same, in a GPU's queue
-        self._graph_ended: tuple[float, Any] | None = None
+        self._graph_ended: float | None = None
         patching.wrap(hooks.BACKWARD, self._on_backward)
         patching.wrap(hooks.COLLECTIVE_AWAITED, _awaiting_work)
 
     def forget(self) -> None:
-        self._tails, self._marks = [], []
-
-    def gpu_seconds(self) -> float:
-        """Return how long the GPU stood at the ends of backward passes. It must be idle by now."""
-        return sum(self._recorder.device.seconds_between(*pair) or 0.0 for pair in self._marks)
+        self._tails = []
 
     def told_apart(self, moments: list[Moment]) -> Routine:
         """Return the moments, cut wherever communication or waiting begins or ends."""
@@ -61,9 +56,8 @@ class Collectives:
             return backward(loss, *rest, **options)
         finally:
             handle.remove()
-            if self._graph_ended:
-                self._tails.append((self._graph_ended[0], self._recorder.clock()))
-                self._marks.append((self._graph_ended[1], self._recorder.device.mark()))
+            if self._graph_ended is not None:
+                self._tails.append((self._graph_ended, self._recorder.clock()))
                 self._graph_ended = None
 
     def _on_first_node(self, gradients: Any) -> None:
@@ -73,7 +67,7 @@ class Collectives:
         torch.autograd.Variable._execution_engine.queue_callback(self._on_end)  # noqa: SLF001
 
     def _on_end(self) -> None:
-        self._graph_ended = self._recorder.clock(), self._recorder.device.mark()
+        self._graph_ended = self._recorder.clock()
         self._lab.dataflow.note_end_of_graph()
 
 

@@ -39,12 +39,8 @@ class Dataflow:
         self._stacks: dict[Stack, Stack] = {}
         self._nodes: dict[Any, Any] = {}  # of autograd, each with the handle of our hook
         self._in_backward: list[tuple[Any, Call]] = []
-        self._depth, self._last_input, self._graph_ended = 0, None, None
-
-    def seconds(self, span: Any) -> float:
-        """On a GPU, call it once the device is idle."""
-        on_device = self._recorder.device.seconds_between(*span)
-        return span[1] - span[0] if on_device is None else on_device
+        self._depth, self._last_input = 0, None
+        self._graph_ended: float | None = None
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -78,22 +74,18 @@ class Dataflow:
         name = getattr(function, "__name__", "").strip("_")
         if name in ("get", "set") or self._recorder.fetching or len(self.calls) > MOST_CALLS:
             return function(*arguments, **options)
-        at, first = self._recorder.clock(), self._stamp()
+        at = self._recorder.clock()
         result = function(*arguments, **options)
-        last, seconds = self._stamp(), self._recorder.clock() - at
+        last = self._recorder.clock()
         if name in ("backward", "grad"):
             self._end_backward(last)
             return result
         results = [each for each in tensors(result) if hasattr(each, "grad_fn")]
         is_large = any(_elements(each) >= LARGE_ELEMENTS for each in (*arguments, *results))
-        self.calls.append(Call(at, self._stack(), name, is_large, (first, last)))
+        self.calls.append(Call(at, self._stack(), name, is_large, (at, last)))
         self._hook_new_nodes([each.grad_fn for each in results], self.calls[-1])
-        self.on_call(function, arguments, options, seconds)
+        self.on_call(function, arguments, options, last - at)
         return result
-
-    def _stamp(self) -> Any:
-        mark = self._recorder.device.mark()
-        return self._recorder.clock() if mark is None else mark
 
     def _stack(self) -> Stack:
         stack = snapshot(sys._getframe(2))
@@ -120,12 +112,12 @@ class Dataflow:
                 waiting += [earlier for earlier, _ in node.next_functions]
 
     def _on_node(self, call: Call, gradients: Any) -> None:
-        self._in_backward.append((self._stamp(), call))
+        self._in_backward.append((self._recorder.clock(), call))
 
     def note_end_of_graph(self) -> None:
         """What is left of a backward pass is communication, and no forward line's."""
         if self._in_backward:
-            self._graph_ended = self._stamp()
+            self._graph_ended = self._recorder.clock()
 
     def _end_backward(self, last: Any) -> None:
         """A node runs until the next one starts."""

@@ -12,7 +12,7 @@ from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
 from ...records.location import Location
 from ...records.messages import Attempting
 from ...records.steps import Amount, Step
-from ...worker import models, patching, stacks
+from ...worker import models, patching, stacks, updates
 from ...worker.machine import facts
 from ...worker.process.failures import Misuse
 from ...worker.process.job import Job
@@ -23,6 +23,7 @@ from .dataflow import Dataflow
 from .sampler import Sampler
 
 ROUNDS = 5
+GPU_SHARE, LEAST_GPU_BYTES, MOST_HOST_BYTES = 0.05, 8 << 20, 512 << 20
 Variant = Callable[[], ContextManager[object]]
 
 
@@ -39,8 +40,6 @@ class Lab:
     step_seconds: float
 
     def __init__(self, job: Job, seconds: float) -> None:
-        from torch.optim.optimizer import register_optimizer_step_post_hook
-
         self.job, self.recorder, self.overrides = job, job.recorder, job.overrides
         self.seconds = seconds  # the length of the timed stretch; a probe takes a part of that
         self.dataflow = Dataflow(job.recorder)
@@ -49,11 +48,19 @@ class Lab:
         self.evidence: dict[str, Any] = {}  # so far, by the name of the probe
         self.has_own_profiler = False
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # that have stepped
-        register_optimizer_step_post_hook(lambda optimizer, *_: self.optimizers.add(optimizer))
+        updates.call_after(self.optimizers.add)
 
     @property
     def on_gpu(self) -> bool:
         return self.recorder.device.type == "cuda"
+
+    @property
+    def spare_bytes(self) -> int:
+        """The most that a probe may hold on the job's device."""
+        if not self.on_gpu:
+            return MOST_HOST_BYTES
+        peak = self.recorder.device.usage(0).gpu_peak_bytes or 0
+        return max(LEAST_GPU_BYTES, int(GPU_SHARE * peak))
 
     @property
     def cores(self) -> int:

@@ -65,15 +65,15 @@ class Placer:
         groups: dict[tuple[Place, str], list[Call]] = defaultdict(list)
         for call in self._flow.calls:
             groups[self._place(call.stack, call.at), call.name].append(call)
-        found, seconds = [], self._flow.seconds
+        found = []
         for (place, name), calls in groups.items():
             large = [
                 s for call in calls if call.is_large for s in (call.span, *call.backward_spans)
             ]
             times = [
-                sum(seconds(call.span) for call in calls),
-                sum(seconds(span) for call in calls for span in call.backward_spans),
-                sum(max(0.0, seconds(span) - DISPATCH_SECONDS) for span in large),
+                sum(_length(call.span) for call in calls),
+                sum(_length(span) for call in calls for span in call.backward_spans),
+                sum(max(0.0, _length(span) - DISPATCH_SECONDS) for span in large),
             ]
             small = sum(not call.is_large for call in calls) / steps
             scaled = [pace * each / steps for each in times]
@@ -96,3 +96,7 @@ def sources(timeline: Timeline) -> dict[str, str]:
 
 def _has(stack: Stack, *roles: str) -> bool:
     return any(role(code) in roles for code, _ in stack)
+
+
+def _length(span: tuple[float, float]) -> float:
+    return span[1] - span[0]

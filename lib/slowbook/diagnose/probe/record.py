@@ -45,7 +45,7 @@ class Probing:
         self._stretch = Stretch(
             lab, FOLLOWING not in planned.failed, lambda: self._tell("on_timed_step", lab)
         )
-        names = ["operators"] if planned.only_account else list(PROBES)
+        names = ["gpu_trace"] if planned.only_account else list(PROBES)
         self._probes = {name: PROBES[name](self._replay) for name in names}
         lab.dataflow.on_call = functools.partial(self._tell, "on_call")
         lab.dataflow.on_model_input = functools.partial(self._tell, "on_model_input")
@@ -57,8 +57,8 @@ class Probing:
         lab.evidence.update(asked.evidence)
         if not asked.only_account:
             yield from self._look(asked, recording)
-        elif lab.on_gpu:  # whose account needs its busy time
-            lab.evidence["operators"] = yield from self._probes["operators"].look(lab)
+        elif lab.on_gpu:  # whose account is read from a trace
+            lab.evidence["gpu_trace"] = yield from self._probes["gpu_trace"].look(lab)
         return recording._replace(
             background=recording.background or lab.recorder.background,
             dataset_is_changed=recording.dataset_is_changed or stretch.batches.dataset_is_changed,

@@ -18,10 +18,10 @@ from ...worker.batches import tensors
 from ...worker.machine import facts
 from ...worker.recorder import Routine
 from ..evidence import ReplayTime, ThreadTime
-from .lab import Lab
+from .lab import MOST_HOST_BYTES, Lab
 
 BLOCK_STEPS = 3  # the first of each is dropped, as a framework may hold one batch ahead
-MOST_BLOCKS, MOST_BYTES = 20, 512 << 20
+MOST_BLOCKS = 20
 
 
 class Replay:
@@ -34,10 +34,6 @@ class Replay:
     def usual_batch(self) -> Any:
         by_size = sorted(self._batches, key=lambda batch: [tuple(t.shape) for t in tensors(batch)])
         return by_size[len(by_size) // 2] if by_size else None
-
-    def on_device(self) -> Any:
-        device = f"cuda:{getattr(self._recorder.device, 'index', 0)}"
-        return converted(self.usual_batch, lambda tensor: tensor.to(device))
 
     def begin(self) -> Routine:
         """From now on, give the job one usual batch again and again."""
@@ -54,10 +50,12 @@ class Replay:
         blocks = self._blocks = yield from team.agree(min(MOST_BLOCKS, max(1, fitting)))
 
         def loading(fetch: Callable[[], Any]) -> Any:
-            size = 0
-            while len(self._batches) < blocks * self._block and size < MOST_BYTES:
+            size, most_bytes = 0, MOST_HOST_BYTES
+            while len(self._batches) < blocks * self._block and size < most_bytes:
                 block = [converted(fetch(), _clone) for _ in range(self._block)]
                 size += sum(getattr(tensor, "nbytes", 0) for tensor in tensors(block))
+                if any(getattr(tensor, "is_cuda", False) for tensor in tensors(block)):
+                    most_bytes = self._lab.spare_bytes // 2  # each is copied again as it is given
                 self._batches += block
                 self._recorder.beat()
             _wait_for_quiet(self._seconds)
@@ -89,12 +87,6 @@ class Replay:
         if self._batches:
             rotation = itertools.cycle(batches)
             self._recorder.feed = lambda fetch: converted(next(rotation), fresh)
-
-    @contextlib.contextmanager
-    def feeding(self, batch: Any) -> Iterator[None]:
-        self.feed([batch])
-        yield
-        self.feed([self.usual_batch])
 
     def twice_over(self) -> Routine:
         """Return the times of steps on new batches, each with that of the very same step again."""

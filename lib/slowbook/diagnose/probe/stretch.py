@@ -53,7 +53,6 @@ class Stretch:
         self._collectives.forget()
         with lab.sampler.sampling() as samples, team.in_strides(stride):
             steps = yield from self._noting(self._timed_stretch(), timed=True)
-        gpu_tail_seconds = self._collectives.gpu_seconds() / len(steps)
         epoch_steps, distinct_shapes = recorder.epoch_steps(), len(self.batches.shapes)
         lab.go_at(_pace(steps))
         yield from self._draw_timeline(samples, steps)
@@ -74,7 +73,6 @@ class Stretch:
             timeline=lab.timeline,
             marked_by=job.runner.marked_by,
             rank=team.rank,
-            gpu_tail_seconds=gpu_tail_seconds,
             loader=None if lab.loader is None else loaders.describe(lab.loader, lab.overrides),
             other_threads=list(lab.sampler.other_threads),
             origins=self._origins.found(lab.models),

@@ -200,7 +200,10 @@ class Tf32(NamedTuple):
     def on(self, lab: Lab) -> Any:
         import torch
 
-        return patching.replaced(torch.backends.cuda.matmul, "allow_tf32", True)
+        products = torch.backends.cuda.matmul
+        if hasattr(products, "fp32_precision"):  # once a job has set this, the older flag raises
+            return patching.replaced(products, "fp32_precision", "tf32")
+        return patching.replaced(products, "allow_tf32", True)
 
 
 @contextlib.contextmanager

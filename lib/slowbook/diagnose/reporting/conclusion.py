@@ -30,12 +30,15 @@ from slowbook.explain import training, whole_run, wording
 from slowbook.measure.arm import Arm
 from slowbook.measure.statistics import Estimate
 from slowbook.records.findings import Named
+from slowbook.traces.diagnosis import shares_of_the_gpu
 
 
 def account(fixing: Fixing) -> Named:
-    """Return the finding's `time` and `lines`. Files are named from where the job runs."""
+    """Return the finding's `gpu`, `time` and `lines`. Files are named from where the job runs."""
     folder = Path(fixing.context.bench.locate(fixing.job).folder).resolve()
-    return {"time": rows.phases(fixing.measured), "lines": rows.lines(fixing.measured, folder)}
+    measured, traced = fixing.measured, fixing.measured.account.traced
+    gpu = traced and shares_of_the_gpu(traced)
+    return {"gpu": gpu, "time": rows.phases(measured), "lines": rows.lines(measured, folder)}
 
 
 def first_words(examined: Examination) -> list[str]:
@@ -157,6 +160,11 @@ def _suggestion(cause: Found, job: Arm, fixes: list[Candidate], screened: Screen
     changed = re.sub(
         r"(-m (?!torch\.|accelerate\.)[\w.]+|\w(?=\.(py|ipynb)\b))", r"\1_new", named, count=1
     )
+    unsafe = [
+        f"Mind that {fix.change} would change this job, as the caveats say."
+        for fix, _ in screened.unsafe
+        if cause.kind in fix.mends
+    ]
     options = [word for name, v in job.settings.items() for word in ("--set", f"{name}={v}")]
     options += ["--python", job.python] if job.python != sys.executable else []
     return {
@@ -164,7 +172,7 @@ def _suggestion(cause: Found, job: Arm, fixes: list[Candidate], screened: Screen
         "where": as_row(cause)["where"],
         "change": cause.remedy,
         "pattern": cause.pattern,
-        "risk": risks(fixes),
+        "risk": " ".join(filter(None, [risks(fixes), *unsafe[:1]])),
         "best_time_ratio": max(1 - (cause.gain or cause.share), 0.01),
         "measured": next(iter(imitations), None),
         "command": redaction.command_line(["slowbook", "compare", named, changed, *options]),
@@ -204,6 +212,11 @@ def _caveats(examined: Examination, fixes: list[Candidate]) -> dict[str, str]:
         caveats["dataset_changes"] = (
             f"The job changes {next(filter(None, changed), 'its dataset')} between epochs, which "
             "persistent workers would not see."
+        )
+    if recording.on_gpu and fixes:
+        caveats["unverified_on_gpu"] = (
+            "These fixes are unverified: slowbook's own tests of them have never run on a GPU. "
+            "What this report says of them was measured on your job."
         )
     if recording.missing_hooks:
         caveats["missing_hooks"] = (

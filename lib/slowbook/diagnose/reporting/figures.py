@@ -8,9 +8,12 @@ from slowbook.book.experiments import show
 from slowbook.diagnose.analysis.weighing import account_in_words
 from slowbook.diagnose.reporting.examination import Examination
 from slowbook.explain.comparison import Comparison
+from slowbook.traces.figures import timeline
 
 
 def show_time(examined: Examination) -> None:
+    if traced := examined.measured.recording.traced:
+        show(timeline(traced), "The host and the GPU in one step, which the profiler has slowed.")
     shares = examined.measured.account.shares_by(lambda place: place.phase)
     shares = {phase: share for phase, share in shares.items() if share >= 0.005}
     if not shares:

@@ -34,7 +34,7 @@ class Checker:
                 if isinstance(result, Chosen):
                     chosen = result
                     break
-                self._screened.unsafe[fix.change] = result
+                self._screened.unsafe.append((fix, result))
                 code = f"refused_{proposed.index(fix) + 1}"
                 self._fixing.context.note(code, f"{fix.change} is not advised: {result}.")
         return chosen

@@ -30,7 +30,7 @@ class Screened:
     results: dict[str, Estimate] = field(default_factory=dict)  # by the change
     winners: list[Candidate] = field(default_factory=list)  # in the order in which they won
     gaining_apart: list[Candidate] = field(default_factory=list)  # which are never in a patch
-    unsafe: dict[str, str] = field(default_factory=dict)  # why, by the change
+    unsafe: list[tuple[Candidate, str]] = field(default_factory=list)  # each with why
     compiling: str = ""  # what that cost, in words
 
     def worth_confirming(self, risky: bool) -> list[Candidate]:

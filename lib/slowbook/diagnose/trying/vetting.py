@@ -4,13 +4,15 @@ from slowbook.diagnose.fixes.candidate import Candidate
 from slowbook.records.rehearsal import FAILED, Rehearsal
 
 
-def vetted(fixes: list[Candidate], rehearsal: Rehearsal) -> tuple[list[Candidate], dict[str, str]]:
+def vetted(
+    fixes: list[Candidate], rehearsal: Rehearsal
+) -> tuple[list[Candidate], list[tuple[Candidate, str]]]:
     """Return those to try, with any risk that is left; and why each of the others is unsafe."""
-    kept, unsafe = [], {}
+    kept, unsafe = [], []
     for fix in fixes:
         reasons = [why for each in fix.relies_on for why in each.broken_by(rehearsal)]
         if reasons:
-            unsafe[fix.change] = reasons[0]
+            unsafe.append((fix, reasons[0]))
         else:
             kept.append(fix._replace(risk=_risk(fix, rehearsal)))
     return kept, unsafe

@@ -5,9 +5,9 @@ that only infers ends a step at each batch, or, with no DataLoader, at each call
 """
 
 import sys
-from typing import Any, Callable, Optional, Set
+from typing import Any, Callable, List, Optional, Set
 
-from ...worker import hooks, patching
+from ...worker import hooks, patching, updates
 from ...worker.process import identity
 from ...worker.recorder import Recorder
 from .input_sizes import InputSizes, input_size, is_a_model
@@ -43,7 +43,6 @@ class StepEnds:
         self, recorder: Recorder, end_step: Callable[[str], None], marked_by: Optional[str]
     ) -> None:
         import torch
-        from torch.optim import optimizer
 
         self._recorder, self._tell_of_end = recorder, end_step
         self.marked_by = None if marked_by in (UPDATES, BACKWARD_PASSES) else marked_by
@@ -51,10 +50,13 @@ class StepEnds:
         self._optimizers, self._models = Leader(), Leader()
         self._has_optimizer = self._in_backward = self._has_batches = False
         self._first_call_at: Optional[float] = None
+        self._captured: List[Any] = []  # the optimizers that have stepped in a capture so far
         self._is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
         patching.wrap((hooks.TENSOR_BACKWARD, hooks.BACKWARD), self._on_backward)
         patching.wrap(hooks.OPTIMIZER_MADE, self._on_new_optimizer)
-        optimizer.register_optimizer_step_post_hook(self._on_update)
+        updates.call_after(self._on_update)
+        patching.wrap(hooks.GRAPH_CAPTURED, self._on_capture)
+        patching.wrap(hooks.GRAPH_REPLAYED, self._on_replay)
         self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_module)
         if self.marked_by == BATCHES:
             self._hook.remove()
@@ -85,7 +87,7 @@ class StepEnds:
         construct(*arguments, **options)
 
     def _on_backward(self, backward: Any, *arguments: Any, **options: Any) -> None:
-        if self._in_backward:
+        if self._in_backward or updates.is_capturing():
             return backward(*arguments, **options)
         self._recorder.note_training()
         self._inputs.note_backward()
@@ -99,11 +101,27 @@ class StepEnds:
             self.marked_by = BACKWARD_PASSES
             self._end_step(_current_device())
 
-    def _on_update(self, optimizer: Any, *_: Any) -> None:
-        self.marked_by, leads = UPDATES, self._optimizers.is_it(optimizer)
+    def _on_update(self, optimizer: Any) -> None:
+        if updates.is_capturing():
+            self._captured.append(optimizer)
+            return
+        # ZeRO steps one optimizer once for each part of the weights, and then empties its groups.
+        first = next((w for group in optimizer.param_groups for w in group["params"]), None)
+        self.marked_by = UPDATES
+        leads = self._optimizers.is_it(optimizer if first is None else first)
         # Of several optimizers on one batch, the first marks the step.
         if self._recorder.note_training() or leads:
-            self._end_step(str(optimizer.param_groups[0]["params"][0].device))
+            self._end_step(_current_device() if first is None else str(first.device))
+
+    def _on_capture(self, end_capture: Any, graph: Any) -> None:
+        graph.slowbook_optimizers, self._captured = self._captured, []
+        end_capture(graph)
+
+    def _on_replay(self, replay: Any, graph: Any) -> None:
+        """A graph runs no hooks, so its updates are told of here."""
+        replay(graph)
+        for optimizer in getattr(graph, "slowbook_optimizers", ()):
+            self._on_update(optimizer)
 
     def _before_fetch(self) -> None:
         self._has_batches = True
@@ -113,7 +131,7 @@ class StepEnds:
     def _on_module(self, module: Any, arguments: Any) -> None:
         if self._is_compiling() or self._recorder.fetching or identity.is_a_fork():
             return
-        if not is_a_model(module):
+        if updates.is_capturing() or not is_a_model(module):
             return
         if self._first_call_at is None:
             self._first_call_at = self._recorder.clock()

@@ -40,7 +40,7 @@ class Cuda(Device):
         import torch
 
         self.cuda, self.index = torch.cuda, index
-        self.card = nvml.Card(index)
+        self.card = nvml.Card(index, has_context=self.cuda.is_initialized())
         self.cuda.set_device(index)
 
     def synchronize(self) -> None:

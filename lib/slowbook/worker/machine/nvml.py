@@ -23,7 +23,7 @@ _THROTTLE_REASONS = {
 
 
 class Card:
-    def __init__(self, cuda_index: int) -> None:
+    def __init__(self, cuda_index: int, has_context: bool = False) -> None:
         self._library: Any = None
         self._handle = ctypes.c_void_p()
         self._others: Optional[int] = None
@@ -41,8 +41,9 @@ class Card:
             or library.nvmlDeviceGetHandleByPciBusId_v2(address, ctypes.byref(self._handle))
         )
         self._library = None if failed else library
-        # Counted before this process has a context: in a container, ids cannot tell who is who.
-        self._others = self._process_count()
+        # In a container, ids cannot tell who is who. A script has its context by its first step.
+        count = self._process_count()
+        self._others = count and count - has_context
 
     def sensors(self) -> Sensors:
         mask = self._read("nvmlDeviceGetCurrentClocksThrottleReasons", kind=ctypes.c_ulonglong)

@@ -1,15 +1,17 @@
 """Time by operator, from a profiled pass that is never the timed one."""
 
+import os
 import re
+import tempfile
 from typing import Any
 
 from ...records.passes import Operator, PassResult
 from ..machine.devices import Device
+from ..process import scratch
 
 # Calls in which the host waits for kernels whose time is already counted.
 _WAITING = re.compile(r"cuda(\w+Synchronize|Memcpy)")
-# Kineto's names for CUPTI's overhead records. Each is given the kernels of the operator around
-# it, which keeps them too.
+# Kineto's names for CUPTI's overhead records, which look like operators.
 _OVERHEAD = {
     "Activity Buffer Request",
     "Buffer Flush",
@@ -25,13 +27,21 @@ _OVERHEAD = {
 }
 
 
-def profiler(device: Device) -> Any:
+def profiler(device: Device, with_stack: bool = False) -> Any:
     import torch
 
     activities = [torch.profiler.ProfilerActivity.CPU]
     if device.type == "cuda":
         activities.append(torch.profiler.ProfilerActivity.CUDA)
-    return torch.profiler.profile(activities=activities)
+    return torch.profiler.profile(activities=activities, with_stack=with_stack)
+
+
+def exported(profiler: Any) -> str:
+    """Return the trace's path, in a folder that outlasts this start of the job."""
+    descriptor, path = tempfile.mkstemp(".json", "trace-", scratch.command_folder())
+    os.close(descriptor)
+    profiler.export_chrome_trace(path)
+    return path
 
 
 def summary(profiler: Any, steps: int) -> PassResult:
@@ -42,29 +52,18 @@ def summary(profiler: Any, steps: int) -> PassResult:
     hosted = [event for event in events if event.device_type == on_host]
     longest_last = sorted(hosted, key=lambda event: event.self_cpu_time_total)
     within = {event.name: _outermost(event) for event in longest_last}
-    # A kernel is listed twice: alone, and within the operator that launched it.
     operators = [
         Operator(
             name=entry.key,
             within=within[entry.key],
             calls=entry.count / steps,
             host_seconds=entry.self_cpu_time_total / 1e6 / steps,
-            device_seconds=_device_microseconds(entry) / 1e6 / steps,
+            device_seconds=0.0,  # which slowbook reads from the trace
         )
         for entry in profiler.key_averages()
         if entry.device_type == on_host and entry.key in within and not _WAITING.match(entry.key)
     ]
-    kernels = sorted(
-        (event.time_range.start, event.time_range.end)
-        for event in events
-        # An annotation is repeated on the device's timeline, where it spans idle gaps too.
-        if event.name not in within
-    )
-    busy, covered_until = 0.0, float("-inf")
-    for start, end in kernels:  # streams overlap, so count each moment once
-        busy += max(0, end - max(start, covered_until))
-        covered_until = max(covered_until, end)
-    return PassResult(operators, busy / 1e6 / steps if kernels else None)
+    return PassResult(operators)
 
 
 def _is_overhead(event: Any) -> bool:
@@ -80,9 +79,3 @@ def _outermost(event: Any) -> str:
         name = name if _is_overhead(parent) else parent.name
         parent = parent.cpu_parent
     return name
-
-
-def _device_microseconds(entry: Any) -> float:
-    if hasattr(entry, "self_device_time_total"):  # its name from torch 2.4
-        return entry.self_device_time_total
-    return entry.self_cuda_time_total

@@ -1,6 +1,6 @@
-"""DistributedDataParallel does work that this job has no need of."""
+"""DistributedDataParallel does needless work; or, on a GPU, nothing hides the collectives."""
 
-from slowbook.diagnose.analysis.cause import Cause, Found
+from slowbook.diagnose.analysis.cause import Cause, Found, traced_cause
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.timeline import (
     GRADIENTS,
@@ -15,7 +15,10 @@ class Communication(Cause):
 
     def weigh(self, measured: Measurements) -> Found | None:
         found = [self.of_accumulation(measured), self.of_search(measured)]
-        return max(filter(None, found), key=lambda each: each.share, default=None)
+        needless = max(filter(None, found), key=lambda each: each.share, default=None)
+        if needless and needless.share >= self.least_share:
+            return needless
+        return traced_cause(measured, self.kind) or needless
 
     def remarks(self, measured: Measurements) -> dict[str, str]:
         search = self.of_search(measured)
@@ -29,7 +32,8 @@ class Communication(Cause):
         if not accumulation:
             return None
         share = measured.account.share_of(lambda place: place.within == GRADIENTS)
-        share = max(share, measured.share(measured.recording.gpu_tail_seconds))
+        if traced := traced_cause(measured, self.kind):
+            share = traced.share
         return Found(
             self.kind,
             share * (1 - 1 / accumulation.batches),

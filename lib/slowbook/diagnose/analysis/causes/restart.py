@@ -24,7 +24,9 @@ class Restart(Cause):
             "starting the loader's workers again",
             f"Workers start {every(epoch)}, for {seconds(measured.restart * epoch)}. "
             f"{measured.replay_in_words}.",
-            "keep them with persistent_workers=True, or make their start cheaper",
+            "make their start cheaper"
+            if measured.recording.dataset_is_changed
+            else "keep them with persistent_workers=True, or make their start cheaper",
         )
 
     def _for_every_step(self, measured: Measurements, lost: float) -> Found:

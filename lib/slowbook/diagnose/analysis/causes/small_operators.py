@@ -4,7 +4,7 @@ import collections
 
 from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.account import MODEL
-from slowbook.diagnose.analysis.cause import Cause, Found
+from slowbook.diagnose.analysis.cause import Cause, Found, traced_cause
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.records.location import Location
 
@@ -16,6 +16,8 @@ class SmallOperators(Cause):
 
     def weigh(self, measured: Measurements) -> Found | None:
         account = measured.account
+        if account.traced:
+            return traced_cause(measured, self.kind)
         calls: dict[Location | None, float] = collections.defaultdict(float)
         arithmetic: dict[Location | None, float] = collections.defaultdict(float)
         for each in account.operations:
@@ -29,10 +31,6 @@ class SmallOperators(Cause):
             return None
         where = max(overhead, key=overhead.__getitem__)
         share = sum(max(0.0, each) for each in overhead.values())
-        if measured.gpu_busy_seconds:
-            share = measured.share(measured.step - measured.gpu_busy_seconds) - account.share(
-                "other"
-            )
         remedy = "use larger batches, or torch.compile, so that each call does more"
         pattern = ""
         if calls[where] >= thresholds.FEWEST_SMALL_CALLS and not account.within(where, *MODEL):

@@ -3,7 +3,7 @@
 from .calls import CallKinds, Evaluation
 from .ddp import Ddp
 from .debugging import Debugging
-from .gpu import GpuCopies, GpuReads
+from .gpu import GpuTrace
 from .growth import Growth
 from .loading import Alone, Batches
 from .optimizer import OptimizerForms
@@ -25,11 +25,10 @@ PROBES = {
     "padding": Padding,
     "precision": Precision,
     "workers": Workers,
+    "gpu_trace": GpuTrace,
     "replay": TwiceOver,
     "fewer_threads": FewerThreads,
     "loading": Batches,
-    "gpu_reads": GpuReads,
-    "gpu_copies": GpuCopies,
     "operators": Profiling,
     "loader_alone": Alone,
 }

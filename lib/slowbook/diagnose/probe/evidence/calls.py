@@ -33,7 +33,10 @@ class CallKinds(Probe):
             is_cast = torch._C._is_any_autocast_enabled()  # noqa: SLF001
             self._is_float32.append(not is_cast and arguments[0].dtype == torch.float32)
         if name in CONVOLUTIONS and len(arguments) > 1 and arguments[0].dim() == 4:
-            is_last = arguments[1].is_contiguous(memory_format=torch.channels_last)
+            # A 1×1 or depthwise weight is in both layouts at once, and then the input decides.
+            weight = arguments[1]
+            deciding = arguments[0] if 1 in (weight.shape[1], weight.shape[2:].numel()) else weight
+            is_last = deciding.is_contiguous(memory_format=torch.channels_last)
             self._has_channels_first |= not is_last
 
     def look(self, lab: Lab) -> Routine:

@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 from ....worker import hooks
+from ....worker.batches import local
 from ....worker.recorder import Routine
 from ...evidence import (
     FasterForm,
@@ -17,7 +18,7 @@ from ..lab import Lab, size_of, weights_of
 from .probe import Probe
 
 LEAST_SHARE = 0.01  # which may be worth a fix, once the larger costs are gone
-MOST_ELEMENTS = 1 << 24  # of the copies, which must fit beside the job
+BYTES_AN_ELEMENT = 32  # a weight, its gradient, and two moments for each of three forms
 
 
 class OptimizerForms(Probe):
@@ -50,8 +51,10 @@ def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> dict[str
     """Time each form. A form that this torch refuses is left out."""
     import torch
 
-    originals = weights_of(optimizer)
-    every = math.ceil(sum(each.numel() for each in originals) / MOST_ELEMENTS)
+    originals = list(map(local, weights_of(optimizer)))
+    every = (
+        math.ceil(sum(each.numel() for each in originals) * BYTES_AN_ELEMENT / lab.spare_bytes) or 1
+    )
     copies = [torch.nn.Parameter(p.detach().flatten()[::every].clone()) for p in originals]
     for each in copies:
         each.grad = torch.full_like(each, 0.01)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ....records.location import Location
 from ....worker import hooks, patching, stacks
-from ....worker.batches import tensors
+from ....worker.batches import local, tensors
 from ....worker.recorder import Routine
 from ...evidence import (
     Numbers,
@@ -34,7 +34,7 @@ _CONVERTERS: dict[Any, str | None] = {
 class Call(NamedTuple):
     seconds: float  # of all the calls like it
     function: Any
-    given: Any  # its arguments and options
+    given: Any  # its arguments and options, with tensors that have a shape and no memory
     dtype: Any
     is_autocast: bool
     line: Location | None
@@ -61,7 +61,8 @@ class Precision(Probe):
         if dtype:
             key = function, tuple(tuple(each.shape) for each in given)
             seconds += self._calls[key].seconds if key in self._calls else 0.0
-            kept = converted((arguments, options), lambda tensor: tensor.detach())
+            # The job may free their storage, as FSDP does, and to hold them would take its memory.
+            kept = converted((arguments, options), _without_memory)
             self._calls[key] = Call(seconds, function, kept, dtype, bool(cast), stacks.caller())
             if len(self._calls) > 4 * CALLS_RETIMED:
                 del self._calls[min(self._calls, key=lambda each: self._calls[each].seconds)]
@@ -118,8 +119,13 @@ class Precision(Probe):
         largest = sorted(self._calls.values(), key=lambda call: -call.seconds)[:CALLS_RETIMED]
         self._calls, device, saved = {}, lab.recorder.device.type, 0.0
         for call in largest:
+            if 3 * sum(each.nbytes for each in tensors(call.given)) > lab.spare_bytes:
+                continue
+            call = call._replace(given=converted(call.given, functools.partial(_made_up, device)))
             single = converted(call.given, lambda t: t.float() if t.is_floating_point() else t)
-            with contextlib.suppress(RuntimeError, TypeError):  # one that takes only its own type
+            with contextlib.suppress(
+                RuntimeError, TypeError, IndexError
+            ):  # one that takes only its own type
                 with torch.autocast(device, call.dtype) if call.is_autocast else _as_given(device):
                     before = _seconds(lab, call.function, *call.given)
                 with _as_given(device):
@@ -128,6 +134,16 @@ class Precision(Probe):
         if not total:
             return None
         return Numbers(what, self._lines.get(what) or largest[0].line, 1 - saved / total)
+
+
+def _without_memory(tensor: Any) -> Any:
+    return sys.modules["torch"].empty_like(local(tensor), device="meta", requires_grad=False)
+
+
+def _made_up(device: str, shaped: Any) -> Any:
+    """Zeros are indices, and a mask that hides nothing."""
+    value = 0.5 if shaped.is_floating_point() else 0
+    return sys.modules["torch"].full_like(shaped, value, device=device)
 
 
 def _as_given(device: str) -> Any:
@@ -143,7 +159,7 @@ def _has_tiny_values(tensor: Any, below: float = LEAST_NORMAL) -> bool:
 
     if getattr(tensor, "dtype", None) != torch.float32 or tensor.layout != torch.strided:
         return False
-    plain = tensor.detach().as_subclass(torch.Tensor)  # a subclass may refuse to be sliced
+    plain = local(tensor.detach()).as_subclass(torch.Tensor)  # a subclass may refuse to be sliced
     values = plain.flatten()[:: max(1, tensor.numel() >> 16) | 1].abs()
     tiny = (values > 0) & (values < below)
     return int(tiny.sum()) > max(LEAST_DENORMAL * len(values), 32)

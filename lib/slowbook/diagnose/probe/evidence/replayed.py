@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from ....worker.commands import ProfileOperators
 from ....worker.recorder import Routine
-from ...evidence import (
-    Operators,
-)
 from ..lab import Lab
 from .probe import Probe
 
@@ -38,8 +35,8 @@ class Profiling(Probe):
 
     def look(self, lab: Lab) -> Routine:
         """Take the quickest of some steps, so that a validation or a checkpoint is left out."""
-        if lab.has_own_profiler:
-            return None  # two profilers cannot run at once
+        if lab.has_own_profiler or lab.on_gpu:
+            return None  # two profilers cannot run at once, and a GPU's trace has the operators
         found = []
         for number in range(PROFILED_STEPS):
             if number and lab.steps_left < 2:
@@ -47,6 +44,6 @@ class Profiling(Probe):
             # A step ends within the optimizer's own annotation. One that opens under one profiler
             # and closes under the next corrupts memory, so a step goes between them.
             yield
-            found.append((yield from ProfileOperators(1).run(lab.job)))
+            found.append((yield from ProfileOperators(1, with_trace=False).run(lab.job)))
         best = min(found, key=lambda result: sum(each.host_seconds for each in result.operators))
-        return Operators(best.operators, best.gpu_busy_seconds)
+        return best.operators

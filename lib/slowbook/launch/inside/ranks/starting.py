@@ -59,7 +59,10 @@ class Starter:
         # In the trial's own process group, it is paused and ended with the rest.
         options.update(env=dict(env, **{VARIABLE: os.environ[VARIABLE]}), start_new_session=False)
         options.pop("args", None)
-        rank = int(env["LOCAL_RANK"]) if is_a_rank else 0
+        # torchrun may tell every rank that it is the first local one. Here there is one node.
+        rank = (
+            int(env["RANK" if "TORCHELASTIC_RUN_ID" in env else "LOCAL_RANK"]) if is_a_rank else 0
+        )
         construct(made, self._through_us(words, rank), *arguments[1:], **options)
 
     def _spawning(self, start: Any, *arguments: Any, **options: Any) -> Any:

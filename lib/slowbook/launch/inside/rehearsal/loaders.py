@@ -82,7 +82,7 @@ class Loaders:
 
     def _drawing(self, draw: Any, iterator: Any) -> Any:
         # Workers are sent their first indices while the iterator is being made.
-        if self.starting:
+        if self.starting is not None:
             iterator.slowbook_pass = self.starting.order
         order = vars(iterator).get("slowbook_pass")
         return order.next_index(lambda: draw(iterator)) if order else draw(iterator)

@@ -226,5 +226,6 @@ class Loop:
         ledger.cut_evaluations |= periods > 0 and not self._trains
         ledger.move(amounts)
         ledger.repeats += [
-            Repeat(p.start.time, p.end.time, periods / len(typical)) for p in typical
+            Repeat(p.start.time, p.end.time, periods / len(typical), p.added(STEPS) == 1)
+            for p in typical
         ]

@@ -5,14 +5,10 @@ import functools
 from typing import Any
 
 from ....records.rehearsal import Sketch
+from ....worker.batches import local
 
 SKETCH_LENGTH, PIECE_LENGTH = 17, 17 << 14
 NUDGE = 16  # units in a weight's last place: rounding builds up to about that within a step
-
-
-def local(tensor: Any) -> Any:
-    """Return this rank's part of a sharded tensor, or the plain tensor within a subclass."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def sketch(tensor: Any) -> Sketch:

@@ -6,13 +6,13 @@ from typing import Any, Callable, Dict, List, Optional, Set
 
 from ....guard.inside import natives
 from ....records.rehearsal import CHECKPOINT, Output, Sketch, Update, Weight, Work
-from ....worker import hooks, models, patching, stacks
-from ....worker.batches import tensors
+from ....worker import hooks, models, patching, stacks, updates
+from ....worker.batches import local, tensors
 from ....worker.process import identity
 from . import randomness
 from .ledger import BACKWARD_PASSES, EVALUATIONS, NUMBERS, ROWS, Ledger
 from .loaders import Loaders
-from .sketches import local, nudge, sketch
+from .sketches import nudge, sketch
 
 MOST_OUTPUTS = 4  # that are kept of one step's evaluations
 # These choose how an update is computed, and not what it is.
@@ -23,8 +23,6 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|_forward_module\.)+")
 
 class Watch:
     def __init__(self, ledger: Ledger, loaders: Loaders, is_nudged: bool) -> None:
-        from torch.optim import optimizer
-
         self._ledger, self._loaders, self._is_nudged = ledger, loaders, is_nudged
         self.weights: List[Weight] = []
         self.saved: Optional[Sketch] = None
@@ -40,8 +38,8 @@ class Watch:
         patching.wrap(hooks.OPTIMIZER_MADE, self._on_new_optimizer)
         patching.wrap(hooks.COMPILED, _compiling)
         patching.wrap(natives.SAVERS, self._on_save)
-        optimizer.register_optimizer_step_pre_hook(self._before_update)
-        optimizer.register_optimizer_step_post_hook(self._after_update)
+        updates.call_before(self._before_update)
+        updates.call_after(self._after_update)
         self._wrapping = models.calls_through(self._on_model)  # kept, so that it is never undone
         self._wrapping.__enter__()
 
@@ -90,7 +88,7 @@ class Watch:
     def _note_call(self, model: Any, outputs: List[Any]) -> None:
         """It counts as an evaluation, until a gradient reaches what it returned."""
         ledger, learning = self._ledger, [each for each in outputs if each.requires_grad]
-        if "torch.utils.checkpoint" in stacks.modules():  # which runs a step's layers twice
+        if _is_not_the_jobs_own_pass():
             return
         if not (learning and model.training):
             ledger.note(EVALUATIONS)
@@ -124,11 +122,13 @@ class Watch:
 
     def _on_backward(self, backward: Any, loss: Any, *rest: Any, **options: Any) -> Any:
         self._ledger.tally[BACKWARD_PASSES] += 1
-        if "torch.utils.checkpoint" not in stacks.modules():
+        if not _is_not_the_jobs_own_pass():
             self._losses += [float(local(t).detach()) for t in tensors(loss) if t.numel() == 1]
         return backward(loss, *rest, **options)
 
-    def _before_update(self, optimizer: Any, *_: Any) -> None:
+    def _before_update(self, optimizer: Any) -> None:
+        if updates.is_capturing():
+            return
         with self._ledger.ours():
             for weight in _weights(optimizer):
                 if id(weight) not in self._places:
@@ -139,7 +139,9 @@ class Watch:
                     self.weights.append(Weight(name, list(weight.shape), self._latest[-1]))
             self._gradients, self._losses_before = _gradients(optimizer), len(self._losses)
 
-    def _after_update(self, optimizer: Any, *_: Any) -> None:
+    def _after_update(self, optimizer: Any) -> None:
+        if updates.is_capturing():
+            return
         with self._ledger.ours():
             has_closure = len(self._losses) > self._losses_before  # which made the gradients now
             gradients = _gradients(optimizer) if has_closure else self._gradients
@@ -177,6 +179,11 @@ class Watch:
     def _nudge(self, weights: Any) -> None:
         for weight in weights if self._is_nudged else ():
             nudge(weight)
+
+
+def _is_not_the_jobs_own_pass() -> bool:
+    """Checkpointing runs a step's layers twice, and a capture does not run them at all."""
+    return "torch.utils.checkpoint" in stacks.modules() or updates.is_capturing()
 
 
 def _weights(optimizer: Any) -> List[Any]:

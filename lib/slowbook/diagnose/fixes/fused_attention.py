@@ -1,0 +1,36 @@
+"""Have a model of Hugging Face's use fused attention, where the job asks for the eager form."""
+
+from slowbook.diagnose.analysis.causes.on_a_gpu import Attention
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.fixes.candidate import Candidate, Causes
+from slowbook.diagnose.fixes.reliance import Reliance
+from slowbook.diagnose.patching import Unwritable
+from slowbook.diagnose.patching.patch import Patch
+
+RISK = "if later code reads the attention weights, which the fused form does not make"
+
+
+def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    if not (found := causes.get(Attention.kind)):
+        return []
+    return [
+        Candidate(
+            'attn_implementation="sdpa"',
+            found.share,
+            'Pass attn_implementation="sdpa" where the model is made.',
+            write=write,
+            mends=(found.kind,),
+            changes="rounding",
+            relies_on=(Reliance(RISK, names="attentions"),),
+        )
+    ]
+
+
+def write(patch: Patch) -> None:
+    lines = [at for model in patch.origins.models for at in model]
+    calls = [
+        call for at in lines for call in patch.calls(at, r"\w+") if call.code("attn_implementation")
+    ]
+    if not calls:
+        raise Unwritable("no line of yours chooses the model's attention")
+    calls[0].set("attn_implementation", "eager", "sdpa")

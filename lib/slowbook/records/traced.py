@@ -1,0 +1,55 @@
+"""What a profiler's trace comes to, for one process. Seconds are for one step."""
+
+from typing import Dict, List, NamedTuple, Optional
+
+from .location import Location
+
+STEP_MARK = "slowbook: a step ends"  # in a trace that slowbook records
+# What a GPU is doing. Each counts only what those before it do not hide.
+PARTS = COMPUTING, COMMUNICATING, COPYING, IDLE = "computing", "communicating", "copying", "idle"
+
+
+class Charge(NamedTuple):
+    """Time, with the code that launched it or, if the GPU was idle, that kept it waiting."""
+
+    part: str
+    cause: str  # the kind that it counts towards, if any
+    phase: str
+    location: Optional[Location]  # the user's innermost line
+    module: str
+    operator: str  # as the job called it; or else a library's function, or an annotation
+    seconds: float
+
+
+class Kernel(NamedTuple):
+    name: str
+    operator: str  # the innermost
+    calls: float
+    seconds: float
+
+
+class Bar(NamedTuple):
+    lane: str
+    label: str
+    start: float
+    seconds: float
+
+
+class Traced(NamedTuple):
+    device: Optional[str]  # None if the trace has no work of a GPU's
+    rank: Optional[int]
+    world_size: Optional[int]
+    steps: List[float]  # each one's seconds. With none, the whole trace counts as one
+    charges: List[Charge]
+    kernels: List[Kernel]  # on a CPU, its operators
+    collective_seconds: float  # whether hidden or not
+    counts: Dict[str, float]  # for evidence, by name
+    timeline: List[Bar]  # of a usual step
+    lacks: List[str]  # of "end", "steps", "stacks", "lines", "launches", "kernels" and "other GPUs"
+
+    @property
+    def step_seconds(self) -> float:
+        return sum(each.seconds for each in self.charges)
+
+    def seconds_in(self, *parts: str) -> float:
+        return sum(each.seconds for each in self.charges if each.part in parts)

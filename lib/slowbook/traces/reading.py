@@ -1,0 +1,176 @@
+"""Read a trace's events as a stream, so that a large file, or one that is cut off, can be read."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, cast
+
+from slowbook.errors import BadInput
+
+MOST_BYTES = 2 << 30  # unpacked
+BLOCK_BYTES = 4 << 20
+LONGEST_EVENT = 64 << 20
+ENDINGS = (".json", ".json.gz")
+# The kinds of event on a host's thread. Of two that begin and end together, the first is outside.
+FRAME, ANNOTATION, OPERATOR, RUNTIME = range(4)
+KERNEL, COPY = "kernel", "copy"
+# The categories' names of 2021, and those of today.
+_ON_HOST = {"python_function": FRAME, "user_annotation": ANNOTATION}
+_ON_HOST |= dict.fromkeys(("Operator", "cpu_op"), OPERATOR)
+_ON_HOST |= dict.fromkeys(("Runtime", "cuda_runtime", "cuda_driver"), RUNTIME)
+_ON_GPU = dict.fromkeys(("Kernel", "kernel"), KERNEL)
+_ON_GPU |= dict.fromkeys(("Memcpy", "Memset", "gpu_memcpy", "gpu_memset"), COPY)
+_OPENING = re.compile(r'\A\s*\[|"traceEvents"\s*:\s*\[')
+_BETWEEN = re.compile(r"[\s,]*")
+_RECORD_ONE = "docs/traces.md has the few lines that record one"
+
+# Start and minus the end, in microseconds, so that the outer sorts first; kind; name; link; stack.
+# The link of a runtime call is its correlation id. That of an operator is its sequence number, or
+# the complement of that in the backward pass.
+HostEvent = tuple[float, float, int, str, int | None, str]
+GpuEvent = tuple[float, float, str, str, int | None]  # start, end, kind, name and correlation id
+
+
+class Events(NamedTuple):
+    facts: dict[str, Any]  # all that the file holds beside its events
+    threads: dict[Any, list[HostEvent]]
+    devices: dict[Any, list[GpuEvent]]
+    is_cut_off: bool
+
+
+def is_a_trace(text: str) -> bool:
+    """Say whether a target names a trace, or a folder of them, and not a job."""
+    with suppress(OSError, ValueError):  # a command may be too long for a path
+        if Path(text).expanduser().exists():
+            return text.lower().endswith(ENDINGS) or Path(text).expanduser().is_dir()
+    return text.lower().endswith(ENDINGS) and " " not in text
+
+
+def files(text: str) -> list[Path]:
+    """Return the traces that a path names, having refused any that is missing or too large."""
+    path = Path(text).expanduser()
+    if not path.exists():
+        raise BadInput(f"There is no trace {text}. Name a .json or .json.gz file, or their folder.")
+    found = [path]
+    if path.is_dir():
+        found = sorted(each for each in path.iterdir() if each.name.lower().endswith(ENDINGS))
+    if not found:
+        raise BadInput(f"The folder {text} has no .json or .json.gz file; {_RECORD_ONE}.")
+    for each in found:
+        _require_size(each)
+    return found
+
+
+def read(path: Path) -> Events:
+    found = Events({}, defaultdict(list), defaultdict(list), False)
+    texts: dict[str, str] = {}  # so that each is held once
+    stream = _Stream(path)
+    for event in stream.events():
+        try:
+            if event.get("ph") != "X":
+                continue
+            category, given, start = event.get("cat"), event.get("args") or {}, float(event["ts"])
+            name, end = texts.setdefault(event["name"], str(event["name"])), start + event["dur"]
+            if not start <= end < 1e19:
+                continue
+            kind = _ON_HOST.get(category)
+            if kind is not None:
+                link = given.get("correlation" if kind == RUNTIME else "Sequence number")
+                link = link if type(link) is int and link >= 0 else None
+                if link is not None and given.get("Fwd thread id"):
+                    link = ~link
+                stack = given.get("Call stack", "")
+                row = start, -end, kind, name, link, texts.setdefault(stack, str(stack))
+                found.threads[event.get("pid"), event.get("tid")].append(row)
+            elif category in _ON_GPU:
+                link = given.get("correlation")
+                work = start, end, _ON_GPU[category], name, link if type(link) is int else None
+                found.devices[event.get("pid")].append(work)
+        except (AttributeError, KeyError, TypeError, ValueError):  # one odd event spoils no others
+            continue
+    if not (found.threads or found.devices):
+        why = (
+            "is cut off before its first event" if stream.is_cut_off else "has no events of torch's"
+        )
+        raise BadInput(f"{path.name} {why}. Give a trace from torch.profiler; {_RECORD_ONE}.")
+    return found._replace(facts=stream.facts, is_cut_off=stream.is_cut_off)
+
+
+class _Stream:
+    def __init__(self, path: Path) -> None:
+        self._path, self.is_cut_off = path, False
+        self.facts: dict[str, Any] = {}
+        self._decoder = json.JSONDecoder(strict=False)  # a name may hold a raw tab
+
+    def events(self) -> Iterator[Any]:
+        with _opened(self._path) as file:
+            blocks = self._blocks(io.TextIOWrapper(file, "utf-8-sig", "replace", newline=""))
+            text = next(blocks, "")
+            if not (opening := _OPENING.search(text)):
+                raise BadInput(
+                    f"{self._path.name} is no trace: it does not begin with a list of "
+                    f'"traceEvents". Give one from torch.profiler; {_RECORD_ONE}.'
+                )
+            self._note_facts(text[: opening.start()].rstrip(", \r\n\t") + "}")
+            decode, skip, place = self._decoder.raw_decode, _BETWEEN.match, opening.end()
+            while True:
+                place = cast(re.Match[str], skip(text, place)).end()
+                try:
+                    event, place = decode(text, place)
+                except (ValueError, RecursionError):
+                    if text[place : place + 1] == "]":
+                        break
+                    more = next(blocks, "")
+                    if not more or len(text) - place > LONGEST_EVENT:
+                        self.is_cut_off = True
+                        return
+                    text, place = text[place:] + more, 0
+                else:
+                    yield event
+            self._note_facts("{" + (text[place + 1 :] + next(blocks, "")).lstrip(", \r\n\t"))
+
+    def _blocks(self, file: io.TextIOWrapper) -> Iterator[str]:
+        pieces, size = [], 0
+        # In small pieces, as a read that meets the end of a cut-off archive returns nothing.
+        with suppress(EOFError, zlib.error, gzip.BadGzipFile):
+            while piece := file.read(1 << 16):
+                pieces.append(piece)
+                size += len(piece)
+                if size >= BLOCK_BYTES:
+                    yield "".join(pieces)
+                    pieces, size = [], 0
+        yield "".join(pieces)
+
+    def _note_facts(self, text: str) -> None:
+        with suppress(ValueError, RecursionError):
+            self.facts |= self._decoder.decode(text)
+
+
+def _opened(path: Path) -> BinaryIO:
+    try:
+        with open(path, "rb") as file:  # a browser may unpack a download, and keep its name
+            is_packed = file.read(2) == b"\x1f\x8b"
+        return cast(BinaryIO, gzip.open(path)) if is_packed else open(path, "rb")
+    except OSError as error:
+        raise BadInput(f"Cannot read {path.name}: {error.strerror}. Copy it again.") from None
+
+
+def _require_size(path: Path) -> None:
+    with _opened(path) as file, suppress(EOFError, zlib.error, gzip.BadGzipFile):
+        size = path.stat().st_size
+        # An archive states its size only up to 4 GiB, and packs at most about a thousand to one.
+        if isinstance(file, gzip.GzipFile) and MOST_BYTES / 1100 < size <= MOST_BYTES:
+            size = 0
+            while size <= MOST_BYTES and (block := file.read(BLOCK_BYTES)):
+                size += len(block)
+        if size > MOST_BYTES:
+            raise BadInput(
+                f"{path.name} is over {MOST_BYTES / 2**30:g} GiB unpacked, the most that is read. "
+                "Record fewer steps: five are enough."
+            )

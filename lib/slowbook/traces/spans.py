@@ -1,0 +1,46 @@
+"""Sets of moments, as arrays of disjoint spans."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+class Spans:
+    """The union of some spans, which may overlap."""
+
+    def __init__(self, starts: ArrayLike, ends: ArrayLike) -> None:
+        order = np.argsort(starts)
+        first, reach = np.asarray(starts, float)[order], np.asarray(ends, float)[order]
+        reach = np.maximum.accumulate(reach)
+        opens = np.concatenate([[True], first[1:] > reach[:-1]])[: len(first)]
+        self.starts, self.ends = first[opens], reach[np.roll(opens, -1)]
+        self._before = np.concatenate([[0.0], np.cumsum(self.ends - self.starts)])
+
+    @property
+    def total(self) -> float:
+        return float(self._before[-1])
+
+    def __or__(self, other: "Spans") -> "Spans":
+        return Spans(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
+
+    def __sub__(self, other: "Spans") -> "Spans":
+        cuts = np.unique(np.concatenate([self.starts, self.ends, other.starts, other.ends]))
+        is_kept = self.hold(cuts[:-1]) & ~other.hold(cuts[:-1])
+        return Spans(cuts[:-1][is_kept], cuts[1:][is_kept])
+
+    def __and__(self, other: "Spans") -> "Spans":
+        return self - (self - other)
+
+    def hold(self, moments: np.ndarray) -> np.ndarray:
+        """A span holds its start, and not its end."""
+        return np.searchsorted(self.starts, moments, "right") > np.searchsorted(
+            self.ends, moments, "right"
+        )
+
+    def between(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Return how much of these spans lies between each start and its end."""
+        return self._until(ends) - self._until(starts)
+
+    def _until(self, moments: np.ndarray) -> np.ndarray:
+        begun = np.searchsorted(self.starts, moments, "right")
+        unspent = np.concatenate([[-np.inf], self.ends])[begun] - moments
+        return self._before[begun] - np.maximum(unspent, 0)

@@ -1,0 +1,32 @@
+"""Hooks on every optimizer's step, which neither Dynamo nor a CUDA graph takes for the job's."""
+
+import sys
+from typing import Any, Callable
+
+
+def call_before(hook: Callable[[Any], object]) -> None:
+    from torch.optim import optimizer
+
+    optimizer.register_optimizer_step_pre_hook(_kept_out(hook))
+
+
+def call_after(hook: Callable[[Any], object]) -> None:
+    from torch.optim import optimizer
+
+    optimizer.register_optimizer_step_post_hook(_kept_out(hook))
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is captured nothing runs, and waiting for the GPU is an error."""
+    cuda = sys.modules["torch"].cuda
+    return cuda.is_initialized() and cuda.is_current_stream_capturing()
+
+
+def _kept_out(hook: Callable[[Any], object]) -> Any:
+    import torch
+
+    def calling(optimizer: Any, *_: Any) -> None:
+        hook(optimizer)
+
+    # Unlike torch.compiler.disable, it imports Dynamo only when it is first called.
+    return torch._disable_dynamo(calling)  # noqa: SLF001
