@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from slowbook import Arm, same_work, trace
+from slowbook.book import session
 from slowbook.diagnose.probe import switches
-from support import examined, findings, slowbook
+from support import ROOT, examined, findings, slowbook
 
 OPENING = """
 import torch
@@ -141,7 +142,8 @@ def test_convolutions_whose_weights_fit_both_layouts_are_judged_by_their_input(o
     source = """
         import torch
         def build(device):
-            model = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 1), torch.nn.Conv2d(8, 8, 3, groups=8))
+            layers = torch.nn.Conv2d(8, 8, 1), torch.nn.Conv2d(8, 8, 3, groups=8)
+            model = torch.nn.Sequential(*layers)
             return [torch.ones(2, 8, 9, 9)], lambda x: model(x).sum().backward()
         """
     open_run(work=source)
@@ -149,14 +151,18 @@ def test_convolutions_whose_weights_fit_both_layouts_are_judged_by_their_input(o
 
 
 @pytest.mark.slow
-def test_ranks_that_are_all_told_that_they_are_the_first_are_told_apart(open_run, fake_clock):
+def test_ranks_that_are_all_told_that_they_are_the_first_are_told_apart(open_run, monkeypatch):
     from torch.distributed.run import get_args_parser
 
     if "--virtual-local-rank" not in get_args_parser().format_help():
         pytest.skip("this torchrun has no such option")
-    loop = 'torch.distributed.init_process_group("gloo")\n'
-    loop += "while True: model(x).sum().backward(); spend(1)"
-    Path("train.py").write_text(OPENING + loop)
-    open_run({"budget": 60.0})
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/stand_in"), prepend=":")
+    session.SHARED.close()
+    Path("train.py").write_text(
+        "import os, torch\nassert os.environ['LOCAL_RANK'] == '0'\n"
+        "while True: torch.ones(1, requires_grad=True).backward()"
+    )
+    open_run({"budget": 60.0, "device": "auto"})
     arm = Arm("torchrun --nproc-per-node 2 --virtual-local-rank train.py")
     assert trace(arm, steps=3).counted()[0].ranks == 2
+    session.SHARED.close()

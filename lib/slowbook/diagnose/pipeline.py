@@ -92,7 +92,7 @@ class Pipeline:
         bench.run.amend_finding(
             **conclusion.account(self._fixing),
             causes=examined.causes,
-            details={"ranks": examined.facts["ranks"]},
+            details={name: examined.facts[name] for name in ("ranks", "whole_run")},
             why="\n".join(said),
         )
         self._context.tell(said)

@@ -103,8 +103,9 @@ class RunPair:
     def _each(self, step_ratio: float) -> list[tuple[whole_run.Seconds, whole_run.Seconds]]:
         found = []
         for baseline, candidate in self.outlines:
-            seconds = self._step_seconds * self._size_ratio * step_ratio
+            seconds = self._step_seconds * self._size_ratio * self._steps.time_ratio
             theirs = whole_run.estimated(candidate, seconds, self._reached)
+            theirs[STEPS] *= step_ratio / self._steps.time_ratio
             theirs[END] += self.deferred_seconds
             found.append((whole_run.estimated(baseline, self._step_seconds, self._reached), theirs))
         return found

@@ -64,7 +64,7 @@ class Weighted:
         plain = np.bincount(self._work, spent * is_plain / self._by_steps, len(works))
         ordinary = [n for n in range(1, len(works) - 1) if not works[n].follows_a_loop]
         paces = [
-            (works[n].number, statistics.median(own[ordinary[max(0, place - 2) : place + 1]]))
+            (works[n].number, statistics.median_low(own[ordinary[max(0, place - 2) : place + 1]]))
             for place, n in enumerate(ordinary)
         ]
         parts = [Part(STARTUP, None, float(spent[self._work == 0].sum()), 1, 0, True)]

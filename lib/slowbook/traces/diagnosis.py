@@ -150,9 +150,8 @@ class TraceDiagnosis(Shown):
         listing = {"The whole trace": f"{seconds(traced.step_seconds)}."}
         if steps:
             spread = f", from {seconds(steps[0])} to {seconds(steps[-1])}" * (len(steps) > 1)
-            listing = {
-                "A step": f"{seconds(traced.step_seconds)}, over {count(len(steps), 'step')}{spread}."
-            }
+            counted = count(len(steps), "step")
+            listing = {"A step": f"{seconds(traced.step_seconds)}, over {counted}{spread}."}
         for each in self.ranks if self.gpu else ():
             whose = f"Rank {each.rank}'s GPU" if self.ranks[1:] else "The GPU"
             listing[whose] = in_words(shares_of_the_gpu(each) or {})

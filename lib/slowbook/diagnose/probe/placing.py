@@ -16,13 +16,18 @@ from .sampler import Sample, Stack
 
 class Placer:
     def __init__(
-        self, samples: list[Sample], flow: Dataflow, validations: list[Any], has_loader: bool
+        self,
+        samples: list[Sample],
+        flow: Dataflow,
+        validations: list[Any],
+        has_loader: bool,
+        has_updates: bool,
     ) -> None:
         self._flow, self._validations = flow, validations
         own = [each for each in samples if not self.is_validating(each.start + each.seconds / 2)]
         spine = [each.stack for each in own if _has(each.stack, "backward", "optimizer")]
         spine += flow.backward_stacks
-        self.trains = bool(spine)
+        self.trains = bool(spine) or has_updates  # a host that waits for its GPU is seldom in one
         forward = [call.stack for call in flow.calls if call.backward_spans]
         if not forward:
             forward = [stack for stack, _ in flow.model_calls] if not self.trains else []

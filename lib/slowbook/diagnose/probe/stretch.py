@@ -137,7 +137,9 @@ class Stretch:
         # One recompilation is warm-up.
         numbers = set(self._numbers) - set(compiled if len(compiled) == 1 else ())
         samples = [sample for sample in samples if sample.step in numbers]
-        placer = Placer(samples, flow, self._validations, lab.recorder.loader is not None)
+        placer = Placer(
+            samples, flow, self._validations, lab.recorder.loader is not None, bool(lab.optimizers)
+        )
         operations = placer.operations(max(followed, 1), pace)
         moments = yield from self._collectives.told_apart(placer.moments(samples))
         timeline = Timeline(moments, sorted(numbers), operations, placer.trains)

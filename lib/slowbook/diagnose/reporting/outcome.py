@@ -63,7 +63,9 @@ class Tried(NamedTuple):
         before, outline = measured.whole_run, outline_of(rehearsal)
         if not (before and outline) or self.has_risk:
             return None
-        after = measured.run_of(outline, step_ratio)
+        central = self.comparison.rows()[0]["time_ratio"]
+        after = measured.run_of(outline, central)
+        after[STEPS] *= step_ratio / central
         for kind in before.keys() - {STEPS}:
             if kind in APART and self.fixing.counts_everything:
                 after[kind] = before[kind] * step_ratio

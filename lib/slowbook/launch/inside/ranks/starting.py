@@ -41,6 +41,8 @@ class Starter:
         # A rendezvous of its own, so that it meets neither another arm nor a job that is running.
         vars(options).update(standalone=True, local_addr="127.0.0.1", nnodes="1", node_rank=0)
         vars(options).update(max_restarts=0, redirects="0", tee="0")
+        if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # there are no GPUs to share out
+            options.virtual_local_rank = False
         run(options)
 
     def _opening(self, construct: Any, made: Any, *arguments: Any, **options: Any) -> None:

@@ -159,7 +159,8 @@ class Loop:
             last = min(last, (stop - number - 1) // latest.added(STEPS)) if stop else last
             branch = loops.team.least(branch)  # one rank alone may have such a branch
         if branch <= last and branch < math.inf:
-            self._owed = TURNS_AT_A_BRANCH + self._is_while
+            # One more lets a step be timed twice after it, as its cost may fall in the next.
+            self._owed = TURNS_AT_A_BRANCH + self._is_while + (latest.added(STEPS) == 1)
         return max(0, min(branch, last)) // 1 if min(branch, last) < math.inf else math.inf
 
     def _skip(self, iterator: Any, periods: float, size: int) -> Any:
