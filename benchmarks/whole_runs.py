@@ -18,10 +18,10 @@ import harness
 
 # Of our own scripts: a command, and any text that is replaced to shorten its run.
 OWN = {
-    "commands.py --epochs 300": (),
-    "genes.py --epochs 3": (),
-    "replies.py --steps 1500": (),
-    "retrieval.py --threads 2 --rounds 30": (),
+    "commands.py --epochs 300": ("", ""),
+    "genes.py --epochs 3": ("", ""),
+    "replies.py --steps 1500": ("", ""),
+    "retrieval.py --threads 2 --rounds 30": ("", ""),
     "signs.py": ("EPOCHS = 200", "EPOCHS = 3"),
     "lidar.py": ("epochs=10_000", "epochs=250"),
 }
@@ -38,7 +38,7 @@ PUBLIC = {
 def prepare(command: str, clones: Path) -> None:
     if command in OWN:
         source = (harness.HERE / "scripts" / command.split()[0]).read_text()
-        Path(command.split()[0]).write_text(source.replace(*OWN[command] or ("", "")))
+        Path(command.split()[0]).write_text(source.replace(*OWN[command]))
         return
     shutil.copytree(
         clones / PUBLIC[command], ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".git")
@@ -74,9 +74,6 @@ if __name__ == "__main__":
     CLONES = Path(sys.argv[1]).resolve()
     rows = harness.record("whole_runs", [{"command": each} for each in [*OWN, *PUBLIC]], measure)
     rows["error"] = rows.estimate.astype(float) / rows.plain - 1
-    print(
-        rows.assign(command=rows.command.str[:50])[["command", "plain", "estimate", "error"]].round(
-            2
-        )
-    )
+    rows["command"] = rows.command.str[:50]
+    print(rows[["command", "plain", "estimate", "error"]].round(2))
     print(f"Within 15%: {(rows.error.abs() <= 0.15).sum()} of {len(rows)}")

@@ -47,6 +47,9 @@ NOTEBOOKS = [
     "version_slowdown",
     "operator_rewrites",
 ]
+# Each is diagnosed in a stage of its own. Its recording comes back with its run.
+GPU_SCRIPTS, SCRIPT_SECONDS = "gpu_scripts", 45
+USUAL_STAGES = [*NOTEBOOKS[:4], GPU_SCRIPTS, *NOTEBOOKS[4:]]
 PACKING_SECONDS = 20
 NOTEBOOKS_A_CALL = 2
 MARGIN_SECONDS = 45  # for starting, drawing and packing, which a budget does not cover
@@ -69,7 +72,11 @@ class Stage(NamedTuple):
 
     @property
     def is_notebook(self) -> bool:
-        return self.name not in ("doctor", "tests")
+        return self.arguments[:2] == ["slowbook", "run"]
+
+    @property
+    def is_diagnosis(self) -> bool:
+        return self.arguments[:2] == ["slowbook", "diagnose"]
 
 
 def prepare(options: argparse.Namespace) -> int:
@@ -121,7 +128,7 @@ def run(options: argparse.Namespace) -> int:
             # Leave half for the next notebook, if both halves are worth starting.
             following = stages[stages.index(stage) + 1 :]
             shares = stage.is_notebook and places > 1 and left >= options.seconds / 2
-            shares &= any(each.name not in outcomes for each in following)
+            shares &= any(each.is_notebook and each.name not in outcomes for each in following)
             shares &= not _waits_for_a_whole_call(stage, outcomes)
             left, places = left / 2 if shares else left, places - stage.is_notebook
             try:
@@ -148,7 +155,11 @@ def _stages(options: argparse.Namespace) -> list[Stage]:
         "doctor": ["slowbook", "doctor"],
         "tests": ["pytest", "-p", "no:cacheprovider", "tests/test_gpu.py"],
     }
-    for name in options.notebooks or NOTEBOOKS:
+    for name in options.notebooks or USUAL_STAGES:
+        if name == GPU_SCRIPTS:
+            for script in sorted((ROOT / "benchmarks" / GPU_SCRIPTS).glob("*.py")):
+                stages[script.name] = ["slowbook", "diagnose", str(script.relative_to(ROOT))]
+            continue
         named = pythons and Path(name).stem == "version_slowdown"
         parameters = ["-p", "interpreters", ",".join(pythons)] if named else []
         stages.setdefault(name, ["slowbook", "run", name, *parameters])
@@ -176,6 +187,8 @@ def _attempt(
         folders = [f"--runs={results}/runs", f"--reports={results}/reports"]
         arguments += [f"--device={device}", *folders]
     budget = max(1, left_seconds - MARGIN_SECONDS)
+    if stage.is_diagnosis:
+        budget = min(budget, SCRIPT_SECONDS)
     if stage.is_notebook or (measures and budget < DOCTOR_SECONDS):
         arguments.append(f"--budget={budget:.0f}")
     earlier = set(results.glob("runs/*/finding.json"))
@@ -194,6 +207,9 @@ def _attempt(
     if not written:
         return FAILED, f"failed, leaving no finding; see {log.name}"
     finding = json.loads(max(written).read_text())
+    if stage.is_diagnosis:
+        kinds = ", ".join(cause["kind"] for cause in finding["causes"])
+        return OK, f"ok; its causes: {kinds or 'none'}"
     return _judge_notebook(finding) if stage.is_notebook else _judge_doctor(finding)
 
 
@@ -347,7 +363,7 @@ def main(argv: list[str] | None = None) -> int:
         command.add_argument("--wheels", type=Path, default=ROOT / "wheels")
     preparing.add_argument("--python", default="3.12", help="the other machine's Python")
     preparing.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"])
-    running.add_argument("notebooks", nargs="*", help="default: the four, and operator_rewrites")
+    running.add_argument("notebooks", nargs="*", help=f"default: {' '.join(USUAL_STAGES)}")
     running.add_argument("--device", default="cuda")
     running.add_argument("--seconds", type=_seconds, default=570, help="the time limit of a call")
     running.add_argument(

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from slowbook import analyse
-from support import ROOT, findings, slowbook
+from support import findings, slowbook
 
 
 def diagnosed(*options):
@@ -32,21 +32,3 @@ def test_a_line_inside_a_worker_is_named_and_no_fix_is_claimed_without_an_interv
     assert said.startswith("Your job is run many times")
     assert finding["details"]["confirmation"] and not finding["fixes"]
     assert analyse(finding["run"]).causes[0] == finding["causes"][0]
-
-
-def test_the_gpu_passes_name_the_lines_that_wait(monkeypatch, tmp_path):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/stand_in"), prepend=":")
-    monkeypatch.setenv("FAKE_GPU_FOLDER", str(tmp_path))
-    Path("job.py").write_text(
-        "import torch\n"
-        "torch.Tensor.is_cuda = property(lambda tensor: hasattr(tensor, 'ready_at'))\n"
-        "def build(device):\n"
-        "    def step(batch):\n"
-        "        on_device = batch.to(device)\n"
-        "        on_device.item()\n"
-        "    return torch.utils.data.DataLoader(range(99)), step\n"
-    )
-    finding, _ = diagnosed("-p", "target", "job.py:build", "--device", "cuda")
-    evidence = analyse(finding["run"]).measured.evidence
-    for (found,), line in ((evidence.gpu_reads.lines, 6), (evidence.gpu_copies.lines, 5)):
-        assert found.location == (str(Path("job.py").absolute()), line, "step", False)

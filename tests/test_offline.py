@@ -53,6 +53,7 @@ class Machine:
                 "comparisons": [{"role": "reported", "low": 1.5 if taken == needed else None}],
                 "details": {"checks": [{"check": "Clock", "result": "passed"}]},
                 "not_run": [],
+                "causes": [{"kind": "sync"}],
             }
             folder = Path(given["--runs"], f"{self.runs}-{name}")
             (folder / "experiments/001").mkdir(parents=True)
@@ -84,7 +85,8 @@ def test_the_four_reports_fit_in_two_calls_that_go_on_from_the_archive(machine, 
     said = capsys.readouterr().out
     assert f"{PREFETCH}: ok\nRemaining:\n  {SHAPES}\n" in said
     assert "run the same command again" in said and machine.code == offline.UNFINISHED
-    assert machine.call() == {SHAPES: 240, VERSIONS: 345, REWRITES: 165}
+    assert machine.call() == {SHAPES: 240, VERSIONS: 345, "copies": 45, "launches": 45, "reads": 45}
+    assert "reads.py: ok; its causes: sync" in capsys.readouterr().out
     assert machine.call() == {REWRITES: 525} and machine.code == 0
 
 
@@ -213,7 +215,7 @@ def test_calls_of_ten_minutes_give_every_reported_comparison_an_interval(monkeyp
     command = [*script, "run", wheels, *(f"--interpreter={python}" for python in pythons)]
     with capsys.disabled():
         print(f"\nThe archive is {ARCHIVE.absolute()}")
-        for call in range(1, 2 * (len(offline.NOTEBOOKS) + 2)):  # each stage has two tries at most
+        for call in range(1, 2 * (len(offline.NOTEBOOKS) + 5)):  # each stage has two tries at most
             began = time.monotonic()
             done = subprocess.run(command, capture_output=True, text=True)
             print(f"Call {call} took {time.monotonic() - began:.0f} s.")

@@ -82,7 +82,8 @@ class Debugging(Probe):
 
     def _note_start(self, name: str) -> None:
         made_at = self._profiler_made_at if name == PROFILER else None
-        self._lines[name] = made_at or stacks.caller()
+        # Later, a block that turned it off only turns it back on.
+        self._lines[name] = self._lines.get(name) or made_at or stacks.caller()
         self._lab.has_own_profiler |= name == PROFILER
         if self._started is not None:
             self._started.add(name)
