@@ -70,7 +70,8 @@ def on_a_gpu(*charges, **changes):
 def offered(job):
     fixes, failed = proposed(job, weighed(job)[0])
     assert not failed
-    return [fix.change for fix in fixes]
+    is_aimed = "threads" in [cause.kind for cause in weighed(job)[0]]
+    return [f.change for f in fixes if is_aimed or f.group != "threads"]
 
 
 RESTARTING = {"load": 0.008, "restart": 0.2, "workers": 1}
@@ -151,7 +152,7 @@ def test_a_rule_or_a_fix_that_fails_is_named_and_the_rest_go_on(monkeypatch):
     job = made_up(wait=0.002, again=0.005)
     monkeypatch.setattr(tidying, "propose", lambda *_: {}["line"])
     fixes, failed = proposed(job, weighed(job)[0])
-    assert [fix.change for fix in fixes] == ["num_workers=1"]
+    assert [fix.change for fix in fixes] == ["num_workers=1", "torch.set_num_threads(4)"]
     assert failed == {"the fix tidying": "slowbook's own code failed, with KeyError: 'line'"}
     monkeypatch.setattr(Input, "weigh", lambda *_: 1 / 0)
     causes, failed = weighed(job)
@@ -160,9 +161,9 @@ def test_a_rule_or_a_fix_that_fails_is_named_and_the_rest_go_on(monkeypatch):
 
 @pytest.mark.parametrize(
     ("has_budget", "pair_seconds", "allowed"),
-    [(True, 1, 240), (False, 1, 35), (False, 10, 80), (False, 100, 400), (False, 1000, 750)],
+    [(True, 1000, 200), (False, 1, 200), (False, 100, 500), (False, 1000, 750)],
 )
 def test_a_job_that_is_slow_to_start_gets_longer_to_confirm(has_budget, pair_seconds, allowed):
-    bench = SimpleNamespace(progress=SimpleNamespace(budget=300, ceiling=1500))
+    bench = SimpleNamespace(progress=SimpleNamespace(budget=300, ceiling=1500, spent={"a": 100}))
     context = SimpleNamespace(bench=bench, has_budget=has_budget)
-    assert confirming.allowed_seconds(context, pair_seconds, 1.0) == allowed
+    assert confirming.allowed(context, pair_seconds, 1.0).cap == allowed

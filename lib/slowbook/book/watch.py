@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 POLL_SECONDS = 0.5
-LOG_EVERY_SECONDS = 20  # in a log, where a line cannot be rewritten
+LOG_EVERY_SECONDS = 10  # in a log, where a line cannot be rewritten
 _CLEAR_LINE = "\r\x1b[K"
 
 

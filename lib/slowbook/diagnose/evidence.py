@@ -9,6 +9,7 @@ from ..records.location import Location
 from ..records.passes import Operator
 from .timeline import LineTime
 
+BATCHED = 16  # samples at once, where a job runs its model on one
 LEAST_TRIMMABLE = 0.3  # of a `Filler`'s width, beyond its longest row, that is worth cutting
 # The names of a `Mode`.
 ANOMALY, PROFILER, TRACEMALLOC = "anomaly detection", "torch's profiler", "tracemalloc"
@@ -68,6 +69,7 @@ class FasterForm(NamedTuple):
     made_at: Location | None
     option: str
     time_ratio: float
+    held_as: str = ""  # how the user's code can name it, such as agent.policy.optimizer
 
 
 class Accumulation(NamedTuple):
@@ -115,6 +117,59 @@ class Calls(NamedTuple):
     has_channels_first: bool = False  # in any convolution
     multiplies_in_float32: bool = False  # in every product
     autotunes: bool = False  # cuDNN
+    saved_bytes: int = 0  # the most that a step could keep for its backward pass
+    weighing_lines: list[Location] = []  # whose attention's weights are made, and dropped
+    gpu_free_bytes: int = 0
+    checkpointing_set_at: Location | None = None  # if a trainer's settings may have turned it on
+
+
+class Repeated(NamedTuple):
+    """A function or a module that was given the same inputs again, and gave the same result."""
+
+    name: str
+    called_at: Location
+    defined_at: Location | None  # None for a module
+    share: float  # of the time in which it was watched
+    calls: int
+    distinct: int  # sets of inputs among those calls
+    result_bytes: int  # of all of those
+    has_same_objects: bool  # so that functools.lru_cache would know them again
+
+
+class Prefix(NamedTuple):
+    called_at: Location | None
+    share: float  # of the positions that the model is given, those that it has just had
+
+
+class SteadySamples(NamedTuple):
+    """A dataset whose samples are the same each time, and draw no random numbers."""
+
+    samples: int
+    sample_bytes: float
+    seconds: float  # to make one
+    share: float  # of the time of a batch; the rest is collating
+
+
+class Faults(NamedTuple):
+    """Page faults in a step, and the system's seconds; each as it is, and with memory kept."""
+
+    counts: tuple[float, float]
+    seconds: tuple[float, float]
+
+
+class NoGradBlock(NamedTuple):
+    line: Location
+    share: float
+    is_open: bool  # around the whole loop
+
+
+class Rate(NamedTuple):
+    """A trainer's setting for how often it logs, or evaluates."""
+
+    phase: str
+    name: str
+    value: int
+    where: Location | None
 
 
 class LoaderTimes(NamedTuple):
@@ -143,6 +198,14 @@ class Evidence(NamedTuple):
     optimizer: FasterForm | None = None
     padding: Filler | None = None
     precision: Numbers | None = None
+    no_grad: NoGradBlock | None = None
+    rates: list[Rate] = []
+    repeated: Repeated | None = None
+    prefix: Prefix | None = None
+    steady_samples: SteadySamples | None = None
+    unweighed_ratio: float | None = None  # of a step, with need_weights=False
+    batching: list[float] = []  # in each round: a batch's time for a sample, over a single one's
+    faults: Faults | None = None
     workers: list[LineTime] = []
     gpu_trace: str = ""  # its path, until slowbook has read it
     replay: list[ReplayTime] = []

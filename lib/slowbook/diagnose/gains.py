@@ -1,5 +1,7 @@
 """Which phases and lines gained the time, between the arms of a comparison."""
 
+import math
+import statistics
 from collections import defaultdict
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from slowbook.diagnose.analysis.rows import lines, phases
 from slowbook.diagnose.probe.record import Record
 from slowbook.diagnose.timeline import (
     APART,
+    HELD_OUT,
 )
 from slowbook.explain import gate, wording
 from slowbook.explain.comparison import Comparison
@@ -21,6 +24,7 @@ from slowbook.records.findings import LineRow, Named
 SAMPLED_SECONDS, QUICK_SECONDS = 3.0, 0.5
 LEAST_GAIN = 0.015  # of the baseline's step, below which sampling cannot tell
 LINES_SHOWN = 5
+BLOCKS, ERRORS = 6, 3  # of the samples, and the standard errors by which a line must have gained
 
 
 class Gains(Result):
@@ -55,7 +59,16 @@ class Gains(Result):
             for measured, folder, scale in zip(arms, folders, scales, strict=True)
         ]
         self.phases = _largest(by_phase)
-        self.by_line = _largest(line_gains(*own_lines))[:LINES_SHOWN]
+        # Every line is scaled by the ratio, and so shares its error.
+        error = (row["high"] - row["low"]) / 2 if row["high"] and row["low"] else 0.0
+        noises = [_noises(measured) for measured in arms]
+
+        def is_beyond_noise(gain: Named) -> bool:
+            before = _total([each for each in own_lines[0] if each["source"] == gain["source"]])
+            sampling = (n[gain["source"]] * scale for n, scale in zip(noises, scales, strict=True))
+            return gain["added"] > error * before + ERRORS * math.hypot(*sampling)
+
+        self.by_line = _largest(list(filter(is_beyond_noise, line_gains(*own_lines))))[:LINES_SHOWN]
         self.rank = new.recording.rank if len(new.ranks) > 1 else None
 
     @property
@@ -110,6 +123,19 @@ def line_gains(old: list[LineRow], new: list[LineRow]) -> list[Named]:
     return found
 
 
+def _noises(measured: Measurements) -> dict[str, float]:
+    """Return the standard error of each line's share, by its text, from stretch to stretch."""
+    moments = [m for m in measured.recording.timeline.moments if m.place.phase not in APART]
+    shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * BLOCKS)
+    for number in range(BLOCKS):
+        block = moments[number * len(moments) // BLOCKS : (number + 1) * len(moments) // BLOCKS]
+        total = sum(each.seconds for each in block)
+        for each in block:
+            shares[measured.source(each.place.location)][number] += each.seconds / total
+    errors = {text: statistics.stdev(own) / math.sqrt(BLOCKS) for text, own in shares.items()}
+    return defaultdict(float, errors)
+
+
 def _by_text(rows: list[LineRow]) -> dict[tuple[str, str], list[LineRow]]:
     grouped = defaultdict(list)
     for row in rows:
@@ -124,7 +150,7 @@ def _total(rows: list[LineRow], phase: str | None = None) -> float:
 
 def _timed_share(measured: Measurements) -> float:
     """A comparison leaves validation and checkpoints out."""
-    return max(1 - measured.account.share(*APART), 1e-6)
+    return max(1 - measured.account.share(*APART, HELD_OUT), 1e-6)
 
 
 def _largest(rows: list[Named]) -> list[Named]:

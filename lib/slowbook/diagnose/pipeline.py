@@ -1,5 +1,7 @@
 """A diagnosis from end to end: record, rehearse, analyse, screen, check and confirm."""
 
+import math
+
 from slowbook.book.training import TrainingCheck
 from slowbook.diagnose import recorder, storage
 from slowbook.diagnose.analysis import rows
@@ -18,10 +20,12 @@ from slowbook.diagnose.trying.screening import Screened, Screening
 from slowbook.diagnose.trying.vetting import vetted
 from slowbook.errors import WorkloadError, last_line
 from slowbook.explain import finding
+from slowbook.launch.inside.step_ends import BATCHES, MODEL_CALLS
 from slowbook.measure.arm import Arm
 from slowbook.records.findings import Named
 
 EXAMINATION = "examination"
+PROBING_SHARE = 0.1  # of the budget, where steps are slow
 
 
 class Pipeline:
@@ -29,9 +33,14 @@ class Pipeline:
 
     def __init__(self, context: Context, job: Arm, seconds: float) -> None:
         self._context, self._seconds = context, seconds
-        experiment, recordings = recorder.record(context.bench, EXAMINATION, job, Record(seconds))
+        budget = context.bench.progress.budget
+        most = budget if context.has_budget and not context.bench.quick else math.inf
+        asked = Record(seconds, budget=most, probing_seconds=PROBING_SHARE * budget)
+        experiment, recordings = recorder.record(context.bench, EXAMINATION, job, asked)
         job = job.but(job.label)
         job.span = experiment.spans[job.label]
+        if recordings[0].marked_by in (BATCHES, MODEL_CALLS):  # no later start waits to see that
+            job.span = job.span._replace(marked_by=recordings[0].marked_by)
         self._check = TrainingCheck(context.bench, job, sampling=Sampling())
         rehearsal, has_an_end = self._check.original, not context.bench.locate(job).function
         recordings = [with_the_rest(each, rehearsal, has_an_end) for each in recordings]

@@ -8,6 +8,7 @@ from slowbook.diagnose.context import AttemptFailed, ask
 from slowbook.diagnose.probe.record import Record
 from slowbook.diagnose.recording import Recording
 from slowbook.errors import BadInput
+from slowbook.measure import machine
 from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
 from slowbook.measure.trials import Experiment
@@ -26,6 +27,11 @@ def record(bench: Bench, name: str, job: Arm, asked: Record) -> tuple[Experiment
             except AttemptFailed as failure:
                 asked = asked._replace(failed=asked.failed | {failure.name: failure.why})
                 running.start_again(asked)
+        free = machine.available_bytes() // len(recordings)
+        recordings = [
+            each._replace(free_bytes=each.evidence.calls.gpu_free_bytes or free)
+            for each in recordings
+        ]
         storage.save(bench.run, experiment.folder, recordings)
     return experiment, recordings
 

@@ -33,6 +33,13 @@ class Loader(NamedTuple):
     in_order: bool | None = None  # None before torch 2.6
 
 
+class HeldOut(NamedTuple):
+    """The validation's loader that is waited for most."""
+
+    loader: Loader
+    starting: float  # the share of that wait in which a pass begins or ends
+
+
 class Option(NamedTuple):
     """One of the job's own flags, from argparse or Hydra."""
 
@@ -72,6 +79,9 @@ class Recording(NamedTuple):
     left_out: dict[str, str] = {}  # why, by the name of the probe
     missing_hooks: list[str] = []  # of worker/hooks.py, in the job's releases
     traced: Traced | None = None  # on a GPU
+    threads_constant: str = ""  # as module.NAME, if a library set the threads from one
+    held_out: HeldOut | None = None
+    free_bytes: int = 0  # on the job's device
     # These two come from a rehearsal. The moments' seconds are those of the whole run.
     outline: Outline | None = None
     rest: Timeline = Timeline([], [], [])  # start-up, validation, checkpoints and rare branches

@@ -9,6 +9,9 @@ from ..records.location import Location
 
 IN_BACKWARD = "the backward pass"  # what a place is within, until its forward line is known
 WAITING = "waiting"  # for another rank: a phase of a rank's own account
+ROLLOUT = "rollout"  # the model's own acting, and its environment, where the update rests on them
+HELD_OUT = "validation data"  # waiting for a validation's loader, which a finding counts as data
+BUILDING = "building a model"  # what a place may be within
 IMPORTING = "importing"  # a library: a phase of the start-up
 GRADIENTS = "the all-reduce of gradients"  # what a place of communication may be within
 # The names of some operations.
@@ -54,6 +57,16 @@ class Operation(NamedTuple):
     seconds: float
     backward_seconds: float
     arithmetic_seconds: float  # of both, in calls on large tensors, and without their dispatch
+    unread_seconds: float = 0.0  # in calls whose results nothing read
+    ungraded_seconds: float = 0.0  # of both, on rows whose gradient was zero
+
+
+class Frame(NamedTuple):
+    """A running line of the user's, or a function of a library, whose line is 0."""
+
+    name: str  # with its class
+    file: str  # a library's is named from its package
+    line: int
 
 
 class Timeline(NamedTuple):
@@ -62,3 +75,5 @@ class Timeline(NamedTuple):
     operations: list[Operation]  # none if the job is compiled
     trains: bool = True
     sources: Mapping[str, str] = {}  # the text of the user's lines, by path:line
+    frames: list[Frame] = []
+    stacks: list[tuple[list[int], float]] = []  # places in `frames`, outermost first; and a share

@@ -175,6 +175,8 @@ def fix(row: Fix) -> str:
         return (
             f"“{row['change']}” was {speed_up(row)} over the first steps. It is not in the patch."
         )
+    if row.get("measured") == "in screening" and (row["high"] or 1) >= 1:
+        return f"“{row['change']}” is a part of that. Its own gain was not measured finely."
     if row.get("measured") == "in screening":
         changes = f"changes {row.get('changes')}"
         return f"“{row['change']}” was {speed_up(row)} in screening, and {changes}."

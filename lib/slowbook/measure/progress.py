@@ -1,14 +1,16 @@
 """The time that a run has left, and one line that says what is being measured."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from slowbook.quantities import duration
 
 Show = Callable[[str], None]
 # However long one experiment takes, it stands for no more than this share of a notebook's work.
 LARGEST_PART = 0.25
+REMINDER_SECONDS = 4.0
 
 
 class Progress:
@@ -26,6 +28,7 @@ class Progress:
         self.more_follows = False  # whether the run shares its time among several experiments
         self._show: Show = lambda text: None
         self._name, self._expected, self._began = "", 0.0, 0.0
+        self._said = object()  # a new one each time
 
     def seconds_left(self, name: str = "") -> float:
         """Return what the ceiling leaves. An experiment that is run again gets its time back."""
@@ -38,12 +41,28 @@ class Progress:
         self._expected = -1.0 if expected_seconds is None else expected_seconds
         self._show = self._open_line()
         self.say("starting")
+        ended = threading.Event()
+        reminding = threading.Thread(target=self._remind, args=(ended,), daemon=True)
+        reminding.start()
         try:
             yield
         finally:
+            ended.set()
+            reminding.join()
             self._show("")
 
+    def _remind(self, ended: threading.Event) -> None:
+        """A slow start, or a slow step, must not look like a hang."""
+        said = self._said
+        while not ended.wait(REMINDER_SECONDS):
+            if said is self._said:
+                so_far = duration(self._clock() - self._began)
+                with suppress(OSError):  # whatever next writes to the run reports that
+                    self._show(f"{self._name}: still running, after {so_far}")
+            said = self._said
+
     def say(self, detail: str, seconds_to_go: float | None = None) -> None:
+        self._said = object()
         if self._expected < 0:
             self._show(f"{self._name}: {detail}")
             return

@@ -87,6 +87,15 @@ class LineRow(PhaseRow):
     function: str
     source: str
     within: str  # the library's module, transform or callback that takes most of it
+    parts: NotRequired[list[Named]]  # each `within` with its `share`, where there are several
+
+
+class Lever(TypedDict):
+    change: str
+    time_ratio: float | None  # of a step, in screening. None if it was not measured
+    low: float | None
+    high: float | None
+    outcome: str
 
 
 class OperatorRow(TypedDict):
@@ -164,6 +173,7 @@ class Finding(TypedDict):
     gpu: NotRequired[dict[str, float] | None]
     time: NotRequired[list[PhaseRow]]
     lines: NotRequired[list[LineRow]]
+    tried: NotRequired[list[Lever]]
     patch: NotRequired[str | None]
     why: NotRequired[str]
     advice: NotRequired[str]

@@ -1,6 +1,8 @@
 """Change a job's loaders, threads and autotuning from outside, and note where it set them."""
 
 import copy
+import linecache
+import re
 import sys
 import weakref
 from typing import Any, Callable, Dict, MutableMapping, NamedTuple, Optional
@@ -26,6 +28,7 @@ class Overrides:
         self._origins: MutableMapping[Any, Origin] = weakref.WeakKeyDictionary()
         self.latest_loader: Any = None
         self.threads_set_at: Optional[Location] = None
+        self.threads_constant = ""
         self.follow: Callable[[Any, Callable[[], Any]], Any] = lambda loader, begin: begin()
         # It is given each loader, and the way to iterate it.
         self.stand_in: Callable[[Any, Any], Any] = lambda loader, iterate: iterate(loader)
@@ -56,9 +59,16 @@ class Overrides:
 
     def _constructing(self, construct: Any, loader: Any, *arguments: Any, **options: Any) -> None:
         construct(loader, *arguments, **options)
+        self._follow_its_class(type(loader))
         origin = Origin(stacks.caller(), "transformers.trainer" in stacks.modules())
         # Accelerate and Lightning build the user's loader again, so it keeps the line of that one.
         self._origins[loader] = self._being_rebuilt(loader) or origin
+
+    def _follow_its_class(self, kind: Any) -> None:
+        """A subclass may give its batches without torch's own `__iter__`."""
+        iterate = kind.__iter__
+        if not hasattr(iterate, "_slowbook_wrapper"):
+            kind.__iter__ = patching.wrapped(iterate, self._iterating_a_wrapper)
 
     def _being_rebuilt(self, loader: Any) -> Optional[Origin]:
         """Look for a loader of the same dataset in the library's calls that led here."""
@@ -80,14 +90,26 @@ class Overrides:
         return self.follow(loader, lambda: self.stand_in(loader, iterate))
 
     def _iterating_a_wrapper(self, iterate: Any, loader: Any) -> Any:
-        if identity.is_a_worker():
+        if identity.is_a_worker() or vars(loader).get("slowbook_copy"):
             return iterate(loader)
         return self.follow(loader, lambda: iterate(loader))
 
     def _setting_threads(self, set_threads: Any, count: int) -> None:
-        if identity.is_the_loop():  # a loader's threads set theirs
-            self.threads_set_at = stacks.caller()
-        set_threads(min(count, self._changes.get("threads", count)))
+        wanted = self._changes.get("threads", count)
+        if not identity.is_the_loop():  # a loader's threads set theirs
+            return set_threads(min(count, wanted))
+        self.threads_set_at = stacks.caller()
+        self.threads_constant = _constant_passed(sys._getframe(2))
+        set_threads(wanted)
+
+
+def _constant_passed(frame: Any) -> str:
+    """Return module.NAME, if a library's line calls set_num_threads(NAME) with a global."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    name = "".join(re.findall(r"set_num_threads\((\w+)\)", line)[:1])
+    is_global = name in frame.f_globals and name not in frame.f_code.co_varnames
+    is_a_setting = is_global and not stacks.is_users(frame.f_code)
+    return "{}.{}".format(frame.f_globals["__name__"], name) if is_a_setting else ""
 
 
 def changed_copy(loader: Any, **changes: Any) -> Any:

@@ -32,15 +32,19 @@ def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
         if getattr(original, "_slowbook_wrapper", None) == wrapper:
             return
 
-        @functools.wraps(original, updated=())
-        def wrapped(*arguments: Any, **options: Any) -> Any:
-            return wrapper(original, *arguments, **options)
-
-        vars(wrapped)["_slowbook_wrapper"] = wrapper
         with contextlib.suppress(TypeError):  # a native class may not be changed
-            setattr(owner, function, wrapped)
+            setattr(owner, function, wrapped(original, wrapper))
 
     after_import(module_name, apply)
+
+
+def wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
+    @functools.wraps(original, updated=())
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return wrapper(original, *arguments, **options)
+
+    vars(wrapped)["_slowbook_wrapper"] = wrapper
+    return wrapped
 
 
 def after_import(module_name: str, action: Callable[[], None]) -> None:

@@ -76,7 +76,7 @@ class Followed:
         return getattr(self._real, name)
 
     def __next__(self) -> Any:
-        if self._recorder.is_skipping():
+        if self._recorder.is_skipping() or self._recorder.fetching:  # it feeds another loader
             return self._next()
         if self._recorder.before_fetch:
             self._recorder.before_fetch()

@@ -1,16 +1,29 @@
 """The account of a job's steady time, by phase and by line. Seconds are for one step."""
 
-from collections import defaultdict
+import itertools
+import re
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 from slowbook.diagnose.analysis.traced import joined
-from slowbook.diagnose.timeline import APART, IN_BACKWARD, Moment, Operation, Place, Timeline
+from slowbook.diagnose.timeline import (
+    APART,
+    HELD_OUT,
+    IN_BACKWARD,
+    ROLLOUT,
+    Moment,
+    Operation,
+    Place,
+    Timeline,
+)
 from slowbook.records.location import Location
 from slowbook.records.traced import COMPUTING, Traced
 
 MODEL = ("forward", "backward", "optimizer")
-PHASES = ("data", *MODEL, *APART, "communication", "other", "unexplained")
+PHASES = ("data", ROLLOUT, *MODEL, *APART, "communication", "other", "unexplained")
+SAMPLES_OF_A_LONG_ROLLOUT = 3  # a shorter one may fall between two samples
 K = TypeVar("K")
 
 
@@ -31,10 +44,13 @@ class Account:
     ) -> None:
         self.timeline, self.operations = timeline, timeline.operations
         self.periods: dict[str, float] = {}  # of validation and checkpoints, in steps
+        self.rollout_steps = 0  # from one long rollout to the next
         self.seconds: dict[Place, float] = defaultdict(float)
         self._add(
-            (m for m in timeline.moments if m.place.phase not in APART), len(timeline.numbers)
+            (m for m in timeline.moments if m.place.phase not in (*APART, ROLLOUT)),
+            len(timeline.numbers),
         )
+        self._add_rollouts()
         for phase in APART:
             self._add_rare(phase, rehearsed.get(phase))
         for place, seconds in rehearsed.get("other", Rare(0, {})).seconds.items():
@@ -48,10 +64,22 @@ class Account:
             self.seconds.update(charged)
         else:
             self._charge_backward()
+        for place in [p for p in self.seconds if p.phase == "validation" and p.is_fetch]:
+            self.seconds[place._replace(phase=HELD_OUT)] = self.seconds.pop(place)
         self.step_seconds = sum(self.seconds.values())
 
     def share(self, *phases: str) -> float:
         return self.share_of(lambda place: place.phase in phases)
+
+    def own_share(self, line: Location | None) -> float:
+        """Return a line's share, added up over the phases."""
+        return self.share_of(lambda place: line and place.location == line)
+
+    def share_under(self, pattern: str) -> float:
+        """Return the share of the samples that are within a function that matches file:name."""
+        frames = self.timeline.frames
+        wanted = {n for n, f in enumerate(frames) if re.search(pattern, f"{f.file}:{f.name}")}
+        return sum(share for stack, share in self.timeline.stacks if wanted.intersection(stack))
 
     def share_of(self, is_wanted: Callable[[Place], object]) -> float:
         wanted = sum(seconds for place, seconds in self.seconds.items() if is_wanted(place))
@@ -98,6 +126,18 @@ class Account:
     def _add(self, moments: Iterable[Moment], steps: float) -> None:
         for moment in moments:
             self.seconds[moment.place] += moment.seconds / steps
+
+    def _add_rollouts(self) -> None:
+        """Many updates may follow one rollout, so the stretch holds only a few of those."""
+        moments = [each for each in self.timeline.moments if each.place.phase == ROLLOUT]
+        counts, steps = Counter(each.step for each in moments), len(self.timeline.numbers)
+        starts = sorted(step for step in counts if counts[step] >= SAMPLES_OF_A_LONG_ROLLOUT)
+        if len(starts) > 1 and sum(counts[step] for step in starts) > 0.8 * len(moments):
+            gaps = [later - earlier for earlier, later in itertools.pairwise(starts)]
+            self.rollout_steps = statistics.mode(gaps)
+            if gaps.count(self.rollout_steps) == len(gaps):
+                steps = self.rollout_steps * len(starts)
+        self._add(moments, steps)
 
     def _add_rare(self, phase: str, rehearsed: Rare | None) -> None:
         """Count a phase at the rate at which the job does it, however the stretch cut its cycle."""

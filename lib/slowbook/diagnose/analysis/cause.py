@@ -27,6 +27,7 @@ class Found(NamedTuple):
     is_clear: bool = False  # a fault whatever its share, so that the job is not called healthy
     caveats: Mapping[str, str] = {}  # by their codes
     part_of_run: float | None = None  # that `share` is of. By default, all but start-up and end
+    line_share: float | None = None  # that `where` itself takes, if that is not all of `share`
 
     @property
     def share_of_run(self) -> float:

@@ -1,6 +1,7 @@
 """What follows from one rank's recording, for any cause to weigh."""
 
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,8 +9,10 @@ from functools import cached_property
 
 from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.account import Account, Rare
+from slowbook.diagnose.evidence import Rate
 from slowbook.diagnose.recording import Recording
 from slowbook.diagnose.timeline import (
+    HELD_OUT,
     WAITING,
     LineTime,
     Place,
@@ -255,6 +258,36 @@ class Measurements:
 
     def beyond_drift(self, lost: float) -> float:
         return lost if lost > self.drift * self.total else 0.0
+
+    @property
+    def held_out_restart(self) -> float:
+        """The share in which a validation waits for workers that are started for each pass."""
+        held = self.recording.held_out
+        if not (held and held.loader.num_workers) or held.loader.persistent_workers:
+            return 0.0
+        return held.starting * self.account.share(HELD_OUT)
+
+    @property
+    def epochs(self) -> float:
+        """Of the whole run. It is 0 where that is not known."""
+        outline, steps = self.recording.outline, self.recording.epoch_steps
+        if not (outline and steps):
+            return 0.0
+        return math.inf if outline.is_endless else outline.steps / steps
+
+    @property
+    def has_room_for_activations(self) -> bool:
+        saved = self.evidence.calls.saved_bytes
+        return 0 < thresholds.ACTIVATIONS_MARGIN * saved <= self.recording.free_bytes
+
+    @property
+    def checkpointing_lines(self) -> list[Location]:
+        """The user's own that call torch's `checkpoint`."""
+        lines = self.account.shares_by(lambda place: place.location, "forward")
+        return [at for at in lines if at and re.search(r"\bcheckpoint\(", self.source(at))]
+
+    def rate_of(self, phase: str) -> Rate | None:
+        return next((each for each in self.evidence.rates if each.phase == phase), None)
 
     def source(self, line: Location | None) -> str:
         timelines = (self.recording.timeline, self.recording.rest)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from slowbook.diagnose.analysis.account import PHASES
 from slowbook.diagnose.analysis.measurements import Measurements
-from slowbook.diagnose.timeline import IMPORTING, WAITING
+from slowbook.diagnose.timeline import HELD_OUT, IMPORTING, WAITING
 from slowbook.records.findings import LineRow, Named, PhaseRow
-from slowbook.records.location import CELL
+from slowbook.records.location import CELL, Location
 from slowbook.records.outline import STARTUP
 
 LEAST_LINE_SHARE = 0.002
+LEAST_PART_SHARE = 0.02
 STARTUP_LINES = 5
 
 
@@ -28,7 +29,10 @@ def ranks(measured: Measurements) -> list[Named]:
         {
             "rank": each.recording.rank,
             "waiting": each.waiting,
-            "time": [{"phase": p, "share": each.account.share(p)} for p in (*PHASES, WAITING)],
+            "time": [
+                {"phase": p, "share": each.account.share(p, *[HELD_OUT] * (p == "data"))}
+                for p in (*PHASES, WAITING)
+            ],
         }
         for each in (measured.ranks if measured.ranks[1:] else ())
     ]
@@ -55,14 +59,16 @@ def whole_run(measured: Measurements) -> Named | None:
 
 
 def _fixed(phase: str) -> str:
-    return "other" if phase == WAITING else phase
+    return {WAITING: "other", HELD_OUT: "data"}.get(phase, phase)
 
 
 def lines(measured: Measurements, folder: Path) -> list[LineRow]:
     """Return the user's lines, largest first. A file is named from `folder`, where the job runs."""
     rows = []
     shares = measured.account.shares_by(lambda place: (place.location, place.phase))
-    for (at, phase), share in shares.items():
+    # The line that costs most comes first, with all of its phases.
+    totals = measured.account.shares_by(lambda place: place.location)
+    for (at, phase), share in sorted(shares.items(), key=lambda each: -totals.get(each[0][0], 0)):
         if at and share >= LEAST_LINE_SHARE:
             name, _, cell = at.path.partition(CELL)
             path = (folder / name).resolve()
@@ -76,8 +82,17 @@ def lines(measured: Measurements, folder: Path) -> list[LineRow]:
                 source=measured.source(at),
                 within=measured.account.leading_part(at, phase),
             )
+            if parts := _parts(measured, at, phase):
+                row["parts"] = parts
             rows.append(row)
     return rows
+
+
+def _parts(measured: Measurements, at: Location, phase: str) -> list[Named]:
+    """Return the library's own functions below a line, such as a trainer's below its train()."""
+    shares = measured.account.shares_by(lambda place: place.location == at and place.within, phase)
+    parts = [{"within": name, "share": s} for name, s in shares.items() if s >= LEAST_PART_SHARE]
+    return parts if parts[1:] else []
 
 
 def trace(measured: Measurements) -> Named:

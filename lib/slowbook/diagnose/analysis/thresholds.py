@@ -29,6 +29,8 @@ LINE_STANDS_OUT = 1.5  # how much slower it is on one line, over how much on the
 
 # The step itself.
 FEWEST_SMALL_CALLS = 50  # in a step; fewer cost well under a millisecond
+ACTIVATIONS_MARGIN = 4  # times their size must be free, as a later batch may be larger
+USUAL_LOG_STEPS = 50  # Lightning's default
 LEAST_STATEMENT_SHARE = 0.03  # every loop has a little bookkeeping on many lines
 LEAST_OPTIMIZER_GAIN = 0.08  # of the job's time; less could hardly be confirmed at 5%
 MOST_OF_THE_WEIGHTS = 0.75  # in tables; below that, a slow update is the optimizer's to answer for

@@ -1,13 +1,19 @@
 """From measurements to their causes. docs/diagnose.md gives the rules."""
 
+from collections import defaultdict
+
 from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.account import MODEL
 from slowbook.diagnose.analysis.cause import Cause, Found, all_causes
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.recording import own_failure
+from slowbook.diagnose.timeline import HELD_OUT
 from slowbook.quantities import seconds
 from slowbook.records.findings import CauseRow
+from slowbook.records.location import Location
 
+# The kinds of cause that stand for the phases beside the model's own.
+_KINDS = {"data": "input", HELD_OUT: "input", "validation": "validation", "other": "bookkeeping"}
 COMPUTE = "compute"  # the verdict on a job that has earned it, and no cause of its own
 
 
@@ -27,7 +33,45 @@ def weighed(measured: Measurements) -> tuple[list[Found], dict[str, str]]:
         explained = sum(clear[other].share for other in clear if cause.kind in other.explains)
         if not explained or found.share - explained >= max(cause.least_share, Cause.least_share):
             causes.append(found._replace(share=found.share - explained))
+    causes = [_with_its_lines_share(measured, each) for each in _joined(measured, causes)]
     return sorted(causes, key=lambda found: -found.share_of_run), failed
+
+
+def _joined(measured: Measurements, causes: list[Found]) -> list[Found]:
+    """One line may be slow in several phases. If it then costs more than any cause, it leads."""
+    account = measured.account
+    lines = account.shares_by(lambda place: place.location, *_KINDS)
+    line, share = next(iter(lines.items()), (None, 0.0))
+    by_phase = account.shares_by(lambda place: place.location == line and place.phase, *_KINDS)
+    phases = {str(p): s for p, s in by_phase.items() if s >= thresholds.LEAST_STATEMENT_SHARE}
+    # A line that only asks a library for batches, or starts a trainer, cannot be mended itself.
+    is_its_own = not account.share_of(lambda p: p.location == line and p.phase in MODEL)
+    is_its_own &= not account.share_of(lambda p: p.is_fetch and p.location == line == p.loop_line)
+    largest = max([thresholds.CLEAR_SHARE, *(each.share for each in causes)])
+    if len(phases) < 2 or share <= largest or not is_its_own:
+        return causes
+    listed = " and ".join(f"{part:.0%} in {phase}" for phase, part in phases.items())
+    kinds = {_KINDS[p]: sum(s for q, s in phases.items() if _KINDS[q] == _KINDS[p]) for p in phases}
+    kind = max(kinds, key=lambda each: (each == "input", kinds[each]))
+    leading = Found(
+        kind,
+        share,
+        line,
+        "one line, added up over the phases,",
+        f"It takes {listed}.{account.within(line, *phases)}",
+        "make that line cheaper, which gains in all of those",
+        part_of_run=measured.steady_part,
+    )
+    rest = [each._replace(share=each.share - kinds.get(each.kind, 0.0)) for each in causes]
+    rest = [each for each in rest if each.kind != kind]
+    return [leading, *(c for c in rest if c.kind not in kinds or c.share >= thresholds.CLEAR_SHARE)]
+
+
+def _with_its_lines_share(measured: Measurements, found: Found) -> Found:
+    own = measured.account.own_share(found.where)
+    is_known = found.where and measured.account.step_seconds and not found.sentence
+    is_part = is_known and found.share - own >= thresholds.SURPRISE
+    return found._replace(line_share=own) if is_part else found
 
 
 def judged(measured: Measurements, causes: list[Found], confirmed: bool = False) -> list[Found]:
@@ -51,8 +95,7 @@ def judged(measured: Measurements, causes: list[Found], confirmed: bool = False)
     evidence = f"{how} for {share:.0%} of the time.{measured.account.within(where, 'forward')}"
     said = f"{share:.0%} of the time is the model's own arithmetic"
     if where:
-        own = measured.account.share_of(lambda place: place.location == where)
-        said += f"; its busiest line takes {own:.0%}"
+        said += f"; its busiest line takes {measured.account.own_share(where):.0%}"
     return [
         Found(COMPUTE, share, where, "", evidence, sentence=said, part_of_run=measured.steady_part),
         *causes,
@@ -74,9 +117,27 @@ def arithmetic_share(measured: Measurements) -> float:
     return min(measured.share(sum(each.host_seconds for each in long)), account.share(*MODEL))
 
 
+def leading_operator(measured: Measurements) -> str:
+    """Return a sentence on the one function of torch that takes most of a step, if one does."""
+    account = measured.account
+    seconds: dict[tuple[str, Location | None], float] = defaultdict(float)
+    for each in () if account.traced else account.operations:
+        seconds[each.name, each.place.location] += each.seconds + each.backward_seconds
+    # Following the calls slows them, so none is given more than its line was sampled at.
+    shares = {key: min(measured.share(s), account.own_share(key[1])) for key, s in seconds.items()}
+    (name, line), share = max(shares.items(), key=lambda each: each[1], default=(("", None), 0.0))
+    said = f"One operator, {name}, takes {share:.0%} of the time, at {line}."
+    return said if share >= thresholds.LARGE_SHARE else ""
+
+
 def sentence(cause: Found) -> str:
     said = cause.sentence or f"{cause.what} takes {cause.share:.0%} of the time"
-    said = f"{said}, at {cause.where}." if cause.where else f"{said}."
+    if cause.line_share is None:
+        said = f"{said}, at {cause.where}." if cause.where else f"{said}."
+    elif cause.line_share >= thresholds.LEAST_STATEMENT_SHARE:
+        said += f". Start at {cause.where}, which itself takes {cause.line_share:.0%}."
+    else:
+        said += f". The line to change is {cause.where}."
     if cause.share - cause.share_of_run >= thresholds.SURPRISE:
         return f"{said} With its start-up and its end, that is {cause.share_of_run:.0%} of the run."
     return said

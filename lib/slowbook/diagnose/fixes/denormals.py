@@ -20,6 +20,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             # It has no switch: threads that have started keep their own setting.
             write=write,
             mends=(found.kind,),
+            removes=found.kind,
             changes="rounding",
             age=numbers.age,
         )

@@ -70,23 +70,36 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     now: dict[str, Any] = {"threads": measured.recording.threads}
     now |= measured.loader._asdict() if measured.loader else {}
     found = {}
-    for wanted in (*_of_threads(measured), *_of_workers(measured)):
+    for wanted in _of_workers(measured):
         if changes := {name: value for name, value in wanted.items() if value != now[name]}:
             fix = candidate(measured, changes, share)
             found[fix.change] = fix
-    return list(found.values())
+    return [*found.values(), *_of_validation(measured)]
 
 
-def _of_threads(measured: Measurements) -> Iterator[dict[str, Any]]:
-    ratios = measured.thread_ratios
-    if ratios and min(ratios.values()) < 1:
-        yield {"threads": min(ratios, key=ratios.__getitem__)}
-    if measured.workers and measured.has_too_many_threads:
-        yield {"threads": _threads_beside(measured, measured.workers)}
+def _of_validation(measured: Measurements) -> list[Candidate]:
+    """Where one line makes both loaders, the edit for the training's reaches this one too."""
+    held, kept = measured.recording.held_out, {"persistent_workers": True}
+    if not held or held.loader.made_at == measured.made_at or not measured.held_out_restart:
+        return []
+    risk, why_not = RISKS["persistent_workers"]
+    return [
+        Candidate(
+            "persistent_workers=True for validation",
+            measured.held_out_restart,
+            f"Pass persistent_workers=True to the DataLoader at {held.loader.made_at}.",
+            write=functools.partial(_write_settings, held.loader._asdict(), kept),
+            mends=(Restart.kind,),
+            relies_on=(of_loaders(risk, held.loader.made_at, why_not),),
+            changes_loading=True,
+        )
+    ]
 
 
 def _of_workers(measured: Measurements) -> Iterator[dict[str, Any]]:
     loader, recording = measured.loader, measured.recording
+    if measured.workers and measured.has_too_many_threads:
+        yield {"threads": _threads_beside(measured, measured.workers)}
     if loader and measured.workers and measured.in_process:
         yield {"num_workers": 0}
     if not (loader and measured.in_a_worker):
@@ -141,10 +154,10 @@ def candidate(measured: Measurements, outside: dict[str, Any], share: float) -> 
         advice.append(f"Pass {passed} to the {receiver} at {measured.made_at}{spare}.")
     if "threads" in outside:
         changes.append(f"torch.set_num_threads({outside['threads']})")
-        set_at = measured.recording.threads_set_at
-        advice.append(
-            f"Put {changes[-1]} {f'in place of {set_at}' if set_at else 'after the imports'}."
-        )
+        set_at, constant = measured.recording.threads_set_at, measured.recording.threads_constant
+        place = f"in place of {set_at}" if set_at else "after the imports"
+        setting = f"{constant} = {outside['threads']} after the imports"
+        advice.append(f"Put {setting}." if constant else f"Put {changes[-1]} {place}.")
     # A block of switched steps would miss the start of a long epoch.
     is_long = (measured.recording.epoch_steps or 0) * measured.total > LONG_EPOCH_SECONDS
     is_missed = is_long and measured.restart > 0.05 * measured.total
@@ -171,7 +184,10 @@ def write(measured: Measurements, outside: dict[str, Any], patch: Patch) -> None
     settings = {name: outside[name] for name in LOADER_SETTINGS if name in outside}
     if settings and measured.loader:
         _write_settings(measured.loader._asdict(), settings, patch)
-    if "threads" in outside and measured.recording.threads_set_at:
+    if "threads" in outside and (constant := measured.recording.threads_constant):
+        module = constant.rpartition(".")[0]
+        patch.source().add_after_imports(f"import {module}\n{constant} = {outside['threads']}")
+    elif "threads" in outside and measured.recording.threads_set_at:
         call = patch.call(measured.recording.threads_set_at, "set_num_threads")
         call.set("threads", measured.recording.threads, outside["threads"], position=0)
     elif "threads" in outside:

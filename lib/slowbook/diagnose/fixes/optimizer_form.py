@@ -24,7 +24,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
         Candidate(
             f"{form.name} with {form.option}=True",
             max(by_line.values(), default=0) * (1 - form.time_ratio),
-            f"Pass {form.option}=True to {form.name}, at {form.made_at}.",
+            f"Give {form.option}=True to the {form.name} that {form.made_at} makes.",
             switches.InForm(form.name, form.option),
             functools.partial(write, form),
             mends=(Optimizer.kind,),
@@ -34,7 +34,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def write(form: FasterForm, patch: Patch) -> None:
-    name, made_at, option, _ = form
+    name, made_at, option, _, held_as = form
     configured = [
         each.flag.replace("_target_=", option)
         for each in patch.origins.options
@@ -46,6 +46,12 @@ def write(form: FasterForm, patch: Patch) -> None:
         if (name, option) != ("AdamW", "fused"):
             raise Unwritable("the Trainer has no name for that form")
         patch.set_for_trainer("TrainingArguments", "optim", "adamw_torch", "adamw_torch_fused")
+    elif made_at and held_as and not patch.calls(made_at, name):  # a library makes it
+        source, statement, owner = patch.assignment([made_at])
+        if held_as.partition(".")[0] != owner:
+            raise Unwritable("a library makes it, only once the training has begun")
+        setting = f"{source.module.default_indent}group[{source.quoted(option)}] = True"
+        source.add_after(statement, f"for group in {held_as}.param_groups:\n{setting}")
     else:
         call, other = patch.call(made_at, name), {"fused": "foreach", "foreach": "fused"}[option]
         call.set(option, False, True)

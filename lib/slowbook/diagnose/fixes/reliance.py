@@ -15,15 +15,22 @@ class Reliance(NamedTuple):
     broken_by: Callable[[Rehearsal], Iterator[str]] = lambda rehearsal: iter(())  # its reasons
     names: str = ""  # a pattern. A branch that was not reached may break it, if it uses such a name
     loader_at: Location | None = None  # and if it sets something that this line's loaders read
+    assigns: bool = False  # and if it changes any state that a kept result may be made from
 
     def rests_on(self, rehearsal: Rehearsal) -> Branch | None:
         reads = {name for each in loaders_of(rehearsal, self.loader_at) for name in each.reads}
         for branch in rehearsal.unreached:
             is_named = self.names and any(re.search(self.names, n, re.I) for n in branch.names)
             calls_its_maker = self.loader_at and self.loader_at.function in branch.names
+            is_named = is_named or (self.assigns and _may_change_state(branch))
             if is_named or calls_its_maker or reads.intersection(branch.assigned):
                 return branch
         return None
+
+
+def _may_change_state(branch: Branch) -> bool:
+    changing = r"\w*[^_]_|load\w*|train|update\w*|append|set\w*"
+    return bool(branch.assigned) or any(re.fullmatch(changing, name) for name in branch.names)
 
 
 def loaders_of(rehearsal: Rehearsal, made_at: Location | None) -> list[LoaderUse]:

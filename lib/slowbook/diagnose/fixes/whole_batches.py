@@ -46,19 +46,22 @@ def _is_inspected(loader: LoaderUse) -> str:
 
 def write(made_at: Location | None, patch: Patch) -> None:
     call = patch.call(made_at, "DataLoader")
-    dataset, size = call.code("dataset", 0) or "", call.code("batch_size", 1)
-    shuffle, drop_last = call.code("shuffle", 2) or "False", call.code("drop_last") or "False"
-    is_plain = all(part.isidentifier() for part in dataset.split(".")) and not call.unpacks
-    is_plain &= shuffle in ("True", "False") and not (
-        call.code("sampler", 3) or call.code("generator")
-    )
-    if not (is_plain and size):
-        raise Unwritable("that DataLoader is not made from just a named dataset and a batch size")
+    size, shuffle = call.code("batch_size", 1), call.code("shuffle", 2) or "False"
+    if not size or call.code("batch_sampler", 4) or call.unpacks:
+        raise Unwritable("that DataLoader's batch size or sampler may come from elsewhere")
     call.source.need_import("torch")
-    order = "RandomSampler" if shuffle == "True" else "SequentialSampler"
-    rows = f"torch.utils.data.{order}({dataset})"
+    rows = call.code("sampler", 3)
+    if rows in (None, "None"):
+        dataset, generator = call.named("dataset", 0), call.code("generator")
+        seeded = f", generator={generator}" if generator else ""
+        shuffled = f"torch.utils.data.RandomSampler({dataset}{seeded})"
+        in_order = f"torch.utils.data.SequentialSampler({dataset})"
+        either = f"{shuffled} if {shuffle} else {in_order}"
+        rows = {"True": shuffled, "False": in_order, "None": in_order}.get(shuffle, either)
+    drop_last = call.code("drop_last") or "False"
     call.write("batch_size", "None", 1)
     for name, position in (("shuffle", 2), ("drop_last", None)):
         if call.code(name, position):
             call.write(name, "False", position)
-    call.write("sampler", f"torch.utils.data.BatchSampler({rows}, {size}, drop_last={drop_last})")
+    batches = f"torch.utils.data.BatchSampler({rows}, {size}, drop_last={drop_last})"
+    call.write("sampler", batches, 3)

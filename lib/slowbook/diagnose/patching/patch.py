@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,13 @@ class Patch:
             if re.fullmatch(names, each.name) and (each.value == now or not (each.value or now))
             if each.sets in (None, repr(value))
         ]
-        if len(options) != 1 or self._target.function or self._target.cells is not None:
+        # A flag may have a twin, such as --no-shuffle, for the same setting.
+        are_twins = len({each.name for each in options}) == 1 and options[0].flag[-1] != "="
+        if (
+            not (len(options) == 1 or are_twins)
+            or self._target.function
+            or self._target.cells is not None
+        ):
             return False
         self.flags += _words(options[0], value)
         return True
@@ -60,17 +67,24 @@ class Patch:
     def set_for_trainer(self, kind: str, name: str, now: Any, value: Any) -> None:
         """`kind` is "TrainingArguments", or "Trainer" for Lightning's."""
         if not self.pass_flag(name, now, value):
-            self.call(self.origins.settings.get(kind), rf"\w*{kind}").set(name, now, value)
+            self.call(self.origins.settings.get(kind), rf"\w*{kind}|\w+Config").set(
+                name, now, value
+            )
 
     def add_after_models(self, code: str) -> None:
         """Follow the statement that makes each model with a line, in which {} is its name."""
         if not self.origins.models:
             raise Unwritable("no model was seen")
         for lines in self.origins.models:
-            source, statement, name = self._assignment(lines)
+            source, statement, name = self.assignment(lines)
             if "torch." in code:
                 source.need_import("torch")
             source.add_after(statement, code.format(name))
+
+    def unused_name(self, source: Source, wanted: str) -> str:
+        names = (wanted + f"_{number}" * (number > 1) for number in itertools.count(1))
+        cells = "\n".join(self._target.cells or ())
+        return next(n for n in names if not (source.uses(n) or re.search(rf"\b{n}\b", cells)))
 
     def sources(self) -> dict[str, bytes]:
         edited = {path: each.edited() for path, each in self._sources.items()}
@@ -89,7 +103,7 @@ class Patch:
         unfinished = b"\n\\ No newline at end of file\n"
         return b"".join(line if line.endswith(b"\n") else line + unfinished for line in lines)
 
-    def _assignment(self, lines: list[Location]) -> tuple[Source, cst.CSTNode, str]:
+    def assignment(self, lines: list[Location]) -> tuple[Source, cst.CSTNode, str]:
         named = matchers.Name() | matchers.Attribute()
         assigning = matchers.Assign([matchers.AssignTarget(named)]) | matchers.AnnAssign(named)
         for at in lines:
@@ -115,6 +129,32 @@ class Call:
     @property
     def unpacks(self) -> bool:
         return any(each.star for each in self.node.args)
+
+    @property
+    def gives_several_results(self) -> bool:
+        """Whether its result is at once indexed, or unpacked."""
+        owner = next(self.source.around(self.node))
+        if isinstance(owner, cst.Assign):
+            return isinstance(owner.targets[0].target, cst.Tuple)
+        return isinstance(owner, cst.Subscript) and len(self.node.args) >= 3
+
+    def named(self, name: str, position: int, replace: bool = True) -> str:
+        """Return a name for an argument. One that is made in the call is first given a name."""
+        given = self._argument(name, position)
+        if given is None:
+            raise Unwritable(f"that call's {name} comes from elsewhere")
+        code = self.source.text(given.value)
+        if all(part.isidentifier() for part in code.split(".")):
+            return code
+        kinds = cst.SimpleStatementLine | cst.For | cst.While | cst.Lambda | cst.BaseComp | cst.If
+        statement = next(each for each in self.source.around(self.node) if isinstance(each, kinds))
+        if not isinstance(statement, cst.SimpleStatementLine | cst.For):
+            raise Unwritable(f"that call's {name} cannot be given a name there")
+        variable = self._patch.unused_name(self.source, name)
+        self.source.add_before(statement, f"{variable} = {code}", is_indented=True)
+        if replace:
+            self.source.replace(given.value, variable)
+        return variable
 
     def code(self, name: str, position: int | None = None) -> str | None:
         """Return an argument as it is written, if it is given."""
@@ -158,8 +198,7 @@ class Call:
             outermost = node if isinstance(node, cst.For | cst.While) else outermost
         if outermost is None:
             raise Unwritable("the loop that calls it is in another function")
-        while self.source.uses(name):
-            name = f"endless_{name}"
+        name = self._patch.unused_name(self.source, name)
         self.source.add_before(outermost, f"{name} = {making}")
         self.source.replace(self.node, name)
 

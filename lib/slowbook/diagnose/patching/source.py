@@ -4,6 +4,7 @@ Edits replace spans of the original text, so all else stays as it was, byte for 
 """
 
 import re
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,12 +43,13 @@ class Source:
             raise Unwritable("the change does not fit how that line is written") from error
         return text.encode(self.module.encoding)
 
-    def calls(self, line: int, name: str) -> list[cst.Call]:
-        """Return the calls on that line whose function matches the pattern, the innermost first."""
+    def calls(self, line: int | None, name: str) -> list[cst.Call]:
+        """Return the calls on that line, or any, whose function matches. The innermost is first."""
         found = [
             node
             for node, place in self._places.items()
-            if isinstance(node, cst.Call) and place.start.line <= line <= place.end.line
+            if isinstance(node, cst.Call)
+            if line is None or place.start.line <= line <= place.end.line
             if re.search(rf"(^|\.)({name})$", self.text(node.func))
         ]
         return sorted(found, key=lambda node: len(self.text(node)))
@@ -129,13 +131,28 @@ class Source:
         self._insert(end, f", {self.quoted(name)}: {code}")
         self._insert(end, "}")
 
-    def add_before(self, statement: cst.CSTNode, code: str) -> None:
-        self._insert(self._lines(statement)[0], f"{self._indent(statement)}{code}\n")
+    def add_before(self, statement: cst.CSTNode, code: str, is_indented: bool = False) -> None:
+        """If `is_indented`, its later lines already stand where they should."""
+        indent = self._indent(statement)
+        code = indent + code if is_indented else textwrap.indent(code, indent)
+        self._insert(self._lines(statement)[0], code.replace("\r\n", "\n") + "\n")
+
+    def decorate(self, line: int, name: str, decorator: str) -> None:
+        """Put it below the others on the first function of that name from that line on."""
+        for node in matchers.findall(self.module, matchers.FunctionDef(matchers.Name(name))):
+            if self.line(node) >= line:
+                return self.add_before(node, f"@{decorator}")
+        raise Unwritable(f"{name} is not defined there")
+
+    def remove(self, statement: cst.CSTNode) -> None:
+        self._edits.append((*self._lines(statement), ""))
 
     def add_after(self, statement: cst.CSTNode, code: str) -> None:
         end = self._lines(statement)[1]
         is_unfinished = not self._text[:end].endswith(("\n", "\r"))
-        self._insert(end, "\n" * is_unfinished + f"{self._indent(statement)}{code}\n")
+        self._insert(
+            end, "\n" * is_unfinished + textwrap.indent(code, self._indent(statement)) + "\n"
+        )
 
     def add_after_imports(self, code: str) -> None:
         imports = self._imports()
@@ -147,7 +164,7 @@ class Source:
             if later not in imports:
                 break
             last = later
-        if not self._has_imported("torch"):
+        if code.startswith("torch.") and not self._has_imported("torch"):
             self.add_after(last, "import torch")
         self.add_after(last, code)
 
@@ -162,7 +179,7 @@ class Source:
         """Take out `import name`, if these were all of its uses."""
         for each in self._imports():
             if self.text(each) == f"import {name}" and self.uses(name) == uses + 1:
-                self._edits.append((*self._lines(each), ""))
+                self.remove(each)
 
     def put_within(self, statement: cst.CSTNode, header: str | None) -> None:
         """Indent it under this header, or, with none, under that of the statement before."""

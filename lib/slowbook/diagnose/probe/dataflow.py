@@ -11,27 +11,33 @@ from typing import Any, Callable, Iterator
 from ...worker import patching
 from ...worker.batches import tensors
 from ...worker.recorder import Recorder
+from .readers import Readers
 from .sampler import Stack, snapshot
 
 MOST_CALLS = 100_000
 LARGE_ELEMENTS = 8192  # below this, calling an operator costs more than its arithmetic
 DISPATCH_SECONDS = 5e-6
+_BY_ROWS = ("linear", "matmul")
+# These ask about a tensor, and not for its values.
+_ASKING = ("size", "dim", "numel", "len", "stride", "is_floating_point", "is_contiguous", "hash")
 
 
 class Call:
-    __slots__ = ("at", "stack", "name", "is_large", "span", "backward_spans")
+    __slots__ = ("at", "stack", "name", "is_large", "span", "backward_spans", "zero_rows")
 
     def __init__(self, at: float, stack: Stack, name: str, is_large: bool, span: Any) -> None:
         self.at, self.stack, self.name, self.is_large, self.span = at, stack, name, is_large, span
         self.backward_spans: list[Any] = []  # none unless the loss rests on it
+        self.zero_rows = 0.0  # the share of its result's rows whose gradient was zero
 
 
 class Dataflow:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.calls: list[Call] = []
+        self.readers = Readers()
         self.backward_stacks: list[Stack] = []
-        self.model_calls: list[tuple[Stack, bool]] = []  # with whether its input is the last one's
+        self.model_calls: list[tuple[Stack, bool]] = []  # with whether it trains on the last input
         # For probes: each call's function, arguments, options and seconds; each model's input.
         self.on_call: Callable[[Any, Any, Any, float], None] = lambda *_: None
         self.on_model_input: Callable[[Any], None] = lambda _: None
@@ -68,12 +74,16 @@ class Dataflow:
                 yield
         finally:
             self.forget_nodes()
+            self.readers.end()
             self._last_input = None
 
     def call(self, function: Any, arguments: Any, options: Any) -> Any:
         name = getattr(function, "__name__", "").strip("_")
         if name in ("get", "set") or self._recorder.fetching or len(self.calls) > MOST_CALLS:
-            return function(*arguments, **options)
+            result = function(*arguments, **options)
+            if name != "get" or hasattr(result, "grad_fn"):  # as .data and .T do, and .shape not
+                self.readers.note(None, list(tensors([arguments, options])), [], True)
+            return result
         at = self._recorder.clock()
         result = function(*arguments, **options)
         last = self._recorder.clock()
@@ -83,6 +93,11 @@ class Dataflow:
         results = [each for each in tensors(result) if hasattr(each, "grad_fn")]
         is_large = any(_elements(each) >= LARGE_ELEMENTS for each in (*arguments, *results))
         self.calls.append(Call(at, self._stack(), name, is_large, (at, last)))
+        if name not in _ASKING:
+            changes = getattr(function, "__name__", "") == name + "_"
+            given = list(tensors([arguments, options]))
+            changes |= any(each is made for each in given for made in results)
+            self.readers.note(self.calls[-1], given, results, changes)
         self._hook_new_nodes([each.grad_fn for each in results], self.calls[-1])
         self.on_call(function, arguments, options, last - at)
         return result
@@ -98,7 +113,7 @@ class Dataflow:
             return
         self.models.add(module)
         first, stack = next(tensors(given), None), self._stack()
-        self.model_calls.append((stack, first is self._last_input))
+        self.model_calls.append((stack, first is self._last_input and module.training))
         self._last_input = first
         with torch._C.DisableTorchFunction():  # noqa: SLF001
             self.on_model_input(given)
@@ -112,6 +127,9 @@ class Dataflow:
                 waiting += [earlier for earlier, _ in node.next_functions]
 
     def _on_node(self, call: Call, gradients: Any) -> None:
+        is_its_first = not self._in_backward or self._in_backward[-1][1] is not call
+        if is_its_first and call.is_large and call.name in _BY_ROWS:
+            call.zero_rows = _zero_rows(gradients[0])
         self._in_backward.append((self._recorder.clock(), call))
 
     def note_end_of_graph(self) -> None:
@@ -131,6 +149,16 @@ class Dataflow:
         for handle in self._nodes.values():
             handle.remove()
         self._nodes = {}
+
+
+def _zero_rows(gradient: Any) -> float:
+    """A few columns stand for a row. A GPU is not asked, as it would have to be waited for."""
+    if type(gradient) is not sys.modules["torch"].Tensor or gradient.is_cuda or gradient.is_nested:
+        return 0.0
+    if gradient.dim() < 2 or gradient.is_sparse:
+        return 0.0
+    some = gradient[..., :: max(1, gradient.shape[-1] // 64)]
+    return 1 - float(some.any(dim=-1).float().mean()) if some.shape[-1] >= 16 else 0.0
 
 
 def _elements(value: Any) -> float:

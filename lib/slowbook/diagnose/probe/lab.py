@@ -17,10 +17,10 @@ from ...worker.machine import facts
 from ...worker.process.failures import Misuse
 from ...worker.process.job import Job
 from ...worker.recorder import Routine
-from ..recording import own_failure
+from ..recording import Origins, own_failure
 from ..timeline import Timeline
 from .dataflow import Dataflow
-from .sampler import Sampler
+from .sampler import Sample, Sampler
 
 ROUNDS = 5
 GPU_SHARE, LEAST_GPU_BYTES, MOST_HOST_BYTES = 0.05, 8 << 20, 512 << 20
@@ -36,8 +36,9 @@ def size_of(optimizer: Any) -> int:
 
 
 class Lab:
-    timeline: Timeline  # these two are there once the job has been timed
+    timeline: Timeline  # these three are there once the job has been timed
     step_seconds: float
+    origins: Origins
 
     def __init__(self, job: Job, seconds: float) -> None:
         self.job, self.recorder, self.overrides = job, job.recorder, job.overrides
@@ -47,6 +48,9 @@ class Lab:
         self.sampler = Sampler(job.recorder)
         self.evidence: dict[str, Any] = {}  # so far, by the name of the probe
         self.has_own_profiler = False
+        self.samples: list[Sample] = []  # of the timed stretch
+        self.kept_samples: list[Any] = []  # these two outlast a switch's turn
+        self.remembered: dict[Any, Any] = {}
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # that have stepped
         updates.call_after(self.optimizers.add)
 
@@ -76,6 +80,11 @@ class Lab:
     def steps_left(self) -> float:
         """Before the script is known to end."""
         return (self.job.start.span.most_steps or math.inf) - self.recorder.count
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether even a few steps take longer than a pass is meant to."""
+        return self.step_seconds > self.seconds / 5
 
     def go_at(self, step_seconds: float) -> None:
         """Give it the job's own pace, before anything is done that could make the job faster."""
@@ -175,7 +184,7 @@ class Lab:
         for number in range(ROUNDS):
             if number and self.steps_left < (self.recorder.count - first) / number:
                 break
-            if number > 1 and self.recorder.clock() - began > self.seconds * 0.4:
+            if number > (not self.is_slow) and self.recorder.clock() - began > self.seconds * 0.4:
                 break
             for name, variant in variants.items():
                 steps = yield from self.block(variant, lead_in, timed)

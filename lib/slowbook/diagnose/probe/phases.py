@@ -10,8 +10,9 @@ from typing import Any, Iterable
 
 from ...records.location import Location
 from ...worker import stacks
-from ..timeline import IN_BACKWARD, Place
+from ..timeline import BUILDING, IN_BACKWARD, ROLLOUT, Place
 from . import statements
+from .rollouts import Rollouts
 from .sampler import Stack
 from .statements import Statement
 
@@ -28,6 +29,7 @@ _ROLES = {
     "optimizer": r"torch/(optim/.*|.*/clip_grad.py:.*|.*/grad_scaler.py:(?!scale).*|.*:zero_grad)",
     "closure": r".*:.*closure",
     "module": r"torch/nn/modules/module.py:_call_impl|torch/_dynamo/.*:compile_wrapper",
+    "building": r"torch/nn/(init.py:.*|modules/.*:(__init__|_?reset_parameters))",
     "layer": r"torch/nn/modules/(?!module|loss|container).*|torch/_inductor/.*",
     "torch call": r"torch/(nn/.*|(functional|_tensor|overrides|_jit_internal).py:.*)",
 }
@@ -67,6 +69,7 @@ class Phases:
         forward: Iterable[Stack],  # that compute the loss
         spine: Iterable[Stack],  # that lead to a backward pass or an update
         repeats: Iterable[Stack],  # that run the model on a training batch again
+        acting: Iterable[Stack],  # that run the model with no gradient, and on no loader's batch
         has_loader: bool,
         trains: bool,
     ) -> None:
@@ -76,6 +79,7 @@ class Phases:
         self._forward = {each for stack in forward for each in _statements(stack)}
         self._spine = {each for stack in set(spine) for each in _statements(stack)}
         self._repeats = {each for stack in set(repeats) for each in _statements(stack)}
+        self._rollouts = Rollouts(acting, self._forward | self._spine)
         self._feeding: dict[Any, set[Statement]] = {}
         self._places: dict[tuple[Stack, bool], Place] = {}
 
@@ -112,6 +116,10 @@ class Phases:
             within = within if "user" in roles[: roles.index("backward")] else IN_BACKWARD
         elif "optimizer" in roles and not self._is_in_closure(stack, roles):
             phase = "optimizer"
+        elif "building" in roles and not calls:
+            phase, within = "other", BUILDING
+        elif any(code in self._rollouts.functions for code, _ in stack):
+            phase = ROLLOUT
         elif aside:
             phase = self._phase_aside(aside, stack, bool(calls))
         elif calls or self._computes_the_loss(stack, within):
@@ -146,6 +154,8 @@ class Phases:
         if reads_gradients and _in_place(statement):
             return "optimizer"
         if statement in self._feeding_in(statement, stack):
+            if self._rollouts.statements.intersection(_statements(stack)):
+                return ROLLOUT
             follows = forward_lines and statement.location.line > forward_lines[0]
             return "forward" if in_module or (follows and self._has_loader) else "data"
         if not self._trains:

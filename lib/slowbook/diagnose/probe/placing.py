@@ -37,7 +37,12 @@ class Placer:
             forward += [each.stack for each in modules if each.with_gradients or not self.trains]
         forward = forward or [call.stack for call in flow.calls]  # work with no model at all
         repeats = [stack for stack, same_input in flow.model_calls if same_input]
-        self._phases = Phases(forward, spine, repeats, has_loader, self.trains)
+        acting = {
+            each.stack
+            for each in own
+            if self.trains and not (has_loader or each.with_gradients) and _has(each.stack, "layer")
+        }
+        self._phases = Phases(forward, spine, repeats, acting, has_loader, self.trains)
 
     def is_validating(self, moment: float) -> bool:
         place = bisect.bisect(self._validations, (moment, moment))
@@ -70,7 +75,7 @@ class Placer:
         groups: dict[tuple[Place, str], list[Call]] = defaultdict(list)
         for call in self._flow.calls:
             groups[self._place(call.stack, call.at), call.name].append(call)
-        found = []
+        found, unread = [], self._flow.readers.unread()
         for (place, name), calls in groups.items():
             large = [
                 s for call in calls if call.is_large for s in (call.span, *call.backward_spans)
@@ -79,6 +84,8 @@ class Placer:
                 sum(_length(call.span) for call in calls),
                 sum(_length(span) for call in calls for span in call.backward_spans),
                 sum(max(0.0, _length(span) - DISPATCH_SECONDS) for span in large),
+                sum(_length(call.span) for call in calls if call in unread),
+                min(call.zero_rows for call in calls) * sum(map(_length, large)),
             ]
             small = sum(not call.is_large for call in calls) / steps
             scaled = [pace * each / steps for each in times]

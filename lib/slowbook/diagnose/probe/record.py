@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from ...worker import hooks, patching
@@ -17,12 +18,15 @@ from .lab import Lab
 from .replay import Replay
 from .stretch import FOLLOWING, Stretch
 
+NO_TIME = "its steps are slow, and the time for examining ran out. Raise the budget"
 TOO_FEW_STEPS = "the job stops too soon. Give it more epochs or steps"
 
 
 class Record(NamedTuple):
     seconds: float  # of the timed stretch
     only_account: bool = False
+    budget: float = math.inf  # that the user gave
+    probing_seconds: float = math.inf  # after which the probes that take steps are left out
     failed: dict[str, str] = {}  # why, by the name of what an earlier start was attempting
     # What earlier starts have saved.
     timed: Recording | None = None
@@ -53,8 +57,11 @@ class Probing:
 
     def run(self, asked: Record) -> Routine:
         lab, stretch = self._lab, self._stretch
-        recording = yield from (stretch.rejoin(asked.timed) if asked.timed else stretch.record())
+        recording = yield from (
+            stretch.rejoin(asked.timed) if asked.timed else stretch.record(asked.budget)
+        )
         lab.evidence.update(asked.evidence)
+        lab.origins = recording.origins
         if not asked.only_account:
             yield from self._look(asked, recording)
         elif lab.on_gpu:  # whose account is read from a trace
@@ -73,7 +80,10 @@ class Probing:
         if asked.begun:
             left_out.setdefault(asked.begun, TOO_FEW_STEPS)
         news: dict[str, Any] = {} if asked.timed else {"timed": recording}
+        deadline = lab.recorder.clock() + asked.probing_seconds
         for name, probe in self._probes.items():
+            if lab.recorder.clock() + probe.least_steps * lab.step_seconds > deadline:
+                left_out.update({name: NO_TIME} if probe.least_steps and lab.is_slow else {})
             # All ranks intervene together, or not at all.
             for theirs in (yield from lab.recorder.team.gather(left_out)):
                 left_out.update(theirs)

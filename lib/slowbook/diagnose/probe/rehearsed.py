@@ -31,4 +31,5 @@ def _place(stack: Stack, trainers: Any) -> Place:
     is_importing = any(code.co_name == "_find_and_load" for code, _ in stack[:depth])
     loops = [point for point in stack if (point[0].co_filename, point[0].co_name) in trainers]
     loop_line = stacks.location(*loops[0]) if loops else line
-    return Place(IMPORTING if is_importing else "", line, within, loop_line)
+    is_fetch = any(role(code) == "fetch" for code, _ in stack)
+    return Place(IMPORTING if is_importing else "", line, within, loop_line, is_fetch)

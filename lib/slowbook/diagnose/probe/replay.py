@@ -99,7 +99,7 @@ class Replay:
                 break
             if len(pairs) % 2:  # so that a cost on every few steps does not keep to one side
                 yield from self._lab.steps(1)
-            times, state = [], _random_state()
+            times, state = [], random_state()
             for _ in range(2):
                 _set_random_state(state)  # a step may draw its own sizes
                 self.feed(self._batches[first : first + self._block])
@@ -155,7 +155,7 @@ def _wait_for_quiet(longest_seconds: float) -> None:
         time.sleep(0.1)
 
 
-def _random_state() -> list[Any]:
+def random_state() -> list[Any]:
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
     return [random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()]
 

@@ -51,6 +51,10 @@ def snapshot(frame: Any) -> Stack:
     return tuple(found)
 
 
+def real_code(code: Code) -> list[Any]:
+    return [real for known, real in list(_codes.values()) if known == code]
+
+
 class Sampler:
     """Python runs a signal's handler only once a long call has returned, and maybe a line later.
 

@@ -121,6 +121,22 @@ def feeding(seeds: Iterable[Statement]) -> set[Statement]:
     return found
 
 
+def cycle_of(statement: Statement) -> set[Statement]:
+    """Return the statements through which its result comes back to it, as a call's argument."""
+    given = [each for call in statement.calls for each in (*call.args, *call.keywords)]
+    names = {_name(part) for each in given for part in ast.walk(each)} & statement.reads
+    before = feeding(source for name in names for source in _sources(statement, name))
+    return {each for each in before if statement in feeding([each])}
+
+
+def argument(call_at: Location, name: str) -> Location:
+    """Return the line on which that statement passes this keyword, or else its own."""
+    statement = at(call_at.path, call_at.line)
+    words = [word for call in statement.calls for word in call.keywords] if statement else []
+    lines = (word.value.lineno for word in words if word.arg == name)
+    return call_at._replace(line=next(lines, call_at.line))
+
+
 def accumulating(path: str, name: str) -> Location | None:
     """Return a statement that adds to the variable or attribute of this name."""
     for statement in of_file(path):

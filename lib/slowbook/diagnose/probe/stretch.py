@@ -13,6 +13,7 @@ from ...worker.recorder import Routine
 from ..recording import Recording
 from ..timeline import Timeline
 from . import loaders
+from .call_tree import sampled_stacks
 from .collectives import Collectives
 from .lab import Lab
 from .origins import OriginWatch
@@ -24,6 +25,11 @@ MOST_FOLLOWED_STEPS = 12
 STRIDES = 10  # in the timed stretch, after each of which ranks agree whether to go on
 FEWEST_STEPS = 5  # of a script: its first, one to warm up, two to time and one to follow
 TOO_SHORT = "The script ends after {} steps, and a diagnosis needs {} or more. Give it more epochs."
+FEWEST_SLOW_STEPS = 4  # after the first: one to warm up, two to time and one to follow
+TOO_SLOW = (
+    "A step takes {:.3g} s, and the account of the time needs {} of them. Give --budget {:.0f} "
+    "for that, or about {:.0f} to try fixes too."
+)
 FOLLOWING = "following calls"
 
 
@@ -37,7 +43,7 @@ class Stretch:
         self._validations: list[Any] = []
         lab.recorder.validations = self._validations
 
-    def record(self) -> Routine:
+    def record(self, budget: float) -> Routine:
         import torch
 
         lab, job, recorder = self._lab, self._lab.job, self._lab.recorder
@@ -45,10 +51,15 @@ class Stretch:
         if lab.steps_left + 1 < FEWEST_STEPS:
             raise BadSetting(TOO_SHORT.format(job.start.span.most_steps, FEWEST_STEPS))
         self._compiles.append(_graphs_compiled())
-        warming = lab.steps(WARMUP_STEPS, lab.seconds / 10, most=max(1, self._part_of_rest(8)))
+        most = max(1, self._part_of_rest(8))
+        warming = lab.steps(WARMUP_STEPS, lab.seconds / 10, lab.seconds / 2, most)
         warmup = yield from self._noting(warming)
         self.batches.shapes.clear()
         team, pace = recorder.team, statistics.median(step.wait + step.step for step in warmup)
+        if pace * FEWEST_SLOW_STEPS > budget and not self._compiles[-1]:
+            needed = math.ceil(pace * FEWEST_SLOW_STEPS)
+            raise BadSetting(TOO_SLOW.format(pace, FEWEST_SLOW_STEPS, needed, 20 * needed))
+        lab.step_seconds = pace
         stride = yield from team.agree(max(1, int(lab.seconds / STRIDES / max(pace, 1e-3))))
         self._collectives.forget()
         with lab.sampler.sampling() as samples, team.in_strides(stride):
@@ -68,6 +79,8 @@ class Stretch:
             dataset_is_changed=self.batches.dataset_is_changed,
             threads=torch.get_num_threads(),
             threads_set_at=lab.overrides.threads_set_at,
+            threads_constant=lab.overrides.threads_constant,
+            held_out=self.batches.held_out(lab.overrides),
             cores=lab.cores,
             on_gpu=lab.on_gpu,
             timeline=lab.timeline,
@@ -102,7 +115,8 @@ class Stretch:
         most = lab.steps_left - min(max(1, self._part_of_rest(4)), 4 * MOST_FOLLOWED_STEPS)
         steps = yield from lab.steps(TIMED_STEPS, lab.seconds, 1.5 * lab.seconds, most)
         # A compilation can fill the whole stretch, and leave no ordinary step to go by.
-        while len(steps) < min(most, 4 if len(steps) < 4 or compiles[-4] == compiles[-1] else 60):
+        fewest = 2 if lab.is_slow and not compiles[-1] else 4
+        while len(steps) < min(most, 60 if compiles[-4:][0] < compiles[-1] else fewest):
             steps += yield from lab.steps(1)
         return steps
 
@@ -126,7 +140,7 @@ class Stretch:
         team = lab.recorder.team
         # Following its calls would have it compiled again.
         if not any((yield from team.gather(self._compiles[-1]))) and self._may_follow:
-            if lab.steps_left >= 4:
+            if (yield from team.agree(lab.steps_left >= 4 and not lab.is_slow)):
                 most = self._part_of_rest(2)
                 plain = yield from lab.steps(2, lab.seconds / 20, lab.seconds / 10, most)
                 then, now = (statistics.median(s.step for s in each) for each in (steps, plain))
@@ -143,7 +157,9 @@ class Stretch:
         operations = placer.operations(max(followed, 1), pace)
         moments = yield from self._collectives.told_apart(placer.moments(samples))
         timeline = Timeline(moments, sorted(numbers), operations, placer.trains)
-        lab.timeline = timeline._replace(sources=sources(timeline))
+        frames, stacks = sampled_stacks(samples)
+        lab.timeline = timeline._replace(sources=sources(timeline), frames=frames, stacks=stacks)
+        lab.samples = samples
 
     def _follow(self, most: float) -> Routine:
         """Follow some steps call by call, and return their number."""
@@ -151,7 +167,7 @@ class Stretch:
         began = recorder.clock()
         with lab.attempting(FOLLOWING), lab.dataflow.following():
             while followed < most and recorder.team.goes_on(
-                followed < 2 or recorder.clock() - began < lab.seconds / 12
+                followed < 2 - lab.is_slow or recorder.clock() - began < lab.seconds / 12
             ):
                 yield
                 lab.dataflow.forget_nodes()

@@ -13,9 +13,12 @@ from typing import Any, Callable, Iterator, NamedTuple
 from ...records.location import Location
 from ...worker import models, patching, stacks
 from ...worker.overrides import change
+from . import remembering
 from .filler import trimmed
 from .lab import Lab, size_of
 from .replay import converted
+
+MOST_REMEMBERED = 128
 
 
 class Settings(NamedTuple):
@@ -29,8 +32,9 @@ class Settings(NamedTuple):
 
         attributes, threads = dict(self.outside), torch.get_num_threads()
         lab.overrides.set_threads(attributes.pop("threads", threads))
+        is_threads_only = bool(self.outside) and not attributes
         try:
-            with loading_with(lab, **attributes):
+            with contextlib.nullcontext() if is_threads_only else loading_with(lab, **attributes):
                 yield
         finally:
             lab.overrides.set_threads(threads)
@@ -43,6 +47,19 @@ class WholeBatches(NamedTuple):
         rows = lab.job.data_loader().batch_sampler
         plain = {"batch_sampler": None, "batch_size": None, "collate_fn": default_convert}
         return loading_with(lab, sampler=rows, **plain)
+
+
+class KeptSamples(NamedTuple):
+    """Only for timing: a part of the samples is made, and stands for all of them."""
+
+    made: int
+
+    def on(self, lab: Lab) -> Any:
+        dataset = lab.job.data_loader().dataset
+        if not lab.kept_samples:
+            some = [dataset[index] for index in range(self.made)]
+            lab.kept_samples = [some[index % self.made] for index in range(len(dataset))]
+        return loading_with(lab, dataset=lab.kept_samples, num_workers=0)
 
 
 class FreeWorkers(NamedTuple):
@@ -117,6 +134,108 @@ class NoGradients(NamedTuple):
             return torch.no_grad()(call)() if stacks.caller() == self.line else call()
 
         return models.calls_through(calling)
+
+
+class InferenceMode(NamedTuple):
+    line: Location
+    is_open: bool
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        enter, leave = torch.no_grad.__enter__, torch.no_grad.__exit__
+
+        def entering(block: Any) -> None:
+            if no_grad_line(sys._getframe(1)) != self.line:
+                return enter(block)
+            # The block may outlast this switch, and still ends with the `leaving` that it found.
+            block.in_its_place = torch.inference_mode()
+            block.in_its_place.__enter__()
+
+        def leaving(block: Any, *error: Any) -> None:
+            mode = vars(block).pop("in_its_place", None)
+            return mode.__exit__(*error) if mode else leave(block, *error)
+
+        with contextlib.ExitStack() as held:
+            if self.is_open:
+                held.enter_context(torch.inference_mode())
+            held.enter_context(patching.replaced(torch.no_grad, "__enter__", entering))
+            held.enter_context(patching.replaced(torch.no_grad, "__exit__", leaving))
+            yield
+
+
+class NoArgumentChecks(NamedTuple):
+    def on(self, lab: Lab) -> Any:
+        import torch
+
+        return patching.replaced(torch.distributions.Distribution, "_validate_args", False)
+
+
+class NoCheckpointing(NamedTuple):
+    """For the modules that have a flag for it, as Hugging Face's do."""
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            for module in (each for model in lab.models for each in model.modules()):
+                if getattr(module, "gradient_checkpointing", None) is True:
+                    held.enter_context(patching.replaced(module, "gradient_checkpointing", False))
+            yield
+
+
+class NoAttentionWeights(NamedTuple):
+    lines: list[Location]
+
+    def on(self, lab: Lab) -> Any:
+        import torch
+
+        forward = torch.nn.MultiheadAttention.forward
+
+        def attending(layer: Any, *arguments: Any, **options: Any) -> Any:
+            if len(arguments) < 5 and stacks.caller() in self.lines:
+                options["need_weights"] = False
+            return forward(layer, *arguments, **options)
+
+        return patching.replaced(torch.nn.MultiheadAttention, "forward", attending)
+
+
+class Remembered(NamedTuple):
+    """A function, or the module that a line calls, gives its earlier result again."""
+
+    name: str
+    called_at: Location
+    defined_at: Location | None
+
+    def on(self, lab: Lab) -> Any:
+        import torch
+
+        results, call_module = lab.remembered, torch.nn.Module._call_impl  # noqa: SLF001
+
+        def remembering_it(function: Any, arguments: Any, options: Any) -> Any:
+            key = remembering.mark([arguments, options])
+            if key not in results:
+                if len(results) >= MOST_REMEMBERED:
+                    results.clear()
+                results[key] = function(*arguments, **options)
+            return results[key]
+
+        def calling(*arguments: Any, **options: Any) -> Any:
+            if type(arguments[0]).__name__ == self.name and stacks.caller() == self.called_at:
+                return remembering_it(call_module, arguments, options)
+            return call_module(*arguments, **options)
+
+        if not self.defined_at:
+            return patching.replaced(torch.nn.Module, "_call_impl", calling)
+        return remembering.standing_in(remembering.code_at(self.defined_at), remembering_it)
+
+
+class Rarer(NamedTuple):
+    name: str  # of a trainer's setting
+    value: int
+
+    def on(self, lab: Lab) -> Any:
+        return patching.replaced(trainer_setting(self.name), self.name, self.value)
 
 
 class InForm(NamedTuple):
@@ -225,6 +344,30 @@ def loading_with(lab: Lab, **attributes: Any) -> Iterator[None]:
         batches.close()
         vars(loader).clear()
         vars(loader).update(before)
+
+
+def no_grad_line(frame: Any) -> Location | None:
+    """Return the user's `with` that this frame runs, or their decorator that it carries out."""
+    if stacks.is_users(frame.f_code):
+        return stacks.location(frame.f_code, frame.f_lineno)
+    if frame.f_code.co_name == "decorate_context":
+        code = getattr(frame.f_locals.get("func"), "__code__", None)
+        if code and stacks.is_users(code):
+            return stacks.location(code, code.co_firstlineno)
+    return None
+
+
+def trainer_setting(name: str) -> Any:
+    """Return the running trainer, or its state, whichever has that setting."""
+    for frame in stacks.frames(sys._getframe()):
+        owner = frame.f_locals.get("self")
+        if any(kind.__name__ == "Trainer" for kind in type(owner).__mro__):
+            strategy = getattr(getattr(owner, "args", None), "eval_strategy", None)
+            if name == "eval_steps" and strategy != "steps":
+                return None
+            holders = (getattr(owner, "state", None), owner)
+            return next((each for each in holders if hasattr(each, name)), None)
+    return None
 
 
 def _endless(source: Any) -> Any:

@@ -16,20 +16,22 @@ from slowbook.diagnose.analysis.weighing import (
     arithmetic_share,
     as_row,
     judged,
+    leading_operator,
     sentence,
 )
 from slowbook.diagnose.fixes.candidate import Candidate
+from slowbook.diagnose.reporting import levers
 from slowbook.diagnose.reporting.examination import Examination
 from slowbook.diagnose.reporting.outcome import Tried, offered, risks
 from slowbook.diagnose.timeline import (
     APART,
 )
 from slowbook.diagnose.trying.fixing import Fixing
-from slowbook.diagnose.trying.screening import Screened
+from slowbook.diagnose.trying.screening import WORTH_KEEPING, Screened
 from slowbook.explain import training, whole_run, wording
 from slowbook.measure.arm import Arm
 from slowbook.measure.statistics import Estimate
-from slowbook.records.findings import Named
+from slowbook.records.findings import CauseRow, Lever, Named
 from slowbook.traces.diagnosis import shares_of_the_gpu
 
 
@@ -59,19 +61,24 @@ def concluded(
     measured, bench = examined.measured, fixing.context.bench
     gain = 1 - math.prod(1 - each.gain for each in tried)
     mended = {kind for each in tried if each.gain for f in each.chosen.fixes for kind in f.mends}
-    causes = judged(measured, examined.found, any(c.kind in mended for c in examined.found))
+    found = list(levers.as_measured(examined.found, fixes, screened))
+    causes = judged(measured, found, any(cause.kind in mended for cause in found))
     conclusions = [f"Also, {sentence(cause)}" for cause in causes[1:]]
     kind = causes[0].kind if causes else None
-    if kind == COMPUTE and (operators := [each["name"] for each in examined.gained()[:3]]):
+    if operator := leading_operator(measured):
+        conclusions.append(operator)
+    elif kind == COMPUTE and (operators := [each["name"] for each in examined.gained()[:3]]):
         conclusions.append(f"Its top operators are {', '.join(operators)}.")
     conclusions += [each.in_words() for each in tried] + _too_small(screened)
     if kind in (COMPUTE, None):
         conclusions.append(_not_looked_at(measured, screened))
+    tried_rows = levers.rows(fixes, screened, tried)
     suggestions = [
         _suggestion(cause, fixing.job, [f for f in fixes if cause.kind in f.mends], screened)
         for cause in causes
-        if kind != COMPUTE
-        and not (cause.kind in mended and gain > 0.8 * (cause.gain or cause.share))
+        if kind != COMPUTE and cause.remedy
+        if not (cause.kind in mended and gain > 0.7 * (cause.gain or cause.share))
+        if not _is_refuted(cause, fixes, screened)
     ]
     offers = offered(fixing, screened)
     bench.run.patch_path.unlink(missing_ok=True)
@@ -92,16 +99,49 @@ def concluded(
     }
     fields = account(fixing) | {
         "fixes": [*(row for each in tried for row in each.fixes()), *(row for row, _ in offers)],
+        "tried": tried_rows,
         "patch": patch,
         "operators": examined.gained(),
     }
+    advice += _to_the_author(suggestions, said=" ".join(advice))
     return {
         "headline": sentence(causes[0]) if causes else _what_is_known(measured),
-        "causes": [as_row(cause) for cause in causes],
-        "advice": "\n".join(advice + _to_the_author(suggestions, said=" ".join(advice))),
+        "causes": [_row(cause, tried) for cause in causes],
+        "advice": "\n".join(advice or [_next_step(measured, tried_rows)]),
         "details": details,
         "fields": fields,
     }
+
+
+def _row(cause: Found, tried: list[Tried]) -> CauseRow:
+    """A ceiling comes from a share, which is rough. A fix that has beaten it knows better."""
+    row = as_row(cause)
+    for each in tried:
+        if each.confirmed and all(cause.kind in fix.mends for fix in each.chosen.fixes):
+            row["ceiling"] = min(row["ceiling"] or 0.0, each.fixes()[0]["time_ratio"])
+    return row
+
+
+def _is_refuted(cause: Found, fixes: list[Candidate], screened: Screened) -> bool:
+    """Say whether its remedy is the very lever that was tried, and gained nothing."""
+    own = [screened.results.get(fix.change) for fix in fixes if cause.kind in fix.mends]
+    is_a_lever = cause.kind in ("threads", "optimizer", "allocator")
+    return is_a_lever and bool(own) and all(r and r.time_ratio >= WORTH_KEEPING for r in own)
+
+
+def _next_step(measured: Measurements, tried: list[Lever]) -> str:
+    """Where there is no patch, and no cause with a remedy."""
+    for row in tried:
+        if row["outcome"].startswith(("unsafe", "not tried: the time")):
+            return f"{row['change']} was left out, as it is {row['outcome']}."
+    line = measured.account.hottest()
+    if line is None:
+        return "No line of yours was seen to take time, so there is none to edit."
+    share = measured.account.own_share(line)
+    return (
+        f"No lever was confirmed, so a gain needs less work. The line that costs most is {line}, "
+        f"with {share:.0%}.{measured.account.within(line, 'forward', 'other', 'data')}"
+    )
 
 
 def _candidate(fix: Candidate, result: Estimate | None) -> Named:
@@ -116,18 +156,15 @@ def _candidate(fix: Candidate, result: Estimate | None) -> Named:
 def _too_small(screened: Screened) -> list[str]:
     confirming = screened.worth_confirming(False) + screened.worth_confirming(True)
     small = [fix for fix in screened.winners if fix not in confirming]
-    names, saved = " and ".join(fix.change for fix in small), screened.saved_by(small)
-    return [f"{names} saved {saved:.0%} in screening, which is too little to confirm."] * bool(
-        small
-    )
+    names = " and ".join(fix.change for fix in small)
+    return [f"{names} seemed to gain, but too little to confirm."] if small else []
 
 
 def _not_looked_at(measured: Measurements, screened: Screened) -> str:
     later = "" if measured.whole_run else f"; start-up; the job after step {measured.reached:,}"
     return (
-        f"Changes tried: {'; '.join(screened.results) or 'none'}. Not looked at: whether the "
-        f"model's work is all needed, or is repeated from step to step{later}; and another "
-        "algorithm or batch size."
+        f"Changes tried: {'; '.join(screened.results) or 'none'}. Not looked at: whether a "
+        f"smaller model would do{later}; and another algorithm or batch size."
     )
 
 
@@ -155,6 +192,7 @@ def _suggestion(cause: Found, job: Arm, fixes: list[Candidate], screened: Screen
         {"change": fix.change, "time_ratio": screened.results[fix.change].time_ratio}
         for fix in fixes
         if fix.is_for_author and fix.change in screened.results
+        if (screened.results[fix.change].high or 1) < 1
     ]
     named = "train.py:build" if job.workload.isidentifier() else job.workload
     changed = re.sub(

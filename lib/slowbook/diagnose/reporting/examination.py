@@ -22,6 +22,7 @@ from slowbook.explain.passes import OPERATORS_SHOWN
 from slowbook.explain.results import Result, Shown
 from slowbook.measure.trials import Experiment
 from slowbook.records.findings import Caveat, Named, OperatorRow
+from slowbook.records.outline import STARTUP
 from slowbook.records.rehearsal import Rehearsal
 
 
@@ -94,7 +95,8 @@ def _facts(measured: Measurements) -> Named:
         "loader": loader,
         "steps_timed": len(recording.steps),
         "step_seconds": measured.total,
-        "startup_seconds": recording.first.wait + recording.first.step + recording.first.validation,
+        "startup_seconds": (measured.whole_run or {}).get(STARTUP)
+        or recording.first.wait + recording.first.step + recording.first.validation,
         "validation_seconds": sum(step.validation for step in recording.warmup + recording.steps),
         "checkpoint_seconds": sum(step.checkpoint for step in recording.warmup + recording.steps),
         "marked_by": recording.marked_by,

@@ -8,6 +8,7 @@ from slowbook import redaction
 from slowbook.diagnose.fixes.candidate import CHANGES, COMPILING, LOADER, Candidate
 from slowbook.diagnose.timeline import (
     APART,
+    HELD_OUT,
 )
 from slowbook.diagnose.trying.checking import Chosen
 from slowbook.diagnose.trying.fixing import Fixing
@@ -91,7 +92,8 @@ class Tried(NamedTuple):
     @property
     def untimed_share(self) -> float:
         """Of validation and checkpoints that came too rarely to be timed with the steps."""
-        return 0.0 if self.fixing.counts_everything else self.fixing.measured.account.share(*APART)
+        share = self.fixing.measured.account.share(*APART, HELD_OUT)
+        return 0.0 if self.fixing.counts_everything else share
 
     @property
     def flags(self) -> list[str]:
@@ -137,6 +139,9 @@ class Tried(NamedTuple):
             words = f"With {names}: {wording.speed_up(whole)} over the whole run"
             is_alike = abs(whole["time_ratio"] / row["time_ratio"] - 1) < LEAST_PART
             words += "." if is_alike else f", and {wording.speed_up(row)} over the timed steps."
+        if not self.is_faster:
+            took = wording.ratio_with_interval(row)
+            words = f"With {names}, the job's first steps took {took} the time."
         if self.comparison.gate == "undecided" and not self.is_faster:
             amount = "One pair" if context.bench.quick else "That"
             return f"{words} {amount} is too little to confirm or reject it."
@@ -210,12 +215,12 @@ def offered(fixing: Fixing, screened: Screened) -> list[tuple[Fix, str]]:
     offers = []
     for fix in screened.gaining_apart:
         result = screened.results[fix.change]
-        if fix.changes in _WHAT_CHANGES and result.high:
+        if fix.changes in _WHAT_CHANGES and (result.high or 1) < 1:
             row = _fix(fixing, fix.change, _ratio(screened, fix), fix.changes)
-            gains = f"gains {'another ' * bool(screened.winners)}{1 / result.time_ratio:.2f}×"
-            gains += " over the first steps"
-            but = f"but changes {_WHAT_CHANGES[fix.changes]}"
-            offers.append((row, f"Not in the patch: {fix.change} {gains}, {but}. {fix.advice}"))
+            on_top = ", on top of the others" * bool(screened.winners and not fix.ratios)
+            gains = f"with {fix.change}, its first steps are {wording.speed_up(row)}{on_top}"
+            but = f"That changes {fix.instead_of or _WHAT_CHANGES[fix.changes]}"
+            offers.append((row, f"Not in the patch: {gains}. {but}. {fix.advice}".strip()))
     return offers
 
 

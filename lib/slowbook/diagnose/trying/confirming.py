@@ -4,7 +4,7 @@ from slowbook.diagnose.context import Context
 from slowbook.diagnose.fixes.candidate import Candidate
 from slowbook.diagnose.trying.checking import Chosen
 from slowbook.diagnose.trying.fixing import Fixing
-from slowbook.explain import wording
+from slowbook.explain import finding, wording
 from slowbook.explain.comparison import Comparison, Question
 from slowbook.measure.planning import Plan
 from slowbook.measure.stopping import Allowance, Standing
@@ -19,7 +19,7 @@ def compared(fixing: Fixing, chosen: Chosen, earlier: list[Candidate], part: flo
     checking = chosen.checked.experiment.trials[0]
     steps, warmup = fixing.amounts(fixes, checking.startup_seconds)
     pair_seconds = 2 * (checking.startup_seconds + (steps + warmup) * fixing.measured.whole)
-    seconds = allowed_seconds(context, pair_seconds, part)
+    allowance = allowed(context, pair_seconds, part)
     arms = fixing.arm(earlier), fixing.arm(fixes)
     if earlier:  # its gain is then not that of all the fixes together
         arms[1].label = "; ".join(fix.change for fix in chosen.fixes) + ", on top of the patch"
@@ -34,9 +34,14 @@ def compared(fixing: Fixing, chosen: Chosen, earlier: list[Candidate], part: flo
     )
 
     def standing(so_far: Experiment) -> Standing:
-        return Comparison(so_far, question).standing()
+        comparison = Comparison(so_far, question)
+        # A small gain may never be clear of the precision, though it is clear of none at all.
+        is_confirmed = finding.fixes([comparison], {}, context.precision)
+        if is_confirmed and len(so_far.counted_rounds) >= USUAL_PAIRS:
+            return Standing(decided=True, precise=True)
+        return comparison.standing()
 
-    asked = question.name, arms, Allowance(seconds, seconds, seconds), standing
+    asked = question.name, arms, allowance, standing
     if fixing.measured.workers or any((fix.outside or {}).get("num_workers") for fix in fixes):
         # Such arms nearly always fail the check for turns, which would cost six starts.
         experiment = bench.whole_pairs(
@@ -47,11 +52,13 @@ def compared(fixing: Fixing, chosen: Chosen, earlier: list[Candidate], part: flo
     return Comparison(experiment, question)
 
 
-def allowed_seconds(context: Context, pair_seconds: float, part: float) -> float:
+def allowed(context: Context, pair_seconds: float, part: float) -> Allowance:
+    """While it is undecided, it may have all that is left of the time that was promised."""
     progress = context.bench.progress
-    seconds = 0.8 * progress.budget * part
+    left = max(progress.budget - sum(progress.spent.values()), 0.1 * progress.budget) * part
+    usual = min(max(USUAL_PAIRS * pair_seconds, LEAST_SECONDS), left)
     if context.has_budget:
-        return seconds
-    usual = min(max(USUAL_PAIRS * pair_seconds, LEAST_SECONDS), seconds)
+        return Allowance(usual, left, left)
     # A job that is slow to start goes beyond the usual time, or it would get no interval.
-    return max(usual, min(FEWEST_PAIRS * pair_seconds, progress.ceiling / 2 * part))
+    least = min((FEWEST_PAIRS + 1) * pair_seconds, progress.ceiling / 2 * part)
+    return Allowance(max(usual, least), max(left, least), max(left, least))

@@ -24,6 +24,8 @@ class Fixing:
     @cached_property
     def cycle_steps(self) -> int:
         """The steps after which epochs, validation and checkpoints repeat, if those are few."""
+        if rollout_steps := self.measured.account.rollout_steps:
+            return rollout_steps  # however long: without a rollout, the steps are another job
         periods = [round(each) for each in self.measured.account.periods.values()]
         epoch = self.measured.recording.epoch_steps or 1
         # A period is estimated from samples, and is mostly just the epoch.
@@ -36,7 +38,8 @@ class Fixing:
     @property
     def counts_everything(self) -> bool:
         """Whether validation and checkpoints come often enough to be timed with the steps."""
-        return bool(self.measured.account.periods and self.cycle_steps)
+        account = self.measured.account
+        return bool(account.periods and self.cycle_steps and not account.rollout_steps)
 
     @cached_property
     def original(self) -> Arm:

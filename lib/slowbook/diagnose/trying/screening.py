@@ -16,11 +16,15 @@ from slowbook.measure.trials import Trial
 from slowbook.records.steps import Amount
 
 # Time ratios.
-WORTH_KEEPING = 0.95
+WORTH_KEEPING = 0.97
 CLEAR_GAIN = 0.8  # kept even if time ran out before its interval was narrow: confirming decides
 HOPELESS = 2.0  # not tried for a second round
 SIMPLER_FIRST = 1.07  # screening is too short to rank two similar fixes, so the earlier is favoured
-MOST_ROUNDS = 20
+MOST_ROUNDS = 40
+ROUNDS_TO_GIVE_UP = 6  # on one that has shown no gain so far
+LONGER = 3  # times the usual time, for one that seems to gain
+SCREENING_SHARE = 0.45  # of the budget
+NO_GAIN = "no gain"
 LEAST_BUDGET_TO_COMPILE = 600
 
 
@@ -31,12 +35,12 @@ class Screened:
     winners: list[Candidate] = field(default_factory=list)  # in the order in which they won
     gaining_apart: list[Candidate] = field(default_factory=list)  # which are never in a patch
     unsafe: list[tuple[Candidate, str]] = field(default_factory=list)  # each with why
+    untried: dict[str, str] = field(default_factory=dict)  # why, by the change
     compiling: str = ""  # what that cost, in words
 
     def worth_confirming(self, risky: bool) -> list[Candidate]:
-        """A whole interval must lie beyond the precision, so a gain needs room above that."""
         fixes = [fix for fix in self.winners if bool(fix.risk) == risky]
-        return fixes if self.saved_by(fixes) >= 1.5 * self.precision else []
+        return fixes if self.saved_by(fixes) >= self.precision else []
 
     def saved_by(self, fixes: list[Candidate]) -> float:
         return 1 - math.prod(self.results[fix.change].time_ratio for fix in fixes)
@@ -49,8 +53,15 @@ class Screening:
         self._fixing, self._context, self._seconds = fixing, fixing.context, seconds
         self._screened = Screened(fixing.context.precision)
         self._ratios: dict[str, list[float]] = {}  # of each round, by the change
+        progress = self._context.bench.progress
+        allowed = min(SCREENING_SHARE * progress.budget, progress.seconds_left() / 2)
+        self._deadline = self._context.bench.clock() + allowed
 
     def of(self, fixes: list[Candidate]) -> Screened:
+        known, fixes = [fix for fix in fixes if fix.ratios], [f for f in fixes if not f.ratios]
+        for fix in [fix for fix in fixes if fix.cycles > 1 and not self._fixing.counts_everything]:
+            self._screened.untried[fix.change] = "it comes too seldom to be timed"
+            fixes.remove(fix)
         switched = [fix for fix in fixes if fix.switch is not None and not fix.needs_new_process]
         groups = [each for each in _grouped(switched) if self._room_for_a_turn(each) >= 2]
         try:
@@ -59,50 +70,96 @@ class Screening:
             why = f"The job could not be started again: {last_line(error)}"
             self._context.not_run("the rest of the screening", why)
         rest = [fix for fix in fixes if not any(fix in each for each in groups)]
-        rest = [fix for fix in rest if not fix.is_apart and self._fixing.can_apply(fix)]
+        for fix in [fix for fix in rest if fix.is_apart or not self._fixing.can_apply(fix)]:
+            obstacle = "the script is too short" if fix.switch else self._fixing.obstacle(fix)
+            self._screened.untried[fix.change] = obstacle
+            rest.remove(fix)
         for alternatives in sorted(_grouped(rest), key=lambda each: each[0].group == COMPILING):
             first, budget = alternatives[0], self._context.bench.progress.budget
             has_a_winner = any(_group_of(fix) == _group_of(first) for fix in self._screened.winners)
             if first.group == COMPILING and budget < LEAST_BUDGET_TO_COMPILE:
                 why = f"It can take minutes. Pass --budget {LEAST_BUDGET_TO_COMPILE} to try it."
                 self._context.not_run(first.change, why)
-            elif self._could_gain(alternatives) and not has_a_winner:
+                self._screened.untried[first.change] = (
+                    f"it needs --budget {LEAST_BUDGET_TO_COMPILE}"
+                )
+            elif has_a_winner:
+                self._leave(alternatives, "another change to the same thing gained")
+            elif self._could_gain(alternatives):
                 self._in_new_processes(alternatives)
+        for fix in known:
+            result = estimate([1.0] * len(fix.ratios), fix.ratios)
+            self._screened.results[fix.change] = result
+            if result.time_ratio < WORTH_KEEPING and (fix.is_apart or self._fixing.can_apply(fix)):
+                self._keep(fix)
         return self._screened
+
+    def _leave(self, fixes: list[Candidate], why: str) -> None:
+        self._screened.untried |= {fix.change: why for fix in fixes}
+
+    def _fail(self, change: str, why: str) -> None:
+        self._context.not_run(change, why)
+        self._screened.untried[change] = why[0].lower() + why[1:].rstrip(".")
+
+    def _keep(self, fix: Candidate) -> None:
+        (self._screened.gaining_apart if fix.is_apart else self._screened.winners).append(fix)
 
     def _could_gain(self, alternatives: list[Candidate]) -> bool:
         """A small share is a larger part of what the winners so far have left."""
         remaining = 1 - self._screened.saved_by(self._screened.winners)
-        return 1 - _share(alternatives) / remaining < WORTH_KEEPING
+        bench, share = self._context.bench, _share(alternatives)
+        # The fewest rounds, each with a lead-in and a timed step in each turn.
+        least = FEWEST_PAIRS * 2 * (len(alternatives) + 1) * self._fixing.measured.total
+        if 1 - share / remaining >= WORTH_KEEPING:
+            self._leave(alternatives, f"it could save {share:.0%} at most")
+        elif bench.clock() + least / 2 > self._deadline and not bench.quick:
+            self._leave(alternatives, "the time ran out; raise the budget")
+        else:
+            for fix in alternatives:
+                self._screened.untried.pop(fix.change, None)
+            return True
+        return False
 
     def _by_switching(self, groups: list[list[Candidate]]) -> None:
-        if not any(map(self._could_gain, groups)):
+        if not list(filter(self._could_gain, groups)):
             return
         bench, arm, planned = self._context.bench, self._fixing.original, self._round(groups[0], [])
         opened = bench.opened("screening", "screen", arm, planned, self._seconds * len(groups))
         with opened as (experiment, running):
-            for alternatives in filter(self._could_gain, groups):
+            self._deadline += running.startup_seconds
+            for alternatives in groups:
+                chosen = [(fix.outside or {}).get("threads") for fix in self._screened.winners]
+                if alternatives[0].group == "threads" and any(chosen):
+                    self._leave(alternatives, "the threads were chosen with the workers")
+                    continue
                 try:
-                    self._try(running, alternatives)
+                    if self._could_gain(alternatives):
+                        self._try(running, alternatives)
                 except WorkloadError as error:
                     why = f"The job failed with it switched off: {last_line(error)}"
-                    self._context.not_run(alternatives[0].change, why)
+                    self._fail(alternatives[0].change, why)
                     running.start_again()
             bench.run.write(f"{experiment.folder}/rounds.json", {"time_ratios": self._ratios})
 
     def _try(self, running: Running, alternatives: list[Candidate]) -> None:
         """Each round is a pair for every alternative. After two, only the best goes on."""
         screened, bench = self._screened, self._context.bench
-        deadline = bench.clock() + self._seconds * math.sqrt(len(alternatives))
+        began, usual = bench.clock(), self._seconds * math.sqrt(len(alternatives))
         going_on = alternatives
         while going_on := self._run_round(running, alternatives, going_on):
             best = self._best(going_on)
             result, rounds = screened.results[best.change], len(self._ratios[best.change])
-            is_gain = (result.high or 1) < 1 and result.time_ratio < WORTH_KEEPING
-            is_late = rounds >= MOST_ROUNDS or (rounds >= FEWEST_PAIRS and bench.clock() > deadline)
-            if bench.quick or is_gain or is_late or (result.low or 0) > WORTH_KEEPING:
-                if is_gain or result.time_ratio < CLEAR_GAIN:
-                    (screened.gaining_apart if best.is_apart else screened.winners).append(best)
+            seems_to_gain = result.time_ratio < WORTH_KEEPING
+            is_gain = (result.high or 1) < 1 and seems_to_gain
+            is_late = bench.clock() > min(began + usual * LONGER**seems_to_gain, self._deadline)
+            is_over = rounds >= MOST_ROUNDS or (rounds >= FEWEST_PAIRS and is_late)
+            is_over |= rounds >= ROUNDS_TO_GIVE_UP and result.time_ratio > 1
+            if bench.quick or is_gain or is_over or (result.low or 0) > WORTH_KEEPING:
+                # The patch is confirmed afresh, so a likely gain is enough for a place in it.
+                error = result.spread / math.sqrt(rounds) if rounds > 1 else math.inf
+                is_likely = seems_to_gain and math.log(result.time_ratio) + 1.5 * error < 0
+                if is_gain or is_likely or result.time_ratio < CLEAR_GAIN:
+                    self._keep(best)
                 return
             going_on = going_on if rounds < 2 else [best]
             going_on = [f for f in going_on if screened.results[f.change].time_ratio < HOPELESS]
@@ -118,7 +175,7 @@ class Screening:
             except AttemptFailed as failure:
                 if not any(fix.change == failure.name for fix in going_on):  # an earlier winner
                     raise WorkloadError(failure.why) from failure
-                self._context.not_run(failure.name, failure.why.replace("the job", "The job", 1))
+                self._fail(failure.name, failure.why.replace("the job", "The job", 1))
                 self._screened.results.pop(failure.name, None)
                 going_on = [fix for fix in going_on if fix.change != failure.name]
                 running.start_again()
@@ -147,8 +204,13 @@ class Screening:
         lead_in, timed = Amount(1, seconds / 250), Amount(2, seconds / 40, seconds / 4)
         if renews_loader := alternatives[0].against is not None:
             # Workers must start, and then deliver in bursts.
-            lead_in, timed = Amount(3, seconds / 50), Amount(16, seconds / 16, seconds / 4)
-        if cycle > 1 and (renews_loader or self._fixing.counts_everything):
+            lead_in, timed = (
+                Amount(3, seconds / 50, seconds / 4),
+                Amount(16, seconds / 16, seconds / 4),
+            )
+        cycle *= alternatives[0].cycles
+        has_rollouts = self._fixing.measured.account.rollout_steps
+        if cycle > 1 and (renews_loader or has_rollouts or self._fixing.counts_everything):
             cycles = max(1, round(timed.seconds / (cycle * self._fixing.measured.whole)))
             lead_in, timed = Amount(1), Amount(cycles * cycle)
         if (room := self._room_for_a_turn(alternatives)) < math.inf:
@@ -168,11 +230,11 @@ class Screening:
                 usual = usual or self._once(screened.winners, alternatives)
                 trial = self._once([*screened.winners, fix], alternatives)
             except Unwritable as error:
-                self._context.not_run(fix.change, f"It could not be written, since {error}.")
+                self._fail(fix.change, f"It could not be written, since {error}.")
                 continue
             except WorkloadError as error:
                 failing = "with it" if usual else "without it too"
-                self._context.not_run(fix.change, f"The job failed {failing}: {last_line(error)}")
+                self._fail(fix.change, f"The job failed {failing}: {last_line(error)}")
                 continue
             ratio = trial.seconds_per() / usual.seconds_per()
             screened.results[fix.change] = Estimate(ratio)
@@ -198,7 +260,11 @@ def _grouped(fixes: list[Candidate]) -> list[list[Candidate]]:
     groups: dict[tuple[str, bool], list[Candidate]] = {}
     for fix in sorted(fixes, key=lambda fix: fix.outside is not None):  # aimed ones before settings
         groups.setdefault(_group_of(fix), []).append(fix)
-    return sorted(groups.values(), key=lambda g: (g[0].is_apart, bool(g[0].risk), -_share(g)))
+    # Other threads may touch all of the time, but suit what is left once the rest is mended.
+    return sorted(
+        groups.values(),
+        key=lambda g: (g[0].is_apart, bool(g[0].risk), g[0].group == "threads", -_share(g)),
+    )
 
 
 def _group_of(fix: Candidate) -> tuple[str, bool]:

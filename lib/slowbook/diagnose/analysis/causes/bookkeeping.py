@@ -3,8 +3,10 @@
 import re
 
 from slowbook.diagnose.analysis import thresholds
+from slowbook.diagnose.analysis.account import MODEL
 from slowbook.diagnose.analysis.cause import Cause, Found
 from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.diagnose.timeline import BUILDING
 
 TIDYING = r"gc\.collect|empty_cache"
 _REMEDIES = {
@@ -33,15 +35,25 @@ class Bookkeeping(Cause):
         source = f"{measured.source(where)} {told}"
         remedies = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, source))
         remedy = next(remedies, "do it every hundred steps or so, or in another thread")
-        if told and account.share_of(lambda p: p.location == where and p.phase == "optimizer"):
-            remedy = "have the trainer log less often, and turn off callbacks that you do not need"
         feeds = "the update" if measured.recording.timeline.trains else "the model"
-        called = f" The loop reaches it from {heavy[0]}." if heavy[0] != where else ""
+        what = f"work that does not feed {feeds}"
+        evidence = f"Nothing that {feeds} needs comes from that work."
+        if account.leading_part(where, "other") == BUILDING:
+            what, evidence = "building a model in the loop", "Its layers are made there again."
+            told, remedy = "", "make it once, before the loop"
+        elif account.share_of(lambda place: place.location == where and place.phase in MODEL):
+            # Within a library, nothing shows which of its work the update needs.
+            what = "a library's own work around the model"
+            evidence = "It is not the model's own computing. Whether it is needed was not checked."
+            remedy = "see the call tree for which of it can be switched off"
+            if (rate := measured.rate_of("other")) and rate.value < thresholds.USUAL_LOG_STEPS:
+                where, remedy = rate.where or where, f"raise {rate.name} from {rate.value}"
+        called = f" The loop reaches it from {heavy[0]}." if heavy[0] not in (where, *lines) else ""
         return Found(
             self.kind,
             sum(by_statement[statement] for statement in heavy),
             where,
-            f"work that does not feed {feeds}",
-            f"Nothing that {feeds} needs comes from that work.{told}{called}",
+            what,
+            f"{evidence}{told}{called}",
             remedy,
         )

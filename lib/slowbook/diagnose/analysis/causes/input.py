@@ -6,6 +6,7 @@ import statistics
 from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.cause import Cause, Found
 from slowbook.diagnose.analysis.measurements import Measurements, busiest
+from slowbook.diagnose.timeline import HELD_OUT
 from slowbook.quantities import count, seconds
 from slowbook.records.location import Location
 
@@ -14,28 +15,50 @@ class Input(Cause):
     kind = "input"
     see_also = ("missing_prefetch", "queue_starvation")
 
-    def weigh(self, measured: Measurements) -> Found:
+    def waiting(self, measured: Measurements) -> float:
         lost = measured.wait_that_costs - min(measured.restart, measured.wait_that_costs)
         lost += 0.0 if measured.has_too_many_threads else measured.crowding
-        waiting = measured.share(lost)
+        return measured.share(lost)
+
+    def weigh(self, measured: Measurements) -> Found:
+        waiting, held = self.waiting(measured), measured.recording.held_out
+        held_out = measured.account.share(HELD_OUT) - measured.held_out_restart
         making = measured.account.share_of(
             lambda place: place.phase == "data" and not place.is_fetch
         )
         if measured.restarts_every_step:  # the line that makes the iterator also ends it
             making = 0.0
+        if held_out > waiting + making:
+            own = (at for at in measured.lines(HELD_OUT) if not at.location.in_library)
+            return Found(
+                self.kind,
+                held_out + waiting + making,
+                busiest(own)
+                or (held and held.loader.made_at)
+                or measured.account.hottest(HELD_OUT),
+                "waiting for data",
+                f"The wait for validation's batches takes {held_out:.0%} of the time.",
+                "make the validation's batches once and keep them, or load them in workers",
+            )
         if making > waiting:
             return self._made_in_the_loop(measured, making + waiting)
         where, told, remedy = _mechanism(measured)
         told = f"{measured.replay_in_words}.{told}"
-        return Found(
-            self.kind, waiting + making, where or measured.made_at, "waiting for data", told, remedy
-        )
+        if held_out >= thresholds.LEAST_STATEMENT_SHARE:
+            told += f" The wait for validation's batches is {held_out:.0%} of the time."
+        share = waiting + making + held_out
+        return Found(self.kind, share, where or measured.made_at, "waiting for data", told, remedy)
 
     def _made_in_the_loop(self, measured: Measurements, share: float) -> Found:
         lines = measured.account.shares_by(
             lambda place: not place.is_fetch and place.location, "data"
         )
         where = next(iter(lines), None) or None
+        calls = sum(o.small_calls for o in measured.account.operations if o.place.location == where)
+        took = seconds(measured.account.own_share(where) * measured.whole)
+        remedy = f"find a cheaper way to that line's result, which takes {took} of each step"
+        if calls >= thresholds.FEWEST_SMALL_CALLS:
+            remedy = f"replace its {calls:,.0f} small calls a step by one on the whole batch"
         return Found(
             self.kind,
             share,
@@ -43,8 +66,7 @@ class Input(Cause):
             "making batches in the training loop",
             "The model's input comes from that line, and nothing else runs meanwhile."
             f"{measured.account.within(where, 'data')}",
-            "make the whole batch with one indexing of an array, prepare the data once before the "
-            "loop, or move that work into a DataLoader's workers",
+            remedy,
         )
 
 
@@ -78,7 +100,9 @@ def _mechanism(measured: Measurements) -> tuple[Location | None, str, str]:
     inside = [line for line in lines if line.location == where]
     within = max(inside, key=lambda line: line.seconds).within if inside else ""
     told = f" Most of that line's time is spent in {within}." if within else ""
-    remedy = "make that line cheaper, or do its work once and keep the result"
+    remedy = "make that line cheaper"
+    if not where or where.in_library:
+        remedy = f"give that DataLoader samples that need less of {within or 'the library'}"
     times = sorted(own.seconds if own else ())
     if has_rare_slow_batches(measured):
         told += f" Most batches take {seconds(statistics.median(times))}, but a few take "

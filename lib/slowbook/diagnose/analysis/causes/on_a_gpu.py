@@ -17,10 +17,6 @@ class Transfer(Sync):
     kind, see_also, explains = "transfer", ("missing_prefetch",), ("input",)
 
 
-class Allocator(Sync):
-    kind, see_also = "allocator", ("variable_size_convolution",)
-
-
 class Attention(Sync):
     kind, explains = "attention", ()
 

@@ -21,6 +21,6 @@ class Optimizer(Cause):
             "the optimizer's update",
             f"On copies of the weights, {evidence.name} with {evidence.option}=True took "
             f"{evidence.time_ratio:.2f}× the time.",
-            f"pass {evidence.option}=True to {evidence.name}",
+            f"give {evidence.option}=True to the {evidence.name} that it makes",
             gain=share * (1 - evidence.time_ratio),
         )

@@ -8,7 +8,7 @@ from slowbook.diagnose.evidence import LEAST_TRIMMABLE
 class Padding(Cause):
     kind = "padding"
     see_also = ("wasted_padding",)
-    explains = ("small_operators",)
+    explains = ("small_operators", "unused_work")
 
     def weigh(self, measured: Measurements) -> Found | None:
         if not (evidence := measured.evidence.padding):

@@ -17,13 +17,19 @@ class Restart(Cause):
         lost += measured.beyond_drift(measured.step - measured.quiet_step - measured.loading)
         epoch = measured.recording.epoch_steps or 1
         own_lines = [line for line in measured.lines("restart") if not line.location.in_library]
+        told = f"Workers start {every(epoch)}, for {seconds(measured.restart * epoch)}. "
+        told = f"{told}{measured.replay_in_words}." if measured.restart else ""
+        where, held = busiest(own_lines) or measured.made_at, measured.recording.held_out
+        if held and measured.held_out_restart:
+            told += f" The validation's workers, of {held.loader.made_at}, start for each pass, "
+            told += f"which takes {measured.held_out_restart:.0%} of the time."
+            where = where if measured.restart else held.loader.made_at
         return Found(
             self.kind,
-            measured.share(lost),
-            busiest(own_lines) or measured.made_at,
+            min(1.0, measured.share(lost) + measured.held_out_restart),
+            where,
             "starting the loader's workers again",
-            f"Workers start {every(epoch)}, for {seconds(measured.restart * epoch)}. "
-            f"{measured.replay_in_words}.",
+            told.strip(),
             "make their start cheaper"
             if measured.recording.dataset_is_changed
             else "keep them with persistent_workers=True, or make their start cheaper",

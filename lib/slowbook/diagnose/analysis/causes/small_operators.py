@@ -31,7 +31,7 @@ class SmallOperators(Cause):
             return None
         where = max(overhead, key=overhead.__getitem__)
         share = sum(max(0.0, each) for each in overhead.values())
-        remedy = "use larger batches, or torch.compile, so that each call does more"
+        remedy = "have each call do more, with larger batches or torch.compile"
         pattern = ""
         if calls[where] >= thresholds.FEWEST_SMALL_CALLS and not account.within(where, *MODEL):
             remedy = "replace the Python loop around that line with one call on whole tensors"

@@ -16,6 +16,7 @@ class Threads(Cause):
         if measured.busy_threads > recording.cores:
             lost += measured.quiet_step * (1 - min([1.0, *ratios.values()]))
         tried = "".join(f"; on {count(n, 'thread')}, {ratios[n]:.2f}× that" for n in ratios)
+        fewer_workers = "use fewer workers, as fewer threads were slower" * bool(measured.workers)
         return Found(
             self.kind,
             measured.share(lost),
@@ -23,5 +24,5 @@ class Threads(Cause):
             "having more busy threads than cores",
             f"{count(recording.threads, 'thread')} and {count(measured.workers, 'worker')} share "
             f"{count(recording.cores, 'core')}. {measured.replay_in_words}{tried}.",
-            "use fewer threads there",
+            "use fewer threads there" if min(ratios.values(), default=0) < 1 else fewer_workers,
         )

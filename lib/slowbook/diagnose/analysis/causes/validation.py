@@ -21,6 +21,9 @@ class Validation(Cause):
             if hottest and where and hottest[:2] != where[:2]
             else ""
         )
+        rate, remedy = measured.rate_of(self.kind), "validate less often, or on a part of the data"
+        if rate and rate.where:
+            where, remedy = rate.where, f"raise {rate.name} from {rate.value}, or validate on less"
         return Found(
             self.kind,
             share,
@@ -28,5 +31,5 @@ class Validation(Cause):
             "validation",
             f"Each takes {seconds(share * measured.whole * period)}, and one comes "
             f"{every(period)}.{inside}",
-            "validate less often, or on a fixed part of the data",
+            remedy,
         )

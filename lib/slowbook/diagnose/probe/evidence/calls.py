@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import functools
+import inspect
 import math
 from typing import Any, Callable
 
@@ -13,7 +17,9 @@ from ...evidence import (
     Calls,
 )
 from ...timeline import CONVOLUTIONS, PRODUCTS
+from .. import statements
 from ..lab import Lab
+from ..switches import NoAttentionWeights
 from .probe import Probe
 
 
@@ -21,6 +27,8 @@ class CallKinds(Probe):
     def watch(self, lab: Lab) -> None:
         self._elements, self._has_channels_first = 0, False
         self._is_float32: list[bool] = []  # of each product
+        self._saved: dict[int, int] = {}  # bytes, by the step
+        self._recorder, self._weighing = lab.recorder, {}  # type: Any, dict[Location, None]
 
     def on_model_input(self, given: Any) -> None:
         self._elements += sum(each.numel() for each in tensors(given) if hasattr(each, "numel"))
@@ -29,6 +37,17 @@ class CallKinds(Probe):
         import torch
 
         name = getattr(function, "__name__", "")
+        kept = [each for each in arguments if isinstance(each, torch.Tensor)]
+        kept = [each for each in kept if not isinstance(each, torch.nn.Parameter)]
+        step = self._recorder.count
+        self._saved[step] = self._saved.get(step, 0) + sum(
+            each.numel() * each.element_size() for each in kept
+        )
+        if name == "multi_head_attention_forward":
+            given = inspect.signature(function).bind(*arguments, **options).arguments
+            line = stacks.caller()
+            if line and given.get("need_weights", True) and _drops_its_second_result(line):
+                self._weighing[line] = None
         if name in PRODUCTS and arguments:
             is_cast = torch._C._is_any_autocast_enabled()  # noqa: SLF001
             self._is_float32.append(not is_cast and arguments[0].dtype == torch.float32)
@@ -45,7 +64,40 @@ class CallKinds(Probe):
         yield from ()
         is_float32 = bool(self._is_float32) and all(self._is_float32)
         autotunes = bool(torch.backends.cudnn.benchmark)
-        return Calls(self._elements, self._has_channels_first, is_float32, autotunes)
+        settings = lab.origins.settings.get("TrainingArguments")
+        return Calls(
+            self._elements,
+            self._has_channels_first,
+            is_float32,
+            autotunes,
+            max(self._saved.values(), default=0),
+            list(self._weighing),
+            torch.cuda.mem_get_info()[0] if lab.on_gpu else 0,
+            settings and statements.argument(settings, "gradient_checkpointing"),
+        )
+
+
+def _drops_its_second_result(line: Location) -> bool:
+    statement = statements.at(line.path, line.line)
+    if not statement:
+        return False
+    for part in statement.parts:
+        if isinstance(part, ast.Subscript) and isinstance(part.value, ast.Call):
+            index = getattr(part.slice, "value", None)
+            return getattr(index, "value", index) == 0  # Python 3.8 wraps it
+    names: Any = getattr(getattr(statement.node, "targets", [None])[0], "elts", ())
+    second = getattr(names[1], "id", "") if len(names) == 2 else ""
+    return bool(second) and not any(second in each.reads for each in statement.scope.statements)
+
+
+class Unweighed(Probe):
+    def look(self, lab: Lab) -> Routine:
+        lines = (lab.evidence.get("calls") or Calls()).weighing_lines
+        if not lines:
+            return None
+        without = functools.partial(NoAttentionWeights(lines).on, lab)
+        times = yield from lab.alternate({"with": contextlib.nullcontext, "without": without})
+        return times["without"] / times["with"]
 
 
 class Evaluation(Probe):

@@ -45,6 +45,22 @@ def take(step: Any = None) -> dict[tuple[str, ...], Held]:
     return found
 
 
+def name_of(wanted: Any) -> str:
+    """Return how the user's running code can reach an object, such as agent.policy.optimizer."""
+    waiting = collections.deque((names[1], value) for _, names, value in _roots(None))
+    for _ in range(MOST_OBJECTS):
+        if not waiting:
+            break
+        name, value = waiting.popleft()
+        if value is wanted:
+            return name
+        if name.count(".") < 2 and not isinstance(value, (type, type(sys))):
+            parts = getattr(value, "__dict__", {})
+            parts = {**parts, **parts.get("_modules", {})}
+            waiting += [(f"{name}.{n}", each) for n, each in parts.items() if n[:1] != "_"]
+    return ""
+
+
 def private_bytes() -> int:
     """Return the memory in use, without mapped files, which the system can take back."""
     try:

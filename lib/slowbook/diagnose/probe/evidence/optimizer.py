@@ -15,6 +15,7 @@ from ...evidence import (
     FasterForm,
 )
 from ..lab import Lab, size_of, weights_of
+from .census import name_of
 from .probe import Probe
 
 LEAST_SHARE = 0.01  # which may be worth a fix, once the larger costs are gone
@@ -44,7 +45,7 @@ class OptimizerForms(Probe):
         # The copies may fit in a cache where the weights do not, which flatters foreach.
         best = min(times.keys() - {"as it is"}, key=lambda o: times[o] * (1 + (o == "foreach") / 2))
         name, ratio = type(optimizer).__name__, times[best] / times["as it is"]
-        return FasterForm(name, self._made_at(optimizer), best, ratio)
+        return FasterForm(name, self._made_at(optimizer), best, ratio, name_of(optimizer))
 
 
 def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> dict[str, float]:

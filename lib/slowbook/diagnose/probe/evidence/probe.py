@@ -13,6 +13,7 @@ class Probe:
     """It may fail in any of these. It is then left out and named, and the others go on."""
 
     replays = False  # whether `look` needs batches that were loaded beforehand, and the loader idle
+    least_steps = 0  # that `look` always takes
 
     def __init__(self, replay: Replay) -> None:
         self.replay = replay

@@ -11,14 +11,14 @@ PROFILED_STEPS = 2
 
 
 class TwiceOver(Probe):
-    replays = True
+    replays, least_steps = True, 7
 
     def look(self, lab: Lab) -> Routine:
         return self.replay.twice_over()
 
 
 class FewerThreads(Probe):
-    replays = True
+    replays, least_steps = True, 8
 
     def look(self, lab: Lab) -> Routine:
         import torch
@@ -31,7 +31,7 @@ class FewerThreads(Probe):
 
 
 class Profiling(Probe):
-    replays = True
+    replays, least_steps = True, 2
 
     def look(self, lab: Lab) -> Routine:
         """Take the quickest of some steps, so that a validation or a checkpoint is left out."""
@@ -39,7 +39,7 @@ class Profiling(Probe):
             return None  # two profilers cannot run at once, and a GPU's trace has the operators
         found = []
         for number in range(PROFILED_STEPS):
-            if number and lab.steps_left < 2:
+            if number and (lab.steps_left < 2 or lab.is_slow):
                 break
             # A step ends within the optimizer's own annotation. One that opens under one profiler
             # and closes under the next corrupts memory, so a step goes between them.

@@ -1,0 +1,49 @@
+"""Count a step's page faults, and again once glibc keeps the memory that is freed."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+import resource
+
+from ....worker.recorder import Routine
+from ...evidence import Faults
+from ..lab import Lab
+from .probe import Probe
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+FAULT_SECONDS = 1e-6  # about the least that one takes
+LEAST_SHARE = 0.01
+
+
+class PageFaults(Probe):
+    """glibc cannot be switched back. So this goes by the system's time, which drifts little."""
+
+    def watch(self, lab: Lab) -> None:
+        self._counts: list[int] = []
+
+    def on_timed_step(self, lab: Lab) -> None:
+        self._counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+
+    def look(self, lab: Lab) -> Routine:
+        counts = self._counts
+        usual = (counts[-1] - counts[0]) / (len(counts) - 1) if counts[1:] else float("inf")
+        is_worth_it = usual * FAULT_SECONDS >= LEAST_SHARE * lab.step_seconds
+        if lab.on_gpu or platform.libc_ver()[0] != "glibc" or lab.recorder.team.size > 1:
+            return None
+        if not is_worth_it:
+            return None
+        before = yield from _in_a_step(lab)
+        ctypes.CDLL("libc.so.6").mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL("libc.so.6").mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        yield from lab.steps(2, lab.seconds / 20)  # in which the heap grows
+        after = yield from _in_a_step(lab)
+        return Faults((before[0], after[0]), (before[1], after[1]))
+
+
+def _in_a_step(lab: Lab) -> Routine:
+    first = resource.getrusage(resource.RUSAGE_SELF)
+    steps = yield from lab.steps(3, lab.seconds / 8, lab.seconds / 5)
+    last = resource.getrusage(resource.RUSAGE_SELF)
+    faults, seconds = last.ru_minflt - first.ru_minflt, last.ru_stime - first.ru_stime
+    return faults / len(steps), seconds / len(steps)

@@ -1,0 +1,30 @@
+"""Read how often a trainer logs and evaluates, and find the lines that say so."""
+
+from __future__ import annotations
+
+from ....worker.recorder import Routine
+from ...evidence import Rate
+from .. import statements
+from ..lab import Lab
+from ..switches import trainer_setting
+from .probe import Probe
+
+# Lightning's settings, and the Hugging Face Trainer's, with the phase that each causes.
+SETTINGS = {
+    "log_every_n_steps": "other",
+    "check_val_every_n_epoch": "validation",
+    "logging_steps": "other",
+    "eval_steps": "validation",
+}
+
+
+class Rates(Probe):
+    def look(self, lab: Lab) -> Routine:
+        yield from ()
+        made_at = next(filter(None, lab.origins.settings.values()), None)
+        values = {name: getattr(trainer_setting(name), name, None) for name in SETTINGS}
+        return [
+            Rate(SETTINGS[name], name, int(value), made_at and statements.argument(made_at, name))
+            for name, value in values.items()
+            if value and value >= 1
+        ]

@@ -1,0 +1,40 @@
+"""Note which call reads whose result, to find those on which nothing rests."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from typing import Any
+
+
+class Readers:
+    def __init__(self) -> None:
+        self._made: dict[int, tuple[Any, Any]] = {}  # by a tensor's id: a weak reference, its call
+        self._sources: dict[Any, list[Any]] = defaultdict(list)
+        self._calls: list[Any] = []
+        self._needed: list[Any] = []
+
+    def note(self, call: Any, given: list[Any], results: list[Any], has_effects: bool) -> None:
+        """A call with effects changes a tensor, or takes a value out of torch. It is needed."""
+        known = (self._made.get(id(each), (bool, None)) + (each,) for each in given)
+        sources = [maker for reference, maker, tensor in known if reference() is tensor]
+        if has_effects or not results:
+            self._needed += sources
+            return
+        self._calls.append(call)
+        self._sources[call] = sources
+        self._made.update({id(each): (weakref.ref(each), call) for each in results})
+
+    def end(self) -> None:
+        """A result that the job still holds may yet be read."""
+        self._needed += [call for reference, call in self._made.values() if reference() is not None]
+        self._made = {}
+
+    def unread(self) -> set[Any]:
+        waiting, needed = [*self._needed, *(c for c in self._calls if c.backward_spans)], set()
+        while waiting:
+            call = waiting.pop()
+            if call not in needed:
+                needed.add(call)
+                waiting += self._sources[call]
+        return set(self._calls) - needed
