@@ -49,6 +49,11 @@ LOOPS = {
     "a range": ("for step in range(10**8): train()", 10**8),
     "epochs": ("for epoch in range(20):\n    for i, x in enumerate(loader): train(x)", 20 * 501),
     "a counter": ("step = 0\nwhile step < 7000:\n    train(); step += 1", 7000),
+    "a counter in a condition": (
+        "n = 0\nwhile n < 1700:\n    for x in loader:\n"
+        "        train(x)\n        if (n := n + 1) == 1700: break",
+        1700,
+    ),
     "a local counter": (
         "def main():\n    n = 0\n    while True:\n        for x in loader:\n"
         "            train(x); n += 1\n            if n == 1700: return\nmain()",

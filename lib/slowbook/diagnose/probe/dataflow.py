@@ -8,7 +8,7 @@ import sys
 import weakref
 from typing import Any, Callable, Iterator
 
-from ...worker import patching
+from ...worker import patching, stacks
 from ...worker.batches import tensors
 from ...worker.recorder import Recorder
 from .readers import Readers
@@ -61,7 +61,7 @@ class Dataflow:
                 return flow.call(function, args, kwargs or {})
 
         def calling(module: Any, *arguments: Any, **options: Any) -> Any:
-            if not (self._depth or self._recorder.fetching):
+            if not (self._depth or self._recorder.fetching or _is_within_a_module()):
                 self._note_model_call(module, [arguments, options])
             self._depth += 1
             try:
@@ -149,6 +149,11 @@ class Dataflow:
         for handle in self._nodes.values():
             handle.remove()
         self._nodes = {}
+
+
+def _is_within_a_module() -> bool:
+    """A step of inference ends as the model is called, so following begins within that call."""
+    return any(each.f_code.co_name == "_call_impl" for each in stacks.frames(sys._getframe(2)))
 
 
 def _zero_rows(gradient: Any) -> float:

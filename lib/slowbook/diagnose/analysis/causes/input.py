@@ -96,6 +96,8 @@ def _mechanism(measured: Measurements) -> tuple[Location | None, str, str]:
         if measured.workers
         else measured.lines("thread") or measured.lines("data")
     )
+    if (repeated := measured.evidence.repeated) and repeated.defined_at:  # that is its own cause
+        lines = [line for line in lines if line.location.function != repeated.name] or lines
     where = busiest(lines)
     inside = [line for line in lines if line.location == where]
     within = max(inside, key=lambda line: line.seconds).within if inside else ""

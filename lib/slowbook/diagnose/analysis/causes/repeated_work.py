@@ -1,5 +1,7 @@
 """The same result is computed again from the same inputs."""
 
+import math
+
 from slowbook.diagnose.analysis.cause import Cause, Found
 from slowbook.diagnose.analysis.causes.input import Input
 from slowbook.diagnose.analysis.measurements import Measurements
@@ -11,7 +13,7 @@ MOST_KEPT_BYTES, MOST_KEPT_SHARE = 1 << 30, 0.1  # the second is of the free mem
 
 class RepeatedWork(Cause):
     kind = "repeated_work"
-    explains = ("input", "small_operators", "bookkeeping", "rollout")
+    explains = ("input", "small_operators", "bookkeeping", "rollout", "allocator")
 
     def weigh(self, measured: Measurements) -> Found | None:
         found = self.of_calls(measured), self._of_a_prefix(measured), self._of_checkpoints(measured)
@@ -71,7 +73,7 @@ class RepeatedSamples(Cause):
             return None
         if measured.evidence.loading.can_index_batches or not fit_in_memory(measured):
             return None
-        mebibytes = samples.samples * samples.sample_bytes / 2**20
+        mebibytes = math.ceil(samples.samples * samples.sample_bytes / 2**20)
         return Found(
             self.kind,
             Input().waiting(measured) * samples.share * min(0.99, 1 - 1 / measured.epochs),

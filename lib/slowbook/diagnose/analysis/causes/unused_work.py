@@ -13,7 +13,7 @@ MOST_ROWS = 0.5  # of a layer's, that must have no gradient
 
 class UnusedWork(Cause):
     kind = "unused_work"
-    explains = ("small_operators",)
+    explains = ("small_operators", "allocator")
 
     def weigh(self, measured: Measurements) -> Found | None:
         found = [self.of_attention(measured), self._unread(measured), self._ungraded(measured)]

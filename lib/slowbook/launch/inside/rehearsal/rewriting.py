@@ -139,19 +139,33 @@ class _Writing(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.targets[0], ast.Name) and self._compared[before:]:
             self._flags[node.targets[0].id] = self._compared[before:]
-        return node
+        return self._with_a_count(node, node.targets[0])
+
+    def visit_NamedExpr(self, node: Any) -> Any:
+        return self._with_a_count(self.generic_visit(node), node.target)
 
     def visit_AugAssign(self, node: Any) -> Any:
         self.generic_visit(node)
-        name, owner = getattr(node.target, "id", ""), []
-        if isinstance(node.target, ast.Attribute) and isinstance(node.target.value, ast.Name):
-            name, owner = node.target.attr, [_statement(node.target.value.id).value]
-        elif not isinstance(node.target, ast.Name):
-            return node
-        is_steady = type(node.value).__name__ in _CONSTANTS and not self._is_conditional
-        if isinstance(node.op, ast.Add) and (is_steady or _PROGRESS.search(name)):
-            node.value = _call("adding", self._site(node, name=name), node.value, *owner)
+        if isinstance(node.op, ast.Add):
+            node.value = self._added(node, node.target, node.value)
         return node
+
+    def _with_a_count(self, node: Any, target: Any) -> Any:
+        """For `step = step + 1`."""
+        value = node.value
+        is_a_sum = isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add)
+        if is_a_sum and ast.dump(value.left) == ast.dump(target).replace("Store()", "Load()"):
+            value.right = self._added(node, target, value.right)
+        return node
+
+    def _added(self, node: Any, target: Any, amount: Any) -> Any:
+        name, owner = getattr(target, "id", ""), []
+        if isinstance(target, ast.Attribute) and isinstance(target.value, ast.Name):
+            name, owner = target.attr, [_statement(target.value.id).value]
+        is_steady = type(amount).__name__ in _CONSTANTS and not self._is_conditional
+        if name and (is_steady or _PROGRESS.search(name)):
+            return _call("adding", self._site(node, name=name), amount, *owner)
+        return amount
 
     def visit_If(self, node: Any) -> Any:
         whole, before = _copy(node), len(self._compared)
