@@ -12,6 +12,7 @@ dependencies:
   - nbconvert-core>=7.16.5
   - ipykernel
   - beautifulsoup4
+  - cloudpickle>=3
   - jinja2
   - libcst>=1.1
   - nh3

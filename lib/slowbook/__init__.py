@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from slowbook.book.traces import compare_traces, record_trace, show_timeline
     from slowbook.diagnose.notebook import Diagnosis, gains
     from slowbook.diagnose.reporting.examination import analyse
+    from slowbook.diagnose.whole import run_diagnosis
     from slowbook.explain.runs import load_runs
     from slowbook.measure.arm import Arm
     from slowbook.traces.diagnosis import read_trace
@@ -43,6 +44,7 @@ __all__ = [
     "read_trace",
     "record_trace",
     "referee",
+    "run_diagnosis",
     "same_work",
     "show",
     "show_timeline",
@@ -62,13 +64,17 @@ def __getattr__(name: str) -> Any:
     homes |= {"Bisection": "bisection.stages", "analyse": "diagnose.reporting.examination"}
     homes |= {"referee": "book.referee", "read_trace": "traces.diagnosis"}
     homes |= dict.fromkeys(("compare_traces", "record_trace", "show_timeline"), "book.traces")
+    homes |= {"run_diagnosis": "diagnose.whole"}
     home = homes.get(name, "book.experiments")
     return getattr(importlib.import_module(f"slowbook.{home}"), name)
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext slowbook` gives any notebook the `%%workload` magic."""
-    importlib.import_module("slowbook.book.session").active()
+    """`%load_ext slowbook` gives any notebook the magics `%%diagnose` and `%%workload`."""
+    importlib.import_module("slowbook.book.session").load_extension()
+    shell.register_magic_function(
+        importlib.import_module("slowbook.diagnose.magic").diagnose, "cell"
+    )
 
 
 def __dir__() -> list[str]:

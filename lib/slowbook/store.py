@@ -19,6 +19,7 @@ from slowbook.records.findings import Finding, GridPlace, Named, Opening
 FORMAT = 1
 RUN_VARIABLE = "SLOWBOOK_RUN"  # how `slowbook run` hands a run's folder to the kernel
 REPORT_PREFIX_VARIABLE = "TEST_REPORT_FILE_PREFIX"
+EXPLORER, TIMELINE = "explorer.json", "trace.json"  # of a diagnosis
 RESERVE_BYTES = 128 * 1024
 
 
@@ -141,6 +142,10 @@ class Run:
     @property
     def patch_path(self) -> Path:
         return self.folder / "fix.patch"
+
+    @property
+    def fixed_notebook_path(self) -> Path:
+        return self.folder / "fixed.ipynb"
 
     def opening(self) -> Opening:
         return self.read("run.json")

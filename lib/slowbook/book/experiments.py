@@ -7,7 +7,7 @@ the finding, and the earlier trials stay in the run's folder.
 import base64
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -24,7 +24,7 @@ from slowbook.explain.comparison import Comparison, Question
 from slowbook.explain.passes import Calls, Checked, Profile, SameSamples, SameWork, Trace
 from slowbook.explain.results import Result, Shown
 from slowbook.explain.sweep import Point, Sweep
-from slowbook.measure.arm import Arm, check_arms
+from slowbook.measure.arm import Arm, as_arms, check_arms
 from slowbook.measure.stopping import Allowance
 from slowbook.measure.trials import Experiment
 from slowbook.worker import commands
@@ -39,7 +39,7 @@ R = TypeVar("R", bound=Result)
 
 
 def compare(
-    *arms: Arm,
+    *given: Arm | Callable[..., Any],
     name: str | None = None,
     role: str = "user",
     about: str = "",
@@ -55,6 +55,8 @@ def compare(
 ) -> Comparison:
     """Compare each arm with the first, until the result is decided or the run's time is up.
 
+    A plain function that takes one step will do for an arm.
+
     `budget` caps it at so many seconds instead. `share` is the most that it may take of the time
     that the run has left, where other comparisons follow.
 
@@ -67,15 +69,15 @@ def compare(
     percent, as is `limit`, the slowdown against which the result's `gate` is decided.
     A negative limit is a gain that is asked for.
     """
-    check_arms(arms, fewest=2)
+    check_arms(arms := as_arms(given), fewest=2)
     rules = {
         "precision": (*parameters.COMMON_RULES["precision"], None),
         "limit": (-99.0, 1e6, None),
         "share": (0.01, 1.0, None),
     }
     limit = USUAL_WHY_LIMIT if role == "why" and limit is None else limit
-    given = {"precision": precision, "limit": limit, "share": share}
-    percents = parameters.check("compare()", rules, given)
+    asked = {"precision": precision, "limit": limit, "share": share}
+    percents = parameters.check("compare()", rules, asked)
     state, _ = active(device)
     threshold = None if percents["limit"] is None else 1 + percents["limit"] / 100
     check_amounts(budget, steps, warmup)

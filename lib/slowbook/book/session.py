@@ -2,7 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -136,13 +138,42 @@ def _open(
     session = session or Session()
     session.attach(state)
     _active[:] = [(state, session)]
-    kernel.attach(
-        _write_workload,
-        lambda: setattr(state, "follow_parameters", follow_parameters),
-        state.cell_failed,
-        (state.notes, state.not_run, state.answers, progress.spent),
-    )
+    state.on_parameters = lambda: setattr(state, "follow_parameters", follow_parameters)
+    _attach(state)
     return session
+
+
+@contextmanager
+def apart(notebook: str, rules: Named, given: Named, budgets: Named) -> Iterator[State]:
+    """Open a run for one call. Any run that the notebook has open goes on afterwards."""
+    rules, earlier = parameters.COMMON_RULES | rules, list(_active)
+    values = parameters.check(notebook, rules, parameters.COMMON_DEFAULTS | given)
+    _active.clear()
+    try:
+        _open(notebook, rules, values, budgets, follow_parameters=lambda: None)
+        yield _active[0][0]
+    except BaseException as error:
+        for state, _ in _active:
+            state.cell_failed(error)
+        raise
+    finally:
+        _active[:] = earlier
+        _attach(earlier[0][0] if earlier else None)
+
+
+def load_extension() -> None:
+    """No run is opened until something is measured, or a workload is written."""
+    SHARED.start_own()
+    if not _active:
+        _attach(None)
+
+
+def _attach(state: State | None) -> None:
+    if state is None:
+        kernel.attach(_write_workload, lambda: None, lambda error: None, ())
+        return
+    remarks = state.notes, state.not_run, state.answers, state.progress.spent
+    kernel.attach(_write_workload, state.on_parameters, state.cell_failed, remarks)
 
 
 def _write_workload(name: str, source: str) -> None:
@@ -292,6 +323,7 @@ class Session(Installs):
         outcome: str | None = None,
         markdown: str = "",
         fields: Named | None = None,
+        files: Mapping[str, Named] = {},
     ) -> Shown:
         """Save the finding, from the latest result of each experiment.
 
@@ -300,7 +332,8 @@ class Session(Installs):
         `predicted` gives the expected time ratio of a fix, by the label of its arm.
         `details["listing"]`, texts by name, is shown with the headline. `outcome` is for a
         notebook that predicts nothing itself. With `details["gate"]`, a summary in Markdown is
-        saved too, which `markdown` adds to. `fields` replace those of the finding.
+        saved too, which `markdown` adds to. `fields` replace those of the finding, and `files`
+        are stored beside it, as JSON.
         """
         state, results = self._state, list(self._state.results.values())
         comparisons = [row for result in results for row in result.rows()]
@@ -364,11 +397,15 @@ class Session(Installs):
         state.run.figure_path.unlink(missing_ok=True)
         if figure:
             write_atomically(state.run.figure_path, figure)
+        for name, content in files.items():
+            state.run.write(name, content)
         state.run.write("finding.json", saved)
         state.run.release_reserve()
         state.run.export_comparisons()
         state.concluded = True
-        lines = wording.summary(saved)
+        lines = [saved["headline"], *(n for n in wording.summary(saved) if n != saved["headline"])]
+        if patch := saved.get("patch"):
+            lines.append(textwrap.indent(patch, "    "))
         if state.reports_dir:
             from slowbook.publish import site
 

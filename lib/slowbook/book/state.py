@@ -25,7 +25,13 @@ OVER_BUDGET = 1.25
 # The facts of a build that an interpreter brings, and that no workload sets.
 INSTALLED = ("python", "torch", "numpy", "cuda", "cudnn", "onednn", "blas", "mkl", "simd")
 _CONCLUSIONS = shutil.ignore_patterns(
-    "run.json", "finding.json", "figure.png", "fix.patch", "summary.md"
+    "run.json",
+    "finding.json",
+    "figure.png",
+    "fix.patch",
+    "fixed.ipynb",
+    "explorer.json",
+    "summary.md",
 )
 
 
@@ -50,6 +56,7 @@ class State:
     concluded: bool = False
     # Set when the parameters cell is run again. It opens a new run if they have changed.
     follow_parameters: Callable[[], None] | None = None
+    on_parameters: Callable[[], None] = lambda: None  # which sets that
 
     @property
     def device(self) -> DeviceName:

@@ -6,7 +6,7 @@ from slowbook.book import experiments
 from slowbook.book.session import active
 from slowbook.diagnose.context import Context
 from slowbook.diagnose.gains import Gains
-from slowbook.diagnose.pipeline import EXAMINATION, Pipeline
+from slowbook.diagnose.pipeline import EXAMINATION, Pipeline, stretch_seconds
 from slowbook.diagnose.reporting import figures
 from slowbook.diagnose.reporting.examination import Examination
 from slowbook.errors import BadInput
@@ -37,7 +37,7 @@ class Diagnosis:
             not_run=run.not_run,
             tell=state.tell,
         )
-        seconds = seconds or min(max(5.0, run.budget / 60), run.budget / 12)
+        seconds = seconds or stretch_seconds(run.budget)
         self._begun = Pipeline(context, self._job, seconds)
         return self._begun.examination
 

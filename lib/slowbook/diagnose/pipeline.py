@@ -10,8 +10,8 @@ from slowbook.diagnose.fixes.candidate import proposed
 from slowbook.diagnose.probe.record import Record
 from slowbook.diagnose.probe.rehearsed import Sampling
 from slowbook.diagnose.rehearsing import with_the_rest
-from slowbook.diagnose.reporting import conclusion
-from slowbook.diagnose.reporting.examination import Examination
+from slowbook.diagnose.reporting import conclusion, explorer
+from slowbook.diagnose.reporting.examination import Analysis, Examination
 from slowbook.diagnose.reporting.outcome import Tried
 from slowbook.diagnose.trying import confirming
 from slowbook.diagnose.trying.checking import Checker, Chosen
@@ -23,9 +23,14 @@ from slowbook.explain import finding
 from slowbook.launch.inside.step_ends import BATCHES, MODEL_CALLS
 from slowbook.measure.arm import Arm
 from slowbook.records.findings import Named
+from slowbook.store import TIMELINE
 
 EXAMINATION = "examination"
 PROBING_SHARE = 0.1  # of the budget, where steps are slow
+
+
+def stretch_seconds(budget: float) -> float:
+    return min(max(5.0, budget / 60), budget / 12)
 
 
 class Pipeline:
@@ -37,6 +42,8 @@ class Pipeline:
         most = budget if context.has_budget and not context.bench.quick else math.inf
         asked = Record(seconds, budget=most, probing_seconds=PROBING_SHARE * budget)
         experiment, recordings = recorder.record(context.bench, EXAMINATION, job, asked)
+        if context.preview:
+            context.preview(conclusion.first_words(Analysis(recordings)))
         job = job.but(job.label)
         job.span = experiment.spans[job.label]
         if recordings[0].marked_by in (BATCHES, MODEL_CALLS):  # no later start waits to see that
@@ -87,8 +94,12 @@ class Pipeline:
             is_faster = bool(finding.fixes([comparison], {}, context.precision))
             self.tried.append(Tried(self._fixing, self.screened, chosen, comparison, is_faster))
 
+    def changed_cells(self) -> dict[int, str]:
+        return {n: text for each in self.tried for n, text in each.changed_cells().items()}
+
     def finding(self) -> Named:
         """Return the arguments for a run's `conclude`."""
+        explorer.save(self._fixing, self.examination, self.tried)
         return conclusion.concluded(
             self._fixing, self.examination, self.fixes, self.screened, self.tried
         )
@@ -97,7 +108,7 @@ class Pipeline:
         """Store and print the account and the causes, so that they outlast an interrupted run."""
         bench, examined = self._context.bench, self.examination
         said = conclusion.first_words(examined)
-        bench.run.write("trace.json", rows.trace(examined.measured))
+        bench.run.write(TIMELINE, rows.trace(examined.measured))
         bench.run.amend_finding(
             **conclusion.account(self._fixing),
             causes=examined.causes,

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from slowbook.errors import BadInput, nearest
@@ -21,11 +21,14 @@ class Arm:
     arguments. Keyword arguments go to `build`, or fill a script's braces; pass one that has the
     name of an argument here in `settings`. `outside` overrides what the job itself chooses for
     the names in `OUTSIDE`. The file is read afresh by every trial.
+
+    It may also be a function that takes one step. Trials call it with the settings, on a copy of
+    what it uses. One whose first argument is `device` is taken for a `build`.
     """
 
     def __init__(
         self,
-        workload: str | os.PathLike[str],
+        workload: str | os.PathLike[str] | Callable[..., Any],
         /,
         label: str | None = None,
         *,
@@ -35,6 +38,17 @@ class Arm:
         settings: Mapping[str, Any] | None = None,
         **more_settings: Any,
     ) -> None:
+        self.copying: Any = None  # of the variables that it runs on, if they are a notebook's
+        if callable(workload):
+            from slowbook.launch.copying import Copying
+
+            self.copying, name = Copying(workload), getattr(workload, "__name__", "a function")
+            label = label or (None if settings or more_settings else name)
+            workload = self.copying.target
+        if not isinstance(workload, str | os.PathLike):
+            raise BadInput(
+                f"An arm runs a target or a function, and not a {type(workload).__name__}."
+            )
         self.workload = os.fspath(workload)
         self.python = os.fspath(python or sys.executable)
         self.env = {name: str(value) for name, value in (env or {}).items()}
@@ -70,11 +84,23 @@ class Arm:
             settings=self.settings | settings,
         )
         changed.switches, changed.checkout = self.switches, self.checkout
+        changed.copying = self.copying
         changed.span = Span() if settings else self.span
         return changed
 
     def __repr__(self) -> str:
         return f"Arm({self.workload!r}, {self.label!r}, settings={self.settings!r})"
+
+
+def as_arms(given: Sequence[Any]) -> list[Arm]:
+    """A plain function stands for an arm. Lambdas, which share a name, are numbered."""
+    names = [getattr(each, "__name__", "a function") for each in given]
+    return [
+        Arm(each, name if names.count(name) == 1 else f"{name.strip('<>')} {number}")
+        if callable(each)
+        else each
+        for number, (each, name) in enumerate(zip(given, names, strict=True), start=1)
+    ]
 
 
 def check_arms(arms: Sequence[Arm], fewest: int = 1) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -364,6 +364,16 @@ class Bench:
         self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float
     ) -> Iterator[Experiment]:
         check_arms(arms)
+        with ExitStack() as copies:
+            for arm in (each for each in arms if each.copying):
+                copies.enter_context(arm.copying.written())
+            with self._begun(name, kind, arms, expected_seconds) as experiment:
+                yield experiment
+
+    @contextmanager
+    def _begun(
+        self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float
+    ) -> Iterator[Experiment]:
         self.before_measuring()
         sources = self.sources(arms)
         redaction.learn([[arm.workload, arm.settings, arm.env] for arm in arms])

@@ -10,10 +10,12 @@ from itertools import dropwhile, takewhile
 from pathlib import Path
 
 from slowbook.errors import BadInput, nearest
+from slowbook.launch import cells
 from slowbook.launch.inside.checkout import Checkout
 from slowbook.launch.inside.ranks.starting import OTHER_LAUNCHER, SEVERAL_NODES
 from slowbook.records.findings import Named
-from slowbook.records.messages import Target
+from slowbook.records.location import KERNEL
+from slowbook.records.messages import Copy, Target
 from slowbook.store import Run
 
 FORMS = (
@@ -29,7 +31,6 @@ _LAUNCHERS: dict[tuple[str, ...], str] = {
 }
 _OTHER_LAUNCHERS = r"deepspeed|mpirun|mpiexec|srun|horovodrun"
 _PYTHON = r"python[\d.]*"
-_AROUND_CODE = re.compile(r"\A%%(time|timeit|capture|prun)\b.*")  # the cell runs once, as it is
 
 
 def project_folder() -> Path:
@@ -50,7 +51,9 @@ def locate_with_folder(text: str, run: Run, settings: Named) -> Target:
     """Add the `folder` to run it in: the project's, unless it was written for this one."""
     found, here, project = locate(text, run), Path.cwd(), project_folder().resolve()
     path = Path(os.path.normpath(found.path or project))
-    in_project = path.is_relative_to(project) and not path.is_relative_to(here)
+    if path.is_relative_to(run.folder.resolve()) and not (found.function or found.launcher):
+        return found._replace(folder=str(path.parent))  # a cell that is run as a script
+    in_project = not found.copy and path.is_relative_to(project) and not path.is_relative_to(here)
     values = [*(found.arguments or ()), *map(str, settings.values())]
     written_for_here = path.is_relative_to(run.folder.resolve()) or any("../" in v for v in values)
     return found._replace(folder=str(project if in_project and not written_for_here else here))
@@ -71,7 +74,7 @@ def in_checkout(target: Target, checkout: Checkout) -> Target:
         path=path if os.path.isfile(path) else "",
         folder=folder,
         arguments=target.arguments and list(map(moved, target.arguments)),
-        cells=target.cells and _cells(path),
+        cells=target.cells and cells.to_run(cells.read(path)),
     )
 
 
@@ -108,8 +111,11 @@ def _locate_here(text: str, run: Run | None) -> Target:
         return Target(_module_file(words[1]), arguments=words[2:], module=words[1])
     if not words or _is_no_file(words[0]):
         raise BadInput(f"It does not start with a Python file, a notebook or -m. {FORMS}")
-    cells = _cells(_file(words[0])) if words[0].endswith(".ipynb") else None
-    return Target(_file(words[0]), arguments=words[1:], cells=cells)
+    if words[0].endswith(".ipynb"):
+        return _notebook(_file(words[0]), words[1:])
+    if run and (cell := run.workload_path("_").with_name(Path(words[0]).name)).is_file():
+        words[0] = words[0] if Path(words[0]).is_file() else str(cell)
+    return Target(_file(words[0]), arguments=words[1:])
 
 
 def _launched(launcher: str, program: str, words: list[str], run: Run | None) -> Target:
@@ -148,19 +154,16 @@ def _module_file(name: str) -> str:
     return next((str(file.absolute()) for file in files if file.is_file()), "")
 
 
-def _cells(path: str) -> list[str]:
-    """Return each cell as plain Python, line for line. One that is not code is empty."""
-    import nbformat
-    from IPython.core.inputtransformer2 import TransformerManager
-
-    try:
-        cells = nbformat.reads(Path(path).read_text("utf-8-sig"), as_version=4).cells
-    except (ValueError, AttributeError, nbformat.ValidationError) as error:
-        raise BadInput(f"Cannot read {path} as a notebook: {error}. Save it again.") from None
-    transformer = TransformerManager()
-    transformer.cleanup_transforms = []  # they would drop leading lines, and so renumber the rest
-    sources = (cell.source if cell.cell_type == "code" else "" for cell in cells)
-    return [transformer.transform_cell(_AROUND_CODE.sub("", source)) for source in sources]
+def _notebook(path: str, arguments: list[str]) -> Target:
+    notebook = cells.read(path)
+    own = notebook.metadata.get("slowbook", {}) if Path(path).name == KERNEL else {}
+    return Target(
+        path,
+        "build" if own.get("is_a_function") else None,
+        arguments,
+        cells=cells.to_run(notebook),
+        copy=Copy(*own["copy"]) if own else None,
+    )
 
 
 def _file(name: str) -> str:

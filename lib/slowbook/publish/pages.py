@@ -1,10 +1,12 @@
 """A run's report and the index, as self-contained HTML."""
 
 import base64
+import gzip
 import hashlib
 import json
 import re
 import shlex
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import cast
@@ -16,11 +18,11 @@ from pygments.formatters import HtmlFormatter
 
 from slowbook import quantities, redaction
 from slowbook.explain import finding as findings
-from slowbook.explain import wording
+from slowbook.explain import whole_run, wording
 from slowbook.publish import notebook, tables, viewer
 from slowbook.publish.privacy import scrubbed, scrubber
 from slowbook.records.findings import Finding, Fix, Named, Summary
-from slowbook.store import Run
+from slowbook.store import EXPLORER, TIMELINE, Run
 
 ORIGINALS = "original_frameworks"
 _INDEXED = ("notebook", "status", "quick", "outcome", "headline", "reported", "device")
@@ -65,6 +67,7 @@ def report(run: Run) -> str:
             notebook=run.notebook_path.exists() and notebook.render(run.notebook_path, private),
             environment=has_environment and scrubbed(run.read("environment.json"), scrub),
             command=_command(finding),
+            explorer=_explorer(run, finding, scrub),
             code_styles=[
                 HtmlFormatter(style=name).get_style_defs(".highlight")
                 for name in ("default", "github-dark")
@@ -73,9 +76,39 @@ def report(run: Run) -> str:
     )
 
 
+def under_a_cell(run: Run, report_path: str) -> str:
+    """Return a diagnosis as a notebook shows it. Its reader is its owner, so paths stay."""
+    finding, template = run.finding(), templates().get_template("cell.html.j2")
+    explorer, caveats = _explorer(run, finding, str), _caveats(finding)
+    return template.render(finding=finding, explorer=explorer, caveats=caveats, report=report_path)
+
+
+def _explorer(run: Run, finding: Finding, scrub: Callable[[str], str]) -> Named:
+    def stored(name: str) -> Named:
+        is_there = (run.folder / name).is_file()
+        return scrubbed(redaction.redacted(run.read(name)), scrub) if is_there else {}
+
+    downloads, timeline = {}, stored(TIMELINE)
+    if timeline:
+        downloads[f"{TIMELINE}.gz"] = gzip.compress(json.dumps(timeline).encode(), mtime=0)
+    patch = run.patch_path.read_bytes() if run.patch_path.is_file() else b""
+    # One from which anything was taken out would not apply.
+    if patch and (finding.get("patch") or "").encode().endswith(patch):
+        downloads[run.patch_path.name] = patch
+    encoded = {name: base64.b64encode(content).decode() for name, content in downloads.items()}
+    return stored(EXPLORER) | {"downloads": encoded}
+
+
 def fingerprint(run: Run) -> str:
     """Return a digest of all that a page is made from, so that an unchanged one can be kept."""
-    inputs = ("run.json", "finding.json", "environment.json", "notebook.ipynb", "figure.png")
+    inputs = (
+        "run.json",
+        "finding.json",
+        "environment.json",
+        "notebook.ipynb",
+        "figure.png",
+        EXPLORER,
+    )
     paths = [run.folder / name for name in inputs]
     return hashlib.sha256(
         _renderer() + b"".join(p.read_bytes() for p in paths if p.is_file())
@@ -155,6 +188,8 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     loaded.globals["wording"] = wording
+    loaded.filters["percent"] = lambda share: f"{share:.0%}" if share >= 0.0095 else f"{share:.1%}"
+    loaded.filters["rough"] = whole_run.rough
     loaded.filters["for_every_screen"] = _for_every_screen
     loaded.filters["as_title"] = lambda name: name.replace("_", " ").capitalize()
     loaded.filters["as_time"] = lambda moment: f"{moment[:16].replace('T', ' ')} UTC"

@@ -16,7 +16,7 @@ EMBEDDED_BYTES = 4_000_000  # of reports in one index
 
 def name_link_targets(page: BeautifulSoup) -> None:
     """Follow each link with a text for the viewer, which says where the link leads."""
-    for link in page.select("a[href]:not(.has-copy, .contents a)"):
+    for link in page.select("a[href]:not(.has-copy, .contents a, [download])"):
         target = unquote(str(link["href"]).partition("#")[0]).removeprefix("./")
         text = page.new_tag("span", attrs={"class": "in-viewer"})
         text.string = link.get_text() + (f" ({target})" if target else "")

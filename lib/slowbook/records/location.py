@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 CELL = "#cell-"  # in a path, between a notebook's own and the number of a cell
+KERNEL = "kernel.ipynb"  # stands for a running notebook, whose cells go by the [n] on screen
 
 
 class Location(NamedTuple):
@@ -15,5 +16,7 @@ class Location(NamedTuple):
     def __str__(self) -> str:
         """Return the form of a cause's `where`."""
         name, _, cell = os.path.basename(self.path).partition(CELL)
+        if name == KERNEL:
+            return "[{}]:{} {}".format(cell, self.line, self.function)
         place = "{}:{} {}".format(name, self.line, self.function)
         return place + (" (cell {})".format(cell) if cell else " (library)" * self.in_library)

@@ -7,6 +7,14 @@ from .machine import Facts, Usage
 from .steps import Window
 
 
+class Copy(NamedTuple):
+    """A running notebook's variables, on which one cell or one function is run."""
+
+    path: str
+    search_path: List[str]
+    has_torch: bool  # under that name
+
+
 class Target(NamedTuple):
     path: str
     function: Optional[str] = None  # None for a script
@@ -15,6 +23,7 @@ class Target(NamedTuple):
     module: Optional[str] = None  # what `python -m` would be given; if installed, it has no path
     cells: Optional[List[str]] = None  # a notebook's, as plain Python
     launcher: Optional[List[str]] = None  # the module that starts its ranks, and that one's options
+    copy: Optional[Copy] = None  # then only the last cell is run
 
     def source(self) -> str:
         if self.cells is not None or not self.path:

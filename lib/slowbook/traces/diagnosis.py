@@ -8,10 +8,12 @@ from typing import Any
 import pandas as pd
 
 from slowbook.errors import BadInput
+from slowbook.explain import call_tree
 from slowbook.explain.results import Shown
 from slowbook.quantities import count, seconds
 from slowbook.records.findings import CauseRow, Caveat, DeviceName, LineRow, Named
 from slowbook.records.traced import PARTS, Charge, Traced
+from slowbook.store import EXPLORER, TIMELINE
 from slowbook.traces import causes, reading
 from slowbook.traces.account import account
 
@@ -100,6 +102,7 @@ class TraceDiagnosis(Shown):
         evidence = {f"Evidence for {c.kind.replace('_', ' ')}": c.evidence for c in self.found}
         operators = self._shares(lambda each: each.part != "idle" and each.operator)
         return {
+            "files": {EXPLORER: self.explorer(), TIMELINE: self.timeline()},
             "headline": headline,
             "advice": "\n".join(map(_advice, filter(lambda each: each.remedy, self.found))),
             "details": {
@@ -125,6 +128,28 @@ class TraceDiagnosis(Shown):
                 "caveats": self.caveats(),
             },
         }
+
+    def explorer(self) -> Named:
+        """A trace has no source, so its tree goes from the phase to the line and the operator."""
+
+        def calls(each: Charge) -> list[call_tree.Call]:
+            named = (each.phase, ""), (str(each.location or ""), ""), (each.module, "module")
+            return [call for call in (*named, (each.operator, each.part)) if call[0]]
+
+        whole = self.traced.step_seconds
+        return {"tree": call_tree.tree((calls(c), c.seconds / whole) for c in self.traced.charges)}
+
+    def timeline(self) -> Named:
+        """Return the step that the figure shows, in the Trace Event format."""
+        lanes = list(dict.fromkeys(bar.lane for bar in self.traced.timeline))
+        events: list[Named] = [
+            {"ph": "M", "pid": 1, "tid": number, "name": "thread_name", "args": {"name": lane}}
+            for number, lane in enumerate(lanes)
+        ]
+        for lane, label, start, length in self.traced.timeline:
+            times = {"ts": 1e6 * start, "dur": 1e6 * length}
+            events.append({"ph": "X", "pid": 1, "tid": lanes.index(lane), "name": label, **times})
+        return {"traceEvents": events, "displayTimeUnit": "ms"}
 
     def caveats(self) -> list[Caveat]:
         said = {

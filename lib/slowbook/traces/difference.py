@@ -55,6 +55,7 @@ class TraceDifference(Shown):
             verdict="inconclusive",
         )
         return {
+            "files": self.after.finding()["files"],
             "headline": self._headline(),
             "details": {"listing": self._listing(), "changes": changes},
             "fields": {

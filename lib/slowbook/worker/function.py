@@ -35,7 +35,11 @@ class Function:
             self._job.enter_guard([str(value) for value in start.settings.values()])
             trackers.switch_off()
         seed_on_import(start.seed)
-        module = _load(start.target.path)
+        module = (
+            imports.load("launch.inside.copied").as_a_workload(start.target)
+            if start.target.copy
+            else _load(start.target.path)
+        )
         patching.after_import("torch", self._connect)  # the file may have chosen the visible GPUs
         batches, self.step, recorder.size = _build(module, start)
         if start.device != "cpu" or self._job.needs_torch:

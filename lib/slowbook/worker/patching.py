@@ -7,13 +7,21 @@ from typing import Any, Callable, Dict, Iterator, List, Sequence, Set, Union
 
 missing: Set[str] = set()
 _waiting: Dict[str, List[Callable[[], None]]] = {}
+_wrappers: Dict[str, List[Callable[..., Any]]] = {}
 _executed: Set[str] = set()
 
 
 def wrap(names: Union[str, Sequence[str]], wrapper: Callable[..., Any]) -> None:
     """A name is "module:function" or "module:Class.method". `wrapper` gets the original first."""
     for name in [names] if isinstance(names, str) else names:
+        _wrappers.setdefault(name, []).append(wrapper)
         _wrap(name, wrapper)
+
+
+def announce(name: str, made: Any) -> None:
+    """Show the wrappers of a constructor an object that was made without it."""
+    for wrapper in _wrappers.get(name, ()):
+        wrapper(lambda *_: None, made)
 
 
 def _wrap(name: str, wrapper: Callable[..., Any]) -> None:

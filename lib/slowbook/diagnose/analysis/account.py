@@ -132,8 +132,9 @@ class Account:
         moments = [each for each in self.timeline.moments if each.place.phase == ROLLOUT]
         counts, steps = Counter(each.step for each in moments), len(self.timeline.numbers)
         starts = sorted(step for step in counts if counts[step] >= SAMPLES_OF_A_LONG_ROLLOUT)
-        if len(starts) > 1 and sum(counts[step] for step in starts) > 0.8 * len(moments):
-            gaps = [later - earlier for earlier, later in itertools.pairwise(starts)]
+        if sum(counts[step] for step in starts) > 0.8 * len(moments):
+            # The one before the first step counts, if the stretch holds just one more.
+            gaps = [later - earlier for earlier, later in itertools.pairwise(starts)] or starts
             self.rollout_steps = statistics.mode(gaps)
             if gaps.count(self.rollout_steps) == len(gaps):
                 steps = self.rollout_steps * len(starts)

@@ -8,7 +8,7 @@ from slowbook.diagnose.analysis.account import PHASES
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.timeline import HELD_OUT, IMPORTING, WAITING
 from slowbook.records.findings import LineRow, Named, PhaseRow
-from slowbook.records.location import CELL, Location
+from slowbook.records.location import CELL, KERNEL, Location
 from slowbook.records.outline import STARTUP
 
 LEAST_LINE_SHARE = 0.002
@@ -19,7 +19,7 @@ STARTUP_LINES = 5
 def phases(measured: Measurements) -> list[PhaseRow]:
     if not measured.account.step_seconds:
         return [{"phase": "unexplained", "share": 1.0}]
-    shares = measured.account.shares_by(lambda place: _fixed(place.phase))
+    shares = measured.account.shares_by(lambda place: reported_phase(place.phase))
     return [{"phase": phase, "share": shares.get(phase, 0.0)} for phase in PHASES]
 
 
@@ -58,7 +58,7 @@ def whole_run(measured: Measurements) -> Named | None:
     }
 
 
-def _fixed(phase: str) -> str:
+def reported_phase(phase: str) -> str:
     return {WAITING: "other", HELD_OUT: "data"}.get(phase, phase)
 
 
@@ -72,11 +72,12 @@ def lines(measured: Measurements, folder: Path) -> list[LineRow]:
         if at and share >= LEAST_LINE_SHARE:
             name, _, cell = at.path.partition(CELL)
             path = (folder / name).resolve()
+            path = folder / KERNEL if path.name == KERNEL else path
             row = LineRow(
                 file=str(path.relative_to(folder) if path.is_relative_to(folder) else path),
                 line=at.line,
                 cell=int(cell) if cell else None,
-                phase=_fixed(phase),
+                phase=reported_phase(phase),
                 function=at.function,
                 share=share,
                 source=measured.source(at),

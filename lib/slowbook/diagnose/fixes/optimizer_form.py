@@ -12,6 +12,8 @@ from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
 
+USUAL_SAVING = 0.4  # of the update. It is tried even if a few calls on copies showed less
+
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     form = measured.evidence.optimizer
@@ -23,7 +25,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     return [
         Candidate(
             f"{form.name} with {form.option}=True",
-            max(by_line.values(), default=0) * (1 - form.time_ratio),
+            max(by_line.values(), default=0) * max(1 - form.time_ratio, USUAL_SAVING),
             f"Give {form.option}=True to the {form.name} that {form.made_at} makes.",
             switches.InForm(form.name, form.option),
             functools.partial(write, form),

@@ -5,6 +5,7 @@ from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes import loader_settings
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
 
+ALWAYS_TRIED = 0.05  # as a share. Which of the time fewer threads would save is not known
 CLEARLY_SLOWER = 1.25  # than the job's own number, in the probe's few rounds
 
 
@@ -20,7 +21,9 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     large = measured.account.share("forward", "backward", "validation", "optimizer")
     return [
         loader_settings.candidate(measured, {"threads": count}, 0.0)._replace(
-            share=1.0 if count < recording.threads else large * (1 - recording.threads / count),
+            share=max(1 - ratios.get(count, 1.0), ALWAYS_TRIED)
+            if count < recording.threads
+            else large * (1 - recording.threads / count),
             mends=(Threads.kind,),
             changes="rounding",
             group="threads",

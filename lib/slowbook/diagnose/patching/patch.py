@@ -1,5 +1,6 @@
 """What a fix writes itself into: edits to the user's files, and flags to pass. Nothing is saved."""
 
+import ast
 import difflib
 import io
 import itertools
@@ -13,7 +14,8 @@ from libcst import matchers
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.source import Source
 from slowbook.diagnose.recording import Option, Origins
-from slowbook.records.location import Location
+from slowbook.launch import cells
+from slowbook.records.location import CELL, Location
 from slowbook.records.messages import Target
 
 
@@ -26,7 +28,10 @@ class Patch:
     def source(self, at: Location | None = None) -> Source:
         """Return that line's file, or else the one that is run."""
         path = (self._folder / (at.path if at else self._target.path)).resolve()
-        is_ours = path.is_relative_to(self._run_folder)
+        if self._target.cells is not None and (not at or _is_of(at, self._target)):
+            return self._cell(int(at.path.partition(CELL)[2] or 0) if at else self._first_cell())
+        # A cell that is run as a script has that folder to itself.
+        is_ours = path.is_relative_to(self._run_folder) and path.parent != self._folder
         if is_ours or not (path.suffix == ".py" and path.is_file()):
             raise Unwritable("that line is not in a Python file of yours")
         if not path.is_relative_to(self._folder):
@@ -83,8 +88,8 @@ class Patch:
 
     def unused_name(self, source: Source, wanted: str) -> str:
         names = (wanted + f"_{number}" * (number > 1) for number in itertools.count(1))
-        cells = "\n".join(self._target.cells or ())
-        return next(n for n in names if not (source.uses(n) or re.search(rf"\b{n}\b", cells)))
+        texts = "\n".join(self._target.cells or ())
+        return next(n for n in names if not (source.uses(n) or re.search(rf"\b{n}\b", texts)))
 
     def sources(self) -> dict[str, bytes]:
         edited = {path: each.edited() for path, each in self._sources.items()}
@@ -93,7 +98,7 @@ class Patch:
     def diff(self, context: int = 3) -> bytes:
         """Return it as `git apply` takes it, in the working folder."""
         lines: list[bytes] = []
-        for path, edited in self.sources().items():
+        for path, edited in (each for each in self.sources().items() if CELL not in each[0]):
             name = bytes(Path(path).relative_to(self._folder)) + b"\t" * (" " in path)
             before = io.BytesIO(self._sources[Path(path)].original).readlines()
             after = io.BytesIO(edited).readlines()
@@ -102,6 +107,48 @@ class Patch:
             )
         unfinished = b"\n\\ No newline at end of file\n"
         return b"".join(line if line.endswith(b"\n") else line + unfinished for line in lines)
+
+    def cells(self) -> dict[int, tuple[str, str]]:
+        """Return each cell that is changed, by its number: as the user wrote it, and as edited."""
+        edited = {int(p.partition(CELL)[2]): t for p, t in self.sources().items() if CELL in p}
+        own = cells.read(self._target.path).cells if edited else []
+        python = self._target.cells or []
+        return {
+            n: (
+                own[n - 1].source,
+                cells.with_its_magics(own[n - 1].source, python[n - 1], text.decode()),
+            )
+            for n, text in sorted(edited.items())
+        }
+
+    @property
+    def edits_what_has_run(self) -> bool:
+        """Whether it needs an earlier cell of a running notebook to be run again."""
+        last = None if self._target.function else len(self._target.cells or ())
+        earlier = [texts for number, texts in self.cells().items() if number != last]
+        return bool(self._target.copy) and any(
+            _outside_functions(old) != _outside_functions(new) for old, new in earlier
+        )
+
+    def _first_cell(self) -> int:
+        """Return the one for a line that has to run before the loop."""
+        texts = self._target.cells or []
+        if self._target.copy and self._target.function:
+            raise Unwritable("it belongs in a cell that you run before that function")
+        importing = (
+            n for n, text in enumerate(texts, 1) if re.search(r"import.* torch|from torch", text)
+        )
+        return len(texts) if self._target.copy else next(importing, 1)
+
+    def _cell(self, number: int) -> Source:
+        path, texts = Path(f"{self._target.path}{CELL}{number}").resolve(), self._target.cells or []
+        earlier, copy = "\n".join(texts[: number - 1]), self._target.copy
+        if not (0 < number <= len(texts) and texts[number - 1].strip()):
+            raise Unwritable("that line is not in a cell of this notebook")
+        if path not in self._sources:
+            earlier = "import torch" * copy.has_torch if copy else earlier
+            self._sources[path] = Source(path, texts[number - 1], earlier)
+        return self._sources[path]
 
     def assignment(self, lines: list[Location]) -> tuple[Source, cst.CSTNode, str]:
         named = matchers.Name() | matchers.Attribute()
@@ -211,6 +258,18 @@ class Call:
     def _is_literal(self, node: cst.CSTNode) -> bool:
         is_a_word = self.source.text(node) in ("True", "False", "None")
         return is_a_word or isinstance(node, cst.BaseNumber | cst.SimpleString)
+
+
+def _is_of(line: Location, notebook: Target) -> bool:
+    return Path(line.path.partition(CELL)[0]).resolve() == Path(notebook.path).resolve()
+
+
+def _outside_functions(cell: str) -> list[str]:
+    tree = ast.parse(cells.as_python(cell))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            node.body = []
+    return [ast.dump(each) for each in tree.body if not isinstance(each, ast.Import)]
 
 
 def _words(option: Option, value: Any) -> list[str]:

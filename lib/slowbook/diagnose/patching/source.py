@@ -16,8 +16,11 @@ from slowbook.diagnose.patching import Unwritable
 
 
 class Source:
-    def __init__(self, path: Path) -> None:
-        self.path, self.original = path, path.read_bytes()
+    """For a notebook's cell, give its text, and the code of all that has run before it."""
+
+    def __init__(self, path: Path, cell: str | None = None, earlier: str = "") -> None:
+        self.path, self.original = path, path.read_bytes() if cell is None else cell.encode()
+        self._is_a_cell, self._earlier = cell is not None, earlier.splitlines()
         try:
             wrapper = MetadataWrapper(cst.parse_module(self.original))
         except (cst.ParserSyntaxError, SyntaxError, ValueError) as error:
@@ -82,7 +85,7 @@ class Source:
         found = matchers.findall(self.module, assigning)
         keywords = matchers.findall(self.module, matchers.Arg(keyword=target))
         is_its_own = len(found) == 1 and self.uses(name) - len(keywords) == 2
-        return getattr(found[0], "value", None) if is_its_own else None
+        return getattr(found[0], "value", None) if is_its_own and not self._is_a_cell else None
 
     def quoted(self, text: str) -> str:
         mark = "'" if self._text.count("'") > self._text.count('"') else '"'
@@ -157,6 +160,10 @@ class Source:
     def add_after_imports(self, code: str) -> None:
         imports = self._imports()
         of_torch = [each for each in imports if re.search(r"\btorch\b", self.text(each))]
+        if not imports and self._is_a_cell:
+            if code.startswith("torch."):
+                self.need_import("torch")
+            return self.add_before(self.module.body[0], code)
         if not imports:
             raise Unwritable(f"{self.path.name} has no imports for the line to follow")
         last, body = (of_torch or imports)[0], list[cst.CSTNode](self.module.body)
@@ -171,13 +178,14 @@ class Source:
     def need_import(self, name: str) -> None:
         if not self._has_imported(name):
             ordinary = [each for each in self._imports() if "__future__" not in self.text(each)]
+            ordinary = ordinary or list[cst.CSTNode](self.module.body if self._is_a_cell else ())
             if not ordinary:
                 raise Unwritable(f"{self.path.name} does not import {name}")
             self.add_before(ordinary[0], f"import {name}")
 
     def remove_import(self, name: str, uses: int) -> None:
         """Take out `import name`, if these were all of its uses."""
-        for each in self._imports():
+        for each in () if self._is_a_cell else self._imports():  # another cell may use it
             if self.text(each) == f"import {name}" and self.uses(name) == uses + 1:
                 self.remove(each)
 
@@ -224,7 +232,7 @@ class Source:
 
     def _has_imported(self, name: str) -> bool:
         binding = re.compile(rf"^import (.*, *)?{name}(\.[\w.]+)? *(,|$)")
-        return any(binding.search(self.text(each)) for each in self._imports())
+        return any(map(binding.search, [*map(self.text, self._imports()), *self._earlier]))
 
     def _span(self, node: cst.CSTNode) -> tuple[int, int]:
         start, end = self._places[node].start, self._places[node].end

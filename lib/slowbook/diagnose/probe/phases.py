@@ -73,13 +73,14 @@ class Phases:
         has_loader: bool,
         trains: bool,
     ) -> None:
-        forward = set(forward)
+        forward, spine = set(forward), set(spine)
         self._has_loader, self._trains = has_loader, trains
         self._forward_points = {point for stack in forward for point in _from_its_caller(stack)[:1]}
         self._forward = {each for stack in forward for each in _statements(stack)}
-        self._spine = {each for stack in set(spine) for each in _statements(stack)}
+        self._spine = {each for stack in spine for each in _statements(stack)}
         self._repeats = {each for stack in set(repeats) for each in _statements(stack)}
-        self._rollouts = Rollouts(acting, self._forward | self._spine)
+        updating: set[object] = {code for stack in spine for code, _ in stack}
+        self._rollouts = Rollouts(acting, self._forward | self._spine, updating)
         self._feeding: dict[Any, set[Statement]] = {}
         self._places: dict[tuple[Stack, bool], Place] = {}
 

@@ -15,9 +15,14 @@ from .statements import Statement
 
 
 class Rollouts:
-    """`training` has the user's statements that compute the loss, or lead to the update."""
+    """`training` has the user's statements that compute the loss, or lead to the update.
 
-    def __init__(self, acting: Iterable[Stack], training: set[Statement]) -> None:
+    `updating` has the functions that lead to it, a library's too.
+    """
+
+    def __init__(
+        self, acting: Iterable[Stack], training: set[Statement], updating: set[object]
+    ) -> None:
         self.statements: set[Statement] = set()  # the user's. Their phase says if they are needed
         self.functions: set[object] = set()  # a library's, which keep what they have collected
         for code, line in {point for stack in acting for point in stack}:
@@ -29,7 +34,7 @@ class Rollouts:
             cycle = statements.cycle_of(statement)
             if cycle and stacks.is_users(code):
                 self.statements |= _with_its_loop(statement, training) or cycle
-            elif cycle and _keeps(cycle, statement.scope):
+            elif cycle and code not in updating and _keeps(cycle, statement.scope):
                 self.functions.add(code)
 
 

@@ -21,7 +21,7 @@ from slowbook.diagnose.analysis.weighing import (
 )
 from slowbook.diagnose.fixes.candidate import Candidate
 from slowbook.diagnose.reporting import levers
-from slowbook.diagnose.reporting.examination import Examination
+from slowbook.diagnose.reporting.examination import Analysis, Examination
 from slowbook.diagnose.reporting.outcome import Tried, offered, risks
 from slowbook.diagnose.timeline import (
     APART,
@@ -37,13 +37,13 @@ from slowbook.traces.diagnosis import shares_of_the_gpu
 
 def account(fixing: Fixing) -> Named:
     """Return the finding's `gpu`, `time` and `lines`. Files are named from where the job runs."""
-    folder = Path(fixing.context.bench.locate(fixing.job).folder).resolve()
+    folder = Path(fixing.target.folder).resolve()
     measured, traced = fixing.measured, fixing.measured.account.traced
     gpu = traced and shares_of_the_gpu(traced)
     return {"gpu": gpu, "time": rows.phases(measured), "lines": rows.lines(measured, folder)}
 
 
-def first_words(examined: Examination) -> list[str]:
+def first_words(examined: Analysis) -> list[str]:
     """Return the account and the causes, before any fix has been tried."""
     measured = examined.measured
     said = [sentence(c) for c in judged(measured, examined.found)] or [_what_is_known(measured)]
@@ -82,6 +82,7 @@ def concluded(
     ]
     offers = offered(fixing, screened)
     bench.run.patch_path.unlink(missing_ok=True)
+    bench.run.fixed_notebook_path.unlink(missing_ok=True)
     patch = next(filter(None, (each.save_patch() for each in tried)), None)
     advice = [*(text for each in tried for text in each.advice()), *(text for _, text in offers)]
     for code, text in _caveats(examined, fixes).items():
@@ -95,6 +96,8 @@ def concluded(
         "same_order": tried[-1].check["same_order"] if tried else None,
         "flags": [flag for each in tried for flag in each.flags],
         "suggestions": suggestions,
+        "gain": next((each.in_words() for each in tried if each.is_advised), None),
+        "applying": [text for each in tried for text in each.applying()],
         "see_also": see_also.get(kind or "", ["operator_rewrites"]),
     }
     fields = account(fixing) | {
@@ -195,6 +198,7 @@ def _suggestion(cause: Found, job: Arm, fixes: list[Candidate], screened: Screen
         if (screened.results[fix.change].high or 1) < 1
     ]
     named = "train.py:build" if job.workload.isidentifier() else job.workload
+    by_functions = "compare(old_step, new_step), where each is a function that takes one step"
     changed = re.sub(
         r"(-m (?!torch\.|accelerate\.)[\w.]+|\w(?=\.(py|ipynb)\b))", r"\1_new", named, count=1
     )
@@ -213,7 +217,9 @@ def _suggestion(cause: Found, job: Arm, fixes: list[Candidate], screened: Screen
         "risk": " ".join(filter(None, [risks(fixes), *unsafe[:1]])),
         "best_time_ratio": max(1 - (cause.gain or cause.share), 0.01),
         "measured": next(iter(imitations), None),
-        "command": redaction.command_line(["slowbook", "compare", named, changed, *options]),
+        "command": by_functions
+        if job.copying
+        else redaction.command_line(["slowbook", "compare", named, changed, *options]),
     }
 
 
@@ -234,6 +240,7 @@ def _to_the_author(suggestions: list[Named], said: str) -> list[str]:
         text += f" The pattern is: {each['pattern']}." * bool(each["pattern"])
         advice.append(text if each["risk"] in said else f"{text} {each['risk']}")
     how = "Confirm it on a copy, which also checks that it trains the same, with"
+    how = how if all(e["command"].startswith("slowbook") for e in suggestions) else "Time it with"
     return advice + [f"{how}: {each['command']}" for each in suggestions[:1]]
 
 

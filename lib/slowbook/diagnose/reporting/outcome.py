@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from slowbook import redaction
 from slowbook.diagnose.fixes.candidate import CHANGES, COMPILING, LOADER, Candidate
+from slowbook.diagnose.reporting import cells
 from slowbook.diagnose.timeline import (
     APART,
     HELD_OUT,
@@ -97,10 +98,10 @@ class Tried(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        return self.fixing.patch(self.chosen.fixes).flags if self._is_advised else []
+        return self.fixing.patch(self.chosen.fixes).flags if self.is_advised else []
 
     @property
-    def _is_advised(self) -> bool:
+    def is_advised(self) -> bool:
         return self.confirmed and not self.has_risk
 
     def fixes(self) -> list[Fix]:
@@ -116,7 +117,7 @@ class Tried(NamedTuple):
         return [together, *parts] if len(fixes) > 1 else [together]
 
     def save_patch(self) -> str | None:
-        patch = self.fixing.patch(self.chosen.fixes) if self._is_advised else None
+        patch = self.fixing.patch(self.chosen.fixes) if self.is_advised else None
         if not (patch and patch.sources()):
             return None
         # The lines around a change may hold a secret, so as few are shown as that takes.
@@ -125,11 +126,39 @@ class Tried(NamedTuple):
             text = diff.decode(errors="replace")
             if redaction.redactor()(text) == text:
                 break
-        path = self.fixing.context.bench.run.patch_path
-        write_atomically(path, diff)
+        run = self.fixing.context.bench.run
+        if diff:
+            write_atomically(run.patch_path, diff)
         if redaction.redactor()(text) != text:
-            path.chmod(0o600)
-        return text
+            run.patch_path.chmod(0o600)
+        cells.save_copy(self.fixing.target, patch.cells(), run)
+        return cells.diff(self.fixing.target, patch.cells()) + text
+
+    def changed_cells(self) -> dict[int, str]:
+        changed = self.fixing.patch(self.chosen.fixes).cells() if self.is_advised else {}
+        return {number: text.strip("\n") for number, (_, text) in changed.items()}
+
+    def applying(self) -> list[str]:
+        if not self.is_advised:
+            return []
+        patch, target = self.fixing.patch(self.chosen.fixes), self.fixing.target
+        run = self.fixing.context.bench.run
+        steps = cells.applying(target, patch.cells(), os.path.relpath(run.fixed_notebook_path))
+        if patch.diff():
+            path, folder = (
+                os.path.relpath(run.patch_path, target.folder),
+                os.path.relpath(target.folder),
+            )
+            command = ["git", *(["-C", folder] if folder != "." else []), "apply", path]
+            steps.append(f"Apply it with: {shlex.join(command)}")
+        if self.flags:
+            steps.append(f"Add to the job's own command: {shlex.join(self.flags)}")
+        return steps
+
+    @property
+    def whole_runs(self) -> tuple[Seconds, Seconds] | None:
+        """The parts of the run without the patch, and with it."""
+        return self._runs(self.comparison.rows()[0]["time_ratio"]) if self.is_advised else None
 
     def in_words(self) -> str:
         context, fixes, row = self.fixing.context, self.chosen.fixes, self.comparison.rows()[0]
@@ -175,13 +204,7 @@ class Tried(NamedTuple):
         for fix in fixes:
             obstacle = self.fixing.obstacle(fix)
             advice.append(fix.advice + f" It is not in the patch: {obstacle}." * bool(obstacle))
-        if self.fixing.patch(fixes).sources():
-            folder = bench.locate(self.fixing.job).folder
-            path = os.path.relpath(bench.run.patch_path.absolute(), folder)
-            advice.append(f"Apply it with: git apply {shlex.quote(path)}")
-        if self.flags:
-            advice.append(f"Add to the job's own command: {shlex.join(self.flags)}")
-        return advice
+        return advice + self.applying()
 
     def _changes(self, fixes: list[Candidate]) -> str:
         """What a fix was said to change, unless the check saw more, or no rounding at all."""

@@ -19,6 +19,7 @@ LONGEST_CYCLE_SECONDS = 2.0
 class Fixing:
     def __init__(self, context: Context, job: Arm, measured: Measurements) -> None:
         self.context, self.job, self.measured = context, job, measured
+        self.target = context.bench.locate(job)
         self._obstacles: dict[str, str] = {}
 
     @cached_property
@@ -61,6 +62,11 @@ class Fixing:
                 self._obstacles[fix.change] = str(error)
         return self._obstacles[fix.change]
 
+    def is_switched(self, fix: Candidate) -> bool:
+        """An object that an earlier cell has made is changed as it is, and not made again."""
+        is_remade = fix.switch is None or (fix.changes_loading and not fix.outside)
+        return not (is_remade or self.obstacle(fix)) and self.patch([fix]).edits_what_has_run
+
     def can_apply(self, fix: Candidate) -> bool:
         return fix.switch is not None or not self.obstacle(fix)
 
@@ -75,7 +81,8 @@ class Fixing:
         """Run the patched source. What could not be written is applied from outside."""
         if not fixes:
             return self.original
-        patch, unwritten = self.patch(fixes), [fix for fix in fixes if self.obstacle(fix)]
+        unwritten = [fix for fix in fixes if self.obstacle(fix) or self.is_switched(fix)]
+        patch = self.patch([fix for fix in fixes if fix not in unwritten])
         outside = {name: v for fix in unwritten for name, v in (fix.outside or {}).items()}
         arm = self.original.but("; ".join(fix.change for fix in fixes), outside=outside)
         sources = {path: text.decode("latin-1") for path, text in patch.sources().items()}
@@ -99,8 +106,7 @@ class Fixing:
         return plan.steps[0], plan.warmup
 
     def _empty_patch(self) -> Patch:
-        bench = self.context.bench
-        return Patch(bench.locate(self.job), self.measured.recording.origins, bench.run.folder)
+        return Patch(self.target, self.measured.recording.origins, self.context.bench.run.folder)
 
 
 def _is_overruled(fix: Candidate, later: Sequence[Candidate]) -> bool:

@@ -260,11 +260,7 @@ def _grouped(fixes: list[Candidate]) -> list[list[Candidate]]:
     groups: dict[tuple[str, bool], list[Candidate]] = {}
     for fix in sorted(fixes, key=lambda fix: fix.outside is not None):  # aimed ones before settings
         groups.setdefault(_group_of(fix), []).append(fix)
-    # Other threads may touch all of the time, but suit what is left once the rest is mended.
-    return sorted(
-        groups.values(),
-        key=lambda g: (g[0].is_apart, bool(g[0].risk), g[0].group == "threads", -_share(g)),
-    )
+    return sorted(groups.values(), key=lambda g: (g[0].is_apart, bool(g[0].risk), -_share(g)))
 
 
 def _group_of(fix: Candidate) -> tuple[str, bool]:

@@ -11,6 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ...records.location import CELL
 from ...worker.process import scratch
+from . import sources
 
 # The job's Python has its packages already, and every start would install them again.
 _INSTALLING = re.compile(r"\b(pip3?|conda|mamba|micromamba|apt|apt-get) .*\binstall\b")
@@ -28,11 +29,11 @@ class Shell(InteractiveShell):
         shell.input_transformers_cleanup.clear()  # they would drop leading lines, and renumber
         return shell
 
-    def run_cells(self, path: str, cells: Iterable[str]) -> None:
-        for number, source in enumerate(cells, start=1):
+    def run_cells(self, path: str, cells: Iterable[str], first: int = 1) -> None:
+        for number, source in enumerate(cells, start=first):
             name = "{}{}{}".format(path, CELL, number)
             self.compile.get_code_name = lambda *_, name=name: name
-            result = self.run_cell(source)
+            result = self.run_cell(sources.of_a_cell(name, source))
             error = self._error or result.error_before_exec or result.error_in_exec
             if error:
                 raise error
@@ -43,8 +44,8 @@ class Shell(InteractiveShell):
             return super().safe_execfile_ipy(fname, *arguments, **options)
         with open(fname, "rb") as file:
             cells = json.load(file)["cells"]
-        sources = ("".join(c["source"]) if c["cell_type"] == "code" else "" for c in cells)
-        self.run_cells(os.path.abspath(fname), sources)
+        texts = ("".join(c["source"]) if c["cell_type"] == "code" else "" for c in cells)
+        self.run_cells(os.path.abspath(fname), texts)
 
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
         is_an_extension = magic_name in ("load_ext", "reload_ext")

@@ -66,5 +66,11 @@ def _run_notebook(target: Target) -> None:
     from .notebook import Shell
 
     os.environ["MPLBACKEND"] = "Agg"
-    os.chdir(os.path.dirname(target.path))
-    Shell.start().run_cells(target.path, target.cells or ())
+    cells = target.cells or []
+    if target.copy:
+        shell = Shell.start()
+        imports.load("launch.inside.copied").restore(target, shell.user_ns)
+        shell.run_cells(target.path, cells[-1:], first=len(cells))
+    else:
+        os.chdir(os.path.dirname(target.path))
+        Shell.start().run_cells(target.path, cells)

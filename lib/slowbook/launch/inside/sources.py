@@ -30,6 +30,11 @@ def inherit() -> None:
             _install(json.load(file))
 
 
+def of_a_cell(path: str, unchanged: str) -> str:
+    text = _texts.get(os.path.realpath(path))
+    return unchanged if text is None else text.encode("latin-1").decode()
+
+
 def _install(texts: Dict[str, str]) -> None:
     _texts.update(texts)
     patching.wrap("io:open_code", _opening)

@@ -21,7 +21,8 @@ class Batching(Probe):
             return None
         calls: list[Any] = []
 
-        def noting(model: Any, arguments: Any, options: Any) -> None:
+        def noting(model: Any, arguments: Any, options: Any = None) -> None:
+            """torch calls it once more, with no options, if it is removed within a call."""
             given = arguments, options
             sizes = {len(each) for each in _tensors_within(given) if each.dim() > 1}
             calls[:] = [_repeated(given, 1)] if sizes == {1} else []

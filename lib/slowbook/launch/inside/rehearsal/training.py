@@ -48,7 +48,7 @@ class Watch:
         before, self._evaluated = self._evaluated, [ledger.tally[ROWS], ledger.tally[NUMBERS]]
         evaluated = [now - then for now, then in zip(self._evaluated, before)]
         outputs = [each for each in self._outputs if each][:MOST_OUTPUTS]
-        ledger.counts["validations"] += bool(outputs and ledger.steps_run > 1)
+        ledger.counts["validations"] += bool(outputs and ledger.steps_run > 1 and self._validates)
         work = Work(
             ledger.number,
             ledger.clock(),
@@ -71,6 +71,7 @@ class Watch:
         self._updates: List[Update] = []
         self._outputs: List[Optional[Output]] = []
         self._frozen_layer, self._saves = "", 0
+        self._validates = False  # and does not only act, or compute its own targets
 
     def _on_model(self, model: Any, call: Callable[[], Any]) -> Any:
         if id(model) not in self._models:
@@ -99,6 +100,7 @@ class Watch:
         if main is None or main.is_nested:
             return
         amounts = {ROWS: len(main) if main.dim() else 1, NUMBERS: main.numel()}
+        self._validates |= bool(self._loaders.uses) or not model.training
         listed, place = self._outputs, len(self._outputs)
         ledger.move(amounts)
         listed.append(Output(list(main.shape), sketch(main)) if place < 2 * MOST_OUTPUTS else None)

@@ -1,0 +1,77 @@
+"""A notebook's cells as plain Python, line for line, and back."""
+
+import ast
+import difflib
+import re
+from pathlib import Path
+from typing import Any
+
+from slowbook.errors import BadInput
+
+_AROUND_CODE = re.compile(r"\A%%(time|timeit|capture|prun)\b.*")  # the cell runs once, as it is
+
+
+def read(path: str) -> Any:
+    import nbformat
+
+    try:
+        return nbformat.reads(Path(path).read_text("utf-8-sig"), as_version=4)
+    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise BadInput(f"Cannot read {path} as a notebook: {error}. Save it again.") from None
+
+
+def to_run(notebook: Any) -> list[str]:
+    """A cell that is not code is empty. So is each statement that calls slowbook."""
+    ours: set[str] = set()
+    sources = (cell.source if cell.cell_type == "code" else "" for cell in notebook.cells)
+    return [_without_slowbook(as_python(source), ours) for source in sources]
+
+
+def as_python(cell: str) -> str:
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    transformer = TransformerManager()
+    transformer.cleanup_transforms = []  # they would drop leading lines, and so renumber the rest
+    return transformer.transform_cell(_AROUND_CODE.sub("", cell))
+
+
+def with_its_magics(cell: str, python: str, edited: str) -> str:
+    """Return the cell as its user wrote it, with the edits that were made to it as Python."""
+    own, before, after = (text.splitlines() for text in (cell, python, edited))
+    if len(own) != len(before):  # a magic went on over several lines
+        return edited
+    lines: list[str] = []
+    for how, *places in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
+        lines += own[places[0] : places[1]] if how == "equal" else after[places[2] : places[3]]
+    return "\n".join(lines)
+
+
+def _without_slowbook(cell: str, ours: set[str]) -> str:
+    """`ours` gathers the names that come from slowbook, or from what was done with it."""
+    try:
+        statements = ast.parse(cell).body if ours or "slowbook" in cell else []
+    except (SyntaxError, ValueError):  # the trial says what is wrong
+        return cell
+    lines = cell.split("\n")
+    for statement in statements:
+        names = [each for each in ast.walk(statement) if isinstance(each, ast.Name)]
+        bound = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+        imported = _imported_from_slowbook(statement)
+        if imported or any(each.id in ours and each.id not in bound for each in names):
+            ours |= imported | bound
+            for number in range(statement.lineno - 1, statement.end_lineno or 0):
+                lines[number] = ""
+        else:
+            ours -= bound
+    return "\n".join(lines)
+
+
+def _imported_from_slowbook(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.ImportFrom) and statement.module == "slowbook":
+        import slowbook
+
+        names = {each.asname or each.name for each in statement.names}
+        return set(slowbook.__all__) if "*" in names else names
+    if isinstance(statement, ast.Import) and [e.name for e in statement.names] == ["slowbook"]:
+        return {statement.names[0].asname or "slowbook"}
+    return set()

@@ -1,0 +1,65 @@
+"""What of torch's own state goes with a copy of a notebook's variables."""
+
+import sys
+from typing import Any
+
+from slowbook.launch.history import History
+from slowbook.launch.inside.copied import Line
+from slowbook.worker import hooks
+
+# The constructors that slowbook watches, by the package and the name of their class.
+_WATCHED = {
+    ("torch", "DataLoader"): hooks.LOADER_MADE[0],
+    ("torch", "Optimizer"): hooks.OPTIMIZER_MADE,
+    ("torch", "Embedding"): hooks.TABLE_MADE[0],
+    ("torch", "Module"): hooks.MODULE_MADE,
+    ("transformers", "TrainingArguments"): hooks.TRAINING_ARGUMENTS_MADE,
+    ("lightning", "Trainer"): hooks.LIGHTNING_TRAINER_MADE[0],
+    ("pytorch_lightning", "Trainer"): hooks.LIGHTNING_TRAINER_MADE[1],
+}
+
+
+def constructor_of(value: Any) -> str | None:
+    kinds = (
+        (str(each.__module__).partition(".")[0], each.__name__) for each in type(value).__mro__
+    )
+    return next((_WATCHED[kind] for kind in kinds if kind in _WATCHED), None)
+
+
+def is_needed(constructor: str) -> bool:
+    """Say whether a trial must be told of such an object, even with no line that made it."""
+    return constructor in (hooks.LOADER_MADE[0], hooks.OPTIMIZER_MADE)
+
+
+def settings(history: History) -> list[tuple[str, Any, Line]]:
+    """Return each setter within torch, its value, and any line of the user's that calls it."""
+    torch = sys.modules["torch"]
+    values = {
+        "set_num_threads": torch.get_num_threads(),
+        "set_default_dtype": torch.get_default_dtype(),
+        "set_grad_enabled": torch.is_grad_enabled(),
+        "autograd.set_detect_anomaly": torch.is_anomaly_enabled(),
+        "set_flush_denormal": not torch.tensor(1e-40, dtype=torch.float32, device="cpu").mul(1),
+        "distributions.Distribution.set_default_validate_args": (
+            torch.distributions.Distribution._validate_args  # noqa: SLF001
+        ),
+        "backends.cudnn.benchmark": torch.backends.cudnn.benchmark,
+        "backends.cudnn.deterministic": torch.backends.cudnn.deterministic,
+        "backends.cudnn.enabled": torch.backends.cudnn.enabled,
+        "backends.mkldnn.enabled": torch.backends.mkldnn.enabled,
+    }
+    # These are slow to set, or refuse to be, so only what the user has changed is.
+    if torch.are_deterministic_algorithms_enabled():
+        values["use_deterministic_algorithms"] = True
+    if (device := str(torch.empty(0).device)) != "cpu":
+        values["set_default_device"] = device
+    if hasattr(torch.backends, "fp32_precision"):
+        for name in ("cuda.matmul", "cudnn.conv", "mkldnn.matmul"):
+            library, _, part = name.partition(".")
+            precision = getattr(getattr(torch.backends, library), part).fp32_precision
+            if precision not in ("none", "tf32" if library == "cudnn" else "none"):
+                values[f"backends.{name}.fp32_precision"] = precision
+    else:
+        values["set_float32_matmul_precision"] = torch.get_float32_matmul_precision()
+        values["backends.cudnn.allow_tf32"] = torch.backends.cudnn.allow_tf32
+    return [(name, v, history.call(name.rpartition(".")[2])) for name, v in values.items()]
