@@ -194,8 +194,7 @@ def test_progress_speaks_up_while_nothing_happens(monkeypatch):
 
 
 def repeated(line):
-    calls = Repeated("f", at(line), None, 0.5, 9, 1, 8, False)
-    return lambda patch: remembering.write(calls, patch)
+    return lambda patch: remembering.write(Repeated("f", at(line), None, 1, 9, 1, 8, False), patch)
 
 
 @pytest.mark.parametrize(
@@ -267,3 +266,18 @@ def test_whole_batches_are_the_same_for_an_inline_dataset_or_a_sampler(made):
     exec(source, before := {})
     exec(patched(source, lambda patch: whole_batches.write(at(5), patch))[0], after := {})
     assert after["loader"].batch_size is None and after["batches"] == before["batches"]
+
+
+def test_a_job_that_is_known_to_train_is_not_taken_for_inference_by_a_slow_start(
+    open_run, fake_clock
+):
+    open_run({"budget": None})
+    slow = (
+        "model(torch.ones(4)); spend(9); model(torch.ones(4)); model(torch.ones(4))\noptimizer = "
+    )
+    Path("train.py").write_text(
+        OPENING.replace("optimizer = ", slow) + "for x in loader: update(model(x))"
+    )
+    arm = Arm("train.py")
+    arm.span = arm.span._replace(marked_by="optimizer steps")
+    assert Diagnosis(arm).examine(1.0).facts["marked_by"] == "optimizer steps"

@@ -15,21 +15,20 @@ from support import findings, slowbook
 pytestmark = pytest.mark.usefixtures("fake_clock")
 
 OPENING = """%load_ext slowbook
-import sys
-# The trials' clock must not be the kernel's.
-def spend(seconds):
-    return sys.modules["clock"].spend(seconds) if "_slowbook" in sys.modules else None
+import sys, types
+clock = sys.modules["clock"] = types.ModuleType("clock")  # a trial imports the true one
+clock.__file__ = "clock.py"
 import torch
 from torch import nn
 from torch.utils.data import DataLoader"""
 MODEL = """
 
 def table(size):
-    spend(0.06)
+    clock.spend(0.06)
     return torch.arange(float(size))
 class Net(nn.Linear):
     def forward(self, rows):
-        spend(0.02 + 0.04 * torch.is_anomaly_enabled())
+        clock.spend(0.02 + 0.04 * torch.is_anomaly_enabled())
         return super().forward(rows).square().mean()
 model = Net(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -107,7 +106,7 @@ def test_a_dataset_of_a_cell_runs_in_workers_and_its_loader_is_named_by_its_cell
     rows = """class Rows:
     def __len__(self): return 9999
     def __getitem__(self, index):
-        spend(0.04)
+        clock.spend(0.04)
         return torch.rand(4)
 loader = DataLoader(Rows())
 before = state()"""
@@ -160,7 +159,7 @@ def test_a_trainer_that_is_in_memory_is_diagnosed(made, fit, monkeypatch):
 
 @pytest.mark.slow
 def test_a_saved_notebook_gets_a_patched_copy_and_its_calls_of_slowbook_are_skipped():
-    opening = "%matplotlib inline\nimport torch\nfrom torch import nn\nfrom clock import spend"
+    opening = "%matplotlib inline\nimport torch\nfrom torch import nn\nimport clock"
     own = "from slowbook import Arm, Diagnosis\nDiagnosis(Arm('mine.ipynb')).examine()"
     sources = [opening, MODEL + "\n%pwd", own, LOOP.format("torch.rand(2, 4) * table(4)")]
     nbformat.write(

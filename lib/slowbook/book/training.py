@@ -1,5 +1,6 @@
 """Rehearse a baseline and other arms, and check that they train alike."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,7 @@ from slowbook.records.rehearsal import FAILED, Rehearsal
 
 FIRST_STEPS = 4  # that are checked where there can be no rehearsal
 LEAST_SECONDS, BUDGET_SHARE = 15.0, 0.2  # that one rehearsal may take, after its first step
+UNCUT_SECONDS = 8.0  # of a loop that cannot be shortened, whose end is most likely far away
 _BY_NUMBERS = ("samples", "loss", "gradient", "update", "evaluation", "checkpoint")
 
 
@@ -38,7 +40,9 @@ class TrainingCheck:
         self._bench, self._baseline, self._sampling = bench, baseline, sampling
         self._obstacle = "" if first_steps else why_no_rehearsal(bench)
         seconds = max(LEAST_SECONDS, BUDGET_SHARE * bench.progress.budget)
-        self._asked = Rehearse(seconds, FIRST_STEPS if self._obstacle else first_steps)
+        self._asked = Rehearse(
+            seconds, FIRST_STEPS if self._obstacle else first_steps, uncut_seconds=UNCUT_SECONDS
+        )
         self._done: dict[tuple[str, Rehearse], Rehearsal] = {}
         self._latest: Experiment
 
@@ -49,6 +53,8 @@ class TrainingCheck:
         if found.ending == FAILED and found.cut_evaluations:
             self._asked = self._asked._replace(cuts_evaluations=False)
             found = self.rehearse(self._baseline, sampling=self._sampling)
+        if found.is_whole:  # so the others may well come to their ends too
+            self._asked = self._asked._replace(uncut_seconds=math.inf)
         self._done[self._baseline.label, self._asked] = found
         return found
 

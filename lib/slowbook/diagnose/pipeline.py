@@ -20,7 +20,6 @@ from slowbook.diagnose.trying.screening import Screened, Screening
 from slowbook.diagnose.trying.vetting import vetted
 from slowbook.errors import WorkloadError, last_line
 from slowbook.explain import finding
-from slowbook.launch.inside.step_ends import BATCHES, MODEL_CALLS
 from slowbook.measure.arm import Arm
 from slowbook.records.findings import Named
 from slowbook.store import TIMELINE
@@ -45,9 +44,8 @@ class Pipeline:
         if context.preview:
             context.preview(conclusion.first_words(Analysis(recordings)))
         job = job.but(job.label)
-        job.span = experiment.spans[job.label]
-        if recordings[0].marked_by in (BATCHES, MODEL_CALLS):  # no later start waits to see that
-            job.span = job.span._replace(marked_by=recordings[0].marked_by)
+        # No later start has to find out again whether it trains, or only infers.
+        job.span = experiment.spans[job.label]._replace(marked_by=recordings[0].marked_by)
         self._check = TrainingCheck(context.bench, job, sampling=Sampling())
         rehearsal, has_an_end = self._check.original, not context.bench.locate(job).function
         recordings = [with_the_rest(each, rehearsal, has_an_end) for each in recordings]

@@ -140,6 +140,9 @@ def _pickling(history: History) -> Any:
                 return copied.code_of, place
             if isinstance(value, DataLoader):  # without the workers that it may have kept
                 return object.__new__, (type(value),), vars(value) | {"_iterator": None}
+            shared = getattr(type(value), "_shared_state", None)  # as Accelerate keeps its own
+            if isinstance(shared, dict) and getattr(value, "__dict__", None) is shared:
+                return copied.sharing, (type(value), dict(shared))
             return super().reducer_override(value)
 
     module = types.ModuleType("pickle")

@@ -23,14 +23,11 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     calls = measured.evidence.repeated
     if not calls:
         return []
-    size, account = 2 * calls.distinct, measured.account
-    is_logged = account.share_of(lambda p: p.loop_line == calls.called_at and p.phase == "other")
-    lines = account.shares_by(lambda place: place.location, *_CHECKED)
+    size = 2 * calls.distinct
     is_cached = calls.defined_at and calls.has_same_objects
     advice = f"Compute {calls.name} once, before the loop, in place of at {calls.called_at}."
     if is_cached:
         advice = f"Put @functools.lru_cache(maxsize={size}) on {calls.name}, at {calls.defined_at}."
-    is_unchecked = is_logged or sum(lines.values()) < calls.share / 2
     return [
         Candidate(
             f"keeping the result of {calls.name}",
@@ -40,9 +37,16 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             functools.partial(write, calls),
             mends=(RepeatedWork.kind,),
             relies_on=(Reliance(RISK, functools.partial(_unbounded, calls), assigns=True),),
-            is_for_author=bool(is_unchecked),
+            is_for_author=not _feeds_the_model(measured, calls),
         )
     ]
+
+
+def _feeds_the_model(measured: Measurements, calls: Repeated) -> bool:
+    places = [*measured.account.seconds, *(each.place for each in measured.account.operations)]
+    lines = [place.location for place in places if place.phase in _CHECKED]
+    lines += [each.location for each in measured.lines("worker")]
+    return any(at and (at == calls.called_at or at.function == calls.name) for at in lines)
 
 
 def _unbounded(calls: Repeated, rehearsal: Rehearsal) -> Iterator[str]:

@@ -135,8 +135,8 @@ def _is_refuted(cause: Found, fixes: list[Candidate], screened: Screened) -> boo
 def _next_step(measured: Measurements, tried: list[Lever]) -> str:
     """Where there is no patch, and no cause with a remedy."""
     for row in tried:
-        if row["outcome"].startswith(("unsafe", "not tried: the time")):
-            return f"{row['change']} was left out, as it is {row['outcome']}."
+        if row["outcome"].startswith(("unsafe", "left out", "not tried: the time")):
+            return f"{row['change']} might gain, but was {row['outcome']}."
     line = measured.account.hottest()
     if line is None:
         return "No line of yours was seen to take time, so there is none to edit."

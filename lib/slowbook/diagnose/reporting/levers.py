@@ -28,7 +28,7 @@ def _outcome(fix: Candidate, screened: Screened, tried: list[Tried]) -> str:
             return f"confirmed, but not written: {obstacle}"
         return "in the patch" if each.fixing.patch([fix]).sources() else "in the flags"
     for _, why in (each for each in screened.unsafe if each[0].change == fix.change):
-        return f"unsafe: {why}"
+        return f"{'left out' if 'could not' in why else 'unsafe'}: {why}"
     if not (result := screened.results.get(fix.change)):
         return f"not tried: {screened.untried.get(fix.change, 'the diagnosis did not come to it')}"
     if fix in screened.gaining_apart and (result.high or 1) < 1:

@@ -70,6 +70,14 @@ def namespace() -> Dict[str, Any]:
     return _namespaces[0]
 
 
+def sharing(kind: Any, state: Dict[str, Any]) -> Any:
+    """Return an object whose attributes are those of all others of its class."""
+    made = object.__new__(kind)
+    made.__dict__ = kind._shared_state  # noqa: SLF001
+    vars(made).update(state)
+    return made
+
+
 def code_of(cell: int, name: str, place: int) -> Any:
     """Return the code of the function with that qualified name, of which there may be several."""
     return [each for each in _compiled(cell) if each.co_qualname == name][place]

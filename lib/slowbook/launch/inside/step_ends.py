@@ -45,7 +45,8 @@ class StepEnds:
         import torch
 
         self._recorder, self._tell_of_end = recorder, end_step
-        self.marked_by = None if marked_by in (UPDATES, BACKWARD_PASSES) else marked_by
+        self._is_known_to_train = marked_by in (UPDATES, BACKWARD_PASSES)  # from an earlier start
+        self.marked_by = None if self._is_known_to_train else marked_by
         self._inputs = InputSizes(recorder)
         self._optimizers, self._models = Leader(), Leader()
         self._has_optimizer = self._in_backward = self._has_batches = False
@@ -68,7 +69,7 @@ class StepEnds:
 
     def take_for_inference(self) -> bool:
         """Decide that a job which has shown no sign of training only infers, if it does that."""
-        if self.marked_by or self._has_optimizer:
+        if self.marked_by or self._has_optimizer or self._is_known_to_train:
             return False
         if self._has_batches:
             self.marked_by = BATCHES

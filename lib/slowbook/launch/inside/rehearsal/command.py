@@ -1,6 +1,7 @@
 """The command that rehearses a job. Its reply is the last thing that the process says."""
 
 import _thread
+import math
 import os
 import select
 import threading
@@ -33,7 +34,7 @@ from .loaders import Loaders, Pass
 from .trainers import Trainers
 from .training import Watch
 
-MOST_STEPS = 400
+MOST_STEPS, FEWEST_UNCUT_STEPS = 400, 8
 BUILD_EPOCHS = 3  # a `build` has no end of its own
 _PROGRAMS = ("subprocess:Popen.__init__", "os:system", "os:execv", "os:execve")
 _PROGRAMS += ("os:posix_spawn", "os:posix_spawnp")  # type: ignore[assignment]
@@ -47,6 +48,7 @@ class Rehearse(NamedTuple):
     cuts_evaluations: bool = True
     is_still: bool = False  # with dropout, noise and shuffles that do not depend on shapes
     is_nudged: bool = False
+    uncut_seconds: float = math.inf  # the most, if it trains in a library's own loop
     sampling: Any = None  # has `begin(job)`, whose result gives the moments when it is called
 
     def before_start(self, job: Job) -> None:
@@ -104,12 +106,19 @@ class Stage:
         most = asked.first_steps or (
             MOST_STEPS if self._is_cut else BUILD_EPOCHS * (asked.turns + 1)
         )
-        while ledger.steps_run < most:
+        deadline = time.monotonic() + asked.uncut_seconds
+        while ledger.steps_run < most and (time.monotonic() < deadline or self._may_be_shortened):
             yield
         if asked.first_steps or self._is_cut:
             why = "a loop that trains could not be shortened" * self._is_cut
             self._end(UNFINISHED, why)
         self._end(FINISHED, "")
+
+    @property
+    def _may_be_shortened(self) -> bool:
+        is_early = self._ledger.steps_run < FEWEST_UNCUT_STEPS or self._job.recorder.team.size > 1
+        has_a_loop = self._director.loops.functions or (self._trainers and self._trainers.planned)
+        return bool(is_early or has_a_loop or not self._is_cut)
 
     def _on_step(self, count: int) -> None:
         job, ledger = self._job, self._ledger
