@@ -142,7 +142,7 @@ def _pickling(history: History) -> Any:
                 return object.__new__, (type(value),), vars(value) | {"_iterator": None}
             shared = getattr(type(value), "_shared_state", None)  # as Accelerate keeps its own
             if isinstance(shared, dict) and getattr(value, "__dict__", None) is shared:
-                return copied.sharing, (type(value), dict(shared))
+                return copied.sharing, (type(value), dict(vars(value)))
             return super().reducer_override(value)
 
     module = types.ModuleType("pickle")
