@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 
 from slowbook.book.kernel import INTERRUPTED
@@ -130,3 +131,35 @@ def test_editing_running_again_and_interrupting(lab):
     lab.run_cell(4)
     lab.page.get_by_text("usable 54").wait_for()
     assert sorted(statuses()) == ["finished", "interrupted"]  # the second has not concluded
+
+
+def test_a_cell_is_diagnosed_unsaved_and_the_cell_that_comes_back_trains(lab):
+    making = """%load_ext slowbook
+import torch
+model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(20)))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+before = model[-1].bias.tolist()"""
+    loop = """%%diagnose --budget 60
+torch.autograd.set_detect_anomaly(True)
+for step in range(2000):
+    optimizer.zero_grad()
+    model(torch.rand(4, 8)).square().mean().backward()
+    optimizer.step()
+print("trained", step + 1)"""
+    empty = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell() for _ in range(3)])
+    empty.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(empty, "mine.ipynb")
+    lab.open("mine.ipynb")
+    lab.run_cell(0, making)
+    lab.run_cell(2, loop)
+    cells = lab.page.locator(".jp-Notebook .jp-Cell")
+    cells.nth(3).get_by_text("set_detect_anomaly").wait_for(timeout=240_000)
+    assert "set_detect_anomaly(False)" in cells.nth(2).locator(".jp-OutputArea").inner_text()
+
+    asking = "print('untouched:', before == model[-1].bias.tolist())"
+    lab.run_cell(1, asking)
+    lab.page.get_by_text("untouched: True").wait_for()
+    lab.run_cell(3)
+    lab.page.get_by_text("trained 2000").wait_for(timeout=120_000)
+    lab.run_cell(1)
+    lab.page.get_by_text("untouched: False").wait_for()
