@@ -49,7 +49,7 @@ JOBS = {
         """,
     "batches made with no loader": """input 0.6
         def sample():
-            return spend(0.03) or torch.ones(2, 4)  # here
+            return spend(0.03) or torch.rand(2, 4)  # here
         while True:
             batch = sample()
             update(model(batch))
@@ -86,7 +86,7 @@ JOBS = {
         def read(rows):
             return spend(0.03) or torch.stack(rows)  # here
         def train():
-            for batch in DataLoader(torch.ones(9999, 4), collate_fn=read):
+            for batch in DataLoader(torch.rand(9999, 4), collate_fn=read):
                 update(model(batch))
         child = multiprocessing.get_context("fork").Process(target=train)
         child.start()

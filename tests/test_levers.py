@@ -38,6 +38,15 @@ JOBS = {
                 for _ in range(500):
                     rows = torch.cat([rows, model(rows).expand(1, 1, 4)], 1)  # here
         """,
+    "a prefix, between other models": """repeated_work 0.9
+        words = nn.Embedding(9, 4)
+        with torch.no_grad():
+            for _ in range(9999):
+                said = torch.zeros(1, 20, dtype=torch.long)
+                for _ in range(500):
+                    states = words(said)
+                    said = torch.cat([said, model(states).long().expand(1, 1) % 9], 1)  # here
+        """,
     "a policy that acts": """rollout 0.8
         state = torch.ones(4)
         for _ in range(9999):
@@ -94,7 +103,7 @@ def test_the_cause_is_named_with_its_share(examine, name):  # noqa: F811
     heading, rest = JOBS[name].split("\n", 1)
     kind, share = heading.split()
     opening = IN_A_LAYER if kind in ("rollout", "validation") else OPENING
-    if name == "a prefix":
+    if name.startswith("a prefix"):
         opening = opening.replace("optimizer = ", "#")
     result, line = examine(rest, opening)
     first = result.found[0]
@@ -281,3 +290,16 @@ def test_a_job_that_is_known_to_train_is_not_taken_for_inference_by_a_slow_start
     arm = Arm("train.py")
     arm.span = arm.span._replace(marked_by="optimizer steps")
     assert Diagnosis(arm).examine(1.0).facts["marked_by"] == "optimizer steps"
+
+
+def test_writing_into_a_result_is_part_of_the_forward_pass(examine):  # noqa: F811
+    result, _ = examine(
+        """
+        def masked(scores):
+            scores[spend(0.06) or 0] = 0
+            return scores
+        for batch in loader:
+            update(masked(model(batch) * torch.ones(3)).sum())
+        """
+    )
+    assert result.measured.account.share("forward") > 0.95

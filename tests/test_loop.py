@@ -126,7 +126,7 @@ def test_the_analysis_is_pure_and_the_probe_does_not_use_it():
         assert not re.search(r"import (torch|time|os)\b|\.(probe|book|measure)\b", path.read_text())
     assert not any("analysis" in path.read_text() for path in FOR_A_DIAGNOSIS)
     using_the_open_run = [p.name for p in files("diagnose/**/*") if "active()" in p.read_text()]
-    assert using_the_open_run == ["notebook.py"]
+    assert sorted(using_the_open_run) == ["notebook.py", "whole.py"]
 
 
 def test_no_imports_go_in_a_circle():

@@ -178,9 +178,9 @@ def test_statements_are_wrapped_and_added_at_their_own_depth():
     result, _ = patched(source, lambda p: p.add_after_models("{}.compile()"), models=[[at(3)]])
     assert result == f"{source}\tm.compile()\n"
     result, _ = patched(
-        "from torch import nn\nx = 1\n", lambda p: p.source().add_after_imports("f()")
+        "from torch import nn\nx = 1\n", lambda p: p.source().add_after_imports("torch.f()")
     )
-    assert result == "from torch import nn\nimport torch\nf()\nx = 1\n"
+    assert result == "from torch import nn\nimport torch\ntorch.f()\nx = 1\n"
 
 
 def test_a_file_outside_the_working_folder_is_left_alone():

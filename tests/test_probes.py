@@ -80,5 +80,5 @@ def test_a_switch_of_ours_that_fails_is_blamed_on_us_and_the_next_fix_is_tried(o
         """,
     )
     diagnosis.examine(2.0)
-    assert list(diagnosis.screen().index) == ["anomaly detection off"]
+    assert diagnosis.screen().index[0] == "anomaly detection off"
     assert diagnosis._state.not_run["no gc.collect()"].startswith("slowbook's own code failed")

@@ -140,3 +140,12 @@ def test_a_tracker_is_off_even_if_the_script_asks_for_it():
     env = os.environ | {scratch.VARIABLE: os.getcwd()}
     printed = subprocess.check_output([sys.executable, "-c", source], env=env)
     assert json.loads(printed) == ["disabled", os.path.abspath("artifacts/rows:v3"), "file:"]
+
+
+@pytest.mark.slow
+def test_a_gate_does_not_pass_an_upload_that_only_the_rehearsal_comes_to(fake_clock, services):
+    write(services, LONG_EPOCH.replace('upload("release.pt")', ""))
+    Path("train.py").rename("before.py")
+    write(services, LONG_EPOCH)
+    done = slowbook("compare", "before.py", "train.py", "--fail-if-slower", 5)
+    assert done.returncode == 1 and "PUT" in done.stderr and services.received == []

@@ -59,11 +59,17 @@ def test_pinned_workers_are_freed(lab):
         assert lab.recorder.feed(None) == os.sched_getaffinity(0)
 
 
+def uses_tf32():
+    products = torch.backends.cuda.matmul
+    newer = getattr(products, "fp32_precision", None)
+    return newer == "tf32" if newer else products.allow_tf32
+
+
 @pytest.mark.parametrize(
     ("switch", "read", "while_on"),
     [
         (switches.Settings({"threads": 7}), torch.get_num_threads, 7),
-        (switches.Tf32(), lambda: torch.backends.cuda.matmul.allow_tf32, True),
+        (switches.Tf32(), uses_tf32, True),
         (switches.NoAnomaly(), torch.is_anomaly_enabled, False),
     ],
 )

@@ -40,7 +40,7 @@ def referee(comparison: Comparison) -> Ruling:
             _decide(check, arms[0], arm, pair)
     ruling = Ruling(training, comparison, pairs)
     if ruling.gate == "passed":
-        scope.require_all_measured(experiment)
+        scope.require_all_measured(experiment, check.trials)
     return experiments.kept(ruling)
 
 

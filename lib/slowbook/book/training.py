@@ -14,7 +14,7 @@ from slowbook.launch import ranks
 from slowbook.launch.inside.rehearsal.command import Rehearse
 from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
-from slowbook.measure.trials import Experiment
+from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.rehearsal import FAILED, Rehearsal
 
 FIRST_STEPS = 4  # that are checked where there can be no rehearsal
@@ -45,6 +45,7 @@ class TrainingCheck:
         )
         self._done: dict[tuple[str, Rehearse], Rehearsal] = {}
         self._latest: Experiment
+        self.trials: list[Trial] = []
 
     @cached_property
     def original(self) -> Rehearsal:
@@ -75,6 +76,7 @@ class TrainingCheck:
                 raise
             return Rehearsal(FAILED, last_line(error))
         self._latest = experiment
+        self.trials += experiment.trials
         return found._replace(why=self._obstacle or redaction.redactor()(found.why))
 
     def _once(self, arm: Arm, asked: Rehearse) -> Rehearsal:

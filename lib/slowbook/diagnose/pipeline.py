@@ -50,7 +50,7 @@ class Pipeline:
         rehearsal, has_an_end = self._check.original, not context.bench.locate(job).function
         recordings = [with_the_rest(each, rehearsal, has_an_end) for each in recordings]
         storage.save(context.bench.run, experiment.folder, recordings)
-        self.examination = Examination(recordings, experiment, rehearsal)
+        self.examination = Examination(recordings, experiment, rehearsal, self._check.trials)
         context.keep(self.examination)
         fixes, failed = proposed(self.examination.measured, self.examination.found)
         self.fixes, self._unsafe = vetted(fixes, rehearsal)

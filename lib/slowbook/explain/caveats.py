@@ -24,14 +24,15 @@ MACHINE_DRIFT = 0.2  # in the baseline's own time, from the first pairs to the l
 STILL_WARMING = 1.1  # a trial's first steps over its last
 
 
-def of_experiment(experiment: Experiment) -> list[Caveat]:
+def of_experiment(experiment: Experiment, rehearsed: Sequence[Trial] = ()) -> list[Caveat]:
     found = {}
     if experiment.others_share > BUSY_SHARE:
         found["busy_machine"] = (
             f"Other processes took more than {BUSY_SHARE:.0%} of the cores. "
             "Repeat on an idle machine."
         )
-    if attempts := list(dict.fromkeys(a for trial in experiment.trials for a in trial.unsent)):
+    trials = *experiment.trials, *rehearsed
+    if attempts := list(dict.fromkeys(a for trial in trials for a in trial.unsent)):
         goes_on = any(not each.stops for each in attempts) and not experiment.most_steps
         found["unsent"] = (
             f"{'. '.join(dict.fromkeys(map(str, attempts[:ATTEMPTS_SHOWN])))}. Nothing was sent, "

@@ -7,7 +7,7 @@ from slowbook.errors import Unmeasured
 from slowbook.explain import code, wording
 from slowbook.launch import copies
 from slowbook.measure.arm import Arm
-from slowbook.measure.trials import Experiment
+from slowbook.measure.trials import Experiment, Trial
 
 _DEPENDENCIES = re.compile(
     r"(^|/)(requirements[^/]*\.txt|environment\.ya?ml|pyproject\.toml|\w+\.lock)$"
@@ -40,11 +40,11 @@ def in_words(experiment: Experiment, rehearsed: str = "", unreached: Sequence[st
     return f"{said}. Left out: {'; '.join(left_out)}."
 
 
-def require_all_measured(experiment: Experiment) -> None:
+def require_all_measured(experiment: Experiment, rehearsed: Sequence[Trial] = ()) -> None:
     """Call it before a gate passes."""
 
     def addresses(arm: Arm) -> dict[tuple[str, str], str]:
-        trials = (trial for trial in experiment.trials if trial.arm == arm.label)
+        trials = (trial for trial in (*experiment.trials, *rehearsed) if trial.arm == arm.label)
         return {(each.what, each.address): str(each) for t in trials for each in t.unsent}
 
     baseline, *candidates = experiment.arms

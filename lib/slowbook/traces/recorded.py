@@ -1,8 +1,10 @@
 """Read a trace that one of slowbook's own trials has recorded."""
 
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
+from slowbook.errors import BadInput
 from slowbook.records.passes import PassResult
 from slowbook.records.traced import COMPUTING, Traced
 from slowbook.traces.account import account
@@ -18,8 +20,10 @@ def taken(path: str) -> Traced:
 
 def with_gpu_times(found: PassResult, steps: int) -> PassResult:
     """Give each profiled operator the time of its kernels. The trace has no marks of its steps."""
-    traced, by_operator = taken(found.trace), defaultdict[str, float](float)
-    if not traced.device:  # as with a build that has no Kineto
+    traced, by_operator = None, defaultdict[str, float](float)
+    with suppress(BadInput):  # it is empty if the step calls no operator
+        traced = taken(found.trace)
+    if not (traced and traced.device):  # as with a build that has no Kineto
         return found._replace(trace="")
     for kernel in traced.kernels:
         by_operator[kernel.operator] += kernel.seconds / steps

@@ -90,7 +90,8 @@ class Dataflow:
         if name in ("backward", "grad"):
             self._end_backward(last)
             return result
-        results = [each for each in tensors(result) if hasattr(each, "grad_fn")]
+        written = arguments[0] if name == "setitem" else result  # which returns nothing
+        results = [each for each in tensors(written) if hasattr(each, "grad_fn")]
         is_large = any(_elements(each) >= LARGE_ELEMENTS for each in (*arguments, *results))
         self.calls.append(Call(at, self._stack(), name, is_large, (at, last)))
         if name not in _ASKING:

@@ -20,7 +20,7 @@ from slowbook.diagnose.recording import Recording
 from slowbook.explain import caveats
 from slowbook.explain.passes import OPERATORS_SHOWN
 from slowbook.explain.results import Result, Shown
-from slowbook.measure.trials import Experiment
+from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, Named, OperatorRow
 from slowbook.records.outline import STARTUP
 from slowbook.records.rehearsal import Rehearsal
@@ -74,13 +74,17 @@ class Examination(Analysis, Result):
     """The analysis of a job that has just been recorded."""
 
     def __init__(
-        self, recordings: Sequence[Recording], experiment: Experiment, rehearsal: Rehearsal
+        self,
+        recordings: Sequence[Recording],
+        experiment: Experiment,
+        rehearsal: Rehearsal,
+        rehearsed: Sequence[Trial] = (),
     ) -> None:
         super().__init__(recordings)
-        self.experiment, self.rehearsal = experiment, rehearsal
+        self.experiment, self.rehearsal, self._rehearsed = experiment, rehearsal, tuple(rehearsed)
 
     def caveats(self) -> list[Caveat]:
-        return caveats.of_experiment(self.experiment)
+        return caveats.of_experiment(self.experiment, self._rehearsed)
 
 
 def _facts(measured: Measurements) -> Named:

@@ -76,6 +76,7 @@ class RepeatedCalls(Probe):
             return None
         self._lab, self._first, self._ours = lab, lab.recorder.count, 0.0
         self._calls: dict[tuple[Any, Location], Calls] = {}
+        self._is_noting = False  # what we call meanwhile may be one of the watched functions
         self._batches = 0  # that were made here, in place of the loader's workers
         call_module = torch.nn.Module._call_impl  # noqa: SLF001
 
@@ -117,22 +118,24 @@ class RepeatedCalls(Probe):
         self, key: Any, name: str, at: Any, function: Any, arguments: Any, options: Any
     ) -> Any:
         clock, line = self._lab.recorder.clock, stacks.caller()
-        if not (line and identity.is_the_loop()):
+        if self._is_noting or not (line and identity.is_the_loop()):
             return function(*arguments, **options)
         calls = self._calls.setdefault((key, line), Calls(name, at))
         step = self._lab.recorder.count - self._first + self._batches
         # It is watched again in each step, however many calls the last one had.
         is_watched = calls.is_watched or (calls.is_pure and step and calls.later < NEW_IN_A_ROW)
-        asked = clock()
-        inputs = mark([arguments, options]) if is_watched else None
-        began, ours = clock(), self._ours
+        with patching.replaced(self, "_is_noting", True):
+            asked = clock()
+            inputs = mark([arguments, options]) if is_watched else None
+            began, ours = clock(), self._ours
         result = function(*arguments, **options)
-        self._lab.recorder.device.synchronize()
-        ended = clock()
-        calls.seconds += (ended - began - (self._ours - ours)) * bool(step)
-        if is_watched:
-            calls.note((arguments, options), inputs, result, step)
-        self._ours += began - asked + clock() - ended
+        with patching.replaced(self, "_is_noting", True):
+            self._lab.recorder.device.synchronize()
+            ended = clock()
+            calls.seconds += (ended - began - (self._ours - ours)) * bool(step)
+            if is_watched:
+                calls.note((arguments, options), inputs, result, step)
+            self._ours += began - asked + clock() - ended
         return result
 
     def _largest(self, whole: float) -> Repeated | None:
@@ -192,28 +195,28 @@ class Prefixes(Probe):
     """Finds a model that is given its last input again, with a little more at the end."""
 
     def watch(self, lab: Lab) -> None:
-        self._last: Any = None
-        self._old = self._all = self._extended = 0
-        self._line: Location | None = None
+        self._last: dict[Location | None, Any] = {}  # by line, as a job may call several models
+        self._old: dict[Location | None, int] = defaultdict(int)
+        self._all = 0
 
     def on_model_input(self, given: Any) -> None:
         import torch
 
         now = next((each for each in tensors(given) if isinstance(each, torch.Tensor)), None)
-        last, self._last = self._last, now
+        line = stacks.caller()
+        last, self._last[line] = self._last.get(line), now
         if now is None or last is None or now.dim() < 2 or now.is_sparse or torch.is_grad_enabled():
             return
         self._all += now.numel()
         for axis in (1, 0) if last.dim() == now.dim() else ():
             kept = last.shape[axis]
             if 1 < kept < now.shape[axis] and torch.equal(now.narrow(axis, 0, kept), last):
-                self._old, self._extended = self._old + last.numel(), self._extended + 1
-                self._line = stacks.caller()
+                self._old[line] += last.numel()
 
     def look(self, lab: Lab) -> Routine:
         yield from ()
-        self._last = None
-        return Prefix(self._line, self._old / self._all) if self._extended else None
+        self._last, old = {}, self._old
+        return Prefix(max(old, key=old.__getitem__), sum(old.values()) / self._all) if old else None
 
 
 class Samples(Probe):
