@@ -38,7 +38,7 @@ JOBS = {
                 for _ in range(500):
                     rows = torch.cat([rows, model(rows).expand(1, 1, 4)], 1)  # here
         """,
-    "a prefix, between other models": """repeated_work 0.9
+    "a prefix, between other models": """repeated_work 0.95
         words = nn.Embedding(9, 4)
         with torch.no_grad():
             for _ in range(9999):

@@ -106,7 +106,7 @@ def test_a_dataset_of_a_cell_runs_in_workers_and_its_loader_is_named_by_its_cell
     rows = """class Rows:
     def __len__(self): return 9999
     def __getitem__(self, index):
-        clock.spend(0.04)
+        __import__("clock").spend(0.04)  # or its reading would count as the dataset's state
         return torch.rand(4)
 loader = DataLoader(Rows())
 before = state()"""

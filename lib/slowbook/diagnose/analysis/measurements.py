@@ -219,6 +219,8 @@ class Measurements:
         gain = statistics.fmean(gains or [0.0])
         # Where the batches are all of one shape, a small gain is more likely a warm cache.
         least = 0.0 if self.recording.distinct_shapes > 2 else 0.2
+        if least and len(gains) <= 2:  # and a large one a cost that comes on every few steps
+            return 0.0
         # A gain that is larger than the model's whole time comes from some rare cost beside it.
         beside = self.account.share("other") * self.whole / self.step if self.step else 0.0
         is_possible = gain < 1 - beside + self.drift
