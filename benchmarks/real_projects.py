@@ -98,7 +98,7 @@ def measure(name: str) -> harness.Row:
     row |= {field: finding.get(field) for field in ("status", "error", *KEPT_FIELDS)}
     row |= {field: details.get(field) for field in ("flags", "conclusions", "step_seconds")}
     row["starts"] = len(list(Path().glob("runs/*/experiments/*/trial-*.json")))
-    row = json.loads(json.dumps(row).replace(str(Path.cwd()), "."))
+    row = json.loads(json.dumps(row).replace(str(Path.cwd()), ".").replace(PYTHON, "PYTHON"))
     has_edits = project.known or project.flags or project.variables
     return row | (by_hand(project, finding) if has_edits else {})
 

@@ -104,6 +104,14 @@ def test_a_value_is_changed_where_it_comes_from():
         patched(from_flag, workers(1, num_workers=2))
 
 
+def test_a_flag_that_was_left_to_a_later_default_is_passed():
+    def write(patch):
+        patch.set_for_trainer("TrainingArguments", "gradient_checkpointing", True, False)
+
+    option = Option("gradient_checkpointing", "--gradient_checkpointing", None)
+    assert patched("parse()\n", write, [option])[1] == ["--gradient_checkpointing", "False"]
+
+
 def test_a_patch_that_goes_with_a_flag_also_runs_without_it():
     source, option = "DataLoader(d, num_workers=c.num_workers)\n", Option("num_workers", "d.n=", 0)
     result = patched(source, workers(1, num_workers=1, persistent_workers=True), [option])

@@ -8,6 +8,8 @@ import pytest
 import slowbook
 from slowbook.book import session
 from slowbook.book.training import TrainingCheck
+from slowbook.diagnose.probe import switches
+from slowbook.diagnose.probe.changed import HeldOn
 from support import COMMON, ROOT, findings
 from support import slowbook as command
 
@@ -125,3 +127,12 @@ def test_compare_can_require_the_same_training(rewrite, code):
     done = command("compare", "a.py", "b.py", "--budget", 2, "--json", "--require-same-training")
     assert done.returncode == code and ("does NOT train like" in done.stderr) == bool(code)
     assert findings(done)[0]["details"]["same_training"] == (not code)
+
+
+def test_a_fix_that_is_applied_from_outside_leaves_the_evaluations_in_view():
+    slowbook.start("check", COMMON | {"budget": 60.0})
+    Path("train.py").write_text(f"{SCRIPT}    with torch.no_grad():\n        model(x)\n")
+    original, held = slowbook.Arm("train.py", "original"), slowbook.Arm("train.py", "held")
+    held.switches += (HeldOn(switches.NoAnomaly()), HeldOn(switches.NoAnomaly()))
+    (check,) = TrainingCheck(session.active()[0].bench, original).of(held).checks()
+    assert check["same_outputs"], check["why"]

@@ -92,7 +92,7 @@ def covered(rehearsal: Rehearsal) -> str:
     has_final_save = bool(rehearsal.is_whole and rehearsal.after and rehearsal.after.saves)
     for name, count in (
         ("validation", counts.get("validations", 0)),
-        ("save", counts.get("saves", 0) - has_final_save),
+        ("save", sum(bool(each.saves) for each in rehearsal.steps)),  # each may write many files
     ):
         parts += [wording.count(count, name)] if count else []
     parts += ["the final save"] * has_final_save

@@ -71,7 +71,13 @@ class Copying:
                     _surveyed({name: history.variables[name]}, history, set())
                     variables[name] = history.variables[name]
         _require_room(survey, self._folder)
-        stored = {"variables": variables, "made": made, "modules": self._submodules(variables)}
+        stored: Named = {
+            "variables": variables,
+            "made": made,
+            "modules": self._submodules(variables),
+        }
+        # An optimizer imports this at its first step. The kernel has paid for that already.
+        stored["modules"] += ["torch._dynamo"] * ("torch._dynamo" in sys.modules)
         stored |= {"settings": torch_state.settings(history), "random": copied.random_state()}
         torch.save(stored, path, pickle_module=_pickling(history))
         self._write_notebook(history)

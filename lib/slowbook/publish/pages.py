@@ -191,6 +191,8 @@ def templates() -> jinja2.Environment:
     loaded.filters["percent"] = lambda share: f"{share:.0%}" if share >= 0.0095 else f"{share:.1%}"
     loaded.filters["rough"] = whole_run.rough
     loaded.filters["for_every_screen"] = _for_every_screen
-    loaded.filters["as_title"] = lambda name: name.replace("_", " ").capitalize()
+    loaded.filters["as_title"] = lambda name: (
+        name.replace("_", " ").capitalize().replace("Gpu ", "GPU ")
+    )
     loaded.filters["as_time"] = lambda moment: f"{moment[:16].replace('T', ' ')} UTC"
     return loaded

@@ -63,7 +63,7 @@ _WORDS = {
         "call torch.nn.functional.scaled_dot_product_attention, in a 16-bit type if you can",
     ),
     "precision": (
-        "multiplying in float32, without the card's tensor cores",
+        "multiplying in float32 without the card's tensor cores",
         "run the forward pass under torch.autocast; from the A100 on, "
         'torch.set_float32_matmul_precision("high") is a smaller change. Both change the precision',
     ),

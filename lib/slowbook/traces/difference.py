@@ -5,6 +5,7 @@ import pandas as pd
 from slowbook.explain.results import Shown
 from slowbook.quantities import seconds
 from slowbook.records.findings import Caveat, ComparisonRow, Named
+from slowbook.store import EXPLORER, TIMELINE
 from slowbook.traces.diagnosis import OPERATORS_SHOWN, TraceDiagnosis, in_words
 
 LEAST_CHANGE = 0.01  # of the first trace's step
@@ -54,8 +55,12 @@ class TraceDifference(Shown):
             high=None,
             verdict="inconclusive",
         )
+        trees = [
+            {"calls": [(name, "")], "share": 1.0, "children": each.explorer()["tree"]}
+            for name, each in zip(self._names, (self.before, self.after), strict=True)
+        ]
         return {
-            "files": self.after.finding()["files"],
+            "files": {EXPLORER: {"tree": trees}, TIMELINE: self.after.timeline()},
             "headline": self._headline(),
             "details": {"listing": self._listing(), "changes": changes},
             "fields": {

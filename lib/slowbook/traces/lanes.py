@@ -25,6 +25,11 @@ def bars(
         lanes[f"host, thread {place + 1}" if place else "host"] = [
             _phase(each, not place) for each in doings
         ]
+    if "host" in lanes:  # it waits while autograd's own thread runs the backward pass
+        rest = [labels for lane, labels in lanes.items() if lane != "host"]
+        backward = [n for labels in rest for n, label in enumerate(labels) if label == "backward"]
+        for n in range(min(backward, default=0), max(backward, default=0)):
+            lanes["host"][n] = "" if lanes["host"][n] == "other" else lanes["host"][n]
     if parts:
         lanes["GPU"] = np.select(
             [spans.hold(moments) for spans in parts.values()], list(parts), ""

@@ -34,7 +34,10 @@ _PHASES = {
     ),
     "checkpoint": r"^torch/serialization.py.*: save$|: _?save_checkpoint$",
     "optimizer": r"^Optimizer\.|^torch/optim/|clip_grad.py|grad_scaler.py.*: (step|unscale_)",
-    "backward": r"^autograd::engine|^torch/(_tensor|autograd/__init__).py.*: (backward|grad)$",
+    "backward": (
+        r"^autograd::engine|^torch/(_tensor|autograd/__init__).py.*: (backward|grad)$"
+        r"|^torch.distributed.ddp.reducer::"
+    ),
     "validation": r"evaluation_loop|validation_step",
     "forward": r"^nn.Module: |module.py.*: _call_impl$|\.forward$|^Torch-Compiled|^## forward",
 }

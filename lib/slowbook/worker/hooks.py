@@ -55,7 +55,8 @@ LIGHTNING_TRAINER_MADE = (
     "lightning.pytorch.trainer.trainer:Trainer.__init__",
     "pytorch_lightning.trainer.trainer:Trainer.__init__",
 )
-HYDRA_RUN = "hydra.core.utils:run_job"
+# The second has taken it from the first already, where the job imports Hydra before torch.
+HYDRA_RUN = "hydra.core.utils:run_job", "hydra._internal.hydra:run_job"
 
 # The rehearsal.
 _FETCHERS = ("_MapDatasetFetcher", "_IterableDatasetFetcher")

@@ -52,12 +52,11 @@ class Patch:
 
     def pass_flag(self, names: str, now: Any, value: Any) -> bool:
         """If just one of the job's options has such a name and the value `now`, pass it."""
-        options = [
-            each
-            for each in self.origins.options
-            if re.fullmatch(names, each.name) and (each.value == now or not (each.value or now))
-            if each.sets in (None, repr(value))
-        ]
+        named = [each for each in self.origins.options if re.fullmatch(names, each.name)]
+        named = [each for each in named if each.sets in (None, repr(value))]
+        options = [each for each in named if each.value == now or not (each.value or now)]
+        # One that is not given may get its value later, from a default of the job's own.
+        options = options or [each for each in named if each.value is None]
         # A flag may have a twin, such as --no-shuffle, for the same setting.
         are_twins = len({each.name for each in options}) == 1 and options[0].flag[-1] != "="
         if (

@@ -34,6 +34,8 @@ from slowbook.measure.statistics import Estimate
 from slowbook.records.findings import CauseRow, Lever, Named
 from slowbook.traces.diagnosis import shares_of_the_gpu
 
+_MENDED_BY_A_LEVER = ("threads", "optimizer", "allocator")  # whose remedy is just that lever
+
 
 def account(fixing: Fixing) -> Named:
     """Return the finding's `gpu`, `time` and `lines`. Files are named from where the job runs."""
@@ -65,7 +67,10 @@ def concluded(
     causes = judged(measured, found, any(cause.kind in mended for cause in found))
     conclusions = [f"Also, {sentence(cause)}" for cause in causes[1:]]
     kind = causes[0].kind if causes else None
-    if operator := leading_operator(measured):
+    is_inflated = any(
+        cause.kind == "debugging" for cause in examined.found
+    )  # as every call then is
+    if not is_inflated and (operator := leading_operator(measured)):
         conclusions.append(operator)
     elif kind == COMPUTE and (operators := [each["name"] for each in examined.gained()[:3]]):
         conclusions.append(f"Its top operators are {', '.join(operators)}.")
@@ -78,6 +83,7 @@ def concluded(
         for cause in causes
         if kind != COMPUTE and cause.remedy
         if not (cause.kind in mended and gain > 0.7 * (cause.gain or cause.share))
+        if not (cause.kind in mended and cause.kind in _MENDED_BY_A_LEVER)
         if not _is_refuted(cause, fixes, screened)
     ]
     offers = offered(fixing, screened)
@@ -128,7 +134,7 @@ def _row(cause: Found, tried: list[Tried]) -> CauseRow:
 def _is_refuted(cause: Found, fixes: list[Candidate], screened: Screened) -> bool:
     """Say whether its remedy is the very lever that was tried, and gained nothing."""
     own = [screened.results.get(fix.change) for fix in fixes if cause.kind in fix.mends]
-    is_a_lever = cause.kind in ("threads", "optimizer", "allocator")
+    is_a_lever = cause.kind in _MENDED_BY_A_LEVER
     return is_a_lever and bool(own) and all(r and r.time_ratio >= WORTH_KEEPING for r in own)
 
 
@@ -226,10 +232,8 @@ def _suggestion(cause: Found, job: Arm, fixes: list[Candidate], screened: Screen
 def _to_the_author(suggestions: list[Named], said: str) -> list[str]:
     advice = []
     for each in suggestions:
-        text, ratio = (
-            f"At {each['where'] or 'that place'}, {each['change']}.",
-            each["best_time_ratio"],
-        )
+        place = f"At {each['where']}" if each["where"] else "For that cause"
+        text, ratio = f"{place}, {each['change']}.", each["best_time_ratio"]
         if each["measured"]:
             change, ratio = each["measured"]["change"], each["measured"]["time_ratio"]
             text += f" {change.capitalize()} made a step {1 / ratio:.1f}× as fast."

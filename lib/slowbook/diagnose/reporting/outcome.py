@@ -190,7 +190,7 @@ class Tried(NamedTuple):
         bench, fixes = self.fixing.context.bench, self.chosen.fixes
         if not self.confirmed:
             how = "run this again without quick" if bench.quick else "raise the budget"
-            names = " and ".join(fix.change for fix in fixes)
+            names = wording.listed([fix.change for fix in fixes])
             worth_it = f"{names} is worth trying. To have it confirmed, {how}."
             worth_it += f" {risks(fixes)}" * self.has_risk
             return [worth_it] if self.comparison.gate == "undecided" and not self.is_faster else []

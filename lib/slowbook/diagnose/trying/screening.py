@@ -18,7 +18,7 @@ from slowbook.records.steps import Amount
 # Time ratios.
 WORTH_KEEPING = 0.97
 CLEAR_GAIN = 0.8  # kept even if time ran out before its interval was narrow: confirming decides
-HOPELESS = 2.0  # not tried for a second round
+HOPELESS = 2.0  # not tried again. One round can be that far off by chance, so it takes twice this
 SIMPLER_FIRST = 1.07  # screening is too short to rank two similar fixes, so the earlier is favoured
 MOST_ROUNDS = 40
 ROUNDS_TO_GIVE_UP = 6  # on one that has shown no gain so far
@@ -162,7 +162,8 @@ class Screening:
                     self._keep(best)
                 return
             going_on = going_on if rounds < 2 else [best]
-            going_on = [f for f in going_on if screened.results[f.change].time_ratio < HOPELESS]
+            limit = HOPELESS if rounds > 1 else 2 * HOPELESS
+            going_on = [f for f in going_on if screened.results[f.change].time_ratio < limit]
 
     def _run_round(
         self, running: Running, alternatives: list[Candidate], going_on: list[Candidate]

@@ -45,7 +45,7 @@ class Bookkeeping(Cause):
             # Within a library, nothing shows which of its work the update needs.
             what = "a library's own work around the model"
             evidence = "It is not the model's own computing. Whether it is needed was not checked."
-            remedy = "see the call tree for which of it can be switched off"
+            remedy = "look in the report's call tree for work that a setting can switch off"
             if (rate := measured.rate_of("other")) and rate.value < thresholds.USUAL_LOG_STEPS:
                 where, remedy = rate.where or where, f"raise {rate.name} from {rate.value}"
         called = f" The loop reaches it from {heavy[0]}." if heavy[0] not in (where, *lines) else ""
