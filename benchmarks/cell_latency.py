@@ -10,7 +10,7 @@ import harness
 MAKING = """%load_ext slowbook
 import time, torch
 from torch import nn
-model = nn.Sequential(nn.Linear(1024, 2048), nn.ReLU(), nn.Linear(2048, 1024))
+model = nn.Sequential(nn.Linear(1024, 4096), nn.ReLU(), nn.Linear(4096, 1024))
 optimizer = torch.optim.Adam(model.parameters())
 rows = torch.randn(8192, 1024)
 def step(batch):

@@ -195,10 +195,11 @@ def test_spans_agree_with_sets_of_whole_numbers():
         assert first.between(np.array([5]), np.array([20])) == len(ours & set(range(5, 20)))
 
 
-def test_the_command_publishes_names_as_text_and_no_path_or_host():
+def test_the_command_publishes_names_as_text_and_no_path_or_host(tmp_path_factory):
     trace = starved().frame("/home/ada/secret-project/model.py(3): <b>forward</b>", 40, 41)
     trace.facts |= {"host_name": "node-417", "traceName": "/home/ada/trace.json"}
-    done = slowbook("diagnose", trace.write(), "--json")
+    path = trace.write(str(tmp_path_factory.mktemp("secret-project") / "trace.json"))
+    done = slowbook("diagnose", path, "--json")
     (finding,) = findings(done)
     assert done.returncode == 0 and finding["device"] == {"type": "cuda", "name": "A card"}
     assert finding["gpu"] == pytest.approx(

@@ -113,7 +113,9 @@ def _open(
     redaction.learn(values)
     given = os.environ.pop(RUN_VARIABLE, None)
     run = Run(Path(given)) if given else Run.create(runs_dir, notebook, values)
-    run.add_private_words()
+    traces = [values.get(name) for name, rule in rules.items() if rule == "trace"]
+    folders = {os.path.dirname(path.rstrip("/")) for path in traces if path and os.path.isabs(path)}
+    run.add_private_words({folder: "<traces>" for folder in folders - {"/", os.getcwd()}})
     if _active and (earlier := _active[0][0].run.workload_path("_").parent).is_dir():
         shutil.copytree(earlier, run.workload_path("_").parent, dirs_exist_ok=True)
     budget = preflight.budget_seconds(values, budgets, facts.device.type)
