@@ -90,8 +90,9 @@ def covered(rehearsal: Rehearsal) -> str:
     if counts.get("epochs", 0) > 1:
         parts[0] += f", in {counts['epochs']} {'shortened ' * is_cut}epochs"
     has_final_save = bool(rehearsal.is_whole and rehearsal.after and rehearsal.after.saves)
+    trains = any(each.losses or each.updates for each in rehearsal.steps)
     for name, count in (
-        ("validation", counts.get("validations", 0)),
+        ("validation", counts.get("validations", 0) * trains),
         ("save", sum(bool(each.saves) for each in rehearsal.steps)),  # each may write many files
     ):
         parts += [wording.count(count, name)] if count else []

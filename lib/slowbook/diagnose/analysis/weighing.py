@@ -5,6 +5,7 @@ from collections import defaultdict
 from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.account import MODEL
 from slowbook.diagnose.analysis.cause import Cause, Found, all_causes
+from slowbook.diagnose.analysis.causes.repeated_work import RECOMPUTING
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.recording import own_failure
 from slowbook.diagnose.timeline import HELD_OUT
@@ -121,10 +122,17 @@ def leading_operator(measured: Measurements) -> str:
     """Return a sentence on the one function of torch that takes most of a step, if one does."""
     account = measured.account
     seconds: dict[tuple[str, Location | None], float] = defaultdict(float)
-    for each in () if account.traced else account.operations:
+    by_line: dict[Location | None, float] = defaultdict(float)
+    # Under gradient checkpointing, a whole block's second pass counts as one call's backward.
+    for each in () if account.traced or account.share_under(RECOMPUTING) else account.operations:
         seconds[each.name, each.place.location] += each.seconds + each.backward_seconds
-    # Following the calls slows them, so none is given more than its line was sampled at.
-    shares = {key: min(measured.share(s), account.own_share(key[1])) for key, s in seconds.items()}
+        by_line[each.place.location] += each.seconds + each.backward_seconds
+    # Following the calls slows them, so none is given more than its part of its line's samples.
+    shares = {
+        (name, line): min(measured.share(own), account.own_share(line) * own / by_line[line])
+        for (name, line), own in seconds.items()
+        if own
+    }
     (name, line), share = max(shares.items(), key=lambda each: each[1], default=(("", None), 0.0))
     said = f"One operator, {name}, takes {share:.0%} of the time, at {line}."
     return said if share >= thresholds.LARGE_SHARE else ""
