@@ -115,7 +115,7 @@ def _open(
     run = Run(Path(given)) if given else Run.create(runs_dir, notebook, values)
     traces = [values.get(name) for name, rule in rules.items() if rule == "trace"]
     folders = {os.path.dirname(path.rstrip("/")) for path in traces if path and os.path.isabs(path)}
-    run.add_private_words({folder: "<traces>" for folder in folders - {"/", os.getcwd()}})
+    run.add_private_words(dict.fromkeys(folders - {"/", os.getcwd()}, "<traces>"))
     if _active and (earlier := _active[0][0].run.workload_path("_").parent).is_dir():
         shutil.copytree(earlier, run.workload_path("_").parent, dirs_exist_ok=True)
     budget = preflight.budget_seconds(values, budgets, facts.device.type)
