@@ -405,7 +405,7 @@ class Session(Installs):
         state.run.release_reserve()
         state.run.export_comparisons()
         state.concluded = True
-        lines = [saved["headline"], *(n for n in wording.summary(saved) if n != saved["headline"])]
+        lines = wording.headline_first(saved)
         if patch := saved.get("patch"):
             lines.append(textwrap.indent(patch, "    "))
         if state.reports_dir:

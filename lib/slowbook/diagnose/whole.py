@@ -97,8 +97,8 @@ class Diagnosed:
         return pd.DataFrame(self.finding.get("tried"))
 
     def __repr__(self) -> str:
-        rest = [line for line in wording.summary(self.finding) if line != self.headline]
-        return "\n".join([self.headline, *rest, self.patch or "", f"Report: {self.report}"])
+        lines = wording.headline_first(self.finding)
+        return "\n".join([*lines, self.patch or "", f"Report: {self.report}"])
 
     def _repr_html_(self) -> str:
         return pages.under_a_cell(self._run, self.report)

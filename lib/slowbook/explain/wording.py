@@ -192,6 +192,11 @@ def fix(row: Fix) -> str:
     return f"“{row['change']}”{about} {speed_up(row)}{same}.{expected}"
 
 
+def headline_first(finding: Finding) -> list[str]:
+    headline = finding["headline"]
+    return [headline, *(line for line in summary(finding) if line != headline)]
+
+
 def summary(finding: Finding) -> list[str]:
     """Return a finding in a few lines, for a terminal or a cell."""
     compared = [row for row in finding["comparisons"] if row["role"] == "user"]

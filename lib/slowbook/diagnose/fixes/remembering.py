@@ -11,12 +11,13 @@ from slowbook.diagnose.fixes.reliance import Reliance
 from slowbook.diagnose.patching import Unwritable, hoisting
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
+from slowbook.diagnose.timeline import HELD_OUT, ROLLOUT
 from slowbook.records.rehearsal import Rehearsal
 
 RISK = "if later code changes what that result is made from, or changes the result in place"
 MOST_BYTES = 256 << 20
 # The rehearsal sees what comes of a result in these. Of one that is only logged, it sees nothing.
-_CHECKED = ("data", "validation data", "forward", "rollout")
+_CHECKED = ("data", HELD_OUT, "forward", ROLLOUT)
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
 
 from ...worker import stacks
 from ..timeline import Frame
-from .phases import role
+from .phases import from_its_package, role
 from .sampler import Code, Sample
 
 MOST_STACKS = 1500
@@ -43,5 +42,4 @@ def _frame(code: Code, line: int) -> Frame | None:
         return Frame(code.co_qualname, path, line)
     if path.startswith(stacks.OURS) or _PASSING_ON.search(path):
         return None
-    inside = path.partition("-packages" + os.sep)[2] or os.path.relpath(path, stacks.STANDARD)
-    return Frame(code.co_qualname, inside, 0)
+    return Frame(code.co_qualname, from_its_package(path), 0)

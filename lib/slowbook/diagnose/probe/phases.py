@@ -219,9 +219,13 @@ def _is_called_by_the_user(function: str, stack: Stack) -> bool:
     return any(role(code) == "user" or "contextlib" in code.co_filename for code in callers)
 
 
+def from_its_package(path: str) -> str:
+    """Return a library's file without the folder in which it is installed."""
+    return path.partition("-packages" + os.sep)[2] or os.path.relpath(path, stacks.STANDARD)
+
+
 def _package(code: Any) -> str:
     path = code.co_filename
     if re.search(r"torch/(autograd/)?profiler", path):
         return "torch profiler"
-    inside = path.partition("-packages" + os.sep)[2] or os.path.relpath(path, stacks.STANDARD)
-    return inside.lstrip("./").partition(os.sep)[0].partition(".")[0]
+    return from_its_package(path).lstrip("./").partition(os.sep)[0].partition(".")[0]

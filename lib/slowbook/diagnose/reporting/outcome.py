@@ -131,8 +131,9 @@ class Tried(NamedTuple):
             write_atomically(run.patch_path, diff)
         if redaction.redactor()(text) != text:
             run.patch_path.chmod(0o600)
-        cells.save_copy(self.fixing.target, patch.cells(), run)
-        return cells.diff(self.fixing.target, patch.cells()) + text
+        changed = patch.cells()
+        cells.save_copy(self.fixing.target, changed, run)
+        return cells.diff(self.fixing.target, changed) + text
 
     def changed_cells(self) -> dict[int, str]:
         changed = self.fixing.patch(self.chosen.fixes).cells() if self.is_advised else {}
@@ -151,8 +152,8 @@ class Tried(NamedTuple):
             )
             command = ["git", *(["-C", folder] if folder != "." else []), "apply", path]
             steps.append(f"Apply it with: {shlex.join(command)}")
-        if self.flags:
-            steps.append(f"Add to the job's own command: {shlex.join(self.flags)}")
+        if patch.flags:
+            steps.append(f"Add to the job's own command: {shlex.join(patch.flags)}")
         return steps
 
     @property

@@ -38,7 +38,7 @@ class Calls:
 
     def __init__(self, name: str, defined_at: Location | None) -> None:
         self.name, self.defined_at, self.is_pure = name, defined_at, True
-        self.results: dict[Hashable, tuple[Hashable, int]] = {}  # with its step, by the inputs
+        self.results: dict[Hashable, Hashable] = {}  # by the inputs
         self.objects: set[Any] | None = set()  # the inputs themselves, while they can be hashed
         self.count = self.later = self.repeats = self.new_in_a_row = self.result_bytes = 0
         self.seconds = 0.0  # of a call after the first step, in all
@@ -54,7 +54,7 @@ class Calls:
         if not self.is_pure:
             return
         is_new, marked = inputs not in self.results, mark(result)
-        self.is_pure = self.results.setdefault(inputs, (marked, step))[0] == marked
+        self.is_pure = self.results.setdefault(inputs, marked) == marked
         self.count, self.new_in_a_row = self.count + 1, (self.new_in_a_row + 1) * is_new
         self.result_bytes += is_new * sum(getattr(each, "nbytes", 0) for each in held)
         if step:
