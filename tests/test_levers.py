@@ -7,17 +7,14 @@ import pytest
 
 from slowbook import Arm, BadInput, Diagnosis
 from slowbook.diagnose.analysis.weighing import sentence
-from slowbook.diagnose.evidence import FasterForm, Repeated
+from slowbook.diagnose.evidence import FasterForm
 from slowbook.diagnose.fixes import (
     attention_weights,
-    inference_mode,
     keep_memory,
     no_checkpointing,
     optimizer_form,
-    remembering,
     whole_batches,
 )
-from slowbook.diagnose.patching import Unwritable
 from slowbook.measure import progress
 from support import wait_for
 from test_causes import OPENING, examine  # noqa: F401
@@ -202,10 +199,6 @@ def test_progress_speaks_up_while_nothing_happens(monkeypatch):
     assert said[-1] == ""
 
 
-def repeated(line):
-    return lambda patch: remembering.write(Repeated("f", at(line), None, 1, 9, 1, 8, False), patch)
-
-
 @pytest.mark.parametrize(
     ("write", "before", "after"),
     [
@@ -213,11 +206,6 @@ def repeated(line):
             lambda patch: attention_weights.write([at(2)], patch),
             "y = norm(self.look(x, x, x)[0])",
             "y = norm(self.look(x, x, x, need_weights=False)[0])",
-        ),
-        (
-            lambda patch: inference_mode.write(at(2), patch),
-            "@torch.no_grad()\ndef f(): pass",
-            "@torch.inference_mode()\ndef f(): pass",
         ),
         (
             lambda patch: no_checkpointing.write([at(2)], patch),
@@ -236,28 +224,15 @@ def repeated(line):
             "m = PPO()",
             'm = PPO()\nfor group in m.o.param_groups:\n    group["fused"] = True',
         ),
-        (
-            repeated(4),
-            "for x in xs:\n    with torch.no_grad():\n        t = f(words)\n    go(t)",
-            "with torch.no_grad():\n    t = f(words)\nfor x in xs:\n    go(t)",
-        ),
     ],
 )
 def test_each_levers_edit(write, before, after):
     assert patched(f"import torch\n{before}\n", write)[0] == f"import torch\n{after}\n"
 
 
-def test_a_line_stays_in_its_loop_if_that_changes_what_it_reads():
-    with pytest.raises(Unwritable, match="gives words other values"):
-        patched("for x in xs:\n    t = f(words)\n    words = g(x)\n", repeated(2))
-
-
-def test_a_cache_goes_below_other_decorators_and_the_allocators_edit_runs():
-    source = "import os\nclass A:\n    @staticmethod\n    def f(n): return [n]\n"
-    calls = Repeated("f", at(9), at(3)._replace(function="f"), 0.5, 9, 1, 8, True)
-    exec(patched(source, lambda patch: remembering.write(calls, patch))[0], made := {})
-    assert made["A"].f(1) is made["A"].f(1)
-    assert compile(patched(source, keep_memory.write)[0], "", "exec").co_names.count("mallopt") == 1
+def test_the_allocators_edit_compiles():
+    edited = patched("import os\n", keep_memory.write)[0]
+    assert compile(edited, "", "exec").co_names.count("mallopt") == 1
 
 
 @pytest.mark.parametrize(

@@ -78,11 +78,12 @@ def test_a_cell_is_diagnosed_on_a_copy_and_its_fix_is_in_the_cell_that_needs_it(
         ("repeated_work", "[4]:3 <module>"),
         ("debugging", "[3]:1 <module>"),
     ]
-    assert finding["fixes"][0]["step_time_ratio"] == pytest.approx(1 / 6, abs=0.01)
-    assert "@functools.lru_cache(maxsize=2)\ndef table" in changed["2"]
+    assert finding["fixes"][0]["step_time_ratio"] == pytest.approx(2 / 3, abs=0.01)
     assert "set_detect_anomaly(False)" in changed["3"]
-    assert "That makes model, optimizer, state anew" in finding["advice"]
-    assert page.index(finding["headline"][:20]) < page.index("lru_cache") < page.index("Cell [2]")
+    assert "That makes before anew" in finding["advice"]
+    assert (
+        page.index(finding["headline"][:20]) < page.index("anomaly(False)") < page.index("Cell [2]")
+    )
     assert not list(Path(tempfile.gettempdir()).glob("slowbook-*/*/variables.pt"))
 
 
@@ -114,7 +115,7 @@ before = state()"""
     *_, report = executed(
         MODEL, rows, f"%%diagnose -o found\n{loop}", REPORT, monkeypatch=monkeypatch
     )
-    finding, changed, is_untouched, _ = printed(report)
+    finding, _, is_untouched, _ = printed(report)
     assert finding["causes"][0]["where"] == "[3]:4 __getitem__" and is_untouched
     assert "loader = DataLoader(Rows(), num_workers=" in changed["3"]
 
@@ -154,20 +155,21 @@ def test_a_trainer_that_is_in_memory_is_diagnosed(made, fit, monkeypatch):
     assert shown[-1].output_type != "error", shown[-1].evalue
     finding, changed, is_untouched, _ = printed(report)
     assert finding["causes"][0]["where"].startswith("[3]:7 ") and is_untouched
-    assert "lru_cache" in changed["2"]
+    assert finding["causes"][0]["kind"] == "repeated_work"
 
 
 @pytest.mark.slow
 def test_a_saved_notebook_gets_a_patched_copy_and_its_calls_of_slowbook_are_skipped():
     opening = "%matplotlib inline\nimport torch\nfrom torch import nn\nimport clock"
     own = "from slowbook import Arm, Diagnosis\nDiagnosis(Arm('mine.ipynb')).examine()"
-    sources = [opening, MODEL + "\n%pwd", own, LOOP.format("torch.rand(2, 4) * table(4)")]
+    model = MODEL + "\ntorch.autograd.set_detect_anomaly(True)\n%pwd"
+    sources = [opening, model, own, LOOP.format("torch.rand(2, 4) * table(4)")]
     nbformat.write(
         nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))), "mine.ipynb"
     )
     (finding,) = findings(slowbook("diagnose", "mine.ipynb", "--json"))
     fixed = [cell.source for cell in cells.read(f"{finding['run']}/fixed.ipynb").cells]
-    assert "lru_cache" in fixed[1] and fixed[1].endswith("%pwd")
+    assert "anomaly(False)" in fixed[1] and fixed[1].endswith("%pwd")
     assert [fixed[0], *fixed[2:]] == [sources[0], *sources[2:]]
     assert "with cell 2 changed" in finding["advice"]
 

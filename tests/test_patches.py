@@ -7,19 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slowbook.diagnose.evidence import FasterForm, Table
+from slowbook.diagnose.evidence import FasterForm
 from slowbook.diagnose.fixes import (
     anomaly_detection,
     autotuning,
     channels_last,
-    denormals,
     free_workers,
     loader_settings,
     no_gradients,
-    one_iterator,
     optimizer_form,
     pinning,
-    sparse_table,
     tidying,
     whole_batches,
 )
@@ -154,18 +151,6 @@ def test_tidying_is_taken_out_with_its_import(body, lines, left):
     assert result == f"for n in steps:\n{left}"
 
 
-def test_one_iterator_is_made_inside_the_loop_that_makes_its_loader():
-    source = "import torch\nfor e in es:\n    q = make()\n    while 1:\n        x = next(iter(q))\n"
-    result, _ = patched(source, lambda patch: one_iterator.write(at(5), patch))
-    assert result.splitlines() == [
-        "import itertools",
-        *source.splitlines()[:3],
-        "    batches = itertools.chain.from_iterable(itertools.repeat(q))",
-        "    while 1:",
-        "        x = next(batches)",
-    ]
-
-
 def test_whole_batches_are_the_same_batches():
     source = (
         "import torch\ntorch.manual_seed(0)\ndata = torch.utils.data.TensorDataset(torch.rand(9))\n"
@@ -204,16 +189,10 @@ def pinned(patch):
     "write, before, after",
     [
         (
-            lambda patch: sparse_table.write([Table(at(2), 9, 1, 1.0, "SGD")], patch),
-            "t = nn.Embedding(9, 2)",
-            "t = nn.Embedding(9, 2, sparse=True)",
-        ),
-        (
             channels_last.write,
             "m = Net()",
             "m = Net()\nm.to(memory_format=torch.channels_last)",
         ),
-        (denormals.write, "x = 1", "torch.set_flush_denormal(True)\nx = 1"),
         (
             lambda patch: autotuning.write(False, "", patch),
             "torch.backends.cudnn.benchmark = True",

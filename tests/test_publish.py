@@ -8,7 +8,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from slowbook import load_runs
+from slowbook import analyse, load_runs
 from slowbook.explain.comparison import Comparison, Question
 from slowbook.explain.results import Shown
 from slowbook.publish import site
@@ -123,6 +123,17 @@ def test_a_diagnosis_and_a_gate_of_the_first_release_open_whole():
     assert gate["details"]["gate"] == "tripped"
     assert f"{gate['comparisons'][0]['time_ratio']:.1f}×" in shown["compare"]
     assert len(load_runs(fixture)) == 2
+
+
+def test_a_diagnosis_with_a_rehearsal_opens_whole():
+    fixture = ROOT / "tests/fixtures/format-1-43ec46e"
+    (page,), problems = site.rebuild([fixture], Path("runs"), REPORTS)
+    assert not problems and "The whole run" in page.read_text()
+    (run,) = find_runs(fixture)
+    analysis, stored = analyse(run.folder), run.finding()
+    assert analysis.causes[0]["where"] == stored["causes"][0]["where"]
+    assert analysis.causes[0]["share"] == pytest.approx(stored["causes"][0]["share"])
+    assert analysis.facts["whole_run"]["steps"] == 20000
 
 
 def test_planted_secrets_and_markup_do_not_reach_the_site():

@@ -1,6 +1,5 @@
 """Jobs with two ranks, on gloo. Shares come from a fake clock."""
 
-import os
 import socket
 import textwrap
 from pathlib import Path
@@ -10,15 +9,7 @@ import pytest
 
 from slowbook import Arm, BadInput, Diagnosis, WorkloadError, compare, trace
 from slowbook.book.session import active
-from slowbook.diagnose.evidence import Accumulation
-from slowbook.diagnose.fixes import no_sync as not_syncing
-from slowbook.diagnose.fixes import unused_search
-from slowbook.diagnose.patching import Unwritable
-from slowbook.diagnose.patching.patch import Patch
-from slowbook.diagnose.recording import Origins
 from slowbook.measure import targets
-from slowbook.records.location import Location
-from slowbook.records.messages import Target
 from support import findings, slowbook
 
 TORCHRUN = "torchrun --nproc-per-node 2 --master-port 29511 job.py"
@@ -257,59 +248,10 @@ def test_needless_syncs_are_switched_on_all_ranks_checked_and_patched(fake_clock
     done = slowbook("diagnose", TORCHRUN, "--json", "--device", "cpu")
     (finding,) = findings(done)
     assert finding["causes"][0]["kind"] == "communication", done.stderr
-    assert "+        with contextlib.nullcontext() if number == 2 else model" in finding["patch"]
-    assert finding["fixes"][0]["time_ratio"] == pytest.approx(50 / 90)
-    assert finding["fixes"][0]["same_outputs"]
+    assert "model.no_sync()" in finding["advice"] and not finding["patch"]
     unused = finding["details"]["listing"]["Unused so far"]
     assert "find_unused_parameters=True, at job.py:5" in unused
     assert "Rank 1" in Path(finding["report"]).read_text()
-
-
-def patched(source, write):
-    Path("job.py").write_text(textwrap.dedent(source))
-    trainer = {"Trainer": Location("job.py", 2, "")}
-    patch = Patch(Target(os.path.abspath("job.py")), Origins([], trainer, []), Path("runs"))
-    write(patch)
-    return next(iter(patch.sources().values())).decode()
-
-
-LOOP = """\
-import torch
-for number, batch in enumerate(loader):
-    with torch.autocast("cpu"):
-        loss = self.net(batch)
-
-    {}
-    loss.backward()
-    if {}:
-        optimizer.step()
-"""
-
-
-def no_sync(patch):
-    lines = (Location("job.py", line, "") for line in (4, 7, 9))
-    not_syncing.write(Accumulation(4, "self.net", *lines), patch)
-
-
-def test_no_sync_takes_the_updates_own_condition():
-    text = patched(LOOP.format("loss = loss / 4", "number % 4 == 3"), no_sync)
-    assert "if number % 4 == 3 else self.net.no_sync():\n        with torch.autocast" in text
-    assert "(batch)\n\n        loss = loss / 4\n        loss.backward()\n    if number" in text
-    with pytest.raises(Unwritable, match="count is changed between"):
-        patched(LOOP.format("count += 1", "count % 4 == 0"), no_sync)
-
-
-@pytest.mark.parametrize(
-    "before, after",
-    [
-        ("DDP(model, find_unused_parameters=True)", "DDP(model, find_unused_parameters=False)"),
-        ("Trainer(strategy='ddp_find_unused_parameters_true')", "Trainer(strategy='ddp')"),
-    ],
-)
-def test_the_search_for_unused_parameters_is_turned_off_where_it_was_on(before, after):
-    at = Location("job.py", 2, "")
-    text = patched(f"import torch\n{before}\n", lambda p: unused_search.write(at, p))
-    assert after in text
 
 
 @pytest.mark.slow

@@ -39,7 +39,6 @@ def next_line():
     [
         (switches.Settings({"num_workers": 1}), [3, 4, 5]),
         (switches.WholeBatches(), [3, 4, 5]),
-        (switches.OneIterator(), [3, 4, 5]),
         (switches.LargerBatch(2), [6, 7, 8, 9, 10, 11]),
     ],
 )
@@ -107,18 +106,6 @@ def test_bfloat16_computes_in_it_and_returns_float32(lab):
     assert types == [torch.bfloat16, torch.float32]
 
 
-def test_a_table_is_sparse_and_then_dense_again(lab):
-    lab.models = [table := nn.Embedding(9, 2)]
-
-    def is_sparse():
-        table(torch.tensor([1])).sum().backward()
-        return table.weight.grad.is_sparse
-
-    with switches.Sparse([9]).on(lab):
-        assert is_sparse()
-    assert not is_sparse()
-
-
 def test_another_form_or_layout_makes_the_same_updates(lab):
     def trained(*switched):
         torch.manual_seed(0)
@@ -149,18 +136,3 @@ def test_trimming_cuts_filler_and_keeps_real_data(lab):
         trimmed = lab.recorder.feed(lambda: batch)
     assert [each.shape[1] for each in trimmed.values()] == [6, 6, 16]
     assert torch.equal(trimmed["query"], queries[:, :6]) and lab.recorder.feed is None
-
-
-def test_only_a_steps_last_batch_is_all_reduced(lab, tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
-    try:
-        model, syncs = nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), []
-        model.module.register_forward_hook(
-            lambda *_: syncs.append(model.require_backward_grad_sync)
-        )
-        with switches.NoSync(3).on(lab):
-            for _ in range(3):
-                model(torch.ones(1)).backward()
-    finally:
-        torch.distributed.destroy_process_group()
-    assert syncs == [False, False, True]

@@ -44,7 +44,6 @@ class Table(NamedTuple):
     rows_used: int
     share_of_weights: float  # of all that the optimizers update
     optimizer: str
-    is_exact: bool = False  # whether its optimizer would make the same update from a sparse one
 
 
 class Filler(NamedTuple):
@@ -74,10 +73,7 @@ class FasterForm(NamedTuple):
 
 class Accumulation(NamedTuple):
     batches: int  # in a step, each of which has its gradients all-reduced
-    model: str  # its name in the loop; empty if it has none
-    forward: Location | None  # these three are in the function that has the loop
     backward: Location | None
-    update: Location | None
 
 
 class Search(NamedTuple):
@@ -132,8 +128,6 @@ class Repeated(NamedTuple):
     share: float  # of the time in which it was watched
     calls: int
     distinct: int  # sets of inputs among those calls
-    result_bytes: int  # of all of those
-    has_same_objects: bool  # so that functools.lru_cache would know them again
 
 
 class Prefix(NamedTuple):
@@ -155,12 +149,6 @@ class Faults(NamedTuple):
 
     counts: tuple[float, float]
     seconds: tuple[float, float]
-
-
-class NoGradBlock(NamedTuple):
-    line: Location
-    share: float
-    is_open: bool  # around the whole loop
 
 
 class Rate(NamedTuple):
@@ -198,7 +186,6 @@ class Evidence(NamedTuple):
     optimizer: FasterForm | None = None
     padding: Filler | None = None
     precision: Numbers | None = None
-    no_grad: NoGradBlock | None = None
     rates: list[Rate] = []
     repeated: Repeated | None = None
     prefix: Prefix | None = None

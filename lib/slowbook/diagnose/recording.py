@@ -15,7 +15,7 @@ from .evidence import Evidence
 from .timeline import LineTime, Timeline
 
 # Raise it with any change but a new field that has a default, and migrate in storage.py.
-VERSION = 1
+VERSION = 2
 OWN_FAILURE = "slowbook's own code failed, with"
 
 

@@ -3,12 +3,20 @@
 import gzip
 import json
 from pathlib import Path
+from typing import Any
 
 from slowbook.diagnose.recording import VERSION, Recording
 from slowbook.errors import BadInput
 from slowbook.store import Run
 
 NAME = "recording.json"
+# The fields that version 1 had and version 2 lacks, by the name of the record that held them.
+_REMOVED_FIELDS = {
+    "evidence": ["no_grad"],
+    "repeated": ["result_bytes", "has_same_objects"],
+    "tables": ["is_exact"],
+    "accumulation": ["model", "forward", "update"],
+}
 
 
 def save(run: Run, experiment_folder: str, ranks: list[Recording]) -> None:
@@ -28,7 +36,7 @@ def load(path: Path) -> list[Recording]:
         path = found[-1]
     try:
         with gzip.open(path) if path.suffix == ".gz" else open(path, "rb") as file:
-            stored = json.load(file)
+            stored = json.load(file, object_hook=_migrated)
         if stored["version"] > VERSION:
             raise BadInput(f"A later slowbook recorded {path}. Upgrade slowbook.")
         ranks = pydantic.TypeAdapter(pydantic.conlist(Recording, min_length=1))
@@ -36,3 +44,12 @@ def load(path: Path) -> list[Recording]:
     except (OSError, EOFError, ValueError, KeyError, TypeError, RecursionError) as error:
         said = " ".join(str(error).splitlines()[:3])
         raise BadInput(f"Cannot read {path} as a recording: {said}. Copy it again.") from None
+
+
+def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
+    """Remove from one JSON object's records the fields that only version 1 had."""
+    for name in fields.keys() & _REMOVED_FIELDS.keys():
+        for record in fields[name] if isinstance(fields[name], list) else [fields[name]]:
+            for field in _REMOVED_FIELDS[name] if isinstance(record, dict) else ():
+                record.pop(field, None)
+    return fields

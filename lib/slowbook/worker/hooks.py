@@ -43,7 +43,6 @@ TO_FLOAT16 = "torch.nn:Module.half"
 TO_BFLOAT16 = "torch.nn:Module.bfloat16"
 TO_A_GIVEN_TYPE = ("torch.nn:Module.to", "torch:set_default_dtype", "torch:autocast.__init__")
 ANOMALY_SET = "torch:set_anomaly_enabled"
-NO_GRAD_ENTERED, NO_GRAD_LEFT = "torch:no_grad.__enter__", "torch:no_grad.__exit__"
 PROFILER_MADE = "torch.profiler:profile.__init__"
 PROFILER_STARTED = "torch.autograd.profiler:profile._start_trace"
 

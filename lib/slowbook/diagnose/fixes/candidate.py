@@ -36,13 +36,11 @@ class Candidate(NamedTuple):
     group: str = ""  # fixes that share it are alternatives, the simplest first
     is_for_author: bool = False  # only measured: the switch imitates what the author would write
     instead_of: str = ""  # for one that changes the behaviour: what of it, in words
-    removes: str = ""  # the kind of cause that it wholly removes, and so measures
     # How it is measured.
     ratios: Sequence[float] = ()  # in rounds that a probe has run, so that it needs no screening
     cycles: int = 1  # of the job's, that one turn must cover
     against: Any = None  # the switch of its baseline, if that needs one
     work: int = 1  # a step's samples, over the baseline's
-    age: int = 0  # the steps after which its gain shows
     needs_new_process: bool = False
     needs_whole_epochs: bool = False
     changes_loading: bool = False  # so its samples are checked

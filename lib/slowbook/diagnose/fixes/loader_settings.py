@@ -59,11 +59,7 @@ RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    kinds = MENDS
-    if measured.restarts_every_step:
-        # A loader that shuffles is mended by one iterator, and not by its settings.
-        shuffles = measured.loader and measured.loader.shuffles
-        kinds = (Threads.kind,) if shuffles else (Threads.kind, Restart.kind)
+    kinds = (Threads.kind, Restart.kind) if measured.restarts_every_step else MENDS
     if not any(kind in causes for kind in kinds):
         return []
     share = min(1.0, sum(causes[kind].share for kind in MENDS if kind in causes))

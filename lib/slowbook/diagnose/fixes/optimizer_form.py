@@ -17,8 +17,7 @@ USUAL_SAVING = 0.4  # of the update. It is tried even if a few calls on copies s
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     form = measured.evidence.optimizer
-    # Those forms take no sparse gradient, which is the better fix.
-    if not form or any(table.is_exact for table in measured.evidence.tables):
+    if not form:
         return []
     # The phase also holds clipping and zero_grad, which have lines of their own.
     by_line = measured.account.shares_by(lambda place: place.location, "optimizer")

@@ -232,22 +232,6 @@ class Call:
         else:
             self.source.add_argument(self.node, name, code)
 
-    def move_before_loops(self, name: str, making: str, unless_assigned: str) -> None:
-        """Use a name in place of this call. Give it its value before the loops around the call."""
-        needed = rf"(?<![\w.]){re.escape(unless_assigned)}\b"
-        outermost = None
-        for node in self.source.around(self.node):
-            bound: Any = matchers.findall(node, matchers.AssignTarget() | matchers.For())
-            is_rebound = any(re.search(needed, self.source.text(each.target)) for each in bound)
-            if isinstance(node, cst.FunctionDef | cst.Lambda | cst.Module) or is_rebound:
-                break
-            outermost = node if isinstance(node, cst.For | cst.While) else outermost
-        if outermost is None:
-            raise Unwritable("the loop that calls it is in another function")
-        name = self._patch.unused_name(self.source, name)
-        self.source.add_before(outermost, f"{name} = {making}")
-        self.source.replace(self.node, name)
-
     def _argument(self, name: str, position: int | None) -> cst.Arg | None:
         for place, each in enumerate(self.node.args):
             if each.keyword.value == name if each.keyword else place == position and not each.star:

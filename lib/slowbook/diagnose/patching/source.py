@@ -140,13 +140,6 @@ class Source:
         code = indent + code if is_indented else textwrap.indent(code, indent)
         self._insert(self._lines(statement)[0], code.replace("\r\n", "\n") + "\n")
 
-    def decorate(self, line: int, name: str, decorator: str) -> None:
-        """Put it below the others on the first function of that name from that line on."""
-        for node in matchers.findall(self.module, matchers.FunctionDef(matchers.Name(name))):
-            if self.line(node) >= line:
-                return self.add_before(node, f"@{decorator}")
-        raise Unwritable(f"{name} is not defined there")
-
     def remove(self, statement: cst.CSTNode) -> None:
         self._edits.append((*self._lines(statement), ""))
 
@@ -189,10 +182,9 @@ class Source:
             if self.text(each) == f"import {name}" and self.uses(name) == uses + 1:
                 self.remove(each)
 
-    def put_within(self, statement: cst.CSTNode, header: str | None) -> None:
-        """Indent it under this header, or, with none, under that of the statement before."""
-        if header:
-            self.add_before(statement, header)
+    def put_within(self, statement: cst.CSTNode, header: str) -> None:
+        """Indent the statement under this header."""
+        self.add_before(statement, header)
         place = self._places[statement]
         for line in range(place.start.line, place.end.line + 1):
             if self._text[self._line_starts[line - 1] : self._line_starts[line]].strip():

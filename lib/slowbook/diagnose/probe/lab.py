@@ -49,8 +49,7 @@ class Lab:
         self.evidence: dict[str, Any] = {}  # so far, by the name of the probe
         self.has_own_profiler = False
         self.samples: list[Sample] = []  # of the timed stretch
-        self.kept_samples: list[Any] = []  # these two outlast a switch's turn
-        self.remembered: dict[Any, Any] = {}
+        self.kept_samples: list[Any] = []  # they outlast a switch's turn
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # that have stepped
         updates.call_after(self.optimizers.add)
 

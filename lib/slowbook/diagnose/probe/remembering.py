@@ -11,7 +11,6 @@ import zlib
 from typing import Any, Callable, Hashable, Iterator
 
 from ...launch.inside.rehearsal.sketches import sketch
-from ...records.location import Location
 
 MOST_ITEMS = 256
 Wrapper = Callable[[Any, Any, Any], Any]  # it gets the function, its arguments and its options
@@ -44,15 +43,6 @@ def standing_in(code: Any, wrapper: Wrapper) -> Iterator[None]:
 def _functions_with(code: Any) -> list[Any]:
     holders = (each for each in gc.get_referrers(code) if type(each) is types.FunctionType)
     return [each for each in holders if each.__code__ is code]
-
-
-@functools.lru_cache(maxsize=None)
-def code_at(line: Location) -> Any:
-    functions = (each for each in gc.get_objects() if type(each) is types.FunctionType)
-    codes = (each.__code__ for each in functions if each.__code__.co_firstlineno == line.line)
-    return next(
-        each for each in codes if (each.co_filename, each.co_name) == (line.path, line.function)
-    )
 
 
 def _calling(wrapper: Wrapper, function: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import gc
@@ -13,12 +12,9 @@ from typing import Any, Callable, Iterator, NamedTuple
 from ...records.location import Location
 from ...worker import models, patching, stacks
 from ...worker.overrides import change
-from . import remembering
 from .filler import trimmed
 from .lab import Lab, size_of
 from .replay import converted
-
-MOST_REMEMBERED = 128
 
 
 class Settings(NamedTuple):
@@ -66,11 +62,6 @@ class FreeWorkers(NamedTuple):
     def on(self, lab: Lab) -> Any:
         own = lab.job.data_loader().worker_init_fn
         return loading_with(lab, worker_init_fn=functools.partial(_freeing, own))
-
-
-class OneIterator(NamedTuple):
-    def on(self, lab: Lab) -> Any:
-        return loading_with(lab)
 
 
 class LargerBatch(NamedTuple):
@@ -136,35 +127,6 @@ class NoGradients(NamedTuple):
         return models.calls_through(calling)
 
 
-class InferenceMode(NamedTuple):
-    line: Location
-    is_open: bool
-
-    @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
-        import torch
-
-        enter, leave = torch.no_grad.__enter__, torch.no_grad.__exit__
-
-        def entering(block: Any) -> None:
-            if no_grad_line(sys._getframe(1)) != self.line:
-                return enter(block)
-            # The block may outlast this switch, and still ends with the `leaving` that it found.
-            block.in_its_place = torch.inference_mode()
-            block.in_its_place.__enter__()
-
-        def leaving(block: Any, *error: Any) -> None:
-            mode = vars(block).pop("in_its_place", None)
-            return mode.__exit__(*error) if mode else leave(block, *error)
-
-        with contextlib.ExitStack() as held:
-            if self.is_open:
-                held.enter_context(torch.inference_mode())
-            held.enter_context(patching.replaced(torch.no_grad, "__enter__", entering))
-            held.enter_context(patching.replaced(torch.no_grad, "__exit__", leaving))
-            yield
-
-
 class NoArgumentChecks(NamedTuple):
     def on(self, lab: Lab) -> Any:
         import torch
@@ -200,36 +162,6 @@ class NoAttentionWeights(NamedTuple):
         return patching.replaced(torch.nn.MultiheadAttention, "forward", attending)
 
 
-class Remembered(NamedTuple):
-    """A function, or the module that a line calls, gives its earlier result again."""
-
-    name: str
-    called_at: Location
-    defined_at: Location | None
-
-    def on(self, lab: Lab) -> Any:
-        import torch
-
-        results, call_module = lab.remembered, torch.nn.Module._call_impl  # noqa: SLF001
-
-        def remembering_it(function: Any, arguments: Any, options: Any) -> Any:
-            key = remembering.mark([arguments, options])
-            if key not in results:
-                if len(results) >= MOST_REMEMBERED:
-                    results.clear()
-                results[key] = function(*arguments, **options)
-            return results[key]
-
-        def calling(*arguments: Any, **options: Any) -> Any:
-            if type(arguments[0]).__name__ == self.name and stacks.caller() == self.called_at:
-                return remembering_it(call_module, arguments, options)
-            return call_module(*arguments, **options)
-
-        if not self.defined_at:
-            return patching.replaced(torch.nn.Module, "_call_impl", calling)
-        return remembering.standing_in(remembering.code_at(self.defined_at), remembering_it)
-
-
 class Rarer(NamedTuple):
     name: str  # of a trainer's setting
     value: int
@@ -256,20 +188,6 @@ class InForm(NamedTuple):
         _move_counters(optimizer)
 
 
-class Sparse(NamedTuple):
-    rows: list[int]  # of each table
-
-    @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
-        modules = (module for model in lab.models for module in model.modules())
-        tables = [each for each in modules if getattr(each, "num_embeddings", 0) in self.rows]
-        for is_sparse in (True, False):
-            for table in tables:
-                table.sparse, table.weight.grad = is_sparse, None
-            if is_sparse:
-                yield
-
-
 class ChannelsLast(NamedTuple):
     @contextlib.contextmanager
     def on(self, lab: Lab) -> Iterator[None]:
@@ -278,26 +196,6 @@ class ChannelsLast(NamedTuple):
         _lay_out(lab, torch.channels_last)
         yield
         _lay_out(lab, torch.contiguous_format)
-
-
-class NoSync(NamedTuple):
-    batches: int
-
-    @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
-        from torch.nn.parallel import DistributedDataParallel
-
-        forward = DistributedDataParallel.forward
-        calls: dict[int, int] = collections.Counter()  # by the step
-
-        def seldom(model: Any, *arguments: Any, **options: Any) -> Any:
-            calls[lab.recorder.count] += sys.modules["torch"].is_grad_enabled()
-            is_last = calls[lab.recorder.count] >= self.batches
-            with contextlib.nullcontext() if is_last else model.no_sync():
-                return forward(model, *arguments, **options)
-
-        with patching.replaced(DistributedDataParallel, "forward", seldom):
-            yield
 
 
 class Bfloat16(NamedTuple):
@@ -344,17 +242,6 @@ def loading_with(lab: Lab, **attributes: Any) -> Iterator[None]:
         batches.close()
         vars(loader).clear()
         vars(loader).update(before)
-
-
-def no_grad_line(frame: Any) -> Location | None:
-    """Return the user's `with` that this frame runs, or their decorator that it carries out."""
-    if stacks.is_users(frame.f_code):
-        return stacks.location(frame.f_code, frame.f_lineno)
-    if frame.f_code.co_name == "decorate_context":
-        code = getattr(frame.f_locals.get("func"), "__code__", None)
-        if code and stacks.is_users(code):
-            return stacks.location(code, code.co_firstlineno)
-    return None
 
 
 def trainer_setting(name: str) -> Any:

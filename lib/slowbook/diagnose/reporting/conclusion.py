@@ -63,8 +63,7 @@ def concluded(
     measured, bench = examined.measured, fixing.context.bench
     gain = 1 - math.prod(1 - each.gain for each in tried)
     mended = {kind for each in tried if each.gain for f in each.chosen.fixes for kind in f.mends}
-    found = list(levers.as_measured(examined.found, fixes, screened))
-    causes = judged(measured, found, any(cause.kind in mended for cause in found))
+    causes = judged(measured, examined.found, any(c.kind in mended for c in examined.found))
     conclusions = [f"Also, {sentence(cause)}" for cause in causes[1:]]
     kind = causes[0].kind if causes else None
     is_inflated = any(

@@ -1,8 +1,5 @@
-"""What came of every lever, and what the measurements say of the causes."""
+"""What came of every lever."""
 
-from collections.abc import Iterator
-
-from slowbook.diagnose.analysis.cause import Cause, Found
 from slowbook.diagnose.fixes.candidate import Candidate
 from slowbook.diagnose.reporting.outcome import Tried
 from slowbook.diagnose.trying.screening import NO_GAIN, WORTH_KEEPING, Screened
@@ -39,15 +36,3 @@ def _outcome(fix: Candidate, screened: Screened, tried: list[Tried]) -> str:
         return NO_GAIN
     has_a_rival = fix.group and any(fix.group == each.group for each in screened.winners)
     return "another change to the same thing was kept" if has_a_rival else "no clear gain"
-
-
-def as_measured(causes: list[Found], fixes: list[Candidate], screened: Screened) -> Iterator[Found]:
-    """Experiment outranks rule: a cause has the share that its wholly removing it gave."""
-    for cause in causes:
-        whole = [f for f in fixes if f.removes == cause.kind and f.change in screened.results]
-        saved = max((1 - screened.results[f.change].time_ratio for f in whole), default=cause.share)
-        if saved >= cause.share / 2:
-            yield cause
-        elif saved >= Cause.least_share:
-            said = f"{cause.evidence} Over more steps, mending it saved only {saved:.0%}."
-            yield cause._replace(share=saved, evidence=said)

@@ -101,7 +101,7 @@ class Fixing:
         if cycle:
             steps = max(1, round(steps / cycle)) * cycle
         # Enough to use up what a loader stocks during the slow first step.
-        warmup = max(2, min(16, int(0.4 / measured.whole)), *(fix.age for fix in fixes))
+        warmup = max(2, min(16, int(0.4 / measured.whole)))
         plan = Plan(warmup, (steps,), 1).within(self.job.span.most_steps)
         return plan.steps[0], plan.warmup
 

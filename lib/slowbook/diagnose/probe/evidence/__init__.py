@@ -8,7 +8,6 @@ from .debugging import Debugging
 from .gpu import GpuTrace
 from .growth import Growth
 from .loading import Alone, Batches
-from .no_grad import NoGrad
 from .optimizer import OptimizerForms
 from .padding import Padding
 from .precision import Precision
@@ -21,7 +20,6 @@ from .workers import Workers
 # In the order in which they look. Once one has replayed, the job gets no more real batches.
 PROBES = {
     "growth": Growth,  # first, before other probes' steps add to what the job holds
-    "no_grad": NoGrad,
     "calls": CallKinds,
     "rates": Rates,
     "ddp": Ddp,

@@ -36,7 +36,9 @@ class Ddp(Probe):
             search = Search(self._made_at(models[0]), watch.searching / len(steps), len(steps))
         batches = watch.synced / len(steps)
         accumulates = batches > 1 and batches == int(batches) and len(lab.optimizers) == 1
-        return Needless(watch.accumulation(int(batches)) if accumulates else None, search)
+        return Needless(
+            Accumulation(int(batches), watch.backward_at) if accumulates else None, search
+        )
 
 
 class _Watch:
@@ -47,19 +49,17 @@ class _Watch:
         self.synced, self.searching, self.all_were_used = 0, 0.0, True
         self._weights = [each for each in model.parameters() if each.requires_grad]
         self._used: set[int] = set()
-        self._is_armed, self._name = False, ""
-        self._lines: dict[str, dict[Any, Location]] = {}  # of each event, by the user's functions
+        self._is_armed = False
+        self.backward_at: Location | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[_Watch]:
         import torch
-        from torch.optim.optimizer import register_optimizer_step_pre_hook
 
         handles = [
             weight.register_post_accumulate_grad_hook(lambda each: self._used.add(id(each)))
             for weight in self._weights
         ]
-        handles.append(register_optimizer_step_pre_hook(lambda *_: self._note("update")))
         backward = functools.partial(self._on_backward, torch.autograd.backward)
         after = functools.partial(self._after_forward, self._model._post_forward)  # noqa: SLF001
         vars(self._model)["_post_forward"] = after
@@ -69,36 +69,18 @@ class _Watch:
         for handle in handles:
             handle.remove()
 
-    def accumulation(self, batches: int) -> Accumulation:
-        events = [self._lines.get(name, {}) for name in ("forward", "backward", "update")]
-        shared = next((code for code in events[1] if all(code in each for each in events)), None)
-        if shared is None:
-            return Accumulation(batches, "", None, next(iter(events[1].values()), None), None)
-        return Accumulation(batches, self._name, *(each[shared] for each in events))
-
     def _after_forward(self, after: Any, output: Any) -> Any:
         if sys.modules["torch"].is_grad_enabled():
             self._is_armed = self._model.require_backward_grad_sync
-            self._note("forward")
         began = self._clock()
         output = after(output)
         self.searching += self._clock() - began
         return output
 
     def _on_backward(self, backward: Any, *arguments: Any, **options: Any) -> None:
-        self._note("backward")
+        self.backward_at = stacks.caller()
         backward(*arguments, **options)
         if self._is_armed:
             self.synced, self._is_armed = self.synced + 1, False
             self.all_were_used &= len(self._used) == len(self._weights)
             self._used.clear()
-
-    def _note(self, event: str) -> None:
-        frames = [each for each in stacks.frames(sys._getframe()) if stacks.is_users(each.f_code)]
-        self._lines[event] = {f.f_code: stacks.location(f.f_code, f.f_lineno) for f in frames}
-        if event == "update" and frames:
-            known = {**frames[0].f_globals, **frames[0].f_locals}
-            own = getattr(known.get("self"), "_modules", None) or {}
-            own = {**own, **getattr(known.get("self"), "__dict__", {})}
-            known.update({f"self.{name}": value for name, value in own.items()})
-            self._name = next((name for name in known if known[name] is self._model), "")

@@ -39,15 +39,14 @@ class Calls:
     def __init__(self, name: str, defined_at: Location | None) -> None:
         self.name, self.defined_at, self.is_pure = name, defined_at, True
         self.results: dict[Hashable, Hashable] = {}  # by the inputs
-        self.objects: set[Any] | None = set()  # the inputs themselves, while they can be hashed
-        self.count = self.later = self.repeats = self.new_in_a_row = self.result_bytes = 0
+        self.count = self.later = self.repeats = self.new_in_a_row = 0
         self.seconds = 0.0  # of a call after the first step, in all
 
     @property
     def is_watched(self) -> bool:
         return self.is_pure and self.new_in_a_row < NEW_IN_A_ROW and self.count < MOST_CALLS
 
-    def note(self, given: Any, inputs: Hashable, result: Any, step: int) -> None:
+    def note(self, inputs: Hashable, result: Any, step: int) -> None:
         held = list(tensors(result))
         # A result that the backward pass goes through cannot be kept.
         self.is_pure &= bool(held) and not any(getattr(t, "requires_grad", False) for t in held)
@@ -56,14 +55,8 @@ class Calls:
         is_new, marked = inputs not in self.results, mark(result)
         self.is_pure = self.results.setdefault(inputs, marked) == marked
         self.count, self.new_in_a_row = self.count + 1, (self.new_in_a_row + 1) * is_new
-        self.result_bytes += is_new * sum(getattr(each, "nbytes", 0) for each in held)
         if step:
             self.later, self.repeats = self.later + 1, self.repeats + (not is_new)
-        try:
-            if self.objects is not None:
-                self.objects.add((*given[0], *given[1].items()))
-        except (TypeError, RuntimeError):
-            self.objects = None
 
 
 class RepeatedCalls(Probe):
@@ -134,7 +127,7 @@ class RepeatedCalls(Probe):
             ended = clock()
             calls.seconds += (ended - began - (self._ours - ours)) * bool(step)
             if is_watched:
-                calls.note((arguments, options), inputs, result, step)
+                calls.note(inputs, result, step)
             self._ours += began - asked + clock() - ended
         return result
 
@@ -147,13 +140,12 @@ class RepeatedCalls(Probe):
                 min(1.0, calls.seconds / whole * calls.repeats / calls.later),
                 calls.count,
                 len(calls.results),
-                calls.result_bytes,
-                calls.objects is not None and len(calls.objects) == len(calls.results),
             )
             for (_, line), calls in self._calls.items()
             if whole > 0 and calls.is_pure and calls.repeats >= max(2, MOSTLY * calls.later)
         ]
-        # A function can be given a cache, so it is preferred to a module that takes about as long.
+        # A function of the user's is easier to change, so it is preferred
+        # to a module that takes about as long.
         return max(
             found, key=lambda each: each.share * (1 + bool(each.defined_at) / 10), default=None
         )

@@ -41,17 +41,5 @@ class Tables(Probe):
                 share = weight.numel() / max(sum(each.numel() for each in weights), weight.numel())
                 made_at = self._made_at(module)
                 names = sorted(type(each).__name__ for each in lab.optimizers)
-                name, is_exact = "".join(names[:1]), _skips_unused_rows(lab, weight)
-                tables.append(Table(made_at, len(weight), used, share, name, is_exact))
+                tables.append(Table(made_at, len(weight), used, share, "".join(names[:1])))
         return tables
-
-
-def _skips_unused_rows(lab: Lab, weight: Any) -> bool:
-    """Momentum and weight decay move a row that has no gradient."""
-    return all(
-        type(optimizer).__name__ in ("SGD", "Adagrad")
-        and not any(group.get(name) for name in ("momentum", "weight_decay", "fused"))
-        for optimizer in lab.optimizers
-        for group in optimizer.param_groups
-        if any(each is weight for each in group["params"])
-    )
