@@ -115,7 +115,7 @@ before = state()"""
     *_, report = executed(
         MODEL, rows, f"%%diagnose -o found\n{loop}", REPORT, monkeypatch=monkeypatch
     )
-    finding, _, is_untouched, _ = printed(report)
+    finding, changed, is_untouched, _ = printed(report)
     assert finding["causes"][0]["where"] == "[3]:4 __getitem__" and is_untouched
     assert "loader = DataLoader(Rows(), num_workers=" in changed["3"]
 
@@ -153,7 +153,7 @@ def test_a_trainer_that_is_in_memory_is_diagnosed(made, fit, monkeypatch):
     sources = MODEL, f"{made}\nbefore = state()", f"%%diagnose -o found\n{fit}", REPORT
     *_, shown, report = executed(*sources, monkeypatch=monkeypatch)
     assert shown[-1].output_type != "error", shown[-1].evalue
-    finding, changed, is_untouched, _ = printed(report)
+    finding, _, is_untouched, _ = printed(report)
     assert finding["causes"][0]["where"].startswith("[3]:7 ") and is_untouched
     assert finding["causes"][0]["kind"] == "repeated_work"
 

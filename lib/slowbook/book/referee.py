@@ -1,85 +1,147 @@
-"""Judge the arms of a comparison over their whole runs: for their time, and for their training."""
+"""Check that the arms of a comparison train the same, and time what lies beyond their steps."""
+
+import math
+import random
 
 from slowbook.book import experiments
 from slowbook.book.session import active
 from slowbook.book.training import TrainingCheck
 from slowbook.errors import BadInput
-from slowbook.explain import scope, whole_run
+from slowbook.explain import coverage, scope, training, whole_run
 from slowbook.explain.comparison import Comparison
-from slowbook.explain.ruling import Ruling, RunPair
+from slowbook.explain.rising import rising_lines
+from slowbook.explain.ruling import Ruling
+from slowbook.explain.run_times import EstimatedTimes, RunTimes
+from slowbook.explain.training import Judged
 from slowbook.measure.arm import Arm
-from slowbook.measure.statistics import FEWEST_PAIRS
-from slowbook.records.outline import END, Outline
-from slowbook.records.rehearsal import Rehearsal
+from slowbook.measure.bench import Bench
+from slowbook.measure.statistics import FEWEST_PAIRS, MOST_PAIRS, Estimate
+from slowbook.records.findings import ComparisonRow
+from slowbook.records.outline import STARTUP
+from slowbook.records.training import FULL_RUN, OUT_OF_TIME, STOPPED, TrainingRun
 
-MOST_PAIRS = 12
-LONGER_TURNS = 12  # of each loop, in a rehearsal that is only timed
-LEAST_DEFERRED_SECONDS = 0.004
+NEGLIGIBLE_SHARE = 0.005  # of the steps' time. If all else takes less, it is not timed again
 
 
 def referee(comparison: Comparison) -> Ruling:
-    """Rehearse its arms to their ends. Say whether they train the same, and how long each takes.
+    """Say whether its arms train the same, by full runs if they fit the budget.
 
-    If the comparison has a limit, the result's `gate` is decided on the whole run.
+    If the comparison has a limit, the result's `gate` is decided on as much as could be run.
     """
     if not isinstance(comparison, Comparison):
         raise BadInput("Pass what compare() returned.")
-    bench, experiment = active()[0].bench, comparison.experiment
-    arms = [arm.but(arm.label) for arm in experiment.arms]
+    state, experiment = active()[0], comparison.experiment
+    baseline, *candidates = arms = [arm.but(arm.label) for arm in experiment.arms]
     for arm in arms:
         arm.span = experiment.spans.get(arm.label, arm.span)
-    check = TrainingCheck(bench, arms[0])
-    training = check.of(*arms[1:])
-    pairs, reached = [], scope.steps_reached(experiment)
-    for arm, row, judged in zip(arms[1:], comparison.rows(), training.judged, strict=True):
-        if judged.is_whole and not bench.locate(arm).function:
-            pair = RunPair(row, reached, comparison.step_seconds(arm), len(arms) - 1)
-            pair.add(*map(_outline, (judged.original, judged.changed)))
-            _count_deferred_work(check, arm, pair, judged.changed)
-            pairs.append(pair)
-            _decide(check, arms[0], arm, pair)
-    ruling = Ruling(training, comparison, pairs)
-    if ruling.gate == "passed":
+    is_a_gate, reached = comparison.gate is not None, scope.steps_reached(experiment)
+    check = TrainingCheck(state.bench, baseline, safe_steps=reached)
+    checked = check.of(*candidates)
+    times, doubts = dict[str, RunTimes](), dict[str, str]()
+    for arm, row, judged in zip(candidates, comparison.rows(), checked.judged, strict=True):
+        if state.bench.locate(arm).function or state.bench.quick:
+            continue
+        is_full = judged.original.kind == FULL_RUN and (
+            judged.changed.reached_end or judged.changed.ending == OUT_OF_TIME
+        )
+        is_cheap = 2 * FEWEST_PAIRS * judged.original.seconds < check.seconds
+        is_wanted = is_cheap or (judged.is_proven and state.values.get("require_same_training"))
+        if is_full and (is_a_gate or is_wanted):
+            times[arm.label] = RunTimes(row, len(candidates))
+        elif is_a_gate and comparison.gate != "tripped":
+            if doubt := _doubt(judged) or _rising_cost(check, arm, judged, reached):
+                doubts[arm.label] = doubt
+            if _has_more_than_steps(judged):
+                times[arm.label] = _estimated_times(comparison, arm, row, judged, reached)
+    _time(check, state.bench, arms, times)
+    for label in [label for label in times if len(times[label].runs) < FEWEST_PAIRS]:
+        del times[label]
+        if is_a_gate:
+            doubts.setdefault(label, "a run that was to time more than its steps did not finish")
+    ruling = Ruling(checked, comparison, times, doubts)
+    if ruling.gate == "passed" or (ruling.gate == "undecided" and comparison.gate == "passed"):
         scope.require_all_measured(experiment, check.trials)
     return experiments.kept(ruling)
 
 
-def _decide(check: TrainingCheck, baseline: Arm, arm: Arm, pair: RunPair) -> None:
-    """Measure again whichever part could decide it: the steps, or all the rest."""
-    bench = active()[0].bench
-    allowed = bench.clock() + max(bench.progress.seconds_left(), bench.progress.budget)
-    while not bench.quick and pair.rests_on_the_rest and pair.count < MOST_PAIRS:
-        if bench.clock() > allowed and pair.count >= FEWEST_PAIRS:
-            break
-        both = {each.label: check.rehearse(each) for each in (arm, baseline)[:: (-1) ** pair.count]}
-        if not all(each.is_whole for each in both.values()):
-            break
-        pair.add(_outline(both[baseline.label]), _outline(both[arm.label]))
-    limit = pair.deciding_step_ratio
-    if limit and not bench.quick and bench.progress.seconds_left() > 0:
-        name = f"the steps of {arm.label}, measured again"
-        again = experiments.compare(baseline, arm, name=name, role="why", limit=100 * (limit - 1))
-        pair.use_steps(again.rows()[0])
+def _estimated_times(
+    comparison: Comparison, arm: Arm, row: ComparisonRow, judged: Judged, reached: int
+) -> EstimatedTimes:
+    experiment = comparison.experiment
+    ours, theirs = (experiment.counted(each)[0].epoch_steps for each in (experiment.arms[0], arm))
+    is_known = all(map(whole_run.has_known_length, (judged.original, judged.changed)))
+    candidates, steps = len(experiment.arms) - 1, comparison.step_seconds(arm)
+    return EstimatedTimes(row, candidates, steps, (ours, theirs), reached, is_known)
 
 
-def _count_deferred_work(check: TrainingCheck, arm: Arm, pair: RunPair, first: Rehearsal) -> None:
-    """Work that piles up for a thread, or for the end, makes the end longer with every step."""
-    ours, theirs = (_end_seconds(each) for each in pair.outlines[0])
-    if theirs - ours < max(LEAST_DEFERRED_SECONDS, ours / 4):
-        return
-    longer = check.rehearse(arm, turns=LONGER_TURNS)
-    more_steps = len(longer.steps) - len(first.steps)
-    if longer.is_whole and more_steps > 0:
-        added = _end_seconds(_outline(longer)) - theirs
-        if added > (theirs - ours) * more_steps / len(first.steps) / 2:
-            pair.deferred_seconds = (
-                added / more_steps * (pair.outlines[0][1].steps - len(first.steps))
-            )
+def _has_more_than_steps(judged: Judged) -> bool:
+    for run in (judged.original, judged.changed):
+        if outline := whole_run.outline_of(run):
+            rest = sum(part.seconds for part in outline.parts if part.kind != STARTUP)
+            if run.reached_end or rest > NEGLIGIBLE_SHARE * run.seconds:
+                return True
+    return False
 
 
-def _end_seconds(outline: Outline) -> float:
-    return sum(part.seconds for part in outline.parts if part.kind == END)
+def _time(check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, RunTimes]) -> None:
+    """Time rounds of runs. After those that an interval needs, go on for as long as the budget."""
+    baseline, *candidates = arms
+    undecided, deadline = [arm for arm in candidates if arm.label in times], math.inf
+    for number in range(1, MOST_PAIRS + 1):
+        if not undecided or bench.clock() > deadline:
+            return
+        order = random.SystemRandom().sample([baseline, *undecided], 1 + len(undecided))
+        runs = {arm.label: check.timed(arm) for arm in order}
+        for arm in list(undecided):
+            pair, own = (runs[baseline.label], runs[arm.label]), times[arm.label]
+            if not _came_far_enough(pair, check.original):
+                undecided.remove(arm)
+                continue
+            own.add(*pair)
+            if len(own.runs) < number or _is_decided(own.estimate, own.row):
+                undecided.remove(arm)
+        if number == FEWEST_PAIRS:
+            is_a_gate = any(each.row.get("threshold") for each in times.values())
+            left = bench.progress.seconds_left() if is_a_gate else 0
+            deadline = bench.clock() + max(left, bench.progress.budget)
 
 
-def _outline(rehearsal: Rehearsal) -> Outline:
-    return whole_run.Weighted(rehearsal).outline(rehearsal.is_endless)
+def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], checked: TrainingRun) -> bool:
+    """A candidate that runs out of time in a full run still gives a lower bound."""
+    baseline, candidate = pair
+    if checked.kind == FULL_RUN:
+        return baseline.reached_end and (candidate.reached_end or candidate.ending == OUT_OF_TIME)
+    if checked.reached_end:
+        return baseline.reached_end and candidate.reached_end
+    return baseline.steps > 1 and candidate.steps > 1
+
+
+def _is_decided(found: Estimate, row: ComparisonRow) -> bool:
+    return found.outcome(row.get("threshold") or 1) != "inconclusive"
+
+
+def _doubt(judged: Judged) -> str:
+    """Return why a gate cannot pass this candidate without full runs, or nothing if it can."""
+    original, changed = judged.original, judged.changed
+    for run in (original, changed):
+        if not run.coverage:
+            return f"it is not known which lines ran, because {training.why_it_ended(run)}"
+    if missed := judged.changed_but_not_run:
+        return f"changed code did not run, at {coverage.in_words(missed)}"
+    is_cut_short = changed.ending not in (original.ending, OUT_OF_TIME) and not changed.reached_end
+    if is_cut_short or (changed.ending == STOPPED and changed.steps < original.steps):
+        return f"it ended sooner than the baseline, because {training.why_it_ended(changed)}"
+    return ""
+
+
+def _rising_cost(check: TrainingCheck, arm: Arm, judged: Judged, reached: int) -> str:
+    """Time the changed lines in one more run. Return which of them cost more as it goes on."""
+    ours, theirs = (coverage.pieces(run.coverage) for run in (judged.original, judged.changed))
+    pieces, lines = dict[str, coverage.Piece](), dict[str, list[int]]()
+    for piece in coverage.changed(theirs, ours):
+        for line in range(piece.where.line, piece.last_line + 1):
+            pieces[f"{piece.where.path}:{line}"] = piece
+            lines.setdefault(piece.where.path, []).append(line)
+    rising = rising_lines(check.timed(arm, lines), reached) if lines else []
+    places = coverage.in_words(pieces[line] for line in rising) if rising else ""
+    return places and f"the cost of the changed code at {places} rises as the job goes on"

@@ -1,141 +1,209 @@
-"""Rehearse a baseline and other arms, and check that they train alike."""
+"""Check that arms train like a baseline, on the strongest kind of run that fits the time."""
 
+import itertools
 import math
 from functools import cached_property
 from typing import Any
 
 from slowbook import redaction
 from slowbook.errors import WorkloadError, last_line
+from slowbook.explain import whole_run
 from slowbook.explain.judging import Judge, Verdict
 from slowbook.explain.training import Judged, SameTraining
 from slowbook.guard import protection
 from slowbook.guard.inside import PYTHON
 from slowbook.launch import ranks
-from slowbook.launch.inside.rehearsal.command import Rehearse
+from slowbook.launch.inside.training.command import RunJob
 from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
 from slowbook.measure.trials import Experiment, Trial
-from slowbook.records.rehearsal import FAILED, Rehearsal
+from slowbook.records.training import DRY_RUN, FAILED, FULL_RUN, OUT_OF_TIME, TrainingRun
 
-FIRST_STEPS = 4  # that are checked where there can be no rehearsal
-LEAST_SECONDS, BUDGET_SHARE = 15.0, 0.2  # that one rehearsal may take, after its first step
-UNCUT_SECONDS = 8.0  # of a loop that cannot be shortened, whose end is most likely far away
-_BY_NUMBERS = ("samples", "loss", "gradient", "update", "evaluation", "checkpoint")
+LEAST_SECONDS = 10.0  # that one run may take after its first step, however small the budget
+UNFINISHED_SECONDS = 15.0  # that later runs repeat of a run that did not reach the script's end
+UNGUARDED_STEPS = 4
+ESTIMATE_MARGIN = 1.25  # a full run is tried if this many times its estimate fits
+SLOWEST_RATIO = 3  # of the time limit, which a changed version may take to do as much
+# A changed version is stopped once its memory passes twice the original's, plus this.
+RUNAWAY_BYTES = 1 << 30
 
 
-def why_no_rehearsal(bench: Bench) -> str:
-    """A rehearsal comes to a script's last lines, which may upload or overwrite its results."""
+def why_only_first_steps(bench: Bench) -> str:
+    """Full and dry runs reach a script's last lines, which may upload or overwrite its results."""
     if bench.allow_network:
-        return "there is no rehearsal with --allow-network"
-    is_unguarded = protection.level() == PYTHON
-    return "there is no rehearsal where the kernel does not guard the job" * is_unguarded
+        return "--allow-network allows only the first steps to be checked"
+    if protection.level() == PYTHON:
+        return "this kernel has no sandbox, which allows only the first steps to be checked"
+    return ""
 
 
 class TrainingCheck:
-    """Rehearses the baseline once, however many arms it checks. `first_steps` checks only those."""
+    """Runs the baseline once, however many arms it checks. Each run may take `share` of the budget.
+
+    `first_steps` checks only so many. `safe_steps` are checked where the job has no sandbox.
+    """
 
     def __init__(
-        self, bench: Bench, baseline: Arm, first_steps: int = 0, sampling: Any = None
+        self,
+        bench: Bench,
+        baseline: Arm,
+        share: float = 1.0,
+        *,
+        first_steps: int = 0,
+        safe_steps: int = UNGUARDED_STEPS,
+        sampling: Any = None,
     ) -> None:
-        self._bench, self._baseline, self._sampling = bench, baseline, sampling
-        self._obstacle = "" if first_steps else why_no_rehearsal(bench)
-        seconds = max(LEAST_SECONDS, BUDGET_SHARE * bench.progress.budget)
-        self._asked = Rehearse(
-            seconds, FIRST_STEPS if self._obstacle else first_steps, uncut_seconds=UNCUT_SECONDS
-        )
-        self._done: dict[tuple[str, Rehearse], Rehearsal] = {}
-        self._latest: Experiment
+        self._bench, self._baseline, self._share, self._sampling = bench, baseline, share, sampling
+        self.seconds = max(LEAST_SECONDS, share * bench.progress.budget)
+        self._limit = "only the first steps were asked for" if first_steps else ""
+        self._limit = self._limit or why_only_first_steps(bench)
+        self._first_steps = first_steps or safe_steps
+        self._done: dict[tuple[str, RunJob], TrainingRun] = {}
+        self._latest = Experiment("training check", "training", (baseline,), {}, "")
+        self._estimated_seconds: float | None = None  # of a full run
         self.trials: list[Trial] = []
 
     @cached_property
-    def original(self) -> Rehearsal:
-        """A script may count on seeing all of its evaluation, so it gets a second chance."""
-        found = self.rehearse(self._baseline, sampling=self._sampling)
-        if found.ending == FAILED and found.cut_evaluations:
-            self._asked = self._asked._replace(cuts_evaluations=False)
-            found = self.rehearse(self._baseline, sampling=self._sampling)
-        if found.is_whole:  # so the others may well come to their ends too
-            self._asked = self._asked._replace(uncut_seconds=math.inf)
-        self._done[self._baseline.label, self._asked] = found
-        return found
+    def original(self) -> TrainingRun:
+        """The baseline's run. A dry run comes first, since it tells whether a full run fits."""
+        baseline, asked = self._baseline, RunJob(self.seconds, sampling=self._sampling)
+        if self._limit:
+            return self._run(baseline, asked._replace(most_steps=self._first_steps))
+        if baseline.span.most_steps:  # a timed trial has already come to its end
+            full = self._run(baseline, asked)
+            if full.ending != OUT_OF_TIME:
+                return full
+        dry = self._run(baseline, asked._replace(is_dry=True))
+        if dry.kind != DRY_RUN or self._bench.locate(baseline).function:
+            return dry
+        self._estimated_seconds = whole_run.seconds_after_first_step(dry)
+        fits = ESTIMATE_MARGIN * (self._estimated_seconds or 0) < self.seconds
+        if dry.ending == OUT_OF_TIME or not fits:
+            return dry
+        as_it_is = self._run(baseline, asked)
+        return max(as_it_is, dry, key=lambda run: (run.reached_end, _code_covered(run)))
 
     def of(self, *arms: Arm) -> SameTraining:
         judged = list(map(self._judged, arms))
-        return SameTraining(self._latest, self._baseline.label, judged)
+        return SameTraining(
+            self._latest, self._baseline.label, judged, self._how_to_get_full_runs()
+        )
 
-    def rehearse(self, arm: Arm, asked: Rehearse | None = None, **changes: Any) -> Rehearsal:
-        asked = (asked or self._asked)._replace(**changes)
-        name = "what rounding does" if asked.is_nudged else f"rehearsal of {arm.label}"
-        try:
-            with self._bench.opened(name, "training", arm, asked, 3.0) as (experiment, running):
-                found: Rehearsal = ranks.merged(running.ask(asked))
-                self._store(experiment, found)
-                experiment.set_up_seconds = running.startup_seconds
-        except WorkloadError as error:
-            if not hasattr(self, "_latest") and arm is self._baseline and asked.first_steps:
-                raise
-            return Rehearsal(FAILED, last_line(error))
-        self._latest = experiment
-        self.trials += experiment.trials
-        return found._replace(why=self._obstacle or redaction.redactor()(found.why))
+    def timed(self, arm: Arm, lines: dict[str, list[int]] | None = None) -> TrainingRun:
+        """Run the arm as far as it was checked, and record only its times, and those of `lines`."""
+        asked = self._like_the_original._replace(is_only_timed=True, timed_lines=lines)
+        return self._launch(arm, asked)
 
-    def _once(self, arm: Arm, asked: Rehearse) -> Rehearsal:
-        if (arm.label, asked) not in self._done:
-            self._done[arm.label, asked] = self.rehearse(arm, asked)
-        return self._done[arm.label, asked]
+    @cached_property
+    def _like_the_original(self) -> RunJob:
+        original, most_steps = self.original, math.inf
+        if not original.reached_end and original.ending != FAILED:
+            elapsed = itertools.accumulate(step.seconds for step in original.times[1:])
+            most_steps = 2 + sum(seconds < UNFINISHED_SECONDS for seconds in elapsed)
+            most_steps = min(most_steps, original.steps)
+        most_bytes = 2 * original.outputs.peak_bytes + RUNAWAY_BYTES
+        is_dry = original.kind == DRY_RUN
+        return RunJob(SLOWEST_RATIO * self.seconds, most_steps, most_bytes, is_dry)
+
+    def _how_to_get_full_runs(self) -> str:
+        if self._limit or self._bench.locate(self._baseline).function:
+            return ""
+        if self.original.kind != DRY_RUN and self.original.ending != OUT_OF_TIME:
+            return ""
+        budget = "a larger --budget"
+        if self._estimated_seconds:
+            seconds = max(1.2 * ESTIMATE_MARGIN * self._estimated_seconds, 2 * self.seconds)
+            budget = f"--budget {10 * math.ceil(seconds / self._share / 10)}"
+        return (
+            f"For full runs, run the same command with {budget}, or with the job shortened to "
+            f"{self.seconds:.0f} s or less, as by fewer epochs"
+        )
 
     def _judged(self, arm: Arm) -> Judged:
-        self.original  # noqa: B018  # which may change what is asked
-        asked, judged = self._asked, self._pair(arm, self._asked)
-        while judged.verdict.same is False and (fairer := _fairer(asked, judged)):
-            again = self._pair(arm, fairer)
-            if judged.original.is_whole and not again.original.is_whole:
-                break
-            asked, judged = fairer, again
-        if judged.verdict.what in _BY_NUMBERS[1:4] and _draw_otherwise(judged) and asked.is_still:
-            why = f"the two draw other random numbers, and {judged.verdict.why}"
-            return judged._replace(verdict=judged.verdict._replace(same=None, why=why))
+        judged = self._pair(arm, self.original, self._like_the_original)
+        if judged.verdict.same is False and _draw_differently(judged):
+            fixed = self._like_the_original._replace(fixes_randomness=True)
+            again = self._pair(arm, self._run(self._baseline, fixed), fixed)
+            if again.original.reached_end or not judged.original.reached_end:
+                judged = judged._replace(verdict=again.verdict, has_fixed_randomness=True)
+        generators = [use.generator for use in judged.original.loaders if use.generator]
+        if judged.verdict.what == "samples" and generators:
+            why = f"its samples differ, perhaps only in the random numbers of {generators[0]}"
+            return judged._replace(verdict=Verdict(None, why))
         return judged
 
-    def _pair(self, arm: Arm, asked: Rehearse) -> Judged:
-        original, changed = self._once(self._baseline, asked), self._once(arm, asked)
-        nudged = asked._replace(is_nudged=True)
-        verdict = Judge(original, changed, lambda: self._once(self._baseline, nudged)).verdict()
-        return Judged(arm.label, verdict, original, changed, asked.is_still)
-
-    def _store(self, experiment: Experiment, found: Rehearsal) -> None:
-        """Without the sums of every weight, which are large and mean nothing by themselves."""
-        steps = [each._replace(updates=[], outputs=[]) for each in found.steps]
-        loaders = [each._replace(stream=None) for each in found.loaders]
-        brief = found._replace(
-            steps=steps, after=None, weights=[], loaders=loaders, seeds=[], moments=[]
+    def _pair(self, arm: Arm, original: TrainingRun, asked: RunJob) -> Judged:
+        changed = self._run(arm, asked)
+        judge = Judge(
+            original,
+            changed,
+            lambda step: self._run(self._baseline, asked._replace(perturbs_from=step)),
+            lambda: self._run(self._baseline, asked._replace(skews_readings=True)),
         )
-        self._bench.run.write(f"{experiment.folder}/rehearsal.json", brief._asdict())
+        try:
+            verdict = judge.verdict()
+        except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
+            verdict = Verdict(None, f"slowbook's own code failed, with {error!r}")
+        return Judged(
+            arm.label, verdict._replace(why=_without_secrets(verdict.why)), original, changed
+        )
+
+    def _run(self, arm: Arm, asked: RunJob) -> TrainingRun:
+        if (arm.label, asked) not in self._done:
+            self._done[arm.label, asked] = self._launch(arm, asked)
+        return self._done[arm.label, asked]
+
+    def _launch(self, arm: Arm, asked: RunJob) -> TrainingRun:
+        try:
+            opened = self._bench.opened(_name(arm, asked), "training", arm, asked, 3.0)
+            with opened as (experiment, running):
+                began = self._bench.clock()
+                run: TrainingRun = ranks.merged(running.ask(asked))
+                # These runs have a limit of their own, and take nothing from the timed ones.
+                experiment.set_up_seconds = running.startup_seconds + self._bench.clock() - began
+        except WorkloadError as error:
+            return TrainingRun(FAILED, last_line(error))
+        if self._limit and run.ending == OUT_OF_TIME:
+            run = run._replace(why=self._limit)
+        run = run._replace(why=_without_secrets(run.why))
+        summary = {"kind": run.kind, "steps": run.steps, "seconds": run.seconds}
+        summary |= {"ending": run.ending, "why": run.why, "peak_bytes": run.outputs.peak_bytes}
+        self._bench.run.write(f"{experiment.folder}/training.json", summary)
+        self._latest = self._latest if asked.is_only_timed else experiment
+        self.trials += experiment.trials
+        return run
 
 
-def _fairer(asked: Rehearse, judged: Judged) -> Rehearse | None:
-    """Return another rehearsal for both, if the difference may have come from this one's form."""
-    verdict: Verdict = judged.verdict
-    both = judged.original, judged.changed
-    has_a_stream = any(loader.stream for each in both for loader in each.loaders)
-    may_be_random = verdict.step and verdict.what in (*_BY_NUMBERS, "steps")
-    if may_be_random and not asked.is_still and (_draw_otherwise(judged) or has_a_stream):
-        return asked._replace(is_still=True)
-    route = tuple(sorted({work.number for each in both for work in each.steps}))
-    if verdict.what == "steps" and not asked.route:
-        return asked._replace(route=route)
-    # What is evaluated may feed the training, as a teacher's targets or a rollout do.
-    was_cut = any(each.cut_evaluations for each in both) and asked.cuts_evaluations
-    if was_cut and verdict.step != 1 and verdict.what in (*_BY_NUMBERS, "ending", "setting"):
-        return asked._replace(cuts_evaluations=False)
-    return None
+def _name(arm: Arm, asked: RunJob) -> str:
+    kind = DRY_RUN if asked.is_dry else FULL_RUN if asked.most_steps == math.inf else "first steps"
+    purposes = {
+        "timed": asked.is_only_timed,
+        "with fixed randomness": asked.fixes_randomness,
+        "with rounding errors": asked.perturbs_from is not None,
+        "repeated": asked.skews_readings,
+    }
+    return ", ".join([f"{kind} of {arm.label}", *(name for name in purposes if purposes[name])])
 
 
-def _draw_otherwise(judged: Judged) -> bool:
-    pairs = zip(judged.original.steps, judged.changed.steps, strict=False)
-    step = judged.verdict.step or 0
-    return any(
-        ours.draws != theirs.draws
-        for ours, theirs in pairs
-        if ours.number <= step and ours.number == theirs.number
-    )
+def _without_secrets(text: str) -> str:
+    return redaction.redactor()(text)
+
+
+def _code_covered(run: TrainingRun) -> int:
+    return sum(len(file.ran) for file in run.coverage.values())
+
+
+def _draw_differently(judged: Judged) -> bool:
+    """Say whether the two had drawn other random numbers by the time that they differed."""
+    if judged.verdict.what == "ending":
+        return False
+    last_step = judged.verdict.step or math.inf
+    snapshots = judged.original.outputs.snapshots, judged.changed.outputs.snapshots
+    for ours, theirs in zip(*snapshots, strict=False):
+        if ours.step != theirs.step:
+            break
+        if (ours.random_state, ours.batch) != (theirs.random_state, theirs.batch):
+            return True
+        if ours.step > last_step:
+            break
+    return False

@@ -51,7 +51,7 @@ class Diagnosis:
         return gains.add_suffix(", times faster").round(2) if len(gains) else None
 
     def check(self) -> Shown | None:
-        """Write the winners into the source, and keep those that train the same in a rehearsal."""
+        """Write the winners into the source, and keep those in which no difference is found."""
         checks = [each.checked for each in self._pipeline.check()]
         lines = [line for each in checks for line in each.lines()]
         return Shown(*lines) if checks[1:] else next(iter(checks), None)
@@ -59,7 +59,7 @@ class Diagnosis:
     def confirm(self) -> Comparison | None:
         """Measure the patch against the original, on fresh pairs of processes.
 
-        Fixes that have a risk are then measured on top of it. The first result is returned.
+        Suggestions are then measured on top of it. The first result is returned.
         """
         self._pipeline.confirm()
         return self._confirmation
@@ -100,7 +100,7 @@ class Diagnosis:
         ratios = {"screened": {change: each.time_ratio for change, each in results.items()}}
         for tried in self._pipeline.tried:
             first, *others = tried.chosen.fixes
-            name = "together" + ", with a risk" * tried.has_risk if others else first.change
+            name = "together" + ", suggested" * tried.has_risk if others else first.change
             ratios.setdefault("confirmed", {})[name] = tried.comparison.rows()[0]["time_ratio"]
         return 1 / pd.DataFrame(ratios, dtype=float)
 

@@ -1,4 +1,4 @@
-"""A diagnosis from end to end: record, rehearse, analyse, screen, check and confirm."""
+"""A diagnosis from end to end: record, run to the end, analyse, screen, check and confirm."""
 
 import math
 
@@ -8,11 +8,11 @@ from slowbook.diagnose.analysis import rows
 from slowbook.diagnose.context import Context
 from slowbook.diagnose.fixes.candidate import proposed
 from slowbook.diagnose.probe.record import Record
-from slowbook.diagnose.probe.rehearsed import Sampling
-from slowbook.diagnose.rehearsing import with_the_rest
+from slowbook.diagnose.probe.run_sampling import Sampling
 from slowbook.diagnose.reporting import conclusion, explorer
 from slowbook.diagnose.reporting.examination import Analysis, Examination
 from slowbook.diagnose.reporting.outcome import Tried
+from slowbook.diagnose.rest_of_run import with_the_rest
 from slowbook.diagnose.trying import confirming
 from slowbook.diagnose.trying.checking import Checker, Chosen
 from slowbook.diagnose.trying.fixing import Fixing
@@ -26,6 +26,7 @@ from slowbook.store import TIMELINE
 
 EXAMINATION = "examination"
 PROBING_SHARE = 0.1  # of the budget, where steps are slow
+RUN_SHARE = 0.15  # of the budget, that one full or dry run may take
 
 
 def stretch_seconds(budget: float) -> float:
@@ -46,18 +47,18 @@ class Pipeline:
         job = job.but(job.label)
         # No later start has to find out again whether it trains, or only infers.
         job.span = experiment.spans[job.label]._replace(marked_by=recordings[0].marked_by)
-        self._check = TrainingCheck(context.bench, job, sampling=Sampling())
-        rehearsal, has_an_end = self._check.original, not context.bench.locate(job).function
-        recordings = [with_the_rest(each, rehearsal, has_an_end) for each in recordings]
+        self._check = TrainingCheck(context.bench, job, RUN_SHARE, sampling=Sampling())
+        run, has_an_end = self._check.original, not context.bench.locate(job).function
+        recordings = [with_the_rest(each, run, has_an_end) for each in recordings]
         storage.save(context.bench.run, experiment.folder, recordings)
-        self.examination = Examination(recordings, experiment, rehearsal, self._check.trials)
+        self.examination = Examination(recordings, experiment, run, self._check.trials)
         context.keep(self.examination)
         fixes, failed = proposed(self.examination.measured, self.examination.found)
-        self.fixes, self._unsafe = vetted(fixes, rehearsal)
+        self.fixes, self._unsafe = vetted(fixes, run)
         self.examination.left_out |= failed
         self._fixing = Fixing(context, job, self.examination.measured)
         self.screened = Screened(context.precision)
-        self._chosen: list[Chosen] = []  # those for the patch, and then those that have a risk
+        self._chosen: list[Chosen] = []  # those for the patch, and then the suggestions
         self.tried: list[Tried] = []
         self._tell_early()
 
@@ -69,20 +70,17 @@ class Pipeline:
             self._context.note(f"unsafe_{number}", f"{change} is not safe here: {why}.")
 
     def check(self) -> list[Chosen]:
-        checker, self._chosen = Checker(self._fixing, self.screened, self._check), []
-        for risky in (False, True):
-            earlier = [fix for each in self._chosen for fix in each.fixes]
-            chosen = checker.choose(self.screened.worth_confirming(risky), self.fixes, earlier)
-            self._chosen += [chosen] if chosen else []
+        self._chosen = Checker(self._fixing, self.screened, self._check, self.fixes).choose()
         return self._chosen
 
     def confirm(self) -> None:
         context, self.tried = self._context, []
+        trial = (self._check.trials or self.examination.experiment.trials)[0]
         for chosen in self._chosen:
-            earlier = [fix for each in self.tried if each.confirmed for fix in each.chosen.fixes]
+            earlier = chosen.on_top_of if any(each.confirmed for each in self.tried) else []
             try:
                 comparison = confirming.compared(
-                    self._fixing, chosen, earlier, 1 / len(self._chosen)
+                    self._fixing, chosen.fixes, earlier, trial, 1 / len(self._chosen)
                 )
             except WorkloadError as error:
                 names = "; ".join(fix.change for fix in chosen.fixes)

@@ -82,9 +82,9 @@ class Recording(NamedTuple):
     threads_constant: str = ""  # as module.NAME, if a library set the threads from one
     held_out: HeldOut | None = None
     free_bytes: int = 0  # on the job's device
-    # These two come from a rehearsal. The moments' seconds are those of the whole run.
+    # These two come from a full run, a dry run or the job's first steps.
     outline: Outline | None = None
-    rest: Timeline = Timeline([], [], [])  # start-up, validation, checkpoints and rare branches
+    rest: Timeline = Timeline([], [], [])  # start-up, validation and checkpoints
 
 
 def own_failure(error: Exception) -> str:

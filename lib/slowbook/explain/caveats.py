@@ -24,14 +24,14 @@ MACHINE_DRIFT = 0.2  # in the baseline's own time, from the first pairs to the l
 STILL_WARMING = 1.1  # a trial's first steps over its last
 
 
-def of_experiment(experiment: Experiment, rehearsed: Sequence[Trial] = ()) -> list[Caveat]:
+def of_experiment(experiment: Experiment, checked: Sequence[Trial] = ()) -> list[Caveat]:
     found = {}
     if experiment.others_share > BUSY_SHARE:
         found["busy_machine"] = (
             f"Other processes took more than {BUSY_SHARE:.0%} of the cores. "
             "Repeat on an idle machine."
         )
-    trials = *experiment.trials, *rehearsed
+    trials = *experiment.trials, *checked
     if attempts := list(dict.fromkeys(a for trial in trials for a in trial.unsent)):
         goes_on = any(not each.stops for each in attempts) and not experiment.most_steps
         found["unsent"] = (

@@ -14,7 +14,7 @@ from slowbook.records.findings import Caveat, Check, ComparisonRow, Finding, Fix
 Advice = str | tuple[str, str]  # words, or words and code
 
 # What most changes how a result should be read comes first. A notebook's own follow these.
-_FIRST_CAVEATS = ["unprotected", "unsent", "quick", "edited_workload", "same_code"]
+_FIRST_CAVEATS = ["unprotected", "unsent", "quick", "edited_workload", "same_code", "unreached"]
 _FIRST_CAVEATS += ["different_work", "different_devices", "measured_twice", "totals_disagree"]
 _FIRST_CAVEATS += ["compiles_kernels", "no_interval", "inconclusive"]
 _FIRST_CAVEATS += ["over_budget", "busy_machine", "throttled"]

@@ -1,359 +1,360 @@
-"""Whether two rehearsals train alike: no further apart than rounding alone carries the first.
+"""Decide whether two runs produce the same, up to what a rounding error does to the first.
 
-docs/rehearsal.md has the reasons.
+docs/training.md has the method.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from slowbook.explain.passes import compared_samples
-from slowbook.records.rehearsal import FAILED, LoaderUse, Rehearsal, Sketch, Update, Work
+from slowbook.explain import coverage, printed
+from slowbook.quantities import count
+from slowbook.records.training import FAILED, OUR_FAILURE, Snapshot, TrainingRun
 
-MARGIN = 4  # times what rounding did
-ALWAYS_ALLOWED = 1e-4  # of a value's own size
-# Beyond this, rounding would hide a fault as large as a dropped zero_grad.
-MOST_NOISE = 0.1
-FEWEST_STEPS = 2  # gradients that pile up show only in the second
-SAME_WEIGHTS = 1e-3
-SAME_COUNT = 0.02  # the rows of an evaluation that was cut short are worked out, not counted
-NOTHING_TO_COMPARE = "it calls no model, and has no loss or update to compare"
+MARGIN = 10  # times the distance that a rounding error gave
+# Of a weight's change since the start. One ReLU that rounds the other way moves it about this far.
+ALLOWED_IN_WEIGHTS = 1e-3
+ALLOWED_IN_RESULTS = 1e-4  # of a saved tensor, or a printed number
+# Beyond this distance the training is chaotic. Any two roundings then end about equally far apart,
+# so a smaller margin will do.
+MOST_NOISE, CHAOTIC_MARGIN = 0.05, 3
 
 
 class Verdict(NamedTuple):
     same: bool | None  # None if that could not be checked
-    why: str
-    # Where they differ: samples, setting, loss, gradient, update, mode, evaluation, checkpoint,
-    # steps or ending.
-    what: str = ""
+    why: str = ""  # unless they are the same
+    what: str = ""  # that differs: one of the kinds in docs/training.md
     step: int | None = None
+    last_step: float = 0  # that was compared; infinite if both were compared to their ends
     is_exact: bool = False
-    steady_steps: int | None = None  # if rounding had carried the numbers too far after so many
+    weights_apart: float = 0.0  # in the end, as a share of their change
+    chaotic_from: int | None = None  # the step from which rounding hides a small change
+    noise: float = 0.0  # how far a rounding error moved the weights
 
 
 class Unchecked(Exception):
-    """The original gives nothing steady to judge by."""
+    """The runs give nothing to judge by. Its text says why."""
+
+
+class Difference(Exception):
+    def __init__(self, what: str, why: str, step: int | None = None) -> None:
+        self.verdict = Verdict(False, why, what, step)
 
 
 class Judge:
-    """`nudge` rehearses the original with its weights moved by a rounding error, if need be."""
+    """`perturbed` runs the original with rounding errors from the given step on, and `repeated`
+    runs it again as it is. Each is called only if it is needed."""
 
     def __init__(
-        self, original: Rehearsal, changed: Rehearsal, nudge: Callable[[], Rehearsal]
+        self,
+        original: TrainingRun,
+        changed: TrainingRun,
+        perturbed: Callable[[int], TrainingRun],
+        repeated: Callable[[], TrainingRun],
     ) -> None:
-        self._original, self._changed, self._nudge = original, changed, nudge
-        self._is_exact, self._steady_steps = True, None  # type: bool, int | None
-        self._noise = dict.fromkeys(("loss", "gradient", "update", "evaluation"), 0.0)
-        self._batches_agree = True  # so far. A rewrite may lay the same samples out otherwise
+        self._original, self._changed = original, changed
+        self._run_perturbed, self._run_repeated = perturbed, repeated
+        self._perturbed = original  # until the two first differ
+        self._last_step = _last_comparable_step(original, changed)
+        self._noise = self._weights_apart = 0.0
+        self._chaotic_from: int | None = None
 
     def verdict(self) -> Verdict:
-        original, changed = self._original, self._changed
-        if changed.ending == FAILED and original.ending != FAILED:
-            step = changed.after.number if changed.after else None
-            return Verdict(
-                False,
-                f"it fails{f' after step {step:,}' if step else ''}, with {changed.why}",
-                "ending",
-                step,
-            )
-        if not original.steps:
-            return Verdict(None, f"the original fails, with {original.why}")
-        if not any(w.losses or w.updates or w.outputs for w in original.steps):
-            return Verdict(None, NOTHING_TO_COMPARE)
-        if not np.isfinite(original.steps[0].losses).all():
-            return Verdict(None, "the original's loss is not a finite number")
         try:
-            difference = next(self._differences(), None)
+            self._compare_endings()
+            self._compare_snapshots()
+            self._compare_counts()
+            self._compare_saves()
+            self._compare_printed()
+            self._require_changes_seen()
+        except Difference as difference:
+            return difference.verdict
         except Unchecked as reason:
             return Verdict(None, str(reason))
-        first = original.steps[0]
-        what = (
-            "losses, gradients and updates"
-            if first.updates
-            else "losses"
-            if first.losses
-            else "outputs"
+        facts = (
+            self._last_step,
+            self._is_exact,
+            self._weights_apart,
+            self._chaotic_from,
+            self._noise,
         )
-        agree = f"the {what} agree {'exactly' if self._is_exact else 'up to rounding'}"
-        return difference or Verdict(True, agree, "", None, self._is_exact, self._steady_steps)
+        return Verdict(True, "", "", None, *facts)
 
-    def _differences(self) -> Iterator[Verdict]:
+    @property
+    def _is_exact(self) -> bool:
+        return self._perturbed is self._original
+
+    def _compare_endings(self) -> None:
         original, changed = self._original, self._changed
-        for same, ours, theirs in _compared_loaders(original, changed):
-            if same is False:
-                yield Verdict(False, _other_samples(ours, theirs), "samples")
-        if None in self._places.values() and changed.weights:
-            lost = next(n for n, place in self._places.items() if place is None)
-            yield Verdict(False, f"it does not train {original.weights[lost].name}", "gradient", 1)
-        both_end = original.is_whole and changed.is_whole
-        works = [
-            [*r.steps, *([r.after] if r.after and both_end else [])] for r in (original, changed)
-        ]
-        for place, (ours, theirs) in enumerate(zip(*works, strict=False)):
-            is_last = [each is r.after for each, r in ((ours, original), (theirs, changed))]
-            at = "after the last step" if is_last[0] else f"at step {ours.number:,}"
-            if (ours.number, is_last[0]) != (theirs.number, is_last[1]):
-                yield Verdict(
-                    False, self._other_steps(ours.number), "steps", min(ours.number, theirs.number)
-                )
-            for what, why in self._of_a_step(place, ours, theirs):
-                when = at.replace("at step", "before step") if what == "evaluation" else at
-                yield Verdict(False, f"{when}, {why}", what, ours.number)
-        saves = [each.counts.get("saves", 0) for each in (original, changed)]
-        if both_end and saves[0] != saves[1]:
-            pairs = zip(original.steps, changed.steps, strict=False)
-            step = next((a.number for a, b in pairs if a.saves != b.saves), None)
-            at = f"by step {step:,}" if step else "at its end"
-            yield Verdict(
-                False,
-                f"{at}, it saves {'less' if saves[1] < saves[0] else 'more'} often",
-                "checkpoint",
-                step,
-            )
-        for name, count in original.planned.items():
-            if changed.planned.get(name, count) != count:
-                yield Verdict(
-                    False,
-                    f"its trainer plans {changed.planned[name]:,} {name}, not {count:,}",
-                    "setting",
-                )
-        if both_end and original.saved and changed.saved and self._steady_steps is None:
-            saved = [[each.saved or []] for each in (original, changed)]
-            if (
-                saved[0] != saved[1]
-                and _apart(*saved)
-                > MARGIN * _apart(saved[0], [self._nudged.saved or original.saved]) + ALWAYS_ALLOWED
-            ):
-                yield Verdict(
-                    False, f"what it saves last differs by {_percent(*saved)}", "checkpoint"
-                )
+        for run in (original, changed):
+            _require_a_record(run, may_have_failed=run is changed)
+        if changed.ending == FAILED and (original.reached_end or changed.steps < original.steps):
+            if changed.shortening.cuts and changed.why.startswith("StopIteration"):
+                raise Unchecked("it needs more batches than a dry run gives")
+            when = f" after step {changed.steps:,}" if changed.steps else ""
+            raise Difference("ending", f"it fails{when}, with {changed.why}", changed.steps or None)
+        _require_a_record(changed)
+        outputs = original.outputs
+        has_numbers = outputs.weights or outputs.saves or outputs.printed
+        if not (has_numbers or any(each.result or each.batch for each in outputs.snapshots)):
+            raise Unchecked("it has no weights, losses, outputs or batches to compare")
 
-    def _other_steps(self, number: int) -> str:
-        ours, theirs = (
-            each.after.number if each.after else 0 for each in (self._original, self._changed)
-        )
-        if ours != theirs and self._original.is_whole and self._changed.is_whole:
-            return f"it takes {theirs:,} steps in all, not {ours:,}"
-        return f"its loops do not come to step {number:,} as the original's do"
+    def _compare_snapshots(self) -> None:
+        original, changed = self._original, self._changed
+        places = _matching_weights(original, changed)
+        trains = any(np.any(each.changes) for each in original.outputs.snapshots)
 
-    def _of_a_step(self, place: int, ours: Work, theirs: Work) -> Iterator[tuple[str, str]]:
-        yield from _of_structure(ours, theirs)
-        others = [
-            self._in_our_order(*pair) for pair in zip(ours.updates, theirs.updates, strict=True)
-        ]
-        outputs = [
-            (a, b) for a, b in zip(ours.outputs, theirs.outputs, strict=False) if a.shape == b.shape
-        ]
-        has_other_batches = bool(ours.batches and theirs.batches) and ours.batches != theirs.batches
-        are_equal = _equal(ours.losses, theirs.losses) and _equal(
-            [u[2:] for u in ours.updates], [u[2:] for u in others]
-        )
-        if are_equal and all(_equal(a.sketch, b.sketch) for a, b in outputs):
-            self._batches_agree &= not has_other_batches
-            return
-        self._is_exact = False
-        noisy = self._noisy(place, ours)
-        blames_samples = has_other_batches and self._batches_agree
-        self._batches_agree &= not has_other_batches
-        if noisy is None:
-            yield from [("samples", "the samples differ")] * blames_samples
-            return
-        starts = [
-            [each.start for each in self._original.weights],
-            [self._changed.weights[n or 0].start for n in self._places.values()],
-        ]
-        if place == 0 and _apart(*starts) > SAME_WEIGHTS:
-            raise Unchecked(
-                "the two start from different weights. Give both the same seed, and "
-                "make the layers in the same order"
-            )
-        for what, why in self._of_numbers(ours, theirs._replace(updates=others), noisy):
-            yield ("samples", f"the samples differ, and {why}") if blames_samples else (what, why)
+        def values(snapshot: Snapshot, order: Sequence[int | None]) -> np.ndarray:
+            if not trains:
+                return np.array([snapshot.result], dtype=float)
+            known = dict(enumerate(snapshot.changes))
+            return np.array([known.get(n, [0.0] * 17) for n in order])  # type: ignore[arg-type]
 
-    def _of_numbers(self, ours: Work, theirs: Work, noisy: Work) -> Iterator[tuple[str, str]]:
-        three = ours, theirs, noisy
-        losses = [[each.losses] for each in three]
-        are_alike = len({len(each.losses) for each in three}) == 1
-        # One number can agree by luck, so the gradients' noise has a say too.
-        if are_alike and (by := self._beyond("loss", losses, self._noise["gradient"] / 10)):
-            yield "loss", f"the loss differs by {by}"
-        for updates in zip(*(each.updates for each in three), strict=True):
-            gradients = [each.gradients for each in updates]
-            # A fault may touch only a weight that is too small to show among the rest.
-            negligible = ALWAYS_ALLOWED / 10 * float(np.linalg.norm(gradients[0]))
-            gaps = []
-            for place, own, other, nudged in zip(updates[0].weights, *gradients, strict=True):
-                allowed = (
-                    MARGIN * (_apart([own], [nudged]) + self._noise["gradient"]) + ALWAYS_ALLOWED
-                )
-                if (
-                    not _apart([own], [other]) <= allowed
-                    and not np.linalg.norm(np.subtract(own, other)) <= negligible
-                ):
-                    gaps.append(
-                        (_apart([own], [other]), self._original.weights[place].name, own, other)
-                    )
-            for _, name, own, other in sorted(gaps, reverse=True)[:1]:
-                how = f"differs by {_percent([own], [other])}" if any(other) else "is missing"
-                yield "gradient", f"the gradient of {name} {how}"
-            if by := self._beyond("update", [each.changes for each in updates]):
-                yield "update", f"the step that the weights take differs by {by}"
-        for own, other, nudged in zip(*(each.outputs for each in three), strict=False):
-            if own.shape == other.shape == nudged.shape:
-                sketches = [[each.sketch] for each in (own, other, nudged)]
-                if by := self._beyond("evaluation", sketches, self._noise["gradient"] / 10):
-                    yield "evaluation", f"what the model gives in evaluation differs by {by}"
-
-    def _beyond(self, what: str, three: Sequence[Sequence[Sketch]], allowed: float = 0.0) -> str:
-        """Return by how much the first two differ, if that is more than rounding would explain."""
-        original, changed, nudged = three
-        self._noise[what] = max(self._noise[what], _apart(original, nudged))
-        is_within = (
-            _apart(original, changed) <= MARGIN * self._noise[what] + ALWAYS_ALLOWED + allowed
-        )
-        return "" if is_within else _percent(original, changed)
-
-    def _noisy(self, place: int, ours: Work) -> Work | None:
-        """Return the nudged original's step, unless rounding has by now carried it too far."""
-        nudged = self._nudged
-        noisy = [*nudged.steps, nudged.after][place] if place <= len(nudged.steps) else None
-        noise = math.inf
-        if noisy and _layout(noisy) == _layout(ours) and self._steady_steps is None:
-            values = [
-                [g for u in w.updates for g in u.gradients] or [w.losses or [0.0]]
-                for w in (ours, noisy)
-            ]
-            if not (ours.updates or ours.losses):
-                values = [[o.sketch for o in w.outputs] for w in (ours, noisy)]
-            noise = _apart(*values)
-        if noise <= MOST_NOISE:
-            self._noise["gradient"] = max(self._noise["gradient"], noise)
-            return noisy
-        if place < FEWEST_STEPS or (
-            noisy
-            and self._steady_steps is None
-            and noisy.number == ours.number
-            and noisy.batches != ours.batches
+        own_order, others = [own for own, _ in places], [other for _, other in places]
+        previous = 0
+        for ours, theirs in zip(
+            original.outputs.snapshots, changed.outputs.snapshots, strict=False
         ):
-            raise Unchecked(f"the original does not repeat itself. {self._what_to_seed()}")
-        self._steady_steps = self._steady_steps or place
-        return None
+            if ours.step != theirs.step or ours.step > self._last_step:
+                break
+            _compare_settings(ours, theirs)
+            first, second = values(ours, own_order), values(theirs, others)
+            if not (trains or ours.result) and ours.batch != theirs.batch:
+                raise Difference("samples", f"at step {ours.step:,}, the batch differs", ours.step)
+            if first.shape != second.shape:
+                raise Unchecked("only one of the two calls a model")
+            if self._is_exact and not np.array_equal(first, second, equal_nan=True):
+                self._perturbed = _require_a_record(self._run_perturbed(previous))
+            noisy = [each for each in self._perturbed.outputs.snapshots if each.step == ours.step]
+            if noisy and not self._is_exact:
+                apart = self._beyond_noise(first, second, values(noisy[0], own_order), ours)
+                if apart:
+                    row, share = apart
+                    self._raise_for(places[row] if trains else None, share, ours, theirs, previous)
+            elif not noisy:  # rounding alone has ended it sooner, as by early stopping
+                self._chaotic_from = self._chaotic_from or ours.step
+            previous = ours.step
 
-    def _what_to_seed(self) -> str:
-        first, second = self._original.seeds, self._nudged.seeds
-        lines = [str(each.where) for each in first if not each.value or each not in second]
-        if lines:
-            return f"Give a fixed seed at {', and at '.join(dict.fromkeys(lines))}"
-        return (
-            "Python's, NumPy's and torch's own generators were seeded, so look for another: an "
-            "environment's reset(), a library's random_state, threads, or a GPU's atomic sums"
+    def _beyond_noise(
+        self, first: np.ndarray, second: np.ndarray, noisy: np.ndarray, at: Snapshot
+    ) -> tuple[int, float] | None:
+        """Return the weight that is furthest off, if rounding does not explain its distance."""
+        noise = _typical_distance(first, noisy)
+        if not (noise <= MOST_NOISE or self._chaotic_from):
+            if self._noise == 0:
+                self._require_repeatable(at)
+                raise Unchecked(f"by step {at.step:,}, a rounding error hides any other change")
+            self._chaotic_from = at.step
+        self._noise, self._weights_apart = max(self._noise, noise), _typical_distance(first, second)
+        if self._chaotic_from and at.step <= self._original.steps:
+            return None  # two runs need not drift apart at the same time, so only the end counts
+        allowed = self._margin * self._noise + ALLOWED_IN_WEIGHTS
+        return _furthest_off(first, second, noisy, self._margin, allowed)
+
+    def _raise_for(
+        self,
+        place: tuple[int | None, int | None] | None,
+        share: float,
+        ours: Snapshot,
+        theirs: Snapshot,
+        previous: int,
+    ) -> None:
+        original, changed = self._original, self._changed
+        losses = zip(original.outputs.losses, changed.outputs.losses, strict=False)
+        began = next((n for n, (a, b) in enumerate(losses, start=1) if a != b), 0)
+        step = began if previous < began <= ours.step else min(ours.step, original.steps)
+        when = f"at step {step:,}" if began == step or previous + 1 == step else f"by step {step:,}"
+        when = "in the end" if ours.step > original.steps and step != began else when
+        what, said = "loss", f"the loss or the model's output differs {_by(share)}"
+        if place:
+            run, index = (changed, place[1]) if place[0] is None else (original, place[0])
+            name = run.outputs.weights[index or 0].name
+            what, said = "update", f"the training of {name} differs {_by(share)}"
+            if None in place:
+                said = f"{name} starts from other values, or only one of the two trains it"
+        if ours.batch and theirs.batch and ours.batch != theirs.batch:
+            what, said = "samples", f"the samples differ, and {said}"
+        raise Difference(what, f"{when}, {said}", step)
+
+    def _require_repeatable(self, at: Snapshot) -> None:
+        again = _require_a_record(self._run_repeated())
+        same_step = (each for each in again.outputs.snapshots if each.step == at.step)
+        if any(repr(each[1:3]) == repr(at[1:3]) for each in same_step):
+            return
+        seeds = self._original.outputs.seeds
+        lines = [str(s.where) for s in seeds if not s.value or s not in again.outputs.seeds]
+        lines += [use.generator for use in self._original.loaders if use.generator]
+        remedy = f"Give a fixed seed at {', and at '.join(dict.fromkeys(lines))}"
+        if not lines:
+            remedy = (
+                "Python's, NumPy's and torch's own generators were seeded, so look for another: an "
+                "environment's reset(), a library's random_state, or threads"
+            )
+        raise Unchecked(f"the original does not repeat itself. {remedy}")
+
+    def _compare_counts(self) -> None:
+        original, changed, last = self._original, self._changed, self._last_step
+        for name, own in original.shortening.planned.items():
+            if (other := changed.shortening.planned.get(name, own)) != own:
+                raise Difference("setting", f"its trainer plans {other:,} {name}, not {own:,}")
+        shorter = min(original, changed, key=lambda run: run.steps)
+        if original.steps != changed.steps and shorter.reached_end and last >= shorter.steps:
+            if self._perturbed.steps != original.steps and self._perturbed.reached_end:
+                raise Unchecked("rounding alone changes how many steps the original takes")
+            ours, theirs = (
+                f"{'' if run.reached_end else 'at least '}{run.steps:,}"
+                for run in (original, changed)
+            )
+            raise Difference("steps", f"it takes {theirs} steps, not {ours}", shorter.steps)
+        ours_at, theirs_at = (
+            [step for step in run.outputs.validations if step <= last]
+            for run in (original, changed)
         )
+        if len(theirs_at) < len(ours_at):
+            step = min(set(ours_at) - set(theirs_at)) - 1
+            counts = f"{count(len(theirs_at), 'time')}, not {len(ours_at):,}"
+            raise Difference("evaluation", f"it validates {counts}: not after step {step:,}", step)
 
-    @cached_property
-    def _nudged(self) -> Rehearsal:
-        return self._nudge()
-
-    @cached_property
-    def _places(self) -> dict[int, int | None]:
-        """For each of the original's weights, its place among the other's."""
-        ours, theirs = self._original.weights, self._changed.weights
-        # By their names, or else by their first values.
-        for fields in (slice(0, 2), slice(1, 3)):
-            own, other = ([each[fields] for each in weights] for weights in (ours, theirs))
-            if all(own.count(each) == other.count(each) == 1 for each in other):
-                return {n: other.index(key) if key in other else None for n, key in enumerate(own)}
-        if [each.shape for each in ours] == [each.shape for each in theirs]:
-            return {n: n for n in range(len(ours))}
-        raise Unchecked("the two do not have the same weights to compare")
-
-    def _in_our_order(self, ours: Update, theirs: Update) -> Update:
-        if not all(self._places[n] in theirs.weights for n in ours.weights):
-            raise Unchecked("their optimizers do not have the same weights")
-        order = [theirs.weights.index(self._places[n] or 0) for n in ours.weights]
-        gradients, changes = ([each[n] for n in order] for each in theirs[2:])
-        return theirs._replace(gradients=gradients, changes=changes)
-
-
-def _of_structure(ours: Work, theirs: Work) -> Iterator[tuple[str, str]]:
-    """Yield the differences that no rounding would explain."""
-    if len(ours.updates) != len(theirs.updates):
-        yield "update", f"its optimizers take {len(theirs.updates)} steps, not {len(ours.updates)}"
-    for update, other_update in zip(ours.updates, theirs.updates, strict=True):
-        for own, other in zip(update.settings, other_update.settings, strict=False):
-            for name in (
-                n
-                for n in own
-                if own[n] != other.get(n, own[n])
-                and len(update.settings) == len(other_update.settings)
-            ):
-                yield "setting", f"the optimizer's {name} is {other[name]}, not {own[name]}"
-    if theirs.frozen_layer and not ours.frozen_layer:
-        yield "mode", f"it trains with its {theirs.frozen_layer} in eval mode"
-    # Trimming keeps the rows, and a batch of what were single calls keeps the numbers.
-    pairs = zip(ours.evaluated, theirs.evaluated, strict=True)
-    if not any(math.isclose(*pair, rel_tol=SAME_COUNT) for pair in pairs):
-        yield (
-            "evaluation",
-            f"it evaluates {theirs.evaluated[0]:,.0f} rows, not {ours.evaluated[0]:,.0f}",
+    def _compare_saves(self) -> None:
+        ours, theirs, noisy = (
+            [save for save in run.outputs.saves if save.step < self._last_step]
+            for run in (self._original, self._changed, self._perturbed)
         )
+        if [save.step for save in noisy] != [save.step for save in ours]:
+            # Rounding alone changes when it saves, as it does when the best model is kept.
+            ours, theirs, noisy = ours[-1:], theirs[-1:], noisy[-1:] or ours[-1:]
+        if len(ours) != len(theirs):
+            pairs = itertools.zip_longest(ours, theirs)
+            odd = next(a or b for a, b in pairs if not (a and b and a.step == b.step))
+            counts = f"{count(len(theirs), 'time')}, not {len(ours):,}"
+            raise Difference("checkpoint", f"it saves {counts}", odd.step)
+        for own, other, perturbed in zip(ours, theirs, noisy, strict=True):
+            said = f"what {other.where or 'it'} saves after step {other.step:,}"
+            if own.shapes != other.shapes:
+                raise Difference("checkpoint", f"{said} has other tensors", own.step)
+            is_drifting = own.step >= (self._chaotic_from or math.inf) and own is not ours[-1]
+            if is_drifting or perturbed.shapes != own.shapes:
+                continue
+            first, second, third = (np.array(save.tensors) for save in (own, other, perturbed))
+            if apart := _furthest_off(first, second, third, self._margin, self._allowed_share):
+                raise Difference("checkpoint", f"{said} differs {_by(apart[1])}", own.step)
+
+    def _compare_printed(self) -> None:
+        def table(run: TrainingRun) -> printed.Table:
+            return printed.table(run.outputs.printed, self._last_step)
+
+        def repeated() -> printed.Table:
+            again = _require_a_record(self._run_repeated())
+            if _last_comparable_step(self._original, again) < self._last_step:
+                raise Unchecked("a second run of the original did not come as far as the first")
+            return table(again)
+
+        tables = table(self._original), table(self._changed), repeated, table(self._perturbed)
+        for step, why in printed.differences(*tables, MARGIN, self._allowed_share, self._is_exact):
+            raise Difference("printed", why, step)
+
+    def _require_changes_seen(self) -> None:
+        """Chaotic training is compared closely only at its start, so every change must act there."""
+        if step := self._chaotic_from:
+            ours, theirs = (coverage.pieces(r.coverage) for r in (self._original, self._changed))
+            changed = coverage.changed(theirs, ours) + coverage.changed(ours, theirs)
+            if later := [piece for piece in changed if coverage.could_act_later(piece, step)]:
+                raise Unchecked(
+                    f"from step {step:,} on, rounding hides a change to the weights, and the code "
+                    f"at {coverage.in_words(later)} could make one. Check a shorter job"
+                )
+
+    @property
+    def _allowed_share(self) -> float:
+        return self._margin * max(self._noise, self._weights_apart) + ALLOWED_IN_RESULTS
+
+    @property
+    def _margin(self) -> float:
+        return CHAOTIC_MARGIN if self._chaotic_from else MARGIN
 
 
-def has_same_samples(original: Rehearsal, changed: Rehearsal) -> bool | None:
-    found = [same for same, _, _ in _compared_loaders(original, changed)]
-    return False if False in found else True if found and None not in found else None
+def _require_a_record(run: TrainingRun, may_have_failed: bool = False) -> TrainingRun:
+    if run.ending == OUR_FAILURE:
+        raise Unchecked(f"slowbook's own code failed, with {run.why}")
+    if not (run.steps or may_have_failed):
+        raise Unchecked(f"a run under slowbook's checks ended with {run.why}")
+    return run
 
 
-def _compared_loaders(
-    original: Rehearsal, changed: Rehearsal
-) -> Iterator[tuple[bool | None, LoaderUse, LoaderUse]]:
-    """Judge the loaders' whole epochs, where both have the same loaders."""
-    if len(original.loaders) == len(changed.loaders):
-        for ours, theirs in zip(original.loaders, changed.loaders, strict=True):
-            if ours.stream and theirs.stream:
-                yield compared_samples(ours.stream, theirs.stream)[0], ours, theirs
-            else:  # of an epoch that is too long to list, the steps show the batches that ran
-                is_listed = ours.samples and theirs.samples
-                yield ours.samples == theirs.samples or not is_listed, ours, theirs
+def _last_comparable_step(first: TrainingRun, second: TrainingRun) -> float:
+    """Two dry runs can be compared only for as long as their loaders were cut alike."""
+    last = math.inf if first.reached_end and second.reached_end else min(first.steps, second.steps)
+    cuts = ([tuple(cut) for cut in run.shortening.cuts] for run in (first, second))
+    for ours, theirs in itertools.zip_longest(*cuts, fillvalue=(math.inf,)):
+        if ours != theirs:
+            step = min(ours[0], theirs[0])
+            is_over = any(run.reached_end and step > run.steps for run in (first, second))
+            return last if is_over else min(last, step)
+    return last
 
 
-def _other_samples(ours: LoaderUse, theirs: LoaderUse) -> str:
-    loader = f"the loader at {theirs.made_at}" if theirs.made_at else "its loader"
-    if not (ours.samples and theirs.samples):
-        return (
-            f"{loader} skips or repeats samples. An iterable dataset must give each worker its "
-            "own part: see torch.utils.data.get_worker_info"
-        )
-    counts = ours.samples[0], theirs.samples[0], ours.samples[1], theirs.samples[1]
-    kind, before, after = (
-        ("", *counts[:2]) if counts[0] != counts[1] else ("distinct ", *counts[2:])
-    )
-    return f"{loader} gives {after:,} {kind}samples in an epoch, not {before:,}"
+def _matching_weights(
+    first: TrainingRun, second: TrainingRun
+) -> list[tuple[int | None, int | None]]:
+    """Pair the weights by their first values, since a rewrite may rename them.
+
+    A weight that only one run has is paired with None, and then counts as never changing.
+    """
+    waiting: dict[str, list[int]] = defaultdict(list)
+    for place, weight in enumerate(second.outputs.weights):
+        waiting[_start(weight.shape, weight.start)].append(place)
+    pairs: list[tuple[int | None, int | None]] = []
+    for place, weight in enumerate(first.outputs.weights):
+        alike = waiting[_start(weight.shape, weight.start)]
+        pairs.append((place, alike.pop(0) if alike else None))
+    return pairs + [(None, place) for places in waiting.values() for place in places]
 
 
-def _layout(work: Work) -> object:
-    return (
-        work.number,
-        [len(each.gradients) for each in work.updates],
-        len(work.losses),
-        len(work.outputs),
-    )
+def _start(shape: list[int], start: list[float]) -> str:
+    return repr((shape, [f"{value:.5g}" for value in start]))
 
 
-def _equal(first: object, second: object) -> bool:
-    return first == second or repr(first) == repr(second)  # which is so of two NaNs
+def _compare_settings(ours: Snapshot, theirs: Snapshot) -> None:
+    if len(ours.settings) == len(theirs.settings):
+        for own, other in zip(ours.settings, theirs.settings, strict=True):
+            for name in (name for name in own if own[name] != other.get(name, own[name])):
+                said = f"by step {ours.step:,}, the optimizer's {name} is {other[name]}"
+                raise Difference("setting", f"{said}, not {own[name]}", ours.step)
 
 
-def _apart(first: Sequence[Sketch], second: Sequence[Sketch]) -> float:
-    """Return their distance over their size. It is not a number if only one holds such."""
-    if _equal(first, second):
-        return 0.0
-    size = max(np.linalg.norm(first), np.linalg.norm(second))
-    return float(np.linalg.norm(np.subtract(first, second)) / size)
+def _distances(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each tensor's distance from its counterpart, and the larger one's size."""
+    is_equal = (first == second) | (np.isnan(first) & np.isnan(second))
+    distances = np.linalg.norm(np.where(is_equal, 0, first - second), axis=1)
+    sizes = (np.linalg.norm(np.nan_to_num(each), axis=1) for each in (first, second))
+    return np.nan_to_num(distances, nan=math.inf, posinf=math.inf), np.maximum(*sizes)
 
 
-def _percent(first: Sequence[Sketch], second: Sequence[Sketch]) -> str:
-    apart = _apart(first, second)
-    return f"about {float(f'{100 * apart:.2g}'):g}%" if math.isfinite(apart) else "being NaN"
+def _typical_distance(first: np.ndarray, second: np.ndarray) -> float:
+    """Use the median, since a tensor such as a bias before a batch norm learns only noise."""
+    distances, sizes = _distances(first, second)
+    return float(np.median(distances[sizes > 0] / sizes[sizes > 0])) if sizes.any() else 0.0
+
+
+def _furthest_off(
+    first: np.ndarray, second: np.ndarray, noisy: np.ndarray, margin: float, allowed_share: float
+) -> tuple[int, float] | None:
+    distances, sizes = _distances(first, second)
+    # A tensor that is tiny beside the typical one holds only rounding errors.
+    own = np.linalg.norm(np.nan_to_num(first), axis=1)
+    allowed = allowed_share * np.maximum(own, ALLOWED_IN_RESULTS * np.median(sizes))
+    allowed = np.maximum(allowed, margin * _distances(first, noisy)[0])
+    shares = np.where(distances > allowed, distances / np.maximum(sizes, 1e-300), 0)
+    return (int(shares.argmax()), float(shares.max())) if shares.any() else None
+
+
+def _by(share: float) -> str:
+    return f"by about {percent(share)}" if math.isfinite(share) else "by being NaN"
+
+
+def percent(share: float) -> str:
+    return np.format_float_positional(100 * share, 2, fractional=False, trim="-") + "%"

@@ -20,31 +20,38 @@ def steps_reached(experiment: Experiment) -> int:
     return min(reached, experiment.most_steps or reached)
 
 
-def in_words(experiment: Experiment, rehearsed: str = "", unreached: Sequence[str] = ()) -> str:
-    """`rehearsed` is what a rehearsal of the whole run went through, if there was one."""
+def in_words(experiment: Experiment, also_timed: str = "", has_ended: bool = False) -> str:
+    """`also_timed` names the run in which more than the steps was timed, if there was one."""
     trials = [trial for arm in experiment.arms for trial in experiment.counted(arm)]
     said = f"It timed {wording.count(min(trial.steps for trial in trials), 'step')} in each run"
-    later = f"whatever comes after step {steps_reached(experiment):,}"
+    later = f"the time of any step after step {steps_reached(experiment):,}"
     left_out = ["start-up", "validation", "checkpoints", later]
-    if rehearsed:
-        said += f", and the rest in a rehearsal of {rehearsed}"
-        left_out = [f"the branch at {line}, which was not reached" for line in unreached]
-        left_out.append("a change of less than half in the time of a later step")
+    if also_timed:
+        said += f". It timed validation, checkpoints and the work between epochs in {also_timed}"
+        left_out = [later] if has_ended else ["start-up", "the job's end", later]
     if not all(trial.is_sized for trial in trials):
         left_out.append("any change in the size of a batch, which could not be told")
+    return _with_left_out(said, left_out, experiment)
+
+
+def of_whole_command(experiment: Experiment, pairs: int) -> str:
+    said = f"It timed the whole command, in {wording.count(pairs, 'pair')} of full runs"
+    return _with_left_out(said, [], experiment)
+
+
+def _with_left_out(said: str, left_out: list[str], experiment: Experiment) -> str:
     first, *others = [arm.checkout for arm in experiment.arms]
     changed = [n for c in others if first and c for n in copies.changed_files(first, c)]
     if listed := sorted(set(filter(_DEPENDENCIES.search, changed))):
         left_out.append(f"any dependency changed in {', '.join(listed)}, as nothing is installed")
-    left_out[-1] = "and " * (len(left_out) > 1) + left_out[-1]
-    return f"{said}. Left out: {'; '.join(left_out)}."
+    return f"{said}. Left out: {'; '.join(left_out)}." if left_out else f"{said}."
 
 
-def require_all_measured(experiment: Experiment, rehearsed: Sequence[Trial] = ()) -> None:
+def require_all_measured(experiment: Experiment, checked: Sequence[Trial] = ()) -> None:
     """Call it before a gate passes."""
 
     def addresses(arm: Arm) -> dict[tuple[str, str], str]:
-        trials = (trial for trial in (*experiment.trials, *rehearsed) if trial.arm == arm.label)
+        trials = (trial for trial in (*experiment.trials, *checked) if trial.arm == arm.label)
         return {(each.what, each.address): str(each) for t in trials for each in t.unsent}
 
     baseline, *candidates = experiment.arms

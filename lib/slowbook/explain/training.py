@@ -1,47 +1,56 @@
-"""The result of a check of the training, and the words for how much it covered."""
+"""The result of a training check, and the words for how much it covered."""
 
+import math
 from typing import NamedTuple
 
-from slowbook.explain import wording
-from slowbook.explain.judging import Verdict, has_same_samples
+from slowbook.explain import coverage, wording
+from slowbook.explain.judging import Verdict, percent
 from slowbook.explain.passes import Checked
 from slowbook.measure.trials import Experiment
 from slowbook.records.findings import Check
-from slowbook.records.rehearsal import FAILED, HELD_BACK, Branch, Rehearsal
-
-BRANCHES_NAMED = 3
+from slowbook.records.training import (
+    DRY_RUN,
+    FAILED,
+    FIRST_STEPS,
+    FULL_RUN,
+    OUR_FAILURE,
+    TrainingRun,
+)
 
 
 class Judged(NamedTuple):
     candidate: str
     verdict: Verdict
-    original: Rehearsal
-    changed: Rehearsal
-    is_still: bool = False
+    original: TrainingRun
+    changed: TrainingRun
+    has_fixed_randomness: bool = False
 
     @property
-    def is_whole(self) -> bool:
-        return self.original.is_whole and self.changed.is_whole
+    def kind(self) -> str:
+        """The weaker kind of the two runs."""
+        kinds = self.original.kind, self.changed.kind
+        return next(kind for kind in (DRY_RUN, FIRST_STEPS, FULL_RUN) if kind in kinds)
 
     @property
-    def unreached(self) -> list[Branch]:
-        return list(
-            {b.digest: b for r in (self.original, self.changed) for b in r.unreached}.values()
-        )
+    def is_proven(self) -> bool:
+        """Whether full runs agree, which alone allows us to say that the two train the same."""
+        return bool(self.verdict.same) and self.kind == FULL_RUN
 
     @property
-    def changed_unreached(self) -> list[Branch]:
-        """Those of them that the two do not share."""
-        shared = set.intersection(
-            *({b.digest for b in r.unreached} for r in (self.original, self.changed))
-        )
-        return [each for each in self.unreached if each.digest not in shared]
+    def changed_but_not_run(self) -> list[coverage.Piece]:
+        ours, theirs = (coverage.pieces(run.coverage) for run in (self.original, self.changed))
+        differing = coverage.changed(theirs, ours) + coverage.changed(ours, theirs)
+        return [piece for piece in differing if not piece.has_run]
 
 
 class SameTraining(Checked):
-    def __init__(self, experiment: Experiment, baseline: str, judged: list[Judged]) -> None:
+    """`stronger` is a sentence on how to get full runs."""
+
+    def __init__(
+        self, experiment: Experiment, baseline: str, judged: list[Judged], stronger: str = ""
+    ) -> None:
         super().__init__(experiment)
-        self.baseline, self.judged = baseline, judged
+        self.baseline, self.judged, self._stronger = baseline, judged, stronger
 
     def checks(self) -> list[Check]:
         return list(map(self._check, self.judged))
@@ -50,95 +59,88 @@ class SameTraining(Checked):
         return [in_words(check) for check in self.checks()]
 
     def _check(self, judged: Judged) -> Check:
-        verdict, samples = judged.verdict, has_same_samples(judged.original, judged.changed)
-        same, why = verdict.same, verdict.why
-        if same and judged.changed_unreached:
-            same = None
-            why = f"it changes {_branches(judged.changed_unreached)}, which was not reached"
-        elif same:
-            why = f"the same over {covered(judged.changed)}: {why}{_limits(judged)}"
-        changes = (
-            "sample order" if judged.is_still else "nothing" if verdict.is_exact else "rounding"
-        )
-        samples = False if verdict.what == "samples" else samples
+        verdict, is_reordered = judged.verdict, judged.has_fixed_randomness
+        changes = None if verdict.same is None else "behaviour"
+        if verdict.same:
+            changes = (
+                "sample order" if is_reordered else "nothing" if verdict.is_exact else "rounding"
+            )
+        same_samples = False if verdict.what == "samples" else verdict.same or None
+        unseen = [] if judged.kind == FULL_RUN else judged.changed_but_not_run
         return Check(
             baseline=self.baseline,
             candidate=judged.candidate,
-            same_samples=samples,
-            same_outputs=same,
-            same_order=not judged.is_still if samples else None,
-            changes="behaviour" if same is False else changes if same else None,
-            why=why,
-            is_whole=judged.is_whole,
+            same_samples=same_samples,
+            same_outputs=verdict.same,
+            same_order=not is_reordered if same_samples else None,
+            changes=changes,
+            why=self._agreement(judged, unseen) if verdict.same else verdict.why,
+            run=judged.kind,
+            is_whole=judged.is_proven,
             differs_in=verdict.what or None,
             step=verdict.step,
-            unreached=[str(each.where) for each in judged.unreached],
+            unreached=list(dict.fromkeys(str(piece.where) for piece in unseen)),
         )
 
+    def _agreement(self, judged: Judged, unseen: list[coverage.Piece]) -> str:
+        verdict, outputs = judged.verdict, judged.original.outputs
+        compared = ["the weights"] if outputs.weights else ["the batches and outputs"]
+        if saves := sum(save.step < verdict.last_step for save in outputs.saves):
+            compared.append(wording.count(saves, "save"))
+        if any(step < verdict.last_step for step, _ in outputs.printed):
+            compared.append("the printed numbers")
+        how = "exactly" if verdict.is_exact else "up to rounding"
+        if not verdict.is_exact:
+            how += f" (the weights' changes are {percent(verdict.weights_apart)} apart, and a "
+            how += f"rounding error gave {percent(verdict.noise)})"
+        shorter = min(judged.changed, judged.original, key=lambda run: (run.reached_end, run.steps))
+        where = covered(shorter, verdict.last_step)
+        opening = f"it trains the same in {where}"
+        if not judged.is_proven:
+            opening = f"no difference was found in {where}"
+        said = [f"{opening}: {wording.listed(compared)} agree {how}"]
+        if judged.has_fixed_randomness:
+            said.append("The two draw other random numbers, so those were fixed for the check")
+        if verdict.chaotic_from:
+            said.append(f"Rounding hides a small change from step {verdict.chaotic_from:,} on")
+        if verdict.last_step < shorter.steps:
+            said.append("After that, a dry run shortens the two differently")
+        elif not shorter.reached_end:
+            said.append(f"The script's end was not reached, because {why_it_ended(shorter)}")
+        if unseen:
+            said.append(f"Changed code that did not run: {coverage.in_words(unseen)}")
+        if judged.kind != FULL_RUN and self._stronger:
+            said.append(self._stronger)
+        return ". ".join(said)
 
-def covered(rehearsal: Rehearsal) -> str:
-    """Return what it went through, such as "12 steps in 3 shortened epochs, and 2 validations"."""
-    steps, counts = len(rehearsal.steps), rehearsal.counts
-    if rehearsal.steps[-1].number == steps and not rehearsal.is_whole:
-        return f"the first {wording.count(steps, 'step')}"
-    is_cut = bool(rehearsal.after and rehearsal.after.number > steps) or rehearsal.is_endless
-    parts = [
-        f"{steps} of its {rehearsal.after.number:,} steps"
-        if rehearsal.after and is_cut and rehearsal.is_whole and not rehearsal.is_endless
-        else wording.count(steps, "step")
-    ]
-    if counts.get("epochs", 0) > 1:
-        parts[0] += f", in {counts['epochs']} {'shortened ' * is_cut}epochs"
-    has_final_save = bool(rehearsal.is_whole and rehearsal.after and rehearsal.after.saves)
-    trains = any(each.losses or each.updates for each in rehearsal.steps)
-    for name, count in (
-        ("validation", counts.get("validations", 0) * trains),
-        ("save", sum(bool(each.saves) for each in rehearsal.steps)),  # each may write many files
-    ):
-        parts += [wording.count(count, name)] if count else []
-    parts += ["the final save"] * has_final_save
-    return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} and {parts[-1]}"
+
+def covered(run: TrainingRun, last_step: float = math.inf) -> str:
+    """Return what a run went through, such as "a dry run of 36 steps, to the script's end"."""
+    steps = int(min(run.steps, last_step))
+    counted = f"{steps:,} step" + ("" if steps == 1 else "s")
+    if run.kind == FULL_RUN and steps == run.steps:
+        return f"a full run of {counted}"
+    if run.kind != DRY_RUN or steps < run.shortening.cuts[0][0]:
+        return f"the first {counted}"
+    is_whole = run.reached_end and last_step == math.inf
+    return f"a dry run of {counted}" + (", to the job's end" if is_whole else "")
 
 
-def not_covered(rehearsal: Rehearsal) -> str:
-    """Return a sentence on what it did not come to, or nothing."""
-    if rehearsal.ending == HELD_BACK:
-        return f"It was stopped after its last step, where {rehearsal.why}."
-    if rehearsal.ending == FAILED:
-        return f"The rest was not checked: cut short, it fails with {rehearsal.why}."
-    because = f", as {rehearsal.why}" if rehearsal.why else ""
-    return "" if rehearsal.is_whole else f"Later steps were not checked{because}."
+def why_it_ended(run: TrainingRun) -> str:
+    """Return a clause on why a run did not reach the script's end."""
+    if run.ending == OUR_FAILURE:
+        return f"slowbook's own code failed, with {run.why}"
+    if run.ending == FAILED and run.kind == DRY_RUN:
+        return f"slowbook's shortening of the job led to {run.why}"
+    if run.ending == FAILED:
+        return f"its run under slowbook's checks ended with {run.why}"
+    return run.why
 
 
 def in_words(check: Check) -> str:
-    opening = f"“{check['candidate']}”"
+    candidate, baseline = f"“{check['candidate']}”", f"“{check['baseline']}”"
     if check["changes"] == "behaviour":
-        return f"{opening} does NOT train like “{check['baseline']}”: {check['why']}."
+        return f"{candidate} does NOT train like {baseline}: {check['why']}."
     if check["changes"] is None:
-        return f"The training of {opening} could not be checked: {check['why']}."
-    return f"{opening} is {check['why']}."
-
-
-def _limits(judged: Judged) -> str:
-    said = [not_covered(judged.original) or not_covered(judged.changed)]
-    if judged.is_still:
-        said.insert(
-            0,
-            "The two draw other random numbers, so dropout, noise and the samples' order were "
-            "held still.",
-        )
-    if steady := judged.verdict.steady_steps:
-        said.append(
-            f"After {steady} of those steps, rounding alone moves the original too far to compare "
-            "its numbers, so only samples, settings, evaluations and saves were."
-        )
-    if judged.unreached:
-        said.append(f"Not reached: {_branches(judged.unreached)}.")
-    text = " ".join(filter(None, said))
-    return f". {text[:-1]}" if text else ""
-
-
-def _branches(branches: list[Branch]) -> str:
-    places = list(dict.fromkeys(str(each.where) for each in branches))
-    more = f", and {len(places) - BRANCHES_NAMED} more" if places[BRANCHES_NAMED:] else ""
-    return f"the branch{'es' * (len(places) > 1)} at {', '.join(places[:BRANCHES_NAMED])}{more}"
+        return f"The training of {candidate} could not be checked: {check['why']}."
+    return f"{candidate} against {baseline}: {check['why']}."

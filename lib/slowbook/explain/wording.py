@@ -172,9 +172,7 @@ def _against_threshold(row: ComparisonRow, threshold: float) -> str:
 def fix(row: Fix) -> str:
     """Return a sentence for an entry of a finding's `fixes`."""
     if row.get("risk"):
-        return (
-            f"“{row['change']}” was {speed_up(row)} over the first steps. It is not in the patch."
-        )
+        return f"“{row['change']}” was {speed_up(row)} over the first steps. It is only suggested."
     if row.get("measured") == "in screening" and (row["high"] or 1) >= 1:
         return f"“{row['change']}” is a part of that. Its own gain was not measured finely."
     if row.get("measured") == "in screening":
@@ -183,7 +181,7 @@ def fix(row: Fix) -> str:
     checked = [name for name in ("samples", "outputs") if row.get(f"same_{name}")]
     same = f", with the same {' and '.join(checked)}" if checked else ""
     if "step_time_ratio" in row:
-        same = " over the whole run" + same + " in a rehearsal" * bool(checked)
+        same = " over the whole run" + same + " as far as was run" * bool(checked)
     else:
         same += " over the first steps" * bool(checked or row.get("measured"))
     predicted = row["predicted_time_ratio"]
@@ -217,10 +215,16 @@ def summary(finding: Finding) -> list[str]:
         ),
         *(f"Why: {finding['why']}".splitlines() if finding.get("why") else []),
         *(finding["details"].get("conclusions", [f"Fix: {fix(f)}" for f in finding["fixes"]])),
+        *(line for each in finding["details"].get("suggested_fixes", ()) for line in _shown(each)),
         *([finding["advice"]] if finding.get("advice") else []),
         *([textwrap.indent(code, "    ")] if code else []),
         *caveats,
     ]
+
+
+def _shown(suggestion: Named) -> list[str]:
+    diff = suggestion["diff"]
+    return [suggestion["text"], *([textwrap.indent(diff.rstrip("\n"), "    ")] if diff else [])]
 
 
 def facts(environment: Named) -> dict[str, str]:

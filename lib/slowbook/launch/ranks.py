@@ -1,7 +1,6 @@
 """A trial's ranks: where they report, and their replies as one."""
 
 import re
-import statistics
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import psutil
 
 from slowbook.records.messages import Ending, Windows
-from slowbook.records.rehearsal import Rehearsal, Work
+from slowbook.records.training import TrainingRun
 from slowbook.worker import stacks
 from slowbook.worker.process import sockets
 from slowbook.worker.process.channel import Channel
@@ -54,8 +53,9 @@ def merged(replies: list[Any]) -> Any:
             is_sized=all(each.is_sized for each in replies),
             code={path: digest for each in replies for path, digest in each.code.items()},
         )
-    if others and isinstance(first, Rehearsal):
-        return first._replace(steps=list(map(_with_mean_losses, *(each.steps for each in replies))))
+    if others and isinstance(first, TrainingRun):  # it has reached its end only if all ranks have
+        last = next((run for run in replies if not run.reached_end), first)
+        return first._replace(ending=last.ending, why=last.why)
     return first
 
 
@@ -73,9 +73,3 @@ def _with_all_samples(windows: Any) -> Any:
         return None
     sizes = zip(*(window.size for window in windows), strict=True)
     return windows[0]._replace(size=list(map(sum, sizes)))
-
-
-def _with_mean_losses(*works: Work) -> Work:
-    """The gradients are already the mean of all."""
-    losses = zip(*(each.losses for each in works), strict=False)
-    return works[0]._replace(losses=list(map(statistics.fmean, losses)))

@@ -248,7 +248,7 @@ class TrialProcess:
         # One that has been measured can still say what it used, though a thread of it stands.
         if not attempt or self._is_finishing:
             return
-        if not self._counter.is_rehearsing:
+        if not self._counter.has_final_command:
             raise self._stopped(attempt)
         self._is_finishing = True
         for member in self._ranks or [self._own]:  # each then replies with what it has so far

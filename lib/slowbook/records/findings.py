@@ -45,10 +45,11 @@ class Check(TypedDict):
     # The rest come from a check of the training.
     changes: NotRequired[str | None]
     why: NotRequired[str]
-    is_whole: NotRequired[bool]  # whether both were rehearsed to their ends
+    run: NotRequired[str]  # "full run", "dry run" or "first steps"
+    is_whole: NotRequired[bool]  # whether full runs have shown that the two train the same
     differs_in: NotRequired[str | None]
     step: NotRequired[int | None]  # at which they first differ
-    unreached: NotRequired[list[str]]  # the lines of branches
+    unreached: NotRequired[list[str]]  # the changed lines that did not run
 
 
 class Fix(Ratio):
@@ -62,7 +63,10 @@ class Fix(Ratio):
     changes: NotRequired[str]
     in_patch: NotRequired[bool]
     measured: NotRequired[str]
-    risk: NotRequired[str]  # why it is left out of the patch, though all that was seen is the same
+    risk: NotRequired[str]  # why it is only suggested, though no difference was found
+    diff: NotRequired[str]  # of one that is not in the patch
+    peak_bytes: NotRequired[int]
+    baseline_peak_bytes: NotRequired[int]
     step_time_ratio: NotRequired[float]  # where `time_ratio` is that of the whole run
 
 

@@ -1,16 +1,17 @@
-"""What the uncut run is made of, as worked out from a rehearsal. Seconds are for all of it."""
+"""What a job's whole run is made of, as seen in a full run or estimated from a shorter one."""
 
-from typing import List, NamedTuple, Optional, Tuple
+from typing import List, NamedTuple, Optional
 
 from .location import Location
 
 STARTUP, STEPS, BETWEEN_EPOCHS, END = "startup", "steps", "between_epochs", "end"
+VALIDATION, CHECKPOINT = "validation", "checkpoint"
 
 
 class Part(NamedTuple):
-    kind: str  # one of those above, or of a `Stretch`
+    kind: str  # one of those above
     where: Optional[Location]
-    seconds: float
+    seconds: float  # in the whole run
     times: float
     first_step: int  # before which it first comes
     is_apart: bool  # whether a comparison leaves it out of a step's time
@@ -18,6 +19,5 @@ class Part(NamedTuple):
 
 class Outline(NamedTuple):
     steps: int
-    parts: List[Part]  # all but the steps themselves, which a rehearsal is too short to time well
-    paces: List[Tuple[int, float]]  # from each of these steps on, the seconds that one took
-    is_endless: bool = False
+    parts: List[Part]  # the steps are among them only after a full run
+    is_endless: bool = False  # the run's length is not known, so this is only a stretch of it

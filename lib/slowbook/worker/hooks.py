@@ -57,14 +57,21 @@ LIGHTNING_TRAINER_MADE = (
 # The second has taken it from the first already, where the job imports Hydra before torch.
 HYDRA_RUN = "hydra.core.utils:run_job", "hydra._internal.hydra:run_job"
 
-# The rehearsal.
+# Full runs and dry runs.
 _FETCHERS = ("_MapDatasetFetcher", "_IterableDatasetFetcher")
-_SCHEDULES = ("LRScheduler", "SequentialLR", "ChainedScheduler", "CosineAnnealingWarmRestarts")
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+MODULE_CALLED = "torch.nn:Module.__call__"
+TENSORS_SAVED = (
+    "torch:save",
+    "torch.jit:save",
+    "torch.jit:ScriptModule.save",
+    "safetensors.torch:save_file",
+    *("numpy:" + name for name in ("save", "savez", "savez_compressed", "savetxt")),
+    "pickle:dump",
+)
 INDEX_DRAWN = "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index"
 FETCHED = tuple("torch.utils.data._utils.fetch:{}.fetch".format(name) for name in _FETCHERS)
 LOADER_READ = "torch.utils.data:DataLoader.__getattribute__"
-SCHEDULE_STEPPED = tuple("torch.optim.lr_scheduler:{}.step".format(name) for name in _SCHEDULES)
 SEEDED = ("torch:manual_seed", "torch:seed")
 PERMUTATION = "torch:randperm"
 NORMAL_NOISE = ("torch:randn", "torch:randn_like")
@@ -72,17 +79,8 @@ DROPOUT = tuple("torch.nn.functional:dropout" + each for each in ("", "1d", "2d"
 ATTENTION = "torch.nn.functional:scaled_dot_product_attention"
 RECURRENT = tuple("torch.nn:{}.forward".format(name) for name in ("RNN", "LSTM", "GRU"))
 LIGHTNING_FIT_BEGUN = tuple(n + ".loops.fit_loop:_FitLoop.on_run_start" for n in _LIGHTNINGS)
-LIGHTNING_EPOCH_ENDED = tuple(n + ".loops.fit_loop:_FitLoop.on_advance_end" for n in _LIGHTNINGS)
-LIGHTNING_FIT_ENDED = tuple(n + ".loops.fit_loop:_FitLoop.on_run_end" for n in _LIGHTNINGS)
+LIGHTNING_EVALUATES = tuple(n + ".loops.evaluation_loop:_EvaluationLoop.run" for n in _LIGHTNINGS)
 TRAINER_TOLD = "transformers.trainer_callback:CallbackHandler.call_event"
-TRAINER_EVALUATES = (
-    "transformers.trainer:Trainer.evaluate",
-    *(name + ".loops.evaluation_loop:_EvaluationLoop.run" for name in _LIGHTNINGS),
-)
-TRAINER_SAVES = (
-    "transformers.trainer:Trainer._save_checkpoint",
-    *(name + ".trainer.trainer:Trainer.save_checkpoint" for name in _LIGHTNINGS),
-)
 
 # Ranks.
 TORCHRUN = "torch.distributed.run:run"
@@ -99,7 +97,7 @@ PRIVATE_NAMES = (
     "torch:Tensor._version",
     "torch:_disable_dynamo",
     "torch.distributions:Distribution._validate_args",
-    "torch.utils.data:DataLoader._index_sampler",
+    "torch:_C._set_deterministic_algorithms",
     "torch:_C.DisableTorchFunction",
     "torch:_C._is_any_autocast_enabled",
     "torch.autograd:_profiler_enabled",

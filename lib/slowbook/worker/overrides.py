@@ -5,7 +5,7 @@ import linecache
 import re
 import sys
 import weakref
-from typing import Any, Callable, Dict, MutableMapping, NamedTuple, Optional
+from typing import Any, Callable, Dict, Iterator, List, MutableMapping, NamedTuple, Optional
 
 from ..records.location import Location
 from . import hooks, patching, stacks
@@ -20,6 +20,25 @@ class Origin(NamedTuple):
     by_trainer: bool = False
 
 
+class FilteredIterator:
+    """Gives other batches than a loader's own iterator, and has its length and attributes."""
+
+    def __init__(self, original: Any, batches: Iterator[Any]) -> None:
+        self._original, self._batches = original, batches
+
+    def __iter__(self) -> "FilteredIterator":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
 class Overrides:
     def __init__(self, changes: Dict[str, Any]) -> None:
         import torch
@@ -30,8 +49,8 @@ class Overrides:
         self.threads_set_at: Optional[Location] = None
         self.threads_constant = ""
         self.follow: Callable[[Any, Callable[[], Any]], Any] = lambda loader, begin: begin()
-        # It is given each loader, and the way to iterate it.
-        self.stand_in: Callable[[Any, Any], Any] = lambda loader, iterate: iterate(loader)
+        # Each is given a loader and an iterator of its batches, and returns another iterator.
+        self.batch_filters: List[Callable[[Any, Iterator[Any]], Iterator[Any]]] = []
         self.set_threads = torch.set_num_threads
         patching.wrap(hooks.LOADER_MADE, self._constructing)
         patching.wrap(hooks.LOADER_ITERATED, self._iterating)
@@ -87,7 +106,15 @@ class Overrides:
         self.latest_loader = loader
         if not vars(loader).get("_iterator"):
             change(loader, self._changes)
-        return self.follow(loader, lambda: self.stand_in(loader, iterate))
+        return self.follow(loader, lambda: self._filtered(loader, iterate(loader)))
+
+    def _filtered(self, loader: Any, iterator: Any) -> Any:
+        if not self.batch_filters:
+            return iterator
+        batches = iterator
+        for batch_filter in self.batch_filters:
+            batches = batch_filter(loader, batches)
+        return FilteredIterator(iterator, batches)
 
     def _iterating_a_wrapper(self, iterate: Any, loader: Any) -> Any:
         if identity.is_a_worker() or vars(loader).get("slowbook_copy"):

@@ -76,7 +76,7 @@ class Followed:
         return getattr(self._real, name)
 
     def __next__(self) -> Any:
-        if self._recorder.is_skipping() or self._recorder.fetching:  # it feeds another loader
+        if self._recorder.fetching:  # it feeds another loader
             return self._next()
         if self._recorder.before_fetch:
             self._recorder.before_fetch()
@@ -134,7 +134,6 @@ class Recorder:
         self.before_fetch: Optional[Callable[[], None]] = None
         self.on_fetch: List[Callable[[Pass, Any], None]] = []  # the batch is None if there is none
         self.on_count: Callable[[int], object] = int
-        self.is_skipping: Callable[[], bool] = bool  # batches that a rehearsal passes over
         self.fetching: Optional[Pass] = None
         self.loader: Any = None  # of the training loaders, the one that is waited for most
         self.background = False
@@ -148,7 +147,7 @@ class Recorder:
         self._marks: Tuple[Any, Any] = (None, None)  # of the latest step
 
     def follow(self, loader: Any, begin: Callable[[], Any]) -> Any:
-        if self.fetching or self.is_skipping() or (self.count and not identity.is_the_loop()):
+        if self.fetching or (self.count and not identity.is_the_loop()):
             return begin()  # it feeds another loader
         return (Followed if identity.is_the_loop() else FollowedIfItTrains)(self, loader, begin)
 

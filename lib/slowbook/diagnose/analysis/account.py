@@ -28,7 +28,7 @@ K = TypeVar("K")
 
 
 class Rare(NamedTuple):
-    """What a rehearsal shows of a phase that the timed steps may have missed."""
+    """What a full or dry run shows of a phase that the timed steps may have missed."""
 
     period: float  # in steps
     seconds: dict[Place, float]
@@ -40,7 +40,7 @@ class Account:
         timeline: Timeline,
         wait: float | None = None,  # with an epoch's start at its true weight
         traced: Traced | None = None,
-        rehearsed: Mapping[str, Rare] = {},  # by phase
+        seen_later: Mapping[str, Rare] = {},  # by phase
     ) -> None:
         self.timeline, self.operations = timeline, timeline.operations
         self.periods: dict[str, float] = {}  # of validation and checkpoints, in steps
@@ -52,9 +52,7 @@ class Account:
         )
         self._add_rollouts()
         for phase in APART:
-            self._add_rare(phase, rehearsed.get(phase))
-        for place, seconds in rehearsed.get("other", Rare(0, {})).seconds.items():
-            self.seconds[place] += seconds
+            self._add_rare(phase, seen_later.get(phase))
         if wait is not None:
             self._rescale(lambda place: place.is_fetch and place.phase == "data", wait)
         self.traced = traced
@@ -140,16 +138,16 @@ class Account:
                 steps = self.rollout_steps * len(starts)
         self._add(moments, steps)
 
-    def _add_rare(self, phase: str, rehearsed: Rare | None) -> None:
+    def _add_rare(self, phase: str, seen_later: Rare | None) -> None:
         """Count a phase at the rate at which the job does it, however the stretch cut its cycle."""
         numbers = self.timeline.numbers
         moments = [each for each in self.timeline.moments if each.place.phase == phase]
         times = sorted({moment.step for moment in moments})
         if len(times) > 1:
             period = max((times[-1] - times[0]) / (len(times) - 1), len(numbers) / (len(times) + 1))
-        elif rehearsed:
-            self.periods[phase] = rehearsed.period
-            self.seconds.update(rehearsed.seconds)
+        elif seen_later:
+            self.periods[phase] = seen_later.period
+            self.seconds.update(seen_later.seconds)
             return
         else:  # it did not come in the steps before, nor in those after
             period = max(times[0], numbers[-1] - times[0], 1) if times else 0

@@ -19,9 +19,8 @@ from slowbook.diagnose.timeline import (
 )
 from slowbook.explain.whole_run import Seconds, estimated, is_timed
 from slowbook.records.location import Location
-from slowbook.records.outline import BETWEEN_EPOCHS, END, STARTUP, Outline
+from slowbook.records.outline import BETWEEN_EPOCHS, CHECKPOINT, END, STARTUP, VALIDATION, Outline
 from slowbook.records.passes import Operator
-from slowbook.records.rehearsal import BRANCH
 from slowbook.records.steps import Step
 from slowbook.records.traced import COMPUTING, Kernel, Traced
 
@@ -118,16 +117,15 @@ class Measurements:
 
     def _rare(self) -> dict[str, Rare]:
         outline, found = self.recording.outline, {}
-        for kind, phase in (("validation",) * 2, ("checkpoint",) * 2, (BRANCH, "other")):
-            parts = [p for p in outline.parts if p.kind == kind] if outline else []
-            parts = [p for p in parts if outline and not is_timed(outline, p, self.reached)]
+        for kind in (VALIDATION, CHECKPOINT):
+            parts = [part for part in outline.parts if part.kind == kind] if outline else []
             moments = [each for each in self.recording.rest.moments if each.place.phase == kind]
             sampled = sum(each.seconds for each in moments)
             if outline and parts and sampled:
                 scale = sum(part.seconds for part in parts) / sampled / outline.steps
-                seconds = {m.place._replace(phase=phase): m.seconds * scale for m in moments}
+                seconds = {moment.place: moment.seconds * scale for moment in moments}
                 times = max(parts, key=lambda part: part.seconds).times
-                found[phase] = Rare(outline.steps / times, seconds)
+                found[kind] = Rare(outline.steps / times, seconds)
         return found
 
     @property
@@ -146,7 +144,7 @@ class Measurements:
         is_counted = any(not is_timed(outline, part, self.reached) for part in between)
         step = self.total - self.epoch_start * is_counted
         parts = estimated(outline, step * step_ratio, self.reached)
-        # A rehearsal's calls slow a loop of Python down, and a cold cache slows the first start.
+        # Line coverage slows a loop of Python down, and a cold cache slows the first start.
         first = self.recording.first
         parts[STARTUP] = min(
             parts[STARTUP], first.wait + first.step + first.validation + first.checkpoint
@@ -271,11 +269,9 @@ class Measurements:
 
     @property
     def epochs(self) -> float:
-        """Of the whole run. It is 0 where that is not known."""
+        """The epochs that the job is known to run. It is 0 where that is not known."""
         outline, steps = self.recording.outline, self.recording.epoch_steps
-        if not (outline and steps):
-            return 0.0
-        return math.inf if outline.is_endless else outline.steps / steps
+        return outline.steps / steps if outline and steps else 0.0
 
     @property
     def has_room_for_activations(self) -> bool:

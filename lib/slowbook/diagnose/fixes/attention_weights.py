@@ -5,7 +5,7 @@ import functools
 from slowbook.diagnose.analysis.causes.unused_work import UnusedWork
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
-from slowbook.diagnose.fixes.reliance import Reliance
+from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
@@ -26,7 +26,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             functools.partial(write, lines),
             mends=(UnusedWork.kind,),
             changes="rounding",
-            relies_on=(Reliance(RISK, names="hook"),),
+            preconditions=(Precondition(RISK, names="hook"),),
         )
     ]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from slowbook.diagnose import fixes
 from slowbook.diagnose.analysis.cause import Found
 from slowbook.diagnose.analysis.measurements import Measurements
-from slowbook.diagnose.fixes.reliance import Reliance
+from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe.switches import Settings
 from slowbook.diagnose.recording import own_failure
@@ -31,8 +31,8 @@ class Candidate(NamedTuple):
     write: Callable[[Patch], None] | None = None  # it raises `Unwritable` where it cannot
     mends: tuple[str, ...] = ()  # kinds of cause
     changes: str = "nothing"  # one of CHANGES
-    relies_on: tuple[Reliance, ...] = ()
-    risk: str = ""  # what of that could not be checked. It is then never in the patch
+    preconditions: tuple[Precondition, ...] = ()
+    risk: str = ""  # in sentences: why it is only suggested, and never in the patch
     group: str = ""  # fixes that share it are alternatives, the simplest first
     is_for_author: bool = False  # only measured: the switch imitates what the author would write
     instead_of: str = ""  # for one that changes the behaviour: what of it, in words
@@ -43,7 +43,7 @@ class Candidate(NamedTuple):
     work: int = 1  # a step's samples, over the baseline's
     needs_new_process: bool = False
     needs_whole_epochs: bool = False
-    changes_loading: bool = False  # so its samples are checked
+    changes_loading: bool = False
 
     @property
     def is_apart(self) -> bool:

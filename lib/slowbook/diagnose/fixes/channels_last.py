@@ -2,7 +2,7 @@
 
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
-from slowbook.diagnose.fixes.reliance import Reliance
+from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
 from slowbook.diagnose.timeline import (
@@ -25,7 +25,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             switches.ChannelsLast(),
             write,
             changes="rounding",
-            relies_on=(Reliance(RISK, names="^view"),),
+            preconditions=(Precondition(RISK, names="^view"),),
         )
     ]
 

@@ -3,6 +3,7 @@
 from slowbook.diagnose.analysis.causes.small_operators import SmallOperators
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, COMPILING, Candidate, Causes
+from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.probe import switches
 
 
@@ -18,6 +19,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
         write=lambda patch: patch.add_after_models("{}" + call),
         mends=(found.kind,),
         changes="rounding",
+        preconditions=(Precondition("if later code copies, saves or hooks the compiled model"),),
         group=COMPILING,
     )
     loader = measured.loader

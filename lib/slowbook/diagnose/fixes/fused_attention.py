@@ -3,7 +3,7 @@
 from slowbook.diagnose.analysis.causes.on_a_gpu import Attention
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
-from slowbook.diagnose.fixes.reliance import Reliance
+from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 
@@ -21,7 +21,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             write=write,
             mends=(found.kind,),
             changes="rounding",
-            relies_on=(Reliance(RISK, names="attentions"),),
+            preconditions=(Precondition(RISK, names="attentions"),),
         )
     ]
 

@@ -17,8 +17,9 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
         Candidate(
             "glibc keeping freed memory",
             min(1.0, found.share * measured.recording.threads),
-            "Have glibc keep freed memory, with mallopt. The job then stays at its peak memory.",
+            "Have glibc keep freed memory, with mallopt.",
             write=write,
+            risk="The job then never gives memory back, so it may keep growing in a longer run.",
             mends=(found.kind,),
             ratios=[max(0.05, 1 - found.share)],
         )

@@ -7,10 +7,10 @@ from slowbook.diagnose.analysis.causes.repeated_work import RepeatedSamples
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes import loader_settings
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
-from slowbook.diagnose.fixes.reliance import of_loaders
+from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
-from slowbook.records.rehearsal import LoaderUse
+from slowbook.records.training import LoaderUse
 
 RISK = "if the dataset or its transforms change later, or that line makes a loader that augments"
 MOST_SECONDS = 30.0  # to make them all, which every trial has to wait for
@@ -31,7 +31,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             switches.KeptSamples(min(samples.samples, 1 + int(TIMED_SECONDS / samples.seconds))),
             functools.partial(write, measured),
             mends=(found.kind, Input.kind),
-            relies_on=(of_loaders(RISK, measured.made_at, _is_unsteady),),
+            preconditions=(Precondition(RISK, "", measured.made_at, _is_unsteady),),
             group=LOADER,
             against=AS_IT_IS,
             changes_loading=True,
@@ -40,7 +40,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def _is_unsteady(loader: LoaderUse) -> str:
-    changed = loader.changed_between_epochs
+    changed = loader.changed_by_the_job
     return loader.fetch_changes or (changed and f"the job changes {changed} between epochs")
 
 

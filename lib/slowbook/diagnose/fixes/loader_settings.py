@@ -14,11 +14,11 @@ from slowbook.diagnose.evidence import (
     LoaderTimes,
 )
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
-from slowbook.diagnose.fixes.reliance import of_loaders
+from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
-from slowbook.records.rehearsal import LoaderUse
+from slowbook.records.training import LoaderUse
 from slowbook.worker.overrides import LOADER_SETTINGS
 
 LOADER_CALL = r"\w*Loader"
@@ -28,7 +28,7 @@ HEADROOM = 1.25  # workers also pass their batches on, and some batches take lon
 COSTLY_START = 0.03  # of an epoch
 MENDS: tuple[str, ...] = (Input.kind, Restart.kind, Threads.kind)
 MOST_WAITING_BYTES = 1 << 30
-# For each setting: its risk, and what in a rehearsed loader shows that to be so.
+# For each setting: its risk, and what in the job's use of a loader shows that to be so.
 RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
     "num_workers": (
         "if the dataset keeps an open file, a count, a cache or other state, of which each worker "
@@ -39,8 +39,8 @@ RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
         "if the job changes its dataset or transforms between epochs, which persistent workers "
         "would not see",
         lambda loader: (
-            loader.changed_between_epochs
-            and f"the job changes {loader.changed_between_epochs} between epochs, which persistent "
+            loader.changed_by_the_job
+            and f"the job changes {loader.changed_by_the_job} between epochs, which persistent "
             "workers would not see"
         ),
     ),
@@ -86,7 +86,7 @@ def _of_validation(measured: Measurements) -> list[Candidate]:
             f"Pass persistent_workers=True to the DataLoader at {held.loader.made_at}.",
             write=functools.partial(_write_settings, held.loader._asdict(), kept),
             mends=(Restart.kind,),
-            relies_on=(of_loaders(risk, held.loader.made_at, why_not),),
+            preconditions=(Precondition(risk, "", held.loader.made_at, why_not),),
             changes_loading=True,
         )
     ]
@@ -165,8 +165,10 @@ def candidate(measured: Measurements, outside: dict[str, Any], share: float) -> 
         functools.partial(write, measured, outside),
         mends=MENDS,
         changes="sample order" if "in_order" in outside else "nothing",
-        relies_on=tuple(
-            of_loaders(RISKS[n][0], measured.made_at, RISKS[n][1]) for n in RISKS if n in outside
+        preconditions=tuple(
+            Precondition(RISKS[n][0], "", measured.made_at, RISKS[n][1])
+            for n in RISKS
+            if n in outside
         ),
         group=LOADER,
         against=AS_IT_IS,

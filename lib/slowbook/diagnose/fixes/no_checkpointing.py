@@ -1,40 +1,33 @@
 """Turn gradient checkpointing off, where the activations fit in the memory that is free."""
 
 import functools
-from collections.abc import Iterator
 
 from slowbook.diagnose.analysis.causes.repeated_work import RECOMPUTING, RepeatedWork
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
-from slowbook.diagnose.fixes.reliance import Reliance
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
 from slowbook.records.location import Location
 
-RISK = "if a later batch is several times as large as those that were seen"
+RISK = "A larger batch than those that were seen may no longer fit in memory."
 _ITS_OWN_OPTIONS = ("use_reentrant", "preserve_rng_state")
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    if not (share := measured.account.share_under(RECOMPUTING)):
+    share = measured.account.share_under(RECOMPUTING)
+    if not (share and measured.has_room_for_activations):
         return []
-
-    def too_large(_: object) -> Iterator[str]:
-        if not measured.has_room_for_activations:
-            needed = measured.evidence.calls.saved_bytes / 2**30
-            yield f"the activations, of up to {needed:.2g} GiB, may not fit in the free memory"
-
     lines = measured.checkpointing_lines
     return [
         Candidate(
             "gradient checkpointing off",
             share,
-            "Turn gradient checkpointing off. The job then needs more memory.",
+            "Turn gradient checkpointing off.",
             None if lines else switches.NoCheckpointing(),
             functools.partial(write, lines),
             mends=(RepeatedWork.kind,),
-            relies_on=(Reliance(RISK, too_large),),
+            risk=RISK,
         )
     ]
 

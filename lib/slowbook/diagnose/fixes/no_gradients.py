@@ -4,7 +4,7 @@ import functools
 
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
-from slowbook.diagnose.fixes.reliance import Reliance
+from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
 from slowbook.records.location import Location
@@ -22,7 +22,9 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             f"Call the model under torch.no_grad(), at {line}.",
             switches.NoGradients(line),
             functools.partial(write, line),
-            relies_on=(Reliance("if that line is also run to train", names=f"^{line.function}$"),),
+            preconditions=(
+                Precondition("if that line is also run to train", names=f"^{line.function}$"),
+            ),
         )
     ]
 

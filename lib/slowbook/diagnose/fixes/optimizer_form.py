@@ -8,10 +8,12 @@ from slowbook.diagnose.evidence import (
     FasterForm,
 )
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
+from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
 
+RISK = "if later code gives that optimizer weights or settings that this form does not support"
 USUAL_SAVING = 0.4  # of the update. It is tried even if a few calls on copies showed less
 
 
@@ -30,6 +32,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             functools.partial(write, form),
             mends=(Optimizer.kind,),
             changes="rounding",
+            preconditions=(Precondition(RISK, "add_param_group|^defaults$"),),
         )
     ]
 

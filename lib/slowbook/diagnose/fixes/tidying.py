@@ -2,19 +2,17 @@
 
 import functools
 import re
-from collections.abc import Iterator
 
 from slowbook.diagnose.analysis.causes.bookkeeping import TIDYING, Bookkeeping
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
-from slowbook.diagnose.fixes.reliance import Reliance
+from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
 from slowbook.records.location import Location
-from slowbook.records.rehearsal import Rehearsal
 
-LEAST_FREED_BYTES = 64 << 10
+RISK = "if that call is what keeps its memory from growing"
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
@@ -33,17 +31,9 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             switch=switches.NoTidying(lines),
             write=functools.partial(write, lines),
             mends=(Bookkeeping.kind,),
-            relies_on=(Reliance("if that call is what keeps its memory from growing", _frees),),
+            preconditions=(Precondition(RISK),),
         )
     ]
-
-
-def _frees(rehearsal: Rehearsal) -> Iterator[str]:
-    if rehearsal.collected_bytes >= LEAST_FREED_BYTES:
-        yield (
-            f"that call frees {rehearsal.collected_bytes / 2**20:.2g} MiB of tensors or arrays, "
-            "which a cycle of references holds. Break the cycle, and the call can go"
-        )
 
 
 def write(lines: list[Location], patch: Patch) -> None:

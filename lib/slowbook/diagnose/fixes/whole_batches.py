@@ -5,12 +5,12 @@ import functools
 from slowbook.diagnose.analysis.causes.input import Input
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
-from slowbook.diagnose.fixes.reliance import of_loaders
+from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching import Unwritable
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
 from slowbook.records.location import Location
-from slowbook.records.rehearsal import LoaderUse
+from slowbook.records.training import LoaderUse
 
 RISK = "if anything reads the loader's batch_size, or its sampler's length"
 
@@ -31,7 +31,9 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             switches.WholeBatches(),
             functools.partial(write, measured.made_at),
             mends=(found.kind,),
-            relies_on=(of_loaders(RISK, measured.made_at, _is_inspected),),
+            preconditions=(
+                Precondition(RISK, "sampler|^batch_size$", measured.made_at, _is_inspected),
+            ),
             group=LOADER,
             against=AS_IT_IS,
             changes_loading=True,

@@ -31,16 +31,12 @@ class HeldOn(NamedTuple):
     switch: Any
 
     def prepare(self, job: Job) -> None:
-        from torch.nn import Module
-
         job.watch_loaders()
         lab, end_step, held = Lab(job, 0.0), job.recorder.end_step, contextlib.ExitStack()
         held.enter_context(lab.noting_models())
-        noting = vars(Module)["_call_impl"]
 
         def ending(*signals: Any) -> Step:
-            # Taking it out would also take out what a rehearsal has since put on top of it.
-            if job.recorder.count == 0 and vars(Module)["_call_impl"] is noting:
+            if job.recorder.count == 0:
                 held.close()
             step = end_step(*signals)
             if job.recorder.count == 1:

@@ -10,7 +10,7 @@ import types
 import zlib
 from typing import Any, Callable, Hashable, Iterator
 
-from ...launch.inside.rehearsal.sketches import sketch
+from ...launch.inside.training.fingerprints import fingerprint
 
 MOST_ITEMS = 256
 Wrapper = Callable[[Any, Any, Any], Any]  # it gets the function, its arguments and its options
@@ -71,7 +71,7 @@ def mark(value: Any) -> Hashable:
     if hasattr(value, "keys") and hasattr(value, "values") and len(value) <= MOST_ITEMS:
         return mark(list(value.keys())), mark(list(value.values()))
     if isinstance(value, sys.modules["torch"].Tensor):
-        return tuple(value.shape), repr(sketch(value))
+        return tuple(value.shape), repr(fingerprint(value))
     if hasattr(value, "tobytes"):  # an array, or an image
         return zlib.crc32(value.tobytes())
     _objects[id(value)] = value

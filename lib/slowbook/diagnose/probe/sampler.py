@@ -116,7 +116,7 @@ class Sampler:
         stack = self._seen_while_late
         if not stack or stack[0][0].co_name in ("_on_signal", "_arm", "ring_in"):
             stack = snapshot(frame)
-        # A rehearsal is sampled from before torch is imported.
+        # A full or dry run is sampled from before torch is imported.
         has_gradients = getattr(sys.modules.get("torch._C"), "is_grad_enabled", bool)
         self._note(self._samples, stack, has_gradients())
         if self._samples is not None:

@@ -22,7 +22,7 @@ from slowbook.diagnose.analysis.weighing import (
 from slowbook.diagnose.fixes.candidate import Candidate
 from slowbook.diagnose.reporting import levers
 from slowbook.diagnose.reporting.examination import Analysis, Examination
-from slowbook.diagnose.reporting.outcome import Tried, offered, risks
+from slowbook.diagnose.reporting.outcome import Tried, offered
 from slowbook.diagnose.timeline import (
     APART,
 )
@@ -73,7 +73,7 @@ def concluded(
         conclusions.append(operator)
     elif kind == COMPUTE and (operators := [each["name"] for each in examined.gained()[:3]]):
         conclusions.append(f"Its top operators are {', '.join(operators)}.")
-    conclusions += [each.in_words() for each in tried] + _too_small(screened)
+    conclusions += [each.in_words() for each in tried] + _too_small(screened, tried)
     if kind in (COMPUTE, None):
         conclusions.append(_not_looked_at(measured, screened))
     tried_rows = levers.rows(fixes, screened, tried)
@@ -86,6 +86,7 @@ def concluded(
         if not _is_refuted(cause, fixes, screened)
     ]
     offers = offered(fixing, screened)
+    suggested = [suggestion for each in tried for suggestion in each.suggestions()]
     bench.run.patch_path.unlink(missing_ok=True)
     bench.run.fixed_notebook_path.unlink(missing_ok=True)
     patch = next(filter(None, (each.save_patch() for each in tried)), None)
@@ -101,6 +102,7 @@ def concluded(
         "same_order": tried[-1].check["same_order"] if tried else None,
         "flags": [flag for each in tried for flag in each.flags],
         "suggestions": suggestions,
+        "suggested_fixes": suggested,
         "gain": next((each.in_words() for each in tried if each.is_advised), None),
         "applying": [text for each in tried for text in each.applying()],
         "see_also": see_also.get(kind or "", ["operator_rewrites"]),
@@ -111,11 +113,11 @@ def concluded(
         "patch": patch,
         "operators": examined.gained(),
     }
-    advice += _to_the_author(suggestions, said=" ".join(advice))
+    advice += _to_the_author(suggestions, said=" ".join(each["text"] for each in suggested))
     return {
         "headline": sentence(causes[0]) if causes else _what_is_known(measured),
         "causes": [_row(cause, tried) for cause in causes],
-        "advice": "\n".join(advice or [_next_step(measured, tried_rows)]),
+        "advice": "\n".join(advice if advice or suggested else [_next_step(measured, tried_rows)]),
         "details": details,
         "fields": fields,
     }
@@ -140,7 +142,7 @@ def _is_refuted(cause: Found, fixes: list[Candidate], screened: Screened) -> boo
 def _next_step(measured: Measurements, tried: list[Lever]) -> str:
     """Where there is no patch, and no cause with a remedy."""
     for row in tried:
-        if row["outcome"].startswith(("unsafe", "left out", "not tried: the time")):
+        if row["outcome"].startswith(("unsafe", "not tried: the time")):
             return f"{row['change']} might gain, but was {row['outcome']}."
     line = measured.account.hottest()
     if line is None:
@@ -161,15 +163,22 @@ def _candidate(fix: Candidate, result: Estimate | None) -> Named:
     }
 
 
-def _too_small(screened: Screened) -> list[str]:
-    confirming = screened.worth_confirming(False) + screened.worth_confirming(True)
-    small = [fix for fix in screened.winners if fix not in confirming]
-    names = " and ".join(fix.change for fix in small)
-    return [f"{names} seemed to gain, but too little to confirm."] if small else []
+def _too_small(screened: Screened, tried: list[Tried]) -> list[str]:
+    settled = [fix for each in tried for fix in each.chosen.fixes] + [f for f, _ in screened.unsafe]
+    changes = {fix.change for fix in settled}
+    return [
+        f"{fix.change} was {wording.speed_up(screened.ratio(fix))} in a quick test, and was not "
+        "measured further."
+        for fix in screened.winners
+        if fix.change not in changes
+    ]
 
 
 def _not_looked_at(measured: Measurements, screened: Screened) -> str:
-    later = "" if measured.whole_run else f"; start-up; the job after step {measured.reached:,}"
+    outline = measured.recording.outline
+    later = f"; start-up; the job after step {outline.steps if outline else measured.reached:,}"
+    if outline and not outline.is_endless:
+        later = ""
     return (
         f"Changes tried: {'; '.join(screened.results) or 'none'}. Not looked at: whether a "
         f"smaller model would do{later}; and another algorithm or batch size."
@@ -219,7 +228,7 @@ def _suggestion(cause: Found, job: Arm, fixes: list[Candidate], screened: Screen
         "where": as_row(cause)["where"],
         "change": cause.remedy,
         "pattern": cause.pattern,
-        "risk": " ".join(filter(None, [risks(fixes), *unsafe[:1]])),
+        "risk": " ".join(unsafe[:1]),
         "best_time_ratio": max(1 - (cause.gain or cause.share), 0.01),
         "measured": next(iter(imitations), None),
         "command": by_functions
@@ -256,7 +265,7 @@ def _caveats(examined: Examination, fixes: list[Candidate]) -> dict[str, str]:
             "If it trains later, start it from there."
         )
     if recording.dataset_is_changed and any(fix.changes_loading for fix in fixes):
-        changed = (each.changed_between_epochs for each in examined.rehearsal.loaders)
+        changed = (use.changed_by_the_job for use in examined.run.loaders)
         caveats["dataset_changes"] = (
             f"The job changes {next(filter(None, changed), 'its dataset')} between epochs, which "
             "persistent workers would not see."
@@ -287,18 +296,14 @@ def _listing(examined: Examination) -> dict[str, str]:
         listing["An epoch"] = (
             f"About {whole_run.rough(epoch * measured.whole)}, for {wording.count(epoch, 'step')}."
         )
-    if (outline := measured.recording.outline) and measured.whole_run:
-        listing["The whole run"] = whole_run.in_words(outline, measured.whole_run)
-        if epoch and outline.steps >= 2 * epoch and "An epoch" in listing:
-            first, every = (
-                whole_run.steps_seconds(outline, measured.total, measured.reached, n)
-                for n in (epoch, outline.steps)
-            )
-            later = (every - first) / (outline.steps / epoch - 1)
-            if abs(later / first - 1) > thresholds.CLEAR_SHARE:
-                listing["An epoch"] += f" The steps of a later one take {whole_run.rough(later)}."
-    elif measured.recording.marked_by != "build":
-        listing["The whole run"] = f"Not known. {training.not_covered(examined.rehearsal)}"
+    outline, run = measured.recording.outline, examined.run
+    if measured.recording.marked_by != "build":
+        listing["The whole run"] = "Its length is not known."
+        if outline and measured.whole_run:
+            listing["The whole run"] = whole_run.in_words(outline, measured.whole_run)
+        listing["The whole run"] += f" That is from {training.covered(run)}."
+        if not run.reached_end:
+            listing["The whole run"] += f" It ended there because {training.why_it_ended(run)}."
     listing["Start-up"] = (
         f"{wording.seconds(facts['startup_seconds'])} from the job's start to its first step."
     )

@@ -23,7 +23,7 @@ from slowbook.explain.results import Result, Shown
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, Named, OperatorRow
 from slowbook.records.outline import STARTUP
-from slowbook.records.rehearsal import Rehearsal
+from slowbook.records.training import TrainingRun
 
 
 def analyse(path: str | os.PathLike[str]) -> "Analysis":
@@ -77,14 +77,14 @@ class Examination(Analysis, Result):
         self,
         recordings: Sequence[Recording],
         experiment: Experiment,
-        rehearsal: Rehearsal,
-        rehearsed: Sequence[Trial] = (),
+        run: TrainingRun,
+        checked: Sequence[Trial] = (),
     ) -> None:
         super().__init__(recordings)
-        self.experiment, self.rehearsal, self._rehearsed = experiment, rehearsal, tuple(rehearsed)
+        self.experiment, self.run, self._checked = experiment, run, tuple(checked)
 
     def caveats(self) -> list[Caveat]:
-        return caveats.of_experiment(self.experiment, self._rehearsed)
+        return caveats.of_experiment(self.experiment, self._checked)
 
 
 def _facts(measured: Measurements) -> Named:

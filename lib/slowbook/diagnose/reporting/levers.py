@@ -1,5 +1,7 @@
 """What came of every lever."""
 
+import math
+
 from slowbook.diagnose.fixes.candidate import Candidate
 from slowbook.diagnose.reporting.outcome import Tried
 from slowbook.diagnose.trying.screening import NO_GAIN, WORTH_KEEPING, Screened
@@ -16,23 +18,29 @@ def rows(fixes: list[Candidate], screened: Screened, tried: list[Tried]) -> list
 
 
 def _outcome(fix: Candidate, screened: Screened, tried: list[Tried]) -> str:
-    for each in (each for each in tried if fix in each.chosen.fixes):
+    for each in tried:
+        for suggested in (own for own in each.suggested if own.change == fix.change):
+            return f"suggested: {suggested.risk}"
+        if fix.change not in (own.change for own in each.chosen.fixes):
+            continue
         if not each.confirmed:
             return "not confirmed in fresh processes"
-        if fix.risk:
-            return f"offered apart: it could change the job {fix.risk}"
         if obstacle := each.fixing.obstacle(fix):
             return f"confirmed, but not written: {obstacle}"
         return "in the patch" if each.fixing.patch([fix]).sources() else "in the flags"
     for _, why in (each for each in screened.unsafe if each[0].change == fix.change):
-        return f"{'left out' if 'could not' in why else 'unsafe'}: {why}"
+        return f"unsafe: {why}"
     if not (result := screened.results.get(fix.change)):
         return f"not tried: {screened.untried.get(fix.change, 'the diagnosis did not come to it')}"
-    if fix in screened.gaining_apart and (result.high or 1) < 1:
+    low, high = result.low or 0.0, result.high or math.inf
+    if fix in screened.gaining_apart and high < 1:
         return "for you to write" if fix.is_for_author else "offered apart"
-    if fix in screened.winners:
-        return "too little to confirm"
-    if result.time_ratio >= WORTH_KEEPING:
-        return NO_GAIN
-    has_a_rival = fix.group and any(fix.group == each.group for each in screened.winners)
-    return "another change to the same thing was kept" if has_a_rival else "no clear gain"
+    if low > 1:
+        return "slower"
+    if result.time_ratio < WORTH_KEEPING and any(
+        fix.group == own.group != "" for each in tried for own in each.chosen.fixes
+    ):
+        return "another change to the same thing was kept"
+    if low < 1 - screened.precision and high >= 1:
+        return "undecided"
+    return "too little to confirm" if high < 1 else NO_GAIN

@@ -11,19 +11,21 @@ from slowbook.diagnose.timeline import (
     APART,
     HELD_OUT,
 )
+from slowbook.diagnose.trying import memory
 from slowbook.diagnose.trying.checking import Chosen
 from slowbook.diagnose.trying.fixing import Fixing
 from slowbook.diagnose.trying.screening import Screened
 from slowbook.explain import wording
 from slowbook.explain.comparison import Comparison
-from slowbook.explain.ruling import ONE_TIMING
 from slowbook.explain.whole_run import Seconds, outline_of
-from slowbook.records.findings import Check, Fix, Ratio
+from slowbook.records.findings import Check, Fix, Named, Ratio
 from slowbook.records.outline import STARTUP, STEPS
 from slowbook.store import write_atomically
 
 LEAST_PART = 0.02  # of the run, by which a part that was timed once must change to be believed
+ONE_TIMING = 0.3  # how far off such a part may be
 CONFIRMED, SCREENED = "in fresh processes", "in screening"
+NOT_CONFIRMED = "There was too little time to confirm its gain in fresh processes."
 _WHAT_CHANGES = {"precision": "the precision", "behaviour": "the training"}
 
 
@@ -60,21 +62,23 @@ class Tried(NamedTuple):
         )
 
     def _runs(self, step_ratio: float) -> tuple[Seconds, Seconds] | None:
-        """Return the parts of the run without the fixes, and with them."""
-        measured, rehearsal = self.fixing.measured, self.chosen.checked.judged[0].changed
-        before, outline = measured.whole_run, outline_of(rehearsal)
-        if not (before and outline) or self.has_risk:
+        """Return the parts of the run without the fixes and with them, if its length is known."""
+        measured, run = self.fixing.measured, self.chosen.checked.judged[0].changed
+        before, known = measured.whole_run, measured.recording.outline
+        if self.has_risk or not (before and known and run.reached_end) or known.is_endless:
+            return None
+        if not (outline := outline_of(run)):
             return None
         central = self.comparison.rows()[0]["time_ratio"]
         after = measured.run_of(outline, central)
-        after[STEPS] *= step_ratio / central
-        for kind in before.keys() - {STEPS}:
-            if kind in APART and self.fixing.counts_everything:
-                after[kind] = before[kind] * step_ratio
-            elif abs(after[kind] - before[kind]) < ONE_TIMING * max(
-                after[kind], before[kind]
-            ) + LEAST_PART * sum(before.values()):
-                after[kind] = before[kind]
+        for kind, seconds in before.items():
+            is_timed = kind == STEPS or (kind in APART and self.fixing.counts_everything)
+            expected = seconds * central if is_timed else seconds
+            noise = ONE_TIMING * max(after[kind], expected) + LEAST_PART * sum(before.values())
+            if abs(after[kind] - expected) < noise:
+                after[kind] = expected
+            if is_timed:
+                after[kind] *= step_ratio / central
         return before, after
 
     @property
@@ -104,17 +108,46 @@ class Tried(NamedTuple):
     def is_advised(self) -> bool:
         return self.confirmed and not self.has_risk
 
+    @property
+    def is_undecided(self) -> bool:
+        return self.comparison.gate == "undecided" and not self.is_faster
+
+    @property
+    def suggested(self) -> list[Candidate]:
+        """The fixes that gained, but stay out of the patch, each with its risk."""
+        if self.is_undecided:
+            return [
+                fix._replace(risk=f"{fix.risk} {NOT_CONFIRMED}".strip())
+                for fix in self.chosen.fixes
+            ]
+        return self.chosen.fixes if self.confirmed and self.has_risk else []
+
     def fixes(self) -> list[Fix]:
         """All of them together, and then, if there are several, each one's part."""
+        fixes, row = self.suggested or self.chosen.fixes, self.comparison.rows()[0]
+        parts = [self._row(fix.change, self.screened.ratio(fix), [fix]) for fix in fixes]
         if not self.confirmed:
-            return []
-        fixes, row = self.chosen.fixes, self.comparison.rows()[0]
-        parts = [self._row(fix.change, _ratio(self.screened, fix), [fix]) for fix in fixes]
+            return parts if self.suggested else []
         together = self._row("; ".join(f.change for f in fixes), self.over_the_run or row, fixes)
         if self.over_the_run:
             together["step_time_ratio"] = row["time_ratio"]
         together["measured"], together["baseline"] = CONFIRMED, row["baseline"]
         return [together, *parts] if len(fixes) > 1 else [together]
+
+    def suggestions(self) -> list[Named]:
+        """Return the words for each suggestion, and its diff."""
+        rows = {row["change"]: row for row in self.fixes()}
+        judged, found = self.chosen.checked.judged[0], []
+        for fix in self.suggested:
+            row, flags = rows[fix.change], self.fixing.patch([fix]).flags
+            gain = f"Steps were {wording.speed_up(row)} with it, {row['measured']}."
+            said = [f"Suggested, and not in the patch: {fix.change}.", gain, fix.risk]
+            said += [memory.peaks_in_words(judged.original, judged.changed), fix.advice]
+            if flags:
+                said.append(f"Add to the job's own command: {shlex.join(flags)}")
+            text = " ".join(filter(None, said)).replace("\n", " ")
+            found.append({"text": text, "diff": row.get("diff")})
+        return found
 
     def save_patch(self) -> str | None:
         patch = self.fixing.patch(self.chosen.fixes) if self.is_advised else None
@@ -172,7 +205,7 @@ class Tried(NamedTuple):
         if not self.is_faster:
             took = wording.ratio_with_interval(row)
             words = f"With {names}, the job's first steps took {took} the time."
-        if self.comparison.gate == "undecided" and not self.is_faster:
+        if self.is_undecided:
             amount = "One pair" if context.bench.quick else "That"
             return f"{words} {amount} is too little to confirm or reject it."
         if not self.confirmed:
@@ -181,28 +214,21 @@ class Tried(NamedTuple):
             gain = 1 / (1 - (1 - self.untimed_share) * self.gain)
             words += f" With validation and checkpoints, which it leaves alone, {gain:.2f}×."
         if self.check["same_outputs"]:
-            words += f" It is {self.check['why']}."
+            words += f" {self.check['why'][0].upper()}{self.check['why'][1:]}."
         if self._changes(fixes) == "sample order" and self.check["changes"] != "sample order":
             words += " Its samples come in another order, or with other random numbers."
         compiles = any(fix.group == COMPILING for fix in fixes)
         return f"{words} {self.screened.compiling}" if compiles else words
 
     def advice(self) -> list[str]:
-        bench, fixes = self.fixing.context.bench, self.chosen.fixes
-        if not self.confirmed:
-            how = "run this again without quick" if bench.quick else "raise the budget"
-            names = wording.listed([fix.change for fix in fixes])
-            worth_it = f"{names} is worth trying. To have it confirmed, {how}."
-            worth_it += f" {risks(fixes)}" * self.has_risk
-            return [worth_it] if self.comparison.gate == "undecided" and not self.is_faster else []
-        if self.has_risk:
-            opening = f"Not in the patch. {risks(fixes)} If that is not so of your job, do this."
-            patch = self.fixing.patch(fixes)
-            by_flags = f"Or add to the job's own command: {shlex.join(patch.flags)}"
-            flags_do_it_all = bool(patch.flags) and not patch.sources()
-            return [opening, *(fix.advice for fix in fixes), *[by_flags] * flags_do_it_all]
+        if self.is_undecided:
+            is_quick = self.fixing.context.bench.quick
+            how = "run this again without quick" if is_quick else "raise the budget"
+            return [f"To have a suggestion's gain confirmed, {how}."]
+        if not self.is_advised:
+            return []
         advice = []
-        for fix in fixes:
+        for fix in self.chosen.fixes:
             obstacle = self.fixing.obstacle(fix)
             advice.append(fix.advice + f" It is not in the patch: {obstacle}." * bool(obstacle))
         return advice + self.applying()
@@ -223,15 +249,20 @@ class Tried(NamedTuple):
             self.check["same_samples"],
             self.check["same_outputs"],
         )
-        row["in_patch"] = not self.has_risk and bool(self.fixing.patch(fixes).sources())
-        if self.has_risk:
+        patch, judged = self.fixing.patch(fixes), self.chosen.checked.judged[0]
+        row["in_patch"] = self.is_advised and bool(patch.sources())
+        row["peak_bytes"] = judged.changed.outputs.peak_bytes
+        row["baseline_peak_bytes"] = judged.original.outputs.peak_bytes
+        if not self.is_advised:
             row["risk"] = risks(fixes)
+        if patch.sources() and not self.is_advised:
+            diff = patch.diff().decode(errors="replace")
+            row["diff"] = cells.diff(self.fixing.target, patch.cells()) + diff
         return row
 
 
 def risks(fixes: list[Candidate]) -> str:
-    listed = "; or ".join(dict.fromkeys(fix.risk for fix in fixes if fix.risk))
-    return listed and f"It could change the job {listed}."
+    return " ".join(dict.fromkeys(fix.risk for fix in fixes if fix.risk))
 
 
 def offered(fixing: Fixing, screened: Screened) -> list[tuple[Fix, str]]:
@@ -240,17 +271,12 @@ def offered(fixing: Fixing, screened: Screened) -> list[tuple[Fix, str]]:
     for fix in screened.gaining_apart:
         result = screened.results[fix.change]
         if fix.changes in _WHAT_CHANGES and (result.high or 1) < 1:
-            row = _fix(fixing, fix.change, _ratio(screened, fix), fix.changes)
+            row = _fix(fixing, fix.change, screened.ratio(fix), fix.changes)
             on_top = ", on top of the others" * bool(screened.winners and not fix.ratios)
             gains = f"with {fix.change}, its first steps are {wording.speed_up(row)}{on_top}"
             but = f"That changes {fix.instead_of or _WHAT_CHANGES[fix.changes]}"
             offers.append((row, f"Not in the patch: {gains}. {but}. {fix.advice}".strip()))
     return offers
-
-
-def _ratio(screened: Screened, fix: Candidate) -> Ratio:
-    result = screened.results[fix.change]
-    return Ratio(time_ratio=result.time_ratio, low=result.low, high=result.high)
 
 
 def _fix(fixing: Fixing, change: str, ratio: Ratio, changes: str) -> Fix:

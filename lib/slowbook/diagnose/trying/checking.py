@@ -1,83 +1,110 @@
-"""Of the fixes that won, keep those with which the job's rehearsal trains as it did."""
+"""Run the fixes that gained against the original, and sort them into a patch and suggestions."""
 
+import math
 from typing import NamedTuple
 
 from slowbook.book.training import TrainingCheck
 from slowbook.diagnose.fixes.candidate import Candidate
 from slowbook.diagnose.patching import Unwritable
+from slowbook.diagnose.trying import memory, vetting
 from slowbook.diagnose.trying.fixing import Fixing
 from slowbook.diagnose.trying.screening import WORTH_KEEPING, Screened
-from slowbook.explain.judging import NOTHING_TO_COMPARE
-from slowbook.explain.training import SameTraining
+from slowbook.explain import training, wording
+from slowbook.explain.training import Judged, SameTraining
 
 
 class Chosen(NamedTuple):
+    """Fixes that were checked together. Either all of them have a risk, or none has."""
+
     fixes: list[Candidate]
+    on_top_of: list[Candidate]
     checked: SameTraining
 
 
 class Checker:
-    def __init__(self, fixing: Fixing, screened: Screened, check: TrainingCheck) -> None:
+    def __init__(
+        self, fixing: Fixing, screened: Screened, check: TrainingCheck, proposed: list[Candidate]
+    ) -> None:
         self._fixing, self._screened, self._check = fixing, screened, check
-        self._results: dict[tuple[str, ...], Chosen | str] = {}
+        self._proposed = proposed
+        self._suggested: list[Candidate] = []
 
-    def choose(
-        self, winners: list[Candidate], proposed: list[Candidate], on_top_of: list[Candidate]
-    ) -> Chosen | None:
+    def choose(self) -> list[Chosen]:
+        """Return the fixes for the patch, and then the suggestions, where there are any."""
+        self._suggested = [fix for fix in self._screened.winners if fix.risk]
+        patch = self._choose([fix for fix in self._screened.winners if not fix.risk], [])
+        ratios = self._screened.results
+        by_gain = sorted(self._suggested, key=lambda fix: -ratios[fix.change].time_ratio)
+        best = {fix.group or fix.change: fix for fix in by_gain}  # of each group of alternatives
+        on_top_of = [fix for fix in patch.fixes if fix.group not in best] if patch else []
+        suggestions = self._choose(
+            [fix for fix in self._suggested if fix in best.values()], on_top_of
+        )
+        return [chosen for chosen in (patch, suggestions) if chosen]
+
+    def _choose(self, winners: list[Candidate], on_top_of: list[Candidate]) -> Chosen | None:
         """Mostly they pass together. If not, each is added in turn, or else its next rival."""
-        if winners and isinstance(together := self._of(winners, on_top_of), Chosen):
-            return together
-        chosen = None
-        for winner in winners:
-            for fix in [winner, *_rivals(winner, self._screened, proposed)]:
-                result = self._of([*(chosen.fixes if chosen else ()), fix], on_top_of)
-                if isinstance(result, Chosen):
-                    chosen = result
+        if self._screened.saved_by(winners) < self._screened.precision:
+            return None
+        chosen, _, _ = self._checked(winners, on_top_of)
+        for winner in () if chosen else winners:
+            for fix in [winner, *self._rivals(winner)]:
+                passed, unsafe, risk = self._checked(
+                    [*(chosen.fixes if chosen else ()), fix], on_top_of
+                )
+                if passed:
+                    chosen = passed
                     break
-                self._screened.unsafe.append((fix, result))
-                code = f"refused_{proposed.index(fix) + 1}"
-                self._fixing.context.note(code, f"{fix.change} is not advised: {result}.")
+                if risk:
+                    self._suggested.append(fix._replace(risk=risk))
+                else:
+                    self._refuse(fix, unsafe)
         return chosen
 
-    def _of(self, fixes: list[Candidate], on_top_of: list[Candidate]) -> Chosen | str:
-        """Return the reason, if they do not pass."""
-        key = tuple(fix.change for fix in fixes)
-        if key not in self._results:
-            try:
-                self._results[key] = self._checked(fixes, on_top_of)
-            except Unwritable as error:
-                self._results[key] = str(error)
-        return self._results[key]
+    def _refuse(self, fix: Candidate, why: str) -> None:
+        self._screened.unsafe.append((fix, why))
+        gain = wording.speed_up(self._screened.ratio(fix))
+        text = f"{fix.change} was {gain} in a quick test, but is not advised: {why}."
+        self._fixing.context.note(f"refused_{len(self._screened.unsafe)}", text)
 
-    def _checked(self, fixes: list[Candidate], on_top_of: list[Candidate]) -> Chosen | str:
-        checked = self._check.of(self._fixing.arm([*on_top_of, *fixes]))
-        (check,) = checked.checks()
-        if check["same_outputs"] is False:
-            has_failed = check["differs_in"] == "ending"
-            return check["why"] if has_failed else f"it changes the training: {check['why']}"
-        if check["same_outputs"] is None and not _only_loads(fixes, check["why"]):
-            return f"its training could not be checked, since {check['why']}"
-        if check["same_samples"] is None and self._fixing.measured.loader and _loads(fixes):
-            return "its samples could not be checked"
+    def _checked(
+        self, fixes: list[Candidate], on_top_of: list[Candidate]
+    ) -> tuple[Chosen | None, str, str]:
+        """Return the fixes if they pass; or why they are unsafe; or a risk that they now have."""
+        try:
+            checked = self._check.of(self._fixing.arm([*on_top_of, *fixes]))
+        except Unwritable as error:
+            return None, str(error), ""
         (judged,) = checked.judged
-        if judged.original.is_whole and not judged.is_whole:
-            return f"its rehearsal could not finish, as {judged.changed.why}"
+        if judged.verdict.same is False:
+            opening = "" if judged.verdict.what == "ending" else "it changes the training: "
+            return None, opening + judged.verdict.why, ""
+        if not fixes[0].risk and (risk := _risk(judged, fixes)):
+            return None, "", risk
         self._fixing.context.keep(checked)
-        return Chosen(fixes, checked)
+        return Chosen(fixes, on_top_of, checked), "", ""
+
+    def _rivals(self, winner: Candidate) -> list[Candidate]:
+        ratios = {change: each.time_ratio for change, each in self._screened.results.items()}
+        rivals = [
+            f for f in self._proposed if f.group == winner.group != "" and f.change != winner.change
+        ]
+        rivals = [fix for fix in rivals if bool(fix.risk) == bool(winner.risk)]
+        gaining = [fix for fix in rivals if ratios.get(fix.change, 1) < WORTH_KEEPING]
+        return sorted(gaining, key=lambda fix: ratios[fix.change])
 
 
-def _only_loads(fixes: list[Candidate], why: str) -> bool:
-    """A step with no model and no loss has no training to change, only its samples."""
-    return why == NOTHING_TO_COMPARE and all(fix.outside for fix in fixes)
-
-
-def _rivals(winner: Candidate, screened: Screened, proposed: list[Candidate]) -> list[Candidate]:
-    ratios = {change: each.time_ratio for change, each in screened.results.items()}
-    rivals = [fix for fix in proposed if fix.group == winner.group != "" and fix is not winner]
-    rivals = [fix for fix in rivals if bool(fix.risk) == bool(winner.risk)]
-    gaining = [fix for fix in rivals if ratios.get(fix.change, 1) < WORTH_KEEPING]
-    return sorted(gaining, key=lambda fix: ratios[fix.change])
-
-
-def _loads(fixes: list[Candidate]) -> bool:
-    return any(fix.changes_loading for fix in fixes)
+def _risk(judged: Judged, fixes: list[Candidate]) -> str:
+    """Return why fixes in which no difference was found must still stay out of the patch."""
+    original, changed = judged.original, judged.changed
+    if too_much := original.outputs.peak_bytes and memory.risk(original, changed):
+        return too_much
+    if judged.verdict.same is None:
+        return f"Its training could not be checked: {judged.verdict.why}."
+    risks = [each.risk for fix in fixes for each in fix.preconditions]
+    if original.reached_end and not changed.reached_end:
+        ended = f"the patched job did not reach its end: {training.why_it_ended(changed)}"
+        return vetting.unchecked(risks or ["in its last lines"], ended)
+    if risks and judged.verdict.last_step < math.inf:
+        return vetting.unchecked(risks, "a dry run shortens the patched job differently")
+    return ""

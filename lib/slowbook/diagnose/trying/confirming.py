@@ -2,34 +2,37 @@
 
 from slowbook.diagnose.context import Context
 from slowbook.diagnose.fixes.candidate import Candidate
-from slowbook.diagnose.trying.checking import Chosen
 from slowbook.diagnose.trying.fixing import Fixing
 from slowbook.explain import finding, wording
 from slowbook.explain.comparison import Comparison, Question
 from slowbook.measure.planning import Plan
 from slowbook.measure.stopping import Allowance, Standing
-from slowbook.measure.trials import Experiment
+from slowbook.measure.trials import Experiment, Trial
 
 USUAL_PAIRS, FEWEST_PAIRS, LEAST_SECONDS = 8, 4, 35
 
 
-def compared(fixing: Fixing, chosen: Chosen, earlier: list[Candidate], part: float) -> Comparison:
-    """Both arms have the `earlier` fixes. It gets this `part` of the time for confirming."""
-    context, bench, fixes = fixing.context, fixing.context.bench, [*earlier, *chosen.fixes]
-    checking = chosen.checked.experiment.trials[0]
-    steps, warmup = fixing.amounts(fixes, checking.startup_seconds)
-    pair_seconds = 2 * (checking.startup_seconds + (steps + warmup) * fixing.measured.whole)
+def compared(
+    fixing: Fixing, chosen: list[Candidate], earlier: list[Candidate], trial: Trial, part: float
+) -> Comparison:
+    """Both arms have the `earlier` fixes. It gets this `part` of the time for confirming.
+
+    `trial` is an earlier one of the job, which shows how long it takes to start.
+    """
+    context, bench, fixes = fixing.context, fixing.context.bench, [*earlier, *chosen]
+    steps, warmup = fixing.amounts(fixes, trial.startup_seconds)
+    pair_seconds = 2 * (trial.startup_seconds + (steps + warmup) * fixing.measured.whole)
     allowance = allowed(context, pair_seconds, part)
     arms = fixing.arm(earlier), fixing.arm(fixes)
     if earlier:  # its gain is then not that of all the fixes together
-        arms[1].label = "; ".join(fix.change for fix in chosen.fixes) + ", on top of the patch"
+        arms[1].label = "; ".join(fix.change for fix in chosen) + ", on top of the patch"
     question = Question(
-        "the fix that has a risk" if chosen.fixes[0].risk else "the fix",
+        "the suggestion" if chosen[0].risk else "the fix",
         role="fix",
         unit="step",
         precision=context.precision,
         threshold=1 - context.precision,
-        device=wording.device(wording.device_name(checking.facts.device)),
+        device=wording.device(wording.device_name(trial.facts.device)),
         quick=bench.quick,
     )
 

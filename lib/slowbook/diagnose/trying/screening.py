@@ -13,6 +13,7 @@ from slowbook.errors import WorkloadError, last_line
 from slowbook.measure.running import Running
 from slowbook.measure.statistics import FEWEST_PAIRS, Estimate, estimate
 from slowbook.measure.trials import Trial
+from slowbook.records.findings import Ratio
 from slowbook.records.steps import Amount
 
 # Time ratios.
@@ -38,9 +39,9 @@ class Screened:
     untried: dict[str, str] = field(default_factory=dict)  # why, by the change
     compiling: str = ""  # what that cost, in words
 
-    def worth_confirming(self, risky: bool) -> list[Candidate]:
-        fixes = [fix for fix in self.winners if bool(fix.risk) == risky]
-        return fixes if self.saved_by(fixes) >= self.precision else []
+    def ratio(self, fix: Candidate) -> Ratio:
+        result = self.results[fix.change]
+        return Ratio(time_ratio=result.time_ratio, low=result.low, high=result.high)
 
     def saved_by(self, fixes: list[Candidate]) -> float:
         return 1 - math.prod(self.results[fix.change].time_ratio for fix in fixes)

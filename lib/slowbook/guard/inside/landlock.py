@@ -33,9 +33,14 @@ def forbid_writing(but: str) -> bool:
     return True
 
 
+def can_forbid_signals() -> bool:
+    """Say whether the kernel can keep a process from signalling others. It needs Linux 6.12."""
+    return _version() >= 6
+
+
 def forbid_signals_to_others() -> None:
-    """Keep a script's `pkill python` from the user's other jobs. It needs Linux 6.12."""
-    if _version() >= 6:
+    """Keep a script's `pkill python` from the user's other jobs."""
+    if can_forbid_signals():
         _restrict(kernel.call("syscall", _CREATE_RULESET, struct.pack("3Q", 0, 0, _SIGNALS), 24, 0))
 
 

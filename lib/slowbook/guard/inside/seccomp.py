@@ -92,6 +92,9 @@ ALTERING = [
 ]
 # These would get round the rest. Programs do without them, as on an older kernel.
 _WITHHELD = [Call("io_uring_setup", (425, 425)), Call("openat2", (437, 437))]
+# A script's last line may shut the machine down.
+_WITHHELD += [Call("reboot", (169, 142)), Call("kexec_load", (246, 104))]
+_WITHHELD += [Call("kexec_file_load", (320, 294))]
 
 
 def by_number(calls: Sequence[Call]) -> Dict[int, Call]:

@@ -1,7 +1,7 @@
 """Set up the copy of a running notebook's variables that launch/copying.py has written.
 
 None of its earlier cells is run. Their functions are given code that is compiled from their text,
-so that they have their cells' lines, and so that a patch or a rehearsal reaches into them.
+so that they have their cells' lines, and so that a patch and line coverage reach into them.
 """
 
 import ast

@@ -48,7 +48,7 @@ class Script:
     def __init__(self, job: Job) -> None:
         self._job, self._recorder, self.member = job, job.recorder, Member(job)
         self._ends: Optional[StepEnds] = None  # until it has imported torch
-        # A rehearsal sets these. The second is given the script's error, and returns to report it.
+        # A full or dry run sets these. The second gets the script's error, and may never return.
         self.on_start: Callable[[], object] = bool
         self.on_end: Callable[[Optional[BaseException]], object] = bool
         self._elsewhere = Elsewhere(job)

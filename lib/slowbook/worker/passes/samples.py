@@ -79,7 +79,7 @@ def _next_or_none(iterator: Any) -> Any:
 
 
 def digest(sample: Any) -> str:
-    if hasattr(sample, "detach"):
+    if hasattr(sample, "is_nested"):  # a tensor; a class of batches may have its other methods
         dense = sample.detach().cpu()
         dense = dense.to_padded_tensor(0) if dense.is_nested else dense.to_dense()
         sample = (dense.abs() if dense.is_complex() else dense).double().numpy()

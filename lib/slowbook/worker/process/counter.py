@@ -19,7 +19,7 @@ class StepCounter:
         if steps == 1:
             self._values[1] = int(1000 * time.monotonic())
 
-    def note_rehearsal(self) -> None:
+    def note_final_command(self) -> None:
         """From now on the job is told when the guard stops it, and replies."""
         self._values[2] = 1
 
@@ -33,5 +33,5 @@ class StepCounter:
         return time.monotonic() - self._values[1] / 1000 if self.steps else 0.0
 
     @property
-    def is_rehearsing(self) -> bool:
+    def has_final_command(self) -> bool:
         return bool(self._values[2])

@@ -16,9 +16,9 @@ def _start() -> None:
     imports = importlib.import_module("_slowbook.worker.process.imports")
     imports.load("guard.inside").join()
     imports.load("launch.inside.sources").inherit()
-    calls = imports.load("launch.inside.rehearsal.calls")
-    if calls.VARIABLE in os.environ:
-        calls.Calls().install()
+    coverage = imports.load("launch.inside.training.coverage")
+    if coverage.VARIABLE in os.environ:
+        coverage.start()
     # Python has yet to add the script's folder.
     sys.path.insert(0, os.path.dirname(os.path.realpath(getattr(sys, "argv", [""])[0] or "-")))
     imports.make_way()

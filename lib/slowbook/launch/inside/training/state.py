@@ -1,4 +1,4 @@
-"""A fingerprint of all that a fetch can reach, so that what changes in it can be named."""
+"""Describe all that fetching a sample can reach, so that a change to it can be named."""
 
 import collections
 import contextlib
@@ -9,10 +9,12 @@ import itertools
 import operator
 import os
 import random
+import re
 import stat
+import sys
 import types
 import zlib
-from typing import Any, Dict, Iterator, Tuple
+from typing import Any, Dict, Iterator, List, Tuple
 
 from ....worker import stacks
 
@@ -24,20 +26,44 @@ _CONTENT = ("_modules", "_parameters", "_buffers")
 Children = Iterator[Tuple[str, Any]]
 
 
-def fingerprint(loader: Any) -> Dict[str, str]:
+def describe(loader: Any) -> Dict[str, str]:
     """Return a mark for each part, by its path, such as `dataset.transform.strength`."""
-    marks, visited = dict(_offsets()), {}
+    return {**dict(_offsets()), **{path: mark for path, _, mark in _parts(loader)}}
+
+
+def reachable_names(loader: Any) -> List[str]:
+    """Return the names by which the user's code can get at the loader, or at any of its parts."""
+    parts = [
+        (path, value)
+        for path, value, _ in _parts(loader)
+        if not isinstance(value, types.ModuleType) or _is_users(value)
+    ]
+    names = {re.split(r"\W+", path.rstrip("]'"))[-1] for path, _ in parts}
+    objects = {id(loader), *(id(value) for _, value in parts if not isinstance(value, _PLAIN))}
+    for frame in stacks.frames(sys._getframe()):
+        if stacks.is_users(frame.f_code):
+            variables = {**frame.f_globals, **frame.f_locals}
+            names.update(name for name, value in variables.items() if id(value) in objects)
+    return sorted(name for name in names if name.isidentifier())
+
+
+def _parts(loader: Any) -> List[Tuple[str, Any, str]]:
+    """Return the path, the value and the mark of everything that a fetch can reach."""
+    parts: List[Tuple[str, Any, str]] = []
+    visited = set()
     waiting = collections.deque([("dataset", loader.dataset), ("collate_fn", loader.collate_fn)])
-    while waiting and len(marks) < MOST_PARTS:
+    while waiting and len(parts) < MOST_PARTS:
         path, value = waiting.popleft()
         if isinstance(value, _PLAIN):
-            marks[path] = repr(value[:200] if isinstance(value, (str, bytes)) else value)
+            parts.append(
+                (path, value, repr(value[:200] if isinstance(value, (str, bytes)) else value))
+            )
         elif id(value) not in visited and not _is_shared(value):
-            visited[id(value)] = value
+            visited.add(id(value))
             with contextlib.suppress(Exception):  # any object at all may be met here
-                marks[path] = _mark(value)
+                parts.append((path, value, _mark(value)))
                 waiting.extend(_children(path, value))
-    return marks
+    return parts
 
 
 def changes(before: Dict[str, str], after: Dict[str, str]) -> Dict[str, str]:

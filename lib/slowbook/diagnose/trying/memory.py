@@ -1,0 +1,48 @@
+"""Compare the memory that a job uses with a fix and without it."""
+
+from slowbook.records.training import TrainingRun
+
+# A fix stays out of the patch if it adds more than the larger of these to the peak,
+MOST_ADDED_BYTES, MOST_ADDED_SHARE = 256 << 20, 0.1
+# or if memory rises by this much more from the middle third of the run to the last.
+MOST_RISE_BYTES = 32 << 20
+
+
+def peaks_in_words(original: TrainingRun, changed: TrainingRun) -> str:
+    ours, theirs = original.outputs, changed.outputs
+    if not (ours.peak_bytes and theirs.peak_bytes):
+        return ""
+    said = f"Peak memory was {_mib(theirs.peak_bytes)} with it, and {_mib(ours.peak_bytes)} without"
+    if theirs.gpu_peak_bytes:
+        said += f"; on the GPU, {_mib(theirs.gpu_peak_bytes)} and {_mib(ours.gpu_peak_bytes)}"
+    return f"{said}."
+
+
+def risk(original: TrainingRun, changed: TrainingRun) -> str:
+    """Return a sentence if the changed job needs too much more memory, or if that rises."""
+    for peak, field in (("peak_bytes", "memory_bytes"), ("gpu_peak_bytes", "gpu_bytes")):
+        before, after = (getattr(run.outputs, peak) for run in (original, changed))
+        if after - before > max(MOST_ADDED_BYTES, MOST_ADDED_SHARE * before):
+            return f"It adds {_mib(after - before)} to the job's peak memory."
+        steps = min(original.steps, changed.steps)
+        rise = _rise(changed, field, steps) - max(0, _rise(original, field, steps))
+        if rise > MOST_RISE_BYTES:
+            return f"It makes memory rise, by {_mib(rise)} in {steps // 3:,} steps."
+    return ""
+
+
+def _rise(run: TrainingRun, field: str, steps: int) -> int:
+    """Use the lowest reading of each third, so that a brief peak counts for nothing."""
+    middle, last = (
+        [
+            getattr(s, field)
+            for s in run.outputs.snapshots
+            if n * steps < 3 * s.step <= (n + 1) * steps
+        ]
+        for n in (1, 2)
+    )
+    return min(last) - min(middle) if middle and last else 0
+
+
+def _mib(count: int) -> str:
+    return f"{count / 2**20:,.0f} MiB"

@@ -1,1 +1,0 @@
-"""Run a script to its own end, with its loops cut short. docs/rehearsal.md has the method."""

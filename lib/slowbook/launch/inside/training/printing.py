@@ -1,0 +1,69 @@
+"""Record the lines that the job prints, and help to tell its results from times and memory."""
+
+import re
+import sys
+import time
+import warnings
+from typing import Any, Callable, List, Tuple
+
+from ....worker import patching
+
+true_time = time.monotonic
+_CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
+_GPU_MEMORY = ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved")
+_ballast: List[bytes] = []
+
+
+class RecordedStream:
+    """Stands in for standard output or error, and passes each finished line to `note`."""
+
+    def __init__(self, stream: Any, note: Callable[[str], None]) -> None:
+        self._stream, self._note, self._unfinished = stream, note, ""
+
+    def write(self, text: str) -> int:
+        written = self._stream.write(text)
+        *lines, unfinished = (self._unfinished + text).split("\n")
+        self._unfinished = "\r" if "\r" in unfinished else unfinished
+        for line in lines:
+            if "\r" not in line:  # a progress bar is redrawn as often as the time allows
+                self._note(line)
+        return written
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def record_lines(steps_taken: Callable[[], int]) -> List[Tuple[int, str]]:
+    """Return a list that grows by each line with a digit that is printed after the first step.
+
+    Earlier lines mostly show settings, such as the number of workers, which a fix may change.
+    """
+    lines: List[Tuple[int, str]] = []
+
+    def note(line: str) -> None:
+        if steps_taken() and re.search(r"\d", line):
+            lines.append((steps_taken(), line))
+
+    sys.stdout, sys.stderr = RecordedStream(sys.stdout, note), RecordedStream(sys.stderr, note)
+    warnings.showwarning = lambda *_, **__: None  # a warning is no result, and a fix may remove it
+    return lines
+
+
+class FastClock:
+    """Runs twice as fast as the clock that it is given. It is no function, so that a class can
+    hold it without its becoming a method."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self._start = clock, clock()
+
+    def __call__(self) -> float:
+        return 2 * self._clock() - self._start
+
+
+def skew_readings() -> None:
+    """Make every printed time and amount of memory differ from that of an ordinary run."""
+    for name in _CLOCKS:
+        setattr(time, name, FastClock(getattr(time, name)))
+    _ballast.append(b"x" * (128 << 20))
+    readings = ["torch.cuda:" + name for name in _GPU_MEMORY]
+    patching.wrap(readings, lambda read, *arguments, **options: 2 * read(*arguments, **options))
