@@ -136,9 +136,8 @@ def _doubt(judged: Judged) -> str:
 
 def _rising_cost(check: TrainingCheck, arm: Arm, judged: Judged, reached: int) -> str:
     """Time the changed lines in one more run. Return which of them cost more as it goes on."""
-    ours, theirs = (coverage.pieces(run.coverage) for run in (judged.original, judged.changed))
     pieces, lines = dict[str, coverage.Piece](), dict[str, list[int]]()
-    for piece in coverage.changed(theirs, ours):
+    for piece in coverage.differing(judged.changed.coverage, judged.original.coverage):
         for line in range(piece.where.line, piece.last_line + 1):
             pieces[f"{piece.where.path}:{line}"] = piece
             lines.setdefault(piece.where.path, []).append(line)

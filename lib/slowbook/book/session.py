@@ -319,7 +319,6 @@ class Session(Installs):
         advice: finding.Advice | Mapping[str, finding.Advice] = "",
         causes: Sequence[CauseRow] = (),
         operators: Profile | None = None,
-        predicted: Mapping[str, float | None] | None = None,
         details: Named | None = None,
         headline: str | None = None,
         outcome: str | None = None,
@@ -331,7 +330,6 @@ class Session(Installs):
 
         `advice` is words, or a pair of words and code to paste. It may be given for each fix, by
         the label of its arm; the best fix's is then used.
-        `predicted` gives the expected time ratio of a fix, by the label of its arm.
         `details["listing"]`, texts by name, is shown with the headline. `outcome` is for a
         notebook that predicts nothing itself. With `details["gate"]`, a summary in Markdown is
         saved too, which `markdown` adds to. `fields` replace those of the finding, and `files`
@@ -339,7 +337,7 @@ class Session(Installs):
         """
         state, results = self._state, list(self._state.results.values())
         comparisons = [row for result in results for row in result.rows()]
-        fixes = finding.fixes(results, predicted or {}, state.values["precision"] / 100)
+        fixes = finding.fixes(results, state.values["precision"] / 100)
         notebook = state.run.finding()["notebook"]
         edited, digest = edits.described(notebook, state.run, state.experiments)
         if state.reported:

@@ -79,7 +79,6 @@ class Accumulation(NamedTuple):
 class Search(NamedTuple):
     made_at: Location | None
     seconds: float  # of a step
-    steps: int  # in which every weight got a gradient
 
 
 class Needless(NamedTuple):

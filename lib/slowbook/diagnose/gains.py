@@ -11,10 +11,7 @@ from slowbook.diagnose import recorder
 from slowbook.diagnose.analysis.measurements import Measurements, least_waiting
 from slowbook.diagnose.analysis.rows import lines, phases
 from slowbook.diagnose.probe.record import Record
-from slowbook.diagnose.timeline import (
-    APART,
-    HELD_OUT,
-)
+from slowbook.diagnose.timeline import APART, HELD_OUT
 from slowbook.explain import gate, wording
 from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Result

@@ -87,7 +87,7 @@ class Pipeline:
                 context.not_run(names, f"The job failed: {last_line(error)}")
                 continue
             context.keep(comparison)
-            is_faster = bool(finding.fixes([comparison], {}, context.precision))
+            is_faster = bool(finding.fixes([comparison], context.precision))
             self.tried.append(Tried(self._fixing, self.screened, chosen, comparison, is_faster))
 
     def changed_cells(self) -> dict[int, str]:

@@ -28,7 +28,6 @@ class Loader(NamedTuple):
     made_at: Location | None
     by_trainer: bool
     batches: int | None = None  # in an epoch
-    shuffles: bool = False
     batch_size: int | None = None  # if torch's own BatchSampler makes the batches
     in_order: bool | None = None  # None before torch 2.6
 
@@ -64,7 +63,6 @@ class Recording(NamedTuple):
     epoch_steps: int | None
     batches_a_step: int
     background: bool
-    dataset_is_changed: bool
     threads: int
     threads_set_at: Location | None
     cores: int  # a rank's part of them
@@ -82,7 +80,8 @@ class Recording(NamedTuple):
     threads_constant: str = ""  # as module.NAME, if a library set the threads from one
     held_out: HeldOut | None = None
     free_bytes: int = 0  # on the job's device
-    # These two come from a full run, a dry run or the job's first steps.
+    # These three come from a full run, a dry run or the job's first steps.
+    dataset_is_changed: bool = False
     outline: Outline | None = None
     rest: Timeline = Timeline([], [], [])  # start-up, validation and checkpoints
 

@@ -12,7 +12,7 @@ from slowbook.records.training import TrainingRun
 
 def with_the_rest(recording: Recording, run: TrainingRun, has_an_end: bool) -> Recording:
     is_changed = any(use.changed_by_the_job for use in run.loaders)
-    recording = recording._replace(dataset_is_changed=recording.dataset_is_changed or is_changed)
+    recording = recording._replace(dataset_is_changed=is_changed)
     outline = whole_run.outline_of(run)
     timed_steps = len(recording.warmup) + len(recording.steps)
     if not (outline and has_an_end) or (outline.is_endless and outline.steps <= timed_steps):

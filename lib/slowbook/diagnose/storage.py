@@ -14,6 +14,8 @@ NAME = "recording.json"
 _REMOVED_FIELDS = {
     "evidence": ["no_grad"],
     "repeated": ["result_bytes", "has_same_objects"],
+    "loader": ["shuffles"],
+    "search": ["steps"],
     "outline": ["paces"],
     "tables": ["is_exact"],
     "accumulation": ["model", "forward", "update"],

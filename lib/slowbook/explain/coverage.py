@@ -10,6 +10,7 @@ from slowbook.records.location import Location
 from slowbook.records.training import CoveredFile
 
 PLACES_NAMED = 3
+Coverage = Mapping[str, CoveredFile]  # by the file's path
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
 _WITHOUT_CODE = ast.Pass | ast.Global | ast.Nonlocal
 
@@ -35,14 +36,16 @@ class Piece(NamedTuple):
         return self.first_step is not None
 
 
-def pieces(coverage: Mapping[str, CoveredFile]) -> list[Piece]:
+def pieces(coverage: Coverage) -> list[Piece]:
     return [piece for path in sorted(coverage) for piece in _File(path, coverage[path]).pieces()]
 
 
-def changed(own: list[Piece], other: list[Piece]) -> list[Piece]:
-    """Return the pieces of one version that the other version lacks."""
-    extra = Counter(piece.identity for piece in own) - Counter(piece.identity for piece in other)
-    return [piece for piece in own if piece.identity in extra]
+def differing(first: Coverage, second: Coverage) -> list[Piece]:
+    """Return the pieces that one version has and the other lacks, the first one's first."""
+    both = pieces(first), pieces(second)
+    ours, theirs = (Counter(piece.identity for piece in found) for found in both)
+    extra = ours - theirs, theirs - ours
+    return [p for found, own in zip(both, extra, strict=True) for p in found if p.identity in own]
 
 
 def not_run(found: list[Piece]) -> list[Piece]:

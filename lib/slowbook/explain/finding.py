@@ -57,9 +57,7 @@ def headline(
     return f"Quick smoke run. {text}" if finding["quick"] else text
 
 
-def fixes(
-    results: Sequence[Result], predicted: Mapping[str, float | None], least_gain: float = 0.0
-) -> list[Fix]:
+def fixes(results: Sequence[Result], least_gain: float = 0.0) -> list[Fix]:
     """Return the changes that are confirmed, best first. This is the one definition of that.
 
     The whole interval is on the faster side, the gain is `least_gain` or more, and no check has
@@ -70,7 +68,7 @@ def fixes(
             change=row["candidate"],
             baseline=row["baseline"],
             about=row["about"],
-            predicted_time_ratio=predicted.get(row["candidate"]),
+            predicted_time_ratio=None,
             time_ratio=row["time_ratio"],
             low=row["low"],
             high=row["high"],

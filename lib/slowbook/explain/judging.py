@@ -75,14 +75,8 @@ class Judge:
             return difference.verdict
         except Unchecked as reason:
             return Verdict(None, str(reason))
-        facts = (
-            self._last_step,
-            self._is_exact,
-            self._weights_apart,
-            self._chaotic_from,
-            self._noise,
-        )
-        return Verdict(True, "", "", None, *facts)
+        found = self._last_step, self._is_exact, self._weights_apart, self._chaotic_from
+        return Verdict(True, "", "", None, *found, self._noise)
 
     @property
     def _is_exact(self) -> bool:
@@ -144,11 +138,12 @@ class Judge:
     ) -> tuple[int, float] | None:
         """Return the weight that is furthest off, if rounding does not explain its distance."""
         noise = _typical_distance(first, noisy)
-        if not (noise <= MOST_NOISE or self._chaotic_from):
-            if self._noise == 0:
-                self._require_repeatable(at)
-                raise Unchecked(f"by step {at.step:,}, a rounding error hides any other change")
-            self._chaotic_from = at.step
+        if self._noise == 0 and not noise <= ALLOWED_IN_WEIGHTS:
+            self._require_repeatable(at)
+        if self._noise == 0 and not noise <= MOST_NOISE:
+            raise Unchecked(f"by step {at.step:,}, a rounding error hides any other change")
+        if not noise <= MOST_NOISE:
+            self._chaotic_from = self._chaotic_from or at.step
         self._noise, self._weights_apart = max(self._noise, noise), _typical_distance(first, second)
         if self._chaotic_from and at.step <= self._original.steps:
             return None  # two runs need not drift apart at the same time, so only the end counts
@@ -182,9 +177,11 @@ class Judge:
 
     def _require_repeatable(self, at: Snapshot) -> None:
         again = _require_a_record(self._run_repeated())
-        same_step = (each for each in again.outputs.snapshots if each.step == at.step)
-        if any(repr(each[1:3]) == repr(at[1:3]) for each in same_step):
-            return
+        for same in (each for each in again.outputs.snapshots if each.step == at.step):
+            first, second = (np.array([*each.changes] or [each.result]) for each in (at, same))
+            is_alike = first.shape == second.shape and at.batch == same.batch
+            if is_alike and _typical_distance(first, second) <= ALLOWED_IN_WEIGHTS:
+                return
         seeds = self._original.outputs.seeds
         lines = [str(s.where) for s in seeds if not s.value or s not in again.outputs.seeds]
         lines += [use.generator for use in self._original.loaders if use.generator]
@@ -258,10 +255,9 @@ class Judge:
             raise Difference("printed", why, step)
 
     def _require_changes_seen(self) -> None:
-        """Chaotic training is compared closely only at its start, so every change must act there."""
+        """Chaotic training is compared closely only at first, so every change must act there."""
         if step := self._chaotic_from:
-            ours, theirs = (coverage.pieces(r.coverage) for r in (self._original, self._changed))
-            changed = coverage.changed(theirs, ours) + coverage.changed(ours, theirs)
+            changed = coverage.differing(self._changed.coverage, self._original.coverage)
             if later := [piece for piece in changed if coverage.could_act_later(piece, step)]:
                 raise Unchecked(
                     f"from step {step:,} on, rounding hides a change to the weights, and the code "

@@ -38,8 +38,7 @@ class Judged(NamedTuple):
 
     @property
     def changed_but_not_run(self) -> list[coverage.Piece]:
-        ours, theirs = (coverage.pieces(run.coverage) for run in (self.original, self.changed))
-        differing = coverage.changed(theirs, ours) + coverage.changed(ours, theirs)
+        differing = coverage.differing(self.changed.coverage, self.original.coverage)
         return [piece for piece in differing if not piece.has_run]
 
 

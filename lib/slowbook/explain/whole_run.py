@@ -113,7 +113,8 @@ def in_words(outline: Outline, parts: Seconds) -> str:
     names = NAMES | {STEPS: f"{outline.steps:,} steps"}
     if outline.is_endless:
         shares = [f"{NAMES[k]} {s / total:.0%}" for k, s in parts.items() if s >= total / 100]
-        return f"Its length is not known. While it runs: {', '.join(shares)}."
+        while_running = f" While it runs: {', '.join(shares)}." if shares[1:] else ""
+        return f"Its length is not known.{while_running}"
     listed = [f"{names[k]} {rough(s)}" for k, s in parts.items() if s >= total / 100 or k == STEPS]
     return f"About {rough(total)}: {', '.join(listed)}."
 

@@ -23,6 +23,7 @@ from slowbook.launch.inside import copied
 from slowbook.measure import machine
 from slowbook.records.findings import Named
 from slowbook.records.location import KERNEL
+from slowbook.worker.random_state import get_state
 
 ROOM = 2.5  # times its size: the file, which may be in memory too, and a trial at work on it
 
@@ -78,7 +79,7 @@ class Copying:
         }
         # An optimizer imports this at its first step. The kernel has paid for that already.
         stored["modules"] += ["torch._dynamo"] * ("torch._dynamo" in sys.modules)
-        stored |= {"settings": torch_state.settings(history), "random": copied.random_state()}
+        stored |= {"settings": torch_state.settings(history), "random": get_state(with_gpus=True)}
         torch.save(stored, path, pickle_module=_pickling(history))
         self._write_notebook(history)
 

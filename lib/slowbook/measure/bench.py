@@ -278,11 +278,7 @@ class Bench:
         return self._pilot(experiment, warmup, timed, busy)
 
     def _pilot(
-        self,
-        experiment: Experiment,
-        warmup: int | None,
-        timed: Amount | None,
-        then: Any = None,
+        self, experiment: Experiment, warmup: int | None, timed: Amount | None, then: Any = None
     ) -> list[Trial]:
         self.progress.say("pilot")
         lead_in = amount(1, PILOT_WARMUP_SECONDS) if warmup is None else amount(warmup)

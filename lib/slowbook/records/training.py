@@ -82,7 +82,6 @@ class LoaderUse(NamedTuple):
 
     made_at: Optional[Location]
     shuffles: bool
-    batch_bytes: int = 0
     fetch_changes: str = ""  # in words; empty if fetching a sample changes nothing
     changed_by_the_job: str = ""  # a path
     generator: str = ""  # the path of a random generator that the dataset has for itself

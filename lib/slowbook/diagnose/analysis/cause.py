@@ -43,10 +43,6 @@ class Cause:
     def weigh(self, measured: Measurements) -> Found | None:
         raise NotImplementedError
 
-    def remarks(self, measured: Measurements) -> dict[str, str]:
-        """Return, by title, what is worth saying though it costs too little to be a cause."""
-        return {}
-
 
 def traced_cause(measured: Measurements, kind: str) -> Found | None:
     traced = measured.account.traced

@@ -11,12 +11,7 @@ from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.account import Account, Rare
 from slowbook.diagnose.evidence import Rate
 from slowbook.diagnose.recording import Recording
-from slowbook.diagnose.timeline import (
-    HELD_OUT,
-    WAITING,
-    LineTime,
-    Place,
-)
+from slowbook.diagnose.timeline import HELD_OUT, WAITING, LineTime, Place
 from slowbook.explain.whole_run import Seconds, estimated, is_timed
 from slowbook.records.location import Location
 from slowbook.records.outline import BETWEEN_EPOCHS, CHECKPOINT, END, STARTUP, VALIDATION, Outline

@@ -4,9 +4,7 @@ import functools
 
 from slowbook.diagnose.analysis.causes.debugging import Debugging
 from slowbook.diagnose.analysis.measurements import Measurements
-from slowbook.diagnose.evidence import (
-    ANOMALY,
-)
+from slowbook.diagnose.evidence import ANOMALY
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches

@@ -5,9 +5,7 @@ from slowbook.diagnose.fixes.candidate import Candidate, Causes
 from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
-from slowbook.diagnose.timeline import (
-    CONVOLUTIONS,
-)
+from slowbook.diagnose.timeline import CONVOLUTIONS
 
 RISK = "if later code calls .view() on the weights or on a layer's output"
 LEAST_SHARE = 0.15  # in convolutions, of which it saves only a part

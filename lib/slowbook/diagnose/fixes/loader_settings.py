@@ -10,9 +10,7 @@ from slowbook.diagnose.analysis.causes.input import Input, has_rare_slow_batches
 from slowbook.diagnose.analysis.causes.restart import Restart
 from slowbook.diagnose.analysis.causes.threads import Threads
 from slowbook.diagnose.analysis.measurements import Measurements
-from slowbook.diagnose.evidence import (
-    LoaderTimes,
-)
+from slowbook.diagnose.evidence import LoaderTimes
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
 from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching import Unwritable
@@ -27,7 +25,6 @@ DEEP_BUFFER = 8
 HEADROOM = 1.25  # workers also pass their batches on, and some batches take longer
 COSTLY_START = 0.03  # of an epoch
 MENDS: tuple[str, ...] = (Input.kind, Restart.kind, Threads.kind)
-MOST_WAITING_BYTES = 1 << 30
 # For each setting: its risk, and what in the job's use of a loader shows that to be so.
 RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
     "num_workers": (
@@ -42,13 +39,6 @@ RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
             loader.changed_by_the_job
             and f"the job changes {loader.changed_by_the_job} between epochs, which persistent "
             "workers would not see"
-        ),
-    ),
-    "prefetch_factor": (
-        "if memory is short for the batches that wait",
-        lambda loader: (
-            "each worker's waiting batches would take over 1 GiB"
-            * (DEEP_BUFFER * loader.batch_bytes > MOST_WAITING_BYTES)
         ),
     ),
     "in_order": (

@@ -5,9 +5,7 @@ from typing import Any
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
 from slowbook.diagnose.probe import switches
-from slowbook.diagnose.timeline import (
-    PRODUCTS,
-)
+from slowbook.diagnose.timeline import PRODUCTS
 
 LEAST_SHARE = 0.2  # in products, of which it saves only a part
 

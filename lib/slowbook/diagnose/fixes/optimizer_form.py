@@ -4,9 +4,7 @@ import functools
 
 from slowbook.diagnose.analysis.causes.optimizer import Optimizer
 from slowbook.diagnose.analysis.measurements import Measurements
-from slowbook.diagnose.evidence import (
-    FasterForm,
-)
+from slowbook.diagnose.evidence import FasterForm
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
 from slowbook.diagnose.fixes.precondition import Precondition
 from slowbook.diagnose.patching import Unwritable

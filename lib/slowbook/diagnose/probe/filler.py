@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterator
 
 from ...worker.batches import tensors
-from ..evidence import (
-    Filler,
-)
+from ..evidence import Filler
 from .replay import converted
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...worker.batches import PLAIN_TYPES, length, tensors
+from ...worker.batches import length, tensors
 from ...worker.overrides import Overrides
 from ...worker.recorder import Pass, Recorder
 from ..recording import HeldOut, Loader
@@ -13,12 +13,11 @@ MOST_LOADERS = 20
 
 
 class BatchWatch:
-    """Notes the batches' shapes, and whether the job changes its dataset between epochs."""
+    """Notes the shapes of the training batches, and the wait for other loaders."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._state_at_end = recorder, None
+        self._recorder = recorder
         self.shapes: set[Any] = set()
-        self.dataset_is_changed = False
         self._waits: dict[int, list[Any]] = {}  # of other loaders: each, all its wait, its starts'
         self._waited = 0.0  # in the pass that was last fetched from
         recorder.on_fetch.append(self._fetched)
@@ -38,10 +37,6 @@ class BatchWatch:
             return
         if batch is not None:
             self.shapes.add(tuple(tuple(tensor.shape) for tensor in tensors(batch)))
-        if source.ended or source.count == length(source.loader):
-            self._state_at_end = _plain_state(source.loader)
-        elif not source.count and self._state_at_end is not None:
-            self.dataset_is_changed |= self._state_at_end != _plain_state(source.loader)
 
     def _note_wait(self, source: Pass, is_start: bool) -> None:
         waits = self._waits.setdefault(id(source.loader), [source.loader, 0.0, 0.0])
@@ -50,7 +45,7 @@ class BatchWatch:
 
 
 def describe(loader: Any, overrides: Overrides) -> Loader:
-    from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
+    from torch.utils.data import BatchSampler, IterableDataset
 
     return Loader(
         loader.num_workers,
@@ -60,17 +55,6 @@ def describe(loader: Any, overrides: Overrides) -> Loader:
         isinstance(loader.dataset, IterableDataset),
         *overrides.origin(loader),
         length(loader),
-        isinstance(loader.sampler, RandomSampler),
         loader.batch_sampler.batch_size if type(loader.batch_sampler) is BatchSampler else None,
         getattr(loader, "in_order", None),
     )
-
-
-def _plain_state(loader: Any) -> Any:
-    """What a job may set on its dataset between epochs, and a persistent worker would miss."""
-    dataset = getattr(loader, "dataset", None)
-    states: list[Any] = []
-    while hasattr(dataset, "__dict__") and len(states) < 5:  # through Subset and the like
-        states.append({n: v if type(v) in PLAIN_TYPES else id(v) for n, v in vars(dataset).items()})
-        dataset = vars(dataset).get("dataset")
-    return states

@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 from ...worker import hooks, patching
 from ...worker.process.job import Job
 from ...worker.recorder import Routine
-from ..evidence import (
-    Evidence,
-)
+from ..evidence import Evidence
 from ..recording import Recording, own_failure
 from .evidence import PROBES
 from .lab import Lab
@@ -68,7 +66,6 @@ class Probing:
             lab.evidence["gpu_trace"] = yield from self._probes["gpu_trace"].look(lab)
         return recording._replace(
             background=recording.background or lab.recorder.background,
-            dataset_is_changed=recording.dataset_is_changed or stretch.batches.dataset_is_changed,
             evidence=Evidence(**{n: v for n, v in lab.evidence.items() if v is not None}),
             left_out=self._left_out,
             missing_hooks=sorted(patching.missing & hooks.all_names()),

@@ -8,12 +8,12 @@ import functools
 import itertools
 import math
 import os
-import random
 import statistics
 import sys
 import time
 from typing import Any, Callable, Iterator
 
+from ...worker import random_state
 from ...worker.batches import tensors
 from ...worker.machine import facts
 from ...worker.recorder import Routine
@@ -99,9 +99,9 @@ class Replay:
                 break
             if len(pairs) % 2:  # so that a cost on every few steps does not keep to one side
                 yield from self._lab.steps(1)
-            times, state = [], random_state()
+            times, state = [], random_state.get_state()
             for _ in range(2):
-                _set_random_state(state)  # a step may draw its own sizes
+                random_state.set_state(state)  # a step may draw its own sizes
                 self.feed(self._batches[first : first + self._block])
                 yield from self._lab.steps(1)
                 steps = yield from self._lab.steps(BLOCK_STEPS - 1)
@@ -153,15 +153,3 @@ def _wait_for_quiet(longest_seconds: float) -> None:
             return
         before = used
         time.sleep(0.1)
-
-
-def random_state() -> list[Any]:
-    torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
-    return [random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()]
-
-
-def _set_random_state(state: list[Any]) -> None:
-    random.setstate(state[0])
-    sys.modules["torch"].set_rng_state(state[1])
-    if state[2]:
-        sys.modules["numpy"].random.set_state(state[2])

@@ -76,7 +76,6 @@ class Stretch:
             epoch_steps=epoch_steps,
             batches_a_step=recorder.batches_a_step,
             background=recorder.background,
-            dataset_is_changed=self.batches.dataset_is_changed,
             threads=torch.get_num_threads(),
             threads_set_at=lab.overrides.threads_set_at,
             threads_constant=lab.overrides.threads_constant,

@@ -23,9 +23,7 @@ from slowbook.diagnose.fixes.candidate import Candidate
 from slowbook.diagnose.reporting import levers
 from slowbook.diagnose.reporting.examination import Analysis, Examination
 from slowbook.diagnose.reporting.outcome import Tried, offered
-from slowbook.diagnose.timeline import (
-    APART,
-)
+from slowbook.diagnose.timeline import APART
 from slowbook.diagnose.trying.fixing import Fixing
 from slowbook.diagnose.trying.screening import WORTH_KEEPING, Screened
 from slowbook.explain import training, whole_run, wording
@@ -117,7 +115,9 @@ def concluded(
     return {
         "headline": sentence(causes[0]) if causes else _what_is_known(measured),
         "causes": [_row(cause, tried) for cause in causes],
-        "advice": "\n".join(advice if advice or suggested else [_next_step(measured, tried_rows)]),
+        "advice": "\n".join(
+            dict.fromkeys(advice) if advice or suggested else [_next_step(measured, tried_rows)]
+        ),
         "details": details,
         "fields": fields,
     }
@@ -325,8 +325,6 @@ def _listing(examined: Examination) -> dict[str, str]:
         listing["Not examined"] = left_out_in_words(examined.left_out)
     if measured.ranks[1:]:
         listing["Ranks"] = _ranks_in_words(examined)
-    for cause in all_causes():
-        listing |= cause.remarks(measured)
     return listing
 
 

@@ -7,10 +7,7 @@ from typing import NamedTuple
 from slowbook import redaction
 from slowbook.diagnose.fixes.candidate import CHANGES, COMPILING, LOADER, Candidate
 from slowbook.diagnose.reporting import cells
-from slowbook.diagnose.timeline import (
-    APART,
-    HELD_OUT,
-)
+from slowbook.diagnose.timeline import APART, HELD_OUT
 from slowbook.diagnose.trying import memory
 from slowbook.diagnose.trying.checking import Chosen
 from slowbook.diagnose.trying.fixing import Fixing
@@ -138,11 +135,12 @@ class Tried(NamedTuple):
         """Return the words for each suggestion, and its diff."""
         rows = {row["change"]: row for row in self.fixes()}
         judged, found = self.chosen.checked.judged[0], []
+        memory_use = memory.in_words(judged.original, judged.changed, judged.candidate)
         for fix in self.suggested:
             row, flags = rows[fix.change], self.fixing.patch([fix]).flags
             gain = f"Steps were {wording.speed_up(row)} with it, {row['measured']}."
             said = [f"Suggested, and not in the patch: {fix.change}.", gain, fix.risk]
-            said += [memory.peaks_in_words(judged.original, judged.changed), fix.advice]
+            said += [memory_use, fix.advice]
             if flags:
                 said.append(f"Add to the job's own command: {shlex.join(flags)}")
             text = " ".join(filter(None, said)).replace("\n", " ")
@@ -251,8 +249,9 @@ class Tried(NamedTuple):
         )
         patch, judged = self.fixing.patch(fixes), self.chosen.checked.judged[0]
         row["in_patch"] = self.is_advised and bool(patch.sources())
-        row["peak_bytes"] = judged.changed.outputs.peak_bytes
-        row["baseline_peak_bytes"] = judged.original.outputs.peak_bytes
+        if len(fixes) == len(self.chosen.fixes):
+            row["peak_bytes"] = judged.changed.outputs.peak_bytes
+            row["baseline_peak_bytes"] = judged.original.outputs.peak_bytes
         if not self.is_advised:
             row["risk"] = risks(fixes)
         if patch.sources() and not self.is_advised:

@@ -39,7 +39,7 @@ def compared(
     def standing(so_far: Experiment) -> Standing:
         comparison = Comparison(so_far, question)
         # A small gain may never be clear of the precision, though it is clear of none at all.
-        is_confirmed = finding.fixes([comparison], {}, context.precision)
+        is_confirmed = finding.fixes([comparison], context.precision)
         if is_confirmed and len(so_far.counted_rounds) >= USUAL_PAIRS:
             return Standing(decided=True, precise=True)
         return comparison.standing()

@@ -8,14 +8,18 @@ MOST_ADDED_BYTES, MOST_ADDED_SHARE = 256 << 20, 0.1
 MOST_RISE_BYTES = 32 << 20
 
 
-def peaks_in_words(original: TrainingRun, changed: TrainingRun) -> str:
+def in_words(original: TrainingRun, changed: TrainingRun, changes: str) -> str:
     ours, theirs = original.outputs, changed.outputs
     if not (ours.peak_bytes and theirs.peak_bytes):
         return ""
-    said = f"Peak memory was {_mib(theirs.peak_bytes)} with it, and {_mib(ours.peak_bytes)} without"
+    said = f"With {changes.replace('; ', ' and ')}, peak memory went from "
+    said += f"{_mib(ours.peak_bytes)} to {_mib(theirs.peak_bytes)}"
     if theirs.gpu_peak_bytes:
-        said += f"; on the GPU, {_mib(theirs.gpu_peak_bytes)} and {_mib(ours.gpu_peak_bytes)}"
-    return f"{said}."
+        said += (
+            f", and on the GPU from {_mib(ours.gpu_peak_bytes)} to {_mib(theirs.gpu_peak_bytes)}"
+        )
+    is_rising = _rise(changed, "memory_bytes", changed.steps) > MOST_RISE_BYTES
+    return f"{said}, and was still rising." if is_rising else f"{said}."
 
 
 def risk(original: TrainingRun, changed: TrainingRun) -> str:

@@ -15,16 +15,7 @@ from slowbook.guard.inside import seccomp
 from slowbook.guard.inside.warden import SOCKET
 from slowbook.guard.warden import addresses, files, held
 from slowbook.guard.warden.family import Family
-from slowbook.records.warden import (
-    OUTSIDE,
-    OWN,
-    Attempt,
-    Held,
-    LookUp,
-    Program,
-    Reaching,
-    Variable,
-)
+from slowbook.records.warden import OUTSIDE, OWN, Attempt, Held, LookUp, Program, Reaching, Variable
 from slowbook.worker.process import sockets
 from slowbook.worker.process.channel import Channel
 

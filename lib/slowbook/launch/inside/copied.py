@@ -10,14 +10,13 @@ import importlib
 import inspect
 import linecache
 import pickle
-import random
 import sys
 import types
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 from ...records.location import CELL
 from ...records.messages import Target
-from ...worker import patching
+from ...worker import patching, random_state
 from . import sources
 
 FUNCTION = "slowbook_function"  # the variable that holds it, where a function is the job
@@ -47,7 +46,7 @@ def restore(target: Target, variables: Dict[str, Any]) -> None:
         _run_what_a_patch_adds(number, variables)
     for setter, value, line in stored["settings"]:
         _as_if_at(line, functools.partial(_set, setter, value))
-    _set_random_state(stored["random"])
+    random_state.set_state(stored["random"])
 
 
 def as_a_workload(target: Target) -> Any:
@@ -59,10 +58,10 @@ def as_a_workload(target: Target) -> Any:
         return types.SimpleNamespace(build=function)
 
     def build(device: str, **settings: Any) -> Any:
-        _set_random_state(state)  # as the trial's own seed has come between
+        random_state.set_state(state)  # as the trial's own seed has come between
         return range(1 << 60), lambda _: function(**settings)
 
-    state = random_state()
+    state = random_state.get_state(with_gpus=True)
     return types.SimpleNamespace(build=build)
 
 
@@ -88,23 +87,6 @@ def nested_code(code: Any) -> Iterator[Any]:
         if isinstance(each, types.CodeType):
             yield each
             yield from nested_code(each)
-
-
-def random_state() -> Dict[str, Any]:
-    torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
-    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
-    state = {"python": random.getstate(), "torch": torch.get_rng_state(), "gpus": on_gpus}
-    return dict(state, numpy=numpy and numpy.get_state())
-
-
-def _set_random_state(state: Dict[str, Any]) -> None:
-    torch = sys.modules["torch"]
-    random.setstate(state["python"])
-    torch.set_rng_state(state["torch"])
-    if state["gpus"] and torch.cuda.is_available():
-        torch.cuda.set_rng_state_all(state["gpus"])
-    if state["numpy"]:
-        importlib.import_module("numpy.random").set_state(state["numpy"])
 
 
 def _set(setter: str, value: Any) -> None:

@@ -2,12 +2,7 @@
 
 from slowbook.diagnose.analysis.cause import Cause, Found, traced_cause
 from slowbook.diagnose.analysis.measurements import Measurements
-from slowbook.diagnose.timeline import (
-    GRADIENTS,
-)
-from slowbook.quantities import count
-
-LATER_UNUSED = "if a later step leaves a weight out, for which torch would raise an error"
+from slowbook.diagnose.timeline import GRADIENTS
 
 
 class Communication(Cause):
@@ -19,13 +14,6 @@ class Communication(Cause):
         if needless and needless.share >= self.least_share:
             return needless
         return traced_cause(measured, self.kind) or needless
-
-    def remarks(self, measured: Measurements) -> dict[str, str]:
-        search = self.of_search(measured)
-        if not search or search.share >= self.least_share:
-            return {}
-        said = f"find_unused_parameters=True, at {search.where}. {search.evidence}"
-        return {"Unused so far": f"{said} It is needed {LATER_UNUSED}."}
 
     def of_accumulation(self, measured: Measurements) -> Found | None:
         accumulation = measured.evidence.ddp and measured.evidence.ddp.accumulation
@@ -45,16 +33,7 @@ class Communication(Cause):
         )
 
     def of_search(self, measured: Measurements) -> Found | None:
-        everyone = [each.evidence.ddp for each in measured.ranks]
-        search = measured.evidence.ddp and measured.evidence.ddp.search
-        if not (search and all(each and each.search for each in everyone)):
+        if not (search := measured.evidence.ddp and measured.evidence.ddp.search):
             return None
-        return Found(
-            self.kind,
-            measured.share(search.seconds),
-            search.made_at,
-            "searching for unused parameters",
-            f"In {count(search.steps, 'step')}, every weight got a gradient on every rank. "
-            f"The search takes {measured.share(search.seconds):.1%} of the time.",
-            "pass find_unused_parameters=False, if every later step uses every weight too",
-        )
+        what, evidence = "searching for unused parameters", "That is find_unused_parameters=True."
+        return Found(self.kind, measured.share(search.seconds), search.made_at, what, evidence)

@@ -2,10 +2,7 @@
 
 from slowbook.diagnose.analysis.cause import Cause, Found
 from slowbook.diagnose.analysis.measurements import Measurements
-from slowbook.diagnose.evidence import (
-    PROFILER,
-    Mode,
-)
+from slowbook.diagnose.evidence import PROFILER, Mode
 
 
 class Debugging(Cause):

@@ -10,14 +10,8 @@ from typing import Any
 from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.cause import Cause, Found
 from slowbook.diagnose.analysis.measurements import Measurements
-from slowbook.diagnose.evidence import (
-    Pile,
-    Piles,
-)
-from slowbook.diagnose.timeline import (
-    APART,
-    Moment,
-)
+from slowbook.diagnose.evidence import Pile, Piles
+from slowbook.diagnose.timeline import APART, Moment
 from slowbook.quantities import seconds, significant
 from slowbook.records.location import Location
 

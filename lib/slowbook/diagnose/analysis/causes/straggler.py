@@ -6,9 +6,7 @@ from collections import defaultdict
 from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.cause import Cause, Found
 from slowbook.diagnose.analysis.measurements import Measurements, busiest
-from slowbook.diagnose.timeline import (
-    WAITING,
-)
+from slowbook.diagnose.timeline import WAITING
 from slowbook.quantities import seconds
 from slowbook.records.location import Location
 

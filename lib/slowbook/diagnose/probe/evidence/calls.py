@@ -13,9 +13,7 @@ from ....records.location import Location
 from ....worker import models, stacks
 from ....worker.batches import tensors
 from ....worker.recorder import Routine
-from ...evidence import (
-    Calls,
-)
+from ...evidence import Calls
 from ...timeline import CONVOLUTIONS, PRODUCTS
 from .. import statements
 from ..lab import Lab

@@ -10,11 +10,7 @@ from typing import Any, Iterator
 from ....records.location import Location
 from ....worker import hooks, patching, stacks
 from ....worker.recorder import Routine
-from ...evidence import (
-    Accumulation,
-    Needless,
-    Search,
-)
+from ...evidence import Accumulation, Needless, Search
 from ..lab import Lab
 from .probe import Probe
 
@@ -32,8 +28,8 @@ class Ddp(Probe):
         with _Watch(lab, models[0]).watching() as watch:
             steps = yield from lab.steps(STEPS_WATCHED, limit=lab.seconds / 10)
         search = None
-        if models[0].find_unused_parameters and not models[0].static_graph and watch.all_were_used:
-            search = Search(self._made_at(models[0]), watch.searching / len(steps), len(steps))
+        if models[0].find_unused_parameters and not models[0].static_graph:
+            search = Search(self._made_at(models[0]), watch.searching / len(steps))
         batches = watch.synced / len(steps)
         accumulates = batches > 1 and batches == int(batches) and len(lab.optimizers) == 1
         return Needless(
@@ -46,9 +42,7 @@ class _Watch:
 
     def __init__(self, lab: Lab, model: Any) -> None:
         self._clock, self._model = lab.recorder.clock, model
-        self.synced, self.searching, self.all_were_used = 0, 0.0, True
-        self._weights = [each for each in model.parameters() if each.requires_grad]
-        self._used: set[int] = set()
+        self.synced, self.searching = 0, 0.0
         self._is_armed = False
         self.backward_at: Location | None = None
 
@@ -56,18 +50,12 @@ class _Watch:
     def watching(self) -> Iterator[_Watch]:
         import torch
 
-        handles = [
-            weight.register_post_accumulate_grad_hook(lambda each: self._used.add(id(each)))
-            for weight in self._weights
-        ]
         backward = functools.partial(self._on_backward, torch.autograd.backward)
         after = functools.partial(self._after_forward, self._model._post_forward)  # noqa: SLF001
         vars(self._model)["_post_forward"] = after
         with patching.replaced(torch.autograd, "backward", backward):
             yield self
         del vars(self._model)["_post_forward"]
-        for handle in handles:
-            handle.remove()
 
     def _after_forward(self, after: Any, output: Any) -> Any:
         if sys.modules["torch"].is_grad_enabled():
@@ -82,5 +70,3 @@ class _Watch:
         backward(*arguments, **options)
         if self._is_armed:
             self.synced, self._is_armed = self.synced + 1, False
-            self.all_were_used &= len(self._used) == len(self._weights)
-            self._used.clear()

@@ -13,14 +13,7 @@ from typing import Any, Iterator
 from ....records.location import Location
 from ....worker import hooks, patching, stacks
 from ....worker.recorder import Routine
-from ...evidence import (
-    ANOMALY,
-    BLOCKING,
-    CPROFILE,
-    PROFILER,
-    TRACEMALLOC,
-    Mode,
-)
+from ...evidence import ANOMALY, BLOCKING, CPROFILE, PROFILER, TRACEMALLOC, Mode
 from .. import statements
 from ..lab import Lab
 from ..switches import NoAnomaly

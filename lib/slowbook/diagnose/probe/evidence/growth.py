@@ -10,10 +10,7 @@ from typing import Any
 from ....records.location import Location
 from ....worker import hooks, patching, stacks
 from ....worker.recorder import Routine
-from ...evidence import (
-    Pile,
-    Piles,
-)
+from ...evidence import Pile, Piles
 from .. import statements
 from ..lab import Lab
 from . import census

@@ -14,11 +14,7 @@ from ....worker import stacks
 from ....worker.batches import tensors
 from ....worker.overrides import changed_copy
 from ....worker.recorder import Routine
-from ...evidence import (
-    LoaderAlone,
-    LoaderTimes,
-    Loading,
-)
+from ...evidence import LoaderAlone, LoaderTimes, Loading
 from ...timeline import LineTime
 from ..lab import Lab
 from ..phases import innermost

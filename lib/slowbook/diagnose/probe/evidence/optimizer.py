@@ -11,9 +11,7 @@ from typing import Any
 from ....worker import hooks
 from ....worker.batches import local
 from ....worker.recorder import Routine
-from ...evidence import (
-    FasterForm,
-)
+from ...evidence import FasterForm
 from ..lab import Lab, size_of, weights_of
 from .census import name_of
 from .probe import Probe

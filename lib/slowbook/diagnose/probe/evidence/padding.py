@@ -13,10 +13,7 @@ from ....records.location import Location
 from ....worker import hooks, patching, stacks
 from ....worker.overrides import changed_copy
 from ....worker.recorder import Routine
-from ...evidence import (
-    LEAST_TRIMMABLE,
-    Filler,
-)
+from ...evidence import LEAST_TRIMMABLE, Filler
 from .. import statements
 from ..filler import first_filler, rows_of_data
 from ..lab import Lab

@@ -13,9 +13,7 @@ from ....records.location import Location
 from ....worker import hooks, patching, stacks
 from ....worker.batches import local, tensors
 from ....worker.recorder import Routine
-from ...evidence import (
-    Numbers,
-)
+from ...evidence import Numbers
 from ..lab import Lab, weights_of
 from ..replay import converted
 from .probe import Probe

@@ -11,6 +11,7 @@ import sys
 from collections import defaultdict
 from typing import Any, Hashable
 
+from ....launch.inside.training.randomness import state_digest
 from ....records.location import Location
 from ....worker import patching, stacks
 from ....worker.batches import length, tensors
@@ -21,7 +22,6 @@ from ...evidence import Prefix, Repeated, SteadySamples
 from .. import remembering
 from ..lab import Lab
 from ..remembering import mark
-from ..replay import random_state
 from ..sampler import Code, real_code
 from .probe import Probe
 
@@ -224,13 +224,13 @@ class Samples(Probe):
         assert dataset is not None
         indices = random.Random(0).sample(range(count), min(count, SAMPLES_TRIED))
         samples: list[Any] = []
-        before, began = _generators(), clock()
+        before, began = state_digest(), clock()
         try:
             while len(samples) < len(indices) and clock() - began < lab.seconds / 10:
                 samples.append(dataset[indices[len(samples)]])
             began, again = clock(), [dataset[index] for index in indices[: len(samples)]]
             making = (clock() - began) / len(samples)
-            is_steady = mark(samples) == mark(again) and _generators() == before
+            is_steady = mark(samples) == mark(again) and state_digest() == before
             began = clock()
             lab.loader.collate_fn(again if lab.loader.batch_sampler else again[0])
             collating = (clock() - began) / len(samples)
@@ -242,11 +242,6 @@ class Samples(Probe):
             return None
         size = sum(map(_bytes_of, samples)) / len(samples)
         return SteadySamples(count, size, making, making / (making + collating))
-
-
-def _generators() -> Hashable:
-    python, *others = random_state()
-    return python, mark(others)
 
 
 def _bytes_of(value: Any) -> int:

@@ -7,9 +7,7 @@ from typing import Any
 
 from ....worker import hooks, stacks
 from ....worker.recorder import Routine
-from ...evidence import (
-    Table,
-)
+from ...evidence import Table
 from ..lab import Lab, weights_of
 from .probe import Probe
 

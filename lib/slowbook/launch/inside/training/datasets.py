@@ -6,7 +6,6 @@ from typing import Any, Callable, Dict, Iterator, List
 
 from ....records.training import LoaderUse
 from ....worker import hooks, patching, stacks
-from ....worker.batches import tensors
 from ....worker.process.job import Job
 from . import state
 
@@ -39,10 +38,9 @@ class WatchedDataset:
                 self.use = self.use._replace(fetch_changes=_EFFECTS[kind].format(path))
                 return
 
-    def note_first_batch(self, batch: Any) -> None:
+    def note_first_fetch(self) -> None:
         self.latest = state.describe(self.loader)
-        size = sum(getattr(tensor, "nbytes", 0) for tensor in tensors(batch))
-        self.use = self.use._replace(names=state.reachable_names(self.loader), batch_bytes=size)
+        self.use = self.use._replace(names=state.reachable_names(self.loader))
 
     def look_for_changes(self) -> None:
         before, self.latest = self.latest, state.describe(self.loader)
@@ -92,7 +90,7 @@ class DatasetWatch:
         dataset.fetches += 1
         with self._own_work():
             if dataset.fetches == 1:
-                dataset.note_first_batch(batch)
+                dataset.note_first_fetch()
             elif not dataset.loader.num_workers:
                 dataset.note_fetch(before)
         return batch

@@ -6,14 +6,14 @@ shuffles, noise and dropout depend only on that seed.
 """
 
 import contextlib
-import hashlib
 import random
 import sys
 from typing import Any, Iterator, List, NamedTuple
 
 from ....records.training import Seed
-from ....worker import hooks, patching, stacks
+from ....worker import hooks, patching, random_state, stacks
 from ....worker.batches import RANK_SEED, seed_all
+from ....worker.passes.samples import digest
 from ....worker.process import identity
 from ....worker.process.job import Job
 
@@ -23,11 +23,7 @@ _SAMPLERS = "torch.utils.data.sampler"
 
 def state_digest() -> str:
     """Return a digest of the global generators. It differs once two runs have drawn differently."""
-    torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
-    states = [random.getstate(), torch.get_rng_state().tolist()]
-    states += [numpy.get_state()[1].tolist(), numpy.get_state()[2]] if numpy else []
-    states += torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else []
-    return hashlib.sha256(repr(states).encode()).hexdigest()[:8]
+    return digest(random_state.get_state(with_gpus=True))
 
 
 def record_seeds() -> List[Seed]:
@@ -116,7 +112,7 @@ def _separate_stream(seed: int) -> Iterator[None]:
     if not (identity.is_the_loop() or torch.utils.data.get_worker_info()):
         yield  # another thread's seed would land in the middle of a step
         return
-    states = random.getstate(), torch.get_rng_state(), numpy and numpy.get_state()
+    state = random_state.get_state()
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
     if numpy:
@@ -124,10 +120,7 @@ def _separate_stream(seed: int) -> Iterator[None]:
     try:
         yield
     finally:
-        random.setstate(states[0])
-        torch.set_rng_state(states[1])
-        if numpy:
-            numpy.set_state(states[2])
+        random_state.set_state(state)
 
 
 def _start_loader(iterate: Any, loader: Any) -> Any:
