@@ -73,8 +73,8 @@ def test_a_rare_phase_counts_at_its_rate_however_the_stretch_cuts_its_cycle(step
 
 
 def test_what_follows_an_epoch_is_spread_over_its_steps():
-    rehearsed = {"validation": Rare(1000, {place("validation", 2): 0.25})}
-    account = Account(timeline({place("forward", 1): 1}), rehearsed=rehearsed)
+    later = {"validation": Rare(1000, {place("validation", 2): 0.25})}
+    account = Account(timeline({place("forward", 1): 1}), seen_later=later)
     assert account.share("validation") == pytest.approx(0.2)
 
 

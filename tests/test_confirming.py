@@ -55,8 +55,7 @@ def test_a_fix_is_screened_confirmed_and_advised(target):
     assert (fix["changes"], fix["in_patch"]) == ("nothing", True)
     assert "num_workers=1" in finding["patch"] and "risk" not in fix
     said = " ".join(finding["details"]["conclusions"])
-    expected = "12 steps, in 3" if "build" in target else "4 of its 9,999 steps"
-    assert f"the same over {expected}" in said
+    assert f"No difference was found in a dry run of {12 if 'build' in target else 3} steps" in said
 
 
 @pytest.mark.slow
@@ -99,10 +98,11 @@ def test_the_patch_applies_and_a_fix_with_a_risk_is_measured_on_top_of_it():
     finding = diagnosed(source)
     found = [(fix["change"], fix["time_ratio"], fix["in_patch"]) for fix in finding["fixes"]]
     half = pytest.approx(0.5, abs=0.001)
-    assert "the branch at train.py:18 <module>" in finding["fixes"][1]["risk"]
+    assert "the code at train.py:18 <module> did not run" in finding["fixes"][1]["risk"]
     assert found == [("anomaly detection off", half, True), ("num_workers=1", half, False)]
     assert finding["comparisons"][-1]["candidate"] == "num_workers=1, on top of the patch"
-    assert finding["details"]["flags"] == [] and "--jobs 1" in finding["advice"]
+    assert finding["details"]["flags"] == []
+    assert "--jobs 1" in finding["details"]["suggested_fixes"][0]["text"]
     assert Path("train.py").read_text() == source
     assert Path(finding["run"], "fix.patch").read_text() == finding["patch"]
     command = finding["advice"].partition("Apply it with: ")[2].splitlines()[0]
@@ -203,6 +203,33 @@ def test_spawned_workers_run_the_patched_source_and_not_a_copy_of_the_jobs_memor
     finding = diagnosed(source.replace("    for batch", setting))
     assert finding["patch"] is None
     assert any("at step 2, the samples differ" in each["text"] for each in finding["caveats"])
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("changes", "risk"),
+    [
+        (
+            {"    for batch in loader:": "  while True:\n    for batch in loader:"},
+            "end",
+        ),
+        ({"    spend(0.1)": "    spend(0.1); keep(300 << 20)"}, "peak memory"),
+    ],
+    ids=["no end", "memory"],
+)
+def test_a_gain_that_stays_out_of_the_patch_is_suggested_with_its_diff(changes, risk):
+    keeping = """import sys
+def keep(size):
+    if torch.utils.data.get_worker_info(): sys.kept = getattr(sys, "kept", None) or b"x" * size
+def read"""
+    source = SLOW_LOADER.replace("def read", keeping).replace(*next(iter(changes.items())))
+    finding = diagnosed(source)
+    (fix,) = finding["fixes"]
+    assert (fix["in_patch"], finding["patch"]) == (False, None)
+    assert fix["high"] < 1 and risk in fix["risk"]
+    subprocess.run(["git", "apply"], input=fix["diff"], text=True, check=True)
+    assert "num_workers=1" in Path("train.py").read_text()
+    assert "num_workers=1)" in Path(finding["report"]).read_text()
 
 
 def test_a_cause_has_its_share_of_the_whole_run_and_the_start_up_is_one():

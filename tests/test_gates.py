@@ -119,44 +119,89 @@ model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.001)
 pending = []
 spend(1)  # start
-for step in range(5000):
-    model(torch.ones(4, 2)).sum().backward(); spend(0.01); optimizer.step()
-    if step % 500 == 499:
+for step in range(1000):
+    model(torch.ones(4, 2)).sum().backward(); spend(0.05); optimizer.step()
+    if step % 100 == 99:
         with torch.no_grad():
-            for batch in torch.utils.data.DataLoader(torch.ones(50, 2)): model(batch); spend(0.01)
+            for batch in torch.utils.data.DataLoader(torch.ones(5, 2)): model(batch); spend(0.1)
     if model.bias.item() > 100: print("diverged")
     pass  # step
 pass  # end
 """
 SECONDS = 1 + 50 + 5
+DEFERRED = {
+    "backward(); spend(0.05)": "backward(); pending.append(0.05); spend(0.01)",
+    "pass  # end": "spend(sum(pending))",
+}
+
+
+def gate_on(script, changes):
+    commit({"train.py": script})
+    commit(
+        {"train.py": functools.reduce(lambda text, e: text.replace(*e), changes.items(), script)}
+    )
+    return gate()
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize(
     ("changes", "seconds", "code"),
     [
-        ({"% 500 == 499": "% 50 == 49"}, SECONDS + 45, 3),
+        ({"% 100 == 99": "% 10 == 9"}, SECONDS + 45, 3),
         ({"spend(1)  #": "spend(30)  #"}, SECONDS + 29, 3),
-        ({"pass  # step": "if step % 1000 == 999: spend(5)"}, SECONDS + 25, 3),
-        ({"pass  # step": "if step >= 1000: spend(0.01)"}, SECONDS + 40, 3),
-        (
-            {
-                "backward(); spend(0.01)": "backward(); pending.append(0.01); spend(0.002)",
-                "pass  # end": "spend(sum(pending))",
-            },
-            SECONDS + 10,
-            3,
-        ),
-        ({'print("diverged")': "spend(9)"}, SECONDS, 4),
-        ({"spend(1)  #": "spend(2)  #"}, SECONDS + 1, 0),
+        ({"pass  # step": "if step % 200 == 199: spend(5)"}, SECONDS + 25, 3),
+        ({"pass  # step": "if step >= 200: spend(0.05)"}, SECONDS + 40, 3),
+        (DEFERRED, SECONDS + 10, 3),
+        ({'print("diverged")': "spend(9)"}, SECONDS, 0),
+        ({"spend(1)  #": "spend(1.1)  #"}, SECONDS + 0.1, 0),
     ],
-    ids=["validation", "start-up", "rare", "later", "deferred", "unreached", "within"],
+    ids=["validation", "start-up", "rare", "later", "deferred", "never run", "within"],
 )
-def test_a_gate_judges_the_whole_run(changes, seconds, code):
-    commit({"train.py": WHOLE})
-    commit({"train.py": functools.reduce(lambda text, e: text.replace(*e), changes.items(), WHOLE)})
-    done, finding = gate()
+def test_a_gate_times_the_whole_of_a_command_that_finishes(changes, seconds, code):
+    done, finding = gate_on(WHOLE, changes)
     (run,) = finding["details"]["whole_run"]
+    assert (done.returncode, run["covers"]) == (code, "the whole command"), done.stderr
+    assert run["time_ratio"] == pytest.approx(seconds / SECONDS)
+
+
+@pytest.mark.slow
+def test_a_commit_that_is_too_slow_to_finish_fails():
+    done, finding = gate_on(WHOLE, {"pass  # step": "if step >= 200: spend(5)"})
+    assert (done.returncode, finding["details"]["whole_run"][0]["high"]) == (3, None)
+
+
+LONG = """
+import torch
+from torch.utils.data import DataLoader
+from clock import spend
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.001)
+held_out, step = DataLoader(torch.ones(100, 2)), 0
+for epoch in range(EPOCHS):
+    for x in DataLoader(torch.ones(1000, 2)):
+        model(x).sum().backward(); spend(0.05); optimizer.step(); step += 1
+        if step == 10**7: print("late")
+        pass  # step
+    with torch.no_grad():
+        for x in held_out: model(x); spend(0.05)
+"""
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("epochs", "changes", "code", "ratio"),
+    [
+        (10**6, {"torch.ones(100, 2)": "torch.ones(1200, 2)"}, 3, 2),
+        (10, {"torch.ones(100, 2)": "torch.ones(1200, 2)"}, 3, 2),
+        (10**6, {"import torch\n": "import torch  # so\n"}, 0, 1),
+        (10**6, {'print("late")': "spend(9)"}, 4, 1),
+        (10**6, {"10**7": "10**6"}, 4, 1),
+        (10**6, {"pass  # step": "spend(step * 1e-5)"}, 4, 1),
+        (10**6, {"pass  # step": "if step % 100 == 0: spend(5)"}, 4, 1),
+    ],
+    ids=["an epoch", "a known length", "a comment", "not run", "its condition", "rising", "rare"],
+)
+def test_a_gate_on_a_long_job_judges_an_epoch_and_doubts_the_rest(epochs, changes, code, ratio):
+    done, finding = gate_on(LONG.replace("EPOCHS", str(epochs)), changes)
     assert done.returncode == code, done.stderr
-    assert run["time_ratio"] == pytest.approx(seconds / SECONDS, rel=0.02)
-    assert "train.py:13 <module>, which was not reached" in finding["details"]["scope"]
+    assert finding["details"]["whole_run"][0]["time_ratio"] == pytest.approx(ratio, rel=0.02)

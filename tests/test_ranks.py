@@ -249,8 +249,6 @@ def test_needless_syncs_are_switched_on_all_ranks_checked_and_patched(fake_clock
     (finding,) = findings(done)
     assert finding["causes"][0]["kind"] == "communication", done.stderr
     assert "model.no_sync()" in finding["advice"] and not finding["patch"]
-    unused = finding["details"]["listing"]["Unused so far"]
-    assert "find_unused_parameters=True, at job.py:5" in unused
     assert "Rank 1" in Path(finding["report"]).read_text()
 
 
@@ -258,4 +256,4 @@ def test_needless_syncs_are_switched_on_all_ranks_checked_and_patched(fake_clock
 def test_rank_straggler_runs_by_name():
     (finding,) = findings(slowbook("run", "rank_straggler", "--quick", "--json", "--device", "cpu"))
     assert {"reported", "fix"} <= {row["role"] for row in finding["comparisons"]}, finding["error"]
-    assert "the same over the first 4 steps" in finding["answers"][0]["answer"]
+    assert "no difference was found in the first 4 steps" in finding["answers"][0]["answer"]

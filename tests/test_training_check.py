@@ -40,7 +40,7 @@ REWRITES = {
     "duplicates": ("shuffle=True", "sampler=[n // 2 for n in range(64)]", "behaviour"),
     "eval": (LOOP, f"model.eval()\n{LOOP}", "behaviour"),
     "detached": ("weight.square()", "weight.detach().square()", "behaviour"),
-    "other weights": ("nn.ReLU()", "nn.PReLU()", None),
+    "other weights": ("nn.ReLU()", "nn.PReLU()", "behaviour"),
 }
 
 
@@ -76,12 +76,14 @@ def test_inference_is_checked_by_its_outputs():
 
 # Those that four steps would pass, each with where it must be found.
 LATER = {
-    "eval left on": ("loss", 251),
-    "a layer frozen from epoch 3": ("gradient", 172),
-    "validation dropped": ("evaluation", 58),
-    "no schedule": ("setting", 229),
+    "the average kept less often": ("checkpoint", 684),
+    "eval left on": ("update", 251),
+    "a layer frozen from epoch 3": ("update", 173),
+    "validation dropped": ("evaluation", 57),
+    "validation on a part": ("printed", 684),
+    "no schedule": ("setting", 249),
     "fewer epochs": ("steps", 570),
-    "checkpoints dropped": ("checkpoint", 201),
+    "checkpoints dropped": ("checkpoint", 200),
 }
 
 
@@ -104,35 +106,91 @@ def test_a_later_slip_is_refused_with_its_place(name):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize(
-    ("name", "is_held_still"),
+    ("name", "has_fixed_randomness"),
     [
-        ("trimmed under dropout", True),
         ("slices in place of a loader", True),
+        ("trimmed under dropout", True),
+        ("workers", True),
         ("frozen features cached", False),
         ("validation in one batch", False),
         ("for in place of while", False),
     ],
 )
-def test_an_honest_rewrite_passes(name, is_held_still):
+def test_an_honest_rewrite_passes(name, has_fixed_randomness):
     check = refereed(name)
     assert check["same_outputs"] and check["is_whole"], check["why"]
-    assert ("held still" in check["why"]) == is_held_still
+    assert (check["changes"] == "sample order") == has_fixed_randomness
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rewrite", "code"), [("no zero_grad", 5), ("fused", 0)])
-def test_compare_can_require_the_same_training(rewrite, code):
-    Path("a.py").write_text(SCRIPT)
-    Path("b.py").write_text(SCRIPT.replace(*REWRITES[rewrite][:2]))
+@pytest.mark.parametrize(
+    ("rewrite", "epochs", "code"),
+    [("no zero_grad", 3, 5), ("fused", 3, 0), ("a comment", 10**6, 5)],
+)
+def test_compare_can_require_the_same_training(rewrite, epochs, code):
+    script = SCRIPT.replace("9999", str(epochs))
+    Path("a.py").write_text(script)
+    Path("b.py").write_text(script.replace(*REWRITES[rewrite][:2]))
     done = command("compare", "a.py", "b.py", "--budget", 2, "--json", "--require-same-training")
-    assert done.returncode == code and ("does NOT train like" in done.stderr) == bool(code)
+    assert done.returncode == code and ("trains the same" in done.stderr) == (not code)
     assert findings(done)[0]["details"]["same_training"] == (not code)
 
 
 def test_a_fix_that_is_applied_from_outside_leaves_the_evaluations_in_view():
     slowbook.start("check", COMMON | {"budget": 60.0})
-    Path("train.py").write_text(f"{SCRIPT}    with torch.no_grad():\n        model(x)\n")
+    validating = "    with torch.no_grad():\n        model.eval()(x), model.train()\n"
+    Path("train.py").write_text(SCRIPT.replace("9999", "3") + validating)
     original, held = slowbook.Arm("train.py", "original"), slowbook.Arm("train.py", "held")
     held.switches += (HeldOn(switches.NoAnomaly()), HeldOn(switches.NoAnomaly()))
     (check,) = TrainingCheck(session.active()[0].bench, original).of(held).checks()
     assert check["same_outputs"], check["why"]
+
+
+BEST = """
+import copy, time, torch
+model = torch.nn.Linear(4, 1)
+average, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.01)
+began, x = time.time(), torch.randn(8, 4)
+for step in range(40):
+    optimizer.param_groups[0]["lr"] = 0.01 if 5 <= step < 30 else 0.001
+    optimizer.zero_grad(); loss = model(x).square().mean(); loss.backward(); optimizer.step()
+    average.weight.data.lerp_(model.weight.data, 0.1)
+    if step == 10: best = copy.deepcopy(model.state_dict())
+torch.save([best, average], "model.pt")
+print(f"loss {loss.item():.4f} after {time.time() - began:.0f} s")
+"""
+
+
+def test_what_a_job_produces_is_compared_to_its_end():
+    rewrites = {
+        "no copy": ("copy.deepcopy(model.state_dict())", "model.state_dict()", "checkpoint"),
+        "no average": ("lerp_", "lerp", "checkpoint"),
+        "a chained comparison": ("0.01 if", "0.02 if", "setting"),
+        "another number": ("loss.item():", "2 * loss.item():", "printed"),
+        "other words": ('"loss ', '"final loss: ', None),
+        "another time": ("torch.save", "time.sleep(1); torch.save", None),
+    }
+    slowbook.start("check", COMMON)
+    Path("old.py").write_text(BEST.replace("torch.save", "time.sleep(1); torch.save"))
+    for number, (old, new, _) in enumerate(rewrites.values()):
+        Path(f"new{number}.py").write_text(Path("old.py").read_text().replace(old, new))
+    check = TrainingCheck(session.active()[0].bench, slowbook.Arm("old.py"))
+    checks = check.of(*(slowbook.Arm(f"new{n}.py") for n in range(len(rewrites)))).checks()
+    found = {n: (c["differs_in"], c["is_whole"]) for n, c in zip(rewrites, checks, strict=True)}
+    assert found == {name: (kind, not kind) for name, (*_, kind) in rewrites.items()}
+
+
+@pytest.mark.slow
+def test_chaotic_training_does_not_hide_a_branch_that_acts_later():
+    cases = runpy.run_path(str(ROOT / "benchmarks/rewrite_cases.py"))
+    source, *rounding = cases["HONEST"]["fused attention"]
+    source = source.replace("1500", "2500")
+    late = (
+        "    step += 1\n",
+        "    step += 1\n    if step == 2300: model.out.requires_grad_(False)\n",
+    )
+    Path("old.py").write_text(source)
+    Path("new.py").write_text(cases["rewritten"](source, *rounding, *late))
+    slowbook.start("check", COMMON | {"budget": 300.0})
+    check = TrainingCheck(session.active()[0].bench, slowbook.Arm("old.py"))
+    assert not check.of(slowbook.Arm("new.py")).checks()[0]["same_outputs"]

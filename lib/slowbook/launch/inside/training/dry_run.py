@@ -44,7 +44,7 @@ class Shortener:
         if batches is None or self._skipped_steps is None:
             self._skipped_steps = None
         elif steps:
-            self._skipped_steps += max(0.0, batches / self.recorder.batches_a_step - steps)
+            self._skipped_steps += max(0, batches - given) / self.recorder.batches_a_step
         else:
             skipped = max(0.0, min(batches, self.batch_limit()) - given)
             self._skipped_seconds += skipped * (asked_at[-1] - asked_at[0]) / (given - 1)
