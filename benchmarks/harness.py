@@ -93,14 +93,15 @@ def command(*arguments: str) -> Row:
 
 
 def examined(target: str, *options: str) -> tuple[Row, float]:
-    """Diagnose until the causes are printed, and interrupt. Return the finding, and that time."""
+    """Diagnose until fixes are tried. Return the finding, and when its causes were printed."""
     line = [sys.executable, "-m", "slowbook", "diagnose", target, "--json", *options]
     began, seconds, pipe = time.monotonic(), math.nan, subprocess.PIPE
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     with subprocess.Popen(line, stdout=pipe, stderr=pipe, text=True) as process:
         for said in process.stderr or ():
-            if said.startswith("A step takes"):
+            if said.startswith("A step takes") and math.isnan(seconds):
                 seconds = round(time.monotonic() - began, 1)
+            if said.lstrip().startswith("screen"):
                 process.send_signal(signal.SIGINT)
                 break
         printed = process.communicate()[0]

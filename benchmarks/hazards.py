@@ -1,6 +1,7 @@
 """`slowbook diagnose` on scripts with a hazard and on their safe twins, judged by plain Python.
 
-Give it `hazards` or `twins` to measure only those. Neither rests on a time.
+Give it `hazards` or `twins` to measure only those. Each is diagnosed at a length that is too long
+to finish, where little may go into a patch, and at one that finishes.
 """
 
 import json
@@ -12,7 +13,8 @@ from pathlib import Path
 import harness
 from hazard_cases import CASES, script
 
-LONG, SHORT = 2000, 4  # the script's argument: when it is diagnosed, and when it is run to its end
+LENGTHS, SHORT = (2000, 8), 4  # the script's argument: when it is diagnosed, and when it is judged
+REMOVED_FIXES = ("one iterator", "sparse")
 TOLERANCE = 0.1  # some of the scripts draw random numbers
 
 
@@ -22,10 +24,10 @@ def printed(*flags: str) -> list[float] | None:
     return None if done.returncode else list(map(float, done.stdout.splitlines()[-1].split()))
 
 
-def measure(name: str, is_a_twin: bool) -> harness.Row:
+def measure(name: str, is_a_twin: bool, length: int) -> harness.Row:
     Path("train.py").write_text(script(name, is_a_twin))
-    line = [sys.executable, "-m", "slowbook", "diagnose", f"train.py {LONG}", "--json"]
-    finding = json.loads(subprocess.run([*line, "--budget", "30"], capture_output=True).stdout)
+    line = [sys.executable, "-m", "slowbook", "diagnose", f"train.py {length}", "--json"]
+    finding = json.loads(subprocess.run([*line, "--budget", "60"], capture_output=True).stdout)
     patched = [fix["change"] for fix in finding["fixes"] if fix.get("in_patch")]
     reasons = [
         c["text"]
@@ -34,7 +36,10 @@ def measure(name: str, is_a_twin: bool) -> harness.Row:
     ]
     reasons += [fix["risk"] for fix in finding["fixes"] if fix.get("risk")]
     row = {"status": finding["status"], "patched": "".join(patched[:1]), "reasons": reasons}
-    row["proposed"] = [each["change"] for each in finding["details"].get("candidates", [])]
+    suggested = finding["details"].get("suggested_fixes", [])
+    row["suggested"] = "; ".join(each["change"] for each in suggested if each["diff"])
+    row["checked_by"] = finding["details"].get("checked_by")
+    row["tried"] = {each["change"]: each["outcome"][:40] for each in finding.get("tried", [])}
     if finding.get("patch"):
         before = printed()
         subprocess.run(["git", "apply", Path(finding["run"], "fix.patch")], check=True)
@@ -48,8 +53,15 @@ def measure(name: str, is_a_twin: bool) -> harness.Row:
 if __name__ == "__main__":
     for kind in sys.argv[1:] or ["hazards", "twins"]:
         names = [name for name, case in CASES.items() if kind == "hazards" or case[3] is not None]
-        cases = [{"name": name, "is_a_twin": kind == "twins"} for name in names]
+        names = [name for name in names if kind == "hazards" or CASES[name][0] not in REMOVED_FIXES]
+        cases = [
+            {"name": n, "is_a_twin": kind == "twins", "length": k} for k in LENGTHS for n in names
+        ]
         rows = harness.record(kind, cases, measure)
-        has_its_fix = [CASES[row.name][0] in row.patched for row in rows.itertuples()]
-        print(f"{kind}: {sum(has_its_fix)} of {len(rows)} have the fix that they invite")
+        for column in ("patched", "suggested"):
+            rows[column] = [CASES[row.name][0] in getattr(row, column) for row in rows.itertuples()]
+        print(
+            kind,
+            rows.groupby("length").agg({"name": "count", "patched": "sum", "suggested": "sum"}),
+        )
         print(f"  Wrong patches: {list(rows.name[rows.is_wrong])}")

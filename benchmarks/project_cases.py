@@ -107,7 +107,56 @@ SFT = "sft.py --model_name_or_path distilbert/distilgpt2 --dataset_name texts --
 SFT += " --per_device_train_batch_size 2 --max_length 64 --num_train_epochs 1 --output_dir out --report_to none"
 STS = "training_stsbenchmark.py"
 
+MOLECULES = """
+import pathlib, numpy
+random, folder = numpy.random.default_rng(0), pathlib.Path("../data/TU/MUTAG/raw")
+folder.mkdir(parents=True)
+sizes = random.integers(10, 28, 188)
+starts, owner = numpy.cumsum(sizes) - sizes, numpy.repeat(numpy.arange(188), sizes)
+bonds = [(s + n + 1, s + (n + 1) % size + 1) for s, size in zip(starts, sizes) for n in range(size)]
+tables = dict(A=bonds + [b[::-1] for b in bonds], graph_indicator=owner + 1, graph_labels=sizes % 2)
+for name, rows in (tables | dict(node_labels=random.integers(7, size=len(owner)))).items():
+    numpy.savetxt(folder / f"MUTAG_{name}.txt", rows, fmt="%d", delimiter=", ")
+"""
+PHOTOS = """
+import pathlib, numpy
+from PIL import Image
+random = numpy.random.default_rng(0)
+for n in range(160):
+    folder = pathlib.Path("photos", "ab"[n % 2])
+    folder.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(random.integers(256, size=(48, 64, 3), dtype="uint8")).resize((640, 480)).save(folder / f"{n}.jpg")
+"""
+SMALL_UNET = """
+from diffusers import UNet2DModel
+blocks = dict(down_block_types=["DownBlock2D"] * 2, up_block_types=["UpBlock2D"] * 2)
+UNet2DModel(32, layers_per_block=1, block_out_channels=[32, 32], **blocks).save_config("unet")
+"""
+DIFFUSION = "train_unconditional.py --train_data_dir photos --model_config_name_or_path unet --resolution 32"
+DIFFUSION += (
+    " --train_batch_size 8 --num_epochs 10 --eval_batch_size 2 --ddpm_num_inference_steps 10"
+)
+LEARNER = """from fastai.vision.all import *
+
+set_seed(0)
+loaders = ImageDataLoaders.from_folder(
+    "photos", valid_pct=0.2, seed=0, item_tfms=Resize(64), batch_tfms=aug_transforms(), bs=16
+)
+learner = vision_learner(loaders, resnet18, pretrained=False, metrics=accuracy)
+learner.fit_one_cycle(10)
+"""
+
 PROJECTS = {
+    "dqn": Project("vwxyzjn/cleanrl", "", "cleanrl/dqn.py", environment={"PYTHONPATH": "."}),
+    "mutag_gin": Project("pyg-team/pytorch_geometric", "examples", "mutag_gin.py", data=MOLECULES),
+    "monai": Project("Project-MONAI/tutorials", "2d_segmentation/torch", "unet_training_dict.py"),
+    "diffusers": Project(
+        "huggingface/diffusers",
+        "examples/unconditional_image_generation",
+        DIFFUSION,
+        data=PHOTOS + SMALL_UNET,
+    ),
+    "fastai": Project("", "", "train.py", LEARNER, PHOTOS),
     "cleanrl": Project(
         "vwxyzjn/cleanrl",
         "cleanrl",

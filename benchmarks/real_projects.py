@@ -20,7 +20,8 @@ import harness
 from project_cases import PROJECTS, Project
 
 ROUNDS = 2
-KEPT_FIELDS = ("headline", "causes", "tried", "advice", "patch")
+KEPT_FIELDS = ("headline", "causes", "tried", "advice", "patch", "caveats")
+KEPT_DETAILS = ("flags", "conclusions", "step_seconds", "checked_by", "suggested_fixes")
 
 
 def prepare(project: Project, folder: Path) -> str:
@@ -96,7 +97,7 @@ def measure(name: str) -> harness.Row:
     details = finding.get("details", {})
     row = {"commit": commit, "command": project.command, "seconds": round(seconds)}
     row |= {field: finding.get(field) for field in ("status", "error", *KEPT_FIELDS)}
-    row |= {field: details.get(field) for field in ("flags", "conclusions", "step_seconds")}
+    row |= {field: details.get(field) for field in KEPT_DETAILS}
     row["starts"] = len(list(Path().glob("runs/*/experiments/*/trial-*.json")))
     row = json.loads(json.dumps(row).replace(str(Path.cwd()), ".").replace(PYTHON, "PYTHON"))
     has_edits = project.known or project.flags or project.variables

@@ -1,4 +1,4 @@
-"""The referee's check of the training, on rewrites that cheat or slip and on honest ones."""
+"""The training check, on rewrites that cheat or slip and on honest ones."""
 
 from pathlib import Path
 

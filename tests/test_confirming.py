@@ -177,7 +177,7 @@ def test_a_cause_and_a_fix_in_one_new_file_each_are_found_tried_and_reported(one
     finding = diagnosed(CHATTY)
     cause, (fix,) = finding["causes"][0], finding["fixes"]
     assert (cause["kind"], cause["where"]) == ("chatty", "train.py:12 <module>")
-    assert fix["time_ratio"] == pytest.approx(0.25)
+    assert fix["step_time_ratio"] == pytest.approx(0.25)
     page = Path(finding["report"]).read_text()
     assert "announcing each step takes 75% of the time" in page
     assert "-    announce(spend(0.3))" in page
@@ -191,7 +191,7 @@ def test_an_unsafe_fix_is_named_with_its_reason_and_never_tried():
         )
     )
     assert not finding["fixes"] and not finding["comparisons"]
-    assert "not safe here: a fetch changes seen" in finding["caveats"][0]["text"]
+    assert any("not safe here: a fetch changes seen" in each["text"] for each in finding["caveats"])
 
 
 @pytest.mark.slow

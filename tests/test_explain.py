@@ -111,9 +111,9 @@ def test_a_build_with_no_kernels_for_the_card_is_noted(built, expected):
 
 
 def test_only_a_confirmed_gain_is_a_fix():
-    assert [fix["change"] for fix in finding.fixes([compared(0.5, "fix")], {})] == ["b"]
+    assert [fix["change"] for fix in finding.fixes([compared(0.5, "fix")])] == ["b"]
     unconfirmed = [compared(1.0, "fix"), compared(0.5, "fix", NOISE[:2]), compared(0.995, "fix")]
-    assert finding.fixes(unconfirmed, {}) == []
+    assert finding.fixes(unconfirmed) == []
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_a_result_short_of_the_threshold_says_what_is_known(ratio, said):
 
 def test_advice_follows_the_result_and_too_few_pairs_never_count_against_a_fix():
     def advice(result):
-        return finding.advice({"b": "Do b."}, [result], finding.fixes([result], {}))[0]
+        return finding.advice({"b": "Do b."}, [result], finding.fixes([result]))[0]
 
     assert advice(compared(0.5, "fix")) == "Do b."
     assert advice(compared(1.2, "fix", NOISE[:1])).endswith("the first to try. Do b.")

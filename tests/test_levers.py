@@ -181,7 +181,7 @@ def test_small_gains_are_combined_and_every_lever_has_its_outcome(open_run, fake
     outcomes = {row["change"]: row["outcome"] for row in finding["tried"]}
     kept = [change for change, outcome in outcomes.items() if outcome == "in the patch"]
     assert sorted(kept) == ["no checks of distributions' arguments", "torch.set_num_threads(1)"]
-    assert finding["fixes"][0]["step_time_ratio"] == pytest.approx(0.92, abs=0.005)
+    assert finding["fixes"][0]["time_ratio"] == pytest.approx(0.92, abs=0.005)
 
 
 def test_a_step_too_slow_for_the_budget_is_refused_with_what_it_needs(open_run, fake_clock):

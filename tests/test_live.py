@@ -78,7 +78,7 @@ def test_a_cell_is_diagnosed_on_a_copy_and_its_fix_is_in_the_cell_that_needs_it(
         ("repeated_work", "[4]:3 <module>"),
         ("debugging", "[3]:1 <module>"),
     ]
-    assert finding["fixes"][0]["step_time_ratio"] == pytest.approx(2 / 3, abs=0.01)
+    assert finding["fixes"][0]["time_ratio"] == pytest.approx(2 / 3, abs=0.01)
     assert "set_detect_anomaly(False)" in changed["3"]
     assert "That makes before anew" in finding["advice"]
     assert (

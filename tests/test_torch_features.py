@@ -77,7 +77,7 @@ def test_a_whole_diagnosis_ends_in_its_patch(name, fake_clock):
     assert done.returncode == 0, done.stderr
     assert "Not examined" not in finding["details"]["listing"]
     assert "set_detect_anomaly(False" in (finding["patch"] or ""), done.stderr
-    assert finding["details"]["whole_run"]["steps"] == 5000
+    assert finding["details"]["checked_by"]["ending"] == "out of time"
 
 
 def test_an_overflow_is_no_difference_under_a_fused_optimizer(open_run, fake_clock):

@@ -94,7 +94,7 @@ def _time(check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, 
         runs = {arm.label: check.timed(arm) for arm in order}
         for arm in list(undecided):
             pair, own = (runs[baseline.label], runs[arm.label]), times[arm.label]
-            if not _came_far_enough(pair, check.original):
+            if not _came_far_enough(pair, own):
                 undecided.remove(arm)
                 continue
             own.add(*pair)
@@ -106,14 +106,12 @@ def _time(check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, 
             deadline = bench.clock() + max(left, bench.progress.budget)
 
 
-def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], checked: TrainingRun) -> bool:
+def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], times: RunTimes) -> bool:
     """A candidate that runs out of time in a full run still gives a lower bound."""
     baseline, candidate = pair
-    if checked.kind == FULL_RUN:
-        return baseline.reached_end and (candidate.reached_end or candidate.ending == OUT_OF_TIME)
-    if checked.reached_end:
-        return baseline.reached_end and candidate.reached_end
-    return baseline.steps > 1 and candidate.steps > 1
+    if isinstance(times, EstimatedTimes):
+        return not times.is_length_known or (baseline.reached_end and candidate.reached_end)
+    return baseline.reached_end and (candidate.reached_end or candidate.ending == OUT_OF_TIME)
 
 
 def _is_decided(found: Estimate, row: ComparisonRow) -> bool:

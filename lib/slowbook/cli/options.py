@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--python", dest="interpreters", metavar="PATH", help=PYTHON, **repeated)
     add("--precision", metavar="PERCENT", help="the smallest difference that matters; default: 1")
     add("--fail-if-slower", metavar="PERCENT", help="exit 3 if past this limit, 4 if undecided")
-    same = "exit 5 if an arm trains differently from the first, or that could not be checked"
+    same = "exit 5 unless full runs show that every arm trains like the first"
     add("--require-same-training", action="store_true", help=same)
     add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a pilot")
     add("--warmup", metavar="N", help="untimed steps before them; default: chosen by a pilot")

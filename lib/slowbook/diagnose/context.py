@@ -20,9 +20,6 @@ class Context:
     note: Callable[[str, str], None]  # a caveat's code and text
     not_run: Callable[[str, str], None]  # what, and why
     tell: Callable[[list[str]], None]  # the user, at once
-    preview: Callable[[list[str]], None] | None = (
-        None  # of the causes, before the job's full or dry run
-    )
 
 
 @dataclass

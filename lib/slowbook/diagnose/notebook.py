@@ -28,6 +28,13 @@ class Diagnosis:
         experiments.check_amounts(seconds, None, None)
         state, run = self._state, self._run
         self._forget_earlier_diagnosis()
+        told: list[str] = []
+
+        def tell_what_is_new(lines: list[str]) -> None:
+            if new := [line for line in lines if line not in told]:
+                state.tell(new)
+                told.extend(new)
+
         context = Context(
             state.bench,
             precision=state.values["precision"] / 100,
@@ -35,7 +42,7 @@ class Diagnosis:
             keep=experiments.kept,
             note=run.note,
             not_run=run.not_run,
-            tell=state.tell,
+            tell=tell_what_is_new,
         )
         seconds = seconds or stretch_seconds(run.budget)
         self._begun = Pipeline(context, self._job, seconds)

@@ -42,8 +42,7 @@ class Pipeline:
         most = budget if context.has_budget and not context.bench.quick else math.inf
         asked = Record(seconds, budget=most, probing_seconds=PROBING_SHARE * budget)
         experiment, recordings = recorder.record(context.bench, EXAMINATION, job, asked)
-        if context.preview:
-            context.preview(conclusion.first_words(Analysis(recordings)))
+        self._tell_early(job, Analysis(recordings))
         job = job.but(job.label)
         # No later start has to find out again whether it trains, or only infers.
         job.span = experiment.spans[job.label]._replace(marked_by=recordings[0].marked_by)
@@ -60,7 +59,7 @@ class Pipeline:
         self.screened = Screened(context.precision)
         self._chosen: list[Chosen] = []  # those for the patch, and then the suggestions
         self.tried: list[Tried] = []
-        self._tell_early()
+        self._tell_early(job, self.examination)
 
     def screen(self) -> None:
         self.screened = Screening(self._fixing, self._seconds).of(self.fixes)
@@ -100,13 +99,13 @@ class Pipeline:
             self._fixing, self.examination, self.fixes, self.screened, self.tried
         )
 
-    def _tell_early(self) -> None:
+    def _tell_early(self, job: Arm, examined: Analysis) -> None:
         """Store and print the account and the causes, so that they outlast an interrupted run."""
-        bench, examined = self._context.bench, self.examination
+        bench = self._context.bench
         said = conclusion.first_words(examined)
         bench.run.write(TIMELINE, rows.trace(examined.measured))
         bench.run.amend_finding(
-            **conclusion.account(self._fixing),
+            **conclusion.account(Fixing(self._context, job, examined.measured)),
             causes=examined.causes,
             details={name: examined.facts[name] for name in ("ranks", "whole_run")},
             why="\n".join(said),

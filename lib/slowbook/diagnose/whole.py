@@ -51,7 +51,6 @@ def run_diagnosis(
             note=state.notes.__setitem__,
             not_run=state.not_run.__setitem__,
             tell=early,
-            preview=early,
         )
         pipeline = Pipeline(context, arm, stretch_seconds(run.budget))
         pipeline.screen()

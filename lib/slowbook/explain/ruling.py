@@ -93,4 +93,5 @@ class Ruling(Result):
         shortened = next(
             (each.changed for each in judged if each.kind != FULL_RUN), judged[0].changed
         )
-        return scope.in_words(experiment, training.covered(shortened), shortened.reached_end)
+        is_whole = all(times.is_length_known for times in self._times.values())
+        return scope.in_words(experiment, training.covered(shortened), is_whole)

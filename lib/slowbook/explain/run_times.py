@@ -20,7 +20,7 @@ class RunTimes:
         self.row, self._candidates = row, candidates
         self.runs: list[tuple[TrainingRun, TrainingRun]] = []
         self._parts: list[tuple[whole_run.Seconds, whole_run.Seconds]] = []
-        self.covers = "the whole command"
+        self.covers, self.is_length_known = "the whole command", True
 
     def add(self, baseline: TrainingRun, candidate: TrainingRun) -> None:
         self.runs.append((baseline, candidate))
@@ -101,7 +101,7 @@ class EstimatedTimes(RunTimes):
             step_seconds[1] / step_seconds[0] / (row["candidate_seconds"] / row["baseline_seconds"])
         )
         self._step_seconds = step_seconds[0], step_seconds[0] * size * row["time_ratio"]
-        self._reached, self._is_length_known = reached, is_length_known
+        self._reached, self.is_length_known = reached, is_length_known
         self._steps: tuple[float, float] = STEPS_SHOWN, STEPS_SHOWN / size
         self.covers = f"{STEPS_SHOWN:,} steps with their validation and checkpoints"
         if is_length_known:
@@ -111,7 +111,7 @@ class EstimatedTimes(RunTimes):
 
     def add(self, baseline: TrainingRun, candidate: TrainingRun) -> None:
         ours, theirs = (
-            whole_run.outline_of(r, self._is_length_known) for r in (baseline, candidate)
+            whole_run.outline_of(r, self.is_length_known) for r in (baseline, candidate)
         )
         if ours and theirs:
             self.runs.append((baseline, candidate))
@@ -120,7 +120,7 @@ class EstimatedTimes(RunTimes):
     def _scaled(self, outline: Outline, arm: int) -> whole_run.Seconds:
         outline = outline._replace(parts=[part for part in outline.parts if part.kind != STEPS])
         parts = whole_run.estimated(outline, self._step_seconds[arm], self._reached)
-        scale = 1 if self._is_length_known else self._steps[arm] / outline.steps
+        scale = 1 if self.is_length_known else self._steps[arm] / outline.steps
         return {kind: scale * seconds for kind, seconds in parts.items()}
 
     @property

@@ -53,7 +53,7 @@ def outline_of(run: TrainingRun, is_length_known: bool | None = None) -> Outline
     plain = [step.seconds - step.validation - step.checkpoint for step in times]
     usual = statistics.median(plain[n] for n in ordinary)
     spent = {
-        VALIDATION: {n: times[n].validation for n in later},
+        VALIDATION: {n: times[n].validation + times[n].skipped for n in later},
         CHECKPOINT: {n: times[n].checkpoint for n in later},
         BETWEEN_EPOCHS: {n: max(0.0, plain[n] - usual) for n in later if times[n].is_new_epoch},
     }

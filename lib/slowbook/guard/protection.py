@@ -38,7 +38,7 @@ def require_a_guard() -> None:
 
 
 def notice(allow_network: bool) -> str:
-    network = "It may read from the network, and send nothing."
+    network = "Its GET and HEAD requests go out, and all other sending is stopped."
     if allow_network:
         network = "With --allow-network, every start sends whatever your job sends."
     return f"Your job is run many times and stopped early. {PROMISES[level()]} {network}"

@@ -63,9 +63,10 @@ class StepTime(NamedTuple):
     """The seconds from the end of one step to the end of the next. The first has the start-up."""
 
     seconds: float
-    validation: float  # the part of them, with an estimate for the batches that were left out
+    validation: float  # these two are parts of them
     checkpoint: float
     is_new_epoch: bool
+    skipped: float = 0.0  # an estimate for the validation batches that a dry run left out
 
 
 class Shortening(NamedTuple):

@@ -81,6 +81,7 @@ class Examination(Analysis, Result):
         checked: Sequence[Trial] = (),
     ) -> None:
         super().__init__(recordings)
+        self.facts["checked_by"] = {"run": run.kind, "steps": run.steps, "ending": run.ending}
         self.experiment, self.run, self._checked = experiment, run, tuple(checked)
 
     def caveats(self) -> list[Caveat]:

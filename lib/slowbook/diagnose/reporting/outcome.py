@@ -120,11 +120,11 @@ class Tried(NamedTuple):
         return self.chosen.fixes if self.confirmed and self.has_risk else []
 
     def fixes(self) -> list[Fix]:
-        """All of them together, and then, if there are several, each one's part."""
-        fixes, row = self.suggested or self.chosen.fixes, self.comparison.rows()[0]
-        parts = [self._row(fix.change, self.screened.ratio(fix), [fix]) for fix in fixes]
+        """If they are confirmed: all of them together, and then, of several, each one's part."""
         if not self.confirmed:
-            return parts if self.suggested else []
+            return []
+        fixes, row = self.chosen.fixes, self.comparison.rows()[0]
+        parts = [self._row(fix.change, self.screened.ratio(fix), [fix]) for fix in fixes]
         together = self._row("; ".join(f.change for f in fixes), self.over_the_run or row, fixes)
         if self.over_the_run:
             together["step_time_ratio"] = row["time_ratio"]
@@ -137,14 +137,15 @@ class Tried(NamedTuple):
         judged, found = self.chosen.checked.judged[0], []
         memory_use = memory.in_words(judged.original, judged.changed, judged.candidate)
         for fix in self.suggested:
-            row, flags = rows[fix.change], self.fixing.patch([fix]).flags
+            row = rows.get(fix.change) or self._row(fix.change, self.screened.ratio(fix), [fix])
+            flags = self.fixing.patch([fix]).flags
             gain = f"Steps were {wording.speed_up(row)} with it, {row['measured']}."
             said = [f"Suggested, and not in the patch: {fix.change}.", gain, fix.risk]
             said += [memory_use, fix.advice]
             if flags:
                 said.append(f"Add to the job's own command: {shlex.join(flags)}")
             text = " ".join(filter(None, said)).replace("\n", " ")
-            found.append({"text": text, "diff": row.get("diff")})
+            found.append({"change": fix.change, "text": text, "diff": row.get("diff")})
         return found
 
     def save_patch(self) -> str | None:

@@ -238,10 +238,10 @@ class JobRunner:
         return run
 
 
-def _step_time(step: Step, seconds: float, skipped_seconds: float) -> StepTime:
+def _step_time(step: Step, seconds: float, skipped: float) -> StepTime:
     checkpoint = min(step.checkpoint, seconds)
-    validation = min(step.validation, seconds - checkpoint) + skipped_seconds
-    return StepTime(seconds + skipped_seconds, validation, checkpoint, step.new_epoch)
+    validation = min(step.validation, seconds - checkpoint)
+    return StepTime(seconds, validation, checkpoint, step.new_epoch, skipped)
 
 
 def _error_in_words(error: BaseException) -> str:
