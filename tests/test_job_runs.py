@@ -166,6 +166,17 @@ def test_coverage_sees_a_branch_within_a_line_and_the_lines_of_workers():
 TWO_STAGES = "for step in range(5): train()\n{}\nfor step in range(5): train()"
 
 
+def test_coverage_leaves_out_code_that_the_job_generates():
+    run = run_of("""
+        import runpy, tempfile
+        with tempfile.NamedTemporaryFile("w", suffix=".py", delete=False) as file:
+            file.write("generated = 1")
+        runpy.run_path(file.name)
+        for _ in range(3): train()
+    """)
+    assert [Path(path).name for path in run.coverage if "clock" not in path] == ["train.py"]
+
+
 def test_a_harmless_program_does_not_hide_a_second_stage():
     run = run_of(TWO_STAGES.format("subprocess.run(['true'])"))
     assert (run.steps, run.reached_end) == (

@@ -64,6 +64,19 @@ def test_a_job_that_does_not_repeat_itself_is_not_checked():
     assert check["same_outputs"] is None and "Give a fixed seed at train0.py:3" in check["why"]
 
 
+def test_training_that_is_chaotic_from_its_first_steps_is_not_checked():
+    source = SCRIPT.replace("9999", "2").replace(
+        "        optimizer.step()\n",
+        "        optimizer.step()\n"
+        "        if optimizer.state[model[0].weight]['step'] == 3:\n"
+        "            for weight in model.parameters():\n"
+        "                weight.data = (1e9 * weight.data).sin() / 10\n",
+    )
+    (check,) = checked(source, source.replace("lr=0.001", "lr=0.001, fused=True"))
+    assert check["same_outputs"] is None
+    assert "a rounding error hides any other change" in check["why"]
+
+
 @pytest.mark.slow
 def test_inference_is_checked_by_its_outputs():
     source = (

@@ -22,6 +22,9 @@ ALLOWED_IN_RESULTS = 1e-4  # of a saved tensor, or a printed number
 # Beyond this distance the training is chaotic. Any two roundings then end about equally far apart,
 # so a smaller margin will do.
 MOST_NOISE, CHAOTIC_MARGIN = 0.05, 3
+# These must be compared before the training turns chaotic. Fewer show too little: Adam's first
+# update, for one, depends only on the gradient's sign.
+LEAST_CLOSE_STEPS = 5
 
 
 class Verdict(NamedTuple):
@@ -140,7 +143,8 @@ class Judge:
         noise = _typical_distance(first, noisy)
         if self._noise == 0 and not noise <= ALLOWED_IN_WEIGHTS:
             self._require_repeatable(at)
-        if self._noise == 0 and not noise <= MOST_NOISE:
+        is_early = self._noise == 0 or at.step <= LEAST_CLOSE_STEPS
+        if is_early and not noise <= MOST_NOISE:
             raise Unchecked(f"by step {at.step:,}, a rounding error hides any other change")
         if not noise <= MOST_NOISE:
             self._chaotic_from = self._chaotic_from or at.step

@@ -49,7 +49,9 @@ RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    kinds = (Threads.kind, Restart.kind) if measured.restarts_every_step else MENDS
+    kinds = {Threads.kind, Restart.kind} if measured.restarts_every_step else set(MENDS)
+    if not measured.workers:  # its threads then have a fix of their own
+        kinds.remove(Threads.kind)
     if not any(kind in causes for kind in kinds):
         return []
     share = min(1.0, sum(causes[kind].share for kind in MENDS if kind in causes))

@@ -46,20 +46,20 @@ class Tried(NamedTuple):
 
     @property
     def over_the_run(self) -> Ratio | None:
-        def ratio(of_steps: float | None) -> float | None:
-            runs = self._runs(of_steps) if of_steps else None
+        def ratio(of_steps: float | None, error: float = 0.0) -> float | None:
+            runs = self._runs(of_steps, error) if of_steps else None
             return runs and sum(runs[1].values()) / sum(runs[0].values())
 
         row = self.comparison.rows()[0]
         whole = ratio(row["time_ratio"])
-        return (
-            Ratio(time_ratio=whole, low=ratio(row["low"]), high=ratio(row["high"]))
-            if whole
-            else None
-        )
+        low, high = ratio(row["low"], -ONE_TIMING), ratio(row["high"], ONE_TIMING)
+        return Ratio(time_ratio=whole, low=low, high=high) if whole else None
 
-    def _runs(self, step_ratio: float) -> tuple[Seconds, Seconds] | None:
-        """Return the parts of the run without the fixes and with them, if its length is known."""
+    def _runs(self, step_ratio: float, error: float = 0.0) -> tuple[Seconds, Seconds] | None:
+        """Return the parts of the run without the fixes and with them, if its length is known.
+
+        A part whose change rests on a single timing is moved by `error`, as a share of its time.
+        """
         measured, run = self.fixing.measured, self.chosen.checked.judged[0].changed
         before, known = measured.whole_run, measured.recording.outline
         if self.has_risk or not (before and known and run.reached_end) or known.is_endless:
@@ -74,6 +74,8 @@ class Tried(NamedTuple):
             noise = ONE_TIMING * max(after[kind], expected) + LEAST_PART * sum(before.values())
             if abs(after[kind] - expected) < noise:
                 after[kind] = expected
+            else:
+                after[kind] = max(0.0, after[kind] + error * max(after[kind], expected))
             if is_timed:
                 after[kind] *= step_ratio / central
         return before, after

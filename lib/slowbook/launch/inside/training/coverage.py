@@ -7,7 +7,9 @@ from its condition. Before, it is known for each line.
 import linecache
 import os
 import sys
+import tempfile
 import threading
+import time
 from typing import Any, Dict, List, Set, Tuple
 
 from ....records.training import CoveredFile
@@ -20,7 +22,7 @@ _monitoring: Any = getattr(sys, "monitoring", None)
 _seen: Set[Tuple[Any, ...]] = set()
 _positions: Dict[int, Tuple[Any, List[Any]]] = {}  # each code object and its positions, by its id
 _log: List[int] = []  # the descriptor of the file that all the processes append to
-_steps = 0
+_steps, _began = 0, time.time()
 
 
 def start() -> None:
@@ -56,7 +58,13 @@ def collect() -> Dict[str, CoveredFile]:
         if path not in files:
             files[path] = CoveredFile("".join(linecache.getlines(path)), [])
         files[path].ran.append(list(map(int, numbers)))
-    return files
+    return {path: files[path] for path in files if not _is_generated(path)}
+
+
+def _is_generated(path: str) -> bool:
+    """Say whether this run wrote the file to the temporary folder, as PyTorch Geometric does."""
+    is_temporary = path.startswith(tempfile.gettempdir()) and os.path.exists(path)
+    return is_temporary and os.path.getmtime(path) > _began
 
 
 def _on_function(code: Any, offset: int) -> Any:
