@@ -147,6 +147,16 @@ def test_a_fix_that_changes_the_training_or_fails_is_left_out(fault, said, kept)
     assert said in Path(finding["report"]).read_text()
 
 
+def test_a_part_that_was_timed_once_widens_the_interval_of_the_whole_run():
+    finding = diagnosed(
+        TWO_FAULTS.replace("range(9999)", "range(200)").replace("    spend(0.1)\n", "")
+        + "spend(60 * torch.is_anomaly_enabled())\n"
+    )
+    (fix,) = finding["fixes"]
+    assert fix["time_ratio"] == pytest.approx(20 / 120, abs=0.01)
+    assert fix["high"] > (20 + 0.3 * 60) / 120
+
+
 CHATTY = """
 import torch
 from clock import spend

@@ -64,6 +64,19 @@ def test_a_job_that_does_not_repeat_itself_is_not_checked():
     assert check["same_outputs"] is None and "Give a fixed seed at train0.py:3" in check["why"]
 
 
+def test_other_draws_of_a_datasets_own_generator_are_not_called_another_training():
+    source = SCRIPT.replace("9999", "2").replace(
+        "loader = torch.utils.data.DataLoader(data, batch_size=8, shuffle=True)",
+        "class Noisy:\n"
+        "    generator = __import__('random').Random(0)\n"
+        "    def __len__(self): return len(data)\n"
+        "    def __getitem__(self, n): return data[n][0] + self.generator.random(), data[n][1]\n"
+        "loader = torch.utils.data.DataLoader(Noisy(), batch_size=32, num_workers=1)",
+    )
+    (check,) = checked(source, source.replace("workers=1", "workers=1, persistent_workers=True"))
+    assert check["same_outputs"] is None and "Noisy.generator" in check["why"]
+
+
 def test_training_that_is_chaotic_from_its_first_steps_is_not_checked():
     source = SCRIPT.replace("9999", "2").replace(
         "        optimizer.step()\n",

@@ -168,7 +168,9 @@ class TrainingWatch:
         return backward(loss, *rest, **options)
 
     def _on_fetch(self, source: Any, batch: Any) -> None:
-        if batch is not None and (source.training or not self._steps):
+        # An epoch is known to be for training only after its first batch has been used.
+        may_train = source.training or not (self._steps and source.without_gradients)
+        if batch is not None and may_train:
             self._batch = batch
 
     def _on_save(self, save: Any, *arguments: Any, **options: Any) -> Any:
