@@ -1,14 +1,19 @@
 """A gate never passes what it did not measure. Jobs spend time on a fake clock."""
 
 import functools
+import itertools
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from services import services  # noqa: F401
 from slowbook import Arm, BadInput, SlowbookError, compare
+from slowbook.book.referee import _time
+from slowbook.explain.run_times import RunTimes
 from slowbook.launch.commits import Repository
+from slowbook.records.training import TrainingRun
 from support import findings, slowbook
 from test_commits import commit, git, write
 
@@ -162,6 +167,19 @@ def test_a_gate_times_the_whole_of_a_command_that_finishes(changes, seconds, cod
     (run,) = finding["details"]["whole_run"]
     assert (done.returncode, run["covers"]) == (code, "the whole command"), done.stderr
     assert run["time_ratio"] == pytest.approx(seconds / SECONDS)
+
+
+@pytest.mark.parametrize(("ratio", "pairs"), [(1.05, 6), (2.0, 3)])
+def test_an_undecided_gate_times_six_pairs_even_when_its_budget_is_spent(ratio, pairs):
+    seconds = {"old": 1.0, "new": ratio}
+    check = SimpleNamespace(
+        timed=lambda arm: TrainingRun("finished", "", end_seconds=seconds[arm.label])
+    )
+    progress = SimpleNamespace(budget=0.0, seconds_left=lambda: 0.0)
+    bench = SimpleNamespace(clock=itertools.count().__next__, progress=progress)
+    times = {"new": RunTimes({"threshold": 1.05}, 1)}
+    _time(check, bench, [SimpleNamespace(label=label) for label in seconds], times)
+    assert len(times["new"].runs) == pairs
 
 
 @pytest.mark.slow

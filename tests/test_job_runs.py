@@ -125,6 +125,21 @@ def test_a_count_of_steps_that_may_end_the_job_gives_no_total(body):
     )
 
 
+def test_a_dataset_that_fills_a_cache_gets_a_full_run_and_no_estimate_from_its_first_epoch():
+    run = run_of("""
+        cache = {}
+        class Rows:
+            def __len__(self): return 40
+            def __getitem__(self, n):
+                if n not in cache: spend(0.1)
+                return cache.setdefault(n, torch.ones(4))
+        loader = DataLoader(Rows(), batch_size=2, shuffle=True)
+        for epoch in range(5):
+            for x in loader: train(x)
+    """)
+    assert (run.kind, run.seconds) == ("full run", pytest.approx(5))
+
+
 def test_a_failure_that_only_a_dry_run_has_is_not_blamed_on_the_job():
     run = run_of(
         "n = 0\n" + EPOCHS.format(20).replace("train(x)", "train(x); n += 1") + "assert n > 99"

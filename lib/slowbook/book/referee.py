@@ -20,6 +20,7 @@ from slowbook.records.findings import ComparisonRow
 from slowbook.records.outline import STARTUP
 from slowbook.records.training import FULL_RUN, OUT_OF_TIME, STOPPED, TrainingRun
 
+PAIRS_FOR_A_GATE = 6  # however small the budget. The interval of fewer is too wide even for 1.5×
 NEGLIGIBLE_SHARE = 0.005  # of the steps' time. If all else takes less, it is not timed again
 
 
@@ -87,8 +88,10 @@ def _time(check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, 
     """Time rounds of runs. After those that an interval needs, go on for as long as the budget."""
     baseline, *candidates = arms
     undecided, deadline = [arm for arm in candidates if arm.label in times], math.inf
+    is_a_gate = any(each.row.get("threshold") for each in times.values())
+    least_pairs = PAIRS_FOR_A_GATE if is_a_gate else FEWEST_PAIRS
     for number in range(1, MOST_PAIRS + 1):
-        if not undecided or bench.clock() > deadline:
+        if not undecided or (number > least_pairs and bench.clock() > deadline):
             return
         order = random.SystemRandom().sample([baseline, *undecided], 1 + len(undecided))
         runs = {arm.label: check.timed(arm) for arm in order}
@@ -101,7 +104,6 @@ def _time(check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, 
             if len(own.runs) < number or _is_decided(own.estimate, own.row):
                 undecided.remove(arm)
         if number == FEWEST_PAIRS:
-            is_a_gate = any(each.row.get("threshold") for each in times.values())
             left = bench.progress.seconds_left() if is_a_gate else 0
             deadline = bench.clock() + max(left, bench.progress.budget)
 

@@ -34,6 +34,8 @@ def has_known_length(run: TrainingRun) -> bool:
     """A dry run shows how many epochs there are, unless a count of steps would end them sooner."""
     if not run.reached_end or run.kind == FULL_RUN:
         return run.reached_end
+    if any(use.fetch_changes for use in run.loaders):
+        return False  # it may fill a cache, so that later epochs cost less than the steps seen
     missed = coverage.not_run(coverage.pieces(run.coverage))
     if any(piece.kind is ast.Break for piece in missed):
         return False

@@ -30,7 +30,9 @@ RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
     "num_workers": (
         "if the dataset keeps an open file, a count, a cache or other state, of which each worker "
         "has its own copy; or if that line makes other loaders too",
-        lambda loader: loader.fetch_changes,
+        lambda loader: (
+            loader.fetch_changes and f"{loader.fetch_changes}, so workers could give other samples"
+        ),
     ),
     "persistent_workers": (
         "if the job changes its dataset or transforms between epochs, which persistent workers "

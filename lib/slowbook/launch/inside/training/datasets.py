@@ -12,9 +12,9 @@ from . import state
 WATCHED_FETCHES = 3  # the first is not judged: it may open a file, as each worker would for itself
 _INSPECTED = ("sampler", "batch_sampler", "batch_size")
 _EFFECTS = {
-    state.FILE: "a fetch moves within the open file {}, whose offset all workers would share",
-    state.GENERATOR: "a fetch draws from {}, and every worker's copy would draw the same numbers",
-    "": "a fetch changes {}, of which each worker would have its own copy",
+    state.FILE: "a fetch moves within the open file {}",
+    state.GENERATOR: "a fetch draws from {}",
+    "": "a fetch changes {}",
 }
 
 
