@@ -13,7 +13,7 @@ from pathlib import Path
 import harness
 from hazard_cases import CASES, script
 
-LENGTHS, SHORT = (2000, 8), 4  # the script's argument: when it is diagnosed, and when it is judged
+LENGTHS, SHORT = (8, 2000), 4  # the script's argument: when it is diagnosed, and when it is judged
 REMOVED_FIXES = ("one iterator", "sparse")
 TOLERANCE = 0.1  # some of the scripts draw random numbers
 

@@ -143,7 +143,7 @@ class Tried(NamedTuple):
             flags = self.fixing.patch([fix]).flags
             gain = f"Steps were {wording.speed_up(row)} with it, {row['measured']}."
             said = [f"Suggested, and not in the patch: {fix.change}.", gain, fix.risk]
-            said += [memory_use, fix.advice]
+            said += [memory_use, "" if row.get("diff") else fix.advice]
             if flags:
                 said.append(f"Add to the job's own command: {shlex.join(flags)}")
             text = " ".join(filter(None, said)).replace("\n", " ")
