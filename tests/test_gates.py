@@ -167,6 +167,8 @@ def test_a_gate_times_the_whole_of_a_command_that_finishes(changes, seconds, cod
     (run,) = finding["details"]["whole_run"]
     assert (done.returncode, run["covers"]) == (code, "the whole command"), done.stderr
     assert run["time_ratio"] == pytest.approx(seconds / SECONDS)
+    said = " ".join([finding["headline"], *finding["details"]["conclusions"]])
+    assert said.lower().count("over the whole command") == 1
 
 
 @pytest.mark.parametrize(("ratio", "pairs"), [(1.05, 6), (2.0, 3)])

@@ -73,6 +73,12 @@ class Ruling(Result):
         runs = [f"{t.sentence()} {t.largest_other_change()}".strip() for t in self._times.values()]
         return [*runs, *self._checked.lines()]
 
+    def conclusions(self) -> list[str]:
+        """Return the lines that follow the headline, without the sentence that it already has."""
+        said = self.headline or ""
+        rest = [line.removeprefix(said[:1].upper() + said[1:]).strip() for line in self.lines()]
+        return [line for line in rest if line]
+
     def markdown(self) -> str:
         return "\n\n".join(map(gate.text, [*self.lines(), *(c["text"] for c in self.caveats())]))
 
