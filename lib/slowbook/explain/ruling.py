@@ -57,12 +57,15 @@ class Ruling(Result):
 
     @property
     def headline(self) -> str | None:
-        """The ratio of the whole run leads, where it is not that of the steps."""
+        sentence = self._headline_sentence()
+        return sentence[0].lower() + sentence[1:] if sentence else None
+
+    def _headline_sentence(self) -> str:
+        """Describe the whole run's time ratio, or return "" if it is about that of the steps."""
         timed = self._times.values()
         if all(abs(t.estimate.time_ratio / t.row["time_ratio"] - 1) < NOTABLE for t in timed):
-            return None
-        said = max(timed, key=lambda times: times.estimate.time_ratio).sentence()
-        return said[0].lower() + said[1:]
+            return ""
+        return max(timed, key=lambda times: times.estimate.time_ratio).sentence()
 
     def details(self) -> Named:
         found: Named = {"training": self._checked.checks(), "same_training": self.is_same}
@@ -75,8 +78,8 @@ class Ruling(Result):
 
     def conclusions(self) -> list[str]:
         """Return the lines that follow the headline, without the sentence that it already has."""
-        said = self.headline or ""
-        rest = [line.removeprefix(said[:1].upper() + said[1:]).strip() for line in self.lines()]
+        sentence = self._headline_sentence()
+        rest = [line.removeprefix(sentence).strip() for line in self.lines()]
         return [line for line in rest if line]
 
     def markdown(self) -> str:
