@@ -233,17 +233,15 @@ def test_the_rows_that_a_table_uses_are_counted(examine, sparse, used):
     assert [(each.rows_used, each.made_at.line) for each in tables] == [(n, line) for n in used]
 
 
-def test_float64_is_traced_to_the_line_that_chose_it(examine):
-    result, line = examine(
+def test_the_types_in_which_a_job_multiplies_are_noted(examine):
+    result, _ = examine(
         """
         wide = nn.Linear(128, 128).double()  # here
         for batch in loader:
             update(model(batch) + wide(torch.ones(128, 128, dtype=torch.float64)).mean())
-        """,
-        clock="real",
+        """
     )
-    numbers = result.measured.evidence.precision
-    assert (numbers.what, numbers.where.line) == ("float64", line)
+    assert result.measured.evidence.calls.product_types == ["float32", "float64"]
 
 
 def test_denormals_in_the_optimizers_state_are_traced_to_it(examine):
@@ -255,8 +253,7 @@ def test_denormals_in_the_optimizers_state_are_traced_to_it(examine):
             update(model(batch) + 1e-42 * dead.sum())
         """
     )
-    numbers = result.measured.evidence.precision
-    assert (numbers.what, numbers.where.line) == ("denormal", line)
+    assert result.measured.evidence.denormals.where.line == line
 
 
 def test_a_faster_form_of_the_optimizer_is_tried_on_copies(examine):

@@ -34,7 +34,7 @@ def test_probes_that_fail_in_any_way_are_named_and_the_cause_is_still_found(open
     diagnosis = diagnosis_of(
         open_run,
         """
-        ours("evidence.precision").Precision.on_call = fail
+        ours("evidence.repeats").Prefixes.on_call = fail
         ours("evidence.tables").Tables.look = fail
         ours("evidence.padding").Padding.look = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         torch.set_num_threads(2)
@@ -49,9 +49,9 @@ def test_probes_that_fail_in_any_way_are_named_and_the_cause_is_still_found(open
     left_out = dict(examined.left_out)
     assert "lack of memory" in left_out.pop("padding")
     by_the_job = "the job failed with it: AssertionError: two threads, please"
-    assert left_out == {"precision": own, "tables": own, "fewer_threads": by_the_job}
+    assert left_out == {"prefix": own, "tables": own, "fewer_threads": by_the_job}
     assert examined.measured.evidence.replay and examined.measured.in_process
-    assert f"Left out tables, precision, as {own}." in repr(diagnosis.conclude())
+    assert f"Left out tables, prefix, as {own}." in repr(diagnosis.conclude())
 
 
 def test_a_job_whose_calls_cannot_be_followed_still_gets_its_account(open_run):

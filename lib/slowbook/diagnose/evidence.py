@@ -56,11 +56,12 @@ class Filler(NamedTuple):
     part: float = 1.0  # of the inputs of that shape, which are padded at all
 
 
-class Numbers(NamedTuple):
-    what: str  # a type's name, or "denormal"
-    where: Location | None
-    time_ratio: float  # without them: of a step for denormals, and of the largest calls for a type
-    age: int = 0  # the job's steps by then
+class Flushed(NamedTuple):
+    """What came of setting denormal numbers to zero."""
+
+    where: Location | None  # the line that holds or uses them
+    time_ratio: float  # of a step
+    step: int
 
 
 class FasterForm(NamedTuple):
@@ -116,6 +117,7 @@ class Calls(NamedTuple):
     weighing_lines: list[Location] = []  # whose attention's weights are made, and dropped
     gpu_free_bytes: int = 0
     checkpointing_set_at: Location | None = None  # if a trainer's settings may have turned it on
+    product_types: list[str] = []  # the dtypes of its matrix products and convolutions
 
 
 class Repeated(NamedTuple):
@@ -184,7 +186,7 @@ class Evidence(NamedTuple):
     evaluation: Location | None = None  # at which a model that is only evaluated records gradients
     optimizer: FasterForm | None = None
     padding: Filler | None = None
-    precision: Numbers | None = None
+    denormals: Flushed | None = None
     rates: list[Rate] = []
     repeated: Repeated | None = None
     prefix: Prefix | None = None

@@ -10,7 +10,7 @@ from slowbook.errors import BadInput
 from slowbook.store import Run
 
 NAME = "recording.json"
-# The fields that version 1 had and version 2 lacks, by the name of the record that held them.
+# The fields that only earlier versions had, by the name of the record that held them.
 _REMOVED_FIELDS = {
     "evidence": ["no_grad"],
     "repeated": ["result_bytes", "has_same_objects"],
@@ -50,7 +50,10 @@ def load(path: Path) -> list[Recording]:
 
 
 def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
-    """Remove from one JSON object's records the fields that only version 1 had."""
+    """Bring one JSON object of an earlier version up to date."""
+    if "precision" in fields and (found := fields.pop("precision")):
+        if found.pop("what") == "denormal":
+            fields["denormals"] = {"step": found.pop("age"), **found}
     for name in fields.keys() & _REMOVED_FIELDS.keys():
         for record in fields[name] if isinstance(fields[name], list) else [fields[name]]:
             for field in _REMOVED_FIELDS[name] if isinstance(record, dict) else ():

@@ -38,10 +38,6 @@ HOOK_REGISTERED = (
     "torch.nn:Module.register_full_backward_hook",
     "torch:Tensor.register_hook",
 )
-TO_FLOAT64 = "torch.nn:Module.double"
-TO_FLOAT16 = "torch.nn:Module.half"
-TO_BFLOAT16 = "torch.nn:Module.bfloat16"
-TO_A_GIVEN_TYPE = ("torch.nn:Module.to", "torch:set_default_dtype", "torch:autocast.__init__")
 ANOMALY_SET = "torch:set_anomaly_enabled"
 PROFILER_MADE = "torch.profiler:profile.__init__"
 PROFILER_STARTED = "torch.autograd.profiler:profile._start_trace"

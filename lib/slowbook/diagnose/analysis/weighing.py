@@ -95,6 +95,8 @@ def judged(measured: Measurements, causes: list[Found], confirmed: bool = False)
     where = measured.account.hottest("forward", "backward")
     evidence = f"{how} for {share:.0%} of the time.{measured.account.within(where, 'forward')}"
     said = f"{share:.0%} of the time is the model's own arithmetic"
+    if (types := measured.evidence.calls.product_types) not in ([], ["float32"]):
+        said += f", in {' and '.join(types)}"
     if where:
         said += f"; its busiest line takes {measured.account.own_share(where):.0%}"
     return [

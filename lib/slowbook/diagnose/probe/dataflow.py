@@ -38,8 +38,8 @@ class Dataflow:
         self.readers = Readers()
         self.backward_stacks: list[Stack] = []
         self.model_calls: list[tuple[Stack, bool]] = []  # with whether it trains on the last input
-        # For probes: each call's function, arguments, options and seconds; each model's input.
-        self.on_call: Callable[[Any, Any, Any, float], None] = lambda *_: None
+        # For probes: each call's function, arguments and options; each model's input.
+        self.on_call: Callable[[Any, Any, Any], None] = lambda *_: None
         self.on_model_input: Callable[[Any], None] = lambda _: None
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # that no other module calls
         self._stacks: dict[Stack, Stack] = {}
@@ -100,7 +100,7 @@ class Dataflow:
             changes |= any(each is made for each in given for made in results)
             self.readers.note(self.calls[-1], given, results, changes)
         self._hook_new_nodes([each.grad_fn for each in results], self.calls[-1])
-        self.on_call(function, arguments, options, last - at)
+        self.on_call(function, arguments, options)
         return result
 
     def _stack(self) -> Stack:

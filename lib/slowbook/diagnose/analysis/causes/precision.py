@@ -1,6 +1,5 @@
-"""Denormal numbers, float64 by accident, or a type that the device only emulates."""
+"""The CPU computes on denormal numbers, which is slow."""
 
-from slowbook.diagnose.analysis.account import MODEL
 from slowbook.diagnose.analysis.cause import Cause, Found
 from slowbook.diagnose.analysis.measurements import Measurements
 
@@ -11,19 +10,11 @@ class Precision(Cause):
     least_share = 0.12
 
     def weigh(self, measured: Measurements) -> Found | None:
-        if not (evidence := measured.evidence.precision):
+        if not (flushed := measured.evidence.denormals):
             return None
-        what, where, ratio, age = evidence
-        if what == "denormal":
-            told = f"With them flushed to zero at step {age:,}, a step took {ratio:.2f}× the time."
-            remedy = "call torch.set_flush_denormal(True) before the job's first computation"
-            share = measured.share(measured.step * (1 - ratio))
-            return Found(self.kind, share, where, "computing on denormal numbers", told, remedy)
-        told = f"In float32, its largest operators took {ratio:.2f}× the time."
-        remedy = (
-            "use float32, unless the extra digits are needed; NumPy's arrays default to float64"
+        told = (
+            f"With torch.set_flush_denormal(True) at step {flushed.step:,}, a step took "
+            f"{flushed.time_ratio:.2f}× the time."
         )
-        if what != "float64":
-            remedy = f"use float32 on this device, which has no fast kernels for {what}"
-        share = measured.account.share(*MODEL) * (1 - ratio)
-        return Found(self.kind, share, where, f"computing in {what}", told, remedy)
+        share = measured.share(measured.step * (1 - flushed.time_ratio))
+        return Found(self.kind, share, flushed.where, "computing on denormal numbers", told)

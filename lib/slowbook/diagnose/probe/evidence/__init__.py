@@ -5,12 +5,12 @@ from .batching import Batching
 from .calls import CallKinds, Evaluation, Unweighed
 from .ddp import Ddp
 from .debugging import Debugging
+from .denormals import Denormals
 from .gpu import GpuTrace
 from .growth import Growth
 from .loading import Alone, Batches
 from .optimizer import OptimizerForms
 from .padding import Padding
-from .precision import Precision
 from .rates import Rates
 from .repeats import Prefixes, RepeatedCalls, Samples
 from .replayed import FewerThreads, Profiling, TwiceOver
@@ -28,7 +28,7 @@ PROBES = {
     "evaluation": Evaluation,
     "optimizer": OptimizerForms,
     "padding": Padding,
-    "precision": Precision,
+    "denormals": Denormals,
     "prefix": Prefixes,
     "repeated": RepeatedCalls,
     "steady_samples": Samples,

@@ -24,14 +24,14 @@ from .probe import Probe
 class CallKinds(Probe):
     def watch(self, lab: Lab) -> None:
         self._elements, self._has_channels_first = 0, False
-        self._is_float32: list[bool] = []  # of each product
+        self._types: set[str] = set()  # of the inputs of products and convolutions
         self._saved: dict[int, int] = {}  # bytes, by the step
         self._recorder, self._weighing = lab.recorder, {}  # type: Any, dict[Location, None]
 
     def on_model_input(self, given: Any) -> None:
         self._elements += sum(each.numel() for each in tensors(given) if hasattr(each, "numel"))
 
-    def on_call(self, function: Any, arguments: Any, options: Any, seconds: float) -> None:
+    def on_call(self, function: Any, arguments: Any, options: Any) -> None:
         import torch
 
         name = getattr(function, "__name__", "")
@@ -48,7 +48,7 @@ class CallKinds(Probe):
                 self._weighing[line] = None
         if name in PRODUCTS and arguments:
             is_cast = torch._C._is_any_autocast_enabled()  # noqa: SLF001
-            self._is_float32.append(not is_cast and arguments[0].dtype == torch.float32)
+            self._types.add("autocast" if is_cast else str(arguments[0].dtype).rpartition(".")[2])
         if name in CONVOLUTIONS and len(arguments) > 1 and arguments[0].dim() == 4:
             # A 1×1 or depthwise weight is in both layouts at once, and then the input decides.
             weight = arguments[1]
@@ -60,18 +60,18 @@ class CallKinds(Probe):
         import torch
 
         yield from ()
-        is_float32 = bool(self._is_float32) and all(self._is_float32)
         autotunes = bool(torch.backends.cudnn.benchmark)
         settings = lab.origins.settings.get("TrainingArguments")
         return Calls(
             self._elements,
             self._has_channels_first,
-            is_float32,
+            self._types == {"float32"},
             autotunes,
             max(self._saved.values(), default=0),
             list(self._weighing),
             torch.cuda.mem_get_info()[0] if lab.on_gpu else 0,
             settings and statements.argument(settings, "gradient_checkpointing"),
+            sorted(self._types),
         )
 
 

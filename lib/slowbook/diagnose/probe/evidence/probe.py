@@ -24,7 +24,7 @@ class Probe:
     def on_timed_step(self, lab: Lab) -> None:
         """Called after each step of the timed stretch."""
 
-    def on_call(self, function: Any, arguments: Any, options: Any, seconds: float) -> None:
+    def on_call(self, function: Any, arguments: Any, options: Any) -> None:
         """Called after each call of torch, in the few steps that are followed."""
 
     def on_model_input(self, given: Any) -> None:

@@ -19,7 +19,7 @@ class Tables(Probe):
         self._made_at = lab.made_at(hooks.TABLE_MADE)
         self._owners: dict[int, Any] = {}
 
-    def on_call(self, function: Any, arguments: Any, options: Any, seconds: float) -> None:
+    def on_call(self, function: Any, arguments: Any, options: Any) -> None:
         if "embedding" in getattr(function, "__name__", ""):
             for frame in stacks.frames(sys._getframe()):
                 if frame.f_code.co_filename.endswith("sparse.py") and "self" in frame.f_locals:
