@@ -38,7 +38,7 @@ def switched(arm: slowbook.Arm, fixes: list[Candidate]) -> Screened:
 
 def nothing(script: str) -> harness.Row:
     fixes = [
-        Candidate(f"nothing {n}", 1.0, "", NoTidying([]), is_for_author=True) for n in range(20)
+        Candidate(f"nothing {n}", 1.0, "", NoTidying([]), changes="behaviour") for n in range(20)
     ]
     screened = switched(job(script), fixes)
     return {"tries": len(screened.results), "gains": len(screened.gaining_apart)}

@@ -199,7 +199,7 @@ def test_a_graph_that_grows_is_traced_to_the_line_that_carries_it_on(examine):
         opening="import itertools, torch\nfrom clock import spend",
     )
     assert (result.found[0].kind, result.found[0].where.line) == ("growth", line)
-    assert "detach" in result.found[0].remedy
+    assert "nodes in its autograd graph" in result.found[0].evidence
 
 
 @pytest.mark.parametrize(

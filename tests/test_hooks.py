@@ -7,8 +7,25 @@ import pytest
 
 from slowbook.worker import hooks, patching
 
+# slowbook uses these without wrapping them.
+PRIVATE_NAMES = (
+    "torch.nn:Module._call_impl",
+    "torch.nn:Module._compiled_call_impl",
+    "torch.nn.parallel.distributed:DistributedDataParallel._post_forward",
+    "torch:Tensor._version",
+    "torch:_disable_dynamo",
+    "torch.distributions:Distribution._validate_args",
+    "torch:_C._set_deterministic_algorithms",
+    "torch:_C.DisableTorchFunction",
+    "torch:_C._is_any_autocast_enabled",
+    "torch.autograd:_profiler_enabled",
+    "torch.autograd:_enable_record_function",
+    "torch.autograd:Variable._execution_engine",
+    "torch._dynamo.utils:counters",
+)
 
-@pytest.mark.parametrize("name", sorted(hooks.all_names()))
+
+@pytest.mark.parametrize("name", [*sorted(hooks.all_names()), *PRIVATE_NAMES])
 def test_the_installed_release_has_it(name):
     module, _, attributes = name.partition(":")
     pytest.importorskip(module.partition(".")[0])

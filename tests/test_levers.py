@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from slowbook import Arm, BadInput, Diagnosis
-from slowbook.diagnose.analysis.weighing import sentence
 from slowbook.diagnose.evidence import FasterForm
 from slowbook.diagnose.fixes import (
     attention_weights,
@@ -121,7 +120,7 @@ def test_a_result_that_follows_the_weights_or_is_random_is_not_called_repeated(e
         """
     )
     assert result.measured.evidence.repeated is None
-    assert "which itself takes 38%" in sentence(result.found[0]).replace("37%", "38%")
+    assert "which itself takes 38%" in result.found[0].in_words().replace("37%", "38%")
 
 
 def test_unread_results_and_rows_with_no_gradient_are_told_from_needed_ones(examine):  # noqa: F811

@@ -248,7 +248,7 @@ def test_needless_syncs_are_switched_on_all_ranks_checked_and_patched(fake_clock
     done = slowbook("diagnose", TORCHRUN, "--json", "--device", "cpu")
     (finding,) = findings(done)
     assert finding["causes"][0]["kind"] == "communication", done.stderr
-    assert "model.no_sync()" in finding["advice"] and not finding["patch"]
+    assert "model.no_sync()" in finding["causes"][0]["evidence"] and not finding["patch"]
     assert "Rank 1" in Path(finding["report"]).read_text()
 
 

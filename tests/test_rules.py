@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from slowbook.diagnose.analysis.causes.input import Input
+from slowbook.diagnose.analysis.causes import input as input_cause
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.analysis.weighing import weighed
 from slowbook.diagnose.evidence import (
@@ -154,7 +154,7 @@ def test_a_rule_or_a_fix_that_fails_is_named_and_the_rest_go_on(monkeypatch):
     fixes, failed = proposed(job, weighed(job)[0])
     assert [fix.change for fix in fixes] == ["num_workers=1", "torch.set_num_threads(4)"]
     assert failed == {"the fix tidying": "slowbook's own code failed, with KeyError: 'line'"}
-    monkeypatch.setattr(Input, "weigh", lambda *_: 1 / 0)
+    monkeypatch.setattr(input_cause, "lost_to_loading", lambda *_: 1 / 0)
     causes, failed = weighed(job)
     assert ([cause.kind for cause in causes], list(failed)) == (["shapes"], ["the rule for input"])
 

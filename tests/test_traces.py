@@ -273,4 +273,4 @@ def test_the_ceiling_of_a_real_cause_holds_for_its_real_fix():
     before, after = real("v100-resnet50-workers0"), real("v100-resnet50-workers4")
     cause, ratio = before.found[0], after.traced.step_seconds / before.traced.step_seconds
     assert str(cause.where) == "resnet50_profiler_api.py:42 <module>"
-    assert 0.75 * ratio <= cause.ceiling <= ratio
+    assert 0.75 * ratio <= 1 - cause.share <= ratio

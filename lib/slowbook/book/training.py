@@ -144,9 +144,8 @@ class TrainingCheck:
             verdict = judge.verdict()
         except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
             verdict = Verdict(None, f"slowbook's own code failed, with {error!r}")
-        return Judged(
-            arm.label, verdict._replace(why=_without_secrets(verdict.why)), original, changed
-        )
+        verdict = verdict._replace(why=redaction.redacted(verdict.why))
+        return Judged(arm.label, verdict, original, changed)
 
     def _run(self, arm: Arm, asked: RunJob) -> TrainingRun:
         if (arm.label, asked) not in self._done:
@@ -165,7 +164,7 @@ class TrainingCheck:
             return TrainingRun(FAILED, last_line(error))
         if self._limit and run.ending == OUT_OF_TIME:
             run = run._replace(why=self._limit)
-        run = run._replace(why=_without_secrets(run.why))
+        run = run._replace(why=redaction.redacted(run.why))
         summary = {"kind": run.kind, "steps": run.steps, "seconds": run.seconds}
         summary |= {"ending": run.ending, "why": run.why, "peak_bytes": run.outputs.peak_bytes}
         self._bench.run.write(f"{experiment.folder}/training.json", summary)
@@ -183,10 +182,6 @@ def _name(arm: Arm, asked: RunJob) -> str:
         "repeated": asked.skews_readings,
     }
     return ", ".join([f"{kind} of {arm.label}", *(name for name in purposes if purposes[name])])
-
-
-def _without_secrets(text: str) -> str:
-    return redaction.redactor()(text)
 
 
 def _code_covered(run: TrainingRun) -> int:

@@ -43,7 +43,6 @@ class Table(NamedTuple):
     rows: int
     rows_used: int
     share_of_weights: float  # of all that the optimizers update
-    optimizer: str
 
 
 class Filler(NamedTuple):
@@ -111,7 +110,6 @@ class Calls(NamedTuple):
 
     input_elements: int = 0  # that the models were given
     has_channels_first: bool = False  # in any convolution
-    multiplies_in_float32: bool = False  # in every product
     autotunes: bool = False  # cuDNN
     saved_bytes: int = 0  # the most that a step could keep for its backward pass
     weighing_lines: list[Location] = []  # whose attention's weights are made, and dropped

@@ -59,7 +59,7 @@ def outline_of(run: TrainingRun, is_length_known: bool | None = None) -> Outline
         CHECKPOINT: {n: times[n].checkpoint for n in later},
         BETWEEN_EPOCHS: {n: max(0.0, plain[n] - usual) for n in later if times[n].is_new_epoch},
     }
-    parts = [Part(STARTUP, None, times[0].seconds, 1, 0, True)]
+    parts = [Part(STARTUP, times[0].seconds, 1, 0, True)]
     for kind, by_step in spent.items():
         if seen := [n for n, seconds in by_step.items() if seconds > 0]:
             count = sum(weights[n] for n in seen)
@@ -67,12 +67,12 @@ def outline_of(run: TrainingRun, is_length_known: bool | None = None) -> Outline
             # A trainer states its counts. Its last validation is part of the end.
             count = max(1, planned[f"{kind}s"] - 1) if f"{kind}s" in planned else count
             is_apart = is_full or kind != BETWEEN_EPOCHS
-            parts.append(Part(kind, None, mean * count, count, seen[0], is_apart))
+            parts.append(Part(kind, mean * count, count, seen[0], is_apart))
     if is_full:
         own = sum(plain[1:]) - sum(spent[BETWEEN_EPOCHS].values())
-        parts.append(Part(STEPS, None, own, steps, 1, True))
+        parts.append(Part(STEPS, own, steps, 1, True))
     if run.reached_end:
-        parts.append(Part(END, None, run.end_seconds, 1, round(steps), True))
+        parts.append(Part(END, run.end_seconds, 1, round(steps), True))
     is_length_known = has_known_length(run) if is_length_known is None else is_length_known
     return Outline(round(steps), parts, not is_length_known)
 

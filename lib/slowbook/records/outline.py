@@ -1,8 +1,6 @@
 """What a job's whole run is made of, as seen in a full run or estimated from a shorter one."""
 
-from typing import List, NamedTuple, Optional
-
-from .location import Location
+from typing import List, NamedTuple
 
 STARTUP, STEPS, BETWEEN_EPOCHS, END = "startup", "steps", "between_epochs", "end"
 VALIDATION, CHECKPOINT = "validation", "checkpoint"
@@ -10,7 +8,6 @@ VALIDATION, CHECKPOINT = "validation", "checkpoint"
 
 class Part(NamedTuple):
     kind: str  # one of those above
-    where: Optional[Location]
     seconds: float  # in the whole run
     times: float
     first_step: int  # before which it first comes

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
+from slowbook.explain.cause import Found
 from slowbook.quantities import count, seconds
 from slowbook.records.location import Location
 from slowbook.records.traced import COMPUTING, COPYING, IDLE, Charge, Traced
@@ -77,26 +78,6 @@ _ON_A_CPU = {
 }
 
 
-class TracedCause(NamedTuple):
-    kind: str
-    share: float
-    where: Location | None
-    what: str  # a sentence's subject, which "takes 40% of the time" can follow
-    evidence: str
-    remedy: str = ""
-    rank: int | None = None
-
-    @property
-    def ceiling(self) -> float | None:
-        """The least time ratio that mending it could give."""
-        return None if self.kind == "compute" else 1 - self.share
-
-    @property
-    def sentence(self) -> str:
-        where = f", at {self.where}" if self.where else ""
-        return f"{self.what} takes {self.share:.0%} of the time{where}."
-
-
 def shares_by(
     charges: Iterable[Charge], key: Callable[[Charge], K], whole: float
 ) -> dict[K, float]:
@@ -108,7 +89,7 @@ def shares_by(
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 
 
-def cause_of(traced: Traced, kind: str) -> TracedCause | None:
+def cause_of(traced: Traced, kind: str) -> Found | None:
     own, whole = [each for each in traced.charges if each.cause == kind], traced.step_seconds
     if not own:
         return None
@@ -122,10 +103,10 @@ def cause_of(traced: Traced, kind: str) -> TracedCause | None:
         remedy = "use larger batches, or bring more of the step into its CUDA graphs"
     evidence = f"{_evidence(traced, kind, own)} {_largest_part(own, whole)}".strip()
     share = sum(each.seconds for each in own) / whole
-    return TracedCause(kind, share, _busiest(own), what, evidence, remedy)
+    return Found(share, _busiest(own), what, evidence, kind=kind, remedy=remedy)
 
 
-def causes(traced: Traced, ranks: Sequence[Traced] = ()) -> list[TracedCause]:
+def causes(traced: Traced, ranks: Sequence[Traced] = ()) -> list[Found]:
     """`compute` comes first if no large loss stands beside it. Ways to shorten it come last."""
     found = [cause for kind in _WORDS if (cause := cause_of(traced, kind))]
     found += filter(None, [_straggler(ranks)])
@@ -138,7 +119,7 @@ def causes(traced: Traced, ranks: Sequence[Traced] = ()) -> list[TracedCause]:
         return found
     how = "The GPU ran kernels" if traced.device else "Operators computed on large tensors"
     evidence = f"{how} for {share:.0%} of the time. {_largest_part(own, whole)}".strip()
-    return [TracedCause("compute", share, _busiest(own), "computing", evidence), *found]
+    return [Found(share, _busiest(own), "computing", evidence, kind="compute"), *found]
 
 
 def pace_setter(ranks: Sequence[Traced]) -> Traced:
@@ -146,7 +127,7 @@ def pace_setter(ranks: Sequence[Traced]) -> Traced:
     return min(ranks, key=lambda each: each.collective_seconds)
 
 
-def _straggler(ranks: Sequence[Traced]) -> TracedCause | None:
+def _straggler(ranks: Sequence[Traced]) -> Found | None:
     if len(ranks) < 2:
         return None
     late = pace_setter(ranks)
@@ -159,15 +140,15 @@ def _straggler(ranks: Sequence[Traced]) -> TracedCause | None:
         shares_by(r.charges, lambda c: c.phase, late.step_seconds) for r in (late, other)
     )
     phase = max(ours, key=lambda name: ours[name] - theirs.get(name, 0))
-    return TracedCause(
-        "straggler",
+    return Found(
         share,
         _busiest([each for each in late.charges if each.phase == phase]),
         f"the others' wait for rank {late.rank}",
         f"Rank {late.rank} spends {seconds(late.collective_seconds)} of a step in collectives, and "
         f"rank {other.rank} {seconds(other.collective_seconds)}. Its time differs most in {phase}.",
-        f"even out the ranks' work in {phase}, or look at that rank's card and its host",
-        late.rank,
+        kind="straggler",
+        remedy=f"even out the ranks' work in {phase}, or look at that rank's card and its host",
+        rank=late.rank,
     )
 
 

@@ -9,7 +9,9 @@ import pandas as pd
 
 from slowbook.errors import BadInput
 from slowbook.explain import call_tree
+from slowbook.explain.cause import Found
 from slowbook.explain.results import Shown
+from slowbook.explain.timeline_file import trace_events
 from slowbook.quantities import count, seconds
 from slowbook.records.findings import CauseRow, Caveat, DeviceName, LineRow, Named
 from slowbook.records.traced import PARTS, Charge, Traced
@@ -56,7 +58,7 @@ class TraceDiagnosis(Shown):
 
     @property
     def causes(self) -> pd.DataFrame:
-        return pd.DataFrame(list(map(as_row, self.found)))
+        return pd.DataFrame(list(map(_with_its_ceiling, self.found)))
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -116,7 +118,7 @@ class TraceDiagnosis(Shown):
             "fields": {
                 "device": self.device,
                 "gpu": self.gpu,
-                "causes": list(map(as_row, self.found)),
+                "causes": list(map(_with_its_ceiling, self.found)),
                 "time": [
                     {"phase": p, "share": s} for p, s in self._shares(lambda c: c.phase).items()
                 ],
@@ -141,15 +143,7 @@ class TraceDiagnosis(Shown):
 
     def timeline(self) -> Named:
         """Return the step that the figure shows, in the Trace Event format."""
-        lanes = list(dict.fromkeys(bar.lane for bar in self.traced.timeline))
-        events: list[Named] = [
-            {"ph": "M", "pid": 1, "tid": number, "name": "thread_name", "args": {"name": lane}}
-            for number, lane in enumerate(lanes)
-        ]
-        for lane, label, start, length in self.traced.timeline:
-            times = {"ts": 1e6 * start, "dur": 1e6 * length}
-            events.append({"ph": "X", "pid": 1, "tid": lanes.index(lane), "name": label, **times})
-        return {"traceEvents": events, "displayTimeUnit": "ms"}
+        return trace_events({self.name: self.traced.timeline})
 
     def caveats(self) -> list[Caveat]:
         said = {
@@ -168,7 +162,7 @@ class TraceDiagnosis(Shown):
 
     def _sentences(self) -> list[str]:
         unknown = "no cause was established, and none that is looked for takes 5% of the time."
-        return [each.sentence for each in self.found] or [unknown]
+        return [each.in_words() for each in self.found] or [unknown]
 
     def _listing(self) -> dict[str, str]:
         traced, steps = self.traced, sorted(self.traced.steps)
@@ -230,16 +224,12 @@ def in_words(shares: dict[str, float]) -> str:
     return ", ".join(f"{part} {share:.0%}" for part, share in shares.items()).capitalize() + "."
 
 
-def as_row(cause: causes.TracedCause) -> CauseRow:
-    where = str(cause.where) if cause.where else None
-    row = CauseRow(kind=cause.kind, share=cause.share, where=where, evidence=cause.evidence)
-    row["ceiling"] = cause.ceiling
-    if cause.rank is not None:
-        row["rank"] = cause.rank
-    return row
+def _with_its_ceiling(cause: Found) -> CauseRow:
+    """Return the cause's row, with the time ratio if all of its time went."""
+    return cause.as_row() | {"ceiling": None if cause.kind == "compute" else 1 - cause.share}
 
 
-def _advice(cause: causes.TracedCause) -> str:
+def _advice(cause: Found) -> str:
     opening = f"At {cause.where}" if cause.where else f"For {cause.what}"
     most = f"{1 / max(1 - cause.share, 0.01):.2g}×"
     return f"{opening}: {cause.remedy}. If that time were all gone, a step would be {most} as fast."

@@ -85,23 +85,6 @@ SPAWNED = "torch.multiprocessing.spawn:_wrap"
 GROUP_JOINED = tuple(name + ":init_process_group" for name in _DISTRIBUTED)
 COLLECTIVE_AWAITED = "torch.distributed:Work.wait"
 
-# Used where they stand in the code, and listed here so that the test sees them.
-PRIVATE_NAMES = (
-    "torch.nn:Module._call_impl",
-    "torch.nn:Module._compiled_call_impl",
-    "torch.nn.parallel.distributed:DistributedDataParallel._post_forward",
-    "torch:Tensor._version",
-    "torch:_disable_dynamo",
-    "torch.distributions:Distribution._validate_args",
-    "torch:_C._set_deterministic_algorithms",
-    "torch:_C.DisableTorchFunction",
-    "torch:_C._is_any_autocast_enabled",
-    "torch.autograd:_profiler_enabled",
-    "torch.autograd:_enable_record_function",
-    "torch.autograd:Variable._execution_engine",
-    "torch._dynamo.utils:counters",
-)
-
 
 def all_names() -> Set[str]:
     listed = [value for name, value in globals().items() if name.isupper() and name[0] != "_"]

@@ -7,9 +7,11 @@ from pathlib import Path
 from slowbook.diagnose.analysis.account import PHASES
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.timeline import HELD_OUT, IMPORTING, WAITING
+from slowbook.explain.timeline_file import trace_events
 from slowbook.records.findings import LineRow, Named, PhaseRow
 from slowbook.records.location import CELL, KERNEL, Location
 from slowbook.records.outline import STARTUP
+from slowbook.records.traced import Bar
 
 LEAST_LINE_SHARE = 0.002
 LEAST_PART_SHARE = 0.02
@@ -99,37 +101,18 @@ def _parts(measured: Measurements, at: Location, phase: str) -> list[Named]:
 def trace(measured: Measurements) -> Named:
     """Return the timed stretch in the Trace Event format, which Perfetto opens."""
     origin = min(each.recording.steps[0].start for each in measured.ranks)
-    events = [event for each in measured.ranks for event in _events(each, origin)]
-    return {"traceEvents": events, "displayTimeUnit": "ms"}
+    return trace_events({f"rank {r.recording.rank}": _bars(r, origin) for r in measured.ranks})
 
 
-def _events(measured: Measurements, origin: float) -> list[Named]:
-    steps, moments, pid = (
-        measured.recording.steps,
-        measured.recording.timeline.moments,
-        measured.recording.rank + 1,
-    )
-    tracks = {"steps": 1, "phases": 2, "lines": 3}
-    events: list[Named] = [
-        {"ph": "M", "pid": pid, "tid": number, "name": "thread_name", "args": {"name": name}}
-        for name, number in tracks.items()
-    ]
-    if measured.ranks[1:]:
-        named = {"name": f"rank {measured.recording.rank}"}
-        events.append({"ph": "M", "pid": pid, "name": "process_name", "args": named})
-
-    def add(track: str, name: str, start: float, end: float) -> None:
-        begins, ends = (round(1e6 * max(0.0, each - origin)) for each in (start, end))
-        times = {"ts": begins, "dur": ends - begins}
-        events.append({"ph": "X", "pid": pid, "tid": tracks[track], "name": name, **times})
-
-    for number, step in enumerate(steps, start=1):
+def _bars(measured: Measurements, origin: float) -> list[Bar]:
+    bars = []
+    for number, step in enumerate(measured.recording.steps, start=1):
         seconds = step.wait + step.step + step.validation + step.checkpoint
-        add("steps", f"step {number}", step.start, step.start + seconds)
+        bars.append(Bar("steps", f"step {number}", step.start - origin, seconds))
     names = {"phases": lambda m: m.place.phase, "lines": lambda m: str(m.place.location or "")}
-    for track, name_of in names.items():
-        for name, group in itertools.groupby(moments, name_of):
-            first, *rest = group
-            last = rest[-1] if rest else first
-            add(track, name or "a library", first.start, last.start + last.seconds)
-    return events
+    for lane, name_of in names.items():
+        for name, group in itertools.groupby(measured.recording.timeline.moments, name_of):
+            moments = list(group)
+            start, end = moments[0].start, moments[-1].start + moments[-1].seconds
+            bars.append(Bar(lane, name or "a library", start - origin, end - start))
+    return bars

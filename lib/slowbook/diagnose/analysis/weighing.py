@@ -4,13 +4,12 @@ from collections import defaultdict
 
 from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.account import MODEL
-from slowbook.diagnose.analysis.cause import Cause, Found, all_causes
+from slowbook.diagnose.analysis.cause import LEAST_SHARE, Found, Rule, all_rules
 from slowbook.diagnose.analysis.causes.repeated_work import RECOMPUTING
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.recording import own_failure
 from slowbook.diagnose.timeline import HELD_OUT
 from slowbook.quantities import seconds
-from slowbook.records.findings import CauseRow
 from slowbook.records.location import Location
 
 # The kinds of cause that stand for the phases beside the model's own.
@@ -20,19 +19,20 @@ COMPUTE = "compute"  # the verdict on a job that has earned it, and no cause of 
 
 def weighed(measured: Measurements) -> tuple[list[Found], dict[str, str]]:
     """Return each cause with a share worth fixing, largest first, and why any rule failed."""
-    clear, failed, causes = dict[Cause, Found](), {}, []
-    for cause in all_causes():
+    clear, failed, causes = dict[Rule, Found](), {}, []
+    for find, rule in all_rules().items():
         try:
-            found = cause.weigh(measured)
+            found = find(measured)
         except Exception as error:  # one rule must not lose the others' answers
-            failed[f"the rule for {cause.kind}"] = own_failure(error)
+            failed[f"the rule for {rule.kind}"] = own_failure(error)
             continue
-        if found and found.share >= cause.least_share:
-            clear[cause] = found._replace(part_of_run=found.part_of_run or measured.steady_part)
-    for cause, found in clear.items():
+        if found and found.share >= rule.least_share:
+            part_of_run = found.part_of_run or measured.steady_part
+            clear[rule] = found._replace(kind=rule.kind, part_of_run=part_of_run)
+    for rule, found in clear.items():
         # Time that another cause explains is not counted twice.
-        explained = sum(clear[other].share for other in clear if cause.kind in other.explains)
-        if not explained or found.share - explained >= max(cause.least_share, Cause.least_share):
+        explained = sum(clear[other].share for other in clear if rule.kind in other.explains)
+        if not explained or found.share - explained >= max(rule.least_share, LEAST_SHARE):
             causes.append(found._replace(share=found.share - explained))
     causes = [_with_its_lines_share(measured, each) for each in _joined(measured, causes)]
     return sorted(causes, key=lambda found: -found.share_of_run), failed
@@ -54,15 +54,9 @@ def _joined(measured: Measurements, causes: list[Found]) -> list[Found]:
     listed = " and ".join(f"{part:.0%} in {phase}" for phase, part in phases.items())
     kinds = {_KINDS[p]: sum(s for q, s in phases.items() if _KINDS[q] == _KINDS[p]) for p in phases}
     kind = max(kinds, key=lambda each: (each == "input", kinds[each]))
-    leading = Found(
-        kind,
-        share,
-        line,
-        "one line, added up over the phases,",
-        f"It takes {listed}.{account.within(line, *phases)}",
-        "make that line cheaper, which gains in all of those",
-        part_of_run=measured.steady_part,
-    )
+    what = "one line, added up over the phases,"
+    evidence = f"It takes {listed}.{account.within(line, *phases)}"
+    leading = Found(share, line, what, evidence, kind=kind, part_of_run=measured.steady_part)
     rest = [each._replace(share=each.share - kinds.get(each.kind, 0.0)) for each in causes]
     rest = [each for each in rest if each.kind != kind]
     return [leading, *(c for c in rest if c.kind not in kinds or c.share >= thresholds.CLEAR_SHARE)]
@@ -99,10 +93,8 @@ def judged(measured: Measurements, causes: list[Found], confirmed: bool = False)
         said += f", in {' and '.join(types)}"
     if where:
         said += f"; its busiest line takes {measured.account.own_share(where):.0%}"
-    return [
-        Found(COMPUTE, share, where, "", evidence, sentence=said, part_of_run=measured.steady_part),
-        *causes,
-    ]
+    compute = Found(share, where, "", evidence, said, COMPUTE, part_of_run=measured.steady_part)
+    return [compute, *causes]
 
 
 def arithmetic_share(measured: Measurements) -> float:
@@ -140,19 +132,6 @@ def leading_operator(measured: Measurements) -> str:
     return said if share >= thresholds.LARGE_SHARE else ""
 
 
-def sentence(cause: Found) -> str:
-    said = cause.sentence or f"{cause.what} takes {cause.share:.0%} of the time"
-    if cause.line_share is None:
-        said = f"{said}, at {cause.where}." if cause.where else f"{said}."
-    elif cause.line_share >= thresholds.LEAST_STATEMENT_SHARE:
-        said += f". Start at {cause.where}, which itself takes {cause.line_share:.0%}."
-    else:
-        said += f". The line to change is {cause.where}."
-    if cause.share - cause.share_of_run >= thresholds.SURPRISE:
-        return f"{said} With its start-up and its end, that is {cause.share_of_run:.0%} of the run."
-    return said
-
-
 def account_in_words(measured: Measurements) -> str:
     opening = f"A step takes {seconds(measured.whole)}"
     if len(measured.ranks) == 1:
@@ -164,13 +143,3 @@ def account_in_words(measured: Measurements) -> str:
 def _phases_in_words(measured: Measurements) -> str:
     shares = measured.account.shares_by(lambda place: place.phase)
     return ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items() if share >= 0.005)
-
-
-def as_row(found: Found) -> CauseRow:
-    where = str(found.where) if found.where else None
-    row = CauseRow(kind=found.kind, share=found.share_of_run, where=where, evidence=found.evidence)
-    saved = found.share_of_run * (found.gain or found.share) / (found.share or 1)
-    row["ceiling"] = None if found.kind == COMPUTE else max(0.0, 1 - saved)
-    if found.rank is not None:
-        row["rank"] = found.rank
-    return row

@@ -2,7 +2,7 @@
 
 import functools
 
-from slowbook.diagnose.analysis.causes.debugging import Debugging
+from slowbook.diagnose.analysis.causes.debugging import cost_of
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.evidence import ANOMALY
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
@@ -15,11 +15,11 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     return [
         Candidate(
             "anomaly detection off",
-            Debugging().weighed(measured, mode).share,
+            cost_of(measured, mode).share,
             f"Turn anomaly detection off, at {mode.turned_on_at}.",
             switches.NoAnomaly(),
             functools.partial(write, mode.turned_on_at),
-            mends=(Debugging.kind,),
+            mends=("debugging",),
         )
         for mode in measured.evidence.debugging
         if mode.name == ANOMALY

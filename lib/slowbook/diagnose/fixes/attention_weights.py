@@ -2,7 +2,6 @@
 
 import functools
 
-from slowbook.diagnose.analysis.causes.unused_work import UnusedWork
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
 from slowbook.diagnose.fixes.precondition import Precondition
@@ -24,7 +23,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             f"Pass need_weights=False at {', and at '.join(map(str, lines))}.",
             switches.NoAttentionWeights(lines),
             functools.partial(write, lines),
-            mends=(UnusedWork.kind,),
+            mends=("unused_work",),
             changes="rounding",
             preconditions=(Precondition(RISK, names="hook"),),
         )

@@ -2,7 +2,6 @@
 
 import functools
 
-from slowbook.diagnose.analysis.causes.shapes import Shapes
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
 from slowbook.diagnose.patching import Unwritable
@@ -13,7 +12,7 @@ from slowbook.diagnose.probe import switches
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     if not measured.recording.on_gpu:
         return []
-    found, on = causes.get(Shapes.kind), not measured.evidence.calls.autotunes
+    found, on = causes.get("shapes"), not measured.evidence.calls.autotunes
     convolves = any("conv" in operator.name for operator in measured.operators)
     if not (convolves and measured.recording.distinct_shapes <= 2 if on else found):
         return []

@@ -34,7 +34,6 @@ class Candidate(NamedTuple):
     preconditions: tuple[Precondition, ...] = ()
     risk: str = ""  # in sentences: why it is only suggested, and never in the patch
     group: str = ""  # fixes that share it are alternatives, the simplest first
-    is_for_author: bool = False  # only measured: the switch imitates what the author would write
     instead_of: str = ""  # for one that changes the behaviour: what of it, in words
     # How it is measured.
     ratios: Sequence[float] = ()  # in rounds that a probe has run, so that it needs no screening
@@ -47,7 +46,7 @@ class Candidate(NamedTuple):
 
     @property
     def is_apart(self) -> bool:
-        return self.is_for_author or self.changes in CHANGES[-2:]
+        return self.changes in CHANGES[-2:]
 
     @property
     def outside(self) -> dict[str, Any] | None:

@@ -1,6 +1,5 @@
 """Have each call do more: by compiling, or with a larger batch."""
 
-from slowbook.diagnose.analysis.causes.small_operators import SmallOperators
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, COMPILING, Candidate, Causes
 from slowbook.diagnose.fixes.precondition import Precondition
@@ -8,7 +7,7 @@ from slowbook.diagnose.probe import switches
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    if not (found := causes.get(SmallOperators.kind)):
+    if not (found := causes.get("small_operators")):
         return []
     # CUDA graphs launch all of a compiled region's kernels at once.
     call = '.compile(mode="reduce-overhead")' if measured.recording.on_gpu else ".compile()"

@@ -2,7 +2,7 @@
 
 import functools
 
-from slowbook.diagnose.analysis.causes.input import Input, are_pinned
+from slowbook.diagnose.analysis.causes.input import are_pinned
 from slowbook.diagnose.analysis.measurements import Measurements, busiest
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
 from slowbook.diagnose.fixes.loader_settings import LOADER_CALL
@@ -13,7 +13,7 @@ from slowbook.records.location import Location
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    found = causes.get(Input.kind)
+    found = causes.get("input")
     if not (found and are_pinned(measured)) or measured.restarts_every_step:
         return []
     return [

@@ -1,6 +1,5 @@
 """Have a model of Hugging Face's use fused attention, where the job asks for the eager form."""
 
-from slowbook.diagnose.analysis.causes.on_a_gpu import Attention
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
 from slowbook.diagnose.fixes.precondition import Precondition
@@ -11,7 +10,7 @@ RISK = "if later code reads the attention weights, which the fused form does not
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    if not (found := causes.get(Attention.kind)):
+    if not (found := causes.get("attention")):
         return []
     return [
         Candidate(

@@ -1,6 +1,6 @@
 """Have glibc keep the memory that is freed, so that the next step has no page faults for it."""
 
-from slowbook.diagnose.analysis.causes.allocator import Allocator
+from slowbook.diagnose.analysis.causes.allocator import page_faults
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
 from slowbook.diagnose.patching.patch import Patch
@@ -11,7 +11,7 @@ CODE = """if platform.libc_ver()[0] == "glibc":  # keep freed memory, for the ne
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    if not (found := Allocator().of_page_faults(measured)):
+    if not (found := page_faults(measured)):
         return []
     return [
         Candidate(
@@ -20,7 +20,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             "Have glibc keep freed memory, with mallopt.",
             write=write,
             risk="The job then never gives memory back, so it may keep growing in a longer run.",
-            mends=(found.kind,),
+            mends=("allocator",),
             ratios=[max(0.05, 1 - found.share)],
         )
     ]

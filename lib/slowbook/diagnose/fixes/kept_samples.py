@@ -2,8 +2,7 @@
 
 import functools
 
-from slowbook.diagnose.analysis.causes.input import Input
-from slowbook.diagnose.analysis.causes.repeated_work import RepeatedSamples
+from slowbook.diagnose.analysis.causes.repeated_work import repeated_samples
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes import loader_settings
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
@@ -18,7 +17,7 @@ TIMED_SECONDS = 1.0  # of those, for the part with which it is screened
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    samples, found = measured.evidence.steady_samples, RepeatedSamples().weigh(measured)
+    samples, found = measured.evidence.steady_samples, repeated_samples(measured)
     if not (samples and found and measured.loader) or measured.restarts_every_step:
         return []
     if samples.samples * samples.seconds > MOST_SECONDS or measured.loader.by_trainer:
@@ -30,7 +29,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             f"Give the DataLoader at {measured.made_at} a list of its samples, made once.",
             switches.KeptSamples(min(samples.samples, 1 + int(TIMED_SECONDS / samples.seconds))),
             functools.partial(write, measured),
-            mends=(found.kind, Input.kind),
+            mends=("repeated_work", "input"),
             preconditions=(Precondition(RISK, "", measured.made_at, _is_unsteady),),
             group=LOADER,
             against=AS_IT_IS,

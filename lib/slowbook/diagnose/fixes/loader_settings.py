@@ -6,9 +6,8 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from slowbook.diagnose.analysis.causes.input import Input, has_rare_slow_batches
-from slowbook.diagnose.analysis.causes.restart import Restart
-from slowbook.diagnose.analysis.causes.threads import Threads
+from slowbook.diagnose.analysis.cause import LEAST_SHARE
+from slowbook.diagnose.analysis.causes.input import has_rare_slow_batches
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.evidence import LoaderTimes
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
@@ -24,7 +23,7 @@ LONG_EPOCH_SECONDS = 2.0
 DEEP_BUFFER = 8
 HEADROOM = 1.25  # workers also pass their batches on, and some batches take longer
 COSTLY_START = 0.03  # of an epoch
-MENDS: tuple[str, ...] = (Input.kind, Restart.kind, Threads.kind)
+MENDS: tuple[str, ...] = ("input", "restart", "threads")
 # For each setting: its risk, and what in the job's use of a loader shows that to be so.
 RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
     "num_workers": (
@@ -51,9 +50,9 @@ RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    kinds = {Threads.kind, Restart.kind} if measured.restarts_every_step else set(MENDS)
+    kinds = {"threads", "restart"} if measured.restarts_every_step else set(MENDS)
     if not measured.workers:  # its threads then have a fix of their own
-        kinds.remove(Threads.kind)
+        kinds.remove("threads")
     if not any(kind in causes for kind in kinds):
         return []
     share = min(1.0, sum(causes[kind].share for kind in MENDS if kind in causes))
@@ -79,7 +78,7 @@ def _of_validation(measured: Measurements) -> list[Candidate]:
             measured.held_out_restart,
             f"Pass persistent_workers=True to the DataLoader at {held.loader.made_at}.",
             write=functools.partial(_write_settings, held.loader._asdict(), kept),
-            mends=(Restart.kind,),
+            mends=("restart",),
             preconditions=(Precondition(risk, "", held.loader.made_at, why_not),),
             changes_loading=True,
         )
@@ -167,7 +166,7 @@ def candidate(measured: Measurements, outside: dict[str, Any], share: float) -> 
         group=LOADER,
         against=AS_IT_IS,
         needs_new_process=is_missed or measured.restarts_every_step,
-        needs_whole_epochs=measured.share(measured.restart) >= Restart.least_share,
+        needs_whole_epochs=measured.share(measured.restart) >= LEAST_SHARE,
         changes_loading=True,
     )
 

@@ -12,7 +12,7 @@ LEAST_SHARE = 0.2  # in products, of which it saves only a part
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     share = measured.account.operator_share(PRODUCTS)
-    if share < LEAST_SHARE or not measured.evidence.calls.multiplies_in_float32:
+    if share < LEAST_SHARE or measured.evidence.calls.product_types != ["float32"]:
         return []
     ways: list[tuple[str, str, Any]] = [
         ("bfloat16", "Run the forward pass under torch.autocast.", switches.Bfloat16())

@@ -2,7 +2,7 @@
 
 import functools
 
-from slowbook.diagnose.analysis.causes.repeated_work import RECOMPUTING, RepeatedWork
+from slowbook.diagnose.analysis.causes.repeated_work import RECOMPUTING
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
 from slowbook.diagnose.patching import Unwritable
@@ -26,7 +26,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             "Turn gradient checkpointing off.",
             None if lines else switches.NoCheckpointing(),
             functools.partial(write, lines),
-            mends=(RepeatedWork.kind,),
+            mends=("repeated_work",),
             risk=RISK,
         )
     ]

@@ -2,7 +2,6 @@
 
 import functools
 
-from slowbook.diagnose.analysis.causes.optimizer import Optimizer
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.evidence import FasterForm
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
@@ -28,7 +27,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             f"Give {form.option}=True to the {form.name} that {form.made_at} makes.",
             switches.InForm(form.name, form.option),
             functools.partial(write, form),
-            mends=(Optimizer.kind,),
+            mends=("optimizer",),
             changes="rounding",
             preconditions=(Precondition(RISK, "add_param_group|^defaults$"),),
         )

@@ -2,7 +2,6 @@
 
 import functools
 
-from slowbook.diagnose.analysis.causes.on_a_gpu import Transfer
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes import loader_settings
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
@@ -11,7 +10,7 @@ from slowbook.records.location import Location
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    found, traced = causes.get(Transfer.kind), measured.account.traced
+    found, traced = causes.get("transfer"), measured.account.traced
     if not (found and traced and measured.loader) or measured.loader.pin_memory:
         return []
     pinning = loader_settings.candidate(measured, {"pin_memory": True}, found.share)

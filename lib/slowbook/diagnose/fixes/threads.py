@@ -1,6 +1,5 @@
 """Fewer threads, or more, whatever cause was named."""
 
-from slowbook.diagnose.analysis.causes.threads import Threads
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes import loader_settings
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
@@ -10,7 +9,7 @@ CLEARLY_SLOWER = 1.25  # than the job's own number, in the probe's few rounds
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    recording, ratios, found = measured.recording, measured.thread_ratios, causes.get(Threads.kind)
+    recording, ratios, found = measured.recording, measured.thread_ratios, causes.get("threads")
     if recording.on_gpu and not found:
         return []
     fewer = min(ratios, key=ratios.__getitem__, default=1)
@@ -24,7 +23,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             share=max(1 - ratios.get(count, 1.0), ALWAYS_TRIED)
             if count < recording.threads
             else large * (1 - recording.threads / count),
-            mends=(Threads.kind,),
+            mends=("threads",),
             changes="rounding",
             group="threads",
             ratios=[ratios[count]] if ratios.get(count, 0) > CLEARLY_SLOWER else (),

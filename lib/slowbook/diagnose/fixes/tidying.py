@@ -3,7 +3,6 @@
 import functools
 import re
 
-from slowbook.diagnose.analysis.causes.bookkeeping import TIDYING, Bookkeeping
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import Candidate, Causes
 from slowbook.diagnose.fixes.precondition import Precondition
@@ -12,6 +11,7 @@ from slowbook.diagnose.patching.patch import Patch
 from slowbook.diagnose.probe import switches
 from slowbook.records.location import Location
 
+TIDYING = r"gc\.collect|empty_cache"
 RISK = "if that call is what keeps its memory from growing"
 
 
@@ -30,7 +30,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             f"Do not call {called} in the loop, at {lines[0]}.",
             switch=switches.NoTidying(lines),
             write=functools.partial(write, lines),
-            mends=(Bookkeeping.kind,),
+            mends=("bookkeeping",),
             preconditions=(Precondition(RISK),),
         )
     ]

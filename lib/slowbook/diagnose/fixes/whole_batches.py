@@ -2,7 +2,6 @@
 
 import functools
 
-from slowbook.diagnose.analysis.causes.input import Input
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
 from slowbook.diagnose.fixes.precondition import Precondition
@@ -16,7 +15,7 @@ RISK = "if anything reads the loader's batch_size, or its sampler's length"
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
-    found, loading = causes.get(Input.kind), measured.evidence.loading
+    found, loading = causes.get("input"), measured.evidence.loading
     if (
         not (found and loading.can_index_batches)
         or measured.workers

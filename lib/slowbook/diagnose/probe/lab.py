@@ -151,6 +151,14 @@ class Lab:
 
         return models.calls_through(noting)
 
+    def seconds_of(self, function: Callable[[], object]) -> float:
+        """Time one call, with the device idle before and after it."""
+        self.recorder.device.synchronize()
+        began = self.recorder.clock()
+        function()
+        self.recorder.device.synchronize()
+        return self.recorder.clock() - began
+
     def time_calls(self, functions: Mapping[str, Callable[[], object]]) -> dict[str, float]:
         """Call them in turns, between two steps, and return the median seconds of each.
 
@@ -162,11 +170,7 @@ class Lab:
             if number > 2 and self.recorder.clock() - opened > self.seconds / 10:
                 break
             for name, function in functions.items():
-                self.recorder.device.synchronize()
-                began = self.recorder.clock()
-                function()
-                self.recorder.device.synchronize()
-                times[name].append(self.recorder.clock() - began)
+                times[name].append(self.seconds_of(function))
         return {name: max(statistics.median(each), 1e-9) for name, each in times.items()}
 
     def alternate(

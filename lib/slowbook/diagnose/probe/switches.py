@@ -76,13 +76,9 @@ class LargerBatch(NamedTuple):
 class Trimmed(NamedTuple):
     """The job's real batches, cut to their longest row. Nothing but filler is ever cut."""
 
-    @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
-        earlier = lab.recorder.feed
-        with patching.replaced(
-            lab.recorder, "feed", lambda fetch: trimmed(earlier(fetch) if earlier else fetch())
-        ):
-            yield
+    def on(self, lab: Lab) -> Any:
+        earlier = lab.recorder.feed or (lambda fetch: fetch())
+        return patching.replaced(lab.recorder, "feed", lambda fetch: trimmed(earlier(fetch)))
 
 
 class NoTidying(NamedTuple):
@@ -199,8 +195,7 @@ class ChannelsLast(NamedTuple):
 
 
 class Bfloat16(NamedTuple):
-    @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
+    def on(self, lab: Lab) -> Any:
         import torch
 
         def calling(model: Any, call: Any) -> Any:
@@ -209,8 +204,7 @@ class Bfloat16(NamedTuple):
             widened = lambda t: t.float() if t.dtype == torch.bfloat16 else t  # noqa: E731
             return converted(output, widened)
 
-        with models.calls_through(calling):
-            yield
+        return models.calls_through(calling)
 
 
 class Tf32(NamedTuple):

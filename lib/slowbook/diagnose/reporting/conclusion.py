@@ -1,6 +1,5 @@
 """Put a diagnosis into words, as the fields of its finding."""
 
-import math
 import re
 import sys
 from collections import defaultdict
@@ -9,30 +8,21 @@ from pathlib import Path
 
 from slowbook import redaction
 from slowbook.diagnose.analysis import rows, thresholds
-from slowbook.diagnose.analysis.cause import Found, all_causes
+from slowbook.diagnose.analysis.cause import all_rules
 from slowbook.diagnose.analysis.measurements import Measurements
-from slowbook.diagnose.analysis.weighing import (
-    COMPUTE,
-    arithmetic_share,
-    as_row,
-    judged,
-    leading_operator,
-    sentence,
-)
+from slowbook.diagnose.analysis.weighing import COMPUTE, arithmetic_share, judged, leading_operator
 from slowbook.diagnose.fixes.candidate import Candidate
 from slowbook.diagnose.reporting import levers
 from slowbook.diagnose.reporting.examination import Analysis, Examination
 from slowbook.diagnose.reporting.outcome import Tried, offered
 from slowbook.diagnose.timeline import APART
 from slowbook.diagnose.trying.fixing import Fixing
-from slowbook.diagnose.trying.screening import WORTH_KEEPING, Screened
+from slowbook.diagnose.trying.screening import Screened
 from slowbook.explain import training, whole_run, wording
 from slowbook.measure.arm import Arm
 from slowbook.measure.statistics import Estimate
-from slowbook.records.findings import CauseRow, Lever, Named
+from slowbook.records.findings import Lever, Named
 from slowbook.traces.diagnosis import shares_of_the_gpu
-
-_MENDED_BY_A_LEVER = ("threads", "optimizer", "allocator")  # whose remedy is just that lever
 
 
 def account(fixing: Fixing) -> Named:
@@ -46,7 +36,7 @@ def account(fixing: Fixing) -> Named:
 def first_words(examined: Analysis) -> list[str]:
     """Return the account and the causes, before any fix has been tried."""
     measured = examined.measured
-    said = [sentence(c) for c in judged(measured, examined.found)] or [_what_is_known(measured)]
+    said = [c.in_words() for c in judged(measured, examined.found)] or [_what_is_known(measured)]
     return [*examined.lines(), *(each[0].upper() + each[1:] for each in said)]
 
 
@@ -59,14 +49,12 @@ def concluded(
 ) -> Named:
     """Save the patch and note the caveats. Return the arguments for a run's `conclude`."""
     measured, bench = examined.measured, fixing.context.bench
-    gain = 1 - math.prod(1 - each.gain for each in tried)
     mended = {kind for each in tried if each.gain for f in each.chosen.fixes for kind in f.mends}
     causes = judged(measured, examined.found, any(c.kind in mended for c in examined.found))
-    conclusions = [f"Also, {sentence(cause)}" for cause in causes[1:]]
+    conclusions = [f"Also, {cause.in_words()}" for cause in causes[1:]]
     kind = causes[0].kind if causes else None
-    is_inflated = any(
-        cause.kind == "debugging" for cause in examined.found
-    )  # as every call then is
+    # A debugging tool slows every call, so no operator's share can be believed.
+    is_inflated = any(cause.kind == "debugging" for cause in examined.found)
     if not is_inflated and (operator := leading_operator(measured)):
         conclusions.append(operator)
     elif kind == COMPUTE and (operators := [each["name"] for each in examined.gained()[:3]]):
@@ -75,14 +63,6 @@ def concluded(
     if kind in (COMPUTE, None):
         conclusions.append(_not_looked_at(measured, screened))
     tried_rows = levers.rows(fixes, screened, tried)
-    suggestions = [
-        _suggestion(cause, fixing.job, [f for f in fixes if cause.kind in f.mends], screened)
-        for cause in causes
-        if kind != COMPUTE and cause.remedy
-        if not (cause.kind in mended and gain > 0.7 * (cause.gain or cause.share))
-        if not (cause.kind in mended and cause.kind in _MENDED_BY_A_LEVER)
-        if not _is_refuted(cause, fixes, screened)
-    ]
     offers = offered(fixing, screened)
     suggested = [suggestion for each in tried for suggestion in each.suggestions()]
     bench.run.patch_path.unlink(missing_ok=True)
@@ -91,15 +71,14 @@ def concluded(
     advice = [*(text for each in tried for text in each.advice()), *(text for _, text in offers)]
     for code, text in _caveats(examined, fixes).items():
         fixing.context.note(code, text)
-    see_also = {cause.kind: cause.see_also for cause in all_causes()}
+    see_also = {rule.kind: rule.see_also for rule in all_rules().values()}
+    evidence = {f"Evidence for {c.kind.replace('_', ' ')}": c.evidence for c in causes}
     details = examined.facts | {
-        "listing": _listing(examined) | {_title(c): c.evidence for c in causes},
+        "listing": _listing(examined) | evidence,
         "conclusions": conclusions,
         "candidates": [_candidate(fix, screened.results.get(fix.change)) for fix in fixes],
         "confirmation": tried[0].comparison.rows()[0] if tried else None,
-        "same_order": tried[-1].check["same_order"] if tried else None,
         "flags": [flag for each in tried for flag in each.flags],
-        "suggestions": suggestions,
         "suggested_fixes": suggested,
         "gain": next((each.in_words() for each in tried if each.is_advised), None),
         "applying": [text for each in tried for text in each.applying()],
@@ -111,47 +90,36 @@ def concluded(
         "patch": patch,
         "operators": examined.gained(),
     }
-    advice += _to_the_author(suggestions, said=" ".join(each["text"] for each in suggested))
+    if not (patch or details["flags"]):
+        advice += [*_fix_left_out(tried_rows), _how_to_check_an_edit(fixing.job)]
     return {
-        "headline": sentence(causes[0]) if causes else _what_is_known(measured),
-        "causes": [_row(cause, tried) for cause in causes],
-        "advice": "\n".join(
-            dict.fromkeys(advice) if advice or suggested else [_next_step(measured, tried_rows)]
-        ),
+        "headline": causes[0].in_words() if causes else _what_is_known(measured),
+        "causes": [cause.as_row() for cause in causes],
+        "advice": "\n".join(dict.fromkeys(advice)),
         "details": details,
         "fields": fields,
     }
 
 
-def _row(cause: Found, tried: list[Tried]) -> CauseRow:
-    """A ceiling comes from a share, which is rough. A fix that has beaten it knows better."""
-    row = as_row(cause)
-    for each in tried:
-        if each.confirmed and all(cause.kind in fix.mends for fix in each.chosen.fixes):
-            row["ceiling"] = min(row["ceiling"] or 0.0, each.fixes()[0]["time_ratio"])
-    return row
-
-
-def _is_refuted(cause: Found, fixes: list[Candidate], screened: Screened) -> bool:
-    """Say whether its remedy is the very lever that was tried, and gained nothing."""
-    own = [screened.results.get(fix.change) for fix in fixes if cause.kind in fix.mends]
-    is_a_lever = cause.kind in _MENDED_BY_A_LEVER
-    return is_a_lever and bool(own) and all(r and r.time_ratio >= WORTH_KEEPING for r in own)
-
-
-def _next_step(measured: Measurements, tried: list[Lever]) -> str:
-    """Where there is no patch, and no cause with a remedy."""
+def _fix_left_out(tried: list[Lever]) -> list[str]:
+    """Return a sentence on the first fix that might gain, but was unsafe or had no time."""
     for row in tried:
         if row["outcome"].startswith(("unsafe", "not tried: the time")):
-            return f"{row['change']} might gain, but was {row['outcome']}."
-    line = measured.account.hottest()
-    if line is None:
-        return "No line of yours was seen to take time, so there is none to edit."
-    share = measured.account.own_share(line)
-    return (
-        f"No lever was confirmed, so a gain needs less work. The line that costs most is {line}, "
-        f"with {share:.0%}.{measured.account.within(line, 'forward', 'other', 'data')}"
+            return [f"{row['change']} might gain, but was {row['outcome']}."]
+    return []
+
+
+def _how_to_check_an_edit(job: Arm) -> str:
+    if job.copying:
+        return "To time an edit of your own, call compare(old_step, new_step) on two functions."
+    named = "train.py:build" if job.workload.isidentifier() else job.workload
+    changed = re.sub(
+        r"(-m (?!torch\.|accelerate\.)[\w.]+|\w(?=\.(py|ipynb)\b))", r"\1_new", named, count=1
     )
+    options = [word for name, v in job.settings.items() for word in ("--set", f"{name}={v}")]
+    options += ["--python", job.python] if job.python != sys.executable else []
+    command = redaction.command_line(["slowbook", "compare", named, changed, *options])
+    return f"To time and check an edit of your own, make it in a copy and run: {command}"
 
 
 def _candidate(fix: Candidate, result: Estimate | None) -> Named:
@@ -189,7 +157,7 @@ def _what_is_known(measured: Measurements) -> str:
     if measured.waiting >= thresholds.CLEAR_SHARE:
         return (
             f"no one rank is the straggler, but each waits for another {measured.waiting:.0%} of "
-            "the time or more. Look for batches that differ in cost from rank to rank."
+            "the time or more."
         )
     hottest = measured.account.hottest()
     share = measured.account.share_of(lambda place: place.location == hottest)
@@ -200,65 +168,9 @@ def _what_is_known(measured: Measurements) -> str:
     )
 
 
-def _title(cause: Found) -> str:
-    return f"Evidence for {cause.kind.replace('_', ' ')}"
-
-
-def _suggestion(cause: Found, job: Arm, fixes: list[Candidate], screened: Screened) -> Named:
-    imitations = [
-        {"change": fix.change, "time_ratio": screened.results[fix.change].time_ratio}
-        for fix in fixes
-        if fix.is_for_author and fix.change in screened.results
-        if (screened.results[fix.change].high or 1) < 1
-    ]
-    named = "train.py:build" if job.workload.isidentifier() else job.workload
-    by_functions = "compare(old_step, new_step), where each is a function that takes one step"
-    changed = re.sub(
-        r"(-m (?!torch\.|accelerate\.)[\w.]+|\w(?=\.(py|ipynb)\b))", r"\1_new", named, count=1
-    )
-    unsafe = [
-        f"Mind that {fix.change} would change this job, as the caveats say."
-        for fix, _ in screened.unsafe
-        if cause.kind in fix.mends
-    ]
-    options = [word for name, v in job.settings.items() for word in ("--set", f"{name}={v}")]
-    options += ["--python", job.python] if job.python != sys.executable else []
-    return {
-        "kind": cause.kind,
-        "where": as_row(cause)["where"],
-        "change": cause.remedy,
-        "pattern": cause.pattern,
-        "risk": " ".join(unsafe[:1]),
-        "best_time_ratio": max(1 - (cause.gain or cause.share), 0.01),
-        "measured": next(iter(imitations), None),
-        "command": by_functions
-        if job.copying
-        else redaction.command_line(["slowbook", "compare", named, changed, *options]),
-    }
-
-
-def _to_the_author(suggestions: list[Named], said: str) -> list[str]:
-    advice = []
-    for each in suggestions:
-        place = f"At {each['where']}" if each["where"] else "For that cause"
-        text, ratio = f"{place}, {each['change']}.", each["best_time_ratio"]
-        if each["measured"]:
-            change, ratio = each["measured"]["change"], each["measured"]["time_ratio"]
-            text += f" {change.capitalize()} made a step {1 / ratio:.1f}× as fast."
-        elif ratio < 0.05:  # a share is not known finely enough to bound such a gain
-            text += " That could save nearly all of the job's time."
-        elif ratio < 1:
-            text += f" That could make the job up to {1 / ratio:.1f}× faster."
-        text += f" The pattern is: {each['pattern']}." * bool(each["pattern"])
-        advice.append(text if each["risk"] in said else f"{text} {each['risk']}")
-    how = "Confirm it on a copy, which also checks that it trains the same, with"
-    how = how if all(e["command"].startswith("slowbook") for e in suggestions) else "Time it with"
-    return advice + [f"{how}: {each['command']}" for each in suggestions[:1]]
-
-
 def _caveats(examined: Examination, fixes: list[Candidate]) -> dict[str, str]:
     recording = examined.measured.recording
-    caveats = {code: text for cause in examined.found for code, text in cause.caveats.items()}
+    caveats = {}
     if not recording.timeline.trains and recording.marked_by != "build":
         caveats["inference"] = (
             "No optimizer or backward pass was seen, so the job was measured as inference. "

@@ -9,13 +9,7 @@ import pandas as pd
 from slowbook.diagnose import storage
 from slowbook.diagnose.analysis import rows
 from slowbook.diagnose.analysis.measurements import Measurements, least_waiting
-from slowbook.diagnose.analysis.weighing import (
-    account_in_words,
-    arithmetic_share,
-    as_row,
-    judged,
-    weighed,
-)
+from slowbook.diagnose.analysis.weighing import account_in_words, arithmetic_share, judged, weighed
 from slowbook.diagnose.recording import Recording
 from slowbook.explain import caveats
 from slowbook.explain.passes import OPERATORS_SHOWN
@@ -39,7 +33,7 @@ class Analysis(Shown):
         self.found, failed_rules = weighed(self.measured)
         self.left_out = {n: why for each in recordings for n, why in each.left_out.items()}
         self.left_out |= failed_rules
-        self.causes = [as_row(each) for each in judged(self.measured, self.found)]
+        self.causes = [each.as_row() for each in judged(self.measured, self.found)]
         self.facts = _facts(self.measured)
 
     @property

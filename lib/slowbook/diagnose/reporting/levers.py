@@ -34,7 +34,7 @@ def _outcome(fix: Candidate, screened: Screened, tried: list[Tried]) -> str:
         return f"not tried: {screened.untried.get(fix.change, 'the diagnosis did not come to it')}"
     low, high = result.low or 0.0, result.high or math.inf
     if fix in screened.gaining_apart and high < 1:
-        return "for you to write" if fix.is_for_author else "offered apart"
+        return "offered apart"
     if low > 1:
         return "slower"
     if result.time_ratio < WORTH_KEEPING and any(

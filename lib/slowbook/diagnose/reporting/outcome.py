@@ -210,7 +210,8 @@ class Tried(NamedTuple):
             amount = "One pair" if context.bench.quick else "That"
             return f"{words} {amount} is too little to confirm or reject it."
         if not self.confirmed:
-            return f"{words} It gains less than {100 * context.precision:g}%, so it is not advised."
+            least = f"{100 * context.precision:g}%"
+            return f"{words} No gain of {least} or more was shown, so it is not advised."
         if self.untimed_share >= LEAST_PART and not whole:
             gain = 1 / (1 - (1 - self.untimed_share) * self.gain)
             words += f" With validation and checkpoints, which it leaves alone, {gain:.2f}×."

@@ -1,29 +1,25 @@
 """Anomaly detection, a profiler or blocking launches were left on."""
 
-from slowbook.diagnose.analysis.cause import Cause, Found
+from slowbook.diagnose.analysis.cause import Found, Rule, largest
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.evidence import PROFILER, Mode
 
 
-class Debugging(Cause):
-    kind = "debugging"
-    explains = ("small_operators", "bookkeeping", "optimizer", "growth")
+@Rule("debugging", explains=("small_operators", "bookkeeping", "optimizer", "growth"))
+def debugging(measured: Measurements) -> Found | None:
+    return largest(*(cost_of(measured, mode) for mode in measured.evidence.debugging))
 
-    def weigh(self, measured: Measurements) -> Found | None:
-        found = [self.weighed(measured, mode) for mode in measured.evidence.debugging]
-        return max(found, key=lambda each: each.share, default=None)
 
-    def weighed(self, measured: Measurements, mode: Mode) -> Found:
-        if mode.ratio_without is None:
-            share = measured.share(measured.step - (measured.gpu_busy_seconds or measured.step))
-            told = "The host waits for each kernel, and the GPU is idle for that share of the time."
-        else:
-            share = measured.share(measured.total * (1 - mode.ratio_without))
-            told = f"With it switched off, a step took {mode.ratio_without:.2f}× the time."
-        if mode.name == PROFILER:  # starting, stopping and reading it are not switched off
-            in_it = measured.account.shares_by(lambda place: place.within, "other")
-            handling = sum(in_it[name] for name in in_it if name.endswith("(torch profiler)"))
-            share = max(share, handling + share * (1 - handling))
-            told += f" Starting, stopping and reading it takes {handling:.0%} of the time."
-        remedy = "turn it off, and on again only while you are looking for a fault"
-        return Found(self.kind, share, mode.turned_on_at, f"leaving {mode.name} on", told, remedy)
+def cost_of(measured: Measurements, mode: Mode) -> Found:
+    if mode.ratio_without is None:
+        share = measured.share(measured.step - (measured.gpu_busy_seconds or measured.step))
+        told = "The host waits for each kernel, and the GPU is idle for that share of the time."
+    else:
+        share = measured.share(measured.total * (1 - mode.ratio_without))
+        told = f"With it switched off, a step took {mode.ratio_without:.2f}× the time."
+    if mode.name == PROFILER:  # starting, stopping and reading it are not switched off
+        in_it = measured.account.shares_by(lambda place: place.within, "other")
+        handling = sum(in_it[name] for name in in_it if name.endswith("(torch profiler)"))
+        share = max(share, handling + share * (1 - handling))
+        told += f" Starting, stopping and reading it takes {handling:.0%} of the time."
+    return Found(share, mode.turned_on_at, f"leaving {mode.name} on", told)

@@ -8,7 +8,7 @@ import statistics
 from typing import Any
 
 from slowbook.diagnose.analysis import thresholds
-from slowbook.diagnose.analysis.cause import Cause, Found
+from slowbook.diagnose.analysis.cause import Found, Rule
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.evidence import Pile, Piles
 from slowbook.diagnose.timeline import APART, Moment
@@ -16,108 +16,80 @@ from slowbook.quantities import seconds, significant
 from slowbook.records.location import Location
 
 BLOCKS = 5
-PROJECTED_STEPS = 10_000
-_PATTERNS = {
-    "hooks": "handle = tensor.register_hook(hook), and later handle.remove()",
-    "graph": "total += loss.item(), or state = state.detach()",
-    "values": "parts.append(new.detach()), with one torch.cat(parts) after the loop",
-}
+EXPLAINS = ("small_operators", "bookkeeping", "input")
 
 
-class Growth(Cause):
-    kind = "growth"
-    see_also = ("slower_every_step",)
-    explains = ("small_operators", "bookkeeping", "input")
-    least_share = 0.0  # growing memory costs no time until it runs out
+# It has no least share, since growing memory costs no time until it runs out.
+@Rule("growth", least_share=0.0, explains=EXPLAINS, see_also=("slower_every_step",))
+def growth(measured: Measurements) -> Found | None:
+    evidence = measured.evidence.growth
+    if not evidence or len(measured.steps) < 2 * BLOCKS:
+        return None
+    in_time = None if evidence.does_more else _in_time(measured, evidence.piles)
+    return in_time or _in_memory(measured, evidence) or _in_hooks(measured, evidence.piles)
 
-    def weigh(self, measured: Measurements) -> Found | None:
-        evidence = measured.evidence.growth
-        if not evidence or len(measured.steps) < 2 * BLOCKS:
-            return None
-        in_time = None if evidence.does_more else self._in_time(measured, evidence.piles)
-        return (
-            in_time
-            or self._in_memory(measured, evidence)
-            or self._in_hooks(measured, evidence.piles)
-        )
 
-    def _in_time(self, measured: Measurements, piles: list[Pile]) -> Found | None:
-        times = [statistics.median(b) for b in _blocks([s.wait + s.step for s in measured.steps])]
-        rises = sum(later > earlier for earlier, later in itertools.pairwise(times))
-        line = _growing_line(measured.recording.timeline.moments) or _line_full_of(piles, measured)
-        if not times[0] or rises < BLOCKS - 2:
-            return None
-        # A machine's speed drifts too, but that slows every line alike.
-        is_explained = (line and piles) or any(pile.unit == "hooks" for pile in piles)
-        least = thresholds.LEAST_SLOWDOWN if is_explained else thresholds.PLAIN_SLOWDOWN
-        if times[-1] / times[0] < (
-            thresholds.COPYING_SLOWDOWN if _copies_a_pile(line, piles) else least
-        ):
-            return None
-        is_backed = is_explained or any("graph" in pile.unit for pile in piles)
-        if not is_backed and (
-            rises < BLOCKS - 1 or len(measured.steps) < thresholds.FEWEST_PLAIN_STEPS
-        ):
-            return None
-        steps = len(measured.steps)
-        a_step = (times[-1] - times[0]) / (steps * (BLOCKS - 1) / BLOCKS)
-        told = (
-            f"Over {steps:,} steps, a step went from {seconds(times[0])} to {seconds(times[-1])}. "
-            f"At that rate it would take {seconds(times[-1] + a_step * PROJECTED_STEPS)} after "
-            f"{PROJECTED_STEPS:,} more."
-        )
-        pile = max(piles, key=lambda each: _suspicion(measured, each, line), default=None)
-        told += f" The time is gained at {line}." if line else ""
-        told += (
-            f" {_in_words(pile)}"
-            if pile
-            else " Nothing that the job holds by name was seen to grow."
-        )
-        where = pile.where if pile else line
-        if pile and line and pile.unit in ("items", "values") and _is_used_at(measured, pile, line):
-            where = line  # the one that goes through all of it, every step
-        first = times[0] - a_step * (steps / BLOCKS / 2 + measured.recording.timeline.numbers[0])
-        share = 1 - max(first, times[0] / 2) / times[-1]
-        if where == line:
-            share = max(share, measured.account.share_of(lambda place: place.location == line))
-        sentence = f"every step is slower than the last, which by now takes {share:.0%} of the time"
-        return self._found(share, where, told, pile, sentence)
+def _in_time(measured: Measurements, piles: list[Pile]) -> Found | None:
+    times = [statistics.median(b) for b in _blocks([s.wait + s.step for s in measured.steps])]
+    rises = sum(later > earlier for earlier, later in itertools.pairwise(times))
+    line = _growing_line(measured.recording.timeline.moments) or _line_full_of(piles, measured)
+    if not times[0] or rises < BLOCKS - 2:
+        return None
+    # A machine's speed drifts too, but that slows every line alike.
+    is_explained = (line and piles) or any(pile.unit == "hooks" for pile in piles)
+    least = thresholds.LEAST_SLOWDOWN if is_explained else thresholds.PLAIN_SLOWDOWN
+    if times[-1] / times[0] < (
+        thresholds.COPYING_SLOWDOWN if _copies_a_pile(line, piles) else least
+    ):
+        return None
+    is_backed = is_explained or any("graph" in pile.unit for pile in piles)
+    if not is_backed and (
+        rises < BLOCKS - 1 or len(measured.steps) < thresholds.FEWEST_PLAIN_STEPS
+    ):
+        return None
+    steps = len(measured.steps)
+    a_step = (times[-1] - times[0]) / (steps * (BLOCKS - 1) / BLOCKS)
+    told = f"Over {steps:,} steps, a step went from {seconds(times[0])} to {seconds(times[-1])}."
+    pile = max(piles, key=lambda each: _suspicion(measured, each, line), default=None)
+    told += f" The time is gained at {line}." if line else ""
+    told += (
+        f" {_in_words(pile)}" if pile else " Nothing that the job holds by name was seen to grow."
+    )
+    where = pile.where if pile else line
+    if pile and line and pile.unit in ("items", "values") and _is_used_at(measured, pile, line):
+        where = line  # the one that goes through all of it, every step
+    first = times[0] - a_step * (steps / BLOCKS / 2 + measured.recording.timeline.numbers[0])
+    share = 1 - max(first, times[0] / 2) / times[-1]
+    if where == line:
+        share = max(share, measured.account.share_of(lambda place: place.location == line))
+    sentence = f"every step is slower than the last, which by now takes {share:.0%} of the time"
+    return Found(share, where, "", told, sentence, is_clear=True)
 
-    def _in_memory(self, measured: Measurements, evidence: Piles) -> Found | None:
-        piles = [each for each in evidence.piles if each.has_tensors]
-        if not (piles and measured.recording.timeline.trains) or len(evidence.memory) < 2 * BLOCKS:
-            return None
-        floors = [min(block, key=lambda reading: reading[1]) for block in _blocks(evidence.memory)]
-        (first, before), (last, after) = floors[1], floors[-1]
-        a_step = (after - before) / max(last - first, 1)
-        is_steady = all(later[1] > earlier[1] for earlier, later in itertools.pairwise(floors[1:]))
-        if not is_steady or a_step / measured.whole < thresholds.LEAST_BYTES_A_SECOND:
-            return None
-        pile = max(piles, key=lambda each: _suspicion(measured, each, None))
-        told = (
-            f"It grew steadily over {len(measured.steps):,} steps. Unless the job lets go of it, "
-            f"as at an epoch's end, that is {a_step * PROJECTED_STEPS / 2**30:,.1f} GiB more "
-            f"after {PROJECTED_STEPS:,} steps. {_in_words(pile)}"
-        )
-        sentence = f"memory grows by {a_step / 1024:,.0f} KiB with every step"
-        return self._found(0.0, pile.where, told, pile, sentence)
 
-    def _in_hooks(self, measured: Measurements, piles: list[Pile]) -> Found | None:
-        """Every hook runs in every later step, so they are a fault before their cost shows."""
-        pile = next((each for each in piles if each.unit == "hooks" and each.where), None)
-        if pile is None:
-            return None
-        told = f"{_in_words(pile)} Over {len(measured.steps):,} steps, their cost did not show yet."
-        sentence = "more hooks are added with every step, and never removed"
-        return self._found(0.0, pile.where, told, pile, sentence)
+def _in_memory(measured: Measurements, evidence: Piles) -> Found | None:
+    piles = [each for each in evidence.piles if each.has_tensors]
+    if not (piles and measured.recording.timeline.trains) or len(evidence.memory) < 2 * BLOCKS:
+        return None
+    floors = [min(block, key=lambda reading: reading[1]) for block in _blocks(evidence.memory)]
+    (first, before), (last, after) = floors[1], floors[-1]
+    a_step = (after - before) / max(last - first, 1)
+    is_steady = all(later[1] > earlier[1] for earlier, later in itertools.pairwise(floors[1:]))
+    if not is_steady or a_step / measured.whole < thresholds.LEAST_BYTES_A_SECOND:
+        return None
+    pile = max(piles, key=lambda each: _suspicion(measured, each, None))
+    told = f"It grew steadily over {len(measured.steps):,} steps. {_in_words(pile)}"
+    sentence = f"memory grows by {a_step / 1024:,.0f} KiB with every step"
+    return Found(0.0, pile.where, "", told, sentence, is_clear=True)
 
-    def _found(
-        self, share: float, where: Location | None, told: str, pile: Pile | None, sentence: str
-    ) -> Found:
-        pattern = _PATTERNS.get(pile.unit.split()[-1], "") if pile else ""
-        return Found(
-            self.kind, share, where, "", told, _remedy(pile), None, sentence, pattern, is_clear=True
-        )
+
+def _in_hooks(measured: Measurements, piles: list[Pile]) -> Found | None:
+    """Every hook runs in every later step, so they are a fault before their cost shows."""
+    pile = next((each for each in piles if each.unit == "hooks" and each.where), None)
+    if pile is None:
+        return None
+    told = f"{_in_words(pile)} Over {len(measured.steps):,} steps, their cost did not show yet."
+    sentence = "more hooks are added with every step, and never removed"
+    return Found(0.0, pile.where, "", told, sentence, is_clear=True)
 
 
 def _blocks(values: list[Any]) -> list[list[Any]]:
@@ -178,13 +150,3 @@ def _suspicion(
 def _in_words(pile: Pile) -> str:
     gained = f"{significant(pile.a_step)} {pile.unit}"
     return f"With each step, {pile.what} gains {gained}, at {pile.where}."
-
-
-def _remedy(pile: Pile | None) -> str:
-    if pile is None:
-        return "look for what that line goes through, and keep it from growing"
-    if pile.unit == "hooks":
-        return "register the hooks once, before the loop, or call remove() on their handles"
-    if "graph" in pile.unit:
-        return f"detach what goes into {pile.what}, or take its .item(), so that the graph is freed"
-    return f"keep a running figure or only the latest part of {pile.what}, with any tensor detached"

@@ -1,25 +1,13 @@
 """The causes that only a GPU has. They are read from its trace, as those of a file are."""
 
-from slowbook.diagnose.analysis.cause import Cause, Found, traced_cause
-from slowbook.diagnose.analysis.measurements import Measurements
+import functools
 
+from slowbook.diagnose.analysis.cause import Rule, traced_cause
 
-class Sync(Cause):
-    kind = "sync"
-    see_also: tuple[str, ...] = ("operator_rewrites",)
-    explains: tuple[str, ...] = ("bookkeeping",)
-
-    def weigh(self, measured: Measurements) -> Found | None:
-        return traced_cause(measured, self.kind)
-
-
-class Transfer(Sync):
-    kind, see_also, explains = "transfer", ("missing_prefetch",), ("input",)
-
-
-class Attention(Sync):
-    kind, explains = "attention", ()
-
-
-class Stall(Sync):
-    kind, explains = "stall", ()
+for rule in (
+    Rule("sync", explains=("bookkeeping",), see_also=("operator_rewrites",)),
+    Rule("transfer", explains=("input",), see_also=("missing_prefetch",)),
+    Rule("attention", see_also=("operator_rewrites",)),
+    Rule("stall", see_also=("operator_rewrites",)),
+):
+    rule(functools.partial(traced_cause, kind=rule.kind))

@@ -4,46 +4,35 @@ import collections
 
 from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.account import MODEL
-from slowbook.diagnose.analysis.cause import Cause, Found, traced_cause
+from slowbook.diagnose.analysis.cause import Found, Rule, traced_cause
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.records.location import Location
 
 
-class SmallOperators(Cause):
-    kind = "small_operators"
-    see_also = ("operator_rewrites",)
-    least_share = 0.35  # below that, the arithmetic outweighs them
-
-    def weigh(self, measured: Measurements) -> Found | None:
-        account = measured.account
-        if account.traced:
-            return traced_cause(measured, self.kind)
-        calls: dict[Location | None, float] = collections.defaultdict(float)
-        arithmetic: dict[Location | None, float] = collections.defaultdict(float)
-        for each in account.operations:
-            if each.place.phase in MODEL:
-                calls[each.place.location] += each.small_calls
-                arithmetic[each.place.location] += each.arithmetic_seconds / measured.whole
-        shares = account.shares_by(lambda place: place.location, *MODEL)
-        # A line with no small calls may be slow for any other reason.
-        overhead = {line: shares[line] - arithmetic[line] for line in shares if calls[line]}
-        if not overhead or sum(calls.values()) < thresholds.FEWEST_SMALL_CALLS:
-            return None
-        where = max(overhead, key=overhead.__getitem__)
-        share = sum(max(0.0, each) for each in overhead.values())
-        remedy = "have each call do more, with larger batches or torch.compile"
-        pattern = ""
-        if calls[where] >= thresholds.FEWEST_SMALL_CALLS and not account.within(where, *MODEL):
-            remedy = "replace the Python loop around that line with one call on whole tensors"
-            pattern = "layer(x), in place of torch.stack([layer(row) for row in x])"
-        return Found(
-            self.kind,
-            share,
-            where,
-            "calling operators on small tensors",
-            f"A step makes {sum(calls.values()):,.0f} such calls, {calls[where]:,.0f} of them from "
-            f"that line. Arithmetic on large tensors takes {account.arithmetic_share(*MODEL):.0%} "
-            f"of the time.{account.within(where, *MODEL)}",
-            remedy,
-            pattern=pattern,
-        )
+# Below that share, the arithmetic outweighs the calls.
+@Rule("small_operators", least_share=0.35, see_also=("operator_rewrites",))
+def small_operators(measured: Measurements) -> Found | None:
+    account = measured.account
+    if account.traced:
+        return traced_cause(measured, "small_operators")
+    calls: dict[Location | None, float] = collections.defaultdict(float)
+    arithmetic: dict[Location | None, float] = collections.defaultdict(float)
+    for each in account.operations:
+        if each.place.phase in MODEL:
+            calls[each.place.location] += each.small_calls
+            arithmetic[each.place.location] += each.arithmetic_seconds / measured.whole
+    shares = account.shares_by(lambda place: place.location, *MODEL)
+    # A line with no small calls may be slow for any other reason.
+    overhead = {line: shares[line] - arithmetic[line] for line in shares if calls[line]}
+    if not overhead or sum(calls.values()) < thresholds.FEWEST_SMALL_CALLS:
+        return None
+    where = max(overhead, key=overhead.__getitem__)
+    share = sum(max(0.0, each) for each in overhead.values())
+    return Found(
+        share,
+        where,
+        "calling operators on small tensors",
+        f"A step makes {sum(calls.values()):,.0f} such calls, {calls[where]:,.0f} of them from "
+        f"that line. Arithmetic on large tensors takes {account.arithmetic_share(*MODEL):.0%} "
+        f"of the time.{account.within(where, *MODEL)}",
+    )

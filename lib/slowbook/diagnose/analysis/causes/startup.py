@@ -1,6 +1,6 @@
 """The time before the first step is a large share of the whole run."""
 
-from slowbook.diagnose.analysis.cause import Cause, Found
+from slowbook.diagnose.analysis.cause import Found, Rule
 from slowbook.diagnose.analysis.measurements import Measurements, busiest
 from slowbook.diagnose.timeline import IMPORTING, LineTime
 from slowbook.quantities import seconds
@@ -9,34 +9,29 @@ from slowbook.records.outline import STARTUP
 LEAST_SECONDS = 3.0  # nobody waits for less, however short the run
 
 
-class Startup(Cause):
-    kind = STARTUP
-    least_share = 0.2
-
-    def weigh(self, measured: Measurements) -> Found | None:
-        moments, whole = measured.recording.rest.moments, measured.whole_run
-        sampled = sum(m.seconds for m in moments if m.place.phase in (STARTUP, IMPORTING))
-        if not (whole and sampled):
-            return None
-        # Importing libraries is left out: every job pays it, and no line of the user's can help.
-        lines = [
-            LineTime(STARTUP, place.location, each * whole[STARTUP] / sampled, place.within)
-            for _, each, _, place in moments
-            if place.phase == STARTUP and place.location
-        ]
-        own, where = sum(line.seconds for line in lines), busiest(lines)
-        if own < LEAST_SECONDS:
-            return None
-        at_that_line = sum(line.seconds for line in lines if line.location == where)
-        share = own / sum(whole.values())
-        return Found(
-            self.kind,
-            share,
-            where,
-            "work before the first step",
-            f"The first step ends after {seconds(whole[STARTUP])}, of which that line takes "
-            f"{seconds(at_that_line)}, and importing libraries {seconds(whole[STARTUP] - own)}.",
-            "do that work once and keep its result in a file, or do it for all the samples at once",
-            sentence=f"work before the first step takes {share:.0%} of the whole run",
-            part_of_run=1.0,
-        )
+@Rule(STARTUP, least_share=0.2)
+def startup(measured: Measurements) -> Found | None:
+    moments, whole = measured.recording.rest.moments, measured.whole_run
+    sampled = sum(m.seconds for m in moments if m.place.phase in (STARTUP, IMPORTING))
+    if not (whole and sampled):
+        return None
+    # Importing libraries is left out: every job pays it, and no line of the user's can help.
+    lines = [
+        LineTime(STARTUP, place.location, each * whole[STARTUP] / sampled, place.within)
+        for _, each, _, place in moments
+        if place.phase == STARTUP and place.location
+    ]
+    own, where = sum(line.seconds for line in lines), busiest(lines)
+    if own < LEAST_SECONDS:
+        return None
+    at_that_line = sum(line.seconds for line in lines if line.location == where)
+    share = own / sum(whole.values())
+    return Found(
+        share,
+        where,
+        "work before the first step",
+        f"The first step ends after {seconds(whole[STARTUP])}, of which that line takes "
+        f"{seconds(at_that_line)}, and importing libraries {seconds(whole[STARTUP] - own)}.",
+        sentence=f"work before the first step takes {share:.0%} of the whole run",
+        part_of_run=1.0,
+    )

@@ -1,28 +1,21 @@
 """More threads are busy than there are cores."""
 
-from slowbook.diagnose.analysis.cause import Cause, Found
+from slowbook.diagnose.analysis.cause import Found, Rule
 from slowbook.diagnose.analysis.measurements import Measurements, busiest
 from slowbook.quantities import count
 
 
-class Threads(Cause):
-    kind = "threads"
-    explains = ("small_operators", "optimizer")
-    see_also = ("queue_starvation",)
-
-    def weigh(self, measured: Measurements) -> Found:
-        recording, ratios = measured.recording, measured.thread_ratios
-        lost = measured.crowding if measured.has_too_many_threads else 0.0
-        if measured.busy_threads > recording.cores:
-            lost += measured.quiet_step * (1 - min([1.0, *ratios.values()]))
-        tried = "".join(f"; on {count(n, 'thread')}, {ratios[n]:.2f}× that" for n in ratios)
-        fewer_workers = "use fewer workers, as fewer threads were slower" * bool(measured.workers)
-        return Found(
-            self.kind,
-            measured.share(lost),
-            recording.threads_set_at or measured.made_at or busiest(measured.lines("forward")),
-            "having more busy threads than cores",
-            f"{count(recording.threads, 'thread')} and {count(measured.workers, 'worker')} share "
-            f"{count(recording.cores, 'core')}. {measured.replay_in_words}{tried}.",
-            "use fewer threads there" if min(ratios.values(), default=0) < 1 else fewer_workers,
-        )
+@Rule("threads", explains=("small_operators", "optimizer"), see_also=("queue_starvation",))
+def threads(measured: Measurements) -> Found:
+    recording, ratios = measured.recording, measured.thread_ratios
+    lost = measured.crowding if measured.has_too_many_threads else 0.0
+    if measured.busy_threads > recording.cores:
+        lost += measured.quiet_step * (1 - min([1.0, *ratios.values()]))
+    tried = "".join(f"; on {count(n, 'thread')}, {ratios[n]:.2f}× that" for n in ratios)
+    return Found(
+        measured.share(lost),
+        recording.threads_set_at or measured.made_at or busiest(measured.lines("forward")),
+        "having more busy threads than cores",
+        f"{count(recording.threads, 'thread')} and {count(measured.workers, 'worker')} share "
+        f"{count(recording.cores, 'core')}. {measured.replay_in_words}{tried}.",
+    )

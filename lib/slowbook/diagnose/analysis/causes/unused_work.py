@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from slowbook.diagnose.analysis.cause import Cause, Found
+from slowbook.diagnose.analysis.cause import Found, Rule, largest
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.timeline import Operation
 from slowbook.records.location import Location
@@ -11,53 +11,46 @@ from slowbook.records.location import Location
 MOST_ROWS = 0.5  # of a layer's, that must have no gradient
 
 
-class UnusedWork(Cause):
-    kind = "unused_work"
-    explains = ("small_operators", "allocator")
+@Rule("unused_work", explains=("small_operators", "allocator"))
+def unused_work(measured: Measurements) -> Found | None:
+    return largest(_attention_weights(measured), _unread(measured), _ungraded(measured))
 
-    def weigh(self, measured: Measurements) -> Found | None:
-        found = [self.of_attention(measured), self._unread(measured), self._ungraded(measured)]
-        return max(filter(None, found), key=lambda each: each.share, default=None)
 
-    def of_attention(self, measured: Measurements) -> Found | None:
-        ratio, lines = measured.evidence.unweighed_ratio, measured.evidence.calls.weighing_lines
-        if ratio is None or not lines:
-            return None
-        return Found(
-            self.kind,
-            measured.share(measured.step * (1 - ratio)),
-            max(lines, key=measured.account.own_share),
-            "making attention weights that are dropped",
-            f"That line does not read them. Without them, a step took {ratio:.2f}× the time.",
-            "pass need_weights=False",
-        )
+def _attention_weights(measured: Measurements) -> Found | None:
+    ratio, lines = measured.evidence.unweighed_ratio, measured.evidence.calls.weighing_lines
+    if ratio is None or not lines:
+        return None
+    return Found(
+        measured.share(measured.step * (1 - ratio)),
+        max(lines, key=measured.account.own_share),
+        "making attention weights that are dropped",
+        f"With need_weights=False, a step took {ratio:.2f}× the time.",
+    )
 
-    def _unread(self, measured: Measurements) -> Found | None:
-        share, where = _by_line(measured, lambda each: each.unread_seconds)
-        return Found(
-            self.kind,
-            share,
-            where,
-            "computing results that nothing reads",
-            "In the steps that were followed, they were freed before any call of torch had passed "
-            "them on to the loss, or taken a value out of them.",
-            "leave that out, or compute it only in the steps that use it",
-        )
 
-    def _ungraded(self, measured: Measurements) -> Found | None:
-        def seconds(each: Operation) -> float:
-            is_most = each.ungraded_seconds >= MOST_ROWS * each.arithmetic_seconds
-            return each.ungraded_seconds * is_most
+def _unread(measured: Measurements) -> Found | None:
+    share, where = _by_line(measured, lambda each: each.unread_seconds)
+    return Found(
+        share,
+        where,
+        "computing results that nothing reads",
+        "In the steps that were followed, they were freed before any call of torch had passed "
+        "them on to the loss, or taken a value out of them.",
+    )
 
-        share, where = _by_line(measured, seconds)
-        return Found(
-            self.kind,
-            share,
-            where,
-            "computing rows that get no gradient",
-            "In each step that was followed, most rows of that layer's output had a gradient of 0.",
-            "if you can tell beforehand which rows the loss uses, pick those out before that layer",
-        )
+
+def _ungraded(measured: Measurements) -> Found | None:
+    def seconds(each: Operation) -> float:
+        is_most = each.ungraded_seconds >= MOST_ROWS * each.arithmetic_seconds
+        return each.ungraded_seconds * is_most
+
+    share, where = _by_line(measured, seconds)
+    return Found(
+        share,
+        where,
+        "computing rows that get no gradient",
+        "In each step that was followed, most rows of that layer's output had a gradient of 0.",
+    )
 
 
 def _by_line(

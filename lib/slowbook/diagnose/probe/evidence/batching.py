@@ -31,8 +31,8 @@ class Batching(Probe):
             yield from lab.steps(2)
         if not calls or BATCHED * sum(t.nbytes for t in _tensors_within(calls)) > lab.spare_bytes:
             return None
+        rounds: list[list[float]] = []
         try:
-            rounds = [[_seconds(lab, models[0], calls[0], n) for n in (1, BATCHED)] for _ in "ab"]
             while len(rounds) < ROUNDS and (len(rounds) < 4 or sum(map(sum, rounds)) < lab.seconds):
                 rounds.append([_seconds(lab, models[0], calls[0], n) for n in (1, BATCHED)])
         except Exception:  # the model takes no batches
@@ -42,12 +42,8 @@ class Batching(Probe):
 
 def _seconds(lab: Lab, model: Any, given: Any, times: int) -> float:
     arguments, options = _repeated(given, times)  # afresh, as the call may add to a cache in it
-    lab.recorder.device.synchronize()
-    began = lab.recorder.clock()
-    with sys.modules["torch"].no_grad():
-        model.forward(*arguments, **options)  # without the hook that would end a step
-    lab.recorder.device.synchronize()
-    return lab.recorder.clock() - began
+    with sys.modules["torch"].no_grad():  # and without the hook that would end a step
+        return lab.seconds_of(lambda: model.forward(*arguments, **options))
 
 
 def _repeated(given: Any, times: int) -> Any:

@@ -56,16 +56,14 @@ class CallKinds(Probe):
             is_last = deciding.is_contiguous(memory_format=torch.channels_last)
             self._has_channels_first |= not is_last
 
-    def look(self, lab: Lab) -> Routine:
+    def read(self, lab: Lab) -> Calls:
         import torch
 
-        yield from ()
         autotunes = bool(torch.backends.cudnn.benchmark)
         settings = lab.origins.settings.get("TrainingArguments")
         return Calls(
             self._elements,
             self._has_channels_first,
-            self._types == {"float32"},
             autotunes,
             max(self._saved.values(), default=0),
             list(self._weighing),

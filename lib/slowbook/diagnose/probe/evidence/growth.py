@@ -9,7 +9,6 @@ from typing import Any
 
 from ....records.location import Location
 from ....worker import hooks, patching, stacks
-from ....worker.recorder import Routine
 from ...evidence import Pile, Piles
 from .. import statements
 from ..lab import Lab
@@ -35,8 +34,7 @@ class Growth(Probe):
             on_gpu = sys.modules["torch"].cuda.memory_allocated() if lab.on_gpu else 0
             self._memory.append((recorder.count, census.private_bytes() + on_gpu))
 
-    def look(self, lab: Lab) -> Routine:
-        yield from ()
+    def read(self, lab: Lab) -> Piles:
         number, before, handles = self._first
         steps, piles, does_more = lab.recorder.count - number, [], False
         for line, live in self._live_hooks().items():

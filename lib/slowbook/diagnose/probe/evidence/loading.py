@@ -13,7 +13,6 @@ from typing import Any
 from ....worker import stacks
 from ....worker.batches import tensors
 from ....worker.overrides import changed_copy
-from ....worker.recorder import Routine
 from ...evidence import LoaderAlone, LoaderTimes, Loading
 from ...timeline import LineTime
 from ..lab import Lab
@@ -24,8 +23,7 @@ from .probe import Probe
 class Batches(Probe):
     replays = True
 
-    def look(self, lab: Lab) -> Routine:
-        yield from ()
+    def read(self, lab: Lab) -> Loading:
         workers, cores = multiprocessing.active_children(), set()
         for worker in workers if hasattr(os, "sched_getaffinity") else ():
             with contextlib.suppress(OSError):
@@ -40,10 +38,9 @@ class Batches(Probe):
 
 
 class Alone(Probe):
-    def look(self, lab: Lab) -> Routine:
+    def read(self, lab: Lab) -> LoaderAlone | None:
         import torch
 
-        yield from ()
         if (loader := lab.loader) is None:
             return None
         threads, lines = torch.get_num_threads(), []

@@ -10,7 +10,6 @@ from typing import Any
 
 from ....worker import hooks
 from ....worker.batches import local
-from ....worker.recorder import Routine
 from ...evidence import FasterForm
 from ..lab import Lab, size_of, weights_of
 from .census import name_of
@@ -24,8 +23,7 @@ class OptimizerForms(Probe):
     def watch(self, lab: Lab) -> None:
         self._made_at = lab.made_at(hooks.OPTIMIZER_MADE)
 
-    def look(self, lab: Lab) -> Routine:
-        yield from ()
+    def read(self, lab: Lab) -> FasterForm | None:
         moments = lab.timeline.moments
         updating = sum(each.seconds for each in moments if each.place.phase == "optimizer")
         if updating <= LEAST_SHARE * sum(each.seconds for each in moments) or not lab.optimizers:

@@ -32,4 +32,9 @@ class Probe:
 
     def look(self, lab: Lab) -> Routine:
         """Run steps, with `yield from`, and return its field of `Evidence`, or None."""
+        yield from ()
+        return self.read(lab)
+
+    def read(self, lab: Lab) -> Any:
+        """Return that field. A probe that needs no more steps has this in place of `look`."""
         raise NotImplementedError

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ....worker.recorder import Routine
 from ...evidence import Rate
 from .. import statements
 from ..lab import Lab
@@ -19,8 +18,7 @@ SETTINGS = {
 
 
 class Rates(Probe):
-    def look(self, lab: Lab) -> Routine:
-        yield from ()
+    def read(self, lab: Lab) -> list[Rate]:
         made_at = next(filter(None, lab.origins.settings.values()), None)
         values = {name: getattr(trainer_setting(name), name, None) for name in SETTINGS}
         return [

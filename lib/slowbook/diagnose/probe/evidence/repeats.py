@@ -205,8 +205,7 @@ class Prefixes(Probe):
             if 1 < kept < now.shape[axis] and torch.equal(now.narrow(axis, 0, kept), last):
                 self._old[line] += last.numel()
 
-    def look(self, lab: Lab) -> Routine:
-        yield from ()
+    def read(self, lab: Lab) -> Prefix | None:
         self._last, old = {}, self._old
         return Prefix(max(old, key=old.__getitem__), sum(old.values()) / self._all) if old else None
 
@@ -214,10 +213,9 @@ class Prefixes(Probe):
 class Samples(Probe):
     """Fetches some samples twice, and sees that no random number is drawn for them."""
 
-    def look(self, lab: Lab) -> Routine:
+    def read(self, lab: Lab) -> SteadySamples | None:
         from torch.utils.data import IterableDataset
 
-        yield from ()
         dataset, clock = getattr(lab.loader, "dataset", None), lab.recorder.clock
         if isinstance(dataset, (IterableDataset, list)) or not (count := length(dataset)):
             return None

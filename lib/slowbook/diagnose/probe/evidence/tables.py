@@ -6,7 +6,6 @@ import sys
 from typing import Any
 
 from ....worker import hooks, stacks
-from ....worker.recorder import Routine
 from ...evidence import Table
 from ..lab import Lab, weights_of
 from .probe import Probe
@@ -25,8 +24,7 @@ class Tables(Probe):
                 if frame.f_code.co_filename.endswith("sparse.py") and "self" in frame.f_locals:
                     self._owners[id(frame.f_locals["self"])] = frame.f_locals["self"]
 
-    def look(self, lab: Lab) -> Routine:
-        yield from ()
+    def read(self, lab: Lab) -> list[Table]:
         tables = []
         weights = [weight for each in lab.optimizers for weight in weights_of(each)]
         for module in self._owners.values():
@@ -37,7 +35,5 @@ class Tables(Probe):
             used = int(gradient.any(dim=1).sum())
             if used <= MOST_ROWS_USED * len(weight):
                 share = weight.numel() / max(sum(each.numel() for each in weights), weight.numel())
-                made_at = self._made_at(module)
-                names = sorted(type(each).__name__ for each in lab.optimizers)
-                tables.append(Table(made_at, len(weight), used, share, "".join(names[:1])))
+                tables.append(Table(self._made_at(module), len(weight), used, share))
         return tables

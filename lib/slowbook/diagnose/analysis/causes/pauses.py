@@ -1,0 +1,33 @@
+"""Validation or saving takes a large share of the run, at the rate at which the job does it."""
+
+from slowbook.diagnose.analysis.cause import Found, Rule
+from slowbook.diagnose.analysis.measurements import Measurements
+from slowbook.quantities import every, seconds
+
+
+@Rule("validation", least_share=0.2)  # a tenth or so is what most jobs mean to spend
+def validation(measured: Measurements) -> Found | None:
+    if not (found := _pause(measured, "validation", "validation")):
+        return None
+    # The loop's own statement is the one that says how often.
+    where = next(iter(measured.account.shares_by(lambda p: p.loop_line, "validation")), None)
+    evidence = found.evidence
+    if found.where and where and found.where[:2] != where[:2]:
+        evidence += f" Its busiest line is {found.where}."
+    if (rate := measured.rate_of("validation")) and rate.where:
+        where, evidence = rate.where, f"{evidence} The job has {rate.name}={rate.value}."
+    return found._replace(where=where, evidence=evidence)
+
+
+@Rule("checkpoint", least_share=0.1)
+def checkpoint(measured: Measurements) -> Found | None:
+    return _pause(measured, "checkpoint", "saving checkpoints")
+
+
+def _pause(measured: Measurements, phase: str, what: str) -> Found | None:
+    account = measured.account
+    if not (period := account.periods.get(phase)):
+        return None
+    share, where = account.share(phase), account.hottest(phase)
+    told = f"Each takes {seconds(share * measured.whole * period)}, and one comes {every(period)}."
+    return Found(share, where, what, told + account.within(where, phase))

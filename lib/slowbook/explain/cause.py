@@ -1,0 +1,47 @@
+"""A cause of slowness, whether it was found in a running job or in a trace."""
+
+from typing import NamedTuple
+
+from slowbook.records.findings import CauseRow
+from slowbook.records.location import Location
+
+LEAST_LINE_SHARE = 0.03  # a line that takes less only sets up what takes the time
+NOTABLE_DIFFERENCE = 0.05  # between a share of the steps and a share of the whole run
+
+
+class Found(NamedTuple):
+    share: float  # of the job's steady time
+    where: Location | None
+    what: str  # a sentence's subject, which "takes 40% of the time" can follow
+    evidence: str
+    sentence: str = ""  # in place of the usual one, which gives the share and the line
+    kind: str = ""
+    remedy: str = ""  # only for a trace, on which no fix can be tried
+    rank: int | None = None  # if it is one rank's
+    is_clear: bool = False  # a fault whatever its share, so that the job is not called healthy
+    part_of_run: float | None = None  # that `share` is of. By default, all but start-up and end
+    line_share: float | None = None  # that `where` itself takes, if that is not all of `share`
+
+    @property
+    def share_of_run(self) -> float:
+        return self.share * (1.0 if self.part_of_run is None else self.part_of_run)
+
+    def in_words(self) -> str:
+        said = self.sentence or f"{self.what} takes {self.share:.0%} of the time"
+        if self.line_share is None:
+            said = f"{said}, at {self.where}." if self.where else f"{said}."
+        elif self.line_share >= LEAST_LINE_SHARE:
+            said += f". Start at {self.where}, which itself takes {self.line_share:.0%}."
+        else:
+            said += f". The line to change is {self.where}."
+        if self.share - self.share_of_run >= NOTABLE_DIFFERENCE:
+            said += f" With its start-up and its end, that is {self.share_of_run:.0%} of the run."
+        return said
+
+    def as_row(self) -> CauseRow:
+        """Return it as an entry of a finding's `causes`."""
+        where = str(self.where) if self.where else None
+        row = CauseRow(kind=self.kind, share=self.share_of_run, where=where, evidence=self.evidence)
+        if self.rank is not None:
+            row["rank"] = self.rank
+        return row
