@@ -1,12 +1,15 @@
 """Each cause in a real script, at the line to change. Scripts spend time on a fake clock."""
 
 import re
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
 from slowbook import Arm
+from slowbook.diagnose.probe.evidence.workers import Workers
+from slowbook.worker.process import scratch
 from support import examined
 
 OPENING = """
@@ -326,3 +329,18 @@ def test_a_job_that_checks_its_results_survives_batches_of_ours(examine):
         """
     found, _ = examine(rest, OPENING.replace("optimizer = ", "#"))
     assert found.facts["marked_by"] == "batches" and found.measured.evidence.replay
+
+
+def test_a_worker_that_is_ending_charges_no_line_of_its_parents(tmp_path, monkeypatch):
+    monkeypatch.setattr(scratch, "folder", lambda: str(tmp_path))
+    workers = Workers(replay=None)
+    workers._last, workers._has_fetched = 0.0, False
+    monkeypatch.setattr(workers, "_arm", lambda: None)
+
+    def _worker_loop():
+        workers._sample(0, sys._getframe())
+
+    with workers._sampling() as lines:
+        _worker_loop()
+        workers._sample(0, sys._getframe())
+    assert [line.location.function for line in lines] == ["_worker_loop"]

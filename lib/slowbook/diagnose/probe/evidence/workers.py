@@ -91,11 +91,11 @@ class Workers(Probe):
         seconds = time.perf_counter() - self._last if self._last else 0.0
         stack = snapshot(frame)
         names = [code.co_name for code, _ in stack]
-        # A fork keeps its parent's stack, which is left out.
-        stack = stack[: names.index("_worker_loop") + 1] if "_worker_loop" in names else stack
+        # A fork keeps its parent's stack, which is left out. It is all that an ending worker has.
+        stack = stack[: names.index("_worker_loop") + 1] if "_worker_loop" in names else ()
         fetching = any(code.co_filename.endswith(_FETCHING) for code, _ in stack)
         self._has_fetched |= fetching
-        if fetching or not self._has_fetched:
+        if stack and (fetching or not self._has_fetched):
             line, within = innermost(stack)
             at = line or stacks.location(*stack[0])
             self._write("worker" if fetching else "restart", at, within, seconds)
