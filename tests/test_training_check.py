@@ -220,3 +220,37 @@ def test_chaotic_training_does_not_hide_a_branch_that_acts_later():
     slowbook.start("check", COMMON | {"budget": 300.0})
     check = TrainingCheck(session.active()[0].bench, slowbook.Arm("old.py"))
     assert not check.of(slowbook.Arm("new.py")).checks()[0]["same_outputs"]
+
+
+CURRICULUM = """
+import torch
+from torch import nn
+torch.manual_seed(0); torch.set_num_threads(1)
+class Curriculum(torch.utils.data.Dataset):
+    rows, labels, noise = torch.randn(640, 32), torch.randint(10, (640,)), torch.randn(640, 32)
+    epoch = 0
+    def __len__(self): return 640
+    def __getitem__(self, i):
+        return self.rows[i] + (self.epoch >= 5) * self.noise[i], self.labels[i]
+data = Curriculum()
+loader = torch.utils.data.DataLoader(data, batch_size=16, num_workers=1)
+blocks = [(nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, 64)) for _ in range(6)]
+model = nn.Sequential(nn.Linear(32, 64), *(layer for block in blocks for layer in block))
+optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+for epoch in range(8):
+    data.epoch = epoch
+    for x, y in loader:
+        optimizer.zero_grad(); nn.functional.cross_entropy(model(x), y).backward(); optimizer.step()
+"""
+
+
+def test_rounding_does_not_hide_samples_that_differ_from_a_later_epoch():
+    fused = CURRICULUM.replace("lr=0.02", "lr=0.02, fused=True")
+    stale = fused.replace("num_workers=1", "num_workers=1, persistent_workers=True")
+    for name, source in {"old.py": CURRICULUM, "fused.py": fused, "stale.py": stale}.items():
+        Path(name).write_text(source)
+    slowbook.start("check", COMMON | {"budget": 300.0})
+    check = TrainingCheck(session.active()[0].bench, slowbook.Arm("old.py"))
+    honest, harmful = check.of(slowbook.Arm("fused.py"), slowbook.Arm("stale.py")).checks()
+    assert honest["same_outputs"] is True
+    assert (harmful["same_outputs"], harmful["differs_in"]) == (False, "samples")

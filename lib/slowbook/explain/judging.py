@@ -112,7 +112,7 @@ class Judge:
             return np.array([known.get(n, [0.0] * 17) for n in order])  # type: ignore[arg-type]
 
         own_order, others = [own for own, _ in places], [other for _, other in places]
-        previous = 0
+        previous, batches_agreed = 0, True
         for ours, theirs in zip(
             original.outputs.snapshots, changed.outputs.snapshots, strict=False
         ):
@@ -120,8 +120,6 @@ class Judge:
                 break
             _compare_settings(ours, theirs)
             first, second = values(ours, own_order), values(theirs, others)
-            if not (trains or ours.result) and ours.batch != theirs.batch:
-                raise Difference("samples", f"at step {ours.step:,}, the batch differs", ours.step)
             if first.shape != second.shape:
                 raise Unchecked("only one of the two calls a model")
             if self._is_exact and not np.array_equal(first, second, equal_nan=True):
@@ -134,7 +132,13 @@ class Judge:
                     self._raise_for(places[row] if trains else None, share, ours, theirs, previous)
             elif not noisy:  # rounding alone has ended it sooner, as by early stopping
                 self._chaotic_from = self._chaotic_from or ours.step
-            previous = ours.step
+            # Other samples can move the weights less than rounding does, so the batches must agree
+            # too, unless they differed from the start or rounding alone changes them.
+            must_agree = batches_agreed and ours.step > LEAST_CLOSE_STEPS and not self._is_exact
+            must_agree = must_agree and all(each.batch == ours.batch for each in noisy)
+            if ours.batch != theirs.batch and (must_agree or not (trains or ours.result)):
+                raise Difference("samples", f"by step {ours.step:,}, the batches differ", ours.step)
+            previous, batches_agreed = ours.step, batches_agreed and ours.batch == theirs.batch
 
     def _beyond_noise(
         self, first: np.ndarray, second: np.ndarray, noisy: np.ndarray, at: Snapshot

@@ -201,8 +201,7 @@ class Tried(NamedTuple):
         words = f"Over the job's first steps, with {names}: {wording.speed_up(row)}."
         if whole := self.over_the_run:
             words = f"With {names}: {wording.speed_up(whole)} over the whole run"
-            is_alike = abs(whole["time_ratio"] / row["time_ratio"] - 1) < LEAST_PART
-            words += "." if is_alike else f", and {wording.speed_up(row)} over the timed steps."
+            words += f", and {wording.speed_up(row)} over the timed steps."
         if not self.is_faster:
             took = wording.ratio_with_interval(row)
             words = f"With {names}, the job's first steps took {took} the time."
