@@ -108,8 +108,9 @@ def test_a_confirmed_fix_is_not_also_called_undecided(ratio, expected):
     assert codes(comparison) == expected
 
 
-def test_the_page_faults_of_a_validation_are_not_put_down_to_the_steps():
-    comparison = compared(1.9)
+@pytest.mark.parametrize("other", [{}, {"page_faults": 10**7, "system_seconds": 43.0}])
+def test_page_faults_are_not_compared_if_a_validation_hides_those_of_the_steps(other):
+    comparison = compared(1.9, **other)
     for trial in comparison._baseline:
         trial.windows[0] = trial.windows[0]._replace(page_faults=10**7, system_seconds=43.0)
         trial.windows[0].signals[3] = {"validation_seconds": 60.0}

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from slowbook.measure.planning import ROUND_STEPS
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, ComparisonRow
 from slowbook.records.machine import Hardware
-from slowbook.records.steps import Window
+from slowbook.records.steps import PAUSES, Window
 
 ATTEMPTS_SHOWN = 3
 BUSY_SHARE = 0.15  # of our cores, taken by other processes
@@ -84,15 +85,16 @@ def of_pair(
             f"{shown[1]}×, as some runs were far slower than others. See the result's trials."
         )
     tuned = "MALLOC_TRIM_THRESHOLD_" in candidate[0].facts.variables
-    faults, shares = zip(_page_faults(baseline), _page_faults(candidate), strict=True)
-    # They can make a difference, or hide one, from either side.
-    shift = abs(math.log((1 - shares[1]) / (1 - shares[0])))
-    if not tuned and shift > max(EXPLAINED_SHARE * abs(math.log(totals)), LEAST_FAULT_SHIFT):
-        found["page_faults"] = (
-            f"A step of “{row['baseline']}” has {faults[0]:,.0f} page faults, and one of "
-            f"“{row['candidate']}” has {faults[1]:,.0f}, which changes their ratio. Raise "
-            "MALLOC_TRIM_THRESHOLD_ and MALLOC_MMAP_THRESHOLD_ to see it without them."
-        )
+    before, after = _page_faults(baseline), _page_faults(candidate)
+    if before and after and not tuned:
+        # They can make a difference, or hide one, from either side.
+        shift = abs(math.log((1 - after.most_share) / (1 - before.most_share)))
+        if shift > max(EXPLAINED_SHARE * abs(math.log(totals)), LEAST_FAULT_SHIFT):
+            found["page_faults"] = (
+                f"A step of “{row['baseline']}” has {before.per_step:,.0f} page faults, and one of "
+                f"“{row['candidate']}” has {after.per_step:,.0f}, which changes their ratio. Raise "
+                "MALLOC_TRIM_THRESHOLD_ and MALLOC_MMAP_THRESHOLD_ to see it without them."
+            )
     times = [np.array([t.seconds_per(row["unit"]) for t in arm]) for arm in (baseline, candidate)]
     if _drifts(times[1] / times[0], 2 * precision) or _drifts(times[0], MACHINE_DRIFT):
         found["drift"] = (
@@ -153,22 +155,27 @@ def _still_warming(trials: Sequence[Trial]) -> bool:
     return sum(slower) >= 0.8 * len(trials)
 
 
-def _page_faults(trials: Sequence[Trial]) -> tuple[float, float]:
-    """Return the page faults in a step, and the most of its time that they can have taken."""
+class _PageFaults(NamedTuple):
+    per_step: float
+    most_share: float  # of a step's time, that they can have taken
+
+
+def _page_faults(trials: Sequence[Trial]) -> _PageFaults | None:
+    """Count the steps' page faults. Return None if they cannot be told from a validation's."""
     windows = [w for trial in trials for w in trial.windows if _holds_only_steps(w)]
     if not windows:
-        return 0.0, 0.0
+        return None
     seconds, system, faults, steps = np.sum(
         [(w.seconds, w.system_seconds, w.page_faults, len(w.start)) for w in windows], axis=0
     )
     # System time has other causes too, so there must be faults enough to account for it.
-    return faults / steps, min(system, faults * DEAREST_FAULT_SECONDS, 0.99 * seconds) / seconds
+    most_seconds = min(system, faults * DEAREST_FAULT_SECONDS, 0.99 * seconds)
+    return _PageFaults(faults / steps, most_seconds / seconds)
 
 
 def _holds_only_steps(window: Window) -> bool:
     """Say whether it has no validation or checkpoint, whose page faults would be counted too."""
-    pauses = ("validation_seconds", "checkpoint_seconds")
-    return not any(signals.get(name) for signals in window.signals if signals for name in pauses)
+    return not any(signals.get(name) for signals in window.signals if signals for name in PAUSES)
 
 
 def _lacks_kernels(device: Hardware) -> bool:

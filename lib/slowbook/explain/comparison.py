@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from slowbook.errors import BadInput
 from slowbook.explain import builds, caveats, code, figures, wording
-from slowbook.explain.results import Result, seconds_per, wait_share
+from slowbook.explain.results import Result, is_clear_gain, seconds_per, wait_share
 from slowbook.measure import statistics
 from slowbook.measure.arm import Arm
 from slowbook.measure.progress import duration
@@ -224,7 +224,7 @@ class Comparison(Result):
         threshold = self._question.threshold
         if self._question.role != "fix" or threshold is None:
             return False
-        return all(r["verdict"] == "faster" and r["time_ratio"] <= threshold for r in self.rows())
+        return all(is_clear_gain(row, threshold) for row in self.rows())
 
     def _unsettled(self) -> list[Caveat]:
         """Say how much measuring would give an interval, or a verdict."""

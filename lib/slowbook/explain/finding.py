@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from slowbook.explain import caveats, wording
 from slowbook.explain.passes import Checked
-from slowbook.explain.results import Result
+from slowbook.explain.results import Result, is_clear_gain
 from slowbook.measure.arm import Arm
 from slowbook.measure.statistics import Estimate
 from slowbook.measure.trials import Experiment
@@ -76,8 +76,7 @@ def fixes(results: Sequence[Result], least_gain: float = 0.0) -> list[Fix]:
             same_outputs=check["same_outputs"] if check else None,
         )
         for row, check in _checked_fixes(results)
-        if row["verdict"] == "faster" and not row["negligible"]
-        if row["time_ratio"] <= 1 - least_gain and not _changes_the_work(check)
+        if is_clear_gain(row, 1 - least_gain) and not _changes_the_work(check)
     ]
     return sorted(found, key=lambda fix: fix["time_ratio"])
 

@@ -147,3 +147,9 @@ def _step_rows(trial: Trial, tags: Named) -> list[Named]:
             ours = tags | place | recorded
             rows.append(ours | {k: v for k, v in (signals or {}).items() if k not in ours})
     return rows
+
+
+def is_clear_gain(row: ComparisonRow, most_time_ratio: float) -> bool:
+    """Say whether the whole interval is on the faster side, and the estimate is low enough."""
+    is_faster = row["verdict"] == "faster" and not row["negligible"]
+    return is_faster and row["time_ratio"] <= most_time_ratio

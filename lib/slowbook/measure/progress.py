@@ -30,6 +30,10 @@ class Progress:
         self._name, self._expected, self._began = "", 0.0, 0.0
         self._said = object()  # a new one each time
 
+    def budget_left(self) -> float:
+        """Return the seconds that the budget leaves, which are negative once it is overspent."""
+        return self.budget - sum(self.spent.values())
+
     def seconds_left(self, name: str = "") -> float:
         """Return what the ceiling leaves. An experiment that is run again gets its time back."""
         return max(0.0, self.ceiling - sum(s for n, s in self.spent.items() if n != name))

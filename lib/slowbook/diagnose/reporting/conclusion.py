@@ -64,10 +64,11 @@ def concluded(
     for code, text in _caveats(examined, fixes).items():
         fixing.context.note(code, text)
     flags, checking = [flag for each in tried for flag in each.flags], _how_to_check_an_edit(fixing)
+    code_to_paste = "".join(each.code() for each in tried)
     if not any(each.is_advised for each in tried):
         conclusions.append(levers.why_no_patch(tried_rows, fixing.context.precision))
-    elif not (patch or flags or any(each.code() for each in tried)):
-        conclusions.append("No patch, because slowbook cannot write the fix that it confirmed.")
+    elif not (patch or flags or code_to_paste):
+        conclusions.append(levers.CANNOT_WRITE)
     conclusions += [each.in_words() for each in tried] + levers.other_gains(tried_rows)
     see_also = {rule.kind: rule.see_also for rule in all_rules().values()}
     evidence = {f"Evidence for {c.kind.replace('_', ' ')}": c.evidence for c in causes}
@@ -81,7 +82,7 @@ def concluded(
         "flags": flags,
         "suggested_fixes": suggested,
         "gain": next((each.in_words() for each in tried if each.is_advised), None),
-        "code": "".join(each.code() for each in tried),
+        "code": code_to_paste,
         "applying": [text for each in tried for text in each.applying()],
         "see_also": see_also.get(causes[0].kind, ()) if causes else (),
     }

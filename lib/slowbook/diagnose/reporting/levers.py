@@ -10,6 +10,7 @@ from slowbook.explain import wording
 from slowbook.records.findings import Lever, Ratio
 
 CLEAR_LOSS = 1.5  # a time ratio that counts as slower even from too few rounds for an interval
+CANNOT_WRITE = "No patch, because slowbook cannot write the fix that it confirmed."
 
 
 def rows(fixes: list[Candidate], screened: Screened, tried: list[Tried]) -> list[Lever]:

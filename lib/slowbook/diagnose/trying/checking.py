@@ -60,7 +60,7 @@ class Checker:
                     self._refuse(fix, unsafe)
                     continue
                 self._suggested.append(fix._replace(risk=risk))
-                if sum(progress.spent.values()) > progress.budget:
+                if progress.budget_left() < 0:
                     break  # there is a suggestion, and each rival would take more runs to check
         return chosen
 

@@ -58,7 +58,7 @@ def compared(
 def allowed(context: Context, pair_seconds: float, part: float) -> Allowance:
     """While it is undecided, it may have all that is left of the time that was promised."""
     progress = context.bench.progress
-    left = max(progress.budget - sum(progress.spent.values()), 0.1 * progress.budget) * part
+    left = max(progress.budget_left(), 0.1 * progress.budget) * part
     usual = min(max(USUAL_PAIRS * pair_seconds, LEAST_SECONDS), left)
     if context.has_budget:
         return Allowance(usual, left, left)

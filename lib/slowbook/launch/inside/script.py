@@ -6,6 +6,7 @@ from typing import Any, Callable, List, Optional
 
 from ...guard.inside import natives
 from ...records.messages import Ended
+from ...records.steps import PAUSES
 from ...worker import patching
 from ...worker.batches import RANK_SEED, seed_on_import
 from ...worker.machine import devices
@@ -153,7 +154,7 @@ class Script:
                 self._job.fail(BadSetting(OTHER_DEVICE.format(device)))
             if device.startswith("cuda") and self._recorder.device.type == "cpu":
                 self._recorder.device = devices.connect(device, make_current=False)
-        apart = {"validation_seconds": step.validation, "checkpoint_seconds": step.checkpoint}
+        apart = dict(zip(PAUSES, (step.validation, step.checkpoint)))
         self._resume(step._replace(signals=apart))
 
     def _check_patience(self, source: Pass, batch: Any) -> None:
