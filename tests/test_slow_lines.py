@@ -199,6 +199,15 @@ def test_page_faults_are_a_fact_about_a_line_and_never_the_first_cause(arithmeti
     assert "6,000 page faults" in line_facts.facts(measured, LINE)[-1]
 
 
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_functions_time_is_said_to_include_a_backward_pass_only_if_it_does(phase):
+    places = [Place(each, LINE, "Linear.forward (torch)", LINE) for each in ("forward", phase)]
+    moments = [Moment(0, 0.005, 1, place) for place in places]
+    first, *_ = line_facts.facts(made_up(timeline=Timeline(moments, [1], [])), LINE)
+    assert first.startswith("100% of its time is in Linear.forward (torch)")
+    assert ("backward pass" in first) == (phase == "backward")
+
+
 def test_steps_that_slow_down_on_every_line_alike_are_not_growth():
     recording = made_up(growth=Piles([], False, [])).recording
     steps = [recording.steps[1]._replace(step=0.01 + n / 2000) for n in range(100)]

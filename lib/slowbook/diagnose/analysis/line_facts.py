@@ -94,11 +94,12 @@ class LineFacts:
         functions = dict(list(self._function_parts().items())[:MOST_CALLEES])
         for name, part in functions.items():
             if part >= LEAST_PART or part * self._share >= LEAST_SHARE:
-                yield f"{part:.0%} of its time is in {self._function(name)}."
+                also = " and its backward pass" if self._has_backward_time(name) else ""
+                yield f"{part:.0%} of its time is in {self._function(name, also)}."
         for phase, share in self._shares_by("phase").items():
             part = share / self._share
             if phase == "backward" and LEAST_PART <= part < 1:
-                yield f"{part:.0%} of its time is the backward pass of what it computes."
+                yield f"Backward passes are {part:.0%} of its time in all."
             elif phase in (*APART, HELD_OUT) and part >= LEAST_PART:
                 name = self._account.leading_part(self._line, phase) if part < 0.9 else ""
                 inside = (
@@ -106,9 +107,14 @@ class LineFacts:
                 )
                 yield f"{part:.0%} of its time is {phase}{inside if name else ''}."
 
-    def _function(self, name: str) -> str:
+    def _function(self, name: str, also: str = "") -> str:
         seen = [each for each in self._watched.functions if each.name == name]
-        return f"{name}: {self._calls(seen[0])}" if seen else name
+        return f"{name}{also}: {self._calls(seen[0])}" if seen else f"{name}{also}"
+
+    def _has_backward_time(self, function: str) -> bool:
+        """Say whether that function's part of the line includes a backward pass."""
+        wanted = (self._line, function, "backward")
+        return self._account.share_of(lambda at: (at.location, at.within, at.phase) == wanted) > 0
 
     def _function_parts(self) -> dict[str, float]:
         """Return the part of the line's time in each library function, the largest first."""
@@ -127,7 +133,7 @@ class LineFacts:
         return _background_shares(measured)[self._line] * statistics.fmean(batches)
 
     def _calls(self, callee: Callee) -> str:
-        calls = "1 call" if callee.calls == 1 else f"{callee.calls:,.0f} calls"
+        calls = "1 call" if round(callee.calls) == 1 else f"{callee.calls:,.0f} calls"
         said = f"{calls} {self._per(callee.share_of_steps)}"
         return f"{said}, making {_made(callee.results)}" if callee.results else said
 
