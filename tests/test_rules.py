@@ -20,6 +20,7 @@ from slowbook.diagnose.fixes.candidate import proposed
 from slowbook.diagnose.recording import Loader, Recording
 from slowbook.diagnose.timeline import LineTime, Moment, Place, Timeline
 from slowbook.diagnose.trying import confirming
+from slowbook.measure.progress import Progress
 from slowbook.records.location import Location
 from slowbook.records.steps import Step
 from slowbook.records.traced import Charge, Traced
@@ -166,6 +167,7 @@ def test_a_rule_or_a_fix_that_fails_is_named_and_the_rest_go_on(monkeypatch):
     [(True, 1000, 200), (False, 1, 200), (False, 100, 500), (False, 1000, 750)],
 )
 def test_a_job_that_is_slow_to_start_gets_longer_to_confirm(has_budget, pair_seconds, allowed):
-    bench = SimpleNamespace(progress=SimpleNamespace(budget=300, ceiling=1500, spent={"a": 100}))
-    context = SimpleNamespace(bench=bench, has_budget=has_budget)
+    progress = Progress(300, 1500, lambda: print)
+    progress.spent["a"] = 100
+    context = SimpleNamespace(bench=SimpleNamespace(progress=progress), has_budget=has_budget)
     assert confirming.allowed(context, pair_seconds, 1.0).cap == allowed
