@@ -12,6 +12,7 @@ from slowbook.diagnose.reporting.outcome import Tried
 from slowbook.diagnose.trying import screening
 from slowbook.diagnose.trying.checking import Checker, Chosen
 from slowbook.explain.comparison import Comparison, Question
+from slowbook.measure.progress import Progress
 from slowbook.measure.statistics import Estimate
 from support import made_up_experiment
 
@@ -82,7 +83,8 @@ def test_an_undecided_fix_is_suggested_only_if_it_seemed_faster(ratio, is_sugges
 def test_rivals_of_an_unchecked_fix_are_checked_only_within_the_budget(spent, expected):
     fixes = [Candidate(change, 0.5, "", group="loader") for change in ("first", "second")]
     results = {"first": Estimate(0.5), "second": Estimate(0.6)}
-    progress = SimpleNamespace(budget=300, spent={"so far": spent})
+    progress = Progress(300, 1500, lambda: print)
+    progress.spent["so far"] = spent
     fixing = SimpleNamespace(context=SimpleNamespace(bench=SimpleNamespace(progress=progress)))
     checker = Checker(fixing, screening.Screened(0.05, results, fixes[:1]), None, fixes)
     checked = []
