@@ -63,6 +63,13 @@ def test_each_caveat_has_its_trigger(code, changes):
     assert codes(compared(1.5, **changes)) == [code]
 
 
+def test_page_faults_that_a_fix_saves_are_no_caveat():
+    comparison = compared(0.5, "fix")
+    for trial in comparison._baseline:
+        trial.windows[0] = trial.windows[0]._replace(page_faults=10**7, system_seconds=43.0)
+    assert codes(comparison) == []
+
+
 def test_system_time_with_few_faults_is_not_blamed_on_them():
     assert codes(compared(1.5, page_faults=90, system_seconds=40.0)) == []
 

@@ -178,7 +178,9 @@ def using(mebibytes, field="memory_bytes"):
     ],
 )
 def test_a_fix_may_add_little_memory_and_no_rise(before, after, has_risk, field):
-    assert bool(memory.risk(using(before, field), using(after, field))) == has_risk
+    runs = using(before, field), using(after, field)
+    assert bool(memory.risk(*runs, is_only_fix=True)) == has_risk
+    assert memory.risk(*runs, is_only_fix=False).startswith("Together with") == has_risk
 
 
 @pytest.mark.parametrize(

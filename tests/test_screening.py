@@ -48,6 +48,15 @@ def screened(monkeypatch, ratios, has_budget=False):
     return {row["change"]: row for row in levers.rows(fixes, result, [])}, rounds
 
 
+def test_a_change_that_wins_in_two_groups_is_kept_once():
+    bench = SimpleNamespace(progress=Progress(300, 1500, lambda: print), clock=float)
+    context = SimpleNamespace(bench=bench, precision=0.05)
+    fixing = SimpleNamespace(context=context, can_apply=lambda fix: True)
+    fixing.counts_everything = True
+    fixes = [Candidate("one thread", 0.5, "", group=g, ratios=[0.5] * 5) for g in "ab"]
+    assert screening.Screening(fixing, 5.0).of(fixes).winners == fixes[:1]
+
+
 def noisy_and_then(later):
     return itertools.chain([0.7, 1.5, 0.7, 1.5, 1.0], itertools.cycle(later))
 

@@ -1,6 +1,7 @@
 """What a diagnosis states about the slow lines. Scripts spend time on a fake clock."""
 
 import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from slowbook.diagnose.analysis import line_facts
 from slowbook.diagnose.analysis.weighing import judged, weighed
 from slowbook.diagnose.evidence import Faults, Piles
 from slowbook.diagnose.probe.line_watch import LineWatch
-from slowbook.diagnose.timeline import Moment, Operation, Place, Timeline
+from slowbook.diagnose.probe.phases import innermost
+from slowbook.diagnose.probe.sampler import sampled_stack, snapshot
+from slowbook.diagnose.timeline import IN_BACKWARD, Moment, Operation, Place, Timeline
 from slowbook.records.location import Location
 from slowbook.worker.machine.devices import Device
 from slowbook.worker.process import identity
@@ -88,6 +91,78 @@ def test_a_caller_is_named_only_if_it_is_the_only_one(has_two_callers):
     watch.step = 1
     only_caller = Location(__file__, step.__code__.co_firstlineno + 1, "step")
     assert watch.summaries()[0].called_from == (None if has_two_callers else only_caller)
+
+
+def test_a_comprehension_runs_once_whatever_its_length():
+    def step():
+        for _ in range(3):
+            rows = [number for number in range(50)]  # noqa: C416, F841
+
+    identity.claim()
+    line = Location(__file__, step.__code__.co_firstlineno + 2, "step")
+    watch = LineWatch(Recorder(Device(), int), {line: set()})
+    with watch.watching():
+        step()
+    watch.step = 1
+    assert watch.summaries()[0].runs == 3
+
+
+def test_a_function_that_has_not_begun_gets_none_of_a_samples_time():
+    seen = {}
+
+    def entered():
+        seen["within"] = sampled_stack(sys._getframe())
+
+    sys.setprofile(lambda frame, event, _: seen.setdefault(event, sampled_stack(frame)))
+    entered()
+    sys.setprofile(None)
+    assert seen["call"][0][0].co_name == sys._getframe().f_code.co_name
+    assert seen["within"][0][0].co_name == "entered"
+
+
+def test_a_modules_own_method_is_named_but_not_the_code_that_calls_forward():
+    stacks, model = [], torch.nn.Identity()
+
+    def note(*_):
+        stacks.append(snapshot(sys._getframe(1)))
+
+    model.register_state_dict_pre_hook(note)
+    model.register_forward_pre_hook(note)
+    model.state_dict()
+    model(torch.ones(1))
+    assert [innermost(stack)[1] for stack in stacks] == ["Module.state_dict (torch)", ""]
+
+
+def test_a_tensor_type_as_an_argument_is_not_taken_for_a_tensor(examine):  # noqa: F811
+    result, _ = examine(
+        """
+        for batch in loader:
+            update(model(batch.type(torch.FloatTensor)))
+        """
+    )
+    assert not result.left_out
+    assert result.measured.account.operations
+
+
+def test_loaders_that_take_turns_are_not_restarted_in_every_step(examine):  # noqa: F811
+    result, _ = examine(
+        """
+        class Slow(list):
+            def __getitem__(self, index):
+                return spend(1.0 if index == 0 else 0.0) or torch.ones(4)
+        turns = [iter(DataLoader(Slow(range(9999)))) for _ in range(2)]
+        for batches in itertools.cycle(turns):
+            update(model(next(batches)))
+        """
+    )
+    assert result.measured.recording.epoch_steps == 9999
+    assert result.measured.whole == pytest.approx(0.02, abs=0.002)
+
+
+def test_a_line_that_only_calls_backward_is_said_to_do_that_once():
+    moments = [Moment(0, 0.01, 1, Place("backward", LINE, IN_BACKWARD, LINE))]
+    facts = line_facts.facts(made_up(timeline=Timeline(moments, [1], [])), LINE)
+    assert facts == ["Backward passes are 100% of its time in all."]
 
 
 def test_a_statement_of_several_lines_runs_once(examine):  # noqa: F811

@@ -17,6 +17,7 @@ from slowbook.errors import BadInput, SendingRefused, WorkloadError, lack_of_tem
 from slowbook.guard.warden import Warden
 from slowbook.launch import piped_input, ranks
 from slowbook.launch.ranks import Member
+from slowbook.measure.output import Output
 from slowbook.measure.parents import Parent
 from slowbook.records.location import with_cell_numbers
 from slowbook.records.messages import (
@@ -39,7 +40,6 @@ from slowbook.worker.process.channel import Channel
 from slowbook.worker.process.counter import StepCounter
 from slowbook.worker.process.parent import signal_group
 
-OUTPUT_LIMIT_BYTES = 4 << 20
 POLL_SECONDS = 0.25
 _NO_SHARED_MEMORY = re.compile(rb"</torch_\w+>: No space left|(out of|insufficient) shared memory")
 # A job that sends after this much can be measured up to there.
@@ -65,7 +65,6 @@ class TrialProcess:
 
     def __init__(self, parent: Parent, request: Fork, label: str, patience_seconds: float) -> None:
         self.parent, self.label, self.patience_seconds = parent, label, patience_seconds
-        self._output = bytearray()
         self._ended, self._was_full, self._is_a_cell = False, "", False
         ours, theirs = socket.socketpair()
         self._own = Member(Channel(ours))
@@ -78,11 +77,10 @@ class TrialProcess:
         self._saved_before = 0
         self._attempting: dict[int | None, str] = {}
         self._input = piped_input.StandardInput()
-        self._pipe, pipe_input = os.pipe()
-        os.set_blocking(self._pipe, False)
+        self._output = Output()
         try:
             self.pid: int = parent.ask(
-                request, (theirs.fileno(), self._input.descriptor, pipe_input)
+                request, (theirs.fileno(), self._input.descriptor, self._output.write_end)
             ).pid
             self._process = self._own.process = psutil.Process(self.pid)
         except BaseException:
@@ -90,11 +88,11 @@ class TrialProcess:
             raise
         finally:
             theirs.close()
-            os.close(pipe_input)
+            os.close(self._output.write_end)
 
     @property
     def output(self) -> str:
-        return self._output.decode(errors="replace")
+        return self._output.data.decode(errors="replace")
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -169,7 +167,7 @@ class TrialProcess:
                     self._dismiss(self._members[1:])
                     replies, self._size = {}, 1
                 replies[member.rank or 0] = message
-        self._read_output()
+        self._output.read()
         return [replies[rank] for rank in sorted(replies)]
 
     def suspend(self) -> None:
@@ -203,7 +201,7 @@ class TrialProcess:
             for process in offspring:
                 with suppress(psutil.Error):
                     process.kill()
-            self._read_output()
+            self._output.read()
             self._close_descriptors()
 
     def _admit(self, member: Member, joined: Joined) -> None:
@@ -223,19 +221,19 @@ class TrialProcess:
             signal_group(self.pid, number)
 
     def _next_message(self) -> tuple[Member, Any]:
-        deadline, is_printing = time.monotonic() + self.patience_seconds, True
+        deadline = time.monotonic() + self.patience_seconds
         while True:
             for member in self._members:
                 if (message := member.channel.pop()) is not None:
                     return member, message
             sources: list[Any] = [member.channel.connection for member in self._members]
             sources += [self._reception.listener] if self._reception else []
+            sources += [self._output.read_end] if self._output.could_fill_up else []
             with selectors.PollSelector() as selector:
-                for source in sources + [self._pipe] * is_printing:
+                for source in sources:
                     selector.register(source, selectors.EVENT_READ)
                 ready = [key.fileobj for key, _ in selector.select(POLL_SECONDS)]
-            if self._pipe in ready:
-                is_printing = self._read_output()
+            self._output.read()
             speaking = [each for each in self._members if each.channel.connection in ready]
             for member in speaking:
                 if not member.channel.fill():
@@ -271,24 +269,14 @@ class TrialProcess:
         for member in self._members:
             if member.has_died:  # its loader workers keep the socket open
                 raise self._death(member)
-        if _NO_SHARED_MEMORY.search(self._output, max(len(self._output) - 4000, 0)):
+        if _NO_SHARED_MEMORY.search(self._output.data[-4000:]):
             self.end()  # its loader would wait for ever for the batch that was lost
             raise self._failure("lost a batch.")
         if time.monotonic() > deadline:
             raise self._hang()
 
-    def _read_output(self) -> bool:
-        """Keep the end of what it has printed. False means the pipe has closed."""
-        try:
-            data = os.read(self._pipe, 1 << 20)
-        except BlockingIOError:
-            return True
-        self._output += data
-        del self._output[:-OUTPUT_LIMIT_BYTES]
-        return bool(data)
-
     def _reported(self, member: Member, failure: Failure) -> Exception:
-        self._read_output()
+        self._output.read()
         if failure.bad_input:
             return BadInput(redaction.redactor()(failure.text + self._refusals()))
         if self.attempts and REFUSED in failure.text:
@@ -320,16 +308,16 @@ class TrialProcess:
     def _hang(self) -> WorkloadError:
         places = ""
         for member in self._ranks or [self._own]:
-            self._read_output()
-            before = len(self._output)
+            self._output.read()
+            before = len(self._output.data)
             with suppress(psutil.Error):  # it prints where each thread is
                 (member.process or self._process).send_signal(signal.SIGUSR1)
             time.sleep(POLL_SECONDS)
             if member.rank is not None:
-                self._read_output()
-                stack = ranks.main_stack(self._output[before:].decode(errors="replace"))
+                self._output.read()
+                stack = ranks.main_stack(self._output.data[before:].decode(errors="replace"))
                 places += f"\nRank {member.rank} was at, innermost first:\n{stack}"
-                del self._output[before:]
+                del self._output.data[before:]
         self.end()
         return self._failure(
             f"finished no step in {self.patience_seconds:.0f} s and was stopped. "
@@ -365,4 +353,4 @@ class TrialProcess:
             member.channel.connection.close()
         if self._reception:
             self._reception.listener.close()
-        os.close(self._pipe)
+        os.close(self._output.read_end)

@@ -13,6 +13,8 @@ MOST_FIELDS = 12  # of a batch; a longer list is more likely one of samples
 
 def tensors(value: Any) -> Iterator[Any]:
     """Yield the tensors and arrays in a batch, however it is nested."""
+    if isinstance(value, type):  # torch.FloatTensor has a tensor's attributes, but is none
+        return
     if hasattr(value, "shape"):
         yield value
     elif isinstance(value, (tuple, list)) or hasattr(value, "keys"):

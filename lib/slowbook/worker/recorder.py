@@ -143,6 +143,7 @@ class Recorder:
         self.began = self._last_heartbeat = self.clock()  # when this step did
         self._fetches: List[Fetch] = []
         self._epoch_starts: List[int] = []
+        self._epoch_pass: Optional[Pass] = None  # the one that began this epoch
         self._steps_by_batches: Dict[int, int] = defaultdict(int)
         self._marks: Tuple[Any, Any] = (None, None)  # of the latest step
 
@@ -212,12 +213,10 @@ class Recorder:
         own, new_epoch = 0, False
         for fetch in batches:
             if fetch.source.loader is self.loader:
-                own, size, new_epoch = (
-                    own + 1,
-                    size + (fetch.size or 1),
-                    new_epoch or fetch.is_first,
-                )
+                own, size = own + 1, size + (fetch.size or 1)
                 self.is_sized = self.is_sized and bool(fetch.size)
+                if fetch.is_first and not self._takes_turns(fetch.source, batches):
+                    new_epoch, self._epoch_pass = True, fetch.source
         if not batches:
             size = self.input_size or float(self.loader is None)
             self.is_sized = self.is_sized and bool(self.input_size or self.loader is not None)
@@ -238,6 +237,13 @@ class Recorder:
         return Step(
             start, wait, restart, own_time, validation, checkpoint, size, epoch, new_epoch, signals
         )
+
+    def _takes_turns(self, source: Pass, batches: List[Fetch]) -> bool:
+        """Say whether this pass feeds a step in the middle of another loader's epoch."""
+        other = self._epoch_pass
+        if other is None or other.loader is source.loader or not other.could_be_training():
+            return False
+        return all(fetch.source is not other for fetch in batches)
 
     @property
     def has_training_batches(self) -> bool:

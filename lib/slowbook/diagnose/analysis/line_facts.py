@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from slowbook.diagnose.analysis.measurements import Measurements
 from slowbook.diagnose.evidence import ArrayInfo, Callee, ResultHistory, WatchedLine
-from slowbook.diagnose.timeline import APART, HELD_OUT, PAGE_FAULT_SECONDS, LineTime
+from slowbook.diagnose.timeline import APART, HELD_OUT, IN_BACKWARD, PAGE_FAULT_SECONDS, LineTime
 from slowbook.quantities import count, seconds, size
 from slowbook.records.location import Location
 
@@ -73,7 +73,8 @@ class LineFacts:
         watched = self._watched
         caller = f"called from {watched.called_from.short}" if watched.called_from else ""
         if watched.runs >= 2:
-            runs = f"It runs {watched.runs:,.0f} times {self._per(watched.share_of_steps)}"
+            per = self._per(watched.share_of_steps, "in a typical step")
+            runs = f"It runs {watched.runs:,.0f} times {per}"
             yield f"{runs}, {caller}." if caller else f"{runs}."
         elif caller:
             yield f"It is {caller}."
@@ -98,7 +99,7 @@ class LineFacts:
                 yield f"{part:.0%} of its time is in {self._function(name, also)}."
         for phase, share in self._shares_by("phase").items():
             part = share / self._share
-            if phase == "backward" and LEAST_PART <= part < 1:
+            if phase == "backward" and part >= LEAST_PART:
                 yield f"Backward passes are {part:.0%} of its time in all."
             elif phase in (*APART, HELD_OUT) and part >= LEAST_PART:
                 name = self._account.leading_part(self._line, phase) if part < 0.9 else ""
@@ -119,7 +120,8 @@ class LineFacts:
     def _function_parts(self) -> dict[str, float]:
         """Return the part of the line's time in each library function, the largest first."""
         if not self._is_in_background:
-            return {name: share / self._share for name, share in self._shares_by("within").items()}
+            shares = self._shares_by("within")
+            return {name: shares[name] / self._share for name in shares if name != IN_BACKWARD}
         own = [each for each in _background(self._measured) if each.location == self._line]
         parts = _shares((each.within, each.seconds) for each in own)
         return {name: part for name, part in parts.items() if name}
@@ -137,10 +139,10 @@ class LineFacts:
         said = f"{calls} {self._per(callee.share_of_steps)}"
         return f"{said}, making {_made(callee.results)}" if callee.results else said
 
-    def _per(self, share_of_steps: float) -> str:
+    def _per(self, share_of_steps: float, every_step: str = "a step") -> str:
         if self._is_in_background:
             return "a batch"
-        return "a step" if share_of_steps >= 1 else "in each step that has any"
+        return every_step if share_of_steps >= 1 else "in each step that has any"
 
     def _observations(self) -> Iterator[str]:
         line, measured, account = self._line, self._measured, self._account

@@ -198,4 +198,4 @@ def _zero_rows(gradient: Any) -> float:
 def _elements(value: Any) -> float:
     if isinstance(value, (list, tuple)):  # as a foreach operator takes
         return sum(map(_elements, value[:100])) / max(1, len(value[:100]))
-    return value.numel() if hasattr(value, "grad_fn") else 0
+    return value.numel() if isinstance(value, sys.modules["torch"].Tensor) else 0

@@ -57,8 +57,6 @@ class Line:
     def __init__(self, location: Location, functions: set[str]) -> None:
         self.location, self.statement = location, statements.at(location.path, location.line)
         self.steps: set[int] = set()  # that reached it
-        # By the step and the instruction, as Python may enter a line at several.
-        self.entries: Counter[tuple[int, int]] = Counter()
         self.callers: set[Location | None] = set()
         self.own = Tally()
         self.functions = {name: Tally() for name in functions}
@@ -78,12 +76,9 @@ class Line:
         ]
 
     def summary(self, all_steps: int) -> WatchedLine:
-        runs = dict.fromkeys(self.steps, 0)
-        for (step, _), entries in self.entries.items():
-            runs[step] = max(runs[step], entries)
         return WatchedLine(
             self.location,
-            statistics.median_low(runs.values()),
+            statistics.median_low(self.own.calls[step] for step in self.steps),
             len(self.steps) / all_steps,
             next(iter(self.callers)) if len(self.callers) == 1 else None,
             self.own.results,
@@ -190,6 +185,8 @@ class LineWatch:
         users = (each for each in stacks.frames(frame.f_back) if stacks.is_users(each.f_code))
         caller = next((stacks.location(each.f_code, each.f_lineno) for each in users), None)
         running: Line | None = None
+        # Python comes back to a line within one statement, as for each item of a comprehension.
+        counted: set[Line] = set()
 
         def on_event(frame: Any, event: str, result: Any) -> Any:
             nonlocal running
@@ -197,8 +194,11 @@ class LineWatch:
                 made = running.assigned(frame.f_locals)
                 running.own.note_result(made or result)
                 running = None
+                counted.clear()
             if event == "line" and (line := self.lines.get(stacks.location(code, frame.f_lineno))):
-                line.entries[self.step, frame.f_lasti] += 1
+                if line not in counted:
+                    line.own.calls[self.step] += 1
+                    counted.add(line)
                 line.callers.add(caller)
                 line.steps.add(self.step)
                 running = line

@@ -52,13 +52,20 @@ def innermost(stack: Stack) -> tuple[Location | None, str]:
     """Return the user's innermost line, and the part of a library that it is in."""
     depth = next((n for n, (code, _) in enumerate(stack) if role(code) == "user"), len(stack))
     library = [code for code, _ in stack[:depth] if not code.co_filename.startswith(stacks.OURS)]
-    library = [code for code in library if os.path.basename(code.co_filename) not in _PLUMBING]
+    library = [code for code in library if not _is_plumbing(code)]
     library = [code for code in library if not re.search("<|Closure", code.co_qualname)]
     named = [code for code in library if _NAMED_PARTS.fullmatch(code.co_name)]
     # Failing those, the innermost function of the package that the user called.
     named += [code for code in library if _package(code) == _package(library[-1])]
     within = library_name(named[0]) if named else ""
     return stacks.location(*stack[depth]) if depth < len(stack) else None, within
+
+
+def _is_plumbing(code: Any) -> bool:
+    """Say whether a function only passes a call on. A module's `load_state_dict` does more."""
+    if code.co_filename.endswith("torch/nn/modules/module.py"):
+        return code.co_name.startswith("_") or code.co_name == "inner"
+    return os.path.basename(code.co_filename) in _PLUMBING
 
 
 def library_name(code: Any) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import dis
 import math
 import resource
 import sys
@@ -18,6 +19,7 @@ from .timer import Timer
 
 TICK_SECONDS = 0.00371  # not a round number, so that a job's own timers do not keep step with it
 LATE_SECONDS = 0.0003
+_ENTERING = dis.opmap.get("RESUME")  # a function's first instruction, from Python 3.11 on
 
 
 class Code(NamedTuple):
@@ -56,6 +58,17 @@ def snapshot(frame: Any) -> Stack:
         found.append((_codes[id(code)][0], frame.f_lineno or 0))
         frame = frame.f_back
     return tuple(found)
+
+
+def sampled_stack(frame: Any) -> Stack:
+    """Return the stack whose time a sample measures.
+
+    After a long call into C, Python's first chance to take a sample may be as it enters some
+    function. That function has not run yet, so the time is its caller's.
+    """
+    if frame and (frame.f_lasti < 0 or frame.f_code.co_code[frame.f_lasti] == _ENTERING):
+        frame = frame.f_back
+    return snapshot(frame)
 
 
 def page_faults() -> int:
@@ -119,7 +132,7 @@ class Sampler:
             time.sleep(TICK_SECONDS)
 
     def _running_now(self) -> Stack:
-        return snapshot(sys._current_frames().get(self._training_thread))
+        return sampled_stack(sys._current_frames().get(self._training_thread))
 
     def _on_signal(self, number: int, frame: Any) -> None:
         self._due = math.inf
@@ -127,7 +140,7 @@ class Sampler:
             return
         stack = self._seen_while_late
         if not stack or stack[0][0].co_name in ("_on_signal", "_arm", "ring_in"):
-            stack = snapshot(frame)
+            stack = sampled_stack(frame)
         # A full or dry run is sampled from before torch is imported.
         has_gradients = getattr(sys.modules.get("torch._C"), "is_grad_enabled", bool)
         self._note(self._samples, stack, has_gradients())

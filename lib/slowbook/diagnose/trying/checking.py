@@ -100,7 +100,7 @@ class Checker:
 def _risk(judged: Judged, fixes: list[Candidate]) -> str:
     """Return why fixes in which no difference was found must still stay out of the patch."""
     original, changed = judged.original, judged.changed
-    if too_much := original.outputs.peak_bytes and memory.risk(original, changed):
+    if too_much := original.outputs.peak_bytes and memory.risk(original, changed, len(fixes) == 1):
         return too_much
     if judged.verdict.same is None:
         return f"Its training could not be checked: {judged.verdict.why}."

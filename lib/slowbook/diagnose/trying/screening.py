@@ -114,7 +114,9 @@ class Screening:
         self._screened.untried[change] = why[0].lower() + why[1:].rstrip(".")
 
     def _keep(self, fix: Candidate) -> None:
-        (self._screened.gaining_apart if fix.is_apart else self._screened.winners).append(fix)
+        kept = self._screened.gaining_apart if fix.is_apart else self._screened.winners
+        if fix.change not in [each.change for each in kept]:  # two groups may hold one change
+            kept.append(fix)
 
     def _could_gain(self, alternatives: list[Candidate]) -> bool:
         """A small share is a larger part of what the winners so far have left."""

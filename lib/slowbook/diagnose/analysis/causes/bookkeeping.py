@@ -1,4 +1,4 @@
-"""Work in the loop that does not feed the update: logging, metrics, copies, tidying up."""
+"""Other work in the loop than the data, the model and the update: logging, metrics, copies."""
 
 from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.account import MODEL
@@ -17,9 +17,8 @@ def bookkeeping(measured: Measurements) -> Found | None:
     lines = account.shares_by(lambda p: p.loop_line == heavy[0] and p.location, "other")
     where = next(iter(lines), None) or None
     told = account.within(where, "other")
-    feeds = "the update" if measured.recording.timeline.trains else "the model"
-    what = f"work that does not feed {feeds}"
-    evidence = f"Nothing that {feeds} needs comes from that work."
+    what = "other work in the loop"
+    evidence = "It is not loading data, running the model or updating its weights."
     if account.leading_part(where, "other") == BUILDING:
         what, evidence = "building a model in the loop", "Its layers are made there again."
         told = ""

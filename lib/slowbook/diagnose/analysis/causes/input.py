@@ -53,11 +53,11 @@ def _made_in_the_loop(measured: Measurements, share: float) -> Found:
     lines = measured.account.shares_by(lambda place: not place.is_fetch and place.location, "data")
     where = next(iter(lines), None) or None
     calls = sum(o.small_calls for o in measured.account.operations if o.place.location == where)
-    told = "The model's input comes from that line, and nothing else runs meanwhile."
+    told = "That line feeds the model or the loss, and nothing else runs meanwhile."
     if calls >= thresholds.FEWEST_SMALL_CALLS:
         told += f" It makes {calls:,.0f} calls a step on small tensors."
     told += measured.account.within(where, "data")
-    return Found(share, where, "making batches in the training loop", told)
+    return Found(share, where, "preparing data in the training loop", told)
 
 
 def _mechanism(measured: Measurements) -> tuple[Location | None, str]:
