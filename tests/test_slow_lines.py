@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from slowbook.diagnose.analysis import line_facts
+from slowbook.diagnose.analysis.causes.small_operators import small_operators
 from slowbook.diagnose.analysis.weighing import judged, weighed
 from slowbook.diagnose.evidence import Faults, Piles
 from slowbook.diagnose.probe.line_watch import LineWatch
@@ -281,6 +282,18 @@ def test_a_functions_time_is_said_to_include_a_backward_pass_only_if_it_does(pha
     first, *_ = line_facts.facts(made_up(timeline=Timeline(moments, [1], [])), LINE)
     assert first.startswith("100% of its time is in Linear.forward (torch)")
     assert ("backward pass" in first) == (phase == "backward")
+
+
+def test_small_operators_are_not_placed_on_the_optimizers_line():
+    update = LINE._replace(line=23)
+    places = {
+        Place("forward", LINE, "", LINE): 0.004,
+        Place("optimizer", update, "", update): 0.006,
+    }
+    moments = [Moment(0, seconds, 1, place) for place, seconds in places.items()]
+    operations = [Operation(place, "add", 500, 500, s, 0, 0) for place, s in places.items()]
+    measured = made_up(timeline=Timeline(moments, [1], operations))
+    assert small_operators(measured).where == LINE
 
 
 def test_steps_that_slow_down_on_every_line_alike_are_not_growth():
