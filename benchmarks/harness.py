@@ -41,12 +41,17 @@ def code_version() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()[:12]
 
 
-def record(name: str, cases: list[Row], measure: Callable[..., Row]) -> pd.DataFrame:
-    """Measure each case that this code has not measured yet. None is ever measured twice."""
+def record(
+    name: str, cases: list[Row], measure: Callable[..., Row], keep_first_result: bool = False
+) -> pd.DataFrame:
+    """Measure each case that this code has not measured yet. None is ever measured twice.
+
+    Results of other code are dropped, unless `keep_first_result` says that they still count.
+    """
     path, code = HERE / "results" / f"{name}.jsonl", code_version()
     path.parent.mkdir(exist_ok=True)
     stored = map(json.loads, path.read_text().splitlines() if path.exists() else [])
-    rows = [row for row in stored if row["code"] == code]
+    rows = [row for row in stored if keep_first_result or row["code"] == code]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     for case in cases:
         if not any(case.items() <= row.items() for row in rows):

@@ -15,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -61,8 +62,8 @@ def give_option(folder: Path, called: str, option: str) -> bool:
     """Add an option to every call that matches a pattern. Say whether there was one."""
     calls = 0
     for path in folder.rglob("*.py"):
-        partial = rf"__import__('functools').partial(\1, {option})("
-        text, count = re.subn(rf"([\w.]*{called})\(", partial, path.read_text())
+        with_option = rf"__import__('functools').partial(\1, {option})("
+        text, count = re.subn(rf"([\w.]*{called})\(", with_option, path.read_text())
         path.write_text(text)
         calls += count
     return calls > 0
@@ -185,12 +186,13 @@ if __name__ == "__main__":
     CLONES, PYTHON = Path(sys.argv[1]).resolve(), str(Path(sys.argv[2]).absolute())
     stages = sys.argv[3:] or ["known", "slowbook", "train-doctor"]
     cases = [{"name": name} for name in JOBS]
-    known = harness.record("unseen_known_fixes", cases, time_known_fixes)
+    record = partial(harness.record, keep_first_result=True)
+    known = record("unseen_known_fixes", cases, time_known_fixes)
     if "slowbook" in stages:
-        scored = harness.record("unseen_jobs", cases, diagnose).merge(known).apply(score, axis=1)
+        scored = record("unseen_jobs", cases, diagnose).merge(known).apply(score, axis=1)
         print(scored.to_string())
         print(f"With the line among the first two: {scored.has_the_line.sum()} of {len(scored)}")
         print(f"Seconds, at the median: {scored.seconds.median()}")
     if "train-doctor" in stages:
         cases = [{"name": name} for name in SCRIPTS]
-        print(harness.record("unseen_train_doctor", cases, ask_train_doctor).to_string())
+        print(record("unseen_train_doctor", cases, ask_train_doctor).to_string())
