@@ -145,7 +145,7 @@ def test_a_tensor_type_as_an_argument_is_not_taken_for_a_tensor(examine):  # noq
     assert result.measured.account.operations
 
 
-def test_loaders_that_take_turns_are_not_restarted_in_every_step(examine):  # noqa: F811
+def test_alternating_loaders_are_not_restarted_in_every_step(examine):  # noqa: F811
     result, _ = examine(
         """
         class Slow(list):

@@ -84,12 +84,10 @@ def of_pair(
             f"The mean times give {shown[0]}× for “{row['candidate']}”, and a typical pair of runs "
             f"{shown[1]}×, as some runs were far slower than others. See the result's trials."
         )
-    # Page faults that a fix saves are a real part of its gain.
-    are_noted = (
-        row["role"] != "fix" and "MALLOC_TRIM_THRESHOLD_" not in candidate[0].facts.variables
-    )
+    is_allocator_tuned = "MALLOC_TRIM_THRESHOLD_" in candidate[0].facts.variables
     before, after = _page_faults(baseline), _page_faults(candidate)
-    if before and after and are_noted:
+    # Page faults that a fix saves are a real part of its gain, so they need no caveat.
+    if before and after and row["role"] != "fix" and not is_allocator_tuned:
         # They can make a difference, or hide one, from either side.
         shift = abs(math.log((1 - after.most_share) / (1 - before.most_share)))
         if shift > max(EXPLAINED_SHARE * abs(math.log(totals)), LEAST_FAULT_SHIFT):

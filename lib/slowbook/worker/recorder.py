@@ -143,7 +143,7 @@ class Recorder:
         self.began = self._last_heartbeat = self.clock()  # when this step did
         self._fetches: List[Fetch] = []
         self._epoch_starts: List[int] = []
-        self._epoch_pass: Optional[Pass] = None  # the one that began this epoch
+        self._epoch_pass: Optional[Pass] = None  # the pass over a loader that began this epoch
         self._steps_by_batches: Dict[int, int] = defaultdict(int)
         self._marks: Tuple[Any, Any] = (None, None)  # of the latest step
 
@@ -215,7 +215,7 @@ class Recorder:
             if fetch.source.loader is self.loader:
                 own, size = own + 1, size + (fetch.size or 1)
                 self.is_sized = self.is_sized and bool(fetch.size)
-                if fetch.is_first and not self._takes_turns(fetch.source, batches):
+                if fetch.is_first and not self._interrupts_an_epoch(fetch.source, batches):
                     new_epoch, self._epoch_pass = True, fetch.source
         if not batches:
             size = self.input_size or float(self.loader is None)
@@ -238,7 +238,7 @@ class Recorder:
             start, wait, restart, own_time, validation, checkpoint, size, epoch, new_epoch, signals
         )
 
-    def _takes_turns(self, source: Pass, batches: List[Fetch]) -> bool:
+    def _interrupts_an_epoch(self, source: Pass, batches: List[Fetch]) -> bool:
         """Say whether this pass feeds a step in the middle of another loader's epoch."""
         other = self._epoch_pass
         if other is None or other.loader is source.loader or not other.could_be_training():

@@ -95,8 +95,8 @@ class LineFacts:
         functions = dict(list(self._function_parts().items())[:MOST_CALLEES])
         for name, part in functions.items():
             if part >= LEAST_PART or part * self._share >= LEAST_SHARE:
-                also = " and its backward pass" if self._has_backward_time(name) else ""
-                yield f"{part:.0%} of its time is in {self._function(name, also)}."
+                suffix = " and its backward pass" if self._has_backward_time(name) else ""
+                yield f"{part:.0%} of its time is in {self._function(name, suffix)}."
         for phase, share in self._shares_by("phase").items():
             part = share / self._share
             if phase == "backward" and part >= LEAST_PART:
@@ -108,9 +108,9 @@ class LineFacts:
                 )
                 yield f"{part:.0%} of its time is {phase}{inside if name else ''}."
 
-    def _function(self, name: str, also: str = "") -> str:
+    def _function(self, name: str, suffix: str = "") -> str:
         seen = [each for each in self._watched.functions if each.name == name]
-        return f"{name}{also}: {self._calls(seen[0])}" if seen else f"{name}{also}"
+        return f"{name}{suffix}: {self._calls(seen[0])}" if seen else f"{name}{suffix}"
 
     def _has_backward_time(self, function: str) -> bool:
         """Say whether that function's part of the line includes a backward pass."""

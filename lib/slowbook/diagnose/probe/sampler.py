@@ -19,7 +19,7 @@ from .timer import Timer
 
 TICK_SECONDS = 0.00371  # not a round number, so that a job's own timers do not keep step with it
 LATE_SECONDS = 0.0003
-_ENTERING = dis.opmap.get("RESUME")  # a function's first instruction, from Python 3.11 on
+_RESUME_OPCODE = dis.opmap.get("RESUME")  # a function's first instruction, from Python 3.11 on
 
 
 class Code(NamedTuple):
@@ -66,7 +66,7 @@ def sampled_stack(frame: Any) -> Stack:
     After a long call into C, Python's first chance to take a sample may be as it enters some
     function. That function has not run yet, so the time is its caller's.
     """
-    if frame and (frame.f_lasti < 0 or frame.f_code.co_code[frame.f_lasti] == _ENTERING):
+    if frame and (frame.f_lasti < 0 or frame.f_code.co_code[frame.f_lasti] == _RESUME_OPCODE):
         frame = frame.f_back
     return snapshot(frame)
 

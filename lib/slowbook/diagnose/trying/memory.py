@@ -24,15 +24,15 @@ def in_words(original: TrainingRun, changed: TrainingRun, changes: str) -> str:
 
 def risk(original: TrainingRun, changed: TrainingRun, is_only_fix: bool) -> str:
     """Return a sentence if the changed job needs too much more memory, or if that rises."""
-    it = "It" if is_only_fix else "Together with the other fixes, it"
+    subject = "It" if is_only_fix else "Together with the other fixes, it"
     for peak, field in (("peak_bytes", "memory_bytes"), ("gpu_peak_bytes", "gpu_bytes")):
         before, after = (getattr(run.outputs, peak) for run in (original, changed))
         if after - before > max(MOST_ADDED_BYTES, MOST_ADDED_SHARE * before):
-            return f"{it} adds {_mib(after - before)} to the job's peak memory."
+            return f"{subject} adds {_mib(after - before)} to the job's peak memory."
         steps = min(original.steps, changed.steps)
         rise = _rise(changed, field, steps) - max(0, _rise(original, field, steps))
         if rise > MOST_RISE_BYTES:
-            return f"{it} makes memory rise, by {_mib(rise)} in {steps // 3:,} steps."
+            return f"{subject} makes memory rise, by {_mib(rise)} in {steps // 3:,} steps."
     return ""
 
 

@@ -1,4 +1,4 @@
-"""Other work in the loop than the data, the model and the update: logging, metrics, copies."""
+"""Work in the loop besides the data, the model and the update: logging, metrics, copies."""
 
 from slowbook.diagnose.analysis import thresholds
 from slowbook.diagnose.analysis.account import MODEL

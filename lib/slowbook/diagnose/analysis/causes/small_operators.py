@@ -35,10 +35,10 @@ def small_operators(measured: Measurements) -> Found | None:
     overhead = {line: min(shares[line] - arithmetic[line], most[line]) for line in most}
     if not overhead or sum(calls.values()) < thresholds.FEWEST_SMALL_CALLS:
         return None
-    # The optimizer's time has a cause of its own, so its line is named only if no other has any.
-    updating = account.shares_by(lambda place: place.location, "optimizer")
-    others = [line for line in overhead if updating.get(line, 0) < shares[line] / 2]
-    where = max(others or overhead, key=overhead.__getitem__)
+    # The optimizer's time has a cause of its own, so its line is named only as a last resort.
+    optimizer_shares = account.shares_by(lambda place: place.location, "optimizer")
+    other_lines = [line for line in overhead if optimizer_shares.get(line, 0) < shares[line] / 2]
+    where = max(other_lines or overhead, key=overhead.__getitem__)
     share = sum(max(0.0, each) for each in overhead.values())
     return Found(
         share,
