@@ -73,7 +73,8 @@ def test_the_line_at_which_a_library_makes_an_unseeded_generator_is_named(genera
         f"def noise():\n    return random.{generator}.random()\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(Path("site-packages").absolute()), prepend=":")
-    opening = "import torch, augment\naugment.seeded()\nscale = augment.noise()\n"
+    # The scale varies so little that any two runs come out close, as any two may by chance.
+    opening = "import torch, augment\naugment.seeded()\nscale = 1 + augment.noise() / 100\n"
     source = SCRIPT.replace("import torch\n", opening).replace("model(x)", "scale * model(x)")
     (check,) = checked(source, source)
     assert check["why"].endswith("Give a fixed seed at train0.py:4 <module>")

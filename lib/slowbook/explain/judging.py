@@ -85,6 +85,10 @@ class Judge:
     def _is_exact(self) -> bool:
         return self._perturbed is self._original
 
+    @property
+    def _is_unseeded(self) -> bool:
+        return not all(seed.value for seed in self._original.outputs.seeds)
+
     def _compare_endings(self) -> None:
         original, changed = self._original, self._changed
         for run in (original, changed):
@@ -145,8 +149,7 @@ class Judge:
     ) -> tuple[int, float] | None:
         """Return the weight that is furthest off, if rounding does not explain its distance."""
         noise = _typical_distance(first, noisy)
-        is_unseeded = not all(seed.value for seed in self._original.outputs.seeds)
-        if self._noise == 0 and (is_unseeded or not noise <= ALLOWED_IN_WEIGHTS):
+        if self._noise == 0 and (self._is_unseeded or not noise <= ALLOWED_IN_WEIGHTS):
             self._require_repeatable(at)
         is_early = self._noise == 0 or at.step <= LEAST_CLOSE_STEPS
         if is_early and not noise <= MOST_NOISE:
@@ -186,10 +189,12 @@ class Judge:
 
     def _require_repeatable(self, at: Snapshot) -> None:
         again = _require_a_record(self._run_repeated())
+        # Two draws of an unseeded generator can be close by chance, so then only equality counts.
+        agree = _are_equal if self._is_unseeded else _are_close
         for same in (each for each in again.outputs.snapshots if each.step == at.step):
             # Adam's first update hardly depends on the gradient's size, so the loss counts too.
             pairs = (at.changes, same.changes), ([at.result], [same.result])
-            if at.batch == same.batch and all(_are_close(*pair) for pair in pairs):
+            if at.batch == same.batch and all(agree(*pair) for pair in pairs):
                 return
         seeds = self._original.outputs.seeds
         lines = [str(s.where) for s in seeds if not s.value or s not in again.outputs.seeds]
@@ -343,6 +348,10 @@ def _typical_distance(first: np.ndarray, second: np.ndarray) -> float:
     """Use the median, since a tensor such as a bias before a batch norm learns only noise."""
     distances, sizes = _distances(first, second)
     return float(np.median(distances[sizes > 0] / sizes[sizes > 0])) if sizes.any() else 0.0
+
+
+def _are_equal(ours: list[list[float]], theirs: list[list[float]]) -> bool:
+    return np.array_equal(ours, theirs, equal_nan=True)
 
 
 def _are_close(ours: list[list[float]], theirs: list[list[float]]) -> bool:
