@@ -1,0 +1,50 @@
+"""The code stays within its size limits. Raise one only for a feature that users need."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+MOST_LINES = {
+    "lib": 8_000,
+    "addons/slowbook_diagnose": 12_500,
+    "addons/slowbook_sandbox": 2_100,
+}
+MOST_MONKEYPATCH_SITES = 60
+
+
+def sources(*folders):
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    assert paths
+    return [path.read_text() for path in paths]
+
+
+def lines_of_code(source):
+    """Count the lines that are not blank, a comment or part of a docstring."""
+    docstrings = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            docstrings.update(range(node.lineno, node.end_lineno + 1))
+    lines = (line.strip() for n, line in enumerate(source.splitlines(), 1) if n not in docstrings)
+    return sum(1 for line in lines if line and not line.startswith("#"))
+
+
+def calls(source, *functions):
+    nodes = ast.walk(ast.parse(source))
+    return [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) in functions]
+
+
+def test_comments_and_docstrings_are_not_counted():
+    assert lines_of_code('"""A\ndocstring."""\n\n# A comment.\nx = (\n    1\n)\n') == 3
+
+
+@pytest.mark.parametrize("folder", MOST_LINES)
+def test_a_package_is_within_its_limit(folder):
+    assert sum(map(lines_of_code, sources(folder))) <= MOST_LINES[folder]
+
+
+def test_few_places_patch_other_code():
+    patches = ("patching.wrap", "patching.replaced")
+    sites = [call for source in sources("lib", "addons") for call in calls(source, *patches)]
+    assert len(sites) <= MOST_MONKEYPATCH_SITES
