@@ -245,7 +245,7 @@ def test_a_failure_of_our_own_is_called_ours_and_keeps_the_times():
         import sys
         for step in range(9):
             train()
-            if step == 4: sys.modules["_slowbook.launch.inside.training.watch"].fingerprint = None
+            if step == 4: sys.modules["slowbook.launch.inside.training.watch"].fingerprint = None
         """)
     (judged,) = check.of(slowbook.Arm("train.py", "again")).judged
     assert (judged.original.ending, judged.original.steps) == ("our failure", 6)

@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from slowbook.errors import BadInput, SlowbookError, WorkloadError, require_linux
-
 if TYPE_CHECKING:
     from slowbook.bisection.stages import Bisection
     from slowbook.book.experiments import (
@@ -24,6 +22,7 @@ if TYPE_CHECKING:
     from slowbook.diagnose.notebook import Diagnosis, gains
     from slowbook.diagnose.reporting.examination import analyse
     from slowbook.diagnose.whole import run_diagnosis
+    from slowbook.errors import BadInput, SlowbookError, WorkloadError
     from slowbook.explain.runs import load_runs
     from slowbook.measure.arm import Arm
     from slowbook.traces.diagnosis import read_trace
@@ -62,6 +61,8 @@ def __getattr__(name: str) -> Any:
     # On first use, so that the command line does not wait for pandas and seaborn.
     if name not in __all__:
         raise AttributeError(f"module 'slowbook' has no attribute {name!r}")
+    from slowbook.errors import require_linux
+
     homes = {"Arm": "measure.arm", "start": "book.session", "load_runs": "explain.runs"}
     homes |= {"Diagnosis": "diagnose.notebook", "gains": "diagnose.notebook"}
     homes |= {"Bisection": "bisection.stages", "analyse": "diagnose.reporting.examination"}
@@ -69,18 +70,21 @@ def __getattr__(name: str) -> Any:
     homes |= dict.fromkeys(("compare_traces", "show_timeline"), "traces.notebook")
     homes |= {"record_trace": "book.traces", "peek": "book.peeking"}
     homes |= {"run_diagnosis": "diagnose.whole"}
+    homes |= dict.fromkeys(("BadInput", "SlowbookError", "WorkloadError"), "errors")
     home = homes.get(name, "book.experiments")
-    if not home.startswith(("traces.", "explain.")):
+    if not home.startswith(("traces.", "explain.", "errors")):
         require_linux(f"slowbook.{name}")
     return getattr(importlib.import_module(f"slowbook.{home}"), name)
 
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext slowbook` gives any notebook the magics `%%diagnose` and `%%workload`."""
+    from slowbook.errors import require_linux
+
     require_linux("Measuring a cell")
     importlib.import_module("slowbook.book.session").load_extension()
     importlib.import_module("slowbook.diagnose.magic").register(shell)
 
 
-def __dir__() -> list[str]:
+def __dir__() -> "list[str]":
     return __all__

@@ -7,13 +7,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from slowbook.worker import packages
+
 
 def words(run_folder: Path) -> dict[str, str]:
     """Return stand-ins to store with a run, as another machine may be the one to publish it."""
     found = {
         str(Path.cwd()): ".",
         str(Path.home()): "~",
-        str(Path(__file__).parent): "<slowbook>",
+        **{folder: f"<{name}>" for name, folder in packages.FOLDERS.items()},
         sys.prefix: "<python>",
         str(run_folder): "<run>",
         socket.gethostname(): "<host>",

@@ -18,9 +18,8 @@ from slowbook.worker.process import scratch
 
 PREFIX, LEASE = "slowbook-", "slowbook.lease"
 _JANITOR = """
-import fcntl, sys, types
-sys.modules["slowbook"] = package = types.ModuleType("slowbook")
-package.__path__ = [sys.argv[1]]
+import fcntl, sys
+sys.path.append(sys.argv[1])
 from slowbook.worker.process import scratch
 with open(sys.argv[2] + "/" + sys.argv[3], "r+b") as lease:
     fcntl.flock(lease, fcntl.LOCK_EX)
@@ -61,7 +60,8 @@ def _new(within: str) -> Folder:
     with suppress(OSError):  # a cluster's file system may have no locks; then nobody sweeps
         fcntl.flock(lease, fcntl.LOCK_EX)
     (path / "new").rename(path / LEASE)
-    command = [sys.executable, "-I", "-S", "-B", "-c", _JANITOR, Path(__file__).parent, path, LEASE]
+    library = Path(__file__).parent.parent
+    command = [sys.executable, "-I", "-S", "-B", "-c", _JANITOR, library, path, LEASE]
     quiet = subprocess.DEVNULL
     janitor = subprocess.Popen(
         list(map(str, command)), stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True

@@ -13,6 +13,7 @@ from slowbook import parts, redaction
 from slowbook.errors import BadInput
 from slowbook.measure.progress import Show
 from slowbook.store import Run, write_atomically
+from slowbook.worker import packages
 
 INTERRUPTED = "KeyboardInterrupt: the cell was stopped. Finished trials are kept in the run."
 # papermill heads the cell that it injects with this comment, as the notebooks do their own.
@@ -72,7 +73,7 @@ def attach(
 def _show_interrupt(shell: Any, kind: type, error: Any, frames: Any, tb_offset: Any = None) -> None:
     """Give one line if slowbook was at work. In a loop of their own, users want the traceback."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(frames))
-    if any(name.startswith("slowbook.") for name in modules):
+    if any(name.partition(".")[0] in packages.FOLDERS for name in modules):
         error._render_traceback_ = lambda: [INTERRUPTED]
     shell.showtraceback((kind, error, frames), tb_offset=tb_offset)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..records.location import Location
-from ..records.passes import Operator
-from .timeline import LineTime
+from slowbook.diagnose.timeline import LineTime
+from slowbook.records.location import Location
+from slowbook.records.passes import Operator
 
 BATCHED = 16  # samples at once, where a job runs its model on one
 LEAST_TRIMMABLE = 0.3  # of a `Filler`'s width, beyond its longest row, that is worth cutting

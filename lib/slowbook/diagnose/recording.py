@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..records.location import Location
-from ..records.outline import Outline
-from ..records.steps import Step
-from ..records.traced import Traced
-from .evidence import Evidence
-from .timeline import LineTime, Timeline
+from slowbook.diagnose.evidence import Evidence
+from slowbook.diagnose.timeline import LineTime, Timeline
+from slowbook.records.location import Location
+from slowbook.records.outline import Outline
+from slowbook.records.steps import Step
+from slowbook.records.traced import Traced
 
 # Raise it with any change but a new field that has a default, and migrate in storage.py.
 VERSION = 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..records.location import Location
+from slowbook.records.location import Location
 
 IN_BACKWARD = "the backward pass"  # what a place is within, until its forward line is known
 WAITING = "waiting"  # for another rank: a phase of a rank's own account

@@ -13,6 +13,7 @@ from slowbook.measure.parents import WORKER
 from slowbook.records.findings import Caveat
 from slowbook.worker.process import scratch
 
+_PRINT_LEVEL = "slowbook.guard.inside:print_best_level"
 PROMISES = {
     guard.COPY_ON_WRITE: "Your job and all that it starts work on a copy-on-write view, so no "
     "file of yours is changed.",
@@ -52,7 +53,7 @@ def caveats(level: str | None) -> list[Caveat]:
 def _tried(*circumstances: str | None) -> str:
     folder = tempfile.mkdtemp(dir=temporary.folder().path)
     try:
-        command = [sys.executable, "-I", "-S", "-B", str(WORKER), "guard"]
+        command = [sys.executable, "-I", "-S", "-B", str(WORKER), _PRINT_LEVEL]
         env = os.environ | {scratch.VARIABLE: folder}
         said = subprocess.run(command, env=env, capture_output=True, text=True).stdout.strip()
     finally:

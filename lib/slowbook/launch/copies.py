@@ -55,7 +55,7 @@ def _unmeasured(
         real = os.path.realpath(path)
         if compiled and real.endswith(".so") and _is_built_in(own.repository, real):
             return compiled, path
-        if not (real.startswith((own.folder + os.sep, stacks.OURS)) or _is_standard(real)):
+        if not (real.startswith((own.folder + os.sep, *stacks.OURS)) or _is_standard(real)):
             depth = name.count(".") + 1 + (Path(path).stem == "__init__")
             within = os.sep.join(Path(path).parts[-depth:])
             packages.setdefault(within.partition(os.sep)[0], {})[within] = path

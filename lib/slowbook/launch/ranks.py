@@ -63,7 +63,7 @@ def main_stack(dump: str) -> str:
     """Return the innermost frames, and the user's, from what faulthandler printed."""
     lines = re.split(r"(?m)^.*most recent call first.*$", dump)[-1].splitlines()
     frames = [(m[1], m[0]) for line in lines if (m := re.fullmatch(r'  File "(.*)", .*', line))]
-    frames = [(path, line) for path, line in frames if not path.startswith((stacks.OURS, "<"))]
+    frames = [(path, line) for path, line in frames if not path.startswith((*stacks.OURS, "<"))]
     shown = [line for n, (path, line) in enumerate(frames) if n < 2 or stacks.is_users_file(path)]
     return "\n".join(shown[:FRAMES_SHOWN]) or "  the end of the script"
 

@@ -18,6 +18,7 @@ from slowbook.records.messages import Fork, Probe, Start
 from slowbook.worker.process import scratch
 
 ParentKey = tuple[str, tuple[tuple[str, str], ...]]
+SERVE_TRIAL = "slowbook.worker.process.serving:serve"
 _OWN: ParentKey = (sys.executable, ())
 
 
@@ -46,7 +47,7 @@ class Interpreters:
         else:
             # Both arms of a pair must meet a set's items in one order, as forks of one parent do.
             env.setdefault("PYTHONHASHSEED", str(start.seed % 2**32))
-            command = [_program(arm.python), "-u", "-B", str(WORKER), "trial"]
+            command = [_program(arm.python), "-u", "-B", str(WORKER), SERVE_TRIAL]
             request = Fork(start.target.folder, env, command)
         process = TrialProcess(parent, request, arm.label, start.patience_seconds)
         process.begin(start)

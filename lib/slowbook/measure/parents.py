@@ -36,14 +36,15 @@ class Parent:
         folder = temporary.folder()
         self.scratch = str(folder.path / "t")  # short, since a socket's path has to be
         os.makedirs(self.scratch, exist_ok=True)
-        role = ["-u", "-B", str(WORKER), "warm"] if is_warm else ["-I", "-B", str(WORKER), "bare"]
+        option, kind = ("-u", "warm") if is_warm else ("-I", "bare")
+        command = [python, option, "-B", str(WORKER), "slowbook.worker.process.parent:serve"]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the process
         ours, theirs = socket.socketpair()
         ours.settimeout(IMPORT_PATIENCE_SECONDS)
         self._control = Channel(ours)
         try:
             self.process = subprocess.Popen(
-                [python, *role, str(theirs.fileno()), str(folder.lease)],
+                [*command, str(theirs.fileno()), str(folder.lease), kind],
                 env=(env or os.environ) | {scratch.VARIABLE: self.scratch},
                 pass_fds=[theirs.fileno(), folder.lease],
                 stdin=subprocess.DEVNULL,

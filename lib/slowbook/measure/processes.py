@@ -327,7 +327,7 @@ class TrialProcess:
     def _failure(self, what: str, crowded: bool = False) -> WorkloadError:
         what = redaction.redactor()(what + self._refusals())
         output = redaction.tail(self.output, 4000)
-        lines = [line for line in output.splitlines() if stacks.OURS not in line]
+        lines = [line for line in output.splitlines() if not stacks.OUR_FOLDER.search(line)]
         printed = "\n".join(lines[-30:])
         printed = f"Last output:\n{printed}\n" if printed else ""
         first, _, rest = what.partition("\n")

@@ -6,7 +6,6 @@ from typing import Any, Dict, Mapping, Type, TypeVar
 
 R = TypeVar("R")
 _TAG = "$record"
-_PACKAGE = __name__.partition(".")[0]  # a worker loads the package under another name
 
 
 def encode(value: Any) -> str:
@@ -27,8 +26,9 @@ def _tagged(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _tagged(item) for key, item in value.items()}
     if hasattr(value, "_asdict"):
-        module = type(value).__module__.partition(".")[2]
-        return dict(_tagged(value._asdict()), **{_TAG: [module, type(value).__name__]})
+        return dict(
+            _tagged(value._asdict()), **{_TAG: [type(value).__module__, type(value).__name__]}
+        )
     if isinstance(value, (list, tuple)):
         return [_tagged(item) for item in value]
     return value
@@ -38,4 +38,4 @@ def _restored(fields: Dict[str, Any]) -> Any:
     if _TAG not in fields:
         return fields
     module, name = fields.pop(_TAG)
-    return getattr(importlib.import_module("{}.{}".format(_PACKAGE, module)), name)(**fields)
+    return getattr(importlib.import_module(module), name)(**fields)

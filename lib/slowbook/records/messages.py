@@ -3,8 +3,8 @@
 import tokenize
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
-from .machine import Facts, Usage
-from .steps import Window
+from slowbook.records.machine import Facts, Usage
+from slowbook.records.steps import Window
 
 
 class Copy(NamedTuple):

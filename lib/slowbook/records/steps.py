@@ -2,7 +2,7 @@
 
 from typing import Any, Dict, List, NamedTuple, Optional
 
-from .machine import Sensors
+from slowbook.records.machine import Sensors
 
 Signals = Optional[Dict[str, Any]]  # the plain values that a step returned, by its own names
 PAUSES = ("validation_seconds", "checkpoint_seconds")  # the signals of a script's steps

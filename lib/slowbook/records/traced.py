@@ -2,7 +2,7 @@
 
 from typing import Dict, List, NamedTuple, Optional
 
-from .location import Location
+from slowbook.records.location import Location
 
 STEP_MARK = "slowbook: a step ends"  # in a trace that slowbook records
 # What a GPU is doing. Each counts only what those before it do not hide.

@@ -2,7 +2,7 @@
 
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from .location import Location
+from slowbook.records.location import Location
 
 Fingerprint = List[float]  # a few sums that stand for a tensor
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Optional
 
-from .location import Location
+from slowbook.records.location import Location
 
 OWN, OUTSIDE = "own", "outside"
 REFUSED = "Network is unreachable (slowbook lets a job only read, by HTTP)"

@@ -5,9 +5,10 @@ import sys
 from functools import lru_cache
 
 from slowbook.records.location import Location
+from slowbook.worker import packages
 
 # A frame's path is cut at an entry of sys.path, so a library is known only by its name.
-_LIBRARIES = {*sys.stdlib_module_names, "slowbook", "_slowbook", "typing_extensions"}
+_LIBRARIES = {*sys.stdlib_module_names, packages.LIBRARY, *packages.ADDONS, "typing_extensions"}
 _LIBRARIES |= {"torch", "torchvision", "torchaudio", "torchdata", "torchmetrics", "torchrec"}
 _LIBRARIES |= {"triton", "transformers", "accelerate", "datasets", "tokenizers", "diffusers"}
 _LIBRARIES |= {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "timm"}
@@ -71,7 +72,9 @@ def frame(name: str) -> tuple[Location | None, str]:
     if not found:
         return None, without_folders(re.sub(r" of .*|at 0x\w+", "", name))
     path, line, function = found[1].replace("\\", "/"), int(found[2]), found[3]
-    installed = re.split(r"-packages/|/lib/python[\d.]+/|/lib/(?=slowbook/)", path)
+    installed = re.split(
+        r"-packages/|/lib/python[\d.]+/|/lib/(?=slowbook/)|/addons/(?=slowbook_)", path
+    )
     package = re.split(r"[/.]", installed[-1])[0]
     if installed[1:] or package in _LIBRARIES or path.startswith("<"):
         return None, f"{without_folders(installed[-1])}({line}): {function}"

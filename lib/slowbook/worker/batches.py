@@ -4,7 +4,7 @@ import random
 import sys
 from typing import Any, Iterator, Optional
 
-from . import patching
+from slowbook.worker import patching
 
 PLAIN_TYPES = (bool, int, float, str)
 RANK_SEED = 1000003  # times its number: ranks that set no seed do not draw the same numbers

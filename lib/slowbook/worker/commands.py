@@ -7,15 +7,15 @@ A command that has `prepare` is given the job as soon as that has imported torch
 import os
 from typing import Any, Callable, Dict, NamedTuple, Optional
 
-from ..records.messages import Windows
-from ..records.passes import PassResult
-from ..records.steps import Amount
-from ..records.traced import STEP_MARK
-from . import models
-from .passes import calls, checksums, operators, samples
-from .process import scratch
-from .process.job import Job
-from .recorder import Routine
+from slowbook.records.messages import Windows
+from slowbook.records.passes import PassResult
+from slowbook.records.steps import Amount
+from slowbook.records.traced import STEP_MARK
+from slowbook.worker import models
+from slowbook.worker.passes import calls, checksums, operators, samples
+from slowbook.worker.process import scratch
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Routine
 
 
 class Run(NamedTuple):

@@ -5,16 +5,16 @@ import os
 import sys
 from typing import Any, Callable, List, Sequence
 
-from ..launch.inside import trackers
-from ..records.messages import Start
-from . import patching
-from .batches import PLAIN_TYPES, leading_dimension, seed_all, seed_on_import
-from .machine import devices
-from .process import imports
-from .process.failures import BadSetting, Misuse
-from .process.job import Job
-from .recorder import Followed, Recorder, Routine
-from .settings import bind
+from slowbook.launch.inside import trackers
+from slowbook.records.messages import Start
+from slowbook.worker import patching
+from slowbook.worker.batches import PLAIN_TYPES, leading_dimension, seed_all, seed_on_import
+from slowbook.worker.machine import devices
+from slowbook.worker.process import imports
+from slowbook.worker.process.failures import BadSetting, Misuse
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Followed, Recorder, Routine
+from slowbook.worker.settings import bind
 
 SHAPE = "build(device, **settings) must return (batches, step) or (batches, step, size)."
 _ENDED = object()
@@ -36,7 +36,7 @@ class Function:
             trackers.switch_off()
         seed_on_import(start.seed)
         module = (
-            imports.load("launch.inside.copied").as_a_workload(start.target)
+            imports.load("slowbook.launch.inside.copied").as_a_workload(start.target)
             if start.target.copy
             else _load(start.target.path)
         )

@@ -3,8 +3,8 @@
 import sys
 from typing import Any, Callable, ContextManager, List
 
-from . import patching, stacks
-from .process import identity
+from slowbook.worker import patching, stacks
+from slowbook.worker.process import identity
 
 
 def calls_through(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> ContextManager[None]:
@@ -40,7 +40,7 @@ def compiling_check() -> Callable[[], bool]:
 
 def _keep_dynamo_out() -> None:
     skipfiles = sys.modules["torch._dynamo.skipfiles"]
-    skipfiles.SKIP_DIRS.append(stacks.OURS)
+    skipfiles.SKIP_DIRS.extend(stacks.OURS)
     skipfiles._recompile_re()  # noqa: SLF001
 
 

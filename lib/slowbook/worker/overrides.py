@@ -7,9 +7,9 @@ import sys
 import weakref
 from typing import Any, Callable, Dict, Iterator, List, MutableMapping, NamedTuple, Optional
 
-from ..records.location import Location
-from . import hooks, patching, stacks
-from .process import identity
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.process import identity
 
 LOADER_SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory", "in_order")
 NAMES = LOADER_SETTINGS + ("threads", "cudnn_benchmark")

@@ -13,11 +13,11 @@ import weakref
 from collections import defaultdict
 from typing import Any, Callable, Dict, Generator, List, Optional, Tuple
 
-from ..records.steps import Amount, Signals, Step, Window
-from .batches import leading_dimension, length
-from .machine.devices import Device
-from .process import identity
-from .team import Team
+from slowbook.records.steps import Amount, Signals, Step, Window
+from slowbook.worker.batches import leading_dimension, length
+from slowbook.worker.machine.devices import Device
+from slowbook.worker.process import identity
+from slowbook.worker.team import Team
 
 HEARTBEAT_SECONDS = 1.0
 Routine = Generator[None, Step, Any]

@@ -6,7 +6,7 @@ import inspect
 import re
 from typing import Any, Callable, Dict, List
 
-from .process.failures import BadSetting
+from slowbook.worker.process.failures import BadSetting
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True}
 _FLAGS.update({"false": False, "no": False, "off": False, "0": False})

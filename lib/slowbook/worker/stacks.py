@@ -1,12 +1,15 @@
 """Read the call stack, and tell the user's code from libraries."""
 
 import os
+import re
 import sys
 from typing import Any, Iterable, Iterator, Optional, Set
 
-from ..records.location import Location
+from slowbook.records.location import Location
+from slowbook.worker import packages
 
-OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+OURS = tuple(folder + os.sep for folder in packages.FOLDERS.values())
+OUR_FOLDER = re.compile("|".join(map(re.escape, OURS)))
 STANDARD = os.path.dirname(os.path.abspath(os.__file__))
 _claimed: Set[str] = set()
 
@@ -23,7 +26,7 @@ def is_users(code: Any) -> bool:
 
 
 def is_users_file(path: str) -> bool:
-    in_library = path.startswith((OURS, STANDARD, "<")) or "-packages" + os.sep in path
+    in_library = path.startswith((*OURS, STANDARD, "<")) or "-packages" + os.sep in path
     return not in_library or path.startswith(tuple(_claimed))
 
 

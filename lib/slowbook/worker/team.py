@@ -9,9 +9,9 @@ import math
 import time
 from typing import Any, Generator, Iterator, List
 
-from .process import sockets
-from .process.channel import Channel
-from .process.failures import Misuse
+from slowbook.worker.process import sockets
+from slowbook.worker.process.channel import Channel
+from slowbook.worker.process.failures import Misuse
 
 STEP, STOP, ARRIVED = "step", "stop", "arrived"
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any, Callable
 
-from . import patching
+from slowbook.worker import patching
 
 
 def call_before(hook: Callable[[Any], object]) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
-from ...worker import stacks
-from ..timeline import Frame
-from .phases import from_its_package, role
-from .sampler import Code, Sample
+from slowbook.diagnose.probe.phases import from_its_package, role
+from slowbook.diagnose.probe.sampler import Code, Sample
+from slowbook.diagnose.timeline import Frame
+from slowbook.worker import stacks
 
 MOST_STACKS = 1500
 _PASSING_ON = re.compile(

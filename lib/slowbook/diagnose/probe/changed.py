@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from typing import Any, NamedTuple
 
-from ...launch.inside import sources
-from ...records.steps import Step
-from ...worker.process.job import Job
-from .lab import Lab
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.launch.inside import sources
+from slowbook.records.steps import Step
+from slowbook.worker.process.job import Job
 
 
 class Patched(NamedTuple):

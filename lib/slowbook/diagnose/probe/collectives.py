@@ -10,12 +10,12 @@ import bisect
 import itertools
 from typing import Any
 
-from ...worker import hooks, patching
-from ...worker.batches import tensors
-from ...worker.recorder import Routine
-from ..timeline import GRADIENTS, WAITING, Moment, Place
-from .lab import Lab
-from .sampler import TICK_SECONDS
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.probe.sampler import TICK_SECONDS
+from slowbook.diagnose.timeline import GRADIENTS, WAITING, Moment, Place
+from slowbook.worker import hooks, patching
+from slowbook.worker.batches import tensors
+from slowbook.worker.recorder import Routine
 
 
 class Collectives:

@@ -8,11 +8,11 @@ import sys
 import weakref
 from typing import Any, Callable, Iterator
 
-from ...worker import patching, stacks
-from ...worker.batches import tensors
-from ...worker.recorder import Recorder
-from .readers import Readers
-from .sampler import Stack, snapshot
+from slowbook.diagnose.probe.readers import Readers
+from slowbook.diagnose.probe.sampler import Stack, snapshot
+from slowbook.worker import patching, stacks
+from slowbook.worker.batches import tensors
+from slowbook.worker.recorder import Recorder
 
 MOST_CALLS = 100_000
 LARGE_ELEMENTS = 8192  # below this, calling an operator costs more than its arithmetic

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
-from ...worker.batches import tensors
-from ..evidence import Filler
-from .replay import converted
+from slowbook.diagnose.evidence import Filler
+from slowbook.diagnose.probe.replay import converted
+from slowbook.worker.batches import tensors
 
 
 def first_filler(given: Any) -> Filler | None:

@@ -9,18 +9,18 @@ import sys
 import weakref
 from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
 
-from ...records.location import Location
-from ...records.messages import Attempting
-from ...records.steps import Amount, Step
-from ...worker import models, patching, stacks, updates
-from ...worker.machine import facts
-from ...worker.process.failures import Misuse
-from ...worker.process.job import Job
-from ...worker.recorder import Routine
-from ..recording import Origins, own_failure
-from ..timeline import Timeline
-from .dataflow import Dataflow
-from .sampler import Sample, Sampler
+from slowbook.diagnose.probe.dataflow import Dataflow
+from slowbook.diagnose.probe.sampler import Sample, Sampler
+from slowbook.diagnose.recording import Origins, own_failure
+from slowbook.diagnose.timeline import Timeline
+from slowbook.records.location import Location
+from slowbook.records.messages import Attempting
+from slowbook.records.steps import Amount, Step
+from slowbook.worker import models, patching, stacks, updates
+from slowbook.worker.machine import facts
+from slowbook.worker.process.failures import Misuse
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Routine
 
 ROUNDS = 5
 GPU_SHARE, LEAST_GPU_BYTES, MOST_HOST_BYTES = 0.05, 8 << 20, 512 << 20

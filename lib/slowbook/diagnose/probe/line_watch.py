@@ -10,14 +10,14 @@ import sys
 from collections import Counter, defaultdict
 from typing import Any, Iterator
 
-from ...records.location import Location
-from ...worker import stacks
-from ...worker.process import identity
-from ...worker.recorder import Recorder
-from ..evidence import ArrayInfo, Callee, ResultHistory, WatchedLine
-from . import statements
-from .phases import innermost, library_name
-from .sampler import snapshot
+from slowbook.diagnose.evidence import ArrayInfo, Callee, ResultHistory, WatchedLine
+from slowbook.diagnose.probe import statements
+from slowbook.diagnose.probe.phases import innermost, library_name
+from slowbook.diagnose.probe.sampler import snapshot
+from slowbook.records.location import Location
+from slowbook.worker import stacks
+from slowbook.worker.process import identity
+from slowbook.worker.recorder import Recorder
 
 _NOT_OPERATORS = ("get", "set", "dim", "size", "numel", "len", "backward", "grad")
 ITEMS_SEEN = 8  # of a tuple, list or dict that may hold tensors

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...worker.batches import length, tensors
-from ...worker.overrides import Overrides
-from ...worker.recorder import Pass, Recorder
-from ..recording import HeldOut, Loader
+from slowbook.diagnose.recording import HeldOut, Loader
+from slowbook.worker.batches import length, tensors
+from slowbook.worker.overrides import Overrides
+from slowbook.worker.recorder import Pass, Recorder
 
 MOST_LOADERS = 20
 

@@ -6,10 +6,10 @@ import functools
 import sys
 from typing import Any, Iterable, Iterator
 
-from ...records.location import Location
-from ...worker import hooks, patching, stacks
-from ...worker.batches import PLAIN_TYPES
-from ..recording import Option, Origins
+from slowbook.diagnose.recording import Option, Origins
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.batches import PLAIN_TYPES
 
 
 class OriginWatch:

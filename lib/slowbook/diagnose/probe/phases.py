@@ -8,13 +8,13 @@ import os
 import re
 from typing import Any, Iterable
 
-from ...records.location import Location
-from ...worker import stacks
-from ..timeline import BUILDING, IN_BACKWARD, ROLLOUT, Place
-from . import statements
-from .rollouts import Rollouts
-from .sampler import Stack
-from .statements import Statement
+from slowbook.diagnose.probe import statements
+from slowbook.diagnose.probe.rollouts import Rollouts
+from slowbook.diagnose.probe.sampler import Stack
+from slowbook.diagnose.probe.statements import Statement
+from slowbook.diagnose.timeline import BUILDING, IN_BACKWARD, ROLLOUT, Place
+from slowbook.records.location import Location
+from slowbook.worker import stacks
 
 # A frame's role, by its file and function. The first that matches counts.
 _ROLES = {
@@ -44,7 +44,7 @@ _NAMED_PARTS = re.compile(r"forward|__call__|__getitems?__|on_\w+|\w*collate\w*"
 def role(code: Any) -> str:
     if stacks.is_users(code):
         return "user"
-    name = f"{code.co_filename}:{code.co_name}".replace(stacks.OURS, "slowbook/")
+    name = stacks.OUR_FOLDER.sub("slowbook/", f"{code.co_filename}:{code.co_name}")
     return next((role for role, pattern in _PATTERNS.items() if pattern.search(name)), "")
 
 

@@ -7,11 +7,11 @@ import linecache
 from collections import Counter, defaultdict
 from typing import Any, Iterable
 
-from ...records.location import Location
-from ..timeline import APART, Moment, Operation, Place, Timeline
-from .dataflow import DISPATCH_SECONDS, Call, Dataflow
-from .phases import Phases, role
-from .sampler import Sample, Stack
+from slowbook.diagnose.probe.dataflow import DISPATCH_SECONDS, Call, Dataflow
+from slowbook.diagnose.probe.phases import Phases, role
+from slowbook.diagnose.probe.sampler import Sample, Stack
+from slowbook.diagnose.timeline import APART, Moment, Operation, Place, Timeline
+from slowbook.records.location import Location
 
 
 class Placer:

@@ -6,16 +6,16 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from ...launch.inside import requirements
-from ...worker import hooks, patching
-from ...worker.process.job import Job
-from ...worker.recorder import Routine
-from ..evidence import Evidence
-from ..recording import Recording, own_failure
-from .evidence import PROBES
-from .lab import Lab
-from .replay import Replay
-from .stretch import FOLLOWING, Stretch
+from slowbook.diagnose.evidence import Evidence
+from slowbook.diagnose.probe.evidence import PROBES
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.probe.replay import Replay
+from slowbook.diagnose.probe.stretch import FOLLOWING, Stretch
+from slowbook.diagnose.recording import Recording, own_failure
+from slowbook.launch.inside import requirements
+from slowbook.worker import hooks, patching
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Routine
 
 NO_TIME = "its steps are slow, and the time for examining ran out. Raise the budget"
 TOO_FEW_STEPS = "the job stops too soon. Give it more epochs or steps"

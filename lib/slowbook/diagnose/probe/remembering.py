@@ -10,7 +10,7 @@ import types
 import zlib
 from typing import Any, Callable, Hashable, Iterator
 
-from ...launch.inside.training.fingerprints import fingerprint
+from slowbook.launch.inside.training.fingerprints import fingerprint
 
 MOST_ITEMS = 256
 Wrapper = Callable[[Any, Any, Any], Any]  # it gets the function, its arguments and its options

@@ -13,12 +13,12 @@ import sys
 import time
 from typing import Any, Callable, Iterator
 
-from ...worker import random_state
-from ...worker.batches import tensors
-from ...worker.machine import facts
-from ...worker.recorder import Routine
-from ..evidence import ReplayTime, ThreadTime
-from .lab import MOST_HOST_BYTES, Lab
+from slowbook.diagnose.evidence import ReplayTime, ThreadTime
+from slowbook.diagnose.probe.lab import MOST_HOST_BYTES, Lab
+from slowbook.worker import random_state
+from slowbook.worker.batches import tensors
+from slowbook.worker.machine import facts
+from slowbook.worker.recorder import Routine
 
 BLOCK_STEPS = 3  # the first of each is dropped, as a framework may hold one batch ahead
 MOST_BLOCKS = 20

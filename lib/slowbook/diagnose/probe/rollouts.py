@@ -8,10 +8,10 @@ from __future__ import annotations
 import ast
 from typing import Iterable
 
-from ...worker import stacks
-from . import statements
-from .sampler import Stack
-from .statements import Statement
+from slowbook.diagnose.probe import statements
+from slowbook.diagnose.probe.sampler import Stack
+from slowbook.diagnose.probe.statements import Statement
+from slowbook.worker import stacks
 
 
 class Rollouts:
@@ -26,7 +26,7 @@ class Rollouts:
         self.statements: set[Statement] = set()  # the user's. Their phase says if they are needed
         self.functions: set[object] = set()  # a library's, which keep what they have collected
         for code, line in {point for stack in acting for point in stack}:
-            if code.co_filename.startswith((stacks.OURS, "<")) or "/torch/" in code.co_filename:
+            if code.co_filename.startswith((*stacks.OURS, "<")) or "/torch/" in code.co_filename:
                 continue
             statement = statements.at(code.co_filename, line)
             if not statement or statement in training:

@@ -6,12 +6,12 @@ import bisect
 from collections import defaultdict
 from typing import Any, Callable, NamedTuple
 
-from ...records.outline import CHECKPOINT, STARTUP, VALIDATION
-from ...worker import stacks
-from ...worker.process.job import Job
-from ..timeline import IMPORTING, Moment, Place
-from .phases import innermost, role
-from .sampler import Sample, Sampler, Stack
+from slowbook.diagnose.probe.phases import innermost, role
+from slowbook.diagnose.probe.sampler import Sample, Sampler, Stack
+from slowbook.diagnose.timeline import IMPORTING, Moment, Place
+from slowbook.records.outline import CHECKPOINT, STARTUP, VALIDATION
+from slowbook.worker import stacks
+from slowbook.worker.process.job import Job
 
 
 class Sampling(NamedTuple):

@@ -12,10 +12,10 @@ import threading
 import time
 from typing import Any, Iterator, NamedTuple, Tuple
 
-from ...worker import stacks
-from ...worker.recorder import Recorder
-from ..timeline import LineTime
-from .timer import Timer
+from slowbook.diagnose.probe.timer import Timer
+from slowbook.diagnose.timeline import LineTime
+from slowbook.worker import stacks
+from slowbook.worker.recorder import Recorder
 
 TICK_SECONDS = 0.00371  # not a round number, so that a job's own timers do not keep step with it
 LATE_SECONDS = 0.0003

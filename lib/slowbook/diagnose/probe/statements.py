@@ -11,7 +11,7 @@ import linecache
 import re
 from typing import Any, Iterable, Iterator
 
-from ...records.location import Location
+from slowbook.records.location import Location
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")

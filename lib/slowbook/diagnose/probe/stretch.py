@@ -7,18 +7,18 @@ import statistics
 import sys
 from typing import Any, Callable
 
-from ...records.steps import Step
-from ...worker.process.failures import BadSetting
-from ...worker.recorder import Routine
-from ..recording import Recording
-from ..timeline import Timeline
-from . import loaders
-from .call_tree import sampled_stacks
-from .collectives import Collectives
-from .lab import Lab
-from .origins import OriginWatch
-from .placing import Placer, sources
-from .sampler import Sample
+from slowbook.diagnose.probe import loaders
+from slowbook.diagnose.probe.call_tree import sampled_stacks
+from slowbook.diagnose.probe.collectives import Collectives
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.probe.origins import OriginWatch
+from slowbook.diagnose.probe.placing import Placer, sources
+from slowbook.diagnose.probe.sampler import Sample
+from slowbook.diagnose.recording import Recording
+from slowbook.diagnose.timeline import Timeline
+from slowbook.records.steps import Step
+from slowbook.worker.process.failures import BadSetting
+from slowbook.worker.recorder import Routine
 
 WARMUP_STEPS, TIMED_STEPS = 3, 30
 MOST_FOLLOWED_STEPS = 12

@@ -9,12 +9,12 @@ import os
 import sys
 from typing import Any, Callable, Iterator, NamedTuple
 
-from ...records.location import Location
-from ...worker import models, patching, stacks
-from ...worker.overrides import change
-from .filler import trimmed
-from .lab import Lab, size_of
-from .replay import converted
+from slowbook.diagnose.probe.filler import trimmed
+from slowbook.diagnose.probe.lab import Lab, size_of
+from slowbook.diagnose.probe.replay import converted
+from slowbook.records.location import Location
+from slowbook.worker import models, patching, stacks
+from slowbook.worker.overrides import change
 
 
 class Settings(NamedTuple):

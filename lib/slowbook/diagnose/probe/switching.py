@@ -7,13 +7,13 @@ import functools
 import statistics
 from typing import Any, NamedTuple
 
-from ...records.steps import Amount
-from ...worker.process.job import Job
-from ...worker.recorder import Routine
-from . import (
+from slowbook.diagnose.probe import (
     switches,  # noqa: F401 - loaded before the job's modules can hide those that it imports
 )
-from .lab import Lab
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.records.steps import Amount
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Routine
 
 OPENING_STEPS = 3  # of each start, before the first turn
 

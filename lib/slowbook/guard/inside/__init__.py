@@ -8,13 +8,13 @@ import tempfile
 import time
 from typing import Any, List
 
-from ...records.messages import Guarded
-from ...worker import patching
-from ...worker.process import scratch, shared_memory
-from ...worker.process.failures import BadSetting
-from . import caches, connections, landlock, moves, redirect, seccomp, warden
-from .mirror import ROOT_VARIABLE, Mirror
-from .view import View
+from slowbook.guard.inside import caches, connections, landlock, moves, redirect, seccomp, warden
+from slowbook.guard.inside.mirror import ROOT_VARIABLE, Mirror
+from slowbook.guard.inside.view import View
+from slowbook.records.messages import Guarded
+from slowbook.worker import packages, patching
+from slowbook.worker.process import scratch, shared_memory
+from slowbook.worker.process.failures import BadSetting
 
 LEVELS = COPY_ON_WRITE, LANDLOCK, PYTHON = "copy-on-write", "landlock", "python"
 VARIABLE = "SLOWBOOK_GUARD"
@@ -124,12 +124,13 @@ def _mapping(
     return original(kind, filename, **given)
 
 
-def best_level() -> str:
-    """Try it out. The process is of no use afterwards."""
+def print_best_level() -> None:
+    """Try out which level this machine allows. The process is of no use afterwards."""
     allowed = _allowed_levels()
     if COPY_ON_WRITE in allowed and View.enter(_likely_places([])):
-        return COPY_ON_WRITE
-    return LANDLOCK if LANDLOCK in allowed and landlock.is_available() else PYTHON
+        print(COPY_ON_WRITE)
+    else:
+        print(LANDLOCK if LANDLOCK in allowed and landlock.is_available() else PYTHON)
 
 
 def _allowed_levels() -> Any:

@@ -9,8 +9,8 @@ import stat
 import tempfile
 from typing import Dict, List
 
-from ...worker.process import scratch
-from .mirror import PLACEHOLDER, mode_at, real
+from slowbook.guard.inside.mirror import PLACEHOLDER, mode_at, real
+from slowbook.worker.process import scratch
 
 _OTHERS = ("~/.cache", "~/.keras", "~/nltk_data", "~/scikit_learn_data", "~/tensorflow_datasets")
 _OTHER_VARIABLES = ("XDG_CACHE_HOME", "TORCH_HOME", "NLTK_DATA", "TIKTOKEN_CACHE_DIR")

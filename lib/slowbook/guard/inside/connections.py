@@ -15,10 +15,10 @@ import threading
 import weakref
 from typing import Any, Callable, Dict, Tuple
 
-from ...records.warden import OUTSIDE, OWN, REFUSED, Attempt, LookUp, Reaching
-from ...worker import patching, stacks
-from ...worker.process import scratch
-from . import reads, seccomp, warden
+from slowbook.guard.inside import reads, seccomp, warden
+from slowbook.records.warden import OUTSIDE, OWN, REFUSED, Attempt, LookUp, Reaching
+from slowbook.worker import patching, stacks
+from slowbook.worker.process import scratch
 
 VARIABLE = "SLOWBOOK_CONNECTIONS"  # tells the job's own Pythons how this one is guarded
 HELD, KERNEL_REFUSES, PYTHON_ALONE = "held", "refused", "python"

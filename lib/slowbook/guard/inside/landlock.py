@@ -3,8 +3,8 @@
 import os
 import struct
 
-from ...worker.process import mps
-from . import kernel
+from slowbook.guard.inside import kernel
+from slowbook.worker.process import mps
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every processor
 _ASK_VERSION, _PATH_BENEATH, _SIGNALS = 1, 1, 2

@@ -16,8 +16,8 @@ import stat
 import types
 from typing import Any, Dict, Iterator, Optional, Set, Tuple
 
-from ...worker.process import scratch, shared_memory
-from . import kernel
+from slowbook.guard.inside import kernel
+from slowbook.worker.process import scratch, shared_memory
 
 real: Any = types.SimpleNamespace(**vars(posix))  # as they were before any was redirected
 

@@ -9,7 +9,7 @@ import os
 import shutil
 from typing import Any
 
-from ...worker import patching
+from slowbook.worker import patching
 
 
 def allow_across_devices() -> None:

@@ -4,8 +4,8 @@ import functools
 import os
 from typing import Any, Tuple
 
-from ...worker import patching
-from .mirror import Mirror
+from slowbook.guard.inside.mirror import Mirror
+from slowbook.worker import patching
 
 # The path is the second argument of each.
 SAVERS = (

@@ -2,8 +2,8 @@
 
 import os
 
-from ...records.messages import Guarded
-from . import COPY_ON_WRITE, caches, mirror, smooth_over
+from slowbook.guard.inside import COPY_ON_WRITE, caches, mirror, smooth_over
+from slowbook.records.messages import Guarded
 
 
 class RankGuard:

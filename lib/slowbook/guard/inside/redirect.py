@@ -13,10 +13,10 @@ import sys
 import tempfile
 from typing import Any, Callable, Dict, Iterator, Optional
 
-from ...worker import patching
-from ...worker.process import sockets
-from . import kernel, natives
-from .mirror import TOO_LARGE, Mirror, mode_at, real
+from slowbook.guard.inside import kernel, natives
+from slowbook.guard.inside.mirror import TOO_LARGE, Mirror, mode_at, real
+from slowbook.worker import patching
+from slowbook.worker.process import sockets
 
 ALONE_VARIABLE = "SLOWBOOK_MIRROR_ALONE"  # set where no kernel stands behind it
 LONGEST_SOCKET_PATH = 100

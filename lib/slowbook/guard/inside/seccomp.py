@@ -10,7 +10,7 @@ import os
 import struct
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from . import kernel
+from slowbook.guard.inside import kernel
 
 CHECKED = 0x510B00C  # in the three arguments that `connect` does not use
 CHECKED_FLAG = 0x400  # MSG_SYN, which no kind of socket reads

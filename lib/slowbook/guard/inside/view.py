@@ -7,9 +7,9 @@ import stat
 import tempfile
 from typing import Dict, List, Optional
 
-from ...worker.process import mps, scratch, shared_memory
-from ...worker.process.shared_memory import FOLDER as SHARED_MEMORY
-from . import kernel, landlock
+from slowbook.guard.inside import kernel, landlock
+from slowbook.worker.process import mps, scratch, shared_memory
+from slowbook.worker.process.shared_memory import FOLDER as SHARED_MEMORY
 
 _KERNELS_OWN = ("/proc", "/sys", "/dev")
 # For root, for a user, and for root before Linux 5.10. "volatile" spares a flush of the disk.

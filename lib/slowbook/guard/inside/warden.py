@@ -7,11 +7,11 @@ import signal
 import sys
 from typing import Any, Optional, Sequence, Set, Tuple
 
-from ...records.location import Location
-from ...records.warden import Held, Program, Variable
-from ...worker import patching, stacks
-from ...worker.process import scratch, shared_memory, sockets
-from ...worker.process.channel import Channel
+from slowbook.records.location import Location
+from slowbook.records.warden import Held, Program, Variable
+from slowbook.worker import patching, stacks
+from slowbook.worker.process import scratch, shared_memory, sockets
+from slowbook.worker.process.channel import Channel
 
 SOCKET, STACKS = "warden.socket", "stacks"
 STACK_SIGNAL = signal.SIGRTMIN + 7  # one that no trainer uses
@@ -53,7 +53,7 @@ def line() -> Optional[Location]:
     others = [
         frame
         for frame in stacks.frames(sys._getframe())
-        if not frame.f_code.co_filename.startswith((stacks.OURS, "<"))
+        if not frame.f_code.co_filename.startswith((*stacks.OURS, "<"))
         if "-packages" in frame.f_code.co_filename
     ]
     outermost = stacks.location(others[-1].f_code, others[-1].f_lineno) if others else None

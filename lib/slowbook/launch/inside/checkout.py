@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any, Dict, NamedTuple, Optional
 
-from ...worker import stacks
+from slowbook.worker import stacks
 
 
 class Checkout(NamedTuple):

@@ -9,16 +9,15 @@ import importlib
 import inspect
 import itertools
 import linecache
-import pickle
 import sys
 import types
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
-from ...records.location import CELL
-from ...records.messages import Target
-from ...worker import patching, random_state
-from ...worker.process.failures import BadSetting
-from . import sources
+from slowbook.launch.inside import sources
+from slowbook.records.location import CELL
+from slowbook.records.messages import Target
+from slowbook.worker import patching, random_state
+from slowbook.worker.process.failures import BadSetting
 
 FUNCTION = "slowbook_function"  # the variable that holds it, where a function is the job
 BEFORE_THE_FUNCTION = CELL + "0"  # ends the path of the code that a fix runs before that job
@@ -36,9 +35,7 @@ def restore(target: Target, variables: Dict[str, Any]) -> None:
     _namespaces[:] = [variables]
     for number, text in enumerate(target.cells or (), start=1):
         _cells[number] = "{}{}{}".format(target.path, CELL, number), text
-    loading = types.ModuleType("pickle")
-    vars(loading).update(Unpickler=_Unpickler, load=pickle.load)
-    stored = torch.load(target.copy.path, pickle_module=loading, weights_only=False)
+    stored = torch.load(target.copy.path, weights_only=False)
     variables.update(stored["variables"])
     for name in stored["modules"]:
         importlib.import_module(name)
@@ -154,10 +151,3 @@ def _as_if_at(line: Line, act: Callable[[], object]) -> None:
         return
     _text(line[0])
     exec(compile("\n" * (line[1] - 1) + "act()", _cells[line[0]][0], "exec"), {"act": act})
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        """In a trial, this module has another name."""
-        is_ours = module == "slowbook.launch.inside.copied"
-        return globals()[name] if is_ours else super().find_class(module, name)

@@ -5,10 +5,10 @@ import os
 import threading
 from typing import Any
 
-from ...worker import patching
-from ...worker.process import identity, scratch
-from ...worker.process.failures import Misuse, exit_now
-from ...worker.process.job import Job
+from slowbook.worker import patching
+from slowbook.worker.process import identity, scratch
+from slowbook.worker.process.failures import Misuse, exit_now
+from slowbook.worker.process.job import Job
 
 CHILD_ENDED = (
     "The process that trains ended with the code {}. If it printed no traceback, it called "

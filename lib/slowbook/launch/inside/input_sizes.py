@@ -5,10 +5,10 @@ import sys
 import weakref
 from typing import Any, Optional
 
-from ...worker import models, stacks
-from ...worker.batches import tensors
-from ...worker.process import identity
-from ...worker.recorder import Recorder
+from slowbook.worker import models, stacks
+from slowbook.worker.batches import tensors
+from slowbook.worker.process import identity
+from slowbook.worker.recorder import Recorder
 
 _sequence_first: Any = weakref.WeakKeyDictionary()  # by the model
 

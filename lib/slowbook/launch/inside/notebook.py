@@ -10,9 +10,9 @@ from typing import Any, Iterable, Optional
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ...records.location import CELL
-from ...worker.process import scratch
-from . import sources
+from slowbook.launch.inside import sources
+from slowbook.records.location import CELL
+from slowbook.worker.process import scratch
 
 # The job's Python has its packages already, and every start would install them again.
 _INSTALLING = re.compile(r"\b(pip3?|conda|mamba|micromamba|apt|apt-get) .*\binstall\b")

@@ -6,10 +6,10 @@ import runpy
 import sys
 from typing import Callable, List
 
-from ...records.messages import Target
-from ...worker import stacks
-from ...worker.process import imports
-from ...worker.process.failures import BadSetting
+from slowbook.records.messages import Target
+from slowbook.worker import stacks
+from slowbook.worker.process import imports
+from slowbook.worker.process.failures import BadSetting
 
 
 def as_launched(target: Target, command: List[str]) -> Target:
@@ -66,13 +66,13 @@ def _run_notebook(target: Target, on_start: Callable[[], object]) -> None:
             "A notebook's cells are run by IPython, which the job's Python lacks. Install it with: "
             "{} -m pip install ipython".format(sys.executable)
         )
-    from .notebook import Shell
+    from slowbook.launch.inside.notebook import Shell
 
     os.environ["MPLBACKEND"] = "Agg"
     cells = target.cells or []
     if target.copy:
         shell = Shell.start()
-        imports.load("launch.inside.copied").restore(target, shell.user_ns)
+        imports.load("slowbook.launch.inside.copied").restore(target, shell.user_ns)
         on_start()  # in its kernel, the cell waits for no import and no copy
         shell.run_cells(target.path, cells[-1:], first=len(cells))
     else:

@@ -5,9 +5,9 @@ import re
 import sys
 from typing import Tuple
 
-from ...worker import patching
-from ...worker.process.failures import BadSetting
-from ...worker.process.job import Job
+from slowbook.worker import patching
+from slowbook.worker.process.failures import BadSetting
+from slowbook.worker.process.job import Job
 
 OLDEST_PYTHON = (3, 10)
 # By the module that slowbook hooks into. A job may use any transformers if it has no Trainer.

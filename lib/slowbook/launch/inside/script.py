@@ -4,21 +4,21 @@ import os
 import sys
 from typing import Any, Callable, List, Optional
 
-from ...guard.inside import natives
-from ...records.messages import Ended
-from ...records.steps import PAUSES
-from ...worker import patching
-from ...worker.batches import RANK_SEED, seed_on_import
-from ...worker.machine import devices
-from ...worker.process import identity
-from ...worker.process.failures import BadSetting, Misuse, exit_now
-from ...worker.process.job import Job
-from ...worker.recorder import Pass, Routine
-from ...worker.settings import fill
-from . import programs, requirements, trackers
-from .elsewhere import Elsewhere
-from .ranks.member import Member
-from .step_ends import StepEnds
+from slowbook.guard.inside import natives
+from slowbook.launch.inside import programs, requirements, trackers
+from slowbook.launch.inside.elsewhere import Elsewhere
+from slowbook.launch.inside.ranks.member import Member
+from slowbook.launch.inside.step_ends import StepEnds
+from slowbook.records.messages import Ended
+from slowbook.records.steps import PAUSES
+from slowbook.worker import patching
+from slowbook.worker.batches import RANK_SEED, seed_on_import
+from slowbook.worker.machine import devices
+from slowbook.worker.process import identity
+from slowbook.worker.process.failures import BadSetting, Misuse, exit_now
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Pass, Routine
+from slowbook.worker.settings import fill
 
 NO_STEPS = """{0} ended {1}, so it has no steps to time.
 A step is an optimizer's step, a backward pass, a DataLoader's batch or a call of a model. """

@@ -7,8 +7,8 @@ import linecache
 import os
 from typing import Any, Dict, Optional
 
-from ...worker import patching
-from ...worker.process import scratch
+from slowbook.worker import patching
+from slowbook.worker.process import scratch
 
 VARIABLE = "SLOWBOOK_SOURCES"
 _texts: Dict[str, str] = {}

@@ -6,11 +6,11 @@ that only infers ends a step at each batch, or, with no DataLoader, at each call
 
 from typing import Any, Callable, List, Optional, Set
 
-from ...worker import hooks, models, patching, updates
-from ...worker.machine import devices
-from ...worker.process import identity
-from ...worker.recorder import Recorder
-from .input_sizes import InputSizes, input_size, is_a_model
+from slowbook.launch.inside.input_sizes import InputSizes, input_size, is_a_model
+from slowbook.worker import hooks, models, patching, updates
+from slowbook.worker.machine import devices
+from slowbook.worker.process import identity
+from slowbook.worker.recorder import Recorder
 
 UPDATES, BACKWARD_PASSES = "optimizer steps", "backward passes"
 BATCHES, MODEL_CALLS = "batches", "model calls"

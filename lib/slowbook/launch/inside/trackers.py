@@ -5,8 +5,8 @@ import os
 import sys
 from typing import Any
 
-from ...worker import hooks, patching
-from ...worker.process import scratch
+from slowbook.worker import hooks, patching
+from slowbook.worker.process import scratch
 
 VARIABLES = {
     "WANDB_MODE": "disabled",

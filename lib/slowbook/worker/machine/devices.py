@@ -4,8 +4,8 @@ import platform
 import sys
 from typing import Any, List, Optional
 
-from ...records.machine import DeviceChoice, Hardware, Sensors, Usage
-from . import nvml
+from slowbook.records.machine import DeviceChoice, Hardware, Sensors, Usage
+from slowbook.worker.machine import nvml
 
 
 class Device:

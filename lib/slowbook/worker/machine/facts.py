@@ -8,8 +8,8 @@ import shutil
 import sys
 from typing import Any, Callable, List, Optional
 
-from ...records.machine import Build, Facts
-from .devices import Device, processor_name
+from slowbook.records.machine import Build, Facts
+from slowbook.worker.machine.devices import Device, processor_name
 
 # Windows lacks it, and only reads stored runs. A later import could find the job's own resource.py.
 with contextlib.suppress(ImportError):

@@ -6,7 +6,7 @@ A reading that the driver does not give is None: none of them is worth failing a
 import ctypes
 from typing import Any, Optional
 
-from ...records.machine import Hardware, Sensors
+from slowbook.records.machine import Hardware, Sensors
 
 _SUCCESS, _INSUFFICIENT_SIZE = 0, 7
 _SM_CLOCK, _MEMORY_CLOCK = 1, 2

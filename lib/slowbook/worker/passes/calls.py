@@ -4,9 +4,9 @@ import contextlib
 import time
 from typing import Any, Iterator, List
 
-from ...records.passes import Call
-from ..batches import tensors
-from ..machine.devices import Device
+from slowbook.records.passes import Call
+from slowbook.worker.batches import tensors
+from slowbook.worker.machine.devices import Device
 
 MOST_CALLS = 50000
 

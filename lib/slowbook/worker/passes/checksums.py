@@ -3,10 +3,10 @@
 import hashlib
 from typing import Any, List
 
-from ...records.passes import Checksum, Moments
-from ...records.steps import Amount
-from ..batches import tensors
-from ..recorder import Recorder, Routine
+from slowbook.records.passes import Checksum, Moments
+from slowbook.records.steps import Amount
+from slowbook.worker.batches import tensors
+from slowbook.worker.recorder import Recorder, Routine
 
 
 def collect(recorder: Recorder, runner: Any, steps: int) -> Routine:

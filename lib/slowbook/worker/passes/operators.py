@@ -5,9 +5,9 @@ import re
 import tempfile
 from typing import Any
 
-from ...records.passes import Operator, PassResult
-from ..machine.devices import Device
-from ..process import scratch
+from slowbook.records.passes import Operator, PassResult
+from slowbook.worker.machine.devices import Device
+from slowbook.worker.process import scratch
 
 # Calls in which the host waits for kernels whose time is already counted.
 _WAITING = re.compile(r"cuda(\w+Synchronize|Memcpy)")

@@ -5,9 +5,9 @@ import re
 import time
 from typing import Any, Callable, List
 
-from ...records.passes import EpochDigest, Samples
-from ..batches import seed_all
-from ..overrides import changed_copy
+from slowbook.records.passes import EpochDigest, Samples
+from slowbook.worker.batches import seed_all
+from slowbook.worker.overrides import changed_copy
 
 MOST_INDICES, MOST_SAMPLES = 2000000, 200000
 BATCHES_FOR_CONTENT = 8

@@ -5,7 +5,7 @@ import os
 import socket
 from typing import Any, List, Sequence
 
-from ...records import codec
+from slowbook.records import codec
 
 
 class Channel:

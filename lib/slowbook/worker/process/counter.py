@@ -4,7 +4,7 @@ import mmap
 import os
 import time
 
-from . import scratch
+from slowbook.worker.process import scratch
 
 
 class StepCounter:

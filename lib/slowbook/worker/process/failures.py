@@ -10,9 +10,9 @@ import threading
 import traceback
 from typing import Any
 
-from ...records.messages import Failure
-from ..stacks import OURS
-from .channel import Channel
+from slowbook.records.messages import Failure
+from slowbook.worker.process.channel import Channel
+from slowbook.worker.stacks import OURS
 
 _CROWDED = ("out of memory", "can't allocate memory", "_alloc_failed", "busy or unavailable")
 _REFUSED = ["read-only file system", "readonly database", "permission denied", "unable to create"]
@@ -61,7 +61,7 @@ def _described(error: BaseException) -> Failure:
     if isinstance(error, Misuse):
         return Failure(str(error), bad_input=isinstance(error, BadSetting))
     frames: Any = error.__traceback__
-    hidden = (OURS, "<frozen importlib", "<frozen runpy", runpy.__file__)
+    hidden = (*OURS, "<frozen importlib", "<frozen runpy", runpy.__file__)
     in_script = any(
         frame.f_globals["__name__"].endswith(".inside.script")
         for frame, _ in traceback.walk_tb(frames)

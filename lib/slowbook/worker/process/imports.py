@@ -7,6 +7,8 @@ import os
 import sys
 from typing import Any, Iterator, List
 
+from slowbook.worker import packages
+
 _AT_START = frozenset(sys.modules)
 _STANDARD = os.path.dirname(os.path.abspath(os.__file__))
 # We import these and torch does not. So a job may have its own, in a folder that it adds later.
@@ -14,9 +16,9 @@ _ONLY_OURS = ("fractions", "getpass", "resource", "statistics")
 
 
 def load(name: str) -> Any:
-    """Return one of our modules, by its name within the package."""
+    """Import one of our modules. The standard modules that it imports cannot be hidden."""
     with standard_only():
-        return importlib.import_module("...{}".format(name), __package__)
+        return importlib.import_module(name)
 
 
 @contextlib.contextmanager
@@ -33,7 +35,7 @@ def make_way() -> None:
     """Forget the modules that would hide the job's. Our own code keeps its references to them."""
     ahead = _ahead_of_the_standard()
     loaded = {name.partition(".")[0] for name in sys.modules} - _AT_START
-    loaded -= {"_slowbook", "sitecustomize", *sys.builtin_module_names}
+    loaded -= {*packages.FOLDERS, "sitecustomize", *sys.builtin_module_names}
     hiding = {name for name in loaded if _is_elsewhere(name, ahead)}.union(_ONLY_OURS)
     for name in [name for name in sys.modules if name.partition(".")[0] in hiding]:
         del sys.modules[name]

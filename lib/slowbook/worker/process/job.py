@@ -3,16 +3,16 @@
 import os
 from typing import Any, List, Optional
 
-from ...guard import inside as guard
-from ...launch.inside import checkout
-from ...records.messages import Alive, Ending, Progress, Start
-from ...records.steps import Amount, Step
-from ..machine import devices, facts
-from ..overrides import Overrides
-from ..recorder import Recorder, Routine
-from . import failures
-from .channel import Channel
-from .counter import StepCounter
+from slowbook.guard import inside as guard
+from slowbook.launch.inside import checkout
+from slowbook.records.messages import Alive, Ending, Progress, Start
+from slowbook.records.steps import Amount, Step
+from slowbook.worker.machine import devices, facts
+from slowbook.worker.overrides import Overrides
+from slowbook.worker.process import failures
+from slowbook.worker.process.channel import Channel
+from slowbook.worker.process.counter import StepCounter
+from slowbook.worker.recorder import Recorder, Routine
 
 
 class Job:

@@ -12,18 +12,18 @@ import time
 import traceback
 from typing import Set
 
-from ...records.messages import Child, End, Fork, Ready
-from . import mps, orphans, scratch, serving, shared_memory
-from .channel import Channel
+from slowbook.records.messages import Child, End, Fork, Ready
+from slowbook.worker.process import mps, orphans, scratch, serving, shared_memory
+from slowbook.worker.process.channel import Channel
 
 
-def serve(descriptor: int, lease: int, is_warm: bool) -> None:
-    """`lease` keeps the command's temporary folder from being removed while trials use it."""
-    control = Channel.over(descriptor)
+def serve(control_descriptor: str, lease_descriptor: str, kind: str) -> None:
+    """Start and end trials on request. The lease keeps their temporary folder while they use it."""
+    control, lease = Channel.over(int(control_descriptor)), int(lease_descriptor)
     os.set_inheritable(lease, False)
     # A failure is reported by the trial that needs torch, with the user's own import line.
     with contextlib.suppress(Exception):
-        if is_warm:
+        if kind == "warm":
             import torch  # noqa: F401
     orphans.adopt()
     children: Set[int] = set()
@@ -81,7 +81,7 @@ def _fork(request: Fork, control: Channel, lease: int) -> int:
         for name in [name for name in os.environ if name.startswith(scratch.OWN_VARIABLES)]:
             del os.environ[name]
         os.environ.update(request.variables)
-        serving.serve(commands)
+        serving.serve(str(commands))
     except BaseException:
         traceback.print_exc(file=sys.stderr)
     os._exit(1)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 
-from . import identity
+from slowbook.worker.process import identity
 
 OWN_VARIABLES = "SLOWBOOK_"
 VARIABLE, TRIAL_VARIABLE = "SLOWBOOK_SCRATCH", "SLOWBOOK_TRIAL"

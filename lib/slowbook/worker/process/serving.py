@@ -6,28 +6,27 @@ import multiprocessing
 import os
 import signal
 import sys
-from typing import List
 
-from ...launch.inside.ranks import member
-from ...launch.inside.script import Script
-from ...records.messages import Probe, Ready, Start
-from .. import patching
-from ..commands import Finish
-from ..function import Function
-from ..machine import devices, facts
-from ..recorder import Routine
-from . import failures, identity, imports, scratch
-from .channel import Channel
-from .job import Job
+from slowbook.launch.inside.ranks import member
+from slowbook.launch.inside.script import Script
+from slowbook.records.messages import Probe, Ready, Start
+from slowbook.worker import patching
+from slowbook.worker.commands import Finish
+from slowbook.worker.function import Function
+from slowbook.worker.machine import devices, facts
+from slowbook.worker.process import failures, identity, imports, scratch
+from slowbook.worker.process.channel import Channel
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Routine
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: str) -> None:
     """Answer one probe, or run one job, and exit."""
     _take_charge()
     scratch.begin_trial()
-    channel = Channel.over(descriptor)
+    channel = Channel.over(int(descriptor))
     try:
         with imports.standard_only():
             request = channel.receive()
@@ -46,16 +45,16 @@ def serve(descriptor: int) -> None:
     os._exit(0)
 
 
-def serve_as_rank(rank: int, command: List[str]) -> None:
+def serve_as_rank(number: str, *command: str) -> None:
     """Run a rank that the job's launcher has started, with these arguments to Python."""
     _take_charge()
-    launch = member.inherited_launch()
+    rank, launch = int(number), member.inherited_launch()
     channel = member.report(rank, launch)
     try:
         with imports.standard_only():
             start = channel.receive()
         job = _new_job(channel, start)
-        job.runner.command = command
+        job.runner.command = list(command)
         job.runner.member.become(rank, launch)
         _run(job)
     except BaseException as error:

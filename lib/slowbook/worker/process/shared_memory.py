@@ -7,7 +7,7 @@ import re
 import time
 from typing import List
 
-from . import scratch
+from slowbook.worker.process import scratch
 
 FOLDER = "/dev/shm"
 # LLVM's and Intel's OpenMP leave one for each process that does not exit in the usual way.

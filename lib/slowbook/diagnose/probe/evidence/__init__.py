@@ -1,21 +1,21 @@
 """The probes. Each gives the field of `Evidence` under which it is listed here."""
 
-from .allocator import PageFaults
-from .batching import Batching
-from .calls import CallKinds, Evaluation, Unweighed
-from .ddp import Ddp
-from .debugging import Debugging
-from .gpu import GpuTrace
-from .growth import Growth
-from .lines import SlowLines
-from .loading import Alone, Batches
-from .optimizer import OptimizerForms
-from .padding import Padding
-from .rates import Rates
-from .repeats import Prefixes, RepeatedCalls, Samples
-from .replayed import FewerThreads, Profiling, TwiceOver
-from .tables import Tables
-from .workers import Workers
+from slowbook.diagnose.probe.evidence.allocator import PageFaults
+from slowbook.diagnose.probe.evidence.batching import Batching
+from slowbook.diagnose.probe.evidence.calls import CallKinds, Evaluation, Unweighed
+from slowbook.diagnose.probe.evidence.ddp import Ddp
+from slowbook.diagnose.probe.evidence.debugging import Debugging
+from slowbook.diagnose.probe.evidence.gpu import GpuTrace
+from slowbook.diagnose.probe.evidence.growth import Growth
+from slowbook.diagnose.probe.evidence.lines import SlowLines
+from slowbook.diagnose.probe.evidence.loading import Alone, Batches
+from slowbook.diagnose.probe.evidence.optimizer import OptimizerForms
+from slowbook.diagnose.probe.evidence.padding import Padding
+from slowbook.diagnose.probe.evidence.rates import Rates
+from slowbook.diagnose.probe.evidence.repeats import Prefixes, RepeatedCalls, Samples
+from slowbook.diagnose.probe.evidence.replayed import FewerThreads, Profiling, TwiceOver
+from slowbook.diagnose.probe.evidence.tables import Tables
+from slowbook.diagnose.probe.evidence.workers import Workers
 
 # In the order in which they look. Once one has replayed, the job gets no more real batches.
 PROBES = {

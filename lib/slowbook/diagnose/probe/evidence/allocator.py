@@ -6,11 +6,11 @@ import ctypes
 import platform
 import resource
 
-from ....worker.recorder import Routine
-from ...evidence import Faults
-from ...timeline import PAGE_FAULT_SECONDS
-from ..lab import Lab
-from .probe import Probe
+from slowbook.diagnose.evidence import Faults
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.timeline import PAGE_FAULT_SECONDS
+from slowbook.worker.recorder import Routine
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 LEAST_SHARE = 0.01

@@ -6,10 +6,10 @@ import copy
 import sys
 from typing import Any, Iterator
 
-from ....worker.recorder import Routine
-from ...evidence import BATCHED
-from ..lab import Lab
-from .probe import Probe
+from slowbook.diagnose.evidence import BATCHED
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.worker.recorder import Routine
 
 ROUNDS, DEEPEST = 7, 6
 

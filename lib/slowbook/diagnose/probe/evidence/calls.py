@@ -9,16 +9,16 @@ import inspect
 import math
 from typing import Any, Callable
 
-from ....records.location import Location
-from ....worker import models, stacks
-from ....worker.batches import tensors
-from ....worker.recorder import Routine
-from ...evidence import Calls
-from ...timeline import CONVOLUTIONS, PRODUCTS
-from .. import statements
-from ..lab import Lab
-from ..switches import NoAttentionWeights
-from .probe import Probe
+from slowbook.diagnose.evidence import Calls
+from slowbook.diagnose.probe import statements
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.probe.switches import NoAttentionWeights
+from slowbook.diagnose.timeline import CONVOLUTIONS, PRODUCTS
+from slowbook.records.location import Location
+from slowbook.worker import models, stacks
+from slowbook.worker.batches import tensors
+from slowbook.worker.recorder import Routine
 
 
 class CallKinds(Probe):

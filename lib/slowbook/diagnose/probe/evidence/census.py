@@ -8,8 +8,8 @@ import os
 import sys
 from typing import Any, Iterator, NamedTuple
 
-from ....worker import stacks
-from ....worker.batches import tensors
+from slowbook.worker import stacks
+from slowbook.worker.batches import tensors
 
 DEEPEST, MOST_OBJECTS, MOST_NODES = 4, 20_000, 50_000
 _CONTAINERS = (list, dict, set, collections.deque)

@@ -7,12 +7,12 @@ import functools
 import sys
 from typing import Any, Iterator
 
-from ....records.location import Location
-from ....worker import hooks, patching, stacks
-from ....worker.recorder import Routine
-from ...evidence import Accumulation, Needless, Search
-from ..lab import Lab
-from .probe import Probe
+from slowbook.diagnose.evidence import Accumulation, Needless, Search
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.recorder import Routine
 
 STEPS_WATCHED = 20
 

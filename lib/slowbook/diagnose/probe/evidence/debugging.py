@@ -10,14 +10,14 @@ import sys
 import tracemalloc
 from typing import Any, Iterator
 
-from ....records.location import Location
-from ....worker import hooks, patching, stacks
-from ....worker.recorder import Routine
-from ...evidence import ANOMALY, BLOCKING, CPROFILE, PROFILER, TRACEMALLOC, Mode
-from .. import statements
-from ..lab import Lab
-from ..switches import NoAnomaly
-from .probe import Probe
+from slowbook.diagnose.evidence import ANOMALY, BLOCKING, CPROFILE, PROFILER, TRACEMALLOC, Mode
+from slowbook.diagnose.probe import statements
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.probe.switches import NoAnomaly
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.recorder import Routine
 
 
 class Debugging(Probe):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ....worker.commands import RecordTrace
-from ....worker.recorder import Routine
-from ..lab import Lab
-from .probe import Probe
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.worker.commands import RecordTrace
+from slowbook.worker.recorder import Routine
 
 FEWEST_STEPS, MOST_STEPS, TRACED_SECONDS = 2, 8, 0.5
 

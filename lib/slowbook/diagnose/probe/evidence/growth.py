@@ -7,13 +7,13 @@ import math
 import sys
 from typing import Any
 
-from ....records.location import Location
-from ....worker import hooks, patching, stacks
-from ...evidence import Pile, Piles
-from .. import statements
-from ..lab import Lab
-from . import census
-from .probe import Probe
+from slowbook.diagnose.evidence import Pile, Piles
+from slowbook.diagnose.probe import statements
+from slowbook.diagnose.probe.evidence import census
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
 
 
 class Growth(Probe):

@@ -7,13 +7,13 @@ import itertools
 from collections import defaultdict
 from typing import Iterable
 
-from ....records.location import Location
-from ....worker.overrides import changed_copy
-from ....worker.recorder import Routine
-from ...evidence import WatchedLine
-from ..lab import Lab
-from ..line_watch import LineWatch
-from .probe import Probe
+from slowbook.diagnose.evidence import WatchedLine
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.probe.line_watch import LineWatch
+from slowbook.records.location import Location
+from slowbook.worker.overrides import changed_copy
+from slowbook.worker.recorder import Routine
 
 LEAST_SHARE = 0.02  # of the samples, for a line or a function to be watched
 LEAST_AWAITED_SHARE = 0.15  # for a line that runs only now and then, as a validation's does

@@ -10,14 +10,14 @@ import os
 import time
 from typing import Any
 
-from ....worker import stacks
-from ....worker.batches import tensors
-from ....worker.overrides import changed_copy
-from ...evidence import LoaderAlone, LoaderTimes, Loading
-from ...timeline import LineTime
-from ..lab import Lab
-from ..phases import innermost
-from .probe import Probe
+from slowbook.diagnose.evidence import LoaderAlone, LoaderTimes, Loading
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.probe.phases import innermost
+from slowbook.diagnose.timeline import LineTime
+from slowbook.worker import stacks
+from slowbook.worker.batches import tensors
+from slowbook.worker.overrides import changed_copy
 
 
 class Batches(Probe):

@@ -8,12 +8,12 @@ import inspect
 import math
 from typing import Any
 
-from ....worker import hooks
-from ....worker.batches import local
-from ...evidence import FasterForm
-from ..lab import Lab, size_of, weights_of
-from .census import name_of
-from .probe import Probe
+from slowbook.diagnose.evidence import FasterForm
+from slowbook.diagnose.probe.evidence.census import name_of
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab, size_of, weights_of
+from slowbook.worker import hooks
+from slowbook.worker.batches import local
 
 LEAST_SHARE = 0.01  # which may be worth a fix, once the larger costs are gone
 BYTES_AN_ELEMENT = 32  # a weight, its gradient, and two moments for each of three forms

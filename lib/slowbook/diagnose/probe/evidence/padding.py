@@ -9,15 +9,15 @@ import statistics
 import sys
 from typing import Any
 
-from ....records.location import Location
-from ....worker import hooks, patching, stacks
-from ....worker.overrides import changed_copy
-from ....worker.recorder import Routine
-from ...evidence import LEAST_TRIMMABLE, Filler
-from .. import statements
-from ..filler import first_filler, rows_of_data
-from ..lab import Lab
-from .probe import Probe
+from slowbook.diagnose.evidence import LEAST_TRIMMABLE, Filler
+from slowbook.diagnose.probe import statements
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.filler import first_filler, rows_of_data
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.overrides import changed_copy
+from slowbook.worker.recorder import Routine
 
 # A batch that is padded only to its longest row has about a third of filler, which is usual.
 LEAST_FILLER = 0.55

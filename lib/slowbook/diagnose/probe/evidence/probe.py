@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ....worker.recorder import Routine
-from ..lab import Lab
-from ..replay import Replay
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.probe.replay import Replay
+from slowbook.worker.recorder import Routine
 
 
 class Probe:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ...evidence import Rate
-from .. import statements
-from ..lab import Lab
-from ..switches import trainer_setting
-from .probe import Probe
+from slowbook.diagnose.evidence import Rate
+from slowbook.diagnose.probe import statements
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.probe.switches import trainer_setting
 
 # Lightning's settings, and the Hugging Face Trainer's, with the phase that each causes.
 SETTINGS = {

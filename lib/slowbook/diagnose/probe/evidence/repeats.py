@@ -11,19 +11,19 @@ import sys
 from collections import defaultdict
 from typing import Any, Hashable
 
-from ....launch.inside.training.randomness import state_digest
-from ....records.location import Location
-from ....worker import patching, stacks
-from ....worker.batches import length, tensors
-from ....worker.overrides import changed_copy
-from ....worker.process import identity
-from ....worker.recorder import Routine
-from ...evidence import Prefix, Repeated, SteadySamples
-from .. import remembering
-from ..lab import Lab
-from ..remembering import mark
-from ..sampler import Code, real_code
-from .probe import Probe
+from slowbook.diagnose.evidence import Prefix, Repeated, SteadySamples
+from slowbook.diagnose.probe import remembering
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.probe.remembering import mark
+from slowbook.diagnose.probe.sampler import Code, real_code
+from slowbook.launch.inside.training.randomness import state_digest
+from slowbook.records.location import Location
+from slowbook.worker import patching, stacks
+from slowbook.worker.batches import length, tensors
+from slowbook.worker.overrides import changed_copy
+from slowbook.worker.process import identity
+from slowbook.worker.recorder import Routine
 
 LEAST_SHARE = 0.05  # of the time, in a function that is worth watching
 MOST_FUNCTIONS, WATCHED_STEPS, MOST_CALLS = 12, 3, 300

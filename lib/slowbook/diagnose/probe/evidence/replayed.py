@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ....worker.commands import ProfileOperators
-from ....worker.recorder import Routine
-from ..lab import Lab
-from .probe import Probe
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.worker.commands import ProfileOperators
+from slowbook.worker.recorder import Routine
 
 PROFILED_STEPS = 2
 

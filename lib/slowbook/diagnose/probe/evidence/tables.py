@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ....worker import hooks, stacks
-from ...evidence import Table
-from ..lab import Lab, weights_of
-from .probe import Probe
+from slowbook.diagnose.evidence import Table
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab, weights_of
+from slowbook.worker import hooks, stacks
 
 MOST_ROWS_USED = 0.1  # of a table that is worth noting
 

@@ -10,16 +10,16 @@ import os
 import time
 from typing import Any, Iterator, cast
 
-from ....records.location import Location
-from ....worker import hooks, patching, stacks
-from ....worker.process import scratch
-from ....worker.recorder import Routine
-from ...timeline import LineTime
-from .. import timer
-from ..lab import Lab
-from ..phases import innermost
-from ..sampler import snapshot
-from .probe import Probe
+from slowbook.diagnose.probe import timer
+from slowbook.diagnose.probe.evidence.probe import Probe
+from slowbook.diagnose.probe.lab import Lab
+from slowbook.diagnose.probe.phases import innermost
+from slowbook.diagnose.probe.sampler import snapshot
+from slowbook.diagnose.timeline import LineTime
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.process import scratch
+from slowbook.worker.recorder import Routine
 
 INTERVAL_SECONDS = 0.004
 _FETCHING = os.path.join("_utils", "fetch.py")

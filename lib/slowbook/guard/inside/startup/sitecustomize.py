@@ -5,18 +5,21 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-import types
+
+_LIBRARY_PLACES = ("../../..", "../../../../lib")
 
 
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
-    package = types.ModuleType("_slowbook")
-    package.__path__ = [os.path.normpath(os.path.join(here, "..", "..", ".."))]
-    sys.modules[package.__name__] = package
-    imports = importlib.import_module("_slowbook.worker.process.imports")
-    imports.load("guard.inside").join()
-    imports.load("launch.inside.sources").inherit()
-    coverage = imports.load("launch.inside.training.coverage")
+    # The library lies beside this package in a wheel, and in lib/ in a checkout.
+    paths = (os.path.join(here, up, "slowbook/worker/packages.py") for up in _LIBRARY_PLACES)
+    packages = {"__file__": next(filter(os.path.isfile, paths))}
+    with open(packages["__file__"], "rb") as file:
+        exec(file.read() + b"import_all()", packages)
+    imports = importlib.import_module("slowbook.worker.process.imports")
+    imports.load("slowbook.guard.inside").join()
+    imports.load("slowbook.launch.inside.sources").inherit()
+    coverage = imports.load("slowbook.launch.inside.training.coverage")
     if coverage.VARIABLE in os.environ:
         coverage.start()
     # Python has yet to add the script's folder.

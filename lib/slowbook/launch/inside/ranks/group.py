@@ -3,8 +3,8 @@
 import os
 from typing import Any, Callable, Optional
 
-from ....records.messages import Launch
-from ....worker import hooks, patching
+from slowbook.records.messages import Launch
+from slowbook.worker import hooks, patching
 
 _ARGUMENTS = ("backend", "init_method", "timeout", "world_size", "rank", "store", "group_name")
 

@@ -3,17 +3,17 @@
 import os
 from typing import Any, Optional
 
-from ....guard.inside.ranks import RankGuard
-from ....records import codec
-from ....records.messages import Joined, Launch, Left
-from ....worker import hooks, patching
-from ....worker.process import identity, sockets
-from ....worker.process.channel import Channel
-from ....worker.process.failures import BadSetting
-from ....worker.process.job import Job
-from ....worker.team import Team
-from . import starting
-from .group import Group
+from slowbook.guard.inside.ranks import RankGuard
+from slowbook.launch.inside.ranks import starting
+from slowbook.launch.inside.ranks.group import Group
+from slowbook.records import codec
+from slowbook.records.messages import Joined, Launch, Left
+from slowbook.worker import hooks, patching
+from slowbook.worker.process import identity, sockets
+from slowbook.worker.process.channel import Channel
+from slowbook.worker.process.failures import BadSetting
+from slowbook.worker.process.job import Job
+from slowbook.worker.team import Team
 
 
 def inherited_launch() -> Launch:

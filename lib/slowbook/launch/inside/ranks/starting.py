@@ -7,14 +7,15 @@ import socket
 import sys
 from typing import Any, Callable, List, Optional
 
-from ....records import codec
-from ....records.messages import Launch, Target
-from ....worker import hooks, patching, stacks
-from ....worker.process import scratch
-from ....worker.process.failures import BadSetting
+from slowbook.records import codec
+from slowbook.records.messages import Launch, Target
+from slowbook.worker import hooks, packages, patching
+from slowbook.worker.process import scratch
+from slowbook.worker.process.failures import BadSetting
 
 VARIABLE = "SLOWBOOK_LAUNCH"
-WORKER = os.path.join(stacks.OURS, "worker", "__main__.py")
+WORKER = os.path.join(packages.FOLDERS[packages.LIBRARY], "worker", "__main__.py")
+SERVE_RANK = "slowbook.worker.process.serving:serve_as_rank"
 SEVERAL_NODES = (
     "The job asks for several nodes, and slowbook measures one. Run one node of it: give "
     "torchrun --standalone and no --nnodes, Accelerate --num_machines 1, Lightning num_nodes=1, "
@@ -94,7 +95,7 @@ class Starter:
         place = 1
         while command[place].startswith("-") and command[place] not in ("-c", "-m"):
             place += 1 + (command[place] in ("-X", "-W"))
-        return [*command[:place], "-u", "-B", WORKER, "rank", str(rank), *command[place:]]
+        return [*command[:place], "-u", "-B", WORKER, SERVE_RANK, str(rank), *command[place:]]
 
 
 def _free_port() -> int:

@@ -10,10 +10,15 @@ import time
 import traceback
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
-from ....guard.inside import landlock
-from ....records.messages import Alive
-from ....records.steps import Step
-from ....records.training import (
+from slowbook.guard.inside import landlock
+from slowbook.launch.inside.training import coverage, line_times, printing, randomness
+from slowbook.launch.inside.training.datasets import DatasetWatch
+from slowbook.launch.inside.training.dry_run import STEPS_AN_EPOCH, Shortener
+from slowbook.launch.inside.training.trainers import Trainers
+from slowbook.launch.inside.training.watch import TrainingWatch
+from slowbook.records.messages import Alive
+from slowbook.records.steps import Step
+from slowbook.records.training import (
     FAILED,
     FINISHED,
     OUR_FAILURE,
@@ -22,17 +27,12 @@ from ....records.training import (
     StepTime,
     TrainingRun,
 )
-from ....records.warden import Attempt
-from ....worker import patching, stacks
-from ....worker.machine import devices, facts
-from ....worker.process import failures, identity
-from ....worker.process.job import Job
-from ....worker.recorder import Routine
-from . import coverage, line_times, printing, randomness
-from .datasets import DatasetWatch
-from .dry_run import STEPS_AN_EPOCH, Shortener
-from .trainers import Trainers
-from .watch import TrainingWatch
+from slowbook.records.warden import Attempt
+from slowbook.worker import patching, stacks
+from slowbook.worker.machine import devices, facts
+from slowbook.worker.process import failures, identity
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Routine
 
 BUILD_STEPS = 4 * STEPS_AN_EPOCH  # a `build` has no end of its own, so its dry run ends here
 # A run's time limit is checked after each step. In a long call, it is stopped after this many.

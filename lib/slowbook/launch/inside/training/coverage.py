@@ -12,9 +12,9 @@ import threading
 import time
 from typing import Any, Dict, List, Set, Tuple
 
-from ....records.training import CoveredFile
-from ....worker import stacks
-from ....worker.process import scratch
+from slowbook.records.training import CoveredFile
+from slowbook.worker import stacks
+from slowbook.worker.process import scratch
 
 VARIABLE = "SLOWBOOK_COVERAGE"
 _TOOL = 4  # of those that sys.monitoring has, one that no debugger or profiler claims

@@ -4,10 +4,10 @@ import itertools
 import sys
 from typing import Any, Callable, Dict, Iterator, List
 
-from ....records.training import LoaderUse
-from ....worker import hooks, patching, stacks
-from ....worker.process.job import Job
-from . import state
+from slowbook.launch.inside.training import state
+from slowbook.records.training import LoaderUse
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.process.job import Job
 
 WATCHED_FETCHES = 3  # the first is not judged: it may open a file, as each worker would for itself
 _INSPECTED = ("sampler", "batch_sampler", "batch_size")

@@ -4,10 +4,10 @@ import functools
 import math
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
-from ....records.training import Shortening
-from ....worker.batches import leading_dimension, length
-from ....worker.process import identity
-from ....worker.process.job import Job
+from slowbook.records.training import Shortening
+from slowbook.worker.batches import leading_dimension, length
+from slowbook.worker.process import identity
+from slowbook.worker.process.job import Job
 
 # An epoch's first step holds its start, and its second what the loop does only for batch 0. So the
 # third is the first ordinary one.

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Iterator
 
-from ....records.training import Fingerprint
-from ....worker.batches import local
+from slowbook.records.training import Fingerprint
+from slowbook.worker.batches import local
 
 LENGTH, PIECE_LENGTH = 17, 17 << 14
 ROUNDING_ERROR = 16  # units in a weight's last place: rounding builds up to about that in a step

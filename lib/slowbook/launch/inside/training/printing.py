@@ -6,7 +6,7 @@ import time
 import warnings
 from typing import Any, Callable, List, Tuple
 
-from ....worker import patching
+from slowbook.worker import patching
 
 true_time = time.monotonic
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time")

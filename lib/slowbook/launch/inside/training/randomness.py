@@ -12,13 +12,13 @@ import re
 import sys
 from typing import Any, Iterator, List, NamedTuple, Optional
 
-from ....records.location import Location
-from ....records.training import Seed
-from ....worker import hooks, patching, random_state, stacks
-from ....worker.batches import RANK_SEED, seed_all
-from ....worker.passes.samples import digest
-from ....worker.process import identity
-from ....worker.process.job import Job
+from slowbook.records.location import Location
+from slowbook.records.training import Seed
+from slowbook.worker import hooks, patching, random_state, stacks
+from slowbook.worker.batches import RANK_SEED, seed_all
+from slowbook.worker.passes.samples import digest
+from slowbook.worker.process import identity
+from slowbook.worker.process.job import Job
 
 _SEEDERS = ("random:seed", "random:Random.seed", "numpy.random:seed", "numpy.random:default_rng")
 _SAMPLERS = "torch.utils.data.sampler"

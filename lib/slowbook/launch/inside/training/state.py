@@ -16,7 +16,7 @@ import types
 import zlib
 from typing import Any, Dict, Iterator, List, Tuple
 
-from ....worker import stacks
+from slowbook.worker import stacks
 
 MOST_PARTS, MOST_CHILDREN, MOST_ITEMS, MOST_BYTES = 20000, 40, 1000000, 64 << 20
 FILE, GENERATOR = "file ", "generator "  # how the marks of such parts begin

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from ....worker import hooks, patching
-from .dry_run import STEPS_AN_EPOCH, Shortener
+from slowbook.launch.inside.training.dry_run import STEPS_AN_EPOCH, Shortener
+from slowbook.worker import hooks, patching
 
 
 class Trainers:

@@ -6,15 +6,15 @@ import re
 import sys
 from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
-from ....records.training import Fingerprint, Outputs, Save, Seed, Snapshot, Weight
-from ....worker import hooks, models, patching, stacks, updates
-from ....worker.batches import local, tensors
-from ....worker.machine import facts
-from ....worker.passes.samples import digest
-from ....worker.process import identity
-from ....worker.process.job import Job
-from . import randomness
-from .fingerprints import fingerprint, perturb, saved_tensors
+from slowbook.launch.inside.training import randomness
+from slowbook.launch.inside.training.fingerprints import fingerprint, perturb, saved_tensors
+from slowbook.records.training import Fingerprint, Outputs, Save, Seed, Snapshot, Weight
+from slowbook.worker import hooks, models, patching, stacks, updates
+from slowbook.worker.batches import local, tensors
+from slowbook.worker.machine import facts
+from slowbook.worker.passes.samples import digest
+from slowbook.worker.process import identity
+from slowbook.worker.process.job import Job
 
 SNAPSHOT_SPACING = 10  # a snapshot follows the last after a tenth of the steps so far, or after one
 # These choose how an update is computed, and not what it is.

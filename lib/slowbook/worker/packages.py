@@ -1,0 +1,37 @@
+"""Find slowbook's three packages, and import them from where they lie.
+
+A measured process may run in any Python, which need not have slowbook installed. So the packages
+are never looked for on `sys.path`. This file imports nothing of ours, so it can be run first.
+"""
+
+import importlib.util
+import os
+import sys
+from typing import Dict
+
+LIBRARY, ADDONS = "slowbook", ("slowbook_sandbox", "slowbook_diagnose")
+
+
+def _find_folders() -> Dict[str, str]:
+    library = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    # The add-ons lie beside the library in a wheel, and in addons/ in a checkout.
+    in_wheel = os.path.dirname(library)
+    in_checkout = os.path.join(os.path.dirname(in_wheel), "addons")
+    folders = {LIBRARY: library}
+    for name in ADDONS:
+        for place in (in_checkout, in_wheel):
+            if os.path.isfile(os.path.join(place, name, "__init__.py")):
+                folders[name] = os.path.join(place, name)
+    return folders
+
+
+FOLDERS = _find_folders()  # by the package's name, for those that are there
+
+
+def import_all() -> None:
+    for name, folder in FOLDERS.items():
+        if name not in sys.modules:
+            spec = importlib.util.spec_from_file_location(name, os.path.join(folder, "__init__.py"))
+            assert spec and spec.loader
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
