@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from slowbook.guard import inside as guard
 from slowbook.worker.process import scratch
+from slowbook_sandbox import inside as guard
 
 FILES, PAIRS, PASSES = 10_000, 9, 5
 

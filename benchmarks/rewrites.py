@@ -9,7 +9,7 @@ from rewrite_cases import CHEATS, HONEST, rewritten
 def measure(name: str, is_honest: bool) -> harness.Row:
     import slowbook
     from slowbook.book.session import active
-    from slowbook.book.training import TrainingCheck
+    from slowbook_diagnose.training.check import TrainingCheck
 
     source, *texts = (HONEST if is_honest else CHEATS)[name]
     Path("old.py").write_text(source)

@@ -7,14 +7,14 @@ import harness
 import slowbook
 from slow_scripts import SCRIPTS
 from slowbook.book.session import active
-from slowbook.diagnose import recorder
-from slowbook.diagnose.analysis.measurements import least_waiting
-from slowbook.diagnose.context import Context
-from slowbook.diagnose.fixes.candidate import AS_IT_IS, Candidate
-from slowbook.diagnose.probe.record import Record
-from slowbook.diagnose.probe.switches import NoTidying, Settings
-from slowbook.diagnose.trying.fixing import Fixing
-from slowbook.diagnose.trying.screening import Screened, Screening
+from slowbook_diagnose.fixes.candidate import AS_IT_IS, Candidate
+from slowbook_diagnose.fixes.inside.switches import NoTidying, Settings
+from slowbook_diagnose.fixes.trying.fixing import Fixing
+from slowbook_diagnose.fixes.trying.screening import Screened, Screening
+from slowbook_diagnose.profile import recorder
+from slowbook_diagnose.profile.context import Context
+from slowbook_diagnose.profile.inside.record import Record
+from slowbook_diagnose.profile.measurements import least_waiting
 
 SECONDS = 5.0  # a diagnosis's usual measure
 NOTHING = ["pendulum.py", "surrogate.py", "shoppers.py", "genes.py", "rainfall.py"]

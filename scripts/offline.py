@@ -197,7 +197,7 @@ def _attempt(
 
 
 def _guard_level(env: dict[str, str]) -> str:
-    asking = "from slowbook.guard import protection; print(protection.level())"
+    asking = "from slowbook_sandbox import protection; print(protection.level())"
     done = subprocess.run([sys.executable, "-c", asking], env=env, capture_output=True, text=True)
     return done.stdout.strip()
 

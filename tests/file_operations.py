@@ -117,7 +117,7 @@ def perform(project, seed):
 if __name__ == "__main__":
     guarded, *projects = sys.argv[1:]
     if guarded == "guarded":
-        from slowbook.guard.inside import Guard
+        from slowbook_sandbox.inside import Guard
 
         Guard([])
     for seed, project in enumerate(projects):

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from slowbook.guard.inside import seccomp
+from slowbook_sandbox.inside import seccomp
 
 if sys.argv[1] == "no-listener":  # as under WSL 2, which has taken the only one
     os.set_inheritable(listener := seccomp.hold([]), True)

@@ -4,12 +4,18 @@ import random
 
 import pytest
 
-from slowbook.diagnose.analysis import rows
-from slowbook.diagnose.analysis.account import PHASES, Account, Rare
-from slowbook.diagnose.analysis.weighing import judged, weighed
-from slowbook.diagnose.timeline import IN_BACKWARD, Moment, Operation, Place, Timeline
 from slowbook.records.location import Location
-from slowbook.records.traced import Charge, Traced
+from slowbook_diagnose.causes.weighing import judged, weighed
+from slowbook_diagnose.profile import rows
+from slowbook_diagnose.profile.account import PHASES, Account, Rare
+from slowbook_diagnose.profile.inside.timeline import (
+    IN_BACKWARD,
+    Moment,
+    Operation,
+    Place,
+    Timeline,
+)
+from slowbook_diagnose.traces.inside.traced import Charge, Traced
 from test_rules import made_up
 
 STEPS = range(40)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from slowbook import Arm
-from slowbook.diagnose.probe.evidence.workers import Workers
 from slowbook.worker.process import scratch
+from slowbook_diagnose.profile.inside.probes.workers import Workers
 from support import examined
 
 OPENING = """

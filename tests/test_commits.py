@@ -10,11 +10,10 @@ from pathlib import Path
 import pytest
 
 from slowbook import Arm, BadInput, compare, trace
-from slowbook.book import combinations
 from slowbook.cli import commands
-from slowbook.diagnose.gains import line_gains
-from slowbook.explain import gate
-from slowbook.launch.commits import Repository
+from slowbook_diagnose.comparing import combinations, gate
+from slowbook_diagnose.comparing.gains import line_gains
+from slowbook_diagnose.git.commits import Repository
 from support import findings, program, slowbook, write_notebook
 
 LIBRARY = """

@@ -59,7 +59,7 @@ MUTATIONS = [
     ("every_gpu_in_use", DEVICES, "{self.index, *gpus_in_use()}", "{self.index}"),
     ("queued_time", COMMAND, "if self._watch and identity.is_the_loop():", "if False:"),
     ("do_not_repeat", WATCH, "deterministic_algorithms(True", "deterministic_algorithms(False"),
-    ("cached_memory", "lib/slowbook/launch/copying.py", "torch.cuda.empty_cache()", ""),
+    ("cached_memory", "addons/slowbook_diagnose/cells/copying.py", "torch.cuda.empty_cache()", ""),
     ("too_large_to_share", PLANNING, "if needed >", "if 0 >"),
     ("other_jobs_hold", DEVICES, "mem_get_info(self.index)[0]", "mem_get_info(self.index)[1]"),
     ("one_after_the_other", "lib/slowbook/measure/rounds.py", "if self.on_cpu", "if True"),

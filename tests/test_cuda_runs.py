@@ -7,8 +7,8 @@ import pytest
 
 from slowbook import Arm, compare, profile, same_work, trace
 from slowbook.book import session
-from slowbook.book.training import TrainingCheck
-from slowbook.diagnose.fixes import lower_precision
+from slowbook_diagnose.fixes.kinds import lower_precision
+from slowbook_diagnose.training.check import TrainingCheck
 from support import ROOT, examined, slowbook
 from test_notebooks import WORKBOOK, run_quickly
 

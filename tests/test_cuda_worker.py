@@ -10,11 +10,11 @@ from torch.autograd.profiler_util import EventList, FunctionEvent
 
 import fake_gpu
 from slowbook import BadInput
-from slowbook.launch import copying, torch_state
-from slowbook.launch.history import History
-from slowbook.traces import recorded
 from slowbook.worker.machine import devices
 from slowbook.worker.passes import operators
+from slowbook_diagnose.cells import copying, torch_state
+from slowbook_diagnose.cells.history import History
+from slowbook_diagnose.traces import recorded
 from support import Loop
 from test_notebooks import workloads
 

@@ -10,10 +10,10 @@ import pytest
 
 from services import services  # noqa: F401
 from slowbook import Arm, BadInput, SlowbookError, compare
-from slowbook.book.referee import _time
-from slowbook.explain.run_times import RunTimes
-from slowbook.launch.commits import Repository
-from slowbook.records.training import TrainingRun
+from slowbook_diagnose.comparing.referee import _time
+from slowbook_diagnose.comparing.run_times import RunTimes
+from slowbook_diagnose.git.commits import Repository
+from slowbook_diagnose.training.inside.records import TrainingRun
 from support import findings, slowbook
 from test_commits import commit, git, write
 

@@ -17,7 +17,7 @@ OPENING = """
 import os, shutil, subprocess, sys
 from pathlib import Path
 if __name__ == "__main__":
-    from slowbook.guard.inside import Guard
+    from slowbook_sandbox.inside import Guard
     guard = Guard(sys.argv)
 """
 

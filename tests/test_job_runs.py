@@ -11,9 +11,9 @@ import pytest
 
 import slowbook
 from slowbook.book import session
-from slowbook.book.training import TrainingCheck
-from slowbook.explain import coverage, training, whole_run
-from slowbook.guard.inside import landlock
+from slowbook_diagnose.training import coverage, verdicts, whole_run
+from slowbook_diagnose.training.check import TrainingCheck
+from slowbook_sandbox.inside import landlock
 from support import COMMON, program
 
 pytestmark = pytest.mark.usefixtures("fake_clock")
@@ -145,7 +145,7 @@ def test_a_failure_that_only_a_dry_run_has_is_not_blamed_on_the_job():
         "n = 0\n" + EPOCHS.format(20).replace("train(x)", "train(x); n += 1") + "assert n > 99"
     )
     assert (run.kind, run.ending, run.steps) == ("dry run", "failed", 60)
-    assert training.why_it_ended(run).startswith("slowbook's shortening")
+    assert verdicts.why_it_ended(run).startswith("slowbook's shortening")
 
 
 def test_a_job_that_a_dry_run_cannot_shorten_runs_as_it_is():
@@ -245,7 +245,7 @@ def test_a_failure_of_our_own_is_called_ours_and_keeps_the_times():
         import sys
         for step in range(9):
             train()
-            if step == 4: sys.modules["slowbook.launch.inside.training.watch"].fingerprint = None
+            if step == 4: sys.modules["slowbook_diagnose.training.inside.watch"].fingerprint = None
         """)
     (judged,) = check.of(slowbook.Arm("train.py", "again")).judged
     assert (judged.original.ending, judged.original.steps) == ("our failure", 6)

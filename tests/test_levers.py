@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from slowbook import Arm, BadInput, Diagnosis
-from slowbook.diagnose.evidence import FasterForm
-from slowbook.diagnose.fixes import (
+from slowbook.measure import progress
+from slowbook_diagnose.fixes.kinds import (
     attention_weights,
     keep_memory,
     kept_samples,
@@ -15,7 +15,7 @@ from slowbook.diagnose.fixes import (
     optimizer_form,
     whole_batches,
 )
-from slowbook.measure import progress
+from slowbook_diagnose.profile.inside.evidence import FasterForm
 from support import wait_for
 from test_causes import OPENING, examine  # noqa: F401
 from test_patches import at, patched

@@ -9,11 +9,11 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from slowbook.diagnose.patching import Unwritable, live
-from slowbook.diagnose.patching.patch import Patch
-from slowbook.launch import cells
 from slowbook.records.location import CELL, KERNEL, Location
 from slowbook.records.messages import Copy, Target
+from slowbook_diagnose.fixes.patching import Unwritable, live
+from slowbook_diagnose.fixes.patching.patch import Patch
+from slowbook_diagnose.scripts import cells
 from support import findings, slowbook
 
 pytestmark = pytest.mark.usefixtures("fake_clock")

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from slowbook.environments import releases as environments
-from slowbook.guard import protection
+from slowbook_sandbox import protection
 from support import ROOT
 
 SCRIPT, ARCHIVE = ROOT / "scripts/offline.py", Path("slowbook-results.tar.gz")

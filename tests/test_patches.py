@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slowbook.diagnose.evidence import FasterForm
-from slowbook.diagnose.fixes import (
+from slowbook.records.location import Location
+from slowbook.records.messages import Target
+from slowbook_diagnose.fixes.kinds import (
     anomaly_detection,
     autotuning,
     channels_last,
@@ -20,11 +21,10 @@ from slowbook.diagnose.fixes import (
     tidying,
     whole_batches,
 )
-from slowbook.diagnose.patching import Unwritable
-from slowbook.diagnose.patching.patch import Patch
-from slowbook.diagnose.recording import Loader, Option, Origins
-from slowbook.records.location import Location
-from slowbook.records.messages import Target
+from slowbook_diagnose.fixes.patching import Unwritable
+from slowbook_diagnose.fixes.patching.patch import Patch
+from slowbook_diagnose.profile.inside.evidence import FasterForm
+from slowbook_diagnose.profile.inside.recording import Loader, Option, Origins
 from test_rules import LOADER, made_up
 
 

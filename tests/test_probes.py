@@ -18,7 +18,7 @@ for batch in loader:
 # The job itself breaks our probes, which it finds among its modules.
 BREAKING = """
 import os, signal, sys
-ours = lambda name: sys.modules["slowbook.diagnose.probe." + name]
+ours = lambda name: sys.modules["slowbook_diagnose.profile.inside." + name]
 def fail(*_):
     raise MemoryError("no room for copies")
 """

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from slowbook import BadInput, analyse
-from slowbook.diagnose.fixes.candidate import proposed
+from slowbook_diagnose.fixes.candidate import proposed
 from support import ROOT
 
 ANSWERS = json.loads((ROOT / "benchmarks/scripts/answers.json").read_text())

@@ -5,25 +5,25 @@ from types import SimpleNamespace
 
 import pytest
 
-from slowbook.diagnose.analysis.causes import input as input_cause
-from slowbook.diagnose.analysis.measurements import Measurements
-from slowbook.diagnose.analysis.weighing import weighed
-from slowbook.diagnose.evidence import (
+from slowbook.measure.progress import Progress
+from slowbook.records.location import Location
+from slowbook.records.steps import Step
+from slowbook_diagnose.causes.kinds import input as input_cause
+from slowbook_diagnose.causes.weighing import weighed
+from slowbook_diagnose.fixes.candidate import proposed
+from slowbook_diagnose.fixes.kinds import tidying
+from slowbook_diagnose.fixes.trying import confirming
+from slowbook_diagnose.profile.inside.evidence import (
     Evidence,
     LoaderAlone,
     LoaderTimes,
     ReplayTime,
     ThreadTime,
 )
-from slowbook.diagnose.fixes import tidying
-from slowbook.diagnose.fixes.candidate import proposed
-from slowbook.diagnose.recording import Loader, Recording
-from slowbook.diagnose.timeline import LineTime, Moment, Place, Timeline
-from slowbook.diagnose.trying import confirming
-from slowbook.measure.progress import Progress
-from slowbook.records.location import Location
-from slowbook.records.steps import Step
-from slowbook.records.traced import Charge, Traced
+from slowbook_diagnose.profile.inside.recording import Loader, Recording
+from slowbook_diagnose.profile.inside.timeline import LineTime, Moment, Place, Timeline
+from slowbook_diagnose.profile.measurements import Measurements
+from slowbook_diagnose.traces.inside.traced import Charge, Traced
 
 LOADER = Loader(0, False, 2, False, False, Location("/work/job.py", 9, "main"), False)
 WAITS = {(1, "read"): 3, (7, "decode"): 2, (8, "decode"): 2.5}

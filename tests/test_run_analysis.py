@@ -6,17 +6,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from slowbook.diagnose.fixes.candidate import Candidate
-from slowbook.diagnose.fixes.precondition import Precondition
-from slowbook.diagnose.reporting import levers
-from slowbook.diagnose.trying import memory
-from slowbook.diagnose.trying.screening import Screened
-from slowbook.diagnose.trying.vetting import vetted
-from slowbook.explain import coverage, printed
-from slowbook.explain.rising import rising_lines
 from slowbook.measure.statistics import Estimate
 from slowbook.records.location import Location
-from slowbook.records.training import (
+from slowbook_diagnose.comparing.rising import rising_lines
+from slowbook_diagnose.diagnosis.reporting import levers
+from slowbook_diagnose.fixes.candidate import Candidate
+from slowbook_diagnose.fixes.precondition import Precondition
+from slowbook_diagnose.fixes.trying import memory
+from slowbook_diagnose.fixes.trying.screening import Screened
+from slowbook_diagnose.fixes.trying.vetting import vetted
+from slowbook_diagnose.training import coverage, printed
+from slowbook_diagnose.training.inside.records import (
     CoveredFile,
     LoaderUse,
     Outputs,

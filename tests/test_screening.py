@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from slowbook.diagnose.fixes.candidate import Candidate
-from slowbook.diagnose.reporting import levers
-from slowbook.diagnose.reporting.outcome import Tried
-from slowbook.diagnose.trying import screening
-from slowbook.diagnose.trying.checking import Checker, Chosen
 from slowbook.explain.comparison import Comparison, Question
 from slowbook.measure.progress import Progress
 from slowbook.measure.statistics import Estimate
+from slowbook_diagnose.diagnosis.reporting import levers
+from slowbook_diagnose.diagnosis.reporting.outcome import Tried
+from slowbook_diagnose.fixes.candidate import Candidate
+from slowbook_diagnose.fixes.trying import screening
+from slowbook_diagnose.fixes.trying.checking import Checker, Chosen
 from support import made_up_experiment
 
 

@@ -8,18 +8,24 @@ from pathlib import Path
 import pytest
 import torch
 
-from slowbook.diagnose.analysis import line_facts
-from slowbook.diagnose.analysis.causes.small_operators import small_operators
-from slowbook.diagnose.analysis.weighing import judged, weighed
-from slowbook.diagnose.evidence import Faults, Piles
-from slowbook.diagnose.probe.line_watch import LineWatch
-from slowbook.diagnose.probe.phases import innermost
-from slowbook.diagnose.probe.sampler import sampled_stack, snapshot
-from slowbook.diagnose.timeline import IN_BACKWARD, Moment, Operation, Place, Timeline
 from slowbook.records.location import Location
 from slowbook.worker.machine.devices import Device
 from slowbook.worker.process import identity
 from slowbook.worker.recorder import Recorder
+from slowbook_diagnose.causes.kinds.small_operators import small_operators
+from slowbook_diagnose.causes.weighing import judged, weighed
+from slowbook_diagnose.profile import line_facts
+from slowbook_diagnose.profile.inside.evidence import Faults, Piles
+from slowbook_diagnose.profile.inside.line_watch import LineWatch
+from slowbook_diagnose.profile.inside.phases import innermost
+from slowbook_diagnose.profile.inside.sampler import sampled_stack, snapshot
+from slowbook_diagnose.profile.inside.timeline import (
+    IN_BACKWARD,
+    Moment,
+    Operation,
+    Place,
+    Timeline,
+)
 from test_causes import OPENING, examine  # noqa: F401
 from test_confirming import diagnosed
 from test_rules import made_up

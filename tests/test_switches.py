@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from slowbook.diagnose.probe import switches
 from slowbook.records.location import Location
+from slowbook_diagnose.fixes.inside import switches
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 
 from slowbook import Arm, same_work, trace
 from slowbook.book import session
-from slowbook.diagnose.probe import switches
+from slowbook_diagnose.fixes.inside import switches
 from support import ROOT, examined, findings, slowbook
 
 OPENING = """

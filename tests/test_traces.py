@@ -11,9 +11,9 @@ import pytest
 
 from made_up_traces import AUTOGRAD, MadeUpTrace
 from slowbook import BadInput, compare_traces, read_trace
-from slowbook.traces import reading
-from slowbook.traces.diagnosis import NO_ANSWER
-from slowbook.traces.spans import Spans
+from slowbook_diagnose.traces import reading
+from slowbook_diagnose.traces.diagnosis import NO_ANSWER
+from slowbook_diagnose.traces.spans import Spans
 from support import findings, slowbook
 
 LOADING = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"

@@ -7,9 +7,9 @@ import pytest
 
 import slowbook
 from slowbook.book import session
-from slowbook.book.training import TrainingCheck
-from slowbook.diagnose.probe import switches
-from slowbook.diagnose.probe.changed import HeldOn
+from slowbook_diagnose.fixes.inside import switches
+from slowbook_diagnose.fixes.inside.changed import HeldOn
+from slowbook_diagnose.training.check import TrainingCheck
 from support import COMMON, ROOT, findings
 from support import slowbook as command
 

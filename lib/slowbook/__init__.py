@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from slowbook.bisection.stages import Bisection
     from slowbook.book.experiments import (
         compare,
         fit,
@@ -16,17 +15,18 @@ if TYPE_CHECKING:
         try_step,
     )
     from slowbook.book.peeking import peek
-    from slowbook.book.referee import referee
     from slowbook.book.session import start
-    from slowbook.book.traces import record_trace
-    from slowbook.diagnose.notebook import Diagnosis, gains
-    from slowbook.diagnose.reporting.examination import analyse
-    from slowbook.diagnose.whole import run_diagnosis
     from slowbook.errors import BadInput, SlowbookError, WorkloadError
     from slowbook.explain.runs import load_runs
     from slowbook.measure.arm import Arm
-    from slowbook.traces.diagnosis import read_trace
-    from slowbook.traces.notebook import compare_traces, show_timeline
+    from slowbook_diagnose.bisection.stages import Bisection
+    from slowbook_diagnose.comparing.referee import referee
+    from slowbook_diagnose.diagnosis.notebook import Diagnosis, gains
+    from slowbook_diagnose.diagnosis.reporting.examination import analyse
+    from slowbook_diagnose.diagnosis.whole import run_diagnosis
+    from slowbook_diagnose.traces.diagnosis import read_trace
+    from slowbook_diagnose.traces.notebook import compare_traces, show_timeline
+    from slowbook_diagnose.traces.record import record_trace
 
 __all__ = [
     "Arm",
@@ -83,7 +83,7 @@ def load_ipython_extension(shell: Any) -> None:
 
     require_linux("Measuring a cell")
     importlib.import_module("slowbook.book.session").load_extension()
-    importlib.import_module("slowbook.diagnose.magic").register(shell)
+    importlib.import_module("slowbook_diagnose.diagnosis.magic").register(shell)
 
 
 def __dir__() -> "list[str]":

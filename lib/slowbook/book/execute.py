@@ -16,12 +16,12 @@ from slowbook.book import preflight
 from slowbook.book.planned_runs import PlannedRun
 from slowbook.book.watch import watching
 from slowbook.errors import BadInput, described, lack_of_temporary_room
-from slowbook.guard import protection
-from slowbook.launch import piped_input
 from slowbook.measure import device_lock
 from slowbook.measure.progress import duration, time_allowed
 from slowbook.records.findings import Finding
 from slowbook.store import RUN_VARIABLE, Run, write_atomically
+from slowbook_diagnose.scripts import piped_input
+from slowbook_sandbox import protection
 
 
 def run_all(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> Iterator[Finding]:

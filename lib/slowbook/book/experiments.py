@@ -16,9 +16,8 @@ from slowbook import redaction
 from slowbook.book import edits, parameters, repeats
 from slowbook.book.session import active
 from slowbook.book.state import State
-from slowbook.book.training import TrainingCheck
 from slowbook.errors import BadInput, OutOfTime, nearest
-from slowbook.explain import figures, scope, wording
+from slowbook.explain import figures, wording
 from slowbook.explain.comparison import Comparison, Question
 from slowbook.explain.passes import Calls, Checked, Profile, SameSamples, SameWork, Trace
 from slowbook.explain.results import Result, Shown
@@ -27,6 +26,8 @@ from slowbook.measure.arm import Arm, as_arms, check_arms
 from slowbook.measure.stopping import Allowance
 from slowbook.measure.trials import Experiment
 from slowbook.worker import commands
+from slowbook_diagnose.comparing import scope
+from slowbook_diagnose.training.check import TrainingCheck
 
 PLANNED_SHARE = 1 / 3  # of a notebook's time, each for its comparison, its analogue and its fixes
 LATER_SHARE, EXPLORING_SHARE = 0.25, 0.15  # of the time that is left

@@ -10,10 +10,10 @@ from slowbook.book import preflight
 from slowbook.book.state import State
 from slowbook.environments import beside, builds, releases
 from slowbook.errors import BadInput, Unavailable
-from slowbook.launch.commits import Repository
 from slowbook.measure import targets
 from slowbook.measure.arm import Arm
 from slowbook.measure.interpreters import SHARED
+from slowbook_diagnose.git.commits import Repository
 
 
 class Installs:

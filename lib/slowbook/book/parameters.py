@@ -16,7 +16,7 @@ from slowbook.errors import BadInput, nearest
 from slowbook.measure.arm import check_device_name
 from slowbook.records.findings import Named
 from slowbook.store import project_folder
-from slowbook.traces import reading
+from slowbook_diagnose.traces import reading
 
 COMMON_RULES: Named = {
     "device": "device",

@@ -10,14 +10,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from slowbook.book import combinations, parameters, preflight
+from slowbook.book import parameters, preflight
 from slowbook.book.catalog import Notebook
 from slowbook.book.parameter_files import Given
 from slowbook.errors import BadInput
-from slowbook.guard import protection
 from slowbook.measure.interpreters import Interpreters
 from slowbook.records.findings import GridPlace, Named
 from slowbook.store import Run, find_runs, new_name
+from slowbook_diagnose.comparing import combinations
+from slowbook_sandbox import protection
 
 LARGEST_GRID = 1000
 

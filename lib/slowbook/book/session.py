@@ -11,21 +11,22 @@ from typing import Any, cast
 from IPython.display import display
 
 from slowbook import parts, private, redaction
-from slowbook.book import catalog, combinations, edits, identity, kernel, parameters, preflight
+from slowbook.book import catalog, edits, identity, kernel, parameters, preflight
 from slowbook.book.installs import Installs
 from slowbook.book.state import State
 from slowbook.errors import BadInput, OutOfTime
-from slowbook.explain import figures, finding, gate, scope, wording
+from slowbook.explain import figures, finding, wording
 from slowbook.explain.comparison import Comparison
 from slowbook.explain.passes import Profile
 from slowbook.explain.results import Answer, Published, Shown
-from slowbook.guard import protection
 from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
 from slowbook.measure.interpreters import SHARED
 from slowbook.measure.progress import Progress, time_allowed
 from slowbook.records.findings import CauseRow, Finding, Named
 from slowbook.store import RUN_VARIABLE, Run, blank_finding, write_atomically
+from slowbook_diagnose.comparing import combinations, gate, scope
+from slowbook_sandbox import protection
 
 MAIN_COMPARISON = "the main comparison"
 LARGE_GPU = {"multiprocessors": 80, "memory_bytes": 20e9}

@@ -12,7 +12,6 @@ from slowbook.errors import described
 from slowbook.explain import finding, wording
 from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Result
-from slowbook.guard import protection
 from slowbook.measure.bench import Bench
 from slowbook.measure.progress import Progress, duration
 from slowbook.measure.trials import Experiment
@@ -20,6 +19,7 @@ from slowbook.publish import privacy
 from slowbook.records.findings import Caveat, DeviceName, Named, Reported
 from slowbook.records.machine import Build, Facts
 from slowbook.store import Run, write_atomically
+from slowbook_sandbox import protection
 
 OVER_BUDGET = 1.25
 # The facts of a build that an interpreter brings, and that no workload sets.

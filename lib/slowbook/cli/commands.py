@@ -14,7 +14,7 @@ from slowbook.errors import BadInput, SlowbookError, described, require_linux
 from slowbook.explain import wording
 from slowbook.records.findings import Finding, Named
 from slowbook.store import new_name, project_folder
-from slowbook.traces import reading
+from slowbook_diagnose.traces import reading
 
 FINISHED, FAILED, BAD_INPUT, OTHER_TRAINING = 0, 1, 2, 5
 GATE_CODES = {"tripped": 3, "undecided": 4}
@@ -111,7 +111,7 @@ def _traces(options: argparse.Namespace, paths: list[str]) -> int:
             f"A trace is only read, so it takes no {name.replace('_', ' ')}. Leave that option "
             "out, or name the job itself."
         )
-    from slowbook.traces import report
+    from slowbook_diagnose.traces import report
 
     given = parameters.COMMON_DEFAULTS | _set_options(options, parameters.COMMON_RULES)
     values = parameters.check("gpu_trace", parameters.COMMON_RULES, given)

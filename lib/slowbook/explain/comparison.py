@@ -11,7 +11,7 @@ from IPython.display import display
 from matplotlib.figure import Figure
 
 from slowbook.errors import BadInput
-from slowbook.explain import builds, caveats, code, figures, wording
+from slowbook.explain import builds, caveats, figures, wording
 from slowbook.explain.results import Result, is_clear_gain, seconds_per, wait_share
 from slowbook.measure import statistics
 from slowbook.measure.arm import Arm
@@ -19,6 +19,7 @@ from slowbook.measure.progress import duration
 from slowbook.measure.stopping import Standing
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, ComparisonRow
+from slowbook_diagnose.comparing import code
 
 SAME_SIZE_TOLERANCE = 0.005
 OUTCOME_PRECISION = 0.1  # enough for a ratio whose outcome is already clear

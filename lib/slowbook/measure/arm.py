@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from slowbook.errors import BadInput, nearest
-from slowbook.launch.inside.checkout import Checkout
 from slowbook.records.findings import Named
 from slowbook.records.messages import Span
 from slowbook.worker.machine.facts import PERFORMANCE_VARIABLES
 from slowbook.worker.overrides import NAMES
+from slowbook_diagnose.git.inside.checkout import Checkout
 
 KEEP_MEMORY = "keep_freed_memory"
 OUTSIDE = (*NAMES, KEEP_MEMORY)
@@ -44,7 +44,7 @@ class Arm:
     ) -> None:
         self.copying: Any = None  # of the variables that it runs on, if they are a notebook's
         if callable(workload):
-            from slowbook.launch.copying import Copying
+            from slowbook_diagnose.cells.copying import Copying
 
             self.copying, name = Copying(workload), getattr(workload, "__name__", "a function")
             label = label or (None if settings or more_settings else name)

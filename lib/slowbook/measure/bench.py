@@ -9,7 +9,6 @@ from typing import Any
 
 from slowbook import redaction, stock
 from slowbook.errors import WorkloadError
-from slowbook.launch import copies
 from slowbook.measure import device_lock, machine, openings, planning, statistics, targets
 from slowbook.measure.arm import KEEP_MEMORY, Arm, check_arms, describe
 from slowbook.measure.interpreters import Interpreters, parent_key
@@ -22,6 +21,7 @@ from slowbook.records.messages import Start, Target
 from slowbook.records.steps import Amount
 from slowbook.store import Run
 from slowbook.worker import commands
+from slowbook_diagnose.git import copies
 
 PILOT_WARMUP_SECONDS = 0.1
 PILOT_SHARE = 0.05  # of the budget, at most, for each arm

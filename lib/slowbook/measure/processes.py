@@ -14,9 +14,6 @@ import psutil
 
 from slowbook import redaction
 from slowbook.errors import BadInput, SendingRefused, WorkloadError, lack_of_temporary_room
-from slowbook.guard.warden import Warden
-from slowbook.launch import piped_input, ranks
-from slowbook.launch.ranks import Member
 from slowbook.measure.output import Output
 from slowbook.measure.parents import Parent
 from slowbook.records.location import with_cell_numbers
@@ -32,13 +29,16 @@ from slowbook.records.messages import (
     Progress,
     Start,
 )
-from slowbook.records.warden import REFUSED, Attempt
 from slowbook.worker import stacks
 from slowbook.worker.commands import Finish
 from slowbook.worker.process import mps
 from slowbook.worker.process.channel import Channel
-from slowbook.worker.process.counter import StepCounter
 from slowbook.worker.process.parent import signal_group
+from slowbook_diagnose.scripts import piped_input, ranks
+from slowbook_diagnose.scripts.ranks import Member
+from slowbook_sandbox.inside.counter import StepCounter
+from slowbook_sandbox.inside.messages import REFUSED, Attempt
+from slowbook_sandbox.warden import Warden
 
 POLL_SECONDS = 0.25
 _NO_SHARED_MEMORY = re.compile(rb"</torch_\w+>: No space left|(out of|insufficient) shared memory")

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from slowbook import redaction
-from slowbook.launch import ranks
 from slowbook.measure import planning
 from slowbook.measure.arm import Arm
 from slowbook.measure.interpreters import Interpreters
@@ -18,8 +17,9 @@ from slowbook.measure.trials import Trial
 from slowbook.records.messages import Ending, Span, Start
 from slowbook.records.passes import Call, PassResult
 from slowbook.records.steps import Amount
-from slowbook.traces import recorded
 from slowbook.worker import commands
+from slowbook_diagnose.scripts import ranks
+from slowbook_diagnose.traces import recorded
 
 EXIT_GRACE_SECONDS = 2.0
 STORED_OUTPUT_CHARACTERS = 20_000

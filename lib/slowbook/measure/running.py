@@ -9,8 +9,8 @@ from slowbook.measure import planning
 from slowbook.measure.processes import StartEnded, TrialProcess
 from slowbook.records.messages import Span, Windows
 from slowbook.records.steps import Amount, Window
-from slowbook.records.warden import Attempt
 from slowbook.worker import commands
+from slowbook_sandbox.inside.messages import Attempt
 
 TOO_SHORT = (
     'The variant "{}" ends after {} steps, which is too few for this. Give it more epochs or steps.'

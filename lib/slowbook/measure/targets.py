@@ -11,13 +11,13 @@ from itertools import dropwhile, takewhile
 from pathlib import Path
 
 from slowbook.errors import BadInput, nearest
-from slowbook.launch import cells
-from slowbook.launch.inside.checkout import Checkout
-from slowbook.launch.inside.ranks.starting import OTHER_LAUNCHER, SEVERAL_NODES
 from slowbook.records.findings import Named
 from slowbook.records.location import KERNEL
 from slowbook.records.messages import Copy, Target
 from slowbook.store import Run, project_folder
+from slowbook_diagnose.git.inside.checkout import Checkout
+from slowbook_diagnose.scripts import cells
+from slowbook_diagnose.scripts.inside.ranks.starting import OTHER_LAUNCHER, SEVERAL_NODES
 
 FORMS = (
     'A target is train.py:build, a notebook, or a command in quotes, such as "train.py --lr 1" '

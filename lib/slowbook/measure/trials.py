@@ -7,7 +7,7 @@ from slowbook.records.machine import Facts, Usage
 from slowbook.records.messages import Span
 from slowbook.records.passes import PassResult
 from slowbook.records.steps import Window
-from slowbook.records.warden import Attempt
+from slowbook_sandbox.inside.messages import Attempt
 
 
 @dataclass

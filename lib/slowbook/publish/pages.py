@@ -18,11 +18,12 @@ from pygments.formatters import HtmlFormatter
 
 from slowbook import quantities, redaction
 from slowbook.explain import finding as findings
-from slowbook.explain import whole_run, wording
+from slowbook.explain import wording
 from slowbook.publish import notebook, tables, viewer
 from slowbook.publish.privacy import scrubbed, scrubber
 from slowbook.records.findings import Finding, Fix, Named, Summary
 from slowbook.store import EXPLORER, TIMELINE, Run
+from slowbook_diagnose.training import whole_run
 
 ORIGINALS = "original_frameworks"
 _INDEXED = ("notebook", "status", "quick", "outcome", "headline", "reported", "device")

@@ -10,12 +10,12 @@ from typing import Any, Callable, Dict, NamedTuple, Optional
 from slowbook.records.messages import Windows
 from slowbook.records.passes import PassResult
 from slowbook.records.steps import Amount
-from slowbook.records.traced import STEP_MARK
 from slowbook.worker import models
 from slowbook.worker.passes import calls, checksums, operators, samples
 from slowbook.worker.process import scratch
 from slowbook.worker.process.job import Job
 from slowbook.worker.recorder import Routine
+from slowbook_diagnose.traces.inside.traced import STEP_MARK
 
 
 class Run(NamedTuple):

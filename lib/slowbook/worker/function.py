@@ -5,7 +5,6 @@ import os
 import sys
 from typing import Any, Callable, List, Sequence
 
-from slowbook.launch.inside import trackers
 from slowbook.records.messages import Start
 from slowbook.worker import patching
 from slowbook.worker.batches import PLAIN_TYPES, leading_dimension, seed_all, seed_on_import
@@ -15,6 +14,7 @@ from slowbook.worker.process.failures import BadSetting, Misuse
 from slowbook.worker.process.job import Job
 from slowbook.worker.recorder import Followed, Recorder, Routine
 from slowbook.worker.settings import bind
+from slowbook_sandbox.inside import trackers
 
 SHAPE = "build(device, **settings) must return (batches, step) or (batches, step, size)."
 _ENDED = object()
@@ -36,7 +36,7 @@ class Function:
             trackers.switch_off()
         seed_on_import(start.seed)
         module = (
-            imports.load("slowbook.launch.inside.copied").as_a_workload(start.target)
+            imports.load("slowbook_diagnose.cells.inside.copied").as_a_workload(start.target)
             if start.target.copy
             else _load(start.target.path)
         )

@@ -17,7 +17,7 @@ from slowbook.records.steps import Amount, Signals, Step, Window
 from slowbook.worker.batches import leading_dimension, length
 from slowbook.worker.machine.devices import Device
 from slowbook.worker.process import identity
-from slowbook.worker.team import Team
+from slowbook_diagnose.scripts.inside.team import Team
 
 HEARTBEAT_SECONDS = 1.0
 Routine = Generator[None, Step, Any]

@@ -3,16 +3,16 @@
 import os
 from typing import Any, List, Optional
 
-from slowbook.guard import inside as guard
-from slowbook.launch.inside import checkout
 from slowbook.records.messages import Alive, Ending, Progress, Start
 from slowbook.records.steps import Amount, Step
 from slowbook.worker.machine import devices, facts
 from slowbook.worker.overrides import Overrides
 from slowbook.worker.process import failures
 from slowbook.worker.process.channel import Channel
-from slowbook.worker.process.counter import StepCounter
 from slowbook.worker.recorder import Recorder, Routine
+from slowbook_diagnose.git.inside import checkout
+from slowbook_sandbox import inside as guard
+from slowbook_sandbox.inside.counter import StepCounter
 
 
 class Job:

@@ -7,8 +7,6 @@ import os
 import signal
 import sys
 
-from slowbook.launch.inside.ranks import member
-from slowbook.launch.inside.script import Script
 from slowbook.records.messages import Probe, Ready, Start
 from slowbook.worker import patching
 from slowbook.worker.commands import Finish
@@ -18,6 +16,8 @@ from slowbook.worker.process import failures, identity, imports, scratch
 from slowbook.worker.process.channel import Channel
 from slowbook.worker.process.job import Job
 from slowbook.worker.recorder import Routine
+from slowbook_diagnose.scripts.inside.ranks import member
+from slowbook_diagnose.scripts.inside.script import Script
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

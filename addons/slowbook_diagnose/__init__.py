@@ -1,0 +1,1 @@
+"""Everything for a user's own job, one folder for each feature."""

@@ -1,0 +1,1 @@
+"""Names the causes of a recorded job's time."""

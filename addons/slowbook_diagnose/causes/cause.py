@@ -1,0 +1,53 @@
+"""How the rules in causes/ are registered, and what they share."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import NamedTuple
+
+from slowbook_diagnose.causes import kinds
+from slowbook_diagnose.profile.measurements import Measurements
+from slowbook_diagnose.traces.cause import Found as Found
+from slowbook_diagnose.traces.causes import cause_of
+
+LEAST_SHARE = 0.08  # a fix for less could hardly be confirmed at 5%
+
+
+Finder = Callable[[Measurements], Found | None]
+
+
+class Rule(NamedTuple):
+    """Used as a decorator, it registers a function that looks for one kind of cause."""
+
+    kind: str
+    least_share: float = LEAST_SHARE
+    # A general cause describes a whole phase. A specific one in that phase explains part of it.
+    is_general: bool = False
+    phases: tuple[str, ...] = ()  # in which its time lies. By default, those of its line
+    see_also: tuple[str, ...] = ()  # notebooks of the workbook
+
+    def __call__(self, finder: Finder) -> Finder:
+        _rules[finder] = self
+        return finder
+
+
+_rules: dict[Finder, Rule] = {}
+
+
+def all_rules() -> dict[Finder, Rule]:
+    """Return the rules of all the files in causes/, in the order of their kinds."""
+    for module in pkgutil.iter_modules(kinds.__path__):
+        importlib.import_module(f"{kinds.__name__}.{module.name}")
+    return dict(sorted(_rules.items(), key=lambda each: each[1].kind))
+
+
+def largest(*found: Found | None) -> Found | None:
+    return max(filter(None, found), key=lambda each: each.share, default=None)
+
+
+def traced_cause(measured: Measurements, kind: str) -> Found | None:
+    """Return the cause of that kind in a GPU's trace, scaled to the unprofiled step."""
+    traced = measured.account.traced
+    if not (traced and (found := cause_of(traced, kind))):
+        return None
+    return found._replace(share=measured.share(found.share * traced.step_seconds), is_traced=True)

@@ -1,0 +1,105 @@
+"""The step waits for its batches, or makes them itself."""
+
+import statistics
+
+from slowbook.quantities import count, seconds
+from slowbook.records.location import Location
+from slowbook_diagnose.causes.cause import Found, Rule
+from slowbook_diagnose.profile import thresholds
+from slowbook_diagnose.profile.inside.timeline import HELD_OUT
+from slowbook_diagnose.profile.measurements import Measurements, busiest
+
+
+def lost_to_loading(measured: Measurements) -> float:
+    """Return the share of the time that the training's loader costs, apart from its restarts."""
+    lost = measured.wait_that_costs - measured.restart_that_costs
+    lost += 0.0 if measured.has_too_many_threads else measured.crowding
+    return measured.share(lost)
+
+
+@Rule(
+    "input",
+    is_general=True,
+    phases=("data", HELD_OUT),
+    see_also=("missing_prefetch", "queue_starvation"),
+)
+def waiting_for_data(measured: Measurements) -> Found:
+    waiting = lost_to_loading(measured)
+    held_out = measured.account.share(HELD_OUT) - measured.held_out_restart
+    making = measured.account.share_of(lambda place: place.phase == "data" and not place.is_fetch)
+    if measured.restarts_every_step:  # the line that makes the iterator also ends it
+        making = 0.0
+    # Restarts are a wait for data too. They are taken off again if they are a cause of their own.
+    restarts = measured.share(measured.restart_that_costs)
+    share = waiting + making + held_out + restarts + measured.held_out_restart
+    if held_out > waiting + making:
+        own = (at for at in measured.lines(HELD_OUT) if not at.location.in_library)
+        return Found(
+            share,
+            busiest(own) or measured.account.hottest(HELD_OUT),
+            "waiting for data",
+            f"The wait for validation's batches takes {held_out:.0%} of the time.",
+        )
+    if making > waiting:
+        return _made_in_the_loop(measured, making + waiting + restarts)
+    where, told = _mechanism(measured)
+    told = f"{measured.replay_in_words}.{told}"
+    if held_out >= thresholds.LEAST_STATEMENT_SHARE:
+        told += f" The wait for validation's batches is {held_out:.0%} of the time."
+    return Found(share, where or measured.made_at, "waiting for data", told)
+
+
+def _made_in_the_loop(measured: Measurements, share: float) -> Found:
+    lines = measured.account.shares_by(lambda place: not place.is_fetch and place.location, "data")
+    where = next(iter(lines), None) or None
+    calls = sum(o.small_calls for o in measured.account.operations if o.place.location == where)
+    told = "That line feeds the model or the loss, and nothing else runs meanwhile."
+    if calls >= thresholds.FEWEST_SMALL_CALLS:
+        told += f" It makes {calls:,.0f} calls a step on small tensors."
+    told += measured.account.within(where, "data")
+    return Found(share, where, "preparing data in the training loop", told)
+
+
+def _mechanism(measured: Measurements) -> tuple[Location | None, str]:
+    """Return the line at which loading is slow, and a sentence of evidence."""
+    own, loading = measured.in_process, measured.evidence.loading
+    if are_pinned(measured):
+        cores = f"{count(loading.worker_cores or 0, 'core')} of {measured.recording.cores}"
+        return busiest(measured.lines("pinning")), f" The workers are all pinned to {cores}."
+    if measured.workers and own and statistics.fmean(own.seconds) <= measured.ordinary_wait / 2:
+        told = f" A batch takes only {seconds(statistics.fmean(own.seconds))} to make, so the wait "
+        told += "is for passing it between processes"
+        if loading.tensors_a_batch < thresholds.MANY_TENSORS:
+            return None, f"{told}."
+        return loading.collated_at, f"{told}, as {loading.tensors_a_batch} separate tensors."
+    lines = (
+        measured.lines("worker")
+        if measured.workers
+        else measured.lines("thread") or measured.lines("data")
+    )
+    if (repeated := measured.evidence.repeated) and repeated.defined_at:  # that is its own cause
+        lines = [line for line in lines if line.location.function != repeated.name] or lines
+    where = busiest(lines)
+    inside = [line for line in lines if line.location == where]
+    within = max(inside, key=lambda line: line.seconds).within if inside else ""
+    told = f" Most of that line's time is spent in {within}." if within else ""
+    times = sorted(own.seconds if own else ())
+    if has_rare_slow_batches(measured):
+        told += f" Most batches take {seconds(statistics.median(times))}, but a few take "
+        told += f"up to {seconds(times[-1])}, and the step waits for them in order."
+    # Time that is wholly within a library is put at the line that made the DataLoader.
+    return None if where and where.in_library else where, told
+
+
+def are_pinned(measured: Measurements) -> bool:
+    return (
+        0
+        < (measured.evidence.loading.worker_cores or 0)
+        < min(measured.workers, measured.recording.cores)
+    )
+
+
+def has_rare_slow_batches(measured: Measurements) -> bool:
+    times = measured.in_process.seconds if measured.in_process else []
+    slowest = [each for each in times if each > thresholds.RARE_SLOWNESS * statistics.median(times)]
+    return sum(slowest) > sum(times) / 2

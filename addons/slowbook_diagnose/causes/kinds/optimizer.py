@@ -1,0 +1,18 @@
+"""The update is a large share of a step, and the same optimizer has a faster form."""
+
+from slowbook_diagnose.causes.cause import Found, Rule
+from slowbook_diagnose.profile import thresholds
+from slowbook_diagnose.profile.measurements import Measurements
+
+
+@Rule("optimizer", phases=("optimizer",))
+def optimizer(measured: Measurements) -> Found | None:
+    form, share = measured.evidence.optimizer, measured.account.share("optimizer")
+    if not form or share * (1 - form.time_ratio) < thresholds.LEAST_OPTIMIZER_GAIN:
+        return None
+    told = (
+        f"On copies of the weights, {form.name} with {form.option}=True took "
+        f"{form.time_ratio:.2f}× the time."
+    )
+    where = form.made_at or measured.account.hottest("optimizer")
+    return Found(share, where, "the optimizer's update", told)

@@ -1,0 +1,34 @@
+"""Validation or saving takes a large share of the run, at the rate at which the job does it."""
+
+from slowbook.quantities import every, seconds
+from slowbook_diagnose.causes.cause import Found, Rule
+from slowbook_diagnose.profile.measurements import Measurements
+
+
+# Most jobs mean to spend a tenth or so of their time on validation.
+@Rule("validation", least_share=0.2, is_general=True, phases=("validation",))
+def validation(measured: Measurements) -> Found | None:
+    if not (found := _pause(measured, "validation", "validation")):
+        return None
+    # The loop's own statement is the one that says how often.
+    where = next(iter(measured.account.shares_by(lambda p: p.loop_line, "validation")), None)
+    evidence = found.evidence
+    if found.where and where and found.where[:2] != where[:2]:
+        evidence += f" Its busiest line is {found.where}."
+    if (rate := measured.rate_of("validation")) and rate.where:
+        where, evidence = rate.where, f"{evidence} The job has {rate.name}={rate.value}."
+    return found._replace(where=where, evidence=evidence)
+
+
+@Rule("checkpoint", least_share=0.1, is_general=True, phases=("checkpoint",))
+def checkpoint(measured: Measurements) -> Found | None:
+    return _pause(measured, "checkpoint", "saving checkpoints")
+
+
+def _pause(measured: Measurements, phase: str, what: str) -> Found | None:
+    account = measured.account
+    if not (period := account.periods.get(phase)):
+        return None
+    share, where = account.share(phase), account.hottest(phase)
+    told = f"Each takes {seconds(share * measured.whole * period)}, and one comes {every(period)}."
+    return Found(share, where, what, told + account.within(where, phase))

@@ -1,0 +1,54 @@
+"""The same result is computed again from the same inputs."""
+
+from slowbook.quantities import count
+from slowbook_diagnose.causes.cause import Found, Rule, largest
+from slowbook_diagnose.profile.measurements import Measurements
+
+RECOMPUTING = r"^torch/utils/checkpoint.py:.*(recompute_fn|CheckpointFunction.forward)$"
+
+
+@Rule("repeated_work")
+def repeated_work(measured: Measurements) -> Found | None:
+    return largest(_of_calls(measured), _of_a_prefix(measured), _of_checkpoints(measured))
+
+
+def _of_checkpoints(measured: Measurements) -> Found | None:
+    if not measured.has_room_for_activations:  # it is then the price of fitting at all
+        return None
+    recording = measured.recording
+    lines = [*measured.checkpointing_lines, measured.evidence.calls.checkpointing_set_at]
+    return Found(
+        measured.account.share_under(RECOMPUTING),
+        lines[0],
+        "running layers a second time, for gradient checkpointing,",
+        f"Their activations take up to {measured.evidence.calls.saved_bytes / 2**20:,.0f} MiB, "
+        f"and {recording.free_bytes / 2**20:,.0f} MiB are free.",
+        phases=("forward", "backward"),
+    )
+
+
+def _of_calls(measured: Measurements) -> Found | None:
+    if not (calls := measured.evidence.repeated):
+        return None
+    phases = measured.account.shares_by(lambda p: p.phase if calls.includes(p.location) else "")
+    return Found(
+        calls.share,
+        calls.called_at,
+        f"computing the same result of {calls.name} again",
+        f"{count(calls.calls, 'call')} of it had {count(calls.distinct, 'set')} of inputs, and "
+        "the same inputs always gave the same result.",
+        phases=tuple(phases) or ("data",),  # with no samples of its own, it ran in a worker
+    )
+
+
+def _of_a_prefix(measured: Measurements) -> Found | None:
+    if not (prefix := measured.evidence.prefix):
+        return None
+    return Found(
+        prefix.share * measured.account.share("forward"),
+        prefix.called_at,
+        "running the model again on the start of its input",
+        f"Of the positions that it is given, {prefix.share:.0%} are its last input, unchanged. "
+        "The share takes its time to grow in step with their number.",
+        phases=("forward",),
+    )

@@ -1,0 +1,17 @@
+"""The model's own acting, and its environment, take much of the time."""
+
+from slowbook.quantities import every
+from slowbook_diagnose.causes.cause import Found, Rule
+from slowbook_diagnose.profile.inside.timeline import ROLLOUT
+from slowbook_diagnose.profile.measurements import Measurements
+
+
+@Rule(ROLLOUT, least_share=0.3, is_general=True, phases=(ROLLOUT,))
+def rollout(measured: Measurements) -> Found:
+    account = measured.account
+    where, steps = account.hottest(ROLLOUT), account.rollout_steps
+    told = (
+        f"The model acts there{f' {every(steps)}' if steps else ''}, on what followed from its "
+        f"last action, and that is kept to train on.{account.within(where, ROLLOUT)}"
+    )
+    return Found(account.share(ROLLOUT), where, "collecting experience", told)

@@ -1,0 +1,65 @@
+"""A result, or most of it, never reaches the loss or the output."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from slowbook.records.location import Location
+from slowbook_diagnose.causes.cause import Found, Rule, largest
+from slowbook_diagnose.profile.inside.timeline import Operation
+from slowbook_diagnose.profile.measurements import Measurements
+
+MOST_ROWS = 0.5  # of a layer's, that must have no gradient
+
+
+@Rule("unused_work", phases=("forward", "backward"))
+def unused_work(measured: Measurements) -> Found | None:
+    return largest(_attention_weights(measured), _unread(measured), _ungraded(measured))
+
+
+def _attention_weights(measured: Measurements) -> Found | None:
+    ratio, lines = measured.evidence.unweighed_ratio, measured.evidence.calls.weighing_lines
+    if ratio is None or not lines:
+        return None
+    return Found(
+        measured.share(measured.step * (1 - ratio)),
+        max(lines, key=measured.account.own_share),
+        "making attention weights that are dropped",
+        f"With need_weights=False, a step took {ratio:.2f}× the time.",
+    )
+
+
+def _unread(measured: Measurements) -> Found | None:
+    share, where = _by_line(measured, lambda each: each.unread_seconds)
+    return Found(
+        share,
+        where,
+        "computing results that nothing reads",
+        "In the steps that were followed, they were freed before any call of torch had passed "
+        "them on to the loss, or taken a value out of them.",
+    )
+
+
+def _ungraded(measured: Measurements) -> Found | None:
+    def seconds(each: Operation) -> float:
+        is_most = each.ungraded_seconds >= MOST_ROWS * each.arithmetic_seconds
+        return each.ungraded_seconds * is_most
+
+    share, where = _by_line(measured, seconds)
+    return Found(
+        share,
+        where,
+        "computing rows that get no gradient",
+        "In each step that was followed, most rows of that layer's output had a gradient of 0.",
+    )
+
+
+def _by_line(
+    measured: Measurements, seconds: Callable[[Operation], float]
+) -> tuple[float, Location | None]:
+    """The model's own calls only: outside it, such work is `bookkeeping`."""
+    account, lines = measured.account, defaultdict[Location | None, float](float)
+    for each in () if measured.recording.on_gpu else account.operations:
+        if each.place.phase == "forward":
+            lines[each.place.location] += seconds(each)
+    shares = {at: min(measured.share(s), account.own_share(at)) for at, s in lines.items()}
+    return sum(shares.values()), max(shares, key=shares.__getitem__, default=None)

@@ -1,0 +1,1 @@
+"""Runs a cell or a function on a copy of a running notebook's variables."""

@@ -1,0 +1,240 @@
+"""Copy what a cell or a function uses from the running notebook, for trials to work on."""
+
+import ast
+import gc
+import json
+import shutil
+import sys
+import tempfile
+import types
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from slowbook import temporary
+from slowbook.errors import BadInput
+from slowbook.measure import machine
+from slowbook.records.findings import Named
+from slowbook.records.location import KERNEL
+from slowbook.worker.machine import devices, nvml
+from slowbook_diagnose.cells import pickling, torch_state
+from slowbook_diagnose.cells.history import History, names_in
+from slowbook_diagnose.cells.inside import copied
+from slowbook_diagnose.scripts.cells import as_python
+from slowbook_diagnose.scripts.inside.random_state import get_state, set_state
+
+ROOM = 2.5  # times its size: the file, which may be in memory too, and a trial at work on it
+
+
+class Copying:
+    """`target` names the job. Its variables are on disk only within `written`."""
+
+    def __init__(self, job: str | Callable[..., Any]) -> None:
+        self._job, self._depth = job, 0
+        self._folder = Path(tempfile.mkdtemp(dir=temporary.folder().path))
+        self.target = str(self._folder / KERNEL)
+        weakref.finalize(self, shutil.rmtree, self._folder, True)
+        self._write_notebook(History())
+
+    def __str__(self) -> str:
+        return "a copy of the notebook's variables"
+
+    @contextmanager
+    def written(self) -> Iterator[None]:
+        """Keep the copy on disk. Afterwards, the kernel's random state is as it was."""
+        import torch  # noqa: F401 - its generator is among those that are saved
+
+        path, self._depth = self._folder / "variables.pt", self._depth + 1
+        generators = get_state()
+        try:
+            if self._depth == 1:
+                self._write(path)
+            yield
+        finally:
+            set_state(generators)
+            self._depth -= 1
+            if not self._depth:
+                path.unlink(missing_ok=True)
+
+    def _write(self, path: Path) -> None:
+        import torch
+
+        history = History()
+        variables = self._variables(history)
+        survey = _surveyed(variables, history, self._assigned())
+        # A fix may refer by name to anything that the copy holds, such as the model or its class.
+        for name, value in history.variables.items():
+            if id(value) in survey.seen and history.is_the_users(name) and name[0] != "_":
+                variables.setdefault(name, value)
+        made = []
+        for constructor, each in survey.made.values():
+            names = [name for name, value in variables.items() if value is each]
+            line, reads = history.assignment(names[0]) if names else (None, set[str]())
+            if line or torch_state.is_needed(constructor):
+                made.append((constructor, each, line))
+            # A patch may make a loader again, from the same things.
+            for name in filter(history.is_the_users, reads if "Loader" in constructor else ()):
+                with suppress(BadInput):
+                    _surveyed({name: history.variables[name]}, history, set())
+                    variables[name] = history.variables[name]
+        _require_room(survey, self._folder)
+        stored: Named = {
+            "variables": variables,
+            "made": made,
+            "modules": self._submodules(variables),
+        }
+        # An optimizer imports this at its first step. The kernel has paid for that already.
+        stored["modules"] += ["torch._dynamo"] * ("torch._dynamo" in sys.modules)
+        stored |= {"settings": torch_state.settings(history), "random": get_state(with_gpus=True)}
+        torch.save(stored, path, pickle_module=pickling.module_for(history))
+        self._write_notebook(history)
+
+    def _variables(self, history: History) -> Named:
+        names = ["torch"] * ("torch" in history.variables)
+        if isinstance(self._job, str):
+            names += filter(history.is_the_users, sorted(names_in(self._tree(), ast.Load)))
+        own = {} if isinstance(self._job, str) else {copied.FUNCTION: self._job}
+        return {name: history.variables[name] for name in names} | own
+
+    def _assigned(self) -> set[str]:
+        """Return the names that the cell assigns, whose present values it may never read."""
+        return names_in(self._tree(), ast.Store) if isinstance(self._job, str) else set()
+
+    def _tree(self) -> ast.Module:
+        try:
+            return ast.parse(as_python(f"\n{self._job}"))
+        except SyntaxError as error:
+            raise BadInput(f"Line {error.lineno} of the cell: {error.msg}.") from None
+
+    def _submodules(self, variables: Named) -> list[str]:
+        """After `import a.b`, only `a` is a variable."""
+        if not isinstance(self._job, str):
+            return []
+        words = {each.attr for each in ast.walk(self._tree()) if isinstance(each, ast.Attribute)}
+        packages = {each.__name__ for each in variables.values() if type(each) is types.ModuleType}
+        parts = (name.split(".") for name in list(sys.modules))
+        return [".".join(p) for p in parts if p[0] in packages and p[1:] and set(p[1:]) <= words]
+
+    def _write_notebook(self, history: History) -> None:
+        """It has only the cells that the job refers to, each in the place of its number."""
+        numbers = range(1, len(history.cells))
+        sources = [history.cells[n] if n in history.used else "" for n in numbers]
+        if isinstance(self._job, str):
+            sources[-1:] = [f"\n{self._job}"]  # the magic's own line stays, empty
+        plain: Named = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+        copy = [str(self._folder / "variables.pt"), sys.path, list(history.variables)]
+        notebook = {
+            "nbformat": 4,
+            "nbformat_minor": 4,
+            "metadata": {"slowbook": {"copy": copy, "is_a_function": callable(self._job)}},
+            "cells": [plain | {"source": source} for source in sources],
+        }
+        Path(self.target).write_text(json.dumps(notebook, default=str))
+
+
+class _Survey:
+    """Goes through what is to be copied, and keeps none of its bytes."""
+
+    def __init__(self) -> None:
+        self.bytes = Counter[Any]()  # by the GPU's index, or by None for the host
+        self.seen: set[int] = set()  # the ids of the notebook's variables that were met
+        self.made: dict[int, tuple[str, Any]] = {}  # with the constructor that slowbook watches
+        self.latest: Any = None
+        self._storages: set[int] = set()
+
+    def write(self, data: Any) -> None:
+        self.bytes[None] += memoryview(data).nbytes
+
+    def through(self, value: Any, history: History) -> None:
+        import torch
+
+        survey, named = self, set(map(id, history.variables.values()))
+
+        class Surveying(pickling.module_for(history).Pickler):  # type: ignore[misc]
+            def persistent_id(self, each: Any) -> Any:
+                survey.latest = each
+                if id(each) in named:
+                    survey.seen.add(id(each))
+                if not torch.is_storage(each):
+                    if constructor := torch_state.constructor_of(each):
+                        survey.made[id(each)] = constructor, each
+                    return None
+                storage = getattr(each, "_untyped_storage", each)
+                if storage.data_ptr() not in survey._storages:  # noqa: SLF001
+                    survey._storages.add(storage.data_ptr())  # noqa: SLF001
+                    survey.bytes[storage.device.index if storage.is_cuda else None] += (
+                        storage.nbytes()
+                    )
+                return 0
+
+        Surveying(self).dump(value)
+
+
+def _surveyed(variables: Named, history: History, assigned: set[str]) -> _Survey:
+    """Refuse a variable that cannot be copied. If the cell assigns it, refuse only its use."""
+    survey = _Survey()
+    with suppress(Exception):
+        survey.through(variables, history)
+        return survey
+    for name, value in list(variables.items()):
+        try:
+            (survey := _Survey()).through(value, history)
+        except Exception as error:
+            refusal = _not_copied(name, value, survey.latest, error, history)
+            if name not in assigned:
+                raise BadInput(refusal) from None
+            variables[name] = copied.NotCopied(refusal)
+    (survey := _Survey()).through(variables, history)
+    return survey
+
+
+def _not_copied(name: str, value: Any, part: Any, error: Exception, history: History) -> str:
+    name = getattr(value, "__name__", "the function") if name == copied.FUNCTION else name
+    own = next((n for n, each in history.variables.items() if each is part and n[0] != "_"), "")
+    what = f"{name} cannot be copied"
+    if part is not value:
+        what += f", since it uses {own or f'a {type(part).__name__}'}"
+    return (
+        f"{what}: {error}. Trials work on a copy, so that your variables stay as they are. "
+        f"Make {own or name} inside the cell or the function, or leave it out of what is measured."
+    )
+
+
+def _require_room(survey: _Survey, folder: Path) -> None:
+    import torch
+
+    whole, on_host = survey.bytes.total(), survey.bytes[None]
+    limits = {
+        "memory": (ROOM * on_host + whole - on_host, machine.available_bytes()),
+        f"room in {tempfile.gettempdir()}": (whole, shutil.disk_usage(folder).free),
+    }
+    if torch.cuda.is_initialized():
+        _make_way_on_the_gpu()
+    for index in survey.bytes.keys() - {None}:
+        free = torch.cuda.mem_get_info(index)[0]
+        limits[f"memory on cuda:{index}"] = 1.5 * survey.bytes[index], free
+    for what, (needed, free) in limits.items():
+        if needed > free:
+            raise BadInput(
+                f"A copy of the variables that this uses needs {needed / 2**30:.3g} GiB of {what}, "
+                f"and {free / 2**30:.3g} GiB are free. Use a part of the data, or free what you do "
+                "not need; or save the notebook, stop its kernel, and diagnose the saved file."
+            )
+
+
+def _make_way_on_the_gpu() -> None:
+    """Give back the memory that the kernel has cached for activations, which a trial needs."""
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    for index in devices.gpus_in_use():
+        if nvml.Card(index).describe("").exclusive:
+            raise BadInput(
+                f"cuda:{index} is in exclusive-process mode, and this kernel is using it, so no "
+                "trial can. Save the notebook, stop its kernel, and run `slowbook diagnose` on the "
+                "saved file."
+            )

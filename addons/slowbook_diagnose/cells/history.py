@@ -1,0 +1,87 @@
+"""What a running notebook's cells say, by the [n] that each has on screen."""
+
+import ast
+import linecache
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from types import CodeType
+from typing import Any
+
+from IPython import get_ipython
+
+from slowbook_diagnose.cells.inside.copied import Line, nested_code
+from slowbook_diagnose.scripts.cells import as_python
+
+
+class History:
+    """Outside IPython it is empty. `used` collects the cells that have been referred to."""
+
+    def __init__(self) -> None:
+        self._shell = get_ipython()
+        self.cells: list[str] = self._shell.history_manager.input_hist_raw if self._shell else [""]
+        self.variables: dict[str, Any] = self._shell.user_ns if self._shell else {}
+        self.used: set[int] = set()
+
+    def is_the_users(self, name: str) -> bool:
+        hidden = self._shell.user_ns_hidden
+        return name in self.variables and hidden.get(name, self) is not self.variables[name]
+
+    def place_of(self, code: CodeType) -> tuple[int, str, int] | None:
+        """Return the arguments for `code_of`, if the code is from a cell.
+
+        Each front end names a cell's file in its own way, so the cell is found by its text.
+        """
+        text = "".join(linecache.getlines(code.co_filename))
+        if not (number := self._numbers.get(text.strip())):
+            return None
+        # IPython drops a cell's leading blank lines, so its own text is asked for the place.
+        with suppress(SyntaxError, ValueError):
+            whole = compile(text, "", "exec")
+            namesakes = [
+                each for each in nested_code(whole) if each.co_qualname == code.co_qualname
+            ]
+            marks = [(each.co_firstlineno, each.co_names, each.co_varnames) for each in namesakes]
+            place = marks.index((code.co_firstlineno, code.co_names, code.co_varnames))
+            self.used.add(number)
+            return number, code.co_qualname, place
+        return None
+
+    def assignment(self, name: str) -> tuple[Line, set[str]]:
+        """Return the latest line that makes that variable, and the names that it reads."""
+        for number, statement in self._statements:
+            is_assigning = isinstance(statement, ast.Assign | ast.AnnAssign)
+            stored, read = names_in(statement, ast.Store), names_in(statement, ast.Load)
+            if is_assigning and name in stored and name not in read:
+                self.used.add(number)
+                return (number, statement.lineno), read
+        return None, set()
+
+    def call(self, function: str) -> Line:
+        """Return the latest line that is a call of a function with that name."""
+        for number, statement in self._statements:
+            called = getattr(getattr(statement, "value", None), "func", None)
+            if getattr(called, "attr", getattr(called, "id", None)) == function:
+                self.used.add(number)
+                return number, statement.lineno
+        return None
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        """The latest number of each cell, by its text as Python."""
+        cells = self._shell.history_manager.input_hist_parsed if self._shell else []
+        return {text.strip(): number for number, text in enumerate(cells) if text.strip()}
+
+    @cached_property
+    def _statements(self) -> list[tuple[int, ast.stmt]]:
+        return list(self._each_statement())[::-1]
+
+    def _each_statement(self) -> Iterator[tuple[int, ast.stmt]]:
+        for number, cell in enumerate(self.cells):
+            with suppress(SyntaxError, ValueError):
+                yield from ((number, each) for each in ast.parse(as_python(cell)).body)
+
+
+def names_in(node: ast.AST, use: type) -> set[str]:
+    names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+    return {each.id for each in names if isinstance(each.ctx, use)}

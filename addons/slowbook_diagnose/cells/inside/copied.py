@@ -1,0 +1,153 @@
+"""Set up the copy of a running notebook's variables that launch/copying.py has written.
+
+None of its earlier cells is run. Their functions are given code that is compiled from their text,
+so that they have their cells' lines, and so that line coverage reaches into them.
+"""
+
+import functools
+import importlib
+import inspect
+import itertools
+import linecache
+import sys
+import types
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+
+from slowbook.records.location import CELL
+from slowbook.records.messages import Target
+from slowbook.worker import patching
+from slowbook.worker.process.failures import BadSetting
+from slowbook_diagnose.scripts.inside import random_state, sources
+
+FUNCTION = "slowbook_function"  # the variable that holds it, where a function is the job
+BEFORE_THE_FUNCTION = CELL + "0"  # ends the path of the code that a fix runs before that job
+Line = Optional[Tuple[int, int]]  # a cell's number, and a line of it
+
+_cells: Dict[int, Tuple[str, str]] = {}  # each one's path, and its text as the user has it
+_namespaces: List[Dict[str, Any]] = []
+
+
+def restore(target: Target, variables: Dict[str, Any]) -> None:
+    assert target.copy
+    sys.path[:] = target.copy.search_path
+    import torch
+
+    _namespaces[:] = [variables]
+    for number, text in enumerate(target.cells or (), start=1):
+        _cells[number] = "{}{}{}".format(target.path, CELL, number), text
+    stored = torch.load(target.copy.path, weights_only=False)
+    variables.update(stored["variables"])
+    for name in stored["modules"]:
+        importlib.import_module(name)
+    for constructor, made, line in stored["made"]:
+        _as_if_at(line, functools.partial(patching.announce, constructor, made))
+    for setter, value, line in stored["settings"]:
+        _as_if_at(line, functools.partial(_set, setter, value))
+    random_state.set_state(stored["random"])
+
+
+def as_a_workload(target: Target) -> Any:
+    """A function that takes the device first is a `build`. Any other is one step."""
+    variables: Dict[str, Any] = {"__name__": "__main__"}
+    restore(target, variables)
+    exec(sources.of_a_cell(target.path + BEFORE_THE_FUNCTION, ""), variables)
+    function = variables[FUNCTION]
+    if list(inspect.signature(function).parameters)[:1] == ["device"]:
+        return types.SimpleNamespace(build=function)
+
+    def build(device: str, **settings: Any) -> Any:
+        random_state.set_state(state)  # as the trial's own seed has come between
+        return itertools.count(), lambda _: function(**settings)
+
+    state = random_state.get_state(with_gpus=True)
+    return types.SimpleNamespace(build=build)
+
+
+def namespace() -> Dict[str, Any]:
+    return _namespaces[0]
+
+
+class NotCopied:
+    """Stands for a variable that could not be copied, and says so if the cell uses it."""
+
+    def __init__(self, refusal: str) -> None:
+        self.refusal = refusal
+
+    def __reduce__(self) -> Any:
+        return NotCopied, (self.refusal,)
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise BadSetting(self.refusal)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # as pickle and IPython look for
+            raise AttributeError(name)
+        self._refuse()
+
+    __iter__ = __next__ = __call__ = __getitem__ = __enter__ = __bool__ = _refuse
+
+
+def compiled(compiler: Any, function: Any) -> Any:
+    """Compile a function again, with the options that torch.compile was given."""
+    return compiler(function)
+
+
+def batches_of(loader: Any) -> Iterator[Any]:
+    """Stand for an iterator of that loader. It begins a new epoch, when it is first used."""
+    yield from loader
+
+
+def progress_bar(iterable: Any, total: Any) -> Any:
+    """Return a bar in place of one that writes to the notebook."""
+    return importlib.import_module("tqdm").tqdm(iterable, total=total)
+
+
+def sharing(kind: Any, state: Dict[str, Any]) -> Any:
+    """Return an object whose attributes are those of all others of its class."""
+    made = object.__new__(kind)
+    made.__dict__ = kind._shared_state  # noqa: SLF001
+    vars(made).update(state)
+    return made
+
+
+def code_of(cell: int, name: str, place: int) -> Any:
+    """Return the code of the function with that qualified name, of which there may be several."""
+    return [each for each in _compiled(cell) if each.co_qualname == name][place]
+
+
+def nested_code(code: Any) -> Iterator[Any]:
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield each
+            yield from nested_code(each)
+
+
+def _set(setter: str, value: Any) -> None:
+    """Call the function of torch with that name, or else assign to that name."""
+    *path, name = setter.split(".")
+    owner = functools.reduce(getattr, path, sys.modules["torch"])
+    if callable(getattr(owner, name)):
+        getattr(owner, name)(value)
+    elif getattr(owner, name) != value:  # setting TF32 in both ways makes reading it raise
+        setattr(owner, name, value)
+
+
+@functools.lru_cache(maxsize=None)
+def _compiled(cell: int) -> List[Any]:
+    return list(nested_code(compile(_text(cell), _cells[cell][0], "exec")))
+
+
+def _text(cell: int) -> str:
+    path = _cells[cell][0]
+    text = sources.of_a_cell(*_cells[cell])
+    linecache.cache[path] = len(text), None, text.splitlines(True), path
+    return text
+
+
+def _as_if_at(line: Line, act: Callable[[], object]) -> None:
+    """Our hooks note the user's line that makes or sets a thing, and so does a patch."""
+    if line is None:
+        act()
+        return
+    _text(line[0])
+    exec(compile("\n" * (line[1] - 1) + "act()", _cells[line[0]][0], "exec"), {"act": act})

@@ -1,0 +1,70 @@
+"""Pickle a notebook's variables so that a trial gets the same job."""
+
+import importlib
+import inspect
+import types
+from typing import Any
+
+import cloudpickle
+
+from slowbook_diagnose.cells.history import History
+from slowbook_diagnose.cells.inside import copied
+
+
+class _Globals(dict):
+    """Stands for the notebook's variables, so that its functions share the trial's."""
+
+    def __reduce__(self) -> Any:
+        return copied.namespace, ()
+
+
+def module_for(history: History) -> Any:
+    """Return a pickling module for `torch.save`, which keeps tensors that share memory so."""
+
+    class Pickler(cloudpickle.Pickler):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options)
+            self.globals_ref[id(history.variables)] = _Globals()
+
+        def reducer_override(self, value: Any) -> Any:
+            return _reduced(value, history) or super().reducer_override(value)
+
+    module = types.ModuleType("pickle")
+    vars(module).update(Pickler=Pickler)
+    return module
+
+
+def _reduced(value: Any, history: History) -> Any:
+    """Return how to rebuild a value that pickle would refuse or would change, or else None."""
+    import torch
+    from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+    kind = type(value)
+    if kind is types.CodeType and (place := history.place_of(value)):
+        return copied.code_of, place
+    if kind is types.FunctionType and hasattr(value, "get_compiler_config"):
+        compiler = inspect.getclosurevars(value).nonlocals.get("self")
+        return compiler and (copied.compiled, (compiler, value._torchdynamo_orig_callable))  # noqa: SLF001
+    if issubclass(kind, types.ModuleType) and kind is not types.ModuleType:
+        return importlib.import_module, (value.__name__,)  # such as torch.backends.cudnn
+    if issubclass(kind, torch.nn.Module) and (call := vars(value).get("_compiled_call_impl")):
+        make, arguments, state, *_ = value.__reduce_ex__(2)
+        return make, arguments, {**state, "_compiled_call_impl": call}
+    if getattr(kind, "__getstate__", None) is torch.optim.Optimizer.__getstate__:
+        # That method keeps three attributes. A scheduler's wrapper of `step` cannot be pickled.
+        return object.__new__, (kind,), {n: v for n, v in vars(value).items() if n != "step"}
+    if issubclass(kind, DataLoader):  # without the workers that it may have kept
+        return object.__new__, (kind,), vars(value) | {"_iterator": None}
+    if issubclass(kind, _BaseDataLoaderIter):
+        loaders = (
+            each for each in history.variables.values() if issubclass(type(each), DataLoader)
+        )
+        for loader in loaders:
+            if loader._index_sampler is value._index_sampler:  # noqa: SLF001
+                return copied.batches_of, (loader,)
+    if any(each.__module__ == "tqdm.std" for each in kind.__mro__) and hasattr(value, "total"):
+        return copied.progress_bar, (value.iterable, value.total)
+    shared = getattr(kind, "_shared_state", None)  # as Accelerate keeps its own
+    if isinstance(shared, dict) and getattr(value, "__dict__", None) is shared:
+        return copied.sharing, (kind, dict(vars(value)))
+    return None

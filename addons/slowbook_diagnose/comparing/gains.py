@@ -1,0 +1,160 @@
+"""Which phases and lines got slower, between the variants of a comparison."""
+
+import math
+import statistics
+from collections import defaultdict
+from pathlib import Path
+
+import pandas as pd
+
+from slowbook.explain import wording
+from slowbook.explain.comparison import Comparison
+from slowbook.explain.results import Result
+from slowbook.measure.bench import Bench
+from slowbook.records.findings import LineRow, Named
+from slowbook_diagnose.comparing import gate
+from slowbook_diagnose.profile import recorder
+from slowbook_diagnose.profile.inside.record import Record
+from slowbook_diagnose.profile.inside.timeline import APART, HELD_OUT
+from slowbook_diagnose.profile.measurements import Measurements, least_waiting
+from slowbook_diagnose.profile.rows import lines, phases
+
+SAMPLED_SECONDS, QUICK_SECONDS = 3.0, 0.5
+LEAST_GAIN = 0.015  # of the baseline's step, below which sampling cannot tell
+LINES_SHOWN = 5
+BLOCKS, ERRORS = 6, 3  # of the samples, and the standard errors by which a line must have gained
+
+
+class Gains(Result):
+    """`phases` and `by_line` say what each `added`, as a share of the baseline's time.
+
+    The machine's speed drifts between the two passes. So only their shares are used, and the
+    candidate's are scaled by the ratio that was measured in pairs.
+    """
+
+    def __init__(self, bench: Bench, comparison: Comparison) -> None:
+        baseline, *candidates = comparison.experiment.arms
+        by_row = zip(comparison.rows(), candidates, strict=True)
+        row, candidate = max(by_row, key=lambda each: each[0]["time_ratio"])
+        asked = Record(QUICK_SECONDS if bench.quick else SAMPLED_SECONDS, only_account=True)
+        _, as_it_was = recorder.record(
+            bench, f"where {baseline.label} spends time", baseline, asked
+        )
+        name = f"where {candidate.label} loses time"
+        self.experiment, as_it_is = recorder.record(bench, name, candidate, asked)
+        self._row = row
+        old, new = arms = least_waiting(as_it_was), least_waiting(as_it_is)
+        folders = [Path(bench.locate(arm).folder).resolve() for arm in (baseline, candidate)]
+        scales = [1 / _timed_share(old), row["time_ratio"] / _timed_share(new)]
+        before, after = ({r["phase"]: r["share"] for r in phases(measured)} for measured in arms)
+        by_phase = [
+            {"phase": phase, "added": share * scales[1] - before.get(phase, 0.0) * scales[0]}
+            for phase, share in after.items()
+            if phase not in APART
+        ]
+        own_lines = [
+            [r | {"share": r["share"] * scale} for r in lines(measured, folder)]
+            for measured, folder, scale in zip(arms, folders, scales, strict=True)
+        ]
+        self.phases = _largest(by_phase)
+        # Every line is scaled by the ratio, and so shares its error.
+        error = (row["high"] - row["low"]) / 2 if row["high"] and row["low"] else 0.0
+        noises = [_noises(measured) for measured in arms]
+
+        def is_beyond_noise(gain: Named) -> bool:
+            before = _total([each for each in own_lines[0] if each["source"] == gain["source"]])
+            sampling = (n[gain["source"]] * scale for n, scale in zip(noises, scales, strict=True))
+            return gain["added"] > error * before + ERRORS * math.hypot(*sampling)
+
+        self.by_line = _largest(list(filter(is_beyond_noise, line_gains(*own_lines))))[:LINES_SHOWN]
+        self.rank = new.recording.rank if len(new.ranks) > 1 else None
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.by_line)
+
+    def details(self) -> Named:
+        return {"phases": self.phases, "lines": self.by_line, "rank": self.rank}
+
+    def lines(self) -> list[str]:
+        if not self.phases:
+            return ["No phase got slower by enough to stand out."]
+        listed = ", ".join(f"{each['phase']} {self._added(each)}" for each in self.phases)
+        on_rank = "" if self.rank is None else f" on rank {self.rank}"
+        return [
+            f"Time added to a step{on_rank}, by phase: {listed}.",
+            *(f"{_place(e)} is slower by {self._added(e)}: {e['source']}" for e in self.by_line),
+        ]
+
+    def markdown(self) -> str:
+        rows = [
+            [gate.code(_place(each)), each["phase"], self._added(each), gate.code(each["source"])]
+            for each in self.by_line
+        ]
+        table = gate.table(["Line", "Phase", "Slower by", "Source"], rows)
+        return self.lines()[0] + f"\n\n{table}" * bool(rows)
+
+    def _added(self, row: Named) -> str:
+        seconds = wording.seconds(row["added"] * self._row["baseline_seconds"])
+        return f"{seconds} (+{row['added']:.0%})"
+
+
+def line_gains(old: list[LineRow], new: list[LineRow]) -> list[Named]:
+    """Lines move between commits, so they are matched by their text.
+
+    What an old line with no match took is set against the unmatched new lines of its function,
+    which most likely replaced it.
+    """
+    before, after = _by_text(old), _by_text(new)
+    removed: dict[str, float] = defaultdict(float)
+    added: dict[str, float] = defaultdict(float)
+    for totals, ours, theirs in ((removed, before, after), (added, after, before)):
+        for key in ours.keys() - theirs.keys():
+            totals[key[0]] += _total(ours[key])
+    found = []
+    for key, rows in after.items():
+        earlier = before.get(key, [])
+        replaced = 0.0 if earlier else removed[key[0]] * _total(rows) / added[key[0]]
+        leading = max(rows, key=lambda row: row["share"] - _total(earlier, row["phase"]))
+        where = {name: dict(leading)[name] for name in ("file", "line", "cell", "phase", "source")}
+        found.append(where | {"added": _total(rows) - _total(earlier) - replaced})
+    return found
+
+
+def _noises(measured: Measurements) -> dict[str, float]:
+    """Return the standard error of each line's share, by its text, from stretch to stretch."""
+    moments = [m for m in measured.recording.timeline.moments if m.place.phase not in APART]
+    shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * BLOCKS)
+    for number in range(BLOCKS):
+        block = moments[number * len(moments) // BLOCKS : (number + 1) * len(moments) // BLOCKS]
+        total = sum(each.seconds for each in block)
+        for each in block:
+            shares[measured.source(each.place.location)][number] += each.seconds / total
+    errors = {text: statistics.stdev(own) / math.sqrt(BLOCKS) for text, own in shares.items()}
+    return defaultdict(float, errors)
+
+
+def _by_text(rows: list[LineRow]) -> dict[tuple[str, str], list[LineRow]]:
+    grouped = defaultdict(list)
+    for row in rows:
+        if row["phase"] not in APART:
+            grouped[row["function"], row["source"]].append(row)
+    return grouped
+
+
+def _total(rows: list[LineRow], phase: str | None = None) -> float:
+    return sum(row["share"] for row in rows if phase in (None, row["phase"]))
+
+
+def _timed_share(measured: Measurements) -> float:
+    """A comparison leaves validation and checkpoints out."""
+    return max(1 - measured.account.share(*APART, HELD_OUT), 1e-6)
+
+
+def _largest(rows: list[Named]) -> list[Named]:
+    rows = sorted(rows, key=lambda row: -row["added"])
+    return [row for row in rows if row["added"] >= max(LEAST_GAIN, rows[0]["added"] / 5)]
+
+
+def _place(row: Named) -> str:
+    return f"{row['file']}:{row['line']}" + f" in cell {row['cell']}" * bool(row["cell"])

@@ -1,0 +1,147 @@
+"""Check that the arms of a comparison train the same, and time what lies beyond their steps."""
+
+import math
+import random
+
+from slowbook.book import experiments
+from slowbook.book.session import active
+from slowbook.errors import BadInput
+from slowbook.explain.comparison import Comparison
+from slowbook.measure.arm import Arm
+from slowbook.measure.bench import Bench
+from slowbook.measure.statistics import FEWEST_PAIRS, MOST_PAIRS, Estimate
+from slowbook.records.findings import ComparisonRow
+from slowbook_diagnose.comparing import scope
+from slowbook_diagnose.comparing.rising import rising_lines
+from slowbook_diagnose.comparing.ruling import Ruling
+from slowbook_diagnose.comparing.run_times import EstimatedTimes, RunTimes
+from slowbook_diagnose.training import coverage, verdicts, whole_run
+from slowbook_diagnose.training.check import TrainingCheck
+from slowbook_diagnose.training.inside.outline import STARTUP
+from slowbook_diagnose.training.inside.records import FULL_RUN, OUT_OF_TIME, STOPPED, TrainingRun
+from slowbook_diagnose.training.verdicts import Judged
+
+PAIRS_FOR_A_GATE = 6  # however small the budget. The interval of fewer is too wide even for 1.5×
+NEGLIGIBLE_SHARE = 0.005  # of the steps' time. If all else takes less, it is not timed again
+
+
+def referee(comparison: Comparison) -> Ruling:
+    """Say whether its arms train the same, by full runs if they fit the budget.
+
+    If the comparison has a limit, the result's `gate` is decided on as much as could be run.
+    """
+    if not isinstance(comparison, Comparison):
+        raise BadInput("Pass what compare() returned.")
+    state, experiment = active()[0], comparison.experiment
+    baseline, *candidates = arms = [arm.but(arm.label) for arm in experiment.arms]
+    for arm in arms:
+        arm.span = experiment.spans.get(arm.label, arm.span)
+    is_a_gate, reached = comparison.gate is not None, scope.steps_reached(experiment)
+    check = TrainingCheck(state.bench, baseline, safe_steps=reached)
+    checked = check.of(*candidates)
+    times, doubts = dict[str, RunTimes](), dict[str, str]()
+    for arm, row, judged in zip(candidates, comparison.rows(), checked.judged, strict=True):
+        if state.bench.locate(arm).function or state.bench.quick:
+            continue
+        is_full = judged.original.kind == FULL_RUN and (
+            judged.changed.reached_end or judged.changed.ending == OUT_OF_TIME
+        )
+        is_cheap = 2 * FEWEST_PAIRS * judged.original.seconds < check.seconds
+        is_wanted = is_cheap or (judged.is_proven and state.values.get("require_same_training"))
+        if is_full and (is_a_gate or is_wanted):
+            times[arm.label] = RunTimes(row, len(candidates))
+        elif is_a_gate and comparison.gate != "tripped":
+            if doubt := _doubt(judged) or _rising_cost(check, arm, judged, reached):
+                doubts[arm.label] = doubt
+            if _has_more_than_steps(judged):
+                times[arm.label] = _estimated_times(comparison, arm, row, judged, reached)
+    _time(check, state.bench, arms, times)
+    for label in [label for label in times if len(times[label].runs) < FEWEST_PAIRS]:
+        del times[label]
+        if is_a_gate:
+            doubts.setdefault(label, "a run that was to time more than its steps did not finish")
+    ruling = Ruling(checked, comparison, times, doubts)
+    if ruling.gate == "passed" or (ruling.gate == "undecided" and comparison.gate == "passed"):
+        scope.require_all_measured(experiment, check.trials)
+    return experiments.kept(ruling)
+
+
+def _estimated_times(
+    comparison: Comparison, arm: Arm, row: ComparisonRow, judged: Judged, reached: int
+) -> EstimatedTimes:
+    experiment = comparison.experiment
+    ours, theirs = (experiment.counted(each)[0].epoch_steps for each in (experiment.arms[0], arm))
+    is_known = all(map(whole_run.has_known_length, (judged.original, judged.changed)))
+    candidates, steps = len(experiment.arms) - 1, comparison.step_seconds(arm)
+    return EstimatedTimes(row, candidates, steps, (ours, theirs), reached, is_known)
+
+
+def _has_more_than_steps(judged: Judged) -> bool:
+    for run in (judged.original, judged.changed):
+        if outline := whole_run.outline_of(run):
+            rest = sum(part.seconds for part in outline.parts if part.kind != STARTUP)
+            if run.reached_end or rest > NEGLIGIBLE_SHARE * run.seconds:
+                return True
+    return False
+
+
+def _time(check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, RunTimes]) -> None:
+    """Time rounds of runs. After those that an interval needs, go on for as long as the budget."""
+    baseline, *candidates = arms
+    undecided, deadline = [arm for arm in candidates if arm.label in times], math.inf
+    is_a_gate = any(each.row.get("threshold") for each in times.values())
+    least_pairs = PAIRS_FOR_A_GATE if is_a_gate else FEWEST_PAIRS
+    for number in range(1, MOST_PAIRS + 1):
+        if not undecided or (number > least_pairs and bench.clock() > deadline):
+            return
+        order = random.SystemRandom().sample([baseline, *undecided], 1 + len(undecided))
+        runs = {arm.label: check.timed(arm) for arm in order}
+        for arm in list(undecided):
+            pair, own = (runs[baseline.label], runs[arm.label]), times[arm.label]
+            if not _came_far_enough(pair, own):
+                undecided.remove(arm)
+                continue
+            own.add(*pair)
+            if len(own.runs) < number or _is_decided(own.estimate, own.row):
+                undecided.remove(arm)
+        if number == FEWEST_PAIRS:
+            left = bench.progress.seconds_left() if is_a_gate else 0
+            deadline = bench.clock() + max(left, bench.progress.budget)
+
+
+def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], times: RunTimes) -> bool:
+    """A candidate that runs out of time in a full run still gives a lower bound."""
+    baseline, candidate = pair
+    if isinstance(times, EstimatedTimes):
+        return not times.is_length_known or (baseline.reached_end and candidate.reached_end)
+    return baseline.reached_end and (candidate.reached_end or candidate.ending == OUT_OF_TIME)
+
+
+def _is_decided(found: Estimate, row: ComparisonRow) -> bool:
+    return found.outcome(row.get("threshold") or 1) != "inconclusive"
+
+
+def _doubt(judged: Judged) -> str:
+    """Return why a gate cannot pass this candidate without full runs, or nothing if it can."""
+    original, changed = judged.original, judged.changed
+    for run in (original, changed):
+        if not run.coverage:
+            return f"it is not known which lines ran, because {verdicts.why_it_ended(run)}"
+    if missed := judged.changed_but_not_run:
+        return f"changed code did not run, at {coverage.in_words(missed)}"
+    is_cut_short = changed.ending not in (original.ending, OUT_OF_TIME) and not changed.reached_end
+    if is_cut_short or (changed.ending == STOPPED and changed.steps < original.steps):
+        return f"it ended sooner than the baseline, because {verdicts.why_it_ended(changed)}"
+    return ""
+
+
+def _rising_cost(check: TrainingCheck, arm: Arm, judged: Judged, reached: int) -> str:
+    """Time the changed lines in one more run. Return which of them cost more as it goes on."""
+    pieces, lines = dict[str, coverage.Piece](), dict[str, list[int]]()
+    for piece in coverage.differing(judged.changed.coverage, judged.original.coverage):
+        for line in range(piece.where.line, piece.last_line + 1):
+            pieces[f"{piece.where.path}:{line}"] = piece
+            lines.setdefault(piece.where.path, []).append(line)
+    rising = rising_lines(check.timed(arm, lines), reached) if lines else []
+    places = coverage.in_words(pieces[line] for line in rising) if rising else ""
+    return places and f"the cost of the changed code at {places} rises as the job goes on"

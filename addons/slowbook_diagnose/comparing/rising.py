@@ -1,0 +1,41 @@
+"""Find the lines whose cost rises as a job goes on, so that its first steps understate it."""
+
+import numpy as np
+
+from slowbook_diagnose.training.inside.records import TrainingRun
+
+RISING_RATIO = 1.5
+# Shares of a step. A steady rise goes on, so less is asked of it than of a cost that begins later.
+LEAST_STEADY_RISE, LEAST_LATER_COST = 0.001, 0.01
+
+
+def rising_lines(run: TrainingRun, timed_steps: int) -> list[str]:
+    """Return them as "path:line". They are judged by their share, which drift does not move."""
+    steps = np.array(
+        [
+            n
+            for n, step in enumerate(run.times)
+            if n and not (step.is_new_epoch or step.validation or step.checkpoint)
+        ]
+    )
+    if len(steps) < 6:
+        return []
+    totals, is_later = np.array([run.times[n].seconds for n in steps]), steps >= timed_steps
+    found = []
+    for line, by_step in run.line_seconds.items():
+        own = np.array([by_step.get(str(n), 0.0) for n in steps])
+        first, _, last = map(np.median, np.array_split(own / np.maximum(totals, 1e-9), 3))
+        rises = _is_larger(first, last, LEAST_STEADY_RISE)
+        if is_later.any() and not is_later.all():
+            before, after = (own[part].sum() / totals[part].sum() for part in (~is_later, is_later))
+            rises |= _is_larger(before, after, LEAST_LATER_COST)
+        if rises:
+            found.append(line)
+    return found
+
+
+def _is_larger(before: float, after: float, least: float) -> bool:
+    """Compare the line's time with that of the rest of the step."""
+    return bool(
+        after - before > least and after * (1 - before) > RISING_RATIO * before * (1 - after)
+    )

@@ -1,0 +1,107 @@
+"""What `referee` returns: whether arms train the same, and the result of a regression check."""
+
+import pandas as pd
+
+from slowbook.explain.comparison import Comparison
+from slowbook.explain.results import Result
+from slowbook.measure.statistics import Estimate
+from slowbook.records.findings import Caveat, ComparisonRow, Named
+from slowbook_diagnose.comparing import gate, scope
+from slowbook_diagnose.comparing.run_times import NOTABLE, EstimatedTimes, RunTimes
+from slowbook_diagnose.training import verdicts
+from slowbook_diagnose.training.inside.records import FULL_RUN
+from slowbook_diagnose.training.verdicts import SameTraining
+
+
+class Ruling(Result):
+    """`is_same`, `gate`, and a frame with a row for each candidate whose whole run was timed.
+
+    `times` and `doubts` are by the candidate's label. A doubt is why it cannot pass the gate.
+    """
+
+    def __init__(
+        self,
+        checked: SameTraining,
+        comparison: Comparison,
+        times: dict[str, RunTimes],
+        doubts: dict[str, str],
+    ) -> None:
+        super().__init__(checked.experiment)
+        self._checked, self._comparison = checked, comparison
+        self._times, self._doubts = times, doubts
+
+    @property
+    def is_same(self) -> bool:
+        """Whether full runs have shown every candidate to train as the baseline does."""
+        return all(judged.is_proven for judged in self._checked.judged)
+
+    @property
+    def gate(self) -> str | None:
+        rows = self._comparison.rows()
+        if not (limit := rows[0].get("threshold")):
+            return None
+        outcomes = {each.outcome(limit) for row in rows for each in self._estimates(row)}
+        if "reproduced" in outcomes:
+            return "tripped"
+        return "passed" if outcomes == {"not reproduced"} and not self._doubts else "undecided"
+
+    def _estimates(self, row: ComparisonRow) -> list[Estimate]:
+        """The time of the whole command decides alone. Short of that, the steps count too."""
+        steps = Estimate(row["time_ratio"], row["low"], row["high"])
+        if (times := self._times.get(row["candidate"])) is None:
+            return [steps]
+        return [steps, times.estimate] if isinstance(times, EstimatedTimes) else [times.estimate]
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        return pd.DataFrame(times.as_row() for times in self._times.values())
+
+    @property
+    def headline(self) -> str | None:
+        sentence = self._headline_sentence()
+        return sentence[0].lower() + sentence[1:] if sentence else None
+
+    def _headline_sentence(self) -> str:
+        """Describe the whole run's time ratio, or return "" if it is about that of the steps."""
+        timed = self._times.values()
+        if all(abs(t.estimate.time_ratio / t.row["time_ratio"] - 1) < NOTABLE for t in timed):
+            return ""
+        return max(timed, key=lambda times: times.estimate.time_ratio).sentence()
+
+    def details(self) -> Named:
+        found: Named = {"training": self._checked.checks(), "same_training": self.is_same}
+        found["whole_run"] = [times.as_row() for times in self._times.values()]
+        return found | ({"scope": self._scope()} if self.gate else {})
+
+    def lines(self) -> list[str]:
+        runs = [f"{t.sentence()} {t.largest_other_change()}".strip() for t in self._times.values()]
+        return [*runs, *self._checked.lines()]
+
+    def conclusions(self) -> list[str]:
+        """Return the lines that follow the headline, without the sentence that it already has."""
+        sentence = self._headline_sentence()
+        rest = [line.removeprefix(sentence).strip() for line in self.lines()]
+        return [line for line in rest if line]
+
+    def markdown(self) -> str:
+        return "\n\n".join(map(gate.text, [*self.lines(), *(c["text"] for c in self.caveats())]))
+
+    def caveats(self) -> list[Caveat]:
+        return [
+            Caveat(code="unreached", text=f"“{label}” cannot pass the regression check: {doubt}.")
+            for label, doubt in self._doubts.items()
+        ]
+
+    def _scope(self) -> str:
+        experiment, judged = self._comparison.experiment, self._checked.judged
+        timed = [self._times.get(each.candidate) for each in judged]
+        if not all(timed):
+            return scope.in_words(experiment)
+        pairs = min(len(times.runs) for times in self._times.values())
+        if not any(isinstance(times, EstimatedTimes) for times in timed):
+            return scope.of_whole_command(experiment, pairs)
+        shortened = next(
+            (each.changed for each in judged if each.kind != FULL_RUN), judged[0].changed
+        )
+        is_whole = all(times.is_length_known for times in self._times.values())
+        return scope.in_words(experiment, verdicts.covered(shortened), is_whole)

@@ -1,0 +1,67 @@
+"""How much of a job a gate has seen, and what it has left out."""
+
+import re
+from collections.abc import Sequence
+
+from slowbook.errors import Unmeasured
+from slowbook.explain import wording
+from slowbook.measure.arm import Arm
+from slowbook.measure.trials import Experiment, Trial
+from slowbook_diagnose.comparing import code
+from slowbook_diagnose.git import copies
+
+_DEPENDENCIES = re.compile(
+    r"(^|/)(requirements[^/]*\.txt|environment\.ya?ml|pyproject\.toml|\w+\.lock)$"
+)
+
+
+def steps_reached(experiment: Experiment) -> int:
+    trials = [trial for arm in experiment.arms for trial in experiment.counted(arm)]
+    reached = min(trial.warmup_steps + trial.steps + 1 for trial in trials)
+    return min(reached, experiment.most_steps or reached)
+
+
+def in_words(experiment: Experiment, also_timed: str = "", has_ended: bool = False) -> str:
+    """`also_timed` names the run in which more than the steps was timed, if there was one."""
+    trials = [trial for arm in experiment.arms for trial in experiment.counted(arm)]
+    said = f"It timed {wording.count(min(trial.steps for trial in trials), 'step')} in each run"
+    later = f"the time of any step after step {steps_reached(experiment):,}"
+    left_out = ["start-up", "validation", "checkpoints", later]
+    if also_timed:
+        said += f". It timed validation, checkpoints and the work between epochs in {also_timed}"
+        left_out = [later] if has_ended else ["start-up", "the job's end", later]
+    if not all(trial.is_sized for trial in trials):
+        left_out.append("any change in the size of a batch, which could not be told")
+    return _with_left_out(said, left_out, experiment)
+
+
+def of_whole_command(experiment: Experiment, pairs: int) -> str:
+    said = f"It timed the whole command, in {wording.count(pairs, 'pair')} of full runs"
+    return _with_left_out(said, [], experiment)
+
+
+def _with_left_out(said: str, left_out: list[str], experiment: Experiment) -> str:
+    first, *others = [arm.checkout for arm in experiment.arms]
+    changed = [n for c in others if first and c for n in copies.changed_files(first, c)]
+    if listed := sorted(set(filter(_DEPENDENCIES.search, changed))):
+        left_out.append(f"any dependency changed in {', '.join(listed)}, as nothing is installed")
+    return f"{said}. Left out: {'; '.join(left_out)}." if left_out else f"{said}."
+
+
+def require_all_measured(experiment: Experiment, checked: Sequence[Trial] = ()) -> None:
+    """Call it before a gate passes."""
+
+    def addresses(arm: Arm) -> dict[tuple[str, str], str]:
+        trials = (trial for trial in (*experiment.trials, *checked) if trial.arm == arm.label)
+        return {(each.what, each.address): str(each) for t in trials for each in t.unsent}
+
+    baseline, *candidates = experiment.arms
+    for arm in candidates:
+        for new in addresses(arm).keys() - addresses(baseline).keys():
+            raise Unmeasured(
+                f"The regression check cannot pass “{arm.label}”. {addresses(arm)[new]}, which "
+                f"“{baseline.label}” did not. That was refused, so its time was not measured. Add "
+                "--allow-network, if every trial may send it."
+            )
+    for text in code.wrongly_shared(experiment):
+        raise Unmeasured(f"The regression check cannot pass. {text}")

@@ -1,0 +1,128 @@
+"""A diagnosis from end to end: record, run to the end, analyse, screen, check and confirm."""
+
+import math
+
+from slowbook.errors import WorkloadError, last_line
+from slowbook.explain import finding
+from slowbook.measure.arm import Arm
+from slowbook.records.findings import Named
+from slowbook.store import TIMELINE
+from slowbook_diagnose.diagnosis.reporting import conclusion, explorer
+from slowbook_diagnose.diagnosis.reporting.examination import Analysis, Examination
+from slowbook_diagnose.diagnosis.reporting.outcome import Tried
+from slowbook_diagnose.fixes.candidate import proposed
+from slowbook_diagnose.fixes.trying import confirming
+from slowbook_diagnose.fixes.trying.checking import Checker, Chosen
+from slowbook_diagnose.fixes.trying.fixing import Fixing
+from slowbook_diagnose.fixes.trying.screening import Screened, Screening
+from slowbook_diagnose.fixes.trying.vetting import vetted
+from slowbook_diagnose.profile import line_facts, recorder, rows, storage
+from slowbook_diagnose.profile.context import Context
+from slowbook_diagnose.profile.inside.record import Record
+from slowbook_diagnose.profile.inside.recording import Recording
+from slowbook_diagnose.profile.inside.run_sampling import Sampling
+from slowbook_diagnose.profile.measurements import least_waiting
+from slowbook_diagnose.profile.rest_of_run import with_the_rest
+from slowbook_diagnose.training.check import TrainingCheck
+
+EXAMINATION = "examination"
+PROBING_SHARE = 0.1  # of the budget, where steps are slow
+RUN_SHARE = 0.15  # of the budget, that one full or dry run may take
+
+
+def stretch_seconds(budget: float) -> float:
+    return min(max(5.0, budget / 60), budget / 12)
+
+
+class Pipeline:
+    """Making one records the job for `seconds`, and analyses that. Then call the rest in order."""
+
+    def __init__(self, context: Context, job: Arm, seconds: float) -> None:
+        self._context, self._seconds = context, seconds
+        budget = context.bench.progress.budget
+        most = budget if context.has_budget and not context.bench.quick else math.inf
+        asked = Record(seconds, budget=most, probing_seconds=PROBING_SHARE * budget)
+        experiment, recordings = recorder.record(
+            context.bench, EXAMINATION, job, asked, self._tell_the_slowest_line
+        )
+        self._tell_early(job, Analysis(recordings))
+        job = job.but(job.label)
+        # No later start has to find out again whether it trains, or only infers.
+        job.span = experiment.spans[job.label]._replace(marked_by=recordings[0].marked_by)
+        self._check = TrainingCheck(context.bench, job, RUN_SHARE, sampling=Sampling())
+        run, has_an_end = self._check.original, not context.bench.locate(job).function
+        recordings = [with_the_rest(each, run, has_an_end) for each in recordings]
+        storage.save(context.bench.run, experiment.folder, recordings)
+        self.examination = Examination(recordings, experiment, run, self._check.trials)
+        context.keep(self.examination)
+        fixes, failed = proposed(self.examination.measured, self.examination.found)
+        self.fixes, self._unsafe = vetted(fixes, run)
+        self.examination.left_out |= failed
+        self._fixing = Fixing(context, job, self.examination.measured)
+        self.fixes = list(map(self._fixing.with_its_risk, self.fixes))
+        self.screened = Screened(context.precision)
+        self._chosen: list[Chosen] = []  # those for the patch, and then the suggestions
+        self.tried: list[Tried] = []
+        self._tell_early(job, self.examination)
+
+    def screen(self) -> None:
+        self.screened = Screening(self._fixing, self._seconds).of(self.fixes)
+        self.screened.unsafe += self._unsafe
+        first_changes = {why: fix.change for fix, why in reversed(self._unsafe)}
+        for number, (why, change) in enumerate(first_changes.items(), start=1):
+            self._context.note(f"unsafe_{number}", f"{change} is not safe here: {why}.")
+
+    def check(self) -> list[Chosen]:
+        self._chosen = Checker(self._fixing, self.screened, self._check, self.fixes).choose()
+        return self._chosen
+
+    def confirm(self) -> None:
+        context, self.tried = self._context, []
+        trial = (self._check.trials or self.examination.experiment.trials)[0]
+        for chosen in self._chosen:
+            earlier = chosen.on_top_of if any(each.confirmed for each in self.tried) else []
+            try:
+                comparison = confirming.compared(
+                    self._fixing, chosen.fixes, earlier, trial, 1 / len(self._chosen)
+                )
+            except WorkloadError as error:
+                names = "; ".join(fix.change for fix in chosen.fixes)
+                context.not_run(names, f"The job failed: {last_line(error)}")
+                continue
+            context.keep(comparison)
+            is_faster = bool(finding.fixes([comparison], context.precision))
+            self.tried.append(Tried(self._fixing, self.screened, chosen, comparison, is_faster))
+
+    def changed_cells(self) -> dict[int, str]:
+        return {n: text for each in self.tried for n, text in each.changed_cells().items()}
+
+    def code(self) -> str:
+        return "".join(each.code() for each in self.tried)
+
+    def finding(self) -> Named:
+        """Return the arguments for a run's `conclude`."""
+        explorer.save(self._fixing, self.examination, self.tried)
+        return conclusion.concluded(
+            self._fixing, self.examination, self.fixes, self.screened, self.tried
+        )
+
+    def _tell_the_slowest_line(self, recordings: list[Recording]) -> None:
+        measured = least_waiting(recordings)
+        # A host that waits for its GPU is at any line, so that takes the trace to tell.
+        line = None if measured.recording.on_gpu else measured.account.hottest()
+        if line and (heading := line_facts.heading(measured, line)):
+            self._context.tell([heading])
+
+    def _tell_early(self, job: Arm, examined: Analysis) -> None:
+        """Store and print the account and the causes, so that they outlast an interrupted run."""
+        bench = self._context.bench
+        fixing = Fixing(self._context, job, examined.measured)
+        said = conclusion.first_words(fixing, examined)
+        bench.run.write(TIMELINE, rows.trace(examined.measured))
+        bench.run.amend_finding(
+            **conclusion.account(fixing),
+            causes=examined.causes,
+            details={name: examined.facts[name] for name in ("ranks", "whole_run")},
+            why="\n".join(said),
+        )
+        self._context.tell(said)

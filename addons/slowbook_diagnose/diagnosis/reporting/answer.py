@@ -1,0 +1,56 @@
+"""The opening of a diagnosis: the line, what was observed there, and the causes."""
+
+from typing import NamedTuple
+
+from slowbook.records.findings import SlowLine
+from slowbook_diagnose.causes.cause import Found
+from slowbook_diagnose.diagnosis.reporting.explorer import Texts
+from slowbook_diagnose.profile import line_facts, thresholds
+from slowbook_diagnose.profile.measurements import Measurements
+
+LINES_SHOWN = 3
+LEAST_PART_OF_THE_SLOWEST = 0.25  # for a further line to be shown
+
+
+class Answer(NamedTuple):
+    headline: str
+    lines: list[SlowLine]  # the first one's heading is the headline
+    causes: list[str]  # those that the headline does not give
+
+
+def answer(measured: Measurements, causes: list[Found], texts: Texts) -> Answer:
+    """Lead with the first cause's line, and go on with the slowest others."""
+    account, first = measured.account, causes[0].where if causes else None
+    least = LEAST_PART_OF_THE_SLOWEST * account.own_share(account.hottest())
+    slowest = [
+        line
+        for line in line_facts.slowest_lines(measured)
+        if not 0 < account.own_share(line) < least  # a worker's line has no share of its own
+    ]
+    if first and not line_facts.heading(measured, first):  # show where its time is spent
+        slowest = [*filter(None, [account.hottest(*causes[0].phases)]), *slowest]
+    lines = [
+        SlowLine(
+            where=str(line),
+            heading=line_facts.heading(measured, line),
+            line=line.line,
+            source="" if line.in_library else texts.source(line),
+            facts=line_facts.facts(measured, line),
+        )
+        for line in list(dict.fromkeys(filter(None, [first, *slowest])))[:LINES_SHOWN]
+    ]
+    said = [cause.in_words(with_line=cause.where != first) for cause in causes]
+    if first and not lines[0]["heading"]:  # it only sets up what takes the time
+        lines[0]["heading"] = f"{first.short}: {said.pop(0)}"
+    elif said:
+        said[0] = f"The cause: {said[0]}"
+    said = [text if text.startswith("The cause") else f"Also, {text}" for text in said]
+    lines = [line for line in lines if line["heading"]]
+    if not causes and measured.waiting >= thresholds.CLEAR_SHARE:
+        said.append(
+            f"No one rank is the straggler, but each waits for another {measured.waiting:.0%} of "
+            "the time or more."
+        )
+    elif not causes:
+        said.append("No known kind of cause was found.")
+    return Answer(lines[0]["heading"] if lines else said.pop(0), lines, said)

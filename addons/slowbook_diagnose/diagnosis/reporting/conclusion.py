@@ -1,0 +1,224 @@
+"""Put a diagnosis into words, as the fields of its finding."""
+
+import re
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+from slowbook import redaction
+from slowbook.explain import wording
+from slowbook.measure.statistics import Estimate
+from slowbook.records.findings import Named
+from slowbook_diagnose.causes.cause import all_rules
+from slowbook_diagnose.causes.weighing import judged
+from slowbook_diagnose.diagnosis.reporting import levers
+from slowbook_diagnose.diagnosis.reporting.answer import answer
+from slowbook_diagnose.diagnosis.reporting.examination import Analysis, Examination
+from slowbook_diagnose.diagnosis.reporting.explorer import Texts
+from slowbook_diagnose.diagnosis.reporting.outcome import Tried, offered
+from slowbook_diagnose.fixes.candidate import Candidate
+from slowbook_diagnose.fixes.trying.fixing import Fixing
+from slowbook_diagnose.fixes.trying.screening import Screened
+from slowbook_diagnose.profile import rows, thresholds
+from slowbook_diagnose.profile.inside.timeline import APART
+from slowbook_diagnose.traces.diagnosis import shares_of_the_gpu
+from slowbook_diagnose.training import verdicts, whole_run
+
+
+def account(fixing: Fixing) -> Named:
+    """Return the finding's `gpu`, `time` and `lines`. Files are named from where the job runs."""
+    folder = Path(fixing.target.folder).resolve()
+    measured, traced = fixing.measured, fixing.measured.account.traced
+    gpu = traced and shares_of_the_gpu(traced)
+    return {"gpu": gpu, "time": rows.phases(measured), "lines": rows.lines(measured, folder)}
+
+
+def first_words(fixing: Fixing, examined: Analysis) -> list[str]:
+    """Return the slow lines and the causes, before any fix has been tried."""
+    measured = examined.measured
+    headline, lines, causes = answer(measured, judged(measured, examined.found), Texts(fixing))
+    return [headline, *wording.slow_lines(lines), *causes, *examined.lines()]
+
+
+def concluded(
+    fixing: Fixing,
+    examined: Examination,
+    fixes: list[Candidate],
+    screened: Screened,
+    tried: list[Tried],
+) -> Named:
+    """Save the patch and note the caveats. Return the arguments for a run's `conclude`."""
+    measured, bench = examined.measured, fixing.context.bench
+    mended = {kind for each in tried if each.gain for f in each.chosen.fixes for kind in f.mends}
+    causes = judged(measured, examined.found, any(c.kind in mended for c in examined.found))
+    headline, lines, conclusions = answer(measured, causes, Texts(fixing))
+    tried_rows = levers.rows(fixes, screened, tried)
+    offers = offered(fixing, screened)
+    suggested = [suggestion for each in tried for suggestion in each.suggestions()]
+    bench.run.patch_path.unlink(missing_ok=True)
+    bench.run.fixed_notebook_path.unlink(missing_ok=True)
+    patch = next(filter(None, (each.save_patch() for each in tried)), None)
+    advice = [*(text for each in tried for text in each.advice()), *(text for _, text in offers)]
+    for code, text in _caveats(examined, fixes).items():
+        fixing.context.note(code, text)
+    flags, checking = [flag for each in tried for flag in each.flags], _how_to_check_an_edit(fixing)
+    code_to_paste = "".join(each.code() for each in tried)
+    if not any(each.is_advised for each in tried):
+        conclusions.append(levers.why_no_patch(tried_rows, fixing.context.precision))
+    elif not (patch or flags or code_to_paste):
+        conclusions.append(levers.CANNOT_WRITE)
+    conclusions += [each.in_words() for each in tried] + levers.other_gains(tried_rows)
+    see_also = {rule.kind: rule.see_also for rule in all_rules().values()}
+    evidence = {f"Evidence for {c.kind.replace('_', ' ')}": c.evidence for c in causes}
+    details = examined.facts | {
+        "listing": _listing(examined) | evidence,
+        "slow_lines": lines,
+        "conclusions": conclusions,
+        "checking": checking,
+        "candidates": [_candidate(fix, screened.results.get(fix.change)) for fix in fixes],
+        "confirmation": tried[0].comparison.rows()[0] if tried else None,
+        "flags": flags,
+        "suggested_fixes": suggested,
+        "gain": next((each.in_words() for each in tried if each.is_advised), None),
+        "code": code_to_paste,
+        "applying": [text for each in tried for text in each.applying()],
+        "see_also": see_also.get(causes[0].kind, ()) if causes else (),
+    }
+    fields = account(fixing) | {
+        "fixes": [*(row for each in tried for row in each.fixes()), *(row for row, _ in offers)],
+        "tried": tried_rows,
+        "patch": patch,
+        "operators": examined.gained(),
+    }
+    return {
+        "headline": headline,
+        "causes": [cause.as_row() for cause in causes],
+        "advice": "\n".join(dict.fromkeys([*advice, checking])),
+        "details": details,
+        "fields": fields,
+    }
+
+
+def _how_to_check_an_edit(fixing: Fixing) -> str:
+    job = fixing.job
+    if job.copying:
+        return "To time an edit of your own, call compare(old_step, new_step) on two functions."
+    named = "train.py:build" if job.workload.isidentifier() else job.workload
+    how, other = "commit the job as it is now, edit it,", ["--git", "HEAD,."]
+    if not _is_in_git(Path(fixing.target.folder, fixing.target.path)):
+        name = r"(-m (?!torch\.|accelerate\.)[\w.]+|\w(?=\.(py|ipynb)\b))"
+        how, other = "make it in a copy", [re.sub(name, r"\1_new", named, count=1)]
+    options = [word for name, v in job.settings.items() for word in ("--set", f"{name}={v}")]
+    if job.python != sys.executable:
+        options += ["--python", job.python]
+    if not fixing.target.function:  # which has no end, and so no full run
+        options.append("--require-same-training")
+    command = redaction.command_line(["slowbook", "compare", named, *other, *options])
+    return f"To check an edit of your own, {how} and run: {command}"
+
+
+def _is_in_git(path: Path) -> bool:
+    listing = ["git", "-C", str(path.parent), "ls-files", "--error-unmatch", "--", path.name]
+    return bool(shutil.which("git")) and not subprocess.run(listing, capture_output=True).returncode
+
+
+def _candidate(fix: Candidate, result: Estimate | None) -> Named:
+    return {
+        "change": fix.change,
+        "outside": fix.outside,
+        "share": fix.share,
+        "screened_time_ratio": result.time_ratio if result else None,
+    }
+
+
+def _caveats(examined: Examination, fixes: list[Candidate]) -> dict[str, str]:
+    recording = examined.measured.recording
+    caveats = {}
+    if not recording.timeline.trains and recording.marked_by != "build":
+        caveats["inference"] = (
+            "No optimizer or backward pass was seen, so the job was measured as inference. "
+            "If it trains later, start it from there."
+        )
+    if recording.dataset_is_changed and any(fix.changes_loading for fix in fixes):
+        changed = (use.changed_by_the_job for use in examined.run.loaders)
+        caveats["dataset_changes"] = (
+            f"The job changes {next(filter(None, changed), 'its dataset')} between epochs, which "
+            "persistent workers would not see."
+        )
+    if recording.on_gpu and fixes:
+        caveats["unverified_on_gpu"] = (
+            "These fixes are unverified: slowbook's own tests of them have never run on a GPU. "
+            "What this report says of them was measured on your job."
+        )
+    if recording.missing_hooks:
+        caveats["missing_hooks"] = (
+            f"The job's libraries lack {', '.join(recording.missing_hooks)}, which slowbook "
+            "watches. A cause or a line that rests on one of them may be missed."
+        )
+    return caveats
+
+
+def _listing(examined: Examination) -> dict[str, str]:
+    measured, facts = examined.measured, examined.facts
+    batches = wording.count(measured.recording.batches_a_step, "batch", "batches")
+    steps, epoch = (
+        wording.count(len(measured.recording.steps), "step"),
+        measured.recording.epoch_steps,
+    )
+    has_batches = f", with {batches}" if measured.recording.loader else ""
+    listing = {"A step": f"{wording.seconds(measured.whole)}{has_batches}. {steps} were timed."}
+    gets_slower = measured.recording.outline and not measured.whole_run
+    if epoch and not (measured.restarts_every_step or gets_slower):
+        listing["An epoch"] = (
+            f"About {whole_run.rough(epoch * measured.whole)}, for {wording.count(epoch, 'step')}."
+        )
+    outline, run = measured.recording.outline, examined.run
+    if measured.recording.marked_by != "build":
+        listing["The whole run"] = "Its length is not known."
+        if outline and measured.whole_run:
+            listing["The whole run"] = whole_run.in_words(outline, measured.whole_run)
+        listing["The whole run"] += f" That is from {verdicts.covered(run)}."
+        if not run.reached_end:
+            listing["The whole run"] += f" It ended there because {verdicts.why_it_ended(run)}."
+    listing["Start-up"] = (
+        f"{wording.seconds(facts['startup_seconds'])} from the job's start to its first step."
+    )
+    for line in (facts["whole_run"] or {}).get("startup_lines", [])[:1]:
+        listing["Start-up"] += (
+            f" Its busiest line is {line['where']}, with {wording.seconds(line['seconds'])}."
+        )
+    absent = [phase for phase in APART if phase not in measured.account.periods]
+    if (
+        absent
+        and not outline
+        and measured.recording.marked_by != "build"
+        and measured.recording.timeline.trains
+    ):
+        listing["Not seen"] = (
+            f"No {' or '.join(absent)} in those steps. A larger budget looks further into the job."
+        )
+    if examined.left_out:
+        listing["Not examined"] = left_out_in_words(examined.left_out)
+    if measured.ranks[1:]:
+        listing["Ranks"] = _ranks_in_words(examined)
+    return listing
+
+
+def _ranks_in_words(examined: Examination) -> str:
+    measured = examined.measured
+    waits = ", ".join(f"rank {each.recording.rank} {each.waiting:.0%}" for each in measured.ranks)
+    text = f"Time spent waiting for the others: {waits}. The lines and causes are those of rank "
+    text += f"{measured.recording.rank}, which waits least."
+    if measured.waiting >= thresholds.CLEAR_SHARE:
+        text += " Even it waits, so the ranks take turns at being late, as with uneven batches."
+    return text
+
+
+def left_out_in_words(left_out: Mapping[str, str]) -> str:
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, why in left_out.items():
+        names[why].append(name.replace("_", " "))
+    return " ".join(f"Left out {', '.join(each)}, as {why}." for why, each in names.items())

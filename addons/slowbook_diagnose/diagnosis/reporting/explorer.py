@@ -1,0 +1,116 @@
+"""What a reader can open in a diagnosis: the source with its times, the calls, the whole run."""
+
+import difflib
+import os
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+from slowbook import redaction
+from slowbook.errors import BadInput
+from slowbook.measure.targets import read_source
+from slowbook.records.findings import Named
+from slowbook.records.location import CELL, KERNEL, Location
+from slowbook.store import EXPLORER
+from slowbook_diagnose.diagnosis.reporting.examination import Examination
+from slowbook_diagnose.diagnosis.reporting.outcome import Tried
+from slowbook_diagnose.fixes.trying.fixing import Fixing
+from slowbook_diagnose.profile.inside.timeline import Frame
+from slowbook_diagnose.profile.rows import reported_phase
+from slowbook_diagnose.scripts import cells
+from slowbook_diagnose.traces import call_tree
+from slowbook_diagnose.training import whole_run
+
+WHOLE_FILE_LINES = 120  # of a longer one, only the lines around those that matter are shown
+AROUND, LEAST_SHARE, MOST_FILES, DEEPEST = 3, 0.005, 8, 100
+
+
+def save(fixing: Fixing, examined: Examination, tried: list[Tried]) -> None:
+    measured, texts = examined.measured, Texts(fixing)
+    timeline, outline = measured.recording.timeline, measured.recording.outline
+    calls = [texts.call(frame) for frame in timeline.frames]
+    runs = next(filter(None, (each.whole_runs for each in tried)), [measured.whole_run or {}])
+    content = {
+        "sources": _sources(examined, _to_change(fixing, examined, tried), texts),
+        "tree": call_tree.tree(([calls[n] for n in s[:DEEPEST]], p) for s, p in timeline.stacks),
+        "runs": [
+            {"name": name, "parts": [[k, whole_run.NAMES[k], s] for k, s in parts.items() if s]}
+            for name, parts in zip(("As it is", "With the patch"), runs, strict=False)
+            if parts and outline and not outline.is_endless
+        ],
+    }
+    fixing.context.bench.run.write(EXPLORER, content)
+
+
+class Texts:
+    """The lines of the user's files and cells, from which secrets go before any is cut off."""
+
+    def __init__(self, fixing: Fixing) -> None:
+        self._folder, self._known = Path(fixing.target.folder), dict[str, list[str]]()
+
+    def lines(self, path: str) -> list[str]:
+        if path not in self._known:
+            (name, _, cell), text = path.partition(CELL), ""
+            with suppress(OSError, BadInput, IndexError):  # the job may have written it itself
+                file = str(self._folder / name)
+                text = cells.read(file).cells[int(cell) - 1].source if cell else read_source(file)
+            redaction.learn_from_source(text)
+            self._known[path] = redaction.redactor()(text).split("\n")
+        return self._known[path]
+
+    def title(self, path: str) -> str:
+        name, _, cell = path.partition(CELL)
+        if Path(name).name == KERNEL:
+            return f"Cell [{cell}]"
+        inside = os.path.relpath(self._folder / name, self._folder)
+        return (Path(name).name if inside.startswith("..") else inside) + f", cell {cell}" * bool(
+            cell
+        )
+
+    def call(self, frame: Frame) -> call_tree.Call:
+        if not frame.line:
+            return frame.name, frame.file.partition("/")[0].removesuffix(".py")
+        line = Location(frame.file, frame.line, frame.name)
+        return self.source(line), str(line)
+
+    def source(self, line: Location) -> str:
+        return "".join(self.lines(line.path)[line.line - 1 : line.line]).strip()[:120]
+
+
+def _to_change(fixing: Fixing, examined: Examination, tried: list[Tried]) -> set[tuple[str, int]]:
+    """Return the lines that the patch changes, or else those of the causes."""
+    found = set()
+    for patch in (fixing.patch(each.chosen.fixes) for each in tried if each.is_advised):
+        for path, edited in patch.sources().items():
+            old = patch.source(Location(path, 0, "")).original.splitlines()
+            changes = difflib.SequenceMatcher(None, old, edited.splitlines(), False).get_opcodes()
+            for how, start, end, *_ in changes:
+                lines = range(start + 1, max(end, start + 1) + 1)
+                found |= {(path, line) for line in lines if how != "equal"}
+    return found or {(_real(c.where.path), c.where.line) for c in examined.found if c.where}
+
+
+def _sources(examined: Examination, marked: set[tuple[str, int]], texts: Texts) -> list[Named]:
+    shares: dict[str, dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
+    by_line = examined.measured.account.shares_by(lambda p: (p.location, reported_phase(p.phase)))
+    for (at, phase), share in by_line.items():
+        if at and not at.in_library and share >= LEAST_SHARE:
+            own = shares[_real(at.path)][at.line]
+            own[phase] = own.get(phase, 0.0) + share
+    found = []
+    for path in list(dict.fromkeys([*sorted(path for path, _ in marked), *shares]))[:MOST_FILES]:
+        lines, timed = texts.lines(path), shares[path]
+        wanted = {*timed, *(line for own, line in marked if own == path)}
+        rows = [
+            {"line": n, "text": text, "shares": timed.get(n, {}), "marked": (path, n) in marked}
+            for n, text in enumerate(lines, start=1)
+            if len(lines) <= WHOLE_FILE_LINES or any(abs(n - each) <= AROUND for each in wanted)
+        ]
+        if any(lines):
+            share = sum(each for phases in timed.values() for each in phases.values())
+            found.append({"title": texts.title(path), "share": share, "rows": rows})
+    return found
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(path) if os.path.isabs(path) else path

@@ -1,0 +1,1 @@
+"""Proposes fixes, writes them into the source, and measures them. See docs/fixes.md."""

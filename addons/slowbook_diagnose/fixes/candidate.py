@@ -1,0 +1,66 @@
+"""What a fix is, and how the files beside this one are found."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from slowbook_diagnose.causes.cause import Found
+from slowbook_diagnose.fixes import kinds
+from slowbook_diagnose.fixes.inside.switches import Settings
+from slowbook_diagnose.fixes.patching.patch import Patch
+from slowbook_diagnose.fixes.precondition import Precondition
+from slowbook_diagnose.profile.inside.recording import own_failure
+from slowbook_diagnose.profile.measurements import Measurements
+
+# What a fix may change, the mildest first. The last two are never in a patch.
+CHANGES = ("nothing", "rounding", "sample order", "precision", "behaviour")
+COMPILING = "torch.compile"  # the group that is tried last, and only on a large budget
+LOADER = "loader"  # the group of loader settings and threads, which are chosen together
+AS_IT_IS = Settings({})  # the job's own loader, but started afresh
+Causes = Mapping[str, Found]  # by their kind
+
+
+class Candidate(NamedTuple):
+    """A fix, as it is proposed for this job. It has a `switch`, an edit to `write`, or both."""
+
+    change: str
+    share: float  # the most of the job's time that it could save
+    advice: str  # what the user should write, once it is confirmed
+    switch: Any = None  # from probe/switches.py
+    write: Callable[[Patch], None] | None = None  # it raises `Unwritable` where it cannot
+    mends: tuple[str, ...] = ()  # kinds of cause
+    changes: str = "nothing"  # one of CHANGES
+    preconditions: tuple[Precondition, ...] = ()
+    risk: str = ""  # in sentences: why it is only suggested, and never in the patch
+    group: str = ""  # fixes that share it are alternatives, the simplest first
+    instead_of: str = ""  # for one that changes the behaviour: what of it, in words
+    # How it is measured.
+    ratios: Sequence[float] = ()  # in rounds that a probe has run, so that it needs no screening
+    cycles: int = 1  # of the job's, that one turn must cover
+    against: Any = None  # the switch of its baseline, if that needs one
+    work: int = 1  # a step's samples, over the baseline's
+    needs_new_process: bool = False
+    needs_whole_epochs: bool = False
+    changes_loading: bool = False
+
+    @property
+    def is_apart(self) -> bool:
+        return self.changes in CHANGES[-2:]
+
+    @property
+    def outside(self) -> dict[str, Any] | None:
+        """Its switch as an arm takes it, from the job's start."""
+        return self.switch.outside if isinstance(self.switch, Settings) else None
+
+
+def proposed(measured: Measurements, causes: list[Found]) -> tuple[list[Candidate], dict[str, str]]:
+    """Return every fix that applies, and why any could not be proposed."""
+    by_kind, found, failed = {cause.kind: cause for cause in causes}, list[Candidate](), {}
+    for name in sorted(module.name for module in pkgutil.iter_modules(kinds.__path__)):
+        module = importlib.import_module(f"{kinds.__name__}.{name}")
+        try:
+            found += module.propose(measured, by_kind) if hasattr(module, "propose") else []
+        except Exception as error:  # one fix must not lose the others
+            failed[f"the fix {name}"] = own_failure(error)
+    return found, failed

@@ -1,0 +1,285 @@
+"""Changes to a running job. Each is a record whose `on(lab)` is a context manager."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import os
+import sys
+from typing import Any, Callable, Iterator, NamedTuple
+
+from slowbook.records.location import Location
+from slowbook.worker import models, patching, stacks
+from slowbook.worker.overrides import change
+from slowbook_diagnose.profile.inside.filler import trimmed
+from slowbook_diagnose.profile.inside.lab import Lab, size_of
+from slowbook_diagnose.profile.inside.replay import converted
+
+
+class Settings(NamedTuple):
+    """Loader settings and threads. An arm takes these, and autotuning, from its start too."""
+
+    outside: dict[str, Any]  # as `Arm.outside` names them
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        attributes, threads = dict(self.outside), torch.get_num_threads()
+        lab.overrides.set_threads(attributes.pop("threads", threads))
+        is_threads_only = bool(self.outside) and not attributes
+        try:
+            with contextlib.nullcontext() if is_threads_only else loading_with(lab, **attributes):
+                yield
+        finally:
+            lab.overrides.set_threads(threads)
+
+
+class WholeBatches(NamedTuple):
+    def on(self, lab: Lab) -> Any:
+        from torch.utils.data import default_convert
+
+        rows = lab.job.data_loader().batch_sampler
+        plain = {"batch_sampler": None, "batch_size": None, "collate_fn": default_convert}
+        return loading_with(lab, sampler=rows, **plain)
+
+
+class KeptSamples(NamedTuple):
+    """Only for timing: a part of the samples is made, and stands for all of them."""
+
+    made: int
+
+    def on(self, lab: Lab) -> Any:
+        dataset = lab.job.data_loader().dataset
+        if not lab.kept_samples:
+            some = [dataset[index] for index in range(self.made)]
+            lab.kept_samples = [some[index % self.made] for index in range(len(dataset))]
+        return loading_with(lab, dataset=lab.kept_samples, num_workers=0)
+
+
+class FreeWorkers(NamedTuple):
+    def on(self, lab: Lab) -> Any:
+        own = lab.job.data_loader().worker_init_fn
+        return loading_with(lab, worker_init_fn=functools.partial(_freeing, own))
+
+
+class LargerBatch(NamedTuple):
+    times: int
+
+    def on(self, lab: Lab) -> Any:
+        own = lab.job.data_loader().batch_sampler
+        larger = type(own)(own.sampler, self.times * own.batch_size, drop_last=True)
+        return loading_with(lab, batch_sampler=larger)
+
+
+class Trimmed(NamedTuple):
+    """The job's real batches, cut to their longest row. Nothing but filler is ever cut."""
+
+    def on(self, lab: Lab) -> Any:
+        earlier = lab.recorder.feed or (lambda fetch: fetch())
+        return patching.replaced(lab.recorder, "feed", lambda fetch: trimmed(earlier(fetch)))
+
+
+class NoTidying(NamedTuple):
+    lines: list[Location]
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        def elsewhere(tidy: Any) -> Any:
+            return lambda *a, **k: 0 if stacks.caller() in self.lines else tidy(*a, **k)
+
+        with patching.replaced(gc, "collect", elsewhere(gc.collect)):  # noqa: SIM117
+            with patching.replaced(torch.cuda, "empty_cache", elsewhere(torch.cuda.empty_cache)):
+                yield
+
+
+class NoAnomaly(NamedTuple):
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+        torch.set_anomaly_enabled(False)
+        # The job may turn it on in each step.
+        try:
+            with patching.replaced(torch, "set_anomaly_enabled", lambda *_, **__: None):
+                yield
+        finally:
+            torch.set_anomaly_enabled(*before)
+
+
+class NoGradients(NamedTuple):
+    line: Location
+
+    def on(self, lab: Lab) -> Any:
+        import torch
+
+        def calling(model: Any, call: Callable[[], Any]) -> Any:
+            return torch.no_grad()(call)() if stacks.caller() == self.line else call()
+
+        return models.calls_through(calling)
+
+
+class NoArgumentChecks(NamedTuple):
+    def on(self, lab: Lab) -> Any:
+        import torch
+
+        return patching.replaced(torch.distributions.Distribution, "_validate_args", False)
+
+
+class NoCheckpointing(NamedTuple):
+    """For the modules that have a flag for it, as Hugging Face's do."""
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            for module in (each for model in lab.models for each in model.modules()):
+                if getattr(module, "gradient_checkpointing", None) is True:
+                    held.enter_context(patching.replaced(module, "gradient_checkpointing", False))
+            yield
+
+
+class NoAttentionWeights(NamedTuple):
+    lines: list[Location]
+
+    def on(self, lab: Lab) -> Any:
+        import torch
+
+        forward = torch.nn.MultiheadAttention.forward
+
+        def attending(layer: Any, *arguments: Any, **options: Any) -> Any:
+            if len(arguments) < 5 and stacks.caller() in self.lines:
+                options["need_weights"] = False
+            return forward(layer, *arguments, **options)
+
+        return patching.replaced(torch.nn.MultiheadAttention, "forward", attending)
+
+
+class Rarer(NamedTuple):
+    name: str  # of a trainer's setting
+    value: int
+
+    def on(self, lab: Lab) -> Any:
+        return patching.replaced(trainer_setting(self.name), self.name, self.value)
+
+
+class InForm(NamedTuple):
+    name: str
+    option: str
+
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        own = [each for each in lab.optimizers if type(each).__name__ == self.name]
+        optimizer = max(own, key=size_of)
+        before = [{n: g[n] for n in ("fused", "foreach") if n in g} for g in optimizer.param_groups]
+        for group, forms in zip(optimizer.param_groups, before):
+            group.update({name: name == self.option for name in forms})
+        _move_counters(optimizer)
+        yield
+        for group, forms in zip(optimizer.param_groups, before):
+            group.update(forms)
+        _move_counters(optimizer)
+
+
+class ChannelsLast(NamedTuple):
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        _lay_out(lab, torch.channels_last)
+        yield
+        _lay_out(lab, torch.contiguous_format)
+
+
+class Autocast(NamedTuple):
+    dtype: str
+
+    def on(self, lab: Lab) -> Any:
+        import torch
+
+        dtype = getattr(torch, self.dtype)
+
+        def calling(model: Any, call: Any) -> Any:
+            with torch.autocast(lab.recorder.device.type, dtype):
+                output = call()
+            widened = lambda t: t.float() if t.dtype == dtype else t  # noqa: E731
+            return converted(output, widened)
+
+        return models.calls_through(calling)
+
+
+class Tf32(NamedTuple):
+    def on(self, lab: Lab) -> Any:
+        import torch
+
+        products = torch.backends.cuda.matmul
+        if hasattr(products, "fp32_precision"):  # once a job has set this, the older flag raises
+            return patching.replaced(products, "fp32_precision", "tf32")
+        return patching.replaced(products, "allow_tf32", True)
+
+
+@contextlib.contextmanager
+def loading_with(lab: Lab, **attributes: Any) -> Iterator[None]:
+    """Feed the job from a new iterator, so that no batch was stocked under other settings."""
+    source, loader = lab.recorder.loader, lab.job.data_loader()
+    if source is None or loader is None:
+        yield
+        return
+    before, earlier_feed = dict(vars(loader)), lab.recorder.feed
+    vars(loader).update(attributes, _iterator=None)
+    change(loader, attributes)
+    batches = _endless(source)
+    lab.recorder.feed = lambda fetch: next(batches)
+    try:
+        yield
+    finally:
+        lab.recorder.feed = earlier_feed
+        batches.close()
+        vars(loader).clear()
+        vars(loader).update(before)
+
+
+def trainer_setting(name: str) -> Any:
+    """Return the running trainer, or its state, whichever has that setting."""
+    for frame in stacks.frames(sys._getframe()):
+        owner = frame.f_locals.get("self")
+        if any(kind.__name__ == "Trainer" for kind in type(owner).__mro__):
+            strategy = getattr(getattr(owner, "args", None), "eval_strategy", None)
+            if name == "eval_steps" and strategy != "steps":
+                return None
+            holders = (getattr(owner, "state", None), owner)
+            return next((each for each in holders if hasattr(each, name)), None)
+    return None
+
+
+def _endless(source: Any) -> Any:
+    while True:
+        yield from source
+
+
+def _freeing(own: Any, worker: int) -> None:
+    if own:
+        own(worker)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+
+
+def _move_counters(optimizer: Any) -> None:
+    """A fused update keeps its count of steps beside the weight, and the others on the host."""
+    for group in optimizer.param_groups:
+        is_beside = group.get("fused") or group.get("capturable")
+        for weight in group["params"]:
+            state = optimizer.state.get(weight, {})
+            if hasattr(state.get("step"), "to"):
+                state["step"] = state["step"].to(weight.device if is_beside else "cpu")
+
+
+def _lay_out(lab: Lab, layout: Any) -> None:
+    """An optimizer's state goes along: a fused one takes it to be stored as its weight is."""
+    for weight in (weight for model in lab.models for weight in model.parameters()):
+        states = [each.state[weight] for each in lab.optimizers if weight in each.state]
+        for tensor in (weight, weight.grad, *(t for state in states for t in state.values())):
+            if hasattr(tensor, "dim") and tensor.dim() == 4:
+                tensor.data = tensor.data.contiguous(memory_format=layout)

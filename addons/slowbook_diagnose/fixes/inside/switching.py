@@ -1,0 +1,66 @@
+"""The command that runs some steps with each of some switches on. slowbook chooses and judges."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+from typing import Any, NamedTuple
+
+from slowbook.records.steps import Amount
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.fixes.inside import (
+    switches,  # noqa: F401 - loaded before the job's modules can hide those that it imports
+)
+from slowbook_diagnose.profile.inside.lab import Lab
+
+OPENING_STEPS = 3  # of each start, before the first turn
+
+
+class Turn(NamedTuple):
+    change: str
+    switch: Any  # None for the job as it is
+
+
+class TakeTurns(NamedTuple):
+    """Its reply is the seconds that a step took in each turn."""
+
+    turns: list[Turn]
+    held: list[Turn]  # on throughout. A later command may add to them
+    lead_in: Amount
+    timed: Amount
+    step_seconds: float  # the job's own pace
+
+    def prepare(self, job: Job) -> Switchboard:
+        job.watch_loaders()
+        return Switchboard(Lab(job, 0.0))
+
+    def run(self, job: Job) -> Routine:
+        return job.prepared.run(self)
+
+
+class Switchboard:
+    def __init__(self, lab: Lab) -> None:
+        self._lab, self._has_opened = lab, False
+        self._holding, self._held = contextlib.ExitStack(), 0
+
+    def run(self, asked: TakeTurns) -> Routine:
+        lab, seconds = self._lab, []
+        if not self._has_opened:
+            self._has_opened = True
+            yield from lab.job.first_step()
+            lab.go_at(asked.step_seconds)
+            with lab.noting_models():
+                yield from lab.steps(OPENING_STEPS - 1)
+        for change, switch in asked.held[self._held :]:
+            with lab.attempting(change):
+                self._holding.enter_context(switch.on(lab))
+        self._held = len(asked.held)
+        for change, switch in asked.turns:
+            yield from lab.recorder.team.gather()  # so that every rank switches at the same step
+            on = functools.partial(switch.on, lab) if switch is not None else contextlib.nullcontext
+            with lab.attempting(change):
+                steps = yield from lab.block(on, asked.lead_in, asked.timed)
+            seconds.append(max(statistics.fmean(step.wait + step.step for step in steps), 1e-9))
+        return seconds

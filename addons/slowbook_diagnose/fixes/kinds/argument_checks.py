@@ -1,0 +1,23 @@
+"""Do not check a distribution's arguments each time that one is made, or asked."""
+
+from slowbook_diagnose.fixes.candidate import Candidate, Causes
+from slowbook_diagnose.fixes.inside import switches
+from slowbook_diagnose.profile.measurements import Measurements
+
+CHECKS = r"^torch/distributions/.*:Distribution\.(__init__|_validate_sample)$"
+LINE = "torch.distributions.Distribution.set_default_validate_args(False)"
+LEAST_SHARE = 0.01
+
+
+def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    if (share := measured.account.share_under(CHECKS)) < LEAST_SHARE:
+        return []
+    return [
+        Candidate(
+            "no checks of distributions' arguments",
+            share,
+            f"Put {LINE} after the imports. A NaN will then raise no error there.",
+            switches.NoArgumentChecks(),
+            lambda patch: patch.source().add_after_imports(LINE),
+        )
+    ]

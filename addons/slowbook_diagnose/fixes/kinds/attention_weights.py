@@ -1,0 +1,38 @@
+"""Do not make attention weights that are dropped. torch then uses its fused attention."""
+
+import functools
+
+from slowbook.records.location import Location
+from slowbook_diagnose.fixes.candidate import Candidate, Causes
+from slowbook_diagnose.fixes.inside import switches
+from slowbook_diagnose.fixes.patching import Unwritable
+from slowbook_diagnose.fixes.patching.patch import Patch
+from slowbook_diagnose.fixes.precondition import Precondition
+from slowbook_diagnose.profile.measurements import Measurements
+
+RISK = "if later code reads those weights through a hook"
+
+
+def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    if not (lines := measured.evidence.calls.weighing_lines):
+        return []
+    return [
+        Candidate(
+            "need_weights=False",
+            sum(map(measured.account.own_share, lines)),
+            f"Pass need_weights=False at {', and at '.join(map(str, lines))}.",
+            switches.NoAttentionWeights(lines),
+            functools.partial(write, lines),
+            mends=("unused_work",),
+            changes="rounding",
+            preconditions=(Precondition(RISK, names="hook"),),
+        )
+    ]
+
+
+def write(lines: list[Location], patch: Patch) -> None:
+    for line in lines:
+        calls = [each for each in patch.calls(line, r"[\w\]]+") if each.gives_several_results]
+        if len(calls) != 1:
+            raise Unwritable("it is not clear which call on that line is the attention")
+        calls[0].write("need_weights", "False", position=4)

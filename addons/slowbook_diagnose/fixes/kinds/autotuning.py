@@ -1,0 +1,39 @@
+"""Have cuDNN choose its kernels by timing them where shapes are few, and not where they vary."""
+
+import functools
+
+from slowbook_diagnose.fixes.candidate import Candidate, Causes
+from slowbook_diagnose.fixes.inside import switches
+from slowbook_diagnose.fixes.patching import Unwritable
+from slowbook_diagnose.fixes.patching.patch import Patch
+from slowbook_diagnose.profile.measurements import Measurements
+
+
+def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    if not measured.recording.on_gpu:
+        return []
+    found, on = causes.get("shapes"), not measured.evidence.calls.autotunes
+    convolves = any("conv" in operator.name for operator in measured.operators)
+    if not (convolves and measured.recording.distinct_shapes <= 2 if on else found):
+        return []
+    change = f"torch.backends.cudnn.benchmark = {on}"
+    return [
+        Candidate(
+            change,
+            found.share if found and not on else measured.account.share("forward", "backward"),
+            f"Put {change} after the imports.",
+            switches.Settings({"cudnn_benchmark": on}),
+            functools.partial(write, on, change),
+            changes="rounding",
+            needs_new_process=True,  # a plan that is cached cannot be chosen again
+        )
+    ]
+
+
+def write(on: bool, line: str, patch: Patch) -> None:
+    source = patch.source()
+    if source.assign_again(r"(.*\.)?cudnn\.benchmark", repr(on)):
+        return
+    if not on:
+        raise Unwritable("it is turned on in another file")
+    source.add_after_imports(line)

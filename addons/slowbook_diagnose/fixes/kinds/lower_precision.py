@@ -1,0 +1,24 @@
+"""Never in the patch: what a 16-bit type or TF32 would gain."""
+
+from typing import Any
+
+from slowbook_diagnose.fixes.candidate import Candidate, Causes
+from slowbook_diagnose.fixes.inside import switches
+from slowbook_diagnose.profile.inside.timeline import PRODUCTS
+from slowbook_diagnose.profile.measurements import Measurements
+
+LEAST_SHARE = 0.2  # in products, of which it saves only a part
+
+
+def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    share = measured.account.operator_share(PRODUCTS)
+    if share < LEAST_SHARE or measured.evidence.calls.product_types != ["float32"]:
+        return []
+    advice = "Run the forward pass under torch.autocast"
+    ways: list[tuple[str, str, Any]] = [("bfloat16", f"{advice}.", switches.Autocast("bfloat16"))]
+    capability = measured.recording.capability
+    if capability and capability < [8, 0]:  # a T4 or V100 has neither bfloat16 nor TF32
+        ways = [("float16", f"{advice}, with a GradScaler.", switches.Autocast("float16"))]
+    elif measured.recording.on_gpu:
+        ways.append(("TF32", 'Call torch.set_float32_matmul_precision("high").', switches.Tf32()))
+    return [Candidate(name, share, advice, on, changes="precision") for name, advice, on in ways]

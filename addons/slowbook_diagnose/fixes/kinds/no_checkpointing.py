@@ -1,0 +1,52 @@
+"""Turn gradient checkpointing off, where the activations fit in the memory that is free."""
+
+import functools
+
+from slowbook.records.location import Location
+from slowbook_diagnose.causes.kinds.repeated_work import RECOMPUTING
+from slowbook_diagnose.fixes.candidate import Candidate, Causes
+from slowbook_diagnose.fixes.inside import switches
+from slowbook_diagnose.fixes.patching import Unwritable
+from slowbook_diagnose.fixes.patching.patch import Patch
+from slowbook_diagnose.profile.measurements import Measurements
+
+RISK = "A larger batch than those that were seen may no longer fit in memory."
+_ITS_OWN_OPTIONS = ("use_reentrant", "preserve_rng_state")
+
+
+def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    share = measured.account.share_under(RECOMPUTING)
+    if not (share and measured.has_room_for_activations):
+        return []
+    lines = measured.checkpointing_lines
+    return [
+        Candidate(
+            "gradient checkpointing off",
+            share,
+            "Turn gradient checkpointing off.",
+            None if lines else switches.NoCheckpointing(),
+            functools.partial(write, lines),
+            mends=("repeated_work",),
+            risk=RISK,
+        )
+    ]
+
+
+def write(lines: list[Location], patch: Patch) -> None:
+    for call in (call for line in lines for call in patch.calls(line, "checkpoint")):
+        given = [
+            each
+            for each in call.node.args
+            if getattr(each.keyword, "value", "") not in _ITS_OWN_OPTIONS
+        ]
+        function, *rest = (call.source.text(each).rstrip(", \n") for each in given)
+        call.source.replace(call.node, f"{function}({', '.join(rest)})")
+    if lines:
+        return
+    enabling = patch.source().calls(None, "gradient_checkpointing_enable")
+    if enabling:
+        patch.source().remove_calls(enabling)
+    elif "TrainingArguments" in patch.origins.settings:
+        patch.set_for_trainer("TrainingArguments", "gradient_checkpointing", True, False)
+    else:
+        raise Unwritable("no line of yours turns it on")

@@ -1,0 +1,289 @@
+"""What a fix writes itself into: edits to the user's files, and flags to pass. Nothing is saved."""
+
+import difflib
+import io
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+import libcst as cst
+from libcst import matchers
+
+from slowbook.records.location import CELL, Location
+from slowbook.records.messages import Target
+from slowbook_diagnose.cells.inside.copied import BEFORE_THE_FUNCTION
+from slowbook_diagnose.fixes.patching import Unwritable, live
+from slowbook_diagnose.fixes.patching.source import Source
+from slowbook_diagnose.profile.inside.recording import Option, Origins
+from slowbook_diagnose.scripts import cells
+
+
+class Patch:
+    def __init__(self, target: Target, origins: Origins, run_folder: Path) -> None:
+        self.origins, self.flags = origins, list[str]()
+        self._target, self._folder = target, Path(target.folder).resolve()
+        self._run_folder, self._sources = run_folder.resolve(), dict[Path, Source]()
+
+    def source(self, at: Location | None = None) -> Source:
+        """Return that line's file, or else the one that is run."""
+        path = (self._folder / (at.path if at else self._target.path)).resolve()
+        if self._target.cells is not None and (not at or _is_of(at, self._target)):
+            return self._cell(int(at.path.partition(CELL)[2] or 0) if at else self._first_cell())
+        # A cell that is run as a script has that folder to itself.
+        is_ours = path.is_relative_to(self._run_folder) and path.parent != self._folder
+        if is_ours or not (path.suffix == ".py" and path.is_file()):
+            raise Unwritable("that line is not in a Python file of yours")
+        if not path.is_relative_to(self._folder):
+            raise Unwritable(f"{path.name} is outside the working folder")
+        if path not in self._sources:
+            self._sources[path] = Source(path)
+        return self._sources[path]
+
+    def calls(self, at: Location | None, name: str) -> list["Call"]:
+        """Return the calls on that line whose function matches the pattern `name`."""
+        nodes = self.source(at).calls(at.line, name) if at else []
+        return [Call(self, self.source(at), node) for node in nodes]
+
+    def call(self, at: Location | None, name: str) -> "Call":
+        for found in self.calls(at, name):
+            return found
+        raise Unwritable("that call is made by other code than yours, or under another name")
+
+    def pass_flag(self, names: str, now: Any, value: Any) -> bool:
+        """If just one of the job's options has such a name and the value `now`, pass it."""
+        named = [each for each in self.origins.options if re.fullmatch(names, each.name)]
+        named = [each for each in named if each.sets in (None, repr(value))]
+        options = [each for each in named if each.value == now or not (each.value or now)]
+        # One that is not given may get its value later, from a default of the job's own.
+        options = options or [each for each in named if each.value is None]
+        # A flag may have a twin, such as --no-shuffle, for the same setting.
+        are_twins = len({each.name for each in options}) == 1 and options[0].flag[-1] != "="
+        if (
+            not (len(options) == 1 or are_twins)
+            or self._target.function
+            or self._target.cells is not None
+        ):
+            return False
+        self.flags += _words(options[0], value)
+        return True
+
+    def set_for_trainer(self, kind: str, name: str, now: Any, value: Any) -> None:
+        """`kind` is "TrainingArguments", or "Trainer" for Lightning's."""
+        made_at = self.origins.settings.get(kind)
+        if kind == "TrainingArguments" and made_at and self.has_run(made_at):
+            source, statement, owner = self.assignment([made_at])  # its Trainer holds this object
+            source.add_after(statement, f"{owner}.{name} = {value!r}")
+        elif not self.pass_flag(name, now, value):
+            self.call(made_at, rf"\w*{kind}|\w+Config").set(name, now, value)
+
+    def add_after_models(self, code: str) -> None:
+        """Follow the statement that makes each model with a line, in which {} is its name."""
+        if not self.origins.models:
+            raise Unwritable("no model was seen")
+        for lines in self.origins.models:
+            source, statement, name = self.assignment(lines)
+            if "torch." in code:
+                source.need_import("torch")
+            source.add_after(statement, code.format(name))
+
+    def unused_name(self, source: Source, wanted: str) -> str:
+        names = (wanted + f"_{number}" * (number > 1) for number in itertools.count(1))
+        in_the_kernel = self._target.copy.names if self._target.copy else []
+        texts = "\n".join([*(self._target.cells or ()), *in_the_kernel])
+        return next(n for n in names if not (source.uses(n) or re.search(rf"\b{n}\b", texts)))
+
+    def sources(self) -> dict[str, bytes]:
+        edited = {path: each.edited() for path, each in self._sources.items()}
+        return {str(p): text for p, text in edited.items() if text != self._sources[p].original}
+
+    def diff(self, context: int = 3) -> bytes:
+        """Return it as `git apply` takes it, in the working folder."""
+        lines: list[bytes] = []
+        for path, edited in (each for each in self.sources().items() if CELL not in each[0]):
+            name = bytes(Path(path).relative_to(self._folder)) + b"\t" * (" " in path)
+            before = io.BytesIO(self._sources[Path(path)].original).readlines()
+            after = io.BytesIO(edited).readlines()
+            lines += difflib.diff_bytes(
+                difflib.unified_diff, before, after, b"a/" + name, b"b/" + name, n=context
+            )
+        unfinished = b"\n\\ No newline at end of file\n"
+        return b"".join(line if line.endswith(b"\n") else line + unfinished for line in lines)
+
+    def cells(self) -> dict[int, tuple[str, str]]:
+        """Return each cell that is changed, by its number: as the user wrote it, and as edited."""
+        edited = {int(p.partition(CELL)[2]): t for p, t in self.sources().items() if CELL in p}
+        own = cells.read(self._target.path).cells if edited else []
+        python = self._target.cells or []
+        return {
+            n: (
+                own[n - 1].source,
+                cells.with_its_magics(own[n - 1].source, python[n - 1], text.decode()),
+            )
+            for n, text in sorted(edited.items())
+        }
+
+    def has_run(self, at: Location | None) -> bool:
+        """Say whether that line is at the top level of a running notebook's earlier cell."""
+        if not (self._target.copy and at and at.function == "<module>" and CELL in at.path):
+            return False
+        return int(at.path.partition(CELL)[2]) != self._diagnosed_cell
+
+    def for_trials(self) -> dict[str, bytes]:
+        """Return the edited texts by their path. A running notebook's trial runs `code`."""
+        texts, target = self.sources(), self._target
+        if not target.copy:
+            return texts
+        earlier = self._earlier_statements().encode()
+        if target.function:
+            return texts | {f"{target.path}{BEFORE_THE_FUNCTION}": earlier}
+        cell = self._cell(self._diagnosed_cell)
+        files = {path: text for path, text in texts.items() if CELL not in path}
+        return files | {str(cell.path): earlier + cell.edited()}
+
+    def code(self) -> str:
+        """Return the whole fix as one cell for a running notebook, if it changes any cell."""
+        if not (self._target.copy and (changed := self.cells())):
+            return ""
+        number, own = self._diagnosed_cell, ""
+        if number:
+            as_it_was = cells.read(self._target.path).cells[number - 1].source
+            own = changed[number][1] if number in changed else as_it_was
+        return (self._earlier_statements() + "\n" + own.strip("\n")).strip("\n")
+
+    @property
+    def _diagnosed_cell(self) -> int:
+        """The number of a running notebook's cell that is the job, or 0 if a function is."""
+        return 0 if self._target.function else len(self._target.cells or ())
+
+    def _earlier_statements(self) -> str:
+        numbered = {int(str(p).partition(CELL)[2] or 0): each for p, each in self._sources.items()}
+        return "".join(
+            f"{statement}\n"
+            for number, cell in sorted(numbered.items())
+            if number not in (0, self._diagnosed_cell)
+            for statement in live.statements_to_run(cell.original.decode(), cell.edited().decode())
+        )
+
+    def _first_cell(self) -> int:
+        """Return the one for a line that has to run before the loop."""
+        texts = self._target.cells or []
+        if self._target.copy and self._target.function:
+            raise Unwritable("it belongs in a cell that you run before that function")
+        importing = (
+            n for n, text in enumerate(texts, 1) if re.search(r"import.* torch|from torch", text)
+        )
+        return len(texts) if self._target.copy else next(importing, 1)
+
+    def _cell(self, number: int) -> Source:
+        path, texts = Path(f"{self._target.path}{CELL}{number}").resolve(), self._target.cells or []
+        earlier, copy = "\n".join(texts[: number - 1]), self._target.copy
+        if not (0 < number <= len(texts) and texts[number - 1].strip()):
+            raise Unwritable("that line is not in a cell of this notebook")
+        if path not in self._sources:
+            earlier = "import torch" * ("torch" in copy.names) if copy else earlier
+            self._sources[path] = Source(path, texts[number - 1], earlier)
+        return self._sources[path]
+
+    def assignment(self, lines: list[Location]) -> tuple[Source, cst.CSTNode, str]:
+        named = matchers.Name() | matchers.Attribute()
+        assigning = matchers.Assign([matchers.AssignTarget(named)]) | matchers.AnnAssign(named)
+        for at in lines:
+            source = self.source(at)
+            statement = source.statement(at.line)
+            first: Any = statement.body[0]
+            if matchers.matches(first, assigning):
+                target = first.targets[0].target if hasattr(first, "targets") else first.target
+                return source, statement, source.text(target)
+        raise Unwritable("the model is not given a name where it is made")
+
+
+class Call:
+    """One call in the user's source."""
+
+    def __init__(self, patch: Patch, source: Source, node: cst.Call) -> None:
+        self._patch, self.source, self.node = patch, source, node
+
+    @property
+    def is_a_statement(self) -> bool:
+        return isinstance(next(self.source.around(self.node)), cst.Expr)
+
+    @property
+    def unpacks(self) -> bool:
+        return any(each.star for each in self.node.args)
+
+    @property
+    def gives_several_results(self) -> bool:
+        """Whether its result is at once indexed, or unpacked."""
+        owner = next(self.source.around(self.node))
+        if isinstance(owner, cst.Assign):
+            return isinstance(owner.targets[0].target, cst.Tuple)
+        return isinstance(owner, cst.Subscript) and len(self.node.args) >= 3
+
+    def named(self, name: str, position: int, replace: bool = True) -> str:
+        """Return a name for an argument. One that is made in the call is first given a name."""
+        given = self._argument(name, position)
+        if given is None:
+            raise Unwritable(f"that call's {name} comes from elsewhere")
+        code = self.source.text(given.value)
+        if all(part.isidentifier() for part in code.split(".")):
+            return code
+        kinds = cst.SimpleStatementLine | cst.For | cst.While | cst.Lambda | cst.BaseComp | cst.If
+        statement = next(each for each in self.source.around(self.node) if isinstance(each, kinds))
+        if not isinstance(statement, cst.SimpleStatementLine | cst.For):
+            raise Unwritable(f"that call's {name} cannot be given a name there")
+        variable = self._patch.unused_name(self.source, name)
+        self.source.add_before(statement, f"{variable} = {code}", is_indented=True)
+        if replace:
+            self.source.replace(given.value, variable)
+        return variable
+
+    def code(self, name: str, position: int | None = None) -> str | None:
+        """Return an argument as it is written, if it is given."""
+        given = self._argument(name, position)
+        return self.source.text(given.value) if given else None
+
+    def set(self, name: str, now: Any, value: Any, position: int | None = None) -> None:
+        """Change the argument where its value comes from: here, at a constant, or by a flag."""
+        given = self._argument(name, position)
+        code = self.source.quoted(value) if isinstance(value, str) else repr(value)
+        written = self.source.text(given.value) if given else ""
+        is_a_name = re.fullmatch(r"[A-Za-z_][\w.\[\]'\"]*", written)
+        if not (given and is_a_name) or self._is_literal(given.value):
+            self.write(name, code, position)
+            return
+        constant = self.source.constant(written) if written.isidentifier() else None
+        if constant and self._is_literal(constant):
+            self.source.replace(constant, code)
+        elif not self._patch.pass_flag(re.findall(r"\w+", written)[-1] + f"|{name}", now, value):
+            raise Unwritable(f"{name} comes from {written}, which is what to set")
+
+    def write(self, name: str, code: str, position: int | None = None) -> None:
+        """Give the argument as this code, whatever it was."""
+        unpacked = [each for each in self.node.args if each.star == "**"]
+        if given := self._argument(name, position):
+            self.source.replace(given.value, code)
+        elif unpacked:  # it may hold that name too, if only on another machine
+            self.source.add_to_unpacked(unpacked[-1].value, name, code)
+        else:
+            self.source.add_argument(self.node, name, code)
+
+    def _argument(self, name: str, position: int | None) -> cst.Arg | None:
+        for place, each in enumerate(self.node.args):
+            if each.keyword.value == name if each.keyword else place == position and not each.star:
+                return each
+        return None
+
+    def _is_literal(self, node: cst.CSTNode) -> bool:
+        is_a_word = self.source.text(node) in ("True", "False", "None")
+        return is_a_word or isinstance(node, cst.BaseNumber | cst.SimpleString)
+
+
+def _is_of(line: Location, notebook: Target) -> bool:
+    return Path(line.path.partition(CELL)[0]).resolve() == Path(notebook.path).resolve()
+
+
+def _words(option: Option, value: Any) -> list[str]:
+    if option.flag.endswith("="):  # Hydra's
+        return [f"{option.flag}{value}"]
+    return [option.flag] if option.sets else [option.flag, str(value)]

@@ -1,0 +1,29 @@
+"""What must hold of a job for a fix to be safe, and the check of that against the job's run."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from slowbook.records.location import Location
+from slowbook_diagnose.training.coverage import Piece
+from slowbook_diagnose.training.inside.records import LoaderUse, TrainingRun
+
+
+class Precondition(NamedTuple):
+    """Whatever this does not catch shows when the patched job is run against the original."""
+
+    risk: str  # how the fix could change the job if this does not hold, beginning with "if"
+    names: str = ""  # a pattern. Code that did not run could break it, if it uses such a name
+    loader_at: Location | None = None  # and if it could change a loader that this line makes
+    broken_by: Callable[[LoaderUse], str] = lambda use: ""  # why such a loader breaks it
+
+    def loaders(self, run: TrainingRun) -> list[LoaderUse]:
+        """An edit to a line reaches every loader that the line makes, whoever calls it."""
+        return [use for use in run.loaders if self.loader_at and use.made_at == self.loader_at]
+
+    def could_be_broken_by(self, piece: Piece, run: TrainingRun) -> bool:
+        if self.names and any(re.search(self.names, name, re.I) for name in piece.names):
+            return True
+        if self.loader_at and self.loader_at.function in piece.names:  # it makes another loader
+            return True
+        return any(piece.may_change.intersection(use.names) for use in self.loaders(run))

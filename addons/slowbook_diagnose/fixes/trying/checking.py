@@ -1,0 +1,114 @@
+"""Run the fixes that gained against the original, and sort them into a patch and suggestions."""
+
+import math
+from typing import NamedTuple
+
+from slowbook.explain import wording
+from slowbook_diagnose.fixes.candidate import Candidate
+from slowbook_diagnose.fixes.patching import Unwritable
+from slowbook_diagnose.fixes.trying import memory, vetting
+from slowbook_diagnose.fixes.trying.fixing import Fixing
+from slowbook_diagnose.fixes.trying.screening import WORTH_KEEPING, Screened
+from slowbook_diagnose.training import verdicts
+from slowbook_diagnose.training.check import TrainingCheck
+from slowbook_diagnose.training.verdicts import Judged, SameTraining
+
+
+class Chosen(NamedTuple):
+    """Fixes that were checked together. Either all of them have a risk, or none has."""
+
+    fixes: list[Candidate]
+    on_top_of: list[Candidate]
+    checked: SameTraining
+
+
+class Checker:
+    def __init__(
+        self, fixing: Fixing, screened: Screened, check: TrainingCheck, proposed: list[Candidate]
+    ) -> None:
+        self._fixing, self._screened, self._check = fixing, screened, check
+        self._proposed = proposed
+        self._suggested: list[Candidate] = []
+
+    def choose(self) -> list[Chosen]:
+        """Return the fixes for the patch, and then the suggestions, where there are any."""
+        self._suggested = [fix for fix in self._screened.winners if fix.risk]
+        patch = self._choose([fix for fix in self._screened.winners if not fix.risk], [])
+        ratios = self._screened.results
+        by_gain = sorted(self._suggested, key=lambda fix: -ratios[fix.change].time_ratio)
+        best = {fix.group or fix.change: fix for fix in by_gain}  # of each group of alternatives
+        on_top_of = [fix for fix in patch.fixes if fix.group not in best] if patch else []
+        suggestions = self._choose(
+            [fix for fix in self._suggested if fix in best.values()], on_top_of
+        )
+        return [chosen for chosen in (patch, suggestions) if chosen]
+
+    def _choose(self, winners: list[Candidate], on_top_of: list[Candidate]) -> Chosen | None:
+        """Mostly they pass together. If not, each is added in turn, or else its next rival."""
+        if self._screened.saved_by(winners) < self._screened.precision:
+            return None
+        progress = self._fixing.context.bench.progress
+        chosen, _, _ = self._checked(winners, on_top_of)
+        for winner in () if chosen else winners:
+            for fix in [winner, *self._rivals(winner)]:
+                passed, unsafe, risk = self._checked(
+                    [*(chosen.fixes if chosen else ()), fix], on_top_of
+                )
+                if passed:
+                    chosen = passed
+                    break
+                if not risk:
+                    self._refuse(fix, unsafe)
+                    continue
+                self._suggested.append(fix._replace(risk=risk))
+                if progress.budget_left() < 0:
+                    break  # there is a suggestion, and each rival would take more runs to check
+        return chosen
+
+    def _refuse(self, fix: Candidate, why: str) -> None:
+        self._screened.unsafe.append((fix, why))
+        gain = wording.speed_up(self._screened.ratio(fix))
+        text = f"{fix.change} was {gain} in a quick test, but is not advised: {why}."
+        self._fixing.context.note(f"refused_{len(self._screened.unsafe)}", text)
+
+    def _checked(
+        self, fixes: list[Candidate], on_top_of: list[Candidate]
+    ) -> tuple[Chosen | None, str, str]:
+        """Return the fixes if they pass; or why they are unsafe; or a risk that they now have."""
+        try:
+            checked = self._check.of(self._fixing.arm([*on_top_of, *fixes]))
+        except Unwritable as error:
+            return None, str(error), ""
+        (judged,) = checked.judged
+        if judged.verdict.same is False:
+            opening = "" if judged.verdict.what == "ending" else "it changes the training: "
+            return None, opening + judged.verdict.why, ""
+        if not fixes[0].risk and (risk := _risk(judged, fixes)):
+            return None, "", risk
+        self._fixing.context.keep(checked)
+        return Chosen(fixes, on_top_of, checked), "", ""
+
+    def _rivals(self, winner: Candidate) -> list[Candidate]:
+        ratios = {change: each.time_ratio for change, each in self._screened.results.items()}
+        rivals = [
+            f for f in self._proposed if f.group == winner.group != "" and f.change != winner.change
+        ]
+        rivals = [fix for fix in rivals if bool(fix.risk) == bool(winner.risk)]
+        gaining = [fix for fix in rivals if ratios.get(fix.change, 1) < WORTH_KEEPING]
+        return sorted(gaining, key=lambda fix: ratios[fix.change])
+
+
+def _risk(judged: Judged, fixes: list[Candidate]) -> str:
+    """Return why fixes in which no difference was found must still stay out of the patch."""
+    original, changed = judged.original, judged.changed
+    if too_much := original.outputs.peak_bytes and memory.risk(original, changed, len(fixes) == 1):
+        return too_much
+    if judged.verdict.same is None:
+        return f"Its training could not be checked: {judged.verdict.why}."
+    risks = [each.risk for fix in fixes for each in fix.preconditions]
+    if original.reached_end and not changed.reached_end:
+        ended = f"the patched job did not reach its end: {verdicts.why_it_ended(changed)}"
+        return vetting.unchecked(risks or ["in its last lines"], ended)
+    if risks and judged.verdict.last_step < math.inf:
+        return vetting.unchecked(risks, "a dry run shortens the patched job differently")
+    return ""

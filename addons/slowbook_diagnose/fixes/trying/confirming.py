@@ -1,0 +1,67 @@
+"""Measure chosen fixes against the original, on fresh pairs of processes."""
+
+from slowbook.explain import finding, wording
+from slowbook.explain.comparison import Comparison, Question
+from slowbook.measure.planning import Plan
+from slowbook.measure.stopping import Allowance, Standing
+from slowbook.measure.trials import Experiment, Trial
+from slowbook_diagnose.fixes.candidate import Candidate
+from slowbook_diagnose.fixes.trying.fixing import Fixing
+from slowbook_diagnose.profile.context import Context
+
+USUAL_PAIRS, FEWEST_PAIRS, LEAST_SECONDS = 8, 4, 35
+
+
+def compared(
+    fixing: Fixing, chosen: list[Candidate], earlier: list[Candidate], trial: Trial, part: float
+) -> Comparison:
+    """Both arms have the `earlier` fixes. It gets this `part` of the time for confirming.
+
+    `trial` is an earlier one of the job, which shows how long it takes to start.
+    """
+    context, bench, fixes = fixing.context, fixing.context.bench, [*earlier, *chosen]
+    steps, warmup = fixing.amounts(fixes, trial.startup_seconds)
+    pair_seconds = 2 * (trial.startup_seconds + (steps + warmup) * fixing.measured.whole)
+    allowance = allowed(context, pair_seconds, part)
+    arms = fixing.arm(earlier), fixing.arm(fixes)
+    if earlier:  # its gain is then not that of all the fixes together
+        arms[1].label = "; ".join(fix.change for fix in chosen) + ", on top of the patch"
+    question = Question(
+        "the suggestion" if chosen[0].risk else "the fix",
+        role="fix",
+        unit="step",
+        precision=context.precision,
+        threshold=1 - context.precision,
+        device=wording.device(wording.device_name(trial.facts.device)),
+        quick=bench.quick,
+    )
+
+    def standing(so_far: Experiment) -> Standing:
+        comparison = Comparison(so_far, question)
+        # A small gain may never be clear of the precision, though it is clear of none at all.
+        is_confirmed = finding.fixes([comparison], context.precision)
+        if is_confirmed and len(so_far.counted_rounds) >= USUAL_PAIRS:
+            return Standing(decided=True, precise=True)
+        return comparison.standing()
+
+    asked = question.name, arms, allowance, standing
+    if fixing.measured.workers or any((fix.outside or {}).get("num_workers") for fix in fixes):
+        # Such arms nearly always fail the check for turns, which would cost six starts.
+        experiment = bench.whole_pairs(
+            *asked, Plan(warmup, (steps, steps), 1), "a loader has workers"
+        )
+    else:
+        experiment = bench.compare(*asked, steps, warmup)
+    return Comparison(experiment, question)
+
+
+def allowed(context: Context, pair_seconds: float, part: float) -> Allowance:
+    """While it is undecided, it may have all that is left of the time that was promised."""
+    progress = context.bench.progress
+    left = max(progress.budget_left(), 0.1 * progress.budget) * part
+    usual = min(max(USUAL_PAIRS * pair_seconds, LEAST_SECONDS), left)
+    if context.has_budget:
+        return Allowance(usual, left, left)
+    # A job that is slow to start goes beyond the usual time, or it would get no interval.
+    least = min((FEWEST_PAIRS + 1) * pair_seconds, progress.ceiling / 2 * part)
+    return Allowance(max(usual, least), max(left, least), max(left, least))

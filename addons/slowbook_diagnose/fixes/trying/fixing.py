@@ -1,0 +1,115 @@
+"""From a choice of fixes to their patch, and to the arm that runs it."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from slowbook.measure.arm import Arm
+from slowbook.measure.planning import Plan
+from slowbook_diagnose.fixes.candidate import Candidate
+from slowbook_diagnose.fixes.inside.changed import HeldOn, Patched, WholeTime
+from slowbook_diagnose.fixes.patching import Unwritable
+from slowbook_diagnose.fixes.patching.patch import Patch
+from slowbook_diagnose.profile.context import Context
+from slowbook_diagnose.profile.measurements import Measurements
+
+LONGEST_CYCLE_SECONDS = 2.0
+
+
+class Fixing:
+    def __init__(self, context: Context, job: Arm, measured: Measurements) -> None:
+        self.context, self.job, self.measured = context, job, measured
+        self.target = context.bench.locate(job)
+        self._obstacles: dict[str, str] = {}
+
+    @cached_property
+    def cycle_steps(self) -> int:
+        """The steps after which epochs, validation and checkpoints repeat, if those are few."""
+        if rollout_steps := self.measured.account.rollout_steps:
+            return rollout_steps  # however long: without a rollout, the steps are another job
+        periods = [round(each) for each in self.measured.account.periods.values()]
+        epoch = self.measured.recording.epoch_steps or 1
+        # A period is estimated from samples, and is mostly just the epoch.
+        periods = [epoch if abs(each / epoch - 1) < 0.25 else each for each in periods]
+        for steps in (math.lcm(epoch, *periods), math.lcm(*periods) if periods else epoch):
+            if steps * self.measured.whole < LONGEST_CYCLE_SECONDS:
+                return steps
+        return 0
+
+    @property
+    def counts_everything(self) -> bool:
+        """Whether validation and checkpoints come often enough to be timed with the steps."""
+        account = self.measured.account
+        return bool(account.periods and self.cycle_steps and not account.rollout_steps)
+
+    @cached_property
+    def original(self) -> Arm:
+        arm = self.job.but(self.job.label)
+        arm.switches += (WholeTime(),) if self.counts_everything else ()
+        return arm
+
+    def obstacle(self, fix: Candidate) -> str:
+        """Return why the fix cannot be written into the source, or nothing if it can."""
+        if fix.change not in self._obstacles:
+            try:
+                patch = self._empty_patch()
+                if fix.write is None:
+                    raise Unwritable("only you can write it")
+                fix.write(patch)
+                patch.for_trials()
+                self._obstacles[fix.change] = ""
+            except Unwritable as error:
+                self._obstacles[fix.change] = str(error)
+        return self._obstacles[fix.change]
+
+    def with_its_risk(self, fix: Candidate) -> Candidate:
+        """In a running notebook, what is handed back is the whole patch: all else is suggested."""
+        if not (self.target.copy and self.obstacle(fix)) or fix.risk or fix.is_apart:
+            return fix
+        return fix._replace(risk=f"It is not in the code for this kernel: {self.obstacle(fix)}.")
+
+    def can_apply(self, fix: Candidate) -> bool:
+        return fix.switch is not None or not self.obstacle(fix)
+
+    def patch(self, fixes: Sequence[Candidate]) -> Patch:
+        patch = self._empty_patch()
+        for place, fix in enumerate(fixes):
+            if fix.write and not (self.obstacle(fix) or _is_overruled(fix, fixes[place + 1 :])):
+                fix.write(patch)
+        return patch
+
+    def arm(self, fixes: Sequence[Candidate]) -> Arm:
+        """Run the patched source. What could not be written is applied from outside."""
+        if not fixes:
+            return self.original
+        unwritten = [fix for fix in fixes if self.obstacle(fix)]
+        patch = self.patch([fix for fix in fixes if fix not in unwritten])
+        outside = {name: v for fix in unwritten for name, v in (fix.outside or {}).items()}
+        arm = self.original.but("; ".join(fix.change for fix in fixes), outside=outside)
+        sources = {path: text.decode("latin-1") for path, text in patch.for_trials().items()}
+        held = [HeldOn(fix.switch) for fix in unwritten if not fix.outside]
+        arm.switches += (Patched(sources, patch.flags), *held)
+        return arm
+
+    def amounts(self, fixes: Sequence[Candidate], start_seconds: float = 0.0) -> tuple[int, int]:
+        """Return a trial's steps and warm-up. It covers whole epochs where their start matters."""
+        measured, cycle = self.measured, self.cycle_steps
+        # A process that is slow to start is worth timing for longer.
+        seconds = 0.2 if self.context.bench.quick else min(max(1.0, start_seconds), 3.0)
+        steps = max(3, math.ceil(seconds / measured.whole))
+        if any(fix.needs_whole_epochs for fix in fixes):
+            cycle = cycle or measured.recording.epoch_steps or 0
+        if cycle:
+            steps = max(1, round(steps / cycle)) * cycle
+        # Enough to use up what a loader stocks during the slow first step.
+        warmup = max(2, min(16, int(0.4 / measured.whole)))
+        plan = Plan(warmup, (steps,), 1).within(self.job.span.most_steps)
+        return plan.steps[0], plan.warmup
+
+    def _empty_patch(self) -> Patch:
+        return Patch(self.target, self.measured.recording.origins, self.context.bench.run.folder)
+
+
+def _is_overruled(fix: Candidate, later: Sequence[Candidate]) -> bool:
+    """A later fix may set the threads too."""
+    return any(fix.outside and fix.outside.keys() <= (each.outside or {}).keys() for each in later)

@@ -1,0 +1,311 @@
+"""Try the proposed fixes on top of one another, and keep those that gain."""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+from slowbook.errors import WorkloadError, last_line
+from slowbook.measure.running import Running
+from slowbook.measure.statistics import FEWEST_PAIRS, Estimate, estimate
+from slowbook.measure.trials import Trial
+from slowbook.records.findings import Ratio
+from slowbook.records.steps import Amount
+from slowbook_diagnose.fixes.candidate import COMPILING, Candidate
+from slowbook_diagnose.fixes.inside.switching import OPENING_STEPS, TakeTurns, Turn
+from slowbook_diagnose.fixes.patching import Unwritable
+from slowbook_diagnose.fixes.trying.fixing import Fixing
+from slowbook_diagnose.profile.context import AttemptFailed, ask
+
+# Time ratios.
+WORTH_KEEPING = 0.97
+CLEAR_GAIN = 0.8  # kept even if time ran out before its interval was narrow: confirming decides
+HOPELESS = 2.0  # not tried again. One round can be that far off by chance, so it takes twice this
+SIMPLER_FIRST = 1.07  # screening is too short to rank two similar fixes, so the earlier is favoured
+MOST_ROUNDS = 40
+ROUNDS_TO_GIVE_UP = 6  # on one that has shown no gain so far
+LONGER = 3  # times the usual time, for one that seems to gain
+SECOND_LOOKS = 2  # at undecided fixes, unless the user gave a budget to spend
+SCREENING_SHARE = 0.45  # of the budget
+NO_GAIN = "no gain"
+LEAST_BUDGET_TO_COMPILE = 600
+
+
+@dataclass
+class Screened:
+    precision: float
+    results: dict[str, Estimate] = field(default_factory=dict)  # by the change
+    winners: list[Candidate] = field(default_factory=list)  # in the order in which they won
+    gaining_apart: list[Candidate] = field(default_factory=list)  # which are never in a patch
+    unsafe: list[tuple[Candidate, str]] = field(default_factory=list)  # each with why
+    untried: dict[str, str] = field(default_factory=dict)  # why, by the change
+    compiling: str = ""  # what that cost, in words
+
+    def ratio(self, fix: Candidate) -> Ratio:
+        result = self.results[fix.change]
+        return Ratio(time_ratio=result.time_ratio, low=result.low, high=result.high)
+
+    def least_ratio(self, fix: Candidate) -> float:
+        """Return the low end of its interval, if that reaches up to no gain. Otherwise 1."""
+        result = self.results.get(fix.change)
+        return result.low if result and result.low and (result.high or 0) >= 1 else 1.0
+
+    def has_a_winner(self, fix: Candidate) -> bool:
+        """Say whether it has won, or another change to the same thing has."""
+        sets_threads = any((winner.outside or {}).get("threads") for winner in self.winners)
+        groups = set(map(_group_of, self.winners))
+        return _group_of(fix) in groups or (fix.group == "threads" and sets_threads)
+
+    def saved_by(self, fixes: list[Candidate]) -> float:
+        return 1 - math.prod(self.results[fix.change].time_ratio for fix in fixes)
+
+
+class Screening:
+    """`seconds` is about how long each group of alternatives may take."""
+
+    def __init__(self, fixing: Fixing, seconds: float) -> None:
+        self._fixing, self._context, self._seconds = fixing, fixing.context, seconds
+        self._screened = Screened(fixing.context.precision)
+        self._ratios: dict[str, list[float]] = {}  # of each round, by the change
+        progress = self._context.bench.progress
+        allowed = min(SCREENING_SHARE * progress.budget, progress.seconds_left() / 2)
+        self._deadline = self._context.bench.clock() + allowed
+
+    def of(self, fixes: list[Candidate]) -> Screened:
+        known, fixes = [fix for fix in fixes if fix.ratios], [f for f in fixes if not f.ratios]
+        for fix in [fix for fix in fixes if fix.cycles > 1 and not self._fixing.counts_everything]:
+            self._screened.untried[fix.change] = "it comes too seldom to be timed"
+            fixes.remove(fix)
+        switched = [fix for fix in fixes if fix.switch is not None and not fix.needs_new_process]
+        groups = [each for each in _grouped(switched) if self._room_for_a_turn(each) >= 2]
+        try:
+            self._by_switching(groups)
+        except WorkloadError as error:
+            why = f"The job could not be started again: {last_line(error)}"
+            self._context.not_run("the remaining quick A/B tests", why)
+        rest = [fix for fix in fixes if not any(fix in each for each in groups)]
+        for fix in [fix for fix in rest if fix.is_apart or not self._fixing.can_apply(fix)]:
+            obstacle = "the job is too short" if fix.switch else self._fixing.obstacle(fix)
+            self._screened.untried[fix.change] = obstacle
+            rest.remove(fix)
+        for alternatives in sorted(_grouped(rest), key=lambda each: each[0].group == COMPILING):
+            first, budget = alternatives[0], self._context.bench.progress.budget
+            if first.group == COMPILING and budget < LEAST_BUDGET_TO_COMPILE:
+                why = f"It can take minutes. Pass --budget {LEAST_BUDGET_TO_COMPILE} to try it."
+                self._context.not_run(first.change, why)
+                self._screened.untried[first.change] = (
+                    f"it needs --budget {LEAST_BUDGET_TO_COMPILE}"
+                )
+            elif self._screened.has_a_winner(first):
+                self._leave(alternatives, "another change to the same thing was faster")
+            elif self._could_gain(alternatives):
+                self._in_new_processes(alternatives)
+        for fix in known:
+            result = estimate([1.0] * len(fix.ratios), fix.ratios)
+            self._screened.results[fix.change] = result
+            if result.time_ratio < WORTH_KEEPING and (fix.is_apart or self._fixing.can_apply(fix)):
+                self._keep(fix)
+        return self._screened
+
+    def _leave(self, fixes: list[Candidate], why: str) -> None:
+        self._screened.untried |= {fix.change: why for fix in fixes}
+
+    def _fail(self, change: str, why: str) -> None:
+        self._context.not_run(change, why)
+        self._screened.untried[change] = why[0].lower() + why[1:].rstrip(".")
+
+    def _keep(self, fix: Candidate) -> None:
+        kept = self._screened.gaining_apart if fix.is_apart else self._screened.winners
+        if fix.change not in [each.change for each in kept]:  # two groups may hold one change
+            kept.append(fix)
+
+    def _could_gain(self, alternatives: list[Candidate]) -> bool:
+        """A small share is a larger part of what the winners so far have left."""
+        remaining = 1 - self._screened.saved_by(self._screened.winners)
+        bench, share = self._context.bench, _share(alternatives)
+        # The fewest rounds, each with a lead-in and a timed step in each turn.
+        least = FEWEST_PAIRS * 2 * (len(alternatives) + 1) * self._fixing.measured.total
+        if 1 - share / remaining >= WORTH_KEEPING:
+            self._leave(alternatives, f"it could save {share:.0%} at most")
+        elif bench.clock() + least / 2 > self._deadline and not bench.quick:
+            self._leave(alternatives, "the time ran out; raise the budget")
+        else:
+            for fix in alternatives:
+                self._screened.untried.pop(fix.change, None)
+            return True
+        return False
+
+    def _by_switching(self, groups: list[list[Candidate]]) -> None:
+        if not list(filter(self._could_gain, groups)):
+            return
+        bench, arm, planned = self._context.bench, self._fixing.original, self._round(groups[0], [])
+        opened = bench.opened("screening", "screen", arm, planned, self._seconds * len(groups))
+        with opened as (experiment, running):
+            self._deadline += running.startup_seconds
+            for alternatives in groups:
+                if self._screened.has_a_winner(alternatives[0]):
+                    self._leave(alternatives, "the threads were chosen with the workers")
+                elif self._could_gain(alternatives):
+                    self._try(running, alternatives)
+            self._look_again(running, [fix for group in groups for fix in group])
+            bench.run.write(f"{experiment.folder}/rounds.json", {"time_ratios": self._ratios})
+
+    def _look_again(self, running: Running, fixes: list[Candidate]) -> None:
+        """Spend the time that is left on the undecided fixes, the largest possible gain first."""
+        screened, bench = self._screened, self._context.bench
+        hopes = {fix.change: max(screened.least_ratio(fix), 1 - fix.share) for fix in fixes}
+        undecided = [
+            fix
+            for fix in sorted(fixes, key=lambda fix: hopes[fix.change])
+            if hopes[fix.change] < 1 - screened.precision and not fix.is_apart
+        ]
+        looks_left = math.inf if self._context.has_budget else SECOND_LOOKS
+        for fix in [] if bench.quick else undecided:
+            has_time = bench.clock() + 2 * LONGER * self._seconds < self._deadline
+            if looks_left and has_time and not screened.has_a_winner(fix):
+                looks_left -= 1
+                self._ratios[fix.change] = []  # the winners since then have changed its baseline
+                self._try(running, [fix], is_second_look=True)
+
+    def _try(
+        self, running: Running, alternatives: list[Candidate], is_second_look: bool = False
+    ) -> None:
+        try:
+            self._run_rounds(running, alternatives, is_second_look)
+        except WorkloadError as error:
+            why = f"The job failed with it switched off: {last_line(error)}"
+            self._fail(alternatives[0].change, why)
+            running.start_again()
+
+    def _run_rounds(
+        self, running: Running, alternatives: list[Candidate], is_second_look: bool
+    ) -> None:
+        """Each round is a pair for every alternative. After two, only the best goes on."""
+        screened, bench = self._screened, self._context.bench
+        began, usual = bench.clock(), self._seconds * math.sqrt(len(alternatives))
+        going_on = alternatives
+        while going_on := self._run_round(running, alternatives, going_on):
+            best = self._best(going_on)
+            result, rounds = screened.results[best.change], len(self._ratios[best.change])
+            seems_to_gain = result.time_ratio < WORTH_KEEPING
+            is_gain = (result.high or 1) < 1 and seems_to_gain
+            allowed = LONGER * usual if seems_to_gain or is_second_look else usual
+            is_late = bench.clock() > min(began + allowed, self._deadline)
+            is_over = rounds >= MOST_ROUNDS or (rounds >= FEWEST_PAIRS and is_late)
+            if not is_second_look:
+                is_over |= rounds >= ROUNDS_TO_GIVE_UP and result.time_ratio > 1
+            if bench.quick or is_gain or is_over or (result.low or 0) > WORTH_KEEPING:
+                # The patch is confirmed afresh, so a likely gain is enough for a place in it.
+                error = result.spread / math.sqrt(rounds) if rounds > 1 else math.inf
+                is_likely = seems_to_gain and math.log(result.time_ratio) + 1.5 * error < 0
+                if is_gain or is_likely or result.time_ratio < CLEAR_GAIN:
+                    self._keep(best)
+                return
+            going_on = going_on if rounds < 2 else [best]
+            limit = HOPELESS if rounds > 1 else 2 * HOPELESS
+            going_on = [f for f in going_on if screened.results[f.change].time_ratio < limit]
+
+    def _run_round(
+        self, running: Running, alternatives: list[Candidate], going_on: list[Candidate]
+    ) -> list[Candidate]:
+        """Return those that were measured. One that fails is dropped, and the round begun again."""
+        while going_on:
+            command = self._round(alternatives, going_on)
+            try:
+                seconds = ask(running, command)[0]
+            except AttemptFailed as failure:
+                if not any(fix.change == failure.name for fix in going_on):  # an earlier winner
+                    raise WorkloadError(failure.why) from failure
+                self._fail(failure.name, failure.why.replace("the job", "The job", 1))
+                self._screened.results.pop(failure.name, None)
+                going_on = [fix for fix in going_on if fix.change != failure.name]
+                running.start_again()
+                continue
+            times = {turn.change: each for turn, each in zip(command.turns, seconds, strict=True)}
+            for fix in going_on:
+                ratios = self._ratios.setdefault(fix.change, [])
+                ratios.append(times[fix.change] / fix.work / times[""])
+                self._screened.results[fix.change] = estimate([1.0] * len(ratios), ratios)
+            break
+        return going_on
+
+    def _best(self, fixes: list[Candidate]) -> Candidate:
+        ratios = [self._screened.results[fix.change].time_ratio for fix in fixes]
+        return fixes[min(range(len(fixes)), key=lambda n: ratios[n] * SIMPLER_FIRST**n)]
+
+    def _round(self, alternatives: list[Candidate], going_on: list[Candidate]) -> TakeTurns:
+        turns = [Turn("", alternatives[0].against), *(Turn(f.change, f.switch) for f in going_on)]
+        held = [Turn(fix.change, fix.switch) for fix in self._screened.winners]
+        order = random.SystemRandom().sample(turns, len(turns))
+        return TakeTurns(order, held, *self._amounts(alternatives), self._fixing.measured.whole)
+
+    def _amounts(self, alternatives: list[Candidate]) -> tuple[Amount, Amount]:
+        """Return a turn's untimed lead-in, and the steps that follow it."""
+        seconds, cycle = self._seconds, self._fixing.cycle_steps
+        lead_in, timed = Amount(1, seconds / 250), Amount(2, seconds / 40, seconds / 4)
+        if renews_loader := alternatives[0].against is not None:
+            # Workers must start, and then deliver in bursts.
+            lead_in, timed = (
+                Amount(3, seconds / 50, seconds / 4),
+                Amount(16, seconds / 16, seconds / 4),
+            )
+        cycle *= alternatives[0].cycles
+        has_rollouts = self._fixing.measured.account.rollout_steps
+        if cycle > 1 and (renews_loader or has_rollouts or self._fixing.counts_everything):
+            cycles = max(1, round(timed.seconds / (cycle * self._fixing.measured.whole)))
+            lead_in, timed = Amount(1), Amount(cycles * cycle)
+        if (room := self._room_for_a_turn(alternatives)) < math.inf:
+            lead_in = lead_in._replace(most_steps=max(1, room // 4))
+            timed = timed._replace(most_steps=room - lead_in.most_steps)
+        return lead_in, timed
+
+    def _room_for_a_turn(self, alternatives: list[Candidate]) -> float:
+        """A whole round must fit into one start of the script. The lead-in counts too."""
+        most_steps = self._fixing.job.span.most_steps
+        return (most_steps - OPENING_STEPS) // (len(alternatives) + 1) if most_steps else math.inf
+
+    def _in_new_processes(self, alternatives: list[Candidate]) -> None:
+        screened, usual, gaining = self._screened, None, []
+        for fix in alternatives:
+            try:
+                usual = usual or self._once(screened.winners, alternatives)
+                trial = self._once([*screened.winners, fix], alternatives)
+            except Unwritable as error:
+                self._fail(fix.change, f"It could not be written, since {error}.")
+                continue
+            except WorkloadError as error:
+                failing = "with it" if usual else "without it too"
+                self._fail(fix.change, f"The job failed {failing}: {last_line(error)}")
+                continue
+            ratio = trial.seconds_per() / usual.seconds_per()
+            screened.results[fix.change] = Estimate(ratio)
+            gaining += [fix] if ratio < WORTH_KEEPING else []
+            if ratio < WORTH_KEEPING and fix.group == COMPILING:
+                cost = max(0.0, trial.fixed_seconds - usual.fixed_seconds)
+                steps = math.ceil(cost / (usual.seconds_per() - trial.seconds_per()))
+                screened.compiling = f"Compiling took {cost:.0f} s, which {steps:,} steps pay for."
+        screened.winners += [self._best(gaining)] if gaining else []
+
+    def _once(self, fixes: list[Candidate], alternatives: list[Candidate]) -> Trial:
+        arm, (steps, warmup) = self._fixing.arm(fixes), self._fixing.amounts(fixes + alternatives)
+        return self._context.bench.once(
+            f"screen {arm.label}", "trace", [arm], warmup, steps
+        ).trials[0]
+
+
+def _grouped(fixes: list[Candidate]) -> list[list[Candidate]]:
+    """Return the alternatives together, the largest shares first.
+
+    Those for the patch come before the rest, so that their gain rests on nothing outside it.
+    """
+    groups: dict[tuple[str, bool], list[Candidate]] = {}
+    for fix in sorted(fixes, key=lambda fix: fix.outside is not None):  # aimed ones before settings
+        groups.setdefault(_group_of(fix), []).append(fix)
+    return sorted(groups.values(), key=lambda g: (g[0].is_apart, bool(g[0].risk), -_share(g)))
+
+
+def _group_of(fix: Candidate) -> tuple[str, bool]:
+    return fix.group or fix.change, bool(fix.risk)
+
+
+def _share(alternatives: list[Candidate]) -> float:
+    return max(fix.share for fix in alternatives)

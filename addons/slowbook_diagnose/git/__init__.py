@@ -1,0 +1,1 @@
+"""Runs a job as it is in a commit."""

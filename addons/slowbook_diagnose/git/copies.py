@@ -1,0 +1,96 @@
+"""Refuse to compare commits whose difference the job does not run, as after `pip install .`."""
+
+import difflib
+import filecmp
+import os
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from slowbook.errors import Unmeasured
+from slowbook.measure.arm import Arm
+from slowbook.worker import stacks
+from slowbook_diagnose.git import commits
+from slowbook_diagnose.git.inside.checkout import Checkout
+
+_COMPILED_SOURCES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".pxd", ".rs")
+_DOCUMENTS = (".md", ".rst", ".pyi", ".ipynb")
+
+
+def require_own_code(arms: Sequence[Arm], arm: Arm, modules: Mapping[str, str]) -> None:
+    """`modules` has the file of each module that a trial of `arm` imported."""
+    for other in arms:
+        if not (arm.checkout and other.checkout and arm.checkout != other.checkout):
+            continue
+        changed = changed_files(*sorted([arm.checkout, other.checkout], key=str))
+        if found := _unmeasured(changed, arm.checkout, other.checkout, modules):
+            raise Unmeasured(
+                f"“{arm.label}” and “{other.label}” differ in {found[0]}, but both would run one "
+                f"copy, {found[1]}, so their times would say nothing about that change. Install "
+                "the project with `pip install -e`, so that each commit runs its own Python files. "
+                "Compiled code is never rebuilt: build each commit in an environment of its own, "
+                "and compare those with two --python."
+            )
+
+
+@lru_cache(maxsize=8)
+def changed_files(first: Checkout, second: Checkout) -> list[str]:
+    names = sorted({*commits.tracked(first), *commits.tracked(second)})
+    return [name for name in names if _differ(Path(first.folder, name), Path(second.folder, name))]
+
+
+def _differ(first: Path, second: Path) -> bool:
+    if first.is_file() and second.is_file():
+        return not filecmp.cmp(first, second, shallow=False)
+    return first.is_file() or second.is_file()
+
+
+def _unmeasured(
+    changed: list[str], own: Checkout, other: Checkout, modules: Mapping[str, str]
+) -> tuple[str, str] | None:
+    """Return a changed file, and what was run in its stead."""
+    compiled = next((name for name in changed if name.endswith(_COMPILED_SOURCES)), None)
+    packages: dict[str, dict[str, str]] = {}  # their files, by the path from the package's root
+    for name, path in modules.items():
+        real = os.path.realpath(path)
+        if compiled and real.endswith(".so") and _is_built_in(own.repository, real):
+            return compiled, path
+        if not (real.startswith((own.folder + os.sep, *stacks.OURS)) or _is_standard(real)):
+            depth = name.count(".") + 1 + (Path(path).stem == "__init__")
+            within = os.sep.join(Path(path).parts[-depth:])
+            packages.setdefault(within.partition(os.sep)[0], {})[within] = path
+    for name in changed:
+        parts = Path(name).parts
+        for depth in (depth for depth, part in enumerate(parts) if part in packages):
+            files, within = packages[parts[depth]], os.sep.join(parts[depth:])
+            roots = [Path(each.folder, *parts[:depth]) for each in (own, other)]
+            is_used = within in files or not name.endswith((".py", *_DOCUMENTS))
+            if is_used and _is_a_copy(files, roots):
+                return name, files.get(within) or os.path.dirname(min(files.values(), key=len))
+    for files in packages.values() if compiled else ():
+        extension = next((path for path in files.values() if path.endswith(".so")), None)
+        roots = [Path(own.folder, folder) for folder in ("", "src", "python")]
+        if compiled and extension and _is_a_copy(files, roots):
+            return compiled, extension
+    return None
+
+
+def _is_standard(path: str) -> bool:
+    return "/lib/python3" in path and "-packages/" not in path
+
+
+def _is_built_in(repository: str, path: str) -> bool:
+    return path.startswith(repository + os.sep) and "/lib/python3" not in path
+
+
+def _is_a_copy(files: Mapping[str, str], roots: list[Path]) -> bool:
+    """A project may have a folder, or a file, that is only named like a library."""
+    sources = [within for within in files if within.endswith(".py")]
+    found = [(w, root / w) for w in sources for root in roots if (root / w).is_file()]
+    if not found or 2 * len(dict(found)) < len(sources):
+        return False
+    if len(sources) > 1:
+        return True
+    copy = Path(files[sources[0]]).read_bytes().split()
+    matchers = (difflib.SequenceMatcher(None, copy, own.read_bytes().split()) for _, own in found)
+    return any(each.quick_ratio() >= 0.5 for each in matchers)

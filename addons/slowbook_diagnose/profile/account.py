@@ -1,0 +1,195 @@
+"""The account of a job's steady time, by phase and by line. Seconds are for one step."""
+
+import itertools
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+from slowbook.records.location import Location
+from slowbook_diagnose.profile.inside.timeline import (
+    APART,
+    HELD_OUT,
+    IN_BACKWARD,
+    ROLLOUT,
+    Moment,
+    Operation,
+    Place,
+    Timeline,
+)
+from slowbook_diagnose.profile.traced import joined
+from slowbook_diagnose.traces.inside.traced import COMPUTING, Traced
+
+MODEL = ("forward", "backward", "optimizer")
+PHASES = ("data", ROLLOUT, *MODEL, *APART, "communication", "other", "unexplained")
+SAMPLES_OF_A_LONG_ROLLOUT = 3  # a shorter one may fall between two samples
+K = TypeVar("K")
+
+
+class Rare(NamedTuple):
+    """What a full or dry run shows of a phase that the timed steps may have missed."""
+
+    period: float  # in steps
+    seconds: dict[Place, float]
+
+
+class Account:
+    def __init__(
+        self,
+        timeline: Timeline,
+        wait: float | None = None,  # with an epoch's start at its true weight
+        traced: Traced | None = None,
+        seen_later: Mapping[str, Rare] = {},  # by phase
+    ) -> None:
+        self.timeline, self.operations = timeline, timeline.operations
+        self.periods: dict[str, float] = {}  # of validation and checkpoints, in steps
+        self.rollout_steps = 0  # from one long rollout to the next
+        self.seconds: dict[Place, float] = defaultdict(float)
+        self._add(
+            (m for m in timeline.moments if m.place.phase not in (*APART, ROLLOUT)),
+            len(timeline.numbers),
+        )
+        self._add_rollouts()
+        for phase in APART:
+            self._add_rare(phase, seen_later.get(phase))
+        if wait is not None:
+            self._rescale(lambda place: place.is_fetch and place.phase == "data", wait)
+        self.traced = traced
+        if traced:  # the host may wait anywhere for work that it launched elsewhere
+            host = [self.seconds.pop(p) for p in list(self.seconds) if p.phase not in APART]
+            self.traced, charged = joined(traced, timeline, sum(host))
+            self.seconds.update(charged)
+        else:
+            self._charge_backward()
+        for place in [p for p in self.seconds if p.phase == "validation" and p.is_fetch]:
+            self.seconds[place._replace(phase=HELD_OUT)] = self.seconds.pop(place)
+        self.step_seconds = sum(self.seconds.values())
+
+    def share(self, *phases: str) -> float:
+        return self.share_of(lambda place: place.phase in phases)
+
+    def own_share(self, line: Location | None) -> float:
+        """Return a line's share, added up over the phases."""
+        return self.share_of(lambda place: line and place.location == line)
+
+    def phases_of(self, line: Location | None) -> tuple[str, ...]:
+        """Return the phases in which a line takes time, the largest first."""
+        return tuple(self.shares_by(lambda place: place.phase if place.location == line else ""))
+
+    def page_faults(self) -> Counter[Location]:
+        """Return each line's page faults in the timed steps. Those of backward() have no line."""
+        faults = Counter[Location]()
+        for moment in self.timeline.moments:
+            if moment.place.location and moment.place.within != IN_BACKWARD:
+                faults[moment.place.location] += moment.page_faults
+        return +faults
+
+    def share_under(self, pattern: str) -> float:
+        """Return the share of the samples that are within a function that matches file:name."""
+        frames = self.timeline.frames
+        wanted = {n for n, f in enumerate(frames) if re.search(pattern, f"{f.file}:{f.name}")}
+        return sum(share for stack, share in self.timeline.stacks if wanted.intersection(stack))
+
+    def share_of(self, is_wanted: Callable[[Place], object]) -> float:
+        wanted = sum(seconds for place, seconds in self.seconds.items() if is_wanted(place))
+        return wanted / self.step_seconds if self.step_seconds else 0.0
+
+    def shares_by(self, key: Callable[[Place], K], *phases: str) -> dict[K, float]:
+        """Return the shares of these phases, or of all, by each key but an empty one."""
+        found: dict[K, float] = defaultdict(float)
+        for place, seconds in self.seconds.items():
+            if key(place) and seconds and (not phases or place.phase in phases):
+                found[key(place)] += seconds / self.step_seconds
+        return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+    def hottest(self, *phases: str) -> Location | None:
+        return next(iter(self.shares_by(lambda place: place.location, *phases)), None)
+
+    def leading_part(self, line: Location | None, *phases: str) -> str:
+        """Name the module, transform or callback of a library in which that line's time goes."""
+        inside = self.shares_by(lambda place: place.location == line and place.within, *phases)
+        own = self.share_of(lambda place: place.location == line and place.phase in phases)
+        name, share = next(iter(inside.items()), ("", 0.0))
+        return name if name and share > own / 4 else ""
+
+    def within(self, line: Location | None, *phases: str) -> str:
+        part = self.leading_part(line, *phases)
+        return f" The largest part of that line is {part}." if part else ""
+
+    def arithmetic_share(self, *phases: str) -> float:
+        """Return the share of the time in which these phases compute on large tensors."""
+        seconds = sum(op.arithmetic_seconds for op in self.operations if op.place.phase in phases)
+        if self.traced:
+            charges = (each for each in self.traced.charges if each.phase in phases)
+            seconds = sum(each.seconds for each in charges if each.part == COMPUTING)
+        return min(seconds / self.step_seconds, self.share(*phases)) if self.step_seconds else 0.0
+
+    def operator_share(self, names: tuple[str, ...]) -> float:
+        """Return the share of the time in these functions of torch, forward and backward."""
+        own = (each.arithmetic_seconds for each in self.operations if each.name in names)
+        if self.traced:
+            charges = (each for each in self.traced.charges if each.part == COMPUTING)
+            own = (c.seconds for c in charges if c.operator.removeprefix("aten::") in names)
+        return min(sum(own) / self.step_seconds, self.share(*MODEL)) if self.step_seconds else 0.0
+
+    def _add(self, moments: Iterable[Moment], steps: float) -> None:
+        for moment in moments:
+            self.seconds[moment.place] += moment.seconds / steps
+
+    def _add_rollouts(self) -> None:
+        """Many updates may follow one rollout, so the stretch holds only a few of those."""
+        moments = [each for each in self.timeline.moments if each.place.phase == ROLLOUT]
+        counts, steps = Counter(each.step for each in moments), len(self.timeline.numbers)
+        starts = sorted(step for step in counts if counts[step] >= SAMPLES_OF_A_LONG_ROLLOUT)
+        if sum(counts[step] for step in starts) > 0.8 * len(moments):
+            # The one before the first step counts, if the stretch holds just one more.
+            gaps = [later - earlier for earlier, later in itertools.pairwise(starts)] or starts
+            self.rollout_steps = statistics.mode(gaps)
+            if gaps.count(self.rollout_steps) == len(gaps):
+                steps = self.rollout_steps * len(starts)
+        self._add(moments, steps)
+
+    def _add_rare(self, phase: str, seen_later: Rare | None) -> None:
+        """Count a phase at the rate at which the job does it, however the stretch cut its cycle."""
+        numbers = self.timeline.numbers
+        moments = [each for each in self.timeline.moments if each.place.phase == phase]
+        times = sorted({moment.step for moment in moments})
+        if len(times) > 1:
+            period = max((times[-1] - times[0]) / (len(times) - 1), len(numbers) / (len(times) + 1))
+        elif seen_later:
+            self.periods[phase] = seen_later.period
+            self.seconds.update(seen_later.seconds)
+            return
+        else:  # it did not come in the steps before, nor in those after
+            period = max(times[0], numbers[-1] - times[0], 1) if times else 0
+        if moments:
+            self.periods[phase] = period
+            self._add(moments, period * len(times))
+
+    def _rescale(self, is_wanted: Callable[[Place], bool], total: float) -> None:
+        places = [place for place in self.seconds if is_wanted(place)]
+        sampled = sum(self.seconds[place] for place in places)
+        for place in places:
+            self.seconds[place] *= total / sampled
+
+    def _charge_backward(self) -> None:
+        """Move the time of `backward()` to the forward lines that made its operations."""
+        weights = _backward_weights(self.operations)
+        # What is sampled within a hook or an autograd function of the user's stays there.
+        callers = [p for p in self.seconds if p.phase == "backward" and p.within == IN_BACKWARD]
+        if weights:
+            self._spread(sum(self.seconds.pop(place) for place in callers), weights)
+
+    def _spread(self, seconds: float, weights: dict[Place, float]) -> None:
+        total = sum(weights.values())
+        for place, weight in weights.items() if total else ():
+            self.seconds[place] += seconds * weight / total
+
+
+def _backward_weights(operations: list[Operation]) -> dict[Place, float]:
+    weights: dict[Place, float] = defaultdict(float)
+    for each in operations:
+        if each.backward_seconds:
+            weights[each.place._replace(phase="backward")] += each.backward_seconds
+    return weights

@@ -1,0 +1,100 @@
+"""Tell communication from waiting for another rank.
+
+All ranks are sampled on the same ticks of one clock. One that is in a collective at a tick is
+waiting if some other rank is not in one yet, and communicating if they all are.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from typing import Any
+
+from slowbook.worker import hooks, patching
+from slowbook.worker.batches import tensors
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.sampler import TICK_SECONDS
+from slowbook_diagnose.profile.inside.timeline import GRADIENTS, WAITING, Moment, Place
+
+
+class Collectives:
+    """The stack shows a call of torch.distributed, but not the wait at a backward pass's end."""
+
+    def __init__(self, lab: Lab) -> None:
+        self._lab, self._recorder = lab, lab.recorder
+        self._tails: list[tuple[float, float]] = []  # from the last gradient to backward's return
+        self._graph_ended: float | None = None
+        patching.wrap(hooks.BACKWARD, self._on_backward)
+        patching.wrap(hooks.COLLECTIVE_AWAITED, _awaiting_work)
+
+    def forget(self) -> None:
+        self._tails = []
+
+    def told_apart(self, moments: list[Moment]) -> Routine:
+        """Return the moments, cut wherever communication or waiting begins or ends."""
+        if self._recorder.team.size == 1:
+            return moments
+        places = [[(n, self._place(each.place, n)) for n in _ticks(each)] for each in moments]
+        working = [n for own in places for n, place in own if place.phase != "communication"]
+        everyone = yield from self._recorder.team.gather(working)
+        return _cut(moments, places, set().union(*everyone))
+
+    def _place(self, place: Place, tick: int) -> Place:
+        at = tick * TICK_SECONDS
+        latest = bisect.bisect(self._tails, (at, at)) - 1
+        if place.phase == "backward" and latest >= 0 and at <= self._tails[latest][1]:
+            return place._replace(phase="communication", within=GRADIENTS)
+        return place
+
+    def _on_backward(self, backward: Any, loss: Any, *rest: Any, **options: Any) -> Any:
+        node = next((each.grad_fn for each in tensors(loss)), None)
+        if node is None or self._recorder.team.size == 1:
+            return backward(loss, *rest, **options)
+        handle = node.register_prehook(self._on_first_node)
+        try:
+            return backward(loss, *rest, **options)
+        finally:
+            handle.remove()
+            if self._graph_ended is not None:
+                self._tails.append((self._graph_ended, self._recorder.clock()))
+                self._graph_ended = None
+
+    def _on_first_node(self, gradients: Any) -> None:
+        import torch
+
+        # Callbacks run in order when the graph is done, and DDP queues its own later than this.
+        torch.autograd.Variable._execution_engine.queue_callback(self._on_end)  # noqa: SLF001
+
+    def _on_end(self) -> None:
+        self._graph_ended = self._recorder.clock()
+        self._lab.dataflow.note_end_of_graph()
+
+
+def _awaiting_work(wait: Any, *arguments: Any, **options: Any) -> Any:
+    """It only puts a frame of its name on the stack."""
+    return wait(*arguments, **options)
+
+
+def _ticks(moment: Moment) -> range:
+    first = round(moment.start / TICK_SECONDS) + 1
+    return range(first, first + round(moment.seconds / TICK_SECONDS))
+
+
+def _cut(
+    moments: list[Moment], places: list[list[tuple[int, Place]]], working: set[int]
+) -> list[Moment]:
+    def placed(sample: tuple[int, Place]) -> Place:
+        tick, place = sample
+        is_waiting = place.phase == "communication" and tick in working
+        return (
+            place._replace(phase=WAITING, within="a wait for another rank") if is_waiting else place
+        )
+
+    parts = []
+    for moment, own in zip(moments, places):
+        for place, run in itertools.groupby(own, placed):
+            ticks = [tick for tick, _ in run]
+            start, seconds = (ticks[0] - 1) * TICK_SECONDS, len(ticks) * TICK_SECONDS
+            parts.append(Moment(start, seconds, moment.step, place))
+    return parts

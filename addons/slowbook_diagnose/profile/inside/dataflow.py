@@ -1,0 +1,201 @@
+"""Follow every call of torch for a few steps, and each into the backward pass."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from typing import Any, Callable, Iterator
+
+from slowbook.worker import patching, stacks
+from slowbook.worker.batches import tensors
+from slowbook.worker.recorder import Recorder
+from slowbook_diagnose.profile.inside.readers import Readers
+from slowbook_diagnose.profile.inside.sampler import Stack, snapshot
+
+MOST_CALLS = 100_000
+LARGE_ELEMENTS = 8192  # below this, calling an operator costs more than its arithmetic
+DISPATCH_SECONDS = 5e-6
+_BY_ROWS = ("linear", "matmul")
+# These ask about a tensor, and not for its values.
+_ASKING = ("size", "dim", "numel", "len", "stride", "is_floating_point", "is_contiguous", "hash")
+
+
+class Call:
+    __slots__ = ("at", "stack", "name", "is_large", "span", "backward_spans", "zero_rows")
+
+    def __init__(self, at: float, stack: Stack, name: str, is_large: bool, span: Any) -> None:
+        self.at, self.stack, self.name, self.is_large, self.span = at, stack, name, is_large, span
+        self.backward_spans: list[Any] = []  # none unless the loss rests on it
+        self.zero_rows = 0.0  # the share of its result's rows whose gradient was zero
+
+
+class Dataflow:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.calls: list[Call] = []
+        self.readers = Readers()
+        self.backward_stacks: list[Stack] = []
+        self.model_calls: list[tuple[Stack, bool]] = []  # with whether it trains on the last input
+        # The calls that wrote to a model's weights, and those that made a model's input.
+        self.update_stacks: set[Stack] = set()
+        self.input_stacks: set[Stack] = set()
+        self._weights: set[Any] = set()  # by their address
+        self._writers: dict[Any, Stack] = {}  # by the address that each last wrote to
+        # For probes: each call's function, arguments and options; each model's input.
+        self.on_call: Callable[[Any, Any, Any], None] = lambda *_: None
+        self.on_model_input: Callable[[Any], None] = lambda _: None
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # that no other module calls
+        self._stacks: dict[Stack, Stack] = {}
+        self._nodes: dict[Any, Any] = {}  # of autograd, each with the handle of our hook
+        self._in_backward: list[tuple[Any, Call]] = []
+        self._depth, self._last_input = 0, None
+        self._graph_ended: float | None = None
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        import torch
+
+        flow, call_module = self, torch.nn.Module._call_impl  # noqa: SLF001
+
+        class Following(torch.overrides.TorchFunctionMode):
+            def __torch_function__(
+                self, function: Any, _: Any, args: Any = (), kwargs: Any = None
+            ) -> Any:
+                return flow.call(function, args, kwargs or {})
+
+        def calling(module: Any, *arguments: Any, **options: Any) -> Any:
+            if not (self._depth or self._recorder.fetching or _is_within_a_module()):
+                self._note_model_call(module, [arguments, options])
+            self._depth += 1
+            try:
+                return call_module(module, *arguments, **options)
+            finally:
+                self._depth -= 1
+
+        try:
+            with patching.replaced(torch.nn.Module, "_call_impl", calling), Following():
+                yield
+        finally:
+            self.forget_nodes()
+            self.readers.end()
+            self._last_input = None
+
+    def call(self, function: Any, arguments: Any, options: Any) -> Any:
+        name = getattr(function, "__name__", "").strip("_")
+        if name in ("get", "set") or self._recorder.fetching or len(self.calls) > MOST_CALLS:
+            result = function(*arguments, **options)
+            if name != "get" or hasattr(result, "grad_fn"):  # as .data and .T do, and .shape not
+                self.readers.note(None, list(tensors([arguments, options])), [], True)
+            return result
+        at = self._recorder.clock()
+        result = function(*arguments, **options)
+        last = self._recorder.clock()
+        if name in ("backward", "grad"):
+            self._end_backward(last)
+            return result
+        written = arguments[0] if name == "setitem" else result  # which returns nothing
+        results = [each for each in tensors(written) if hasattr(each, "grad_fn")]
+        is_large = any(_elements(each) >= LARGE_ELEMENTS for each in (*arguments, *results))
+        self.calls.append(Call(at, self._stack(), name, is_large, (at, last)))
+        if name not in _ASKING:
+            changes = getattr(function, "__name__", "") == name + "_"
+            given = list(tensors([arguments, options]))
+            self._note_writes(given, results, changes)
+            changes |= any(each is made for each in given for made in results)
+            self.readers.note(self.calls[-1], given, results, changes)
+        self._hook_new_nodes([each.grad_fn for each in results], self.calls[-1])
+        self.on_call(function, arguments, options)
+        return result
+
+    def _note_writes(self, given: list[Any], results: list[Any], is_in_place: bool) -> None:
+        """Note what the latest call wrote to. A view, or a `.to()` that is not needed, does not."""
+        stack, read = self.calls[-1].stack, set(map(_address, given))
+        for address in filter(None, map(_address, results)):
+            if is_in_place or address not in read:
+                self._writers[address] = stack
+            if is_in_place and address in self._weights:
+                self.update_stacks.add(stack)
+
+    def _stack(self) -> Stack:
+        stack = snapshot(sys._getframe(2))
+        return self._stacks.setdefault(stack, stack)
+
+    def _note_model_call(self, module: Any, given: Any) -> None:
+        import torch
+
+        if next(module.parameters(), None) is None:  # a loss, a metric or a transform
+            return
+        self.models.add(module)
+        first, stack = next(tensors(given), None), self._stack()
+        self._weights.update(map(_address, module.parameters()))
+        if maker := self._writers.get(_address(first)):
+            self.input_stacks.add(maker)
+        self._writers.clear()  # as addresses are used again
+        self.model_calls.append((stack, first is self._last_input and module.training))
+        self._last_input = first
+        with torch._C.DisableTorchFunction():  # noqa: SLF001
+            self.on_model_input(given)
+
+    def _hook_new_nodes(self, waiting: list[Any], call: Call) -> None:
+        hook = functools.partial(self._on_node, call)
+        while waiting and len(self._nodes) < MOST_CALLS:
+            node = waiting.pop()
+            if node is not None and node not in self._nodes:
+                self._nodes[node] = node.register_prehook(hook)
+                waiting += [earlier for earlier, _ in node.next_functions]
+
+    def _on_node(self, call: Call, gradients: Any) -> None:
+        is_its_first = not self._in_backward or self._in_backward[-1][1] is not call
+        if is_its_first and call.is_large and call.name in _BY_ROWS:
+            call.zero_rows = _zero_rows(gradients[0])
+        self._in_backward.append((self._recorder.clock(), call))
+
+    def note_end_of_graph(self) -> None:
+        """What is left of a backward pass is communication, and no forward line's."""
+        if self._in_backward:
+            self._graph_ended = self._recorder.clock()
+
+    def _end_backward(self, last: Any) -> None:
+        """A node runs until the next one starts."""
+        ends = [stamp for stamp, _ in self._in_backward[1:]] + [self._graph_ended or last]
+        for (stamp, call), end in zip(self._in_backward, ends):
+            call.backward_spans.append((stamp, end))
+        self._in_backward, self._graph_ended = [], None
+        self.backward_stacks.append(self._stack())
+
+    def forget_nodes(self) -> None:
+        for handle in self._nodes.values():
+            handle.remove()
+        self._nodes = {}
+
+
+def _is_within_a_module() -> bool:
+    """A step of inference ends as the model is called, so following begins within that call."""
+    return any(each.f_code.co_name == "_call_impl" for each in stacks.frames(sys._getframe(2)))
+
+
+def _address(tensor: Any) -> tuple[int, int] | None:
+    """Identify a tensor by its memory, which `.data` and a subclass's wrapper share with it."""
+    with sys.modules["torch"]._C.DisableTorchFunction():  # noqa: SLF001
+        try:
+            return (tensor.data_ptr(), tensor.numel()) if tensor.data_ptr() else None
+        except (AttributeError, RuntimeError):  # it is an array, or is sparse
+            return None
+
+
+def _zero_rows(gradient: Any) -> float:
+    """A few columns stand for a row. A GPU is not asked, as it would have to be waited for."""
+    if type(gradient) is not sys.modules["torch"].Tensor or gradient.is_cuda or gradient.is_nested:
+        return 0.0
+    if gradient.dim() < 2 or gradient.is_sparse:
+        return 0.0
+    some = gradient[..., :: max(1, gradient.shape[-1] // 64)]
+    return 1 - float(some.any(dim=-1).float().mean()) if some.shape[-1] >= 16 else 0.0
+
+
+def _elements(value: Any) -> float:
+    if isinstance(value, (list, tuple)):  # as a foreach operator takes
+        return sum(map(_elements, value[:100])) / max(1, len(value[:100]))
+    return value.numel() if isinstance(value, sys.modules["torch"].Tensor) else 0

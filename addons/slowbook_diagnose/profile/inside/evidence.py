@@ -1,0 +1,245 @@
+"""What each probe returns. Times are in seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from slowbook.records.location import Location
+from slowbook.records.passes import Operator
+from slowbook_diagnose.profile.inside.timeline import LineTime
+
+BATCHED = 16  # samples at once, where a job runs its model on one
+LEAST_TRIMMABLE = 0.3  # of a `Filler`'s width, beyond its longest row, that is worth cutting
+# The names of a `Mode`.
+ANOMALY, PROFILER, TRACEMALLOC = "anomaly detection", "torch's profiler", "tracemalloc"
+CPROFILE, BLOCKING = "cProfile", "CUDA_LAUNCH_BLOCKING"
+
+
+class Pile(NamedTuple):
+    """Something that got larger with every step."""
+
+    what: str
+    where: Location | None
+    a_step: float
+    unit: str
+    has_tensors: bool
+
+
+class Piles(NamedTuple):
+    piles: list[Pile]
+    does_more: bool  # a list that is filled anew in each step has grown, as an episode's does
+    memory: list[tuple[int, int]]  # a step's number, and the bytes in use after it
+
+
+class Mode(NamedTuple):
+    name: str
+    turned_on_at: Location | None
+    ratio_without: float | None  # None where it cannot be switched off
+
+
+class Table(NamedTuple):
+    made_at: Location | None
+    rows: int
+    rows_used: int
+    share_of_weights: float  # of all that the optimizers update
+
+
+class Filler(NamedTuple):
+    width: float
+    mean_length: float
+    longest: float  # in a batch, on average
+    padded_at: Location | None = None
+    axis: int = 1
+    is_on_the_left: bool = False
+    part: float = 1.0  # of the inputs of that shape, which are padded at all
+
+
+class FasterForm(NamedTuple):
+    name: str
+    made_at: Location | None
+    option: str
+    time_ratio: float
+    held_as: str = ""  # how the user's code can name it, such as agent.policy.optimizer
+
+
+class Accumulation(NamedTuple):
+    batches: int  # in a step, each of which has its gradients all-reduced
+    backward: Location | None
+
+
+class Search(NamedTuple):
+    made_at: Location | None
+    seconds: float  # of a step
+
+
+class Needless(NamedTuple):
+    accumulation: Accumulation | None
+    search: Search | None
+
+
+class Loading(NamedTuple):
+    tensors_a_batch: int
+    worker_cores: int | None  # that all the workers may use between them
+    collated_at: Location | None
+    can_index_batches: bool = False  # whether one indexing of the dataset gives a whole batch
+
+
+class ReplayTime(NamedTuple):
+    """A step on batches that were loaded beforehand, and then the very same step again."""
+
+    first: float
+    again: float
+
+
+class ThreadTime(NamedTuple):
+    threads: int
+    seconds: float
+
+
+class Calls(NamedTuple):
+    """Of the steps that were followed call by call."""
+
+    input_elements: int = 0  # that the models were given
+    has_channels_first: bool = False  # in any convolution
+    autotunes: bool = False  # cuDNN
+    saved_bytes: int = 0  # the most that a step could keep for its backward pass
+    weighing_lines: list[Location] = []  # whose attention's weights are made, and dropped
+    gpu_free_bytes: int = 0
+    checkpointing_set_at: Location | None = None  # if a trainer's settings may have turned it on
+    product_types: list[str] = []  # the dtypes of its matrix products and convolutions
+
+
+class Repeated(NamedTuple):
+    """A function or a module that was given the same inputs again, and gave the same result."""
+
+    name: str
+    called_at: Location
+    defined_at: Location | None  # None for a module
+    share: float  # of the time in which it was watched
+    calls: int
+    distinct: int  # sets of inputs among those calls
+
+    def includes(self, line: Location | None) -> bool:
+        """Say whether that line makes the call, or is in the function."""
+        if line is None or self.defined_at is None:
+            return line == self.called_at
+        return line == self.called_at or line._replace(line=self.defined_at.line) == self.defined_at
+
+
+class ArrayInfo(NamedTuple):
+    """A tensor or an array that a line or an operator made."""
+
+    shape: list[int]
+    dtype: str
+    nbytes: int
+
+
+class ResultHistory(NamedTuple):
+    """What many calls made, of the type and rank that had the most bytes."""
+
+    first: ArrayInfo
+    last: ArrayInfo
+    largest: ArrayInfo
+    calls: int
+    rises: int  # calls whose result was larger than the one before
+
+    @property
+    def is_growing(self) -> bool:
+        """Whether nearly every call made a larger one. A few may do that by chance."""
+        return self.rises >= max(7, 0.8 * (self.calls - 1))
+
+
+class Callee(NamedTuple):
+    """A library's function, or an operator of torch, as one line calls it."""
+
+    name: str
+    calls: float  # in a step that has any
+    share_of_steps: float  # that have any
+    results: ResultHistory | None = None
+    within: str = ""  # of an operator: the library's function that calls it, if any
+    seconds: float = 0.0  # of an operator, in such a step, without its backward pass
+
+
+class WatchedLine(NamedTuple):
+    """What happened at one slow line. In a loader's worker, a batch stands for a step."""
+
+    location: Location
+    runs: float  # in a step that reaches the line
+    share_of_steps: float  # that reach it
+    called_from: Location | None  # if only one line calls its function
+    results: ResultHistory | None
+    functions: list[Callee]
+    operators: list[Callee]
+
+
+class Prefix(NamedTuple):
+    called_at: Location | None
+    share: float  # of the positions that the model is given, those that it has just had
+
+
+class SteadySamples(NamedTuple):
+    """A dataset whose samples are the same each time, and draw no random numbers."""
+
+    samples: int
+    sample_bytes: float
+    seconds: float  # to make one
+    share: float  # of the time of a batch; the rest is collating
+
+
+class Faults(NamedTuple):
+    """Page faults in a step, and the system's seconds; each as it is, and with memory kept."""
+
+    counts: tuple[float, float]
+    seconds: tuple[float, float]
+
+
+class Rate(NamedTuple):
+    """A trainer's setting for how often it logs, or evaluates."""
+
+    phase: str
+    name: str
+    value: int
+    where: Location | None
+
+
+class LoaderTimes(NamedTuple):
+    seconds: list[float]  # for each batch
+    cpu_seconds: float  # of the training process, for one batch
+    start_seconds: float
+
+
+class LoaderAlone(NamedTuple):
+    """The loader, timed with no step behind it. A dataset may work in only one of the two."""
+
+    in_process: LoaderTimes | None = None
+    in_a_worker: LoaderTimes | None = None
+    lines: list[LineTime] = []  # where its workers could not be sampled
+
+
+class Evidence(NamedTuple):
+    """A field for each probe. It keeps its default if that had nothing to say, or was left out."""
+
+    growth: Piles | None = None
+    calls: Calls = Calls()
+    ddp: Needless | None = None
+    debugging: list[Mode] = []
+    tables: list[Table] = []
+    evaluation: Location | None = None  # at which a model that is only evaluated records gradients
+    optimizer: FasterForm | None = None
+    padding: Filler | None = None
+    rates: list[Rate] = []
+    repeated: Repeated | None = None
+    prefix: Prefix | None = None
+    steady_samples: SteadySamples | None = None
+    unweighed_ratio: float | None = None  # of a step, with need_weights=False
+    batching: list[float] = []  # in each round: a batch's time for a sample, over a single one's
+    faults: Faults | None = None
+    workers: list[LineTime] = []
+    lines: list[WatchedLine] = []
+    gpu_trace: str = ""  # its path, until slowbook has read it
+    replay: list[ReplayTime] = []
+    fewer_threads: list[ThreadTime] = []  # a replayed step's, on the job's own count and on fewer
+    loading: Loading = Loading(0, None, None)
+    operators: Sequence[Operator] = ()
+    loader_alone: LoaderAlone = LoaderAlone()

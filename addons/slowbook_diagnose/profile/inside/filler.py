@@ -1,0 +1,76 @@
+"""Find the filler with which a batch's rows are padded, and cut it off."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+from slowbook.worker.batches import tensors
+from slowbook_diagnose.profile.inside.evidence import Filler
+from slowbook_diagnose.profile.inside.replay import converted
+
+
+def first_filler(given: Any) -> Filler | None:
+    """Of the first tensor with rows of several lengths. Labels are often masked too."""
+    shaped = [t for t in tensors(given) if hasattr(t, "grad_fn") and 2 <= t.dim() <= 4]
+    found = (_filler(tensor, axis) for tensor in shaped[:2] for axis in _axes(tensor))
+    return next(filter(None, found), None)
+
+
+def trimmed(batch: Any) -> Any:
+    if not (filler := first_filler(batch)):
+        return batch
+
+    is_cut = True
+
+    def cut(tensor: Any) -> Any:
+        nonlocal is_cut
+        axis = min(filler.axis, tensor.dim() - 1)
+        if tensor.dim() < 2 or tensor.shape[axis] != filler.width:
+            return tensor
+        kept, dropped = int(filler.longest), int(filler.width - filler.longest)
+        starts = (dropped, 0) if filler.is_on_the_left else (0, kept)
+        # One that is all of one value, as a mask may be, goes with the tensor before it.
+        if not _is_all_one(tensor):
+            is_cut = _is_all_one(tensor.narrow(axis, starts[1], dropped))
+        return tensor.narrow(axis, starts[0], kept).contiguous() if is_cut else tensor
+
+    return converted(batch, cut)
+
+
+def rows_of_data(given: Any) -> Iterator[tuple[Any, bool]]:
+    """Yield each input's kind, and whether it is padded. Masks and positions are left out."""
+    for tensor in tensors(given):
+        if hasattr(tensor, "grad_fn") and 2 <= tensor.dim() <= 4 and not tensor.is_sparse:
+            is_mask = bool(((tensor == 0) | (tensor == 1)).all())
+            if not (is_mask or bool((tensor == tensor[:1]).all())):
+                is_padded = any(_filler(tensor, axes) for axes in _axes(tensor))
+                yield (tensor.shape, tensor.dtype), is_padded
+
+
+def _is_all_one(tensor: Any) -> bool:
+    return not tensor.numel() or bool((tensor == tensor.flatten()[0]).all())
+
+
+def _axes(tensor: Any) -> list[tuple[int, int]]:
+    """Return the ways in which a batch may be laid out: its axis of rows, and of positions."""
+    is_a_table = tensor.dim() == 2 and tensor.is_floating_point()  # whose columns are features
+    return list(dict.fromkeys([(0, 1), (0, tensor.dim() - 1), *[(1, 0)] * (not is_a_table)]))
+
+
+def _filler(tensor: Any, axes: tuple[int, int]) -> Filler | None:
+    if tensor.is_sparse or tensor.shape[axes[0]] < 2 or tensor.shape[axes[1]] < 8:
+        return None
+    rows = tensor.detach().movedim(axes, (0, 1))
+    rows = rows.reshape(*rows.shape[:2], -1)
+    for ordered in (rows, rows.flip(1)):  # padded on the right, or on the left
+        is_filler = (ordered == ordered[:, -1, 0].cpu().double().mode().values.item()).all(dim=2)
+        lengths = rows.shape[1] - is_filler.flip(1).int().cumprod(dim=1).sum(dim=1)
+        content = int(lengths.sum())
+        within = content - int((~is_filler).sum())
+        # A blank border is the same in every row, and a sparse row has as many gaps within it.
+        most_are_padded = 2 * int((lengths < rows.shape[1]).sum()) > len(rows)
+        vary = len(lengths.unique()) > 1 and int(lengths.min()) > 0
+        if most_are_padded and vary and within <= 0.1 * content:
+            sizes = rows.shape[1], content / len(rows), int(lengths.max())
+            return Filler(*sizes, None, axes[1], ordered is not rows)
+    return None

@@ -1,0 +1,60 @@
+"""The job's DataLoader: its settings, and what is done to it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from slowbook.worker.batches import length, tensors
+from slowbook.worker.overrides import Overrides
+from slowbook.worker.recorder import Pass, Recorder
+from slowbook_diagnose.profile.inside.recording import HeldOut, Loader
+
+MOST_LOADERS = 20
+
+
+class BatchWatch:
+    """Notes the shapes of the training batches, and the wait for other loaders."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.shapes: set[Any] = set()
+        self._waits: dict[int, list[Any]] = {}  # of other loaders: each, all its wait, its starts'
+        self._waited = 0.0  # in the pass that was last fetched from
+        recorder.on_fetch.append(self._fetched)
+
+    def held_out(self, overrides: Overrides) -> HeldOut | None:
+        others = [each for each in self._waits.values() if each[0] is not self._recorder.loader]
+        others = [each for each in others if hasattr(each[0], "num_workers") and each[1]]
+        if not others:
+            return None
+        loader, waited, starting = max(others, key=lambda each: each[1])
+        return HeldOut(describe(loader, overrides), min(1.0, starting / waited))
+
+    def _fetched(self, source: Pass, batch: Any) -> None:
+        if source.loader is not self._recorder.loader:
+            if not source.training and len(self._waits) < MOST_LOADERS:
+                self._note_wait(source, is_start=batch is None or source.count == 1)
+            return
+        if batch is not None:
+            self.shapes.add(tuple(tuple(tensor.shape) for tensor in tensors(batch)))
+
+    def _note_wait(self, source: Pass, is_start: bool) -> None:
+        waits = self._waits.setdefault(id(source.loader), [source.loader, 0.0, 0.0])
+        seconds = max(0.0, source.waited - (self._waited if source.count else 0.0))
+        self._waited, waits[1:] = source.waited, [waits[1] + seconds, waits[2] + seconds * is_start]
+
+
+def describe(loader: Any, overrides: Overrides) -> Loader:
+    from torch.utils.data import BatchSampler, IterableDataset
+
+    return Loader(
+        loader.num_workers,
+        loader.persistent_workers,
+        loader.prefetch_factor or 2,
+        loader.pin_memory,
+        isinstance(loader.dataset, IterableDataset),
+        *overrides.origin(loader),
+        length(loader),
+        loader.batch_sampler.batch_size if type(loader.batch_sampler) is BatchSampler else None,
+        getattr(loader, "in_order", None),
+    )

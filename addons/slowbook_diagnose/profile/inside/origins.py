@@ -1,0 +1,71 @@
+"""Note where the job's settings come from: its flags, its trainer and its models."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, Iterable, Iterator
+
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.batches import PLAIN_TYPES
+from slowbook_diagnose.profile.inside.recording import Option, Origins
+
+
+class OriginWatch:
+    def __init__(self) -> None:
+        self._options: dict[str, Option] = {}
+        self._settings: dict[str, Location | None] = {}
+        self._modules: dict[int, list[Location]] = {}
+        patching.wrap("argparse:ArgumentParser.parse_known_args", self._parsing)
+        patching.wrap(hooks.HYDRA_RUN, self._running_hydra)
+        patching.wrap(hooks.MODULE_MADE, self._making_module)
+        for hook, name in (
+            (hooks.TRAINING_ARGUMENTS_MADE, "TrainingArguments"),
+            (hooks.LIGHTNING_TRAINER_MADE, "Trainer"),
+        ):
+            patching.wrap(hook, functools.partial(self._making_settings, name))
+
+    def found(self, models: Iterable[Any]) -> Origins:
+        made_at = [self._modules.get(id(model), []) for model in models]
+        return Origins(list(self._options.values()), self._settings, made_at)
+
+    def _parsing(self, parse: Any, parser: Any, *arguments: Any, **options: Any) -> Any:
+        values, rest = parse(parser, *arguments, **options)
+        for action in parser._actions:  # noqa: SLF001
+            value = getattr(values, action.dest, ())
+            value = getattr(value, "value", value)  # of an enum
+            if action.option_strings and (value is None or type(value) in PLAIN_TYPES):
+                flag = max(action.option_strings, key=lambda f: (f[:5] != "--no-", len(f)))
+                sets = repr(action.const) if action.nargs == 0 else None
+                self._options[flag] = Option(action.dest, flag, _kept(value), sets)
+        return values, rest
+
+    def _running_hydra(self, run: Any, *arguments: Any, **options: Any) -> Any:
+        plain = sys.modules["omegaconf"].OmegaConf.to_container(options["config"])
+        for path, value in _leaves({name: plain[name] for name in plain if name != "hydra"}):
+            flag = ".".join(path) + "="
+            self._options[flag] = Option(path[-1], flag, _kept(value))
+        return run(*arguments, **options)
+
+    def _making_module(self, construct: Any, module: Any, *arguments: Any, **options: Any) -> None:
+        construct(module, *arguments, **options)
+        users = [frame for frame in stacks.frames(sys._getframe()) if stacks.is_users(frame.f_code)]
+        self._modules[id(module)] = [stacks.location(each.f_code, each.f_lineno) for each in users]
+
+    def _making_settings(self, name: str, construct: Any, *arguments: Any, **options: Any) -> None:
+        self._settings[name] = stacks.caller()
+        construct(*arguments, **options)
+
+
+def _kept(value: Any) -> Any:
+    """Text may be a secret, and only an optimizer's name is of use."""
+    return value if not isinstance(value, str) or value.startswith(("torch.optim", "adam")) else ""
+
+
+def _leaves(config: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(config, dict):
+        for name, inner in config.items():
+            yield from _leaves(inner, (*path, str(name)))
+    elif config is None or type(config) in PLAIN_TYPES:
+        yield path, config

@@ -1,0 +1,115 @@
+"""Put the samples and the followed calls together, each at its place."""
+
+from __future__ import annotations
+
+import bisect
+import linecache
+from collections import Counter, defaultdict
+from typing import Any, Iterable
+
+from slowbook.records.location import Location
+from slowbook_diagnose.profile.inside.dataflow import DISPATCH_SECONDS, Call, Dataflow
+from slowbook_diagnose.profile.inside.phases import Phases, role
+from slowbook_diagnose.profile.inside.sampler import Sample, Stack
+from slowbook_diagnose.profile.inside.timeline import APART, Moment, Operation, Place, Timeline
+
+
+class Placer:
+    def __init__(
+        self,
+        samples: list[Sample],
+        flow: Dataflow,
+        validations: list[Any],
+        has_loader: bool,
+        has_updates: bool,
+    ) -> None:
+        self._flow, self._validations = flow, validations
+        own = [each for each in samples if not self.is_validating(each.seen_at)]
+        spine = [each.stack for each in own if _has(each.stack, "backward", "optimizer")]
+        spine += flow.backward_stacks
+        self.trains = bool(spine) or has_updates  # a host that waits for its GPU is seldom in one
+        forward = [call.stack for call in flow.calls if call.backward_spans]
+        if not forward:
+            forward = [stack for stack, _ in flow.model_calls] if not self.trains else []
+            modules = [
+                each for each in own if _has(each.stack, "module") and not _has(each.stack, "fetch")
+            ]
+            forward += [each.stack for each in modules if each.with_gradients or not self.trains]
+        forward = forward or [call.stack for call in flow.calls]  # work with no model at all
+        repeats = [stack for stack, same_input in flow.model_calls if same_input]
+        acting = {
+            each.stack
+            for each in own
+            if self.trains and not (has_loader or each.with_gradients) and _has(each.stack, "layer")
+        }
+        effects = {"optimizer": flow.update_stacks, "data": flow.input_stacks}
+        self._phases = Phases(forward, spine, repeats, acting, effects, has_loader, self.trains)
+
+    def is_validating(self, moment: float) -> bool:
+        place = bisect.bisect(self._validations, (moment, moment))
+        return place > 0 and moment < self._validations[place - 1][1]
+
+    def moments(self, samples: Iterable[Sample]) -> list[Moment]:
+        found = [
+            Moment(s.start, s.seconds, s.step, self._place(s.stack, s.seen_at), s.page_faults)
+            for s in samples
+            # That is our time, and not the job's, unless it is spent waiting for a rank.
+            if not _has(s.stack, "recording") or _has(s.stack, "communication")
+        ]
+        # A statement that validates or saves also gathers metrics or state, which belong with it.
+        leading: dict[Location | None, Any] = defaultdict(Counter)
+        for each in found:
+            if (
+                each.place.phase in (*APART, "other")
+                and each.place.loop_line != each.place.location
+            ):
+                leading[each.place.loop_line][each.place.phase] += each.seconds
+        for index, each in enumerate(found):
+            seconds = leading[each.place.loop_line]
+            phase = max(APART, key=lambda name: seconds[name])
+            if each.place.phase == "other" and seconds[phase] > seconds["other"] / 2:
+                found[index] = each._replace(place=each.place._replace(phase=phase))
+        return found
+
+    def operations(self, steps: int, pace: float) -> list[Operation]:
+        """`pace` turns a time of this pass into one of the timed stretch, as speed drifts."""
+        groups: dict[tuple[Place, str], list[Call]] = defaultdict(list)
+        for call in self._flow.calls:
+            groups[self._place(call.stack, call.at), call.name].append(call)
+        found, unread = [], self._flow.readers.unread()
+        for (place, name), calls in groups.items():
+            large = [
+                s for call in calls if call.is_large for s in (call.span, *call.backward_spans)
+            ]
+            times = [
+                sum(_length(call.span) for call in calls),
+                sum(_length(span) for call in calls for span in call.backward_spans),
+                sum(max(0.0, _length(span) - DISPATCH_SECONDS) for span in large),
+                sum(_length(call.span) for call in calls if call in unread),
+                min(call.zero_rows for call in calls) * sum(map(_length, large)),
+            ]
+            small = sum(not call.is_large for call in calls) / steps
+            scaled = [pace * each / steps for each in times]
+            found.append(Operation(place, name, len(calls) / steps, small, *scaled))
+        return [each for each in found if each.place.phase not in (*APART, "unexplained")]
+
+    def _place(self, stack: Stack, moment: float) -> Place:
+        return self._phases.place(stack, self.is_validating(moment))
+
+
+def sources(timeline: Timeline) -> dict[str, str]:
+    places = {each.place for each in timeline.moments} | {
+        each.place for each in timeline.operations
+    }
+    lines = {place.location for place in places}
+    return {
+        f"{at.path}:{at.line}": linecache.getline(at.path, at.line).strip() for at in lines if at
+    }
+
+
+def _has(stack: Stack, *roles: str) -> bool:
+    return any(role(code) in roles for code, _ in stack)
+
+
+def _length(span: tuple[float, float]) -> float:
+    return span[1] - span[0]

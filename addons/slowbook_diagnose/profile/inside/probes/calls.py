@@ -1,0 +1,122 @@
+"""Note what the job computes on, from the calls that are followed."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import inspect
+import math
+from typing import Any, Callable
+
+from slowbook.records.location import Location
+from slowbook.worker import models, stacks
+from slowbook.worker.batches import tensors
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.fixes.inside.switches import NoAttentionWeights
+from slowbook_diagnose.profile.inside import statements
+from slowbook_diagnose.profile.inside.evidence import Calls
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.profile.inside.timeline import CONVOLUTIONS, PRODUCTS
+
+
+class CallKinds(Probe):
+    def watch(self, lab: Lab) -> None:
+        self._elements, self._has_channels_first = 0, False
+        self._types: set[str] = set()  # of the inputs of products and convolutions
+        self._saved: dict[int, int] = {}  # bytes, by the step
+        self._recorder, self._weighing = lab.recorder, {}  # type: Any, dict[Location, None]
+
+    def on_model_input(self, given: Any) -> None:
+        self._elements += sum(each.numel() for each in tensors(given) if hasattr(each, "numel"))
+
+    def on_call(self, function: Any, arguments: Any, options: Any) -> None:
+        import torch
+
+        name = getattr(function, "__name__", "")
+        kept = [each for each in arguments if isinstance(each, torch.Tensor)]
+        kept = [each for each in kept if not isinstance(each, torch.nn.Parameter)]
+        step = self._recorder.count
+        self._saved[step] = self._saved.get(step, 0) + sum(
+            each.numel() * each.element_size() for each in kept
+        )
+        if name == "multi_head_attention_forward":
+            given = inspect.signature(function).bind(*arguments, **options).arguments
+            line = stacks.caller()
+            if line and given.get("need_weights", True) and _drops_its_second_result(line):
+                self._weighing[line] = None
+        if name in PRODUCTS and arguments:
+            is_cast = torch._C._is_any_autocast_enabled()  # noqa: SLF001
+            self._types.add("autocast" if is_cast else str(arguments[0].dtype).rpartition(".")[2])
+        if name in CONVOLUTIONS and len(arguments) > 1 and arguments[0].dim() == 4:
+            # A 1×1 or depthwise weight is in both layouts at once, and then the input decides.
+            weight = arguments[1]
+            deciding = arguments[0] if 1 in (weight.shape[1], weight.shape[2:].numel()) else weight
+            is_last = deciding.is_contiguous(memory_format=torch.channels_last)
+            self._has_channels_first |= not is_last
+
+    def read(self, lab: Lab) -> Calls:
+        import torch
+
+        autotunes = bool(torch.backends.cudnn.benchmark)
+        settings = lab.origins.settings.get("TrainingArguments")
+        return Calls(
+            self._elements,
+            self._has_channels_first,
+            autotunes,
+            max(self._saved.values(), default=0),
+            list(self._weighing),
+            torch.cuda.mem_get_info()[0] if lab.on_gpu else 0,
+            settings and statements.argument(settings, "gradient_checkpointing"),
+            sorted(self._types),
+        )
+
+
+def _drops_its_second_result(line: Location) -> bool:
+    statement = statements.at(line.path, line.line)
+    if not statement:
+        return False
+    for part in statement.parts:
+        if isinstance(part, ast.Subscript) and isinstance(part.value, ast.Call):
+            index = getattr(part.slice, "value", None)
+            return getattr(index, "value", index) == 0  # Python 3.8 wraps it
+    names: Any = getattr(getattr(statement.node, "targets", [None])[0], "elts", ())
+    second = getattr(names[1], "id", "") if len(names) == 2 else ""
+    return bool(second) and not any(second in each.reads for each in statement.scope.statements)
+
+
+class Unweighed(Probe):
+    def look(self, lab: Lab) -> Routine:
+        lines = (lab.evidence.get("calls") or Calls()).weighing_lines
+        if not lines:
+            return None
+        without = functools.partial(NoAttentionWeights(lines).on, lab)
+        times = yield from lab.alternate({"with": contextlib.nullcontext, "without": without})
+        return times["without"] / times["with"]
+
+
+class Evaluation(Probe):
+    """Finds a line at which a model that is only evaluated records for a backward pass."""
+
+    def look(self, lab: Lab) -> Routine:
+        moments, trains = lab.timeline.moments, lab.timeline.trains
+        validations = {each.step for each in moments if each.place.phase == "validation"}
+        if trains and not validations:
+            return None
+        period = math.ceil(len(lab.timeline.numbers) / len(validations)) if trains else 1
+        if period * lab.step_seconds > lab.seconds / 3:
+            return None
+        training = {m.place.location for m in moments if m.place.phase in ("forward", "backward")}
+        found: list[Location] = []
+
+        def calling(model: Any, call: Callable[[], Any]) -> Any:
+            output, line = call(), stacks.caller()
+            records = any(getattr(each, "requires_grad", False) for each in tensors(output))
+            if line and records and not (trains and (model.training or line in training)):
+                found.append(line)
+            return output
+
+        with models.calls_through(calling):
+            yield from lab.steps(period + 1)
+        return found[0] if found else None

@@ -1,0 +1,72 @@
+"""Watch what DistributedDataParallel all-reduces, and what it searches for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from typing import Any, Iterator
+
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside.evidence import Accumulation, Needless, Search
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+
+STEPS_WATCHED = 20
+
+
+class Ddp(Probe):
+    def watch(self, lab: Lab) -> None:
+        self._made_at = lab.made_at(hooks.DDP_MADE)
+
+    def look(self, lab: Lab) -> Routine:
+        models = [each for each in lab.models if hasattr(each, "no_sync")]
+        if lab.recorder.team.size == 1 or len(models) != 1 or not hasattr(models[0], "reducer"):
+            return None
+        with _Watch(lab, models[0]).watching() as watch:
+            steps = yield from lab.steps(STEPS_WATCHED, limit=lab.seconds / 10)
+        search = None
+        if models[0].find_unused_parameters and not models[0].static_graph:
+            search = Search(self._made_at(models[0]), watch.searching / len(steps))
+        batches = watch.synced / len(steps)
+        accumulates = batches > 1 and batches == int(batches) and len(lab.optimizers) == 1
+        return Needless(
+            Accumulation(int(batches), watch.backward_at) if accumulates else None, search
+        )
+
+
+class _Watch:
+    """What one model's wrapper does in some steps."""
+
+    def __init__(self, lab: Lab, model: Any) -> None:
+        self._clock, self._model = lab.recorder.clock, model
+        self.synced, self.searching = 0, 0.0
+        self._is_armed = False
+        self.backward_at: Location | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[_Watch]:
+        import torch
+
+        backward = functools.partial(self._on_backward, torch.autograd.backward)
+        after = functools.partial(self._after_forward, self._model._post_forward)  # noqa: SLF001
+        vars(self._model)["_post_forward"] = after
+        with patching.replaced(torch.autograd, "backward", backward):
+            yield self
+        del vars(self._model)["_post_forward"]
+
+    def _after_forward(self, after: Any, output: Any) -> Any:
+        if sys.modules["torch"].is_grad_enabled():
+            self._is_armed = self._model.require_backward_grad_sync
+        began = self._clock()
+        output = after(output)
+        self.searching += self._clock() - began
+        return output
+
+    def _on_backward(self, backward: Any, *arguments: Any, **options: Any) -> None:
+        self.backward_at = stacks.caller()
+        backward(*arguments, **options)
+        if self._is_armed:
+            self.synced, self._is_armed = self.synced + 1, False

@@ -1,0 +1,120 @@
+"""Note which tools for debugging are on, and time the step with each switched off."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import statistics
+import sys
+import tracemalloc
+from typing import Any, Iterator
+
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.fixes.inside.switches import NoAnomaly
+from slowbook_diagnose.profile.inside import statements
+from slowbook_diagnose.profile.inside.evidence import (
+    ANOMALY,
+    BLOCKING,
+    CPROFILE,
+    PROFILER,
+    TRACEMALLOC,
+    Mode,
+)
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+
+
+class Debugging(Probe):
+    def watch(self, lab: Lab) -> None:
+        self._lines: dict[str, Location | None] = {}
+        self._on: set[str] = set()  # in the timed stretch
+        self._lab = lab
+        patching.wrap(hooks.ANOMALY_SET, self._setting_anomaly)
+        starts = {hooks.PROFILER_STARTED: PROFILER}
+        starts.update({"tracemalloc:start": TRACEMALLOC, "cProfile:Profile.enable": CPROFILE})
+        for function, name in starts.items():
+            patching.wrap(function, functools.partial(self._starting, name))
+        self._profiler_made_at: Location | None = None
+        patching.wrap(hooks.PROFILER_MADE, self._making_profiler)
+        self._started: set[str] | None = None  # since the last timed step
+
+    def on_timed_step(self, lab: Lab) -> None:
+        import torch
+
+        is_on = {
+            ANOMALY: torch.is_anomaly_enabled(),
+            PROFILER: torch.autograd._profiler_enabled(),  # noqa: SLF001
+            TRACEMALLOC: tracemalloc.is_tracing(),
+            CPROFILE: hasattr(sys.getprofile(), "enable"),  # torch's profiler sets one too
+        }
+        self._on |= {name for name in is_on if is_on[name]} | (self._started or set())
+        self._started = set()
+
+    def look(self, lab: Lab) -> Routine:
+        lines = dict(self._lines)  # before we start any ourselves
+        switches: dict[str, Any] = {ANOMALY: lambda: NoAnomaly().on(lab)}
+        switches.update({PROFILER: _no_recording, TRACEMALLOC: _no_tracemalloc})
+        switches[CPROFILE] = _no_cprofile
+        modes = []
+        for name in sorted(self._on):
+            variants = {"on": contextlib.nullcontext, "off": switches[name]}
+            # A profiler's report may fall into any round, and is counted apart.
+            of_rounds = min if name == PROFILER else statistics.median_high
+            times = yield from lab.alternate(variants, lambda s: s.wait + s.step, of_rounds)
+            modes.append(Mode(name, lines.get(name), times["off"] / times["on"]))
+        if lab.on_gpu and os.environ.get(BLOCKING) == "1":
+            own = statements.of_file(lab.job.start.target.path)
+            naming = (s for s in own if BLOCKING in [getattr(p, "value", None) for p in s.parts])
+            modes.append(Mode(BLOCKING, next((each.location for each in naming), None), None))
+        return modes
+
+    def _starting(self, name: str, start: Any, *arguments: Any, **options: Any) -> Any:
+        self._note_start(name)
+        return start(*arguments, **options)
+
+    def _making_profiler(self, construct: Any, *arguments: Any, **options: Any) -> None:
+        """One with a schedule starts again at its step(), which is not the line to change."""
+        self._profiler_made_at = stacks.caller()
+        construct(*arguments, **options)
+
+    def _note_start(self, name: str) -> None:
+        made_at = self._profiler_made_at if name == PROFILER else None
+        # Later, a block that turned it off only turns it back on.
+        self._lines[name] = self._lines.get(name) or made_at or stacks.caller()
+        self._lab.has_own_profiler |= name == PROFILER
+        if self._started is not None:
+            self._started.add(name)
+
+    def _setting_anomaly(self, set_enabled: Any, enabled: bool, *rest: Any, **options: Any) -> None:
+        if enabled:
+            self._note_start(ANOMALY)
+        set_enabled(enabled, *rest, **options)
+
+
+@contextlib.contextmanager
+def _no_recording() -> Iterator[None]:
+    import torch
+
+    torch.autograd._enable_record_function(False)  # noqa: SLF001
+    yield
+    torch.autograd._enable_record_function(True)  # noqa: SLF001
+
+
+@contextlib.contextmanager
+def _no_tracemalloc() -> Iterator[None]:
+    frames = tracemalloc.get_traceback_limit()
+    tracemalloc.stop()
+    yield
+    tracemalloc.start(frames)
+
+
+@contextlib.contextmanager
+def _no_cprofile() -> Iterator[None]:
+    profile: Any = sys.getprofile()
+    sys.setprofile(None)
+    yield
+    if hasattr(profile, "enable"):
+        profile.enable()

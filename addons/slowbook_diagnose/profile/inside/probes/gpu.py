@@ -1,0 +1,19 @@
+"""Profile a few of a GPU job's steps, on its real batches. slowbook reads the trace."""
+
+from __future__ import annotations
+
+from slowbook.worker.commands import RecordTrace
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+
+FEWEST_STEPS, MOST_STEPS, TRACED_SECONDS = 2, 8, 0.5
+
+
+class GpuTrace(Probe):
+    def look(self, lab: Lab) -> Routine:
+        if not lab.on_gpu or lab.has_own_profiler:  # two profilers cannot run at once
+            return None
+        steps = min(max(FEWEST_STEPS, int(TRACED_SECONDS / (lab.step_seconds or 1))), MOST_STEPS)
+        steps = yield from lab.recorder.team.agree(int(max(1, min(steps, lab.steps_left - 2))))
+        return (yield from RecordTrace(steps).run(lab.job))

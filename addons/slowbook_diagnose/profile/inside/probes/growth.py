@@ -1,0 +1,64 @@
+"""Count what the job holds, at the start of the timed stretch and after it."""
+
+from __future__ import annotations
+
+import collections
+import math
+import sys
+from typing import Any
+
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook_diagnose.profile.inside import statements
+from slowbook_diagnose.profile.inside.evidence import Pile, Piles
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.probes import census
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+
+
+class Growth(Probe):
+    def watch(self, lab: Lab) -> None:
+        self._handles: dict[Location | None, list[Any]] = collections.defaultdict(list)
+        self._memory: list[tuple[int, int]] = []
+        self._first: Any = None
+        self._read_at = -math.inf
+        patching.wrap(hooks.HOOK_REGISTERED, self._registering)
+
+    def on_timed_step(self, lab: Lab) -> None:
+        recorder = lab.recorder
+        if self._first is None:
+            held = census.take(getattr(lab.job.runner, "step", None))
+            self._first = recorder.count, held, self._live_hooks()
+        if recorder.clock() - self._read_at > lab.seconds / 100:
+            self._read_at = recorder.clock()
+            on_gpu = sys.modules["torch"].cuda.memory_allocated() if lab.on_gpu else 0
+            self._memory.append((recorder.count, census.private_bytes() + on_gpu))
+
+    def read(self, lab: Lab) -> Piles:
+        number, before, handles = self._first
+        steps, piles, does_more = lab.recorder.count - number, [], False
+        for line, live in self._live_hooks().items():
+            if (added := live - handles.get(line, 0)) >= steps / 2:
+                piles.append(Pile("the list of hooks", line, added / steps, "hooks", False))
+        for key, held in census.take(getattr(lab.job.runner, "step", None)).items():
+            added = held.size - before[key].size if key in before else 0
+            was_emptied = added > 0 and before[key].size and held.first is not before[key].first
+            if was_emptied and lab.recorder.loader is None:
+                does_more |= added > before[key].size / 2
+            elif added >= max(steps / 10, 3):
+                names = [name for name in reversed(key[1:]) if name.isidentifier()]
+                lines = (statements.accumulating(held.path, name) for name in names)
+                if where := next(filter(None, lines), None):
+                    piles.append(Pile(held.name, where, added / steps, held.unit, held.has_tensors))
+        return Piles(piles, does_more, self._memory)
+
+    def _registering(self, register: Any, *arguments: Any, **options: Any) -> Any:
+        handle = register(*arguments, **options)
+        self._handles[stacks.caller()].append(handle)
+        return handle
+
+    def _live_hooks(self) -> dict[Location | None, int]:
+        return {
+            line: sum(handle.id in (handle.hooks_dict_ref() or ()) for handle in handles)
+            for line, handles in self._handles.items()
+        }

@@ -1,0 +1,92 @@
+"""Choose the slowest lines, here and in the loader's workers, and watch them for some steps."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import defaultdict
+from typing import Iterable
+
+from slowbook.records.location import Location
+from slowbook.worker.overrides import changed_copy
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside.evidence import WatchedLine
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.line_watch import LineWatch
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+
+LEAST_SHARE = 0.02  # of the samples, for a line or a function to be watched
+LEAST_AWAITED_SHARE = 0.15  # for a line that runs only now and then, as a validation's does
+FEWEST_STEPS, USUAL_STEPS, BATCHES = 2, 12, 2
+
+
+class SlowLines(Probe):
+    def look(self, lab: Lab) -> Routine:
+        in_workers = _watch_workers(lab)
+        if not lab.timeline.operations:  # a compiled job would be compiled again
+            return in_workers
+        shares = _line_shares(
+            (m.place.location, m.place.within, m.seconds) for m in lab.timeline.moments
+        )
+        watch, recorder = LineWatch(lab.recorder, _wanted(shares)), lab.recorder
+        awaited = [key for key, share in shares.items() if share >= LEAST_AWAITED_SHARE]
+        began, most = recorder.clock(), max(1, lab.steps_left / 4)
+
+        def needs_more() -> bool:
+            spent = recorder.clock() - began
+            if watch.step < FEWEST_STEPS - lab.is_slow:
+                return True
+            if all(_was_seen(watch, *key) for key in awaited):
+                return watch.step < USUAL_STEPS and spent < lab.seconds / 5
+            return spent < lab.seconds
+
+        with watch.watching():
+            while watch.step < most and recorder.team.goes_on(needs_more()):
+                yield
+                watch.step += 1
+        return watch.summaries() + in_workers
+
+
+def _watch_workers(lab: Lab) -> list[WatchedLine]:
+    """Make some batches in this process, since a worker's own calls cannot be followed."""
+    sampled = [each for each in lab.evidence.get("workers") or () if each.during == "worker"]
+    wanted = _wanted(_line_shares((each.location, each.within, each.seconds) for each in sampled))
+    if not wanted:
+        return []
+    watch, began = LineWatch(lab.recorder, wanted), lab.recorder.clock()
+    with contextlib.suppress(Exception), watch.watching():  # it may work only in a worker
+        alone = changed_copy(lab.loader, num_workers=0, pin_memory=False)
+        for _ in itertools.islice(alone, BATCHES):
+            watch.step += 1
+            if lab.recorder.clock() - began > lab.seconds / 5:
+                break
+        return [line._replace(called_from=None) for line in watch.summaries()]
+    return []
+
+
+def _line_shares(
+    samples: Iterable[tuple[Location | None, str, float]],
+) -> dict[tuple[Location, str], float]:
+    """Return the share of each of the user's lines, and of each library function below one."""
+    seconds: dict[tuple[Location, str], float] = defaultdict(float)
+    total = 0.0
+    for location, function, sampled in samples:
+        total += sampled
+        if location and not location.in_library:
+            for name in {"", function}:
+                seconds[location, name] += sampled
+    return {key: spent / total for key, spent in seconds.items() if spent}
+
+
+def _wanted(shares: dict[tuple[Location, str], float]) -> dict[Location, set[str]]:
+    wanted: dict[Location, set[str]] = defaultdict(set)
+    for (location, function), share in shares.items():
+        if share >= LEAST_SHARE:
+            # A function's name has its package in brackets. "the backward pass" is no function.
+            wanted[location] |= {function} if function.endswith(")") else set()
+    return wanted
+
+
+def _was_seen(watch: LineWatch, location: Location, function: str) -> bool:
+    line = watch.lines[location]
+    return bool(line.functions[function].calls if function in line.functions else line.steps)

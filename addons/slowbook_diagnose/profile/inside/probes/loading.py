@@ -1,0 +1,107 @@
+"""How the job's DataLoader makes its batches, and how fast with no step behind it."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import itertools
+import multiprocessing
+import os
+import time
+from typing import Any
+
+from slowbook.worker import stacks
+from slowbook.worker.batches import tensors
+from slowbook.worker.overrides import changed_copy
+from slowbook_diagnose.profile.inside.evidence import LoaderAlone, LoaderTimes, Loading
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.phases import innermost
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.profile.inside.timeline import LineTime
+
+
+class Batches(Probe):
+    replays = True
+
+    def read(self, lab: Lab) -> Loading:
+        workers, cores = multiprocessing.active_children(), set()
+        for worker in workers if hasattr(os, "sched_getaffinity") else ():
+            with contextlib.suppress(OSError):
+                cores |= os.sched_getaffinity(worker.pid or 0)
+        collate = getattr(getattr(lab.loader, "collate_fn", None), "__code__", None)
+        collated_at = None
+        if collate and stacks.is_users(collate):
+            lines = [line for _, line in dis.findlinestarts(collate) if line]
+            collated_at = stacks.location(collate, max(lines))
+        in_a_batch = len(list(tensors(self.replay.usual_batch)))
+        return Loading(in_a_batch, len(cores) or None, collated_at, _can_index_batches(lab.loader))
+
+
+class Alone(Probe):
+    def read(self, lab: Lab) -> LoaderAlone | None:
+        import torch
+
+        if (loader := lab.loader) is None:
+            return None
+        threads, lines = torch.get_num_threads(), []
+        lab.overrides.set_threads(min(threads, lab.cores))
+        in_process = _time_alone(loader, 0, lab.seconds / 5)
+        lab.recorder.beat()
+        in_a_worker = _time_alone(loader, 1, lab.seconds / 5)
+        # A worker that is spawned, not forked, has no sampler. So its work is sampled here.
+        was_sampled = any(each.during == "worker" for each in lab.evidence.get("workers") or ())
+        if in_process and loader.num_workers and not was_sampled:
+            lines = _lines_alone(lab, lab.seconds / 10)
+        lab.overrides.set_threads(threads)
+        return LoaderAlone(in_process, in_a_worker, lines)
+
+
+def _can_index_batches(loader: Any) -> bool:
+    import torch
+    from torch.utils import data
+
+    if type(getattr(loader, "dataset", None)) not in (data.TensorDataset, torch.Tensor):
+        return False
+    return bool(loader.batch_size) and loader.collate_fn is data.default_collate
+
+
+def _time_alone(loader: Any, workers: int, seconds: float) -> LoaderTimes | None:
+    alone = changed_copy(loader, num_workers=workers, persistent_workers=False, pin_memory=False)
+    times: list[float] = []
+    starts: list[float] = []
+    used, deadline = 0.0, time.perf_counter() + seconds
+    try:
+        while not starts or (time.perf_counter() < deadline and len(starts) < 3):
+            asked = time.perf_counter()
+            batches = iter(alone)
+            next(batches)
+            start, now, cpu = time.perf_counter() - asked, time.perf_counter(), time.process_time()
+            for _ in itertools.islice(batches, 500):
+                times.append(time.perf_counter() - now)
+                now = time.perf_counter()
+                if now > deadline and len(times) >= 4:
+                    break
+            used += time.process_time() - cpu
+            del batches
+            starts.append(start + time.perf_counter() - now)
+    except Exception:  # a dataset may work only with workers, or only without
+        return None
+    if not times:  # an epoch of one batch
+        return LoaderTimes(starts, min(starts), min(starts))
+    return LoaderTimes(times, used / len(times), min(starts))
+
+
+def _lines_alone(lab: Lab, seconds: float) -> list[LineTime]:
+    """Return where the loading goes when it is done in this process."""
+    with lab.sampler.sampling() as samples:
+        _time_alone(lab.loader, 0, seconds)
+    found = []
+    for sample in samples:
+        names = [code.co_name for code, _ in sample.stack]
+        stack = sample.stack[: names.index("_time_alone")] if "_time_alone" in names else ()
+        if stack:
+            line, within = innermost(stack)
+            found.append(
+                LineTime("worker", line or stacks.location(*stack[0]), sample.seconds, within)
+            )
+    return found

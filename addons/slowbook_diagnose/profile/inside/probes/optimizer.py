@@ -1,0 +1,66 @@
+"""Time the optimizer's other forms, on copies of the weights."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import math
+from typing import Any
+
+from slowbook.worker import hooks
+from slowbook.worker.batches import local
+from slowbook_diagnose.profile.inside.evidence import FasterForm
+from slowbook_diagnose.profile.inside.lab import Lab, size_of, weights_of
+from slowbook_diagnose.profile.inside.probes.census import name_of
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+
+LEAST_SHARE = 0.01  # which may be worth a fix, once the larger costs are gone
+BYTES_AN_ELEMENT = 32  # a weight, its gradient, and two moments for each of three forms
+
+
+class OptimizerForms(Probe):
+    def watch(self, lab: Lab) -> None:
+        self._made_at = lab.made_at(hooks.OPTIMIZER_MADE)
+
+    def read(self, lab: Lab) -> FasterForm | None:
+        moments = lab.timeline.moments
+        updating = sum(each.seconds for each in moments if each.place.phase == "optimizer")
+        if updating <= LEAST_SHARE * sum(each.seconds for each in moments) or not lab.optimizers:
+            return None
+        optimizer = max(lab.optimizers, key=size_of)
+        accepted = inspect.signature(type(optimizer)).parameters
+        usual = {name: value for name, value in optimizer.defaults.items() if name in accepted}
+        forms = {"as it is": usual}
+        for option, other in (("fused", "foreach"), ("foreach", "fused")):
+            if option in accepted and not (usual.get(option) or usual.get("fused")):
+                forms[option] = {**usual, option: True, **({other: None} if other in usual else {})}
+        times = _update_seconds(lab, optimizer, forms) if len(forms) > 1 else {}
+        if not times.get("as it is") or len(times) < 2:
+            return None
+        # The copies may fit in a cache where the weights do not, which flatters foreach.
+        best = min(times.keys() - {"as it is"}, key=lambda o: times[o] * (1 + (o == "foreach") / 2))
+        name, ratio = type(optimizer).__name__, times[best] / times["as it is"]
+        return FasterForm(name, self._made_at(optimizer), best, ratio, name_of(optimizer))
+
+
+def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> dict[str, float]:
+    """Time each form. A form that this torch refuses is left out."""
+    import torch
+
+    originals = list(map(local, weights_of(optimizer)))
+    every = (
+        math.ceil(sum(each.numel() for each in originals) * BYTES_AN_ELEMENT / lab.spare_bytes) or 1
+    )
+    copies = [torch.nn.Parameter(p.detach().flatten()[::every].clone()) for p in originals]
+    for each in copies:
+        each.grad = torch.full_like(each, 0.01)
+    updates = {}
+    for name, options in forms.items():
+        with contextlib.suppress(RuntimeError, ValueError, TypeError, AttributeError):
+            made = type(optimizer)(copies, **options)
+            # Without its hooks, one of which would take this for the end of a step.
+            update = functools.partial(type(made).step.__wrapped__, made)
+            update()  # which makes its state
+            updates[name] = update
+    return lab.time_calls(updates)

@@ -1,0 +1,40 @@
+"""What a probe is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.replay import Replay
+
+
+class Probe:
+    """It may fail in any of these. It is then left out and named, and the others go on."""
+
+    replays = False  # whether `look` needs batches that were loaded beforehand, and the loader idle
+    least_steps = 0  # that `look` always takes
+
+    def __init__(self, replay: Replay) -> None:
+        self.replay = replay
+
+    def watch(self, lab: Lab) -> None:
+        """Called before any of the user's code runs."""
+
+    def on_timed_step(self, lab: Lab) -> None:
+        """Called after each step of the timed stretch."""
+
+    def on_call(self, function: Any, arguments: Any, options: Any) -> None:
+        """Called after each call of torch, in the few steps that are followed."""
+
+    def on_model_input(self, given: Any) -> None:
+        """Called before each call of a model, in those steps."""
+
+    def look(self, lab: Lab) -> Routine:
+        """Run steps, with `yield from`, and return its field of `Evidence`, or None."""
+        yield from ()
+        return self.read(lab)
+
+    def read(self, lab: Lab) -> Any:
+        """Return that field. A probe that needs no more steps has this in place of `look`."""
+        raise NotImplementedError

@@ -1,0 +1,28 @@
+"""Read how often a trainer logs and evaluates, and find the lines that say so."""
+
+from __future__ import annotations
+
+from slowbook_diagnose.fixes.inside.switches import trainer_setting
+from slowbook_diagnose.profile.inside import statements
+from slowbook_diagnose.profile.inside.evidence import Rate
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+
+# Lightning's settings, and the Hugging Face Trainer's, with the phase that each causes.
+SETTINGS = {
+    "log_every_n_steps": "other",
+    "check_val_every_n_epoch": "validation",
+    "logging_steps": "other",
+    "eval_steps": "validation",
+}
+
+
+class Rates(Probe):
+    def read(self, lab: Lab) -> list[Rate]:
+        made_at = next(filter(None, lab.origins.settings.values()), None)
+        values = {name: getattr(trainer_setting(name), name, None) for name in SETTINGS}
+        return [
+            Rate(SETTINGS[name], name, int(value), made_at and statements.argument(made_at, name))
+            for name, value in values.items()
+            if value and value >= 1
+        ]

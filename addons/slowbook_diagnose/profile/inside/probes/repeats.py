@@ -1,0 +1,252 @@
+"""Look for work that is done again on the same inputs: calls, a sequence's start, and samples."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+import random
+import sys
+from collections import defaultdict
+from typing import Any, Hashable
+
+from slowbook.records.location import Location
+from slowbook.worker import patching, stacks
+from slowbook.worker.batches import length, tensors
+from slowbook.worker.overrides import changed_copy
+from slowbook.worker.process import identity
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside import remembering
+from slowbook_diagnose.profile.inside.evidence import Prefix, Repeated, SteadySamples
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.profile.inside.remembering import mark
+from slowbook_diagnose.profile.inside.sampler import Code, real_code
+from slowbook_diagnose.training.inside.randomness import state_digest
+
+LEAST_SHARE = 0.05  # of the time, in a function that is worth watching
+MOST_FUNCTIONS, WATCHED_STEPS, MOST_CALLS = 12, 3, 300
+NEW_IN_A_ROW = 40  # calls with new inputs, after which one is no longer watched
+MOSTLY = 0.8  # of the calls after the first step, that must be repeats
+SAMPLES_TRIED = 48
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Calls:
+    """The calls of one function or module, from one line."""
+
+    def __init__(self, name: str, defined_at: Location | None) -> None:
+        self.name, self.defined_at, self.is_pure = name, defined_at, True
+        self.results: dict[Hashable, Hashable] = {}  # by the inputs
+        self.count = self.later = self.repeats = self.new_in_a_row = 0
+        self.seconds = 0.0  # of a call after the first step, in all
+
+    @property
+    def is_watched(self) -> bool:
+        return self.is_pure and self.new_in_a_row < NEW_IN_A_ROW and self.count < MOST_CALLS
+
+    def note(self, inputs: Hashable, result: Any, step: int) -> None:
+        held = list(tensors(result))
+        # A result that the backward pass goes through cannot be kept.
+        is_a_value = bool(held) or type(result) in (int, float, str)
+        self.is_pure &= is_a_value and not any(getattr(t, "requires_grad", False) for t in held)
+        if not self.is_pure:
+            return
+        is_new, marked = inputs not in self.results, mark(result)
+        self.is_pure = self.results.setdefault(inputs, marked) == marked
+        self.count, self.new_in_a_row = self.count + 1, (self.new_in_a_row + 1) * is_new
+        if step:
+            self.later, self.repeats = self.later + 1, self.repeats + (not is_new)
+
+
+class RepeatedCalls(Probe):
+    least_steps = WATCHED_STEPS
+
+    def look(self, lab: Lab) -> Routine:
+        import torch
+
+        if not lab.timeline.operations:  # a compiled job would be compiled again
+            return None
+        self._lab, self._first, self._ours = lab, lab.recorder.count, 0.0
+        self._calls: dict[tuple[Any, Location], Calls] = {}
+        self._is_noting = False  # what we call meanwhile may be one of the watched functions
+        self._batches = 0  # that were made here, in place of the loader's workers
+        call_module = torch.nn.Module._call_impl  # noqa: SLF001
+
+        def calling(module: Any, *arguments: Any, **options: Any) -> Any:
+            own = functools.partial(call_module, module)
+            if not stacks.is_users(_caller_of_a_module().f_code):
+                return own(*arguments, **options)
+            return self._call(id(module), type(module).__name__, None, own, arguments, options)
+
+        with contextlib.ExitStack() as watching:
+            watching.enter_context(patching.replaced(torch.nn.Module, "_call_impl", calling))
+            watching.callback(remembering.forget_marks)
+            for code in _hot_functions(lab):
+                at = stacks.location(code, code.co_firstlineno)
+                wrapper = functools.partial(self._call, at, code.co_name, at)
+                watching.enter_context(remembering.standing_in(code, wrapper))
+            yield from lab.steps(1)
+            self._ours = 0.0
+            steps = yield from lab.steps(WATCHED_STEPS - 1)
+            whole = sum(s.wait + s.step + s.validation for s in steps) - self._ours
+            found = self._largest(whole)
+            if not found and _waits_for_workers(lab):
+                found = self._in_the_loader(lab)
+        return found
+
+    def _in_the_loader(self, lab: Lab) -> Repeated | None:
+        """Its share is then that of the loading, times the share that is waited for it."""
+        self._calls, self._first = {}, lab.recorder.count
+        with contextlib.suppress(Exception):  # it may work only in a worker
+            batches = iter(changed_copy(lab.loader, num_workers=0, pin_memory=False))
+            next(batches)
+            self._batches, self._ours, began = 1, 0.0, lab.recorder.clock()
+            list(itertools.islice(batches, WATCHED_STEPS - 1))
+            found = self._largest(lab.recorder.clock() - began - self._ours)
+            return found and found._replace(share=found.share * _waiting(lab))
+        return None
+
+    def _call(
+        self, key: Any, name: str, at: Any, function: Any, arguments: Any, options: Any
+    ) -> Any:
+        clock, line = self._lab.recorder.clock, stacks.caller()
+        if self._is_noting or not (line and identity.is_the_loop()):
+            return function(*arguments, **options)
+        calls = self._calls.setdefault((key, line), Calls(name, at))
+        step = self._lab.recorder.count - self._first + self._batches
+        # It is watched again in each step, however many calls the last one had.
+        is_watched = calls.is_watched or (calls.is_pure and step and calls.later < NEW_IN_A_ROW)
+        with patching.replaced(self, "_is_noting", True):
+            asked = clock()
+            inputs = mark([arguments, options]) if is_watched else None
+            began, ours = clock(), self._ours
+        result = function(*arguments, **options)
+        with patching.replaced(self, "_is_noting", True):
+            self._lab.recorder.device.synchronize()
+            ended = clock()
+            calls.seconds += (ended - began - (self._ours - ours)) * bool(step)
+            if is_watched:
+                calls.note(inputs, result, step)
+            self._ours += began - asked + clock() - ended
+        return result
+
+    def _largest(self, whole: float) -> Repeated | None:
+        found = [
+            Repeated(
+                calls.name,
+                line,
+                calls.defined_at,
+                min(1.0, calls.seconds / whole * calls.repeats / calls.later),
+                calls.count,
+                len(calls.results),
+            )
+            for (_, line), calls in self._calls.items()
+            if whole > 0 and calls.is_pure and calls.repeats >= max(2, MOSTLY * calls.later)
+        ]
+        # A function of the user's is easier to change, so it is preferred
+        # to a module that takes about as long.
+        return max(
+            found, key=lambda each: each.share * (1 + bool(each.defined_at) / 10), default=None
+        )
+
+
+def _waiting(lab: Lab) -> float:
+    waiting = sum(each.seconds for each in lab.timeline.moments if each.place.is_fetch)
+    return waiting / (sum(each.seconds for each in lab.timeline.moments) or 1)
+
+
+def _waits_for_workers(lab: Lab) -> bool:
+    return bool(getattr(lab.loader, "num_workers", 0)) and _waiting(lab) >= LEAST_SHARE
+
+
+def _caller_of_a_module() -> Any:
+    frames = stacks.frames(sys._getframe(2))
+    return next(each for each in frames if not each.f_code.co_filename.endswith("module.py"))
+
+
+def _hot_functions(lab: Lab) -> list[Any]:
+    """Return the code of the user's functions that take time, here or in the loader's workers."""
+    seconds: dict[Code, float] = defaultdict(float)
+    for sample in lab.samples:
+        for code in {code for code, _ in sample.stack if stacks.is_users(code)}:
+            seconds[code] += sample.seconds
+    least = LEAST_SHARE * sum(sample.seconds for sample in lab.samples)
+    hot = [real for code in seconds if seconds[code] >= least for real in real_code(code)]
+    if _waits_for_workers(lab):
+        with contextlib.suppress(Exception), lab.sampler.sampling() as samples:
+            next(iter(changed_copy(lab.loader, num_workers=0, pin_memory=False)))
+        loading = {code for each in samples for code, _ in each.stack if stacks.is_users(code)}
+        hot += [real for code in loading - seconds.keys() for real in real_code(code)]
+    running = {frame.f_code for frame in stacks.frames(sys._getframe())}
+    plain = [c for c in hot if c not in running and c.co_name[0] != "<"]
+    return [code for code in plain if not code.co_flags & _SUSPENDS][:MOST_FUNCTIONS]
+
+
+class Prefixes(Probe):
+    """Finds a model that is given its last input again, with a little more at the end."""
+
+    def watch(self, lab: Lab) -> None:
+        self._last: dict[Location | None, Any] = {}  # by line, as a job may call several models
+        self._old: dict[Location | None, int] = defaultdict(int)
+        self._all = 0
+
+    def on_model_input(self, given: Any) -> None:
+        import torch
+
+        now = next((each for each in tensors(given) if isinstance(each, torch.Tensor)), None)
+        line = stacks.caller()
+        last, self._last[line] = self._last.get(line), now
+        if now is None or last is None or now.dim() < 2 or now.is_sparse or torch.is_grad_enabled():
+            return
+        self._all += now.numel()
+        for axis in (1, 0) if last.dim() == now.dim() else ():
+            kept = last.shape[axis]
+            if 1 < kept < now.shape[axis] and torch.equal(now.narrow(axis, 0, kept), last):
+                self._old[line] += last.numel()
+
+    def read(self, lab: Lab) -> Prefix | None:
+        self._last, old = {}, self._old
+        return Prefix(max(old, key=old.__getitem__), sum(old.values()) / self._all) if old else None
+
+
+class Samples(Probe):
+    """Fetches some samples twice, and sees that no random number is drawn for them."""
+
+    def read(self, lab: Lab) -> SteadySamples | None:
+        from torch.utils.data import IterableDataset
+
+        dataset, clock = getattr(lab.loader, "dataset", None), lab.recorder.clock
+        if isinstance(dataset, (IterableDataset, list)) or not (count := length(dataset)):
+            return None
+        assert dataset is not None
+        indices = random.Random(0).sample(range(count), min(count, SAMPLES_TRIED))
+        samples: list[Any] = []
+        before, began = state_digest(), clock()
+        try:
+            while len(samples) < len(indices) and clock() - began < lab.seconds / 10:
+                samples.append(dataset[indices[len(samples)]])
+            began, again = clock(), [dataset[index] for index in indices[: len(samples)]]
+            making = (clock() - began) / len(samples)
+            is_steady = mark(samples) == mark(again) and state_digest() == before
+            began = clock()
+            lab.loader.collate_fn(again if lab.loader.batch_sampler else again[0])
+            collating = (clock() - began) / len(samples)
+        except Exception:  # it may work only in a worker, or by other keys
+            return None
+        finally:
+            remembering.forget_marks()
+        if not (is_steady and making):
+            return None
+        size = sum(map(_bytes_of, samples)) / len(samples)
+        return SteadySamples(count, size, making, making / (making + collating))
+
+
+def _bytes_of(value: Any) -> int:
+    """With what Python and torch add to each part."""
+    if hasattr(value, "nbytes"):
+        return value.nbytes + 500
+    parts = value.values() if hasattr(value, "keys") else value
+    inside = map(_bytes_of, parts) if isinstance(value, (list, tuple, dict)) else ()
+    return sys.getsizeof(value) + sum(inside) + len(getattr(value, "tobytes", bytes)())

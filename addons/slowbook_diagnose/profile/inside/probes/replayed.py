@@ -1,0 +1,49 @@
+"""Time and profile the step by itself, with the loader idle."""
+
+from __future__ import annotations
+
+from slowbook.worker.commands import ProfileOperators
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+
+PROFILED_STEPS = 2
+
+
+class TwiceOver(Probe):
+    replays, least_steps = True, 7
+
+    def look(self, lab: Lab) -> Routine:
+        return self.replay.twice_over()
+
+
+class FewerThreads(Probe):
+    replays, least_steps = True, 8
+
+    def look(self, lab: Lab) -> Routine:
+        import torch
+
+        threads, cores = torch.get_num_threads(), lab.cores
+        workers = getattr(lab.loader, "num_workers", 0)
+        counts = (1, cores // 2, cores - min(cores - 1, workers or 1), cores)
+        fewer = sorted({count for count in counts if 1 <= count < threads})
+        return (yield from self.replay.by_threads([threads, *fewer])) if fewer else None
+
+
+class Profiling(Probe):
+    replays, least_steps = True, 2
+
+    def look(self, lab: Lab) -> Routine:
+        """Take the quickest of some steps, so that a validation or a checkpoint is left out."""
+        if lab.has_own_profiler or lab.on_gpu:
+            return None  # two profilers cannot run at once, and a GPU's trace has the operators
+        found = []
+        for number in range(PROFILED_STEPS):
+            if number and (lab.steps_left < 2 or lab.is_slow):
+                break
+            # A step ends within the optimizer's own annotation. One that opens under one profiler
+            # and closes under the next corrupts memory, so a step goes between them.
+            yield
+            found.append((yield from ProfileOperators(1, with_trace=False).run(lab.job)))
+        best = min(found, key=lambda result: sum(each.host_seconds for each in result.operators))
+        return best.operators

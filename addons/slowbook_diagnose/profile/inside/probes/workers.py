@@ -1,0 +1,106 @@
+"""Sample the stacks of a DataLoader's workers, which write what they see to files."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import multiprocessing
+import os
+import time
+from typing import Any, Iterator, cast
+
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.process import scratch
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside import timer
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.phases import innermost
+from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.profile.inside.sampler import snapshot
+from slowbook_diagnose.profile.inside.timeline import LineTime
+
+INTERVAL_SECONDS = 0.004
+_FETCHING = os.path.join("_utils", "fetch.py")
+
+
+class Workers(Probe):
+    """Workers that are forked after `watch` inherit it."""
+
+    def watch(self, lab: Lab) -> None:
+        self._last, self._has_fetched = 0.0, False
+        # A spawned worker is sent the function by its name, and so gets torch's own.
+        patching.wrap(hooks.WORKER_LOOP, self._sampled_loop)
+        patching.wrap("os:sched_setaffinity", self._pinning)
+
+    def look(self, lab: Lab) -> Routine:
+        """Apart from the timed stretch, which it would disturb. A short epoch is covered whole."""
+        if not getattr(lab.loader, "num_workers", 0):
+            return None
+        epoch_steps = lab.recorder.epoch_steps() or 0
+        is_short = epoch_steps * lab.step_seconds < lab.seconds / 2
+        with self._sampling() as lines:
+            yield from lab.steps(2 + epoch_steps * is_short, lab.seconds / 5)
+        return lines
+
+    @property
+    def _switch(self) -> str:
+        """A file, for workers to see it too."""
+        return os.path.join(scratch.folder(), "sampling")
+
+    @contextlib.contextmanager
+    def _sampling(self) -> Iterator[list[LineTime]]:
+        """Yield a list that is filled in at the end."""
+        found: list[LineTime] = []
+        open(self._switch, "w").close()
+        for child in multiprocessing.active_children():
+            with contextlib.suppress(ProcessLookupError):  # one that began earlier is told by this
+                os.kill(cast(int, child.pid), timer.SIGNAL)
+        yield found
+        os.remove(self._switch)
+        totals: dict[tuple[str, Location, str], float] = {}
+        for path in glob.glob(os.path.join(glob.escape(scratch.folder()), "samples-*")):
+            with open(path) as file:
+                for during, at, within, seconds in (json.loads(r) for r in file if r[-1] == "\n"):
+                    key = during, Location(*at), within
+                    totals[key] = totals.get(key, 0.0) + seconds
+        found += [LineTime(during, at, s, within) for (during, at, within), s in totals.items()]
+
+    def _sampled_loop(self, worker_loop: Any, *arguments: Any, **options: Any) -> None:
+        self._timer = timer.Timer(self._sample)
+        self._has_fetched = not os.path.exists(self._switch)
+        if not self._has_fetched:
+            self._arm()
+        worker_loop(*arguments, **options)
+
+    def _pinning(self, pin: Any, *arguments: Any) -> None:
+        pin(*arguments)
+        line = stacks.caller()
+        if line:
+            self._write("pinning", line, "", 0.0)
+
+    def _arm(self) -> None:
+        self._last = time.perf_counter()
+        self._timer.ring_in(INTERVAL_SECONDS)
+
+    def _sample(self, number: int, frame: Any) -> None:
+        if not os.path.exists(self._switch):
+            return
+        # A signal waits for a long call to end, so a sample stands for all the time since the last.
+        seconds = time.perf_counter() - self._last if self._last else 0.0
+        stack = snapshot(frame)
+        names = [code.co_name for code, _ in stack]
+        # A fork keeps its parent's stack, which is left out. It is all that an ending worker has.
+        stack = stack[: names.index("_worker_loop") + 1] if "_worker_loop" in names else ()
+        fetching = any(code.co_filename.endswith(_FETCHING) for code, _ in stack)
+        self._has_fetched |= fetching
+        if stack and (fetching or not self._has_fetched):
+            line, within = innermost(stack)
+            at = line or stacks.location(*stack[0])
+            self._write("worker" if fetching else "restart", at, within, seconds)
+        self._arm()
+
+    def _write(self, *row: Any) -> None:
+        with open(os.path.join(scratch.folder(), f"samples-{os.getpid()}"), "a") as file:
+            print(json.dumps(row), file=file)

@@ -1,0 +1,114 @@
+"""The command that records a job: a timed stretch, and then one probe after another."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from slowbook.worker import hooks, patching
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside.evidence import Evidence
+from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.probes import PROBES
+from slowbook_diagnose.profile.inside.recording import Recording, own_failure
+from slowbook_diagnose.profile.inside.replay import Replay
+from slowbook_diagnose.profile.inside.stretch import FOLLOWING, Stretch
+from slowbook_diagnose.scripts.inside import requirements
+
+NO_TIME = "its steps are slow, and the time for examining ran out. Raise the budget"
+TOO_FEW_STEPS = "the job stops too soon. Give it more epochs or steps"
+
+
+class Record(NamedTuple):
+    seconds: float  # of the timed stretch
+    only_account: bool = False
+    pauses_after_timing: bool = False  # the same command without this then goes on with the probes
+    budget: float = math.inf  # that the user gave
+    probing_seconds: float = math.inf  # after which the probes that take steps are left out
+    failed: dict[str, str] = {}  # why, by the name of what an earlier start was attempting
+    # What earlier starts have saved.
+    timed: Recording | None = None
+    evidence: dict[str, Any] = {}
+    left_out: dict[str, str] = {}
+    begun: str = ""  # a probe that had a whole start to itself
+
+    def prepare(self, job: Job) -> Probing:
+        requirements.enforce(job)
+        job.watch_loaders()
+        return Probing(Lab(job, self.seconds), self)
+
+    def run(self, job: Job) -> Routine:
+        return job.prepared.run(self)
+
+
+class Probing:
+    def __init__(self, lab: Lab, planned: Record) -> None:
+        self._lab, self._replay = lab, Replay(lab)
+        self._left_out = dict(planned.failed)
+        self._timed: Recording | None = None  # in this start of the job
+        self._stretch = Stretch(
+            lab, FOLLOWING not in planned.failed, lambda: self._tell("on_timed_step", lab)
+        )
+        names = ["gpu_trace"] if planned.only_account else list(PROBES)
+        self._probes = {name: PROBES[name](self._replay) for name in names}
+        lab.dataflow.on_call = functools.partial(self._tell, "on_call")
+        lab.dataflow.on_model_input = functools.partial(self._tell, "on_model_input")
+        self._tell("watch", lab)
+
+    def run(self, asked: Record) -> Routine:
+        lab, stretch = self._lab, self._stretch
+        recording = self._timed
+        if recording is None and asked.timed:
+            recording = yield from stretch.rejoin(asked.timed)
+        elif recording is None:
+            recording = self._timed = yield from stretch.record(asked.budget)
+            lab.job.save_progress(timed=recording)
+        if asked.pauses_after_timing:
+            return recording
+        lab.evidence.update(asked.evidence)
+        lab.origins = recording.origins
+        if not asked.only_account:
+            yield from self._look(asked)
+        elif lab.on_gpu:  # whose account is read from a trace
+            lab.evidence["gpu_trace"] = yield from self._probes["gpu_trace"].look(lab)
+        return recording._replace(
+            background=recording.background or lab.recorder.background,
+            evidence=Evidence(**{n: v for n, v in lab.evidence.items() if v is not None}),
+            left_out=self._left_out,
+            missing_hooks=sorted(patching.missing & hooks.all_names()),
+        )
+
+    def _look(self, asked: Record) -> Routine:
+        lab, left_out, has_the_start = self._lab, self._left_out, self._timed is None
+        left_out.update(asked.left_out)
+        if asked.begun:
+            left_out.setdefault(asked.begun, TOO_FEW_STEPS)
+        deadline = lab.recorder.clock() + asked.probing_seconds
+        for name, probe in self._probes.items():
+            if lab.recorder.clock() + probe.least_steps * lab.step_seconds > deadline:
+                left_out.update({name: NO_TIME} if probe.least_steps and lab.is_slow else {})
+            # All ranks intervene together, or not at all.
+            for theirs in (yield from lab.recorder.team.gather(left_out)):
+                left_out.update(theirs)
+            if name in lab.evidence or name in left_out:
+                continue
+            begun = name if has_the_start else ""
+            lab.job.save_progress(evidence=lab.evidence, left_out=left_out, begun=begun)
+            count = lab.recorder.count
+            with lab.attempting(name):
+                if probe.replays and "replay" not in asked.failed:
+                    yield from self._replay.begin()
+                lab.evidence[name] = yield from probe.look(lab)
+            has_the_start &= lab.recorder.count == count
+            lab.recorder.beat()
+
+    def _tell(self, event: str, *details: Any) -> None:
+        """These are called from within the job's own code, which must never see our errors."""
+        for name, probe in self._probes.items():
+            try:
+                if name not in self._left_out:
+                    getattr(probe, event)(*details)
+            except Exception as error:
+                self._left_out[name] = own_failure(error)

@@ -1,0 +1,85 @@
+"""Stand in for one of the job's functions, and tell whether two values are the same."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import sys
+import types
+import zlib
+from typing import Any, Callable, Hashable, Iterator
+
+from slowbook_diagnose.training.inside.fingerprints import fingerprint
+
+MOST_ITEMS = 256
+Wrapper = Callable[[Any, Any, Any], Any]  # it gets the function, its arguments and its options
+# Its free variables are only there to be as many as the function's own.
+_STAND_IN = """
+def outer({names}):
+    def stand_in(*arguments, **options):
+        _ = [{names}]
+        call = "calling"
+        return call(arguments, options)
+    return stand_in
+"""
+_PLAIN = (type(None), bool, int, float, str, bytes, slice, range)
+
+
+@contextlib.contextmanager
+def standing_in(code: Any, wrapper: Wrapper) -> Iterator[None]:
+    """Have every function with this code call `wrapper`, under whichever name it is held."""
+    functions = _functions_with(code)
+    for function in functions:
+        function.__code__ = _calling(wrapper, function)
+    try:
+        yield
+    finally:
+        for function in functions:
+            function.__code__ = code
+
+
+@functools.lru_cache(maxsize=None)
+def _functions_with(code: Any) -> list[Any]:
+    holders = (each for each in gc.get_referrers(code) if type(each) is types.FunctionType)
+    return [each for each in holders if each.__code__ is code]
+
+
+def _calling(wrapper: Wrapper, function: Any) -> Any:
+    code = function.__code__
+    original = types.FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+    names = [f"free{n}" for n in range(len(code.co_freevars))]
+    made: dict[str, Any] = {}
+    exec(compile(_STAND_IN.format(names=", ".join(names)), __file__, "exec"), made)
+    own = made["outer"](*names).__code__
+
+    def calling(arguments: Any, options: Any) -> Any:
+        return wrapper(original, arguments, options)
+
+    return own.replace(co_consts=tuple(calling if c == "calling" else c for c in own.co_consts))
+
+
+def mark(value: Any) -> Hashable:
+    """Equal data has one mark. Any other object stands for itself."""
+    if isinstance(value, _PLAIN):
+        return repr(value)
+    if isinstance(value, (list, tuple)) and len(value) <= MOST_ITEMS:
+        return tuple(map(mark, value))
+    if hasattr(value, "keys") and hasattr(value, "values") and len(value) <= MOST_ITEMS:
+        return mark(list(value.keys())), mark(list(value.values()))
+    if isinstance(value, sys.modules["torch"].Tensor):
+        return tuple(value.shape), repr(fingerprint(value))
+    if hasattr(value, "tobytes"):  # an array, or an image
+        return zlib.crc32(value.tobytes())
+    _objects[id(value)] = value
+    return "object", id(value)
+
+
+_objects: dict[int, Any] = {}  # so that no id is used twice
+
+
+def forget_marks() -> None:
+    _objects.clear()

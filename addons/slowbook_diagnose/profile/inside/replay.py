@@ -1,0 +1,155 @@
+"""Run the job's own step on batches that were loaded beforehand."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+import math
+import os
+import statistics
+import sys
+import time
+from typing import Any, Callable, Iterator
+
+from slowbook.worker.batches import tensors
+from slowbook.worker.machine import facts
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside.evidence import ReplayTime, ThreadTime
+from slowbook_diagnose.profile.inside.lab import MOST_HOST_BYTES, Lab
+from slowbook_diagnose.scripts.inside import random_state
+
+BLOCK_STEPS = 3  # the first of each is dropped, as a framework may hold one batch ahead
+MOST_BLOCKS = 20
+
+
+class Replay:
+    def __init__(self, lab: Lab) -> None:
+        self._lab, self._recorder, self._has_begun = lab, lab.recorder, False
+        self._batches: list[Any] = []
+        self._blocks = 1
+
+    @property
+    def usual_batch(self) -> Any:
+        by_size = sorted(self._batches, key=lambda batch: [tuple(t.shape) for t in tensors(batch)])
+        return by_size[len(by_size) // 2] if by_size else None
+
+    def begin(self) -> Routine:
+        """From now on, give the job one usual batch again and again."""
+        if not self._has_begun:
+            self._has_begun, self._seconds = True, self._lab.seconds / 6
+            self._block = BLOCK_STEPS * self._recorder.batches_a_step
+            yield from self._load(self._lab.step_seconds or self._lab.seconds)
+            self.feed([self.usual_batch])
+
+    def _load(self, step_seconds: float) -> Routine:
+        """Fetch the job's next batches, and let its loader fill up and fall idle."""
+        team, fitting = self._recorder.team, int(self._seconds / BLOCK_STEPS / step_seconds)
+        fitting = int(min(fitting, (self._lab.steps_left - 1) / (2 * BLOCK_STEPS + 1)))
+        blocks = self._blocks = yield from team.agree(min(MOST_BLOCKS, max(1, fitting)))
+
+        def loading(fetch: Callable[[], Any]) -> Any:
+            size, most_bytes = 0, MOST_HOST_BYTES
+            while len(self._batches) < blocks * self._block and size < most_bytes:
+                block = [converted(fetch(), _clone) for _ in range(self._block)]
+                size += sum(getattr(tensor, "nbytes", 0) for tensor in tensors(block))
+                if any(getattr(tensor, "is_cuda", False) for tensor in tensors(block)):
+                    most_bytes = self._lab.spare_bytes // 2  # each is copied again as it is given
+                self._batches += block
+                self._recorder.beat()
+            _wait_for_quiet(self._seconds)
+            self.feed(self._batches[-1:])
+            return fetch()
+
+        if self._recorder.loader is None:  # the job makes its batches itself
+            return
+        self._recorder.feed = loading
+        for _ in range(BLOCK_STEPS):
+            if not self._batches:
+                yield from self._lab.steps(1)
+        if not self._batches:  # it no longer asks its loader
+            self._recorder.feed = None
+        self._blocks = len(self._batches) // self._block or blocks
+
+    def feed(self, batches: list[Any]) -> None:
+        """From now on, give the job these batches in rotation."""
+        copies: dict[int, tuple[Any, float]] = {}
+
+        def fresh(tensor: Any) -> Any:
+            """A step may change its batch in place. A GPU gets a new copy only if it has."""
+            copied, version = copies.get(id(tensor), (None, 0))
+            if copied is None or not self._lab.on_gpu or _version(copied) != version:
+                copied = _clone(tensor)
+                copies[id(tensor)] = copied, _version(copied)
+            return copied
+
+        if self._batches:
+            rotation = itertools.cycle(batches)
+            self._recorder.feed = lambda fetch: converted(next(rotation), fresh)
+
+    def twice_over(self) -> Routine:
+        """Return the times of steps on new batches, each with that of the very same step again."""
+        pairs: list[ReplayTime] = []
+        team = self._recorder.team
+        blocks = min((yield from team.gather(self._blocks)))
+        deadline = self._recorder.clock() + 3 * self._seconds
+        for first in range(0, blocks * self._block, self._block):
+            if pairs and (yield from team.agree(self._recorder.clock() > deadline)):
+                break
+            if len(pairs) % 2:  # so that a cost on every few steps does not keep to one side
+                yield from self._lab.steps(1)
+            times, state = [], random_state.get_state()
+            for _ in range(2):
+                random_state.set_state(state)  # a step may draw its own sizes
+                self.feed(self._batches[first : first + self._block])
+                yield from self._lab.steps(1)
+                steps = yield from self._lab.steps(BLOCK_STEPS - 1)
+                times.append(statistics.fmean(step.step for step in steps))
+            pairs.append(ReplayTime(*times))
+        self.feed([self.usual_batch])
+        return pairs
+
+    def by_threads(self, counts: list[int]) -> Routine:
+        """Return a step's time on each number of threads. The first is the job's own."""
+
+        @contextlib.contextmanager
+        def on(count: int) -> Iterator[None]:
+            self._lab.overrides.set_threads(count)
+            if count < counts[0] and counts[0] > facts.usable_cores():
+                _wait_for_quiet(0.5)  # the threads that are left over spin for a while
+            yield
+
+        times = yield from self._lab.alternate({str(n): functools.partial(on, n) for n in counts})
+        self._lab.overrides.set_threads(counts[0])
+        return [ThreadTime(count, times[str(count)]) for count in counts]
+
+
+def converted(batch: Any, convert: Callable[[Any], Any]) -> Any:
+    """Return the batch in new containers, with each tensor converted."""
+    replacements = {id(t): convert(t) for t in tensors(batch) if hasattr(t, "clone")}
+    try:
+        return copy.deepcopy(batch, replacements)
+    except Exception:
+        return batch
+
+
+def _clone(tensor: Any) -> Any:
+    # Asking whether it is pinned would initialize CUDA.
+    is_pinned = sys.modules["torch"].cuda.is_initialized() and tensor.is_pinned()
+    return tensor.clone().pin_memory() if is_pinned else tensor.clone()
+
+
+def _version(tensor: Any) -> float:
+    """Return its count of changes, or, if it keeps none, a value that equals nothing."""
+    return math.nan if tensor.is_inference() else tensor._version
+
+
+def _wait_for_quiet(longest_seconds: float) -> None:
+    deadline, before = time.monotonic() + longest_seconds, -1.0
+    while time.monotonic() < deadline:
+        used = time.process_time() + facts.children_seconds(os.getpid())
+        if used - before < 0.015:
+            return
+        before = used
+        time.sleep(0.1)

@@ -1,0 +1,53 @@
+"""Find where a job collects its own experience.
+
+That is a loop in which the model, with no gradient, is given what followed from its last result.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Iterable
+
+from slowbook.worker import stacks
+from slowbook_diagnose.profile.inside import statements
+from slowbook_diagnose.profile.inside.sampler import Stack
+from slowbook_diagnose.profile.inside.statements import Statement
+
+
+class Rollouts:
+    """`training` has the user's statements that compute the loss, or lead to the update.
+
+    `updating` has the functions that lead to it, a library's too.
+    """
+
+    def __init__(
+        self, acting: Iterable[Stack], training: set[Statement], updating: set[object]
+    ) -> None:
+        self.statements: set[Statement] = set()  # the user's. Their phase says if they are needed
+        self.functions: set[object] = set()  # a library's, which keep what they have collected
+        for code, line in {point for stack in acting for point in stack}:
+            if code.co_filename.startswith((*stacks.OURS, "<")) or "/torch/" in code.co_filename:
+                continue
+            statement = statements.at(code.co_filename, line)
+            if not statement or statement in training:
+                continue
+            cycle = statements.cycle_of(statement)
+            if cycle and stacks.is_users(code):
+                self.statements |= _with_its_loop(statement, training) or cycle
+            elif cycle and code not in updating and _keeps(cycle, statement.scope):
+                self.functions.add(code)
+
+
+def _with_its_loop(statement: Statement, training: set[Statement]) -> set[Statement]:
+    """Return all of the innermost loop, unless the job also trains in it."""
+    loops = [block for block in statement.around if isinstance(block[0], (ast.For, ast.While))]
+    inside = {each for each in statement.scope.statements if loops and loops[-1] in each.around}
+    return set() if inside & training else inside
+
+
+def _keeps(cycle: set[Statement], scope: statements.Scope) -> bool:
+    """Say whether it goes into an object that was passed in, as a buffer is. A score does not."""
+    return any(
+        each.changes.intersection(scope.parameters) and cycle & statements.feeding([each])
+        for each in scope.statements
+    )

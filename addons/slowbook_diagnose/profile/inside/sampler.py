@@ -1,0 +1,167 @@
+"""Sample the job's stack on a regular tick."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import dis
+import math
+import resource
+import sys
+import threading
+import time
+from typing import Any, Iterator, NamedTuple, Tuple
+
+from slowbook.worker import stacks
+from slowbook.worker.recorder import Recorder
+from slowbook_diagnose.profile.inside.timeline import LineTime
+from slowbook_diagnose.profile.inside.timer import Timer
+
+TICK_SECONDS = 0.00371  # not a round number, so that a job's own timers do not keep step with it
+LATE_SECONDS = 0.0003
+_RESUME_OPCODE = dis.opmap.get("RESUME")  # a function's first instruction, from Python 3.11 on
+
+
+class Code(NamedTuple):
+    """Stands for a code object, which is slow to hash."""
+
+    co_filename: str
+    co_name: str
+    co_qualname: str
+
+
+Stack = Tuple[Tuple[Code, int], ...]  # each frame's code and line, innermost first
+_codes: dict[int, tuple[Code, Any]] = {}  # each keeps its code object, and so its id
+
+
+class Sample(NamedTuple):
+    start: float
+    seconds: float
+    step: int
+    stack: Stack
+    with_gradients: bool
+    page_faults: int = 0  # of the whole process, since the last sample
+
+    @property
+    def seen_at(self) -> float:
+        """When the stack was read, which is at the end of the time that it stands for."""
+        return self.start + self.seconds - 1e-6
+
+
+def snapshot(frame: Any) -> Stack:
+    found = []
+    while frame is not None:
+        code = frame.f_code
+        if id(code) not in _codes:
+            qualified = getattr(code, "co_qualname", code.co_name)
+            _codes[id(code)] = Code(code.co_filename, code.co_name, qualified), code
+        found.append((_codes[id(code)][0], frame.f_lineno or 0))
+        frame = frame.f_back
+    return tuple(found)
+
+
+def sampled_stack(frame: Any) -> Stack:
+    """Return the stack whose time a sample measures.
+
+    After a long call into C, Python's first chance to take a sample may be as it enters some
+    function. That function has not run yet, so the time is its caller's.
+    """
+    if frame and (frame.f_lasti < 0 or frame.f_code.co_code[frame.f_lasti] == _RESUME_OPCODE):
+        frame = frame.f_back
+    return snapshot(frame)
+
+
+def page_faults() -> int:
+    """Return how often this process has touched memory that the system then had to supply."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def real_code(code: Code) -> list[Any]:
+    return [real for known, real in list(_codes.values()) if known == code]
+
+
+class Sampler:
+    """Python runs a signal's handler only once a long call has returned, and maybe a line later.
+
+    So while the handler is late, a thread notes the line that is really running. Only the main
+    thread gets signals, so where another one trains, that thread takes every sample.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._training_thread = recorder, 0
+        self._samples: list[Sample] | None = None
+        self._stacks: dict[Stack, Stack] = {}  # so that each is held once
+        self._tick, self._due, self._page_faults = 0, math.inf, 0
+        self._seen_while_late: Stack | None = None
+        self.other_threads: list[LineTime] = []  # what they did while the job waited for a batch
+
+    @property
+    def has_signals(self) -> bool:
+        return sys.platform == "linux" and threading.current_thread() is threading.main_thread()
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[list[Sample]]:
+        samples = self._samples = []
+        self._training_thread = _thread.get_ident()
+        self._tick, self._page_faults = int(self._recorder.clock() / TICK_SECONDS), page_faults()
+        with contextlib.ExitStack() as undoing:
+            if self.has_signals:
+                self._timer = Timer(self._on_signal)
+                undoing.callback(self._timer.close)
+                self._arm()
+            else:
+                undoing.callback(sys.setswitchinterval, sys.getswitchinterval())
+                sys.setswitchinterval(LATE_SECONDS)  # or it would see only calls that drop the GIL
+            undoing.callback(setattr, self, "_samples", None)  # first, so no timer is set again
+            # Unlike one of threading's, this thread is not counted as the job's.
+            _thread.start_new_thread(self._watch, (samples, self.has_signals))
+            yield samples
+
+    def _arm(self) -> None:
+        now = self._recorder.clock()
+        delay = max((self._tick + 1) * TICK_SECONDS - now, 5e-5)
+        self._seen_while_late, self._due = None, now + delay
+        self._timer.ring_in(delay)
+
+    def _watch(self, samples: list[Sample], has_signals: bool) -> None:
+        while self._samples is samples:
+            if not has_signals:
+                self._note(samples, self._running_now(), with_gradients=True)
+            elif not self._seen_while_late and self._recorder.clock() > self._due + LATE_SECONDS:
+                self._seen_while_late = self._running_now()
+            time.sleep(TICK_SECONDS)
+
+    def _running_now(self) -> Stack:
+        return sampled_stack(sys._current_frames().get(self._training_thread))
+
+    def _on_signal(self, number: int, frame: Any) -> None:
+        self._due = math.inf
+        if self._samples is None:
+            return
+        stack = self._seen_while_late
+        if not stack or stack[0][0].co_name in ("_on_signal", "_arm", "ring_in"):
+            stack = sampled_stack(frame)
+        # A full or dry run is sampled from before torch is imported.
+        has_gradients = getattr(sys.modules.get("torch._C"), "is_grad_enabled", bool)
+        self._note(self._samples, stack, has_gradients())
+        if self._samples is not None:
+            self._arm()
+
+    def _note(self, samples: list[Sample], stack: Stack, with_gradients: bool) -> None:
+        tick = int(self._recorder.clock() / TICK_SECONDS)
+        last, self._tick = self._tick, tick
+        if tick > last:
+            start, seconds = last * TICK_SECONDS, (tick - last) * TICK_SECONDS
+            stack = self._stacks.setdefault(stack, stack)
+            earlier_faults, self._page_faults = self._page_faults, page_faults()
+            step, faults = self._recorder.count, self._page_faults - earlier_faults
+            samples.append(Sample(start, seconds, step, stack, with_gradients, faults))
+            if self._recorder.fetching:
+                self._sample_other_threads(seconds)
+
+    def _sample_other_threads(self, seconds: float) -> None:
+        # No frame is kept in a variable: this one would hold itself, and with it the job's locals.
+        for thread in set(sys._current_frames()) - {self._training_thread}:
+            stack = snapshot(sys._current_frames().get(thread))
+            for point in [point for point in stack if stacks.is_users(point[0])][:1]:
+                self.other_threads.append(LineTime("thread", stacks.location(*point), seconds))

@@ -1,0 +1,222 @@
+"""State what was measured at a line: its time, what it calls, and what it makes.
+
+Nothing here judges. Each sentence rests on the samples, or on the calls that were watched.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from slowbook.quantities import count, seconds, size
+from slowbook.records.location import Location
+from slowbook_diagnose.profile.inside.evidence import ArrayInfo, Callee, ResultHistory, WatchedLine
+from slowbook_diagnose.profile.inside.timeline import (
+    APART,
+    HELD_OUT,
+    IN_BACKWARD,
+    PAGE_FAULT_SECONDS,
+    LineTime,
+)
+from slowbook_diagnose.profile.measurements import Measurements
+
+LEAST_SHARE = 0.05  # of a step, for a line to be among the slow ones
+LEAST_PART = 0.15  # of a line's time, for a callee or an observation to be given
+MOST_CALLEES = 2
+MANY_CALLS = 20
+K = TypeVar("K")
+
+
+def slowest_lines(measured: Measurements) -> list[Location]:
+    """Return the user's slow lines. One that waits for workers is followed by their slowest."""
+    account, found = measured.account, []
+    for line, share in account.shares_by(lambda place: place.location).items():
+        if line and share >= LEAST_SHARE:
+            found.append(line)
+            if _waiting_share(measured, line) > share / 2:
+                found += list(_background_shares(measured))[:1]
+    return list(dict.fromkeys(found))
+
+
+def heading(measured: Measurements, line: Location) -> str:
+    """Return a sentence with the line's time, or nothing if it takes little time itself."""
+    share, background = measured.account.own_share(line), _background_shares(measured)
+    repeated = measured.evidence.repeated
+    if repeated and repeated.defined_at and line == repeated.called_at and repeated.share > share:
+        return ""  # its time is in the function that it calls
+    if share >= LEAST_SHARE:
+        times = f"{seconds(share * measured.whole)} of {seconds(measured.whole)}"
+        on_rank = f" on rank {measured.recording.rank}" if len(measured.ranks) > 1 else ""
+        return f"{line.short} takes {share:.0%} of each step{on_rank} ({times})."
+    if line in background and (waiting := _waiting_share(measured)) >= LEAST_SHARE:
+        return (
+            f"{line.short} takes {background[line]:.0%} of the time in which batches are made "
+            f"in the background. The step waits for them {waiting:.0%} of the time."
+        )
+    return ""
+
+
+def facts(measured: Measurements, line: Location) -> list[str]:
+    """Return what was observed at the line, a sentence each."""
+    if _waiting_share(measured, line) > measured.account.own_share(line) / 2:
+        parts = _shares((each.within, each.seconds) for each in _background(measured))
+        largest = [f"{part:.0%} in {name}" for name, part in parts.items() if name][:MOST_CALLEES]
+        spent = f" That work is {' and '.join(largest)}." if largest else ""
+        return [f"It waits for batches, which are made in the background.{spent}"]
+    return list(LineFacts(measured, line).sentences())
+
+
+class LineFacts:
+    def __init__(self, measured: Measurements, line: Location) -> None:
+        self._measured, self._account, self._line = measured, measured.account, line
+        self._share = measured.account.own_share(line)
+        self._is_in_background = self._share < LEAST_SHARE and line in _background_shares(measured)
+        unseen = WatchedLine(line, 0, 1, None, None, [], [])
+        self._watched = next((w for w in measured.evidence.lines if w.location == line), unseen)
+
+    def sentences(self) -> Iterator[str]:
+        watched = self._watched
+        caller = f"called from {watched.called_from.short}" if watched.called_from else ""
+        if watched.runs >= 2:
+            per = self._per(watched.share_of_steps, "in a typical step")
+            runs = f"It runs {watched.runs:,.0f} times {per}"
+            yield f"{runs}, {caller}." if caller else f"{runs}."
+        elif caller:
+            yield f"It is {caller}."
+        # A line that only sets up what is slow has no time of its own to divide.
+        callees = list(self._callees()) if heading(self._measured, self._line) else []
+        yield from callees
+        results = watched.results
+        if results and results.last.shape and not any("making" in each for each in callees):
+            yield f"It makes {_made(results)}."
+        yield from self._observations()
+
+    def _callees(self) -> Iterator[str]:
+        """Give the operators and the library functions that take the line's time."""
+        direct = [each for each in self._watched.operators if not each.within]
+        for operator in sorted(direct, key=lambda each: -each.seconds)[:MOST_CALLEES]:
+            if operator.seconds * operator.share_of_steps >= LEAST_PART * self._running_seconds():
+                yield f"It calls torch's {operator.name}: {self._calls(operator)}."
+        functions = dict(list(self._function_parts().items())[:MOST_CALLEES])
+        for name, part in functions.items():
+            if part >= LEAST_PART or part * self._share >= LEAST_SHARE:
+                suffix = " and its backward pass" if self._has_backward_time(name) else ""
+                yield f"{part:.0%} of its time is in {self._function(name, suffix)}."
+        for phase, share in self._shares_by("phase").items():
+            part = share / self._share
+            if phase == "backward" and part >= LEAST_PART:
+                yield f"Backward passes are {part:.0%} of its time in all."
+            elif phase in (*APART, HELD_OUT) and part >= LEAST_PART:
+                name = self._account.leading_part(self._line, phase) if part < 0.9 else ""
+                inside = (
+                    f", whose largest part is {name if name in functions else self._function(name)}"
+                )
+                yield f"{part:.0%} of its time is {phase}{inside if name else ''}."
+
+    def _function(self, name: str, suffix: str = "") -> str:
+        seen = [each for each in self._watched.functions if each.name == name]
+        return f"{name}{suffix}: {self._calls(seen[0])}" if seen else f"{name}{suffix}"
+
+    def _has_backward_time(self, function: str) -> bool:
+        """Say whether that function's part of the line includes a backward pass."""
+        wanted = (self._line, function, "backward")
+        return self._account.share_of(lambda at: (at.location, at.within, at.phase) == wanted) > 0
+
+    def _function_parts(self) -> dict[str, float]:
+        """Return the part of the line's time in each library function, the largest first."""
+        if not self._is_in_background:
+            shares = self._shares_by("within")
+            return {name: shares[name] / self._share for name in shares if name != IN_BACKWARD}
+        own = [each for each in _background(self._measured) if each.location == self._line]
+        parts = _shares((each.within, each.seconds) for each in own)
+        return {name: part for name, part in parts.items() if name}
+
+    def _running_seconds(self) -> float:
+        """Return the line's time in a step or a batch, without its backward pass."""
+        measured = self._measured
+        if not self._is_in_background:
+            return (self._share - self._shares_by("phase").get("backward", 0.0)) * measured.whole
+        batches = measured.in_process.seconds if measured.in_process else [math.inf]
+        return _background_shares(measured)[self._line] * statistics.fmean(batches)
+
+    def _calls(self, callee: Callee) -> str:
+        calls = "1 call" if round(callee.calls) == 1 else f"{callee.calls:,.0f} calls"
+        said = f"{calls} {self._per(callee.share_of_steps)}"
+        return f"{said}, making {_made(callee.results)}" if callee.results else said
+
+    def _per(self, share_of_steps: float, every_step: str = "a step") -> str:
+        if self._is_in_background:
+            return "a batch"
+        return every_step if share_of_steps >= 1 else "in each step that has any"
+
+    def _observations(self) -> Iterator[str]:
+        line, measured, account = self._line, self._measured, self._account
+        repeated = measured.evidence.repeated
+        if repeated and line == repeated.called_at:
+            yield (
+                f"{repeated.name} gave the same result whenever it had the same inputs: "
+                f"{repeated.calls:,} calls had {count(repeated.distinct, 'set')} of them."
+            )
+        step_seconds, steps = self._share * measured.whole, len(account.timeline.numbers)
+        # A GPU's operators are timed as they are launched, so their seconds say nothing.
+        own = [] if measured.recording.on_gpu else account.operations
+        own = [each for each in own if each.place.location == line]
+        if sum(each.unread_seconds for each in own) > step_seconds / 2:
+            yield "No later call of torch reads most of what it computes."
+        if sum(each.ungraded_seconds for each in own) > step_seconds / 2:
+            yield "Most rows of its result get a gradient of zero."
+        faults = account.page_faults()[line] / max(steps, 1)
+        if faults * PAGE_FAULT_SECONDS > LEAST_PART * step_seconds > 0:
+            yield f"It has {faults:,.0f} page faults a step, from newly allocated memory."
+
+    def _shares_by(self, field: str) -> dict[str, float]:
+        """Return the line's shares of a step, by that field of its places."""
+        return self._account.shares_by(
+            lambda place: getattr(place, field) if place.location == self._line else ""
+        )
+
+
+def _made(results: ResultHistory) -> str:
+    first, last, largest, calls, _ = results
+    if not largest.shape and calls >= MANY_CALLS:
+        return "a single value each time"
+    if results.is_growing:
+        return f"a result that keeps growing, from {first.shape} to {_array(largest)}"
+    return _array(last) if first == last == largest else f"up to {_array(largest)}"
+
+
+def _array(made: ArrayInfo) -> str:
+    return f"{made.shape} {made.dtype} ({size(made.nbytes)})"
+
+
+def _background(measured: Measurements) -> list[LineTime]:
+    """Return the samples of the workers, or of the threads, that make the job's batches."""
+    return measured.lines("worker") if measured.workers else measured.lines("thread")
+
+
+def _background_shares(measured: Measurements) -> dict[Location, float]:
+    """Return each line's share of those samples."""
+    return _shares((sample.location, sample.seconds) for sample in _background(measured))
+
+
+def _shares(amounts: Iterable[tuple[K, float]]) -> dict[K, float]:
+    totals: dict[K, float] = defaultdict(float)
+    for key, amount in amounts:
+        totals[key] += amount
+    whole = sum(totals.values())
+    return {k: totals[k] / whole for k in sorted(totals, key=lambda k: -totals[k]) if totals[k]}
+
+
+def _waiting_share(measured: Measurements, line: Location | None = None) -> float:
+    """Return the share in which the step, or only that line, waits for the background."""
+    if not (measured.workers or _background(measured)):
+        return 0.0
+    return measured.account.share_of(
+        lambda place: (
+            place.is_fetch
+            and place.phase == "data"
+            and place.location == place.loop_line
+            and line in (None, place.location)
+        )
+    )

@@ -1,0 +1,347 @@
+"""What follows from one rank's recording, for any cause to weigh."""
+
+import math
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from slowbook.records.location import Location
+from slowbook.records.passes import Operator
+from slowbook.records.steps import Step
+from slowbook_diagnose.profile import thresholds
+from slowbook_diagnose.profile.account import Account, Rare
+from slowbook_diagnose.profile.inside.evidence import Rate
+from slowbook_diagnose.profile.inside.recording import Recording
+from slowbook_diagnose.profile.inside.timeline import HELD_OUT, WAITING, LineTime, Place
+from slowbook_diagnose.traces.inside.traced import COMPUTING, Kernel, Traced
+from slowbook_diagnose.training.inside.outline import (
+    BETWEEN_EPOCHS,
+    CHECKPOINT,
+    END,
+    STARTUP,
+    VALIDATION,
+    Outline,
+)
+from slowbook_diagnose.training.whole_run import Seconds, estimated, is_timed
+
+
+class Measurements:
+    """Seconds are for one step, unless a name says otherwise."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording, self.evidence, self.loader = recording, recording.evidence, recording.loader
+        self.operators, traced = self.evidence.operators, recording.traced
+        self.gpu_busy_seconds = traced.seconds_in(COMPUTING) if traced else None
+        if traced:
+            self.operators = _gpu_operators(traced)
+        self.in_process, self.in_a_worker, _ = self.evidence.loader_alone
+        self.workers = self.loader.num_workers if self.loader else 0
+        self.made_at = self.loader.made_at if self.loader else None
+        self.ranks = [self]  # all of the job's
+        self.drift = thresholds.GPU_DRIFT if recording.on_gpu else thresholds.CPU_DRIFT
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """The timed steps in which nothing was compiled."""
+        counts, steps = self.recording.compiles[len(self.recording.warmup) :], self.recording.steps
+        return [step for n, step in enumerate(steps) if counts[n] == counts[n + 1]] or steps
+
+    @cached_property
+    def step(self) -> float:
+        return statistics.fmean(step.step for step in self.steps)
+
+    @cached_property
+    def ordinary_wait(self) -> float:
+        waits = [step.wait for step in self.steps if not step.restart]
+        return statistics.fmean(waits) if waits else 0.0
+
+    @cached_property
+    def epoch_start(self) -> float:
+        """What an epoch's end and start add to the wait, spread over its steps."""
+        steps = [step for step in self.recording.warmup + self.steps if step.restart]
+        if self.loader and self.loader.persistent_workers and not steps:
+            return 0.0  # the first epoch's start is the only one that starts workers
+        steps = steps or [self.recording.first]
+        extra = sum(step.wait - self.ordinary_wait for step in steps)
+        epochs = max(1, sum(step.new_epoch for step in steps))
+        return max(0.0, extra / epochs / (self.recording.epoch_steps or math.inf))
+
+    @property
+    def wait(self) -> float:
+        return self.ordinary_wait + self.epoch_start
+
+    @cached_property
+    def wait_that_costs(self) -> float:
+        """The part of the wait that replay removes. A GPU may be busy during the rest."""
+        saved = self.wait + self.step - self.replayed + self.drift * self.total
+        return min(self.wait, max(saved, 0.0))
+
+    @property
+    def restart_that_costs(self) -> float:
+        """The part of that wait which is for starting the loader again."""
+        return min(self.restart, self.wait_that_costs)
+
+    @property
+    def restarts_every_step(self) -> bool:
+        batches = (self.loader and self.loader.batches) or 0
+        return self.recording.epoch_steps == 1 and batches > 2 * self.recording.batches_a_step
+
+    @cached_property
+    def restart(self) -> float:
+        """The part of an epoch's start that is gone when the loader has no worker to start."""
+        if self.restarts_every_step:
+            own = self.in_process
+            loading = statistics.median(own.seconds) if own else 0.0
+            return max(0.0, self.epoch_start - loading * self.recording.batches_a_step)
+        if not (self.loader and self.workers) or self.loader.persistent_workers:
+            return 0.0
+        own = self.in_process
+        if not (own and self.in_a_worker):
+            return self.epoch_start
+        loading = max(0.0, own.start_seconds - self.ordinary_wait)
+        return max(0.0, self.epoch_start - loading / (self.recording.epoch_steps or math.inf))
+
+    @property
+    def recompiles(self) -> int:
+        return self.recording.compiles[-1] - self.recording.compiles[0]
+
+    @cached_property
+    def compiling(self) -> float:
+        counts, steps = self.recording.compiles, self.recording.warmup + self.recording.steps
+        extra = [step.step - self.step for n, step in enumerate(steps) if counts[n] < counts[n + 1]]
+        # One recompilation is how torch.compile learns that a size varies, and is warm-up.
+        return max(0.0, sum(extra)) / len(steps) if len(extra) > 1 else 0.0
+
+    @property
+    def total(self) -> float:
+        return self.wait + self.step + self.compiling
+
+    @cached_property
+    def account(self) -> Account:
+        return Account(self.recording.timeline, self.wait, self.recording.traced, self._rare())
+
+    def _rare(self) -> dict[str, Rare]:
+        outline, found = self.recording.outline, {}
+        for kind in (VALIDATION, CHECKPOINT):
+            parts = [part for part in outline.parts if part.kind == kind] if outline else []
+            moments = [each for each in self.recording.rest.moments if each.place.phase == kind]
+            sampled = sum(each.seconds for each in moments)
+            if outline and parts and sampled:
+                scale = sum(part.seconds for part in parts) / sampled / outline.steps
+                seconds = {moment.place: moment.seconds * scale for moment in moments}
+                times = max(parts, key=lambda part: part.seconds).times
+                found[kind] = Rare(outline.steps / times, seconds)
+        return found
+
+    @property
+    def reached(self) -> int:
+        """The last step that was timed."""
+        return 1 + len(self.recording.warmup) + len(self.recording.steps)
+
+    @cached_property
+    def whole_run(self) -> Seconds | None:
+        return self.recording.outline and self.run_of(self.recording.outline, 1.0)
+
+    def run_of(self, outline: Outline, step_ratio: float) -> Seconds:
+        """Return the time of a run with that outline, whose steps take that ratio of this one's."""
+        # An epoch's start is counted with the outline, unless the timed steps held some.
+        between = [part for part in outline.parts if part.kind == BETWEEN_EPOCHS]
+        is_counted = any(not is_timed(outline, part, self.reached) for part in between)
+        step = self.total - self.epoch_start * is_counted
+        parts = estimated(outline, step * step_ratio, self.reached)
+        # Line coverage slows a loop of Python down, and a cold cache slows the first start.
+        # So the start-up is at most the timed one, plus any work that a fix has moved there.
+        first, original = self.recording.first, self.recording.outline or outline
+        timed = first.wait + first.step + first.validation + first.checkpoint
+        moved = max(0.0, parts[STARTUP] - estimated(original, 0.0, self.reached)[STARTUP])
+        parts[STARTUP] = min(parts[STARTUP], timed + moved)
+        return parts
+
+    @property
+    def steady_part(self) -> float:
+        """Of the whole run, the share that is neither its start-up nor its end."""
+        whole = self.whole_run
+        return 1 - (whole[STARTUP] + whole[END]) / (sum(whole.values()) or 1) if whole else 1.0
+
+    @cached_property
+    def whole(self) -> float:
+        """A step with its part of validation and checkpoints."""
+        return self.account.step_seconds or self.total
+
+    @property
+    def waiting(self) -> float:
+        """The share of its time in which this rank waits for another."""
+        traces = [each.recording.traced for each in self.ranks if each.recording.traced]
+        if not self.recording.traced:
+            return self.account.share(WAITING)
+        least = min(each.collective_seconds for each in traces)
+        return self.share(self.recording.traced.collective_seconds - least)
+
+    def share(self, seconds: float) -> float:
+        return min(1.0, max(0.0, seconds / self.whole))
+
+    @cached_property
+    def replayed(self) -> float:
+        """The step as it is, if it was not replayed."""
+        return statistics.fmean([each.first for each in self.evidence.replay] or [self.step])
+
+    @property
+    def replay_in_words(self) -> str:
+        if not self.evidence.replay:
+            return "The step was not run on batches that were loaded beforehand"
+        ratio = self.replayed / (self.wait + self.step)
+        said = f"On batches that were loaded beforehand, a step took {ratio:.2f}× the time"
+        expected = self.step / (self.wait + self.step)
+        if abs(ratio - expected) < thresholds.SURPRISE:
+            return said
+        how = "faster" if ratio < expected else "slower"
+        return (
+            f"{said}; the wait alone gives {expected:.2f}×, so the rest of the step ran {how} too"
+        )
+
+    @property
+    def quiet_step(self) -> float:
+        """The step with no loader at work beside it."""
+        # A progress bar has a thread too, so a DataLoader with no workers needs more evidence.
+        # And where no batch is ever waited for, replay has stopped nothing: any gain is drift.
+        beside = self.workers or (self.wait and not self.loader) or self.lines("thread")
+        if not (beside and self.recording.background):
+            return self.step
+        return self.step - min(max(0.0, self.step - self.replayed), self.loading + self.restart)
+
+    @property
+    def loading(self) -> float:
+        """The most that a loader could take from a step: twice the processor time that it uses."""
+        own = self.in_process
+        return 2 * own.cpu_seconds * self.recording.batches_a_step if own else math.inf
+
+    @cached_property
+    def planning(self) -> float:
+        """What a step gains when the very same one has just run."""
+        gains = [(first - again) / self.replayed for first, again in self.evidence.replay]
+        error = statistics.stdev(gains) / math.sqrt(len(gains)) if len(gains) > 2 else 0.15
+        gain = statistics.fmean(gains or [0.0])
+        # Where the batches are all of one shape, a small gain is more likely a warm cache.
+        least = 0.0 if self.recording.distinct_shapes > 2 else 0.2
+        if least and len(gains) <= 2:  # and a large one a cost that comes on every few steps
+            return 0.0
+        # A gain that is larger than the model's whole time comes from some rare cost beside it.
+        beside = self.account.share("other") * self.whole / self.step if self.step else 0.0
+        is_possible = gain < 1 - beside + self.drift
+        return (
+            gain * self.quiet_step
+            if is_possible and gain > max(thresholds.REPLAY_ERRORS * error, least)
+            else 0.0
+        )
+
+    @cached_property
+    def thread_ratios(self) -> dict[int, float]:
+        """A replayed step's time on fewer threads, over its time on the job's own number."""
+        if not self.evidence.fewer_threads:
+            return {}
+        own, *fewer = self.evidence.fewer_threads
+        # Changing the count may upset the next turn's threads.
+        usual = min(own.seconds, (1 + thresholds.CPU_DRIFT) * self.replayed)
+        return {each.threads: each.seconds / usual for each in fewer}
+
+    @property
+    def busy_threads(self) -> int:
+        return (
+            1
+            if self.recording.on_gpu and self.recording.threads <= self.recording.cores
+            else self.recording.threads
+        )
+
+    @property
+    def has_too_many_threads(self) -> bool:
+        """Many workers on few cores take turns with the step too, but that is the input's cost."""
+        return self.busy_threads > 1 and self.busy_threads + self.workers > self.recording.cores
+
+    @cached_property
+    def crowding(self) -> float:
+        """What the step loses to a loader that runs beside it."""
+        return self.beyond_drift(min(self.step - self.quiet_step, self.loading))
+
+    def beyond_drift(self, lost: float) -> float:
+        return lost if lost > self.drift * self.total else 0.0
+
+    @property
+    def held_out_restart(self) -> float:
+        """The share in which a validation waits for workers that are started for each pass."""
+        held = self.recording.held_out
+        if not (held and held.loader.num_workers) or held.loader.persistent_workers:
+            return 0.0
+        return held.starting * self.account.share(HELD_OUT)
+
+    @property
+    def epochs(self) -> float:
+        """The epochs that the job is known to run. It is 0 where that is not known."""
+        outline, steps = self.recording.outline, self.recording.epoch_steps
+        return outline.steps / steps if outline and steps else 0.0
+
+    @property
+    def has_room_for_activations(self) -> bool:
+        saved = self.evidence.calls.saved_bytes
+        return 0 < thresholds.ACTIVATIONS_MARGIN * saved <= self.recording.free_bytes
+
+    @property
+    def checkpointing_lines(self) -> list[Location]:
+        """The user's own that call torch's `checkpoint`."""
+        lines = self.account.shares_by(lambda place: place.location, "forward")
+        return [at for at in lines if at and re.search(r"\bcheckpoint\(", self.source(at))]
+
+    def rate_of(self, phase: str) -> Rate | None:
+        return next((each for each in self.evidence.rates if each.phase == phase), None)
+
+    def source(self, line: Location | None) -> str:
+        timelines = (self.recording.timeline, self.recording.rest)
+        texts = (each.sources.get(f"{line.path}:{line.line}") for each in timelines if line)
+        return next(filter(None, texts), "")
+
+    def lines(self, during: str) -> list[LineTime]:
+        """Return the lines of the training process by phase, and the others by what they did."""
+        own = [
+            LineTime(during, place.location._replace(in_library=_is_idle(place)), s, place.within)
+            for place, s in self.account.seconds.items()
+            if place.location and place.phase == during
+        ]
+        evidence = self.evidence
+        beside = [*self.recording.other_threads, *evidence.workers, *evidence.loader_alone.lines]
+        return own + [line for line in beside if line.during == during]
+
+
+def least_waiting(recordings: Sequence[Recording]) -> Measurements:
+    """Return the rank that sets the job's pace, whose time is the one to account for."""
+    ranks = list(map(Measurements, recordings))
+    for each in ranks:
+        each.ranks = ranks
+    return min(ranks, key=lambda each: each.waiting)
+
+
+def _gpu_operators(traced: Traced) -> list[Operator]:
+    by_name: dict[str, list[Kernel]] = defaultdict(list)
+    for kernel in traced.kernels:
+        by_name[kernel.operator or kernel.name].append(kernel)
+    return [
+        Operator(name, name, sum(k.calls for k in own), 0.0, sum(k.seconds for k in own))
+        for name, own in by_name.items()
+    ]
+
+
+def _is_idle(place: Place) -> bool:
+    """Say whether the user's line only asks for a batch, which a library makes."""
+    return place.is_fetch and place.location == place.loop_line
+
+
+def busiest(lines: Iterable[LineTime]) -> Location | None:
+    """Return the busiest line of the busiest function."""
+    by_function: dict[tuple[str, str], float] = defaultdict(float)
+    by_line: dict[Location, float] = defaultdict(float)
+    for line in lines:
+        by_function[line.location.path, line.location.function] += line.seconds
+        by_line[line.location] += line.seconds
+    return max(
+        by_line, key=lambda at: (by_function[at.path, at.function], by_line[at]), default=None
+    )

@@ -1,0 +1,79 @@
+"""Have the probe record a job, and store what it returns."""
+
+from collections.abc import Callable, Mapping
+
+from slowbook import redaction
+from slowbook.errors import BadInput
+from slowbook.measure import machine
+from slowbook.measure.arm import Arm
+from slowbook.measure.bench import Bench
+from slowbook.measure.trials import Experiment
+from slowbook_diagnose.profile import storage
+from slowbook_diagnose.profile.context import AttemptFailed, ask
+from slowbook_diagnose.profile.inside.record import Record
+from slowbook_diagnose.profile.inside.recording import Recording
+from slowbook_diagnose.traces import recorded
+
+
+def record(
+    bench: Bench,
+    name: str,
+    job: Arm,
+    asked: Record,
+    on_timed: Callable[[list[Recording]], None] | None = None,
+) -> tuple[Experiment, list[Recording]]:
+    """Return a recording of each rank. A probe that fails is undone by starting the job again.
+
+    `on_timed` is given the recordings as soon as the job has been timed, before any probe.
+    """
+    with bench.opened(name, "examine", job, asked, 3 * asked.seconds) as (experiment, running):
+        while True:
+            try:
+                if on_timed:
+                    on_timed(ask(running, asked._replace(pauses_after_timing=True)))
+                    on_timed = None
+                recordings = [
+                    _without_secrets(_with_its_trace(each)) for each in ask(running, asked)
+                ]
+                break
+            except AttemptFailed as failure:
+                asked = asked._replace(failed=asked.failed | {failure.name: failure.why})
+                running.start_again(asked)
+        free = machine.available_bytes() // len(recordings)
+        recordings = [
+            each._replace(free_bytes=each.evidence.calls.gpu_free_bytes or free)
+            for each in recordings
+        ]
+        storage.save(bench.run, experiment.folder, recordings)
+    return experiment, recordings
+
+
+def _with_its_trace(recording: Recording) -> Recording:
+    if not (path := recording.evidence.gpu_trace):
+        return recording
+    recording = recording._replace(evidence=recording.evidence._replace(gpu_trace=""))
+    try:
+        traced = recorded.taken(path)
+    except BadInput as error:
+        return recording._replace(left_out=recording.left_out | {"gpu_trace": str(error)})
+    if not traced.device:
+        why = "this build's profiler records no kernels, so the account is the host's"
+        return recording._replace(left_out=recording.left_out | {"gpu_trace": why})
+    return recording._replace(traced=traced)
+
+
+def _without_secrets(recording: Recording) -> Recording:
+    """As it arrives, so that whatever later escapes, cuts or draws a line has none to leak.
+
+    Its paths and settings stay whole, since a patch is made from them.
+    """
+    timeline = recording.timeline
+    return recording._replace(
+        timeline=timeline._replace(sources=_redacted(timeline.sources)),
+        left_out=_redacted(recording.left_out),
+    )
+
+
+def _redacted(texts: Mapping[str, str]) -> dict[str, str]:
+    redact = redaction.redactor()
+    return {name: redact(text) for name, text in texts.items()}

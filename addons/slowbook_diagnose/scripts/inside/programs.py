@@ -1,0 +1,80 @@
+"""Run a script, a module or a notebook once, as its owner would."""
+
+import importlib.util
+import os
+import runpy
+import sys
+from typing import Callable, List
+
+from slowbook.records.messages import Target
+from slowbook.worker import stacks
+from slowbook.worker.process import imports
+from slowbook.worker.process.failures import BadSetting
+
+
+def as_launched(target: Target, command: List[str]) -> Target:
+    """Return what a rank is to run, from the arguments that its launcher gave to Python."""
+    if command[0] == "-m":
+        return Target(target.path, arguments=command[2:], module=command[1])
+    return Target(os.path.abspath(command[0]), arguments=command[1:])
+
+
+def run(target: Target, on_start: Callable[[], object]) -> None:
+    """Call `on_start` where the job's own time begins, and run the job."""
+    if not target.copy:
+        on_start()
+    sys.argv = [target.path, *(target.arguments or ())]
+    if target.launcher:
+        _run_launcher(target.launcher, ["-m", target.module] if target.module else [target.path])
+        return
+    folder = os.getcwd() if target.module else os.path.dirname(os.path.realpath(target.path))
+    sys.path.insert(0, folder)
+    imports.make_way()
+    if target.module:
+        _run_module(target.module)
+    elif target.cells is not None:
+        _run_notebook(target, on_start)
+    else:
+        runpy.run_path(target.path, run_name="__main__")
+
+
+def _run_launcher(launcher: List[str], script: List[str]) -> None:
+    sys.argv[:1] = launcher + script
+    try:
+        main = importlib.import_module(launcher[0]).main
+    except ImportError as error:
+        message = "{} cannot start that launcher: {}. Name the job's Python with --python."
+        raise BadSetting(message.format(sys.executable, error)) from None
+    main()
+
+
+def _run_module(name: str) -> None:
+    spec = importlib.util.find_spec(name.partition(".")[0])
+    if spec is None:
+        raise BadSetting(
+            "There is no module {} in this folder, or in {}. Start slowbook in the folder where "
+            "you run it, or name its Python with --python.".format(name, sys.executable)
+        )
+    # Even if it is installed, its lines are the ones to show.
+    stacks.claim(spec.submodule_search_locations or [spec.origin or name])
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _run_notebook(target: Target, on_start: Callable[[], object]) -> None:
+    if importlib.util.find_spec("IPython") is None:
+        raise BadSetting(
+            "A notebook's cells are run by IPython, which the job's Python lacks. Install it with: "
+            "{} -m pip install ipython".format(sys.executable)
+        )
+    from slowbook_diagnose.scripts.inside.notebook import Shell
+
+    os.environ["MPLBACKEND"] = "Agg"
+    cells = target.cells or []
+    if target.copy:
+        shell = Shell.start()
+        imports.load("slowbook_diagnose.cells.inside.copied").restore(target, shell.user_ns)
+        on_start()  # in its kernel, the cell waits for no import and no copy
+        shell.run_cells(target.path, cells[-1:], first=len(cells))
+    else:
+        os.chdir(os.path.dirname(target.path))
+        Shell.start().run_cells(target.path, cells)

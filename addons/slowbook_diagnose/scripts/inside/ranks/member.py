@@ -1,0 +1,90 @@
+"""The ways in which a process becomes one of the job's ranks."""
+
+import os
+from typing import Any, Optional
+
+from slowbook.records import codec
+from slowbook.records.messages import Joined, Launch, Left
+from slowbook.worker import hooks, patching
+from slowbook.worker.process import identity, sockets
+from slowbook.worker.process.channel import Channel
+from slowbook.worker.process.failures import BadSetting
+from slowbook.worker.process.job import Job
+from slowbook_diagnose.scripts.inside.ranks import starting
+from slowbook_diagnose.scripts.inside.ranks.group import Group
+from slowbook_diagnose.scripts.inside.team import Team
+from slowbook_sandbox.inside.ranks import RankGuard
+
+
+def inherited_launch() -> Launch:
+    return codec.decode(os.environ[starting.VARIABLE])
+
+
+def report(rank: int, launch: Launch) -> Channel:
+    """Open a channel of this rank's own. slowbook answers with the `Start`."""
+    channel = Channel(sockets.connect(launch.folder, sockets.TO_SLOWBOOK))
+    channel.send(Joined(rank, launch.size, os.getpid()))
+    return channel
+
+
+class Member:
+    """Every script has one, since only running it shows whether it starts ranks."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.launch: Optional[Launch] = None  # once this process is a rank
+        self._starter: Optional[starting.Starter] = None
+
+    @property
+    def has_ranks(self) -> bool:
+        return bool(self.launch or (self._starter and self._starter.launch))
+
+    def watch(self) -> None:
+        job = self._job
+        if not self.launch:
+            self._starter = starting.Starter(job.start.target, job.guard, job.fail)
+        Group(self._joining_group)
+        patching.wrap(hooks.SPAWNED, self._spawned)
+
+    def become(self, rank: int, launch: Launch) -> None:
+        self.launch = launch
+        self._job.recorder.team = Team(rank, launch.size, launch.folder)
+        self._job.guard = RankGuard(launch.guard)
+        if self._starter:
+            self._starter.is_watching = False
+
+    def _joining_group(self, world_size: int) -> Optional[Launch]:
+        job, starter = self._job, self._starter
+        if not self.launch and starter and starter.launch and not identity.is_a_fork():
+            # As under Lightning: it has started the others, and is the first itself.
+            if starter.started + 1 < world_size:
+                job.fail(BadSetting(starting.SEVERAL_NODES))
+            job.channel.send(Joined(0, starter.launch.size, os.getpid()))
+            self.become(0, starter.launch)
+        if not self.launch and world_size > 1:
+            job.fail(BadSetting(starting.OTHER_LAUNCHER.format("its own code, or on other nodes")))
+        if self.launch and world_size > self.launch.size:
+            job.fail(BadSetting(starting.SEVERAL_NODES))
+        return self.launch
+
+    def _spawned(self, run: Any, function: Any, rank: int, *rest: Any) -> None:
+        """torch calls it in each process of `mp.spawn`."""
+        job = self._job
+        if identity.is_a_fork():
+            if self.launch:  # a rank's own helper
+                return run(function, rank, *rest)
+            identity.claim()
+            job.channel = report(rank, inherited_launch())
+            job.channel.receive()
+            self.become(rank, inherited_launch())
+
+        def running(*arguments: Any) -> None:
+            try:
+                job.runner.to_its_end(lambda: function(*arguments), may_be_a_helper=True)
+            except BaseException as error:
+                if identity.is_a_fork():
+                    raise
+                job.fail(error)
+            job.channel.send(Left())
+
+        run(running, rank, *rest)

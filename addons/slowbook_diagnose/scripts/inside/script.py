@@ -1,0 +1,181 @@
+"""Run an unmodified script once, in an interpreter that nothing has used, behind the guard."""
+
+import os
+import sys
+from typing import Any, Callable, List, Optional
+
+from slowbook.records.messages import Ended
+from slowbook.records.steps import PAUSES
+from slowbook.worker import patching
+from slowbook.worker.batches import RANK_SEED, seed_on_import
+from slowbook.worker.machine import devices
+from slowbook.worker.process import identity
+from slowbook.worker.process.failures import BadSetting, Misuse, exit_now
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Pass, Routine
+from slowbook.worker.settings import fill
+from slowbook_diagnose.scripts.inside import programs, requirements
+from slowbook_diagnose.scripts.inside.elsewhere import Elsewhere
+from slowbook_diagnose.scripts.inside.ranks.member import Member
+from slowbook_diagnose.scripts.inside.step_ends import StepEnds
+from slowbook_sandbox.inside import natives, trackers
+
+NO_STEPS = """{0} ended {1}, so it has no steps to time.
+A step is an optimizer's step, a backward pass, a DataLoader's batch or a call of a model. """
+FOR_A_CELL = """
+Put the whole loop in the cell. For other work, write a function that takes one step, and call
+slowbook.run_diagnosis(function)."""
+FOR_A_SCRIPT = """It is
+seen in the script's own process, in a fork that it joins, or under torch.multiprocessing.spawn.
+For other work, add these lines to a file, and name the target as FILE.py:build:
+
+    def build(device):
+        model = ...                 # as now, on the device
+        batches = ...               # any list, or anything that can be iterated again
+
+        def step(batch):
+            ...                     # the body of the loop
+
+        return batches, step"""
+NO_STEP_IN_TIME = (
+    "The job went on loading batches for {:.0f} s without a training step, and was stopped. "
+    "If it only evaluates, as under --eval-only, run it so that it trains. "
+    "If a step is that far away, raise the budget."
+)
+OTHER_DEVICE = (
+    "The job runs on {}, whose work slowbook cannot wait for, so its times would be wrong. Run it "
+    "on the CPU or on CUDA, or record a trace and diagnose that."
+)
+PATIENCE_BETWEEN_STEPS = 10  # times that for the first, since a validation may be long
+
+
+class Script:
+    starts_with_a_step = True
+    command: Optional[List[str]] = None  # in a rank's own interpreter: what Python was to be given
+    _routine: Routine
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._recorder, self.member = job, job.recorder, Member(job)
+        self._ends: Optional[StepEnds] = None  # until it has imported torch
+        # A full or dry run sets these. The second gets the script's error, and may never return.
+        self.on_start: Callable[[], object] = bool
+        self.on_end: Callable[[Optional[BaseException]], object] = bool
+        self._elsewhere = Elsewhere(job)
+        if job.start.device == "cpu":
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+    @property
+    def marked_by(self) -> Optional[str]:
+        return self._ends.marked_by if self._ends else None
+
+    @property
+    def is_a_rank(self) -> bool:
+        return self.member.launch is not None
+
+    def run(self, routine: Routine) -> None:
+        """It is left only by the end of this process."""
+        target, self._routine = self._job.start.target, routine
+        if self.command:
+            target = programs.as_launched(target, self.command)
+        else:
+            options = len(target.launcher or ())
+            words = [*(target.launcher or ()), *(target.arguments or ())]
+            words = fill(words, self._job.start.settings)
+            target = target._replace(launcher=words[:options], arguments=words[options:])
+            self._job.enter_guard(words)
+        requirements.enforce(self._job)
+        trackers.switch_off()
+        self.member.watch()
+        self._elsewhere.watch()
+        patching.after_import("torch", self._watch)
+        seed_on_import(self._job.start.seed + RANK_SEED * self._recorder.team.rank)
+        next(routine)
+        if self.command and self.command[0] == "-c":  # from mp.spawn, which will call `to_its_end`
+            self._begin()
+            _run_spawned(self.command)
+        self.to_its_end(lambda: programs.run(target, self._begin))
+
+    def _begin(self) -> None:
+        self._recorder.began = self._recorder.clock()
+        self.on_start()
+
+    def to_its_end(self, run: Callable[[], object], may_be_a_helper: bool = False) -> None:
+        """Tell slowbook, which starts another. Return only if it may be a helper, with no step."""
+        recorder, target = self._recorder, self._job.start.target
+        try:
+            run()
+            if not may_be_a_helper:
+                self._elsewhere.wait()
+        except (Exception, SystemExit) as error:
+            has_failed = not isinstance(error, SystemExit) or error.code
+            # It may check its results against its dataset, which batches of ours do not match.
+            has_failed = has_failed and recorder.fed_epoch_ended_at < recorder.count
+            if has_failed and not identity.is_a_fork():
+                self.on_end(error)
+            if has_failed or identity.is_a_fork():
+                raise
+        if identity.is_a_fork():
+            return
+        self.on_end(None)
+        if recorder.count < 2 and not (self._ends and self._ends.take_for_inference()):
+            if may_be_a_helper and not recorder.count:
+                return
+            why = "before a second step" if recorder.count else "without taking a step"
+            name = "The cell" if target.copy else target.module or os.path.basename(target.path)
+            remedy = FOR_A_CELL if target.copy else FOR_A_SCRIPT
+            raise BadSetting(NO_STEPS.format(name, why) + remedy)
+        self._job.guard.keep_caches()
+        self._job.say_last(Ended(recorder.count, self.marked_by))
+
+    def _resume(self, step: Any) -> None:
+        team = self._recorder.team
+        team.note_step()
+        try:
+            self._routine.send(step)
+        except StopIteration:
+            exit_now()
+        team.goes_on(True)
+
+    def _watch(self) -> None:
+        patching.wrap(natives.SAVERS, self._timed_save)
+        self._job.watch_loaders()
+        self._job.overrides.follow = self._recorder.follow
+        self._job.apply_overrides()
+        self._recorder.on_fetch.append(self._check_patience)
+        self._ends = StepEnds(self._recorder, self._end_step, self._job.start.span.marked_by)
+
+    def _end_step(self, device: str) -> None:
+        if not (identity.is_the_loop() or self._elsewhere.take_over()):
+            return
+        step = self._recorder.end_step()
+        if self._recorder.count == 1:
+            self._job.apply_overrides()
+            if device.partition(":")[0] not in ("cpu", "cuda", "meta"):
+                self._job.fail(BadSetting(OTHER_DEVICE.format(device)))
+            if device.startswith("cuda") and self._recorder.device.type == "cpu":
+                self._recorder.device = devices.connect(device, make_current=False)
+        apart = dict(zip(PAUSES, (step.validation, step.checkpoint)))
+        self._resume(step._replace(signals=apart))
+
+    def _check_patience(self, source: Pass, batch: Any) -> None:
+        waited = self._recorder.clock() - self._recorder.fetching_since
+        times = PATIENCE_BETWEEN_STEPS if self._recorder.count else 1
+        if waited > self._job.start.patience_seconds * times:
+            self._job.fail(Misuse(NO_STEP_IN_TIME.format(waited)))
+
+    def _timed_save(self, save: Any, *arguments: Any, **options: Any) -> Any:
+        began, outer = self._recorder.clock(), len(self._recorder.saves)
+        try:
+            return save(*arguments, **options)
+        finally:
+            self._recorder.saves[outer:] = [(began, self._recorder.clock())]
+
+
+def _run_spawned(command: List[str]) -> None:
+    sys.argv = ["-c", *command[2:]]
+    try:
+        exec(command[1], {})
+    except SystemExit as error:
+        if identity.is_a_fork() or error.code:
+            raise
+    exit_now()

@@ -1,0 +1,145 @@
+"""Tell where a script's steps end, by what it does.
+
+A job that trains ends a step at each update, or, with no optimizer, at each backward pass. One
+that only infers ends a step at each batch, or, with no DataLoader, at each call of its model.
+"""
+
+from typing import Any, Callable, List, Optional, Set
+
+from slowbook.worker import hooks, models, patching
+from slowbook.worker.machine import devices
+from slowbook.worker.process import identity
+from slowbook.worker.recorder import Recorder
+from slowbook_diagnose.scripts.inside import updates
+from slowbook_diagnose.scripts.inside.input_sizes import InputSizes, input_size, is_a_model
+
+UPDATES, BACKWARD_PASSES = "optimizer steps", "backward passes"
+BATCHES, MODEL_CALLS = "batches", "model calls"
+# A job may run its model before it trains, to extract features or to get a first score.
+GRACE_SECONDS = 4.0
+
+
+class Leader:
+    """Of several things that take turns, such as a GAN's optimizers, the one that marks steps."""
+
+    def __init__(self) -> None:
+        self._leader: Optional[int] = None
+        self._since_its_turn: Set[int] = set()
+
+    def is_it(self, thing: Any) -> bool:
+        # One that comes twice with no turn of the leader's between them takes its place.
+        if self._leader is None or id(thing) in self._since_its_turn:
+            self._leader = id(thing)
+        if id(thing) == self._leader:
+            self._since_its_turn.clear()
+            return True
+        self._since_its_turn.add(id(thing))
+        return False
+
+
+class StepEnds:
+    """Calls `end_step`, with the name of the device in use, at the end of each."""
+
+    def __init__(
+        self, recorder: Recorder, end_step: Callable[[str], None], marked_by: Optional[str]
+    ) -> None:
+        import torch
+
+        self._recorder, self._tell_of_end = recorder, end_step
+        self._is_known_to_train = marked_by in (UPDATES, BACKWARD_PASSES)  # from an earlier start
+        self.marked_by = None if self._is_known_to_train else marked_by
+        self._inputs, self._device = InputSizes(recorder), ""
+        self._optimizers, self._models = Leader(), Leader()
+        self._has_optimizer = self._in_backward = self._has_batches = False
+        self._first_call_at: Optional[float] = None
+        self._captured: List[Any] = []  # the optimizers that have stepped in a capture so far
+        self._is_compiling = models.compiling_check()
+        patching.wrap((hooks.TENSOR_BACKWARD, hooks.BACKWARD), self._on_backward)
+        patching.wrap(hooks.OPTIMIZER_MADE, self._on_new_optimizer)
+        updates.call_after(self._on_update)
+        patching.wrap(hooks.GRAPH_CAPTURED, self._on_capture)
+        patching.wrap(hooks.GRAPH_REPLAYED, self._on_replay)
+        self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_module)
+        if self.marked_by == BATCHES:
+            self._hook.remove()
+        recorder.before_fetch = self._before_fetch
+
+    @property
+    def trains(self) -> bool:
+        return self.marked_by in (UPDATES, BACKWARD_PASSES)
+
+    def take_for_inference(self) -> bool:
+        """Decide that a job which has shown no sign of training only infers, if it does that."""
+        if self.marked_by or self._has_optimizer or self._is_known_to_train:
+            return False
+        if self._has_batches:
+            self.marked_by = BATCHES
+            self._hook.remove()
+        elif self._first_call_at is not None:
+            self.marked_by = MODEL_CALLS
+        return self.marked_by is not None
+
+    def _end_step(self, device: Optional[str]) -> None:
+        self._inputs.end_step()
+        self._device = device or self._device or devices.in_use()
+        self._tell_of_end(self._device)
+
+    def _on_new_optimizer(self, construct: Any, *arguments: Any, **options: Any) -> None:
+        self._has_optimizer = True
+        self._hook.remove()
+        construct(*arguments, **options)
+
+    def _on_backward(self, backward: Any, *arguments: Any, **options: Any) -> None:
+        if self._in_backward or updates.is_capturing():
+            return backward(*arguments, **options)
+        self._recorder.note_training()
+        self._inputs.note_backward()
+        self._in_backward = True
+        try:
+            backward(*arguments, **options)
+        finally:
+            self._in_backward = False
+        if not self._has_optimizer:
+            self._hook.remove()
+            self.marked_by = BACKWARD_PASSES
+            self._end_step(None)
+
+    def _on_update(self, optimizer: Any) -> None:
+        if updates.is_capturing():
+            self._captured.append(optimizer)
+            return
+        # ZeRO steps one optimizer once for each part of the weights, and then empties its groups.
+        first = next((w for group in optimizer.param_groups for w in group["params"]), None)
+        self.marked_by = UPDATES
+        leads = self._optimizers.is_it(optimizer if first is None else first)
+        # Of several optimizers on one batch, the first marks the step.
+        if self._recorder.note_training() or leads:
+            self._end_step(None if first is None else str(first.device))
+
+    def _on_capture(self, end_capture: Any, graph: Any) -> None:
+        graph.slowbook_optimizers, self._captured = self._captured, []
+        end_capture(graph)
+
+    def _on_replay(self, replay: Any, graph: Any) -> None:
+        """A graph runs no hooks, so its updates are told of here."""
+        replay(graph)
+        for optimizer in getattr(graph, "slowbook_optimizers", ()):
+            self._on_update(optimizer)
+
+    def _before_fetch(self) -> None:
+        self._has_batches = True
+        if self.marked_by == BATCHES and self._recorder.note_training(infers=True):
+            self._end_step(None)
+
+    def _on_module(self, module: Any, arguments: Any) -> None:
+        if self._is_compiling() or self._recorder.fetching or identity.is_a_fork():
+            return
+        if updates.is_capturing() or not is_a_model(module):
+            return
+        if self._first_call_at is None:
+            self._first_call_at = self._recorder.clock()
+        if self.marked_by == MODEL_CALLS and self._models.is_it(module):
+            self._recorder.input_size = input_size(module, arguments)
+            self._end_step(None)
+        elif self._recorder.clock() - self._first_call_at > GRACE_SECONDS:
+            self.take_for_inference()

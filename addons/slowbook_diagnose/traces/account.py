@@ -1,0 +1,317 @@
+"""Account for every moment of a trace's steps.
+
+Kernels are charged to the code that launched them. Idle time is charged to what the thread that
+launched the next kernel was doing meanwhile. So a host that waits for a busy GPU costs nothing.
+"""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slowbook.errors import BadInput
+from slowbook_diagnose.traces import names, reading, steps
+from slowbook_diagnose.traces.host import Doing, Host, Launch
+from slowbook_diagnose.traces.idling import LONG_PAUSE, Pieces, computes_on_the_cpu, idle_pieces
+from slowbook_diagnose.traces.inside.traced import (
+    COMMUNICATING,
+    COMPUTING,
+    COPYING,
+    IDLE,
+    Charge,
+    Kernel,
+    Traced,
+)
+from slowbook_diagnose.traces.lanes import bars
+from slowbook_diagnose.traces.reading import FRAME, KERNEL, RUNTIME, Events, GpuEvent
+from slowbook_diagnose.traces.spans import Spans
+
+LONG_OPERATOR = 30  # µs. On a CPU, one that takes longer does more than be dispatched
+LAUNCHING, HOST_WORK = "small_operators", "host_work"
+_UNRECORDED = Launch(0, -np.inf, -np.inf, 0, -1)  # it was launched before the trace began
+
+
+def account(path: Path, whole: bool = False) -> Traced:
+    """Read a trace. With `whole`, a trace with no step marks is never divided into steps."""
+    return Accounting(reading.read(path), path.name, whole).traced()
+
+
+class Accounting:
+    def __init__(self, events: Events, name: str, whole: bool) -> None:
+        self._facts, self._lacks = events.facts, ["end"] * events.is_cut_off
+        self._steps, threads = steps.marked(events)
+        if not (self._steps or whole):
+            self._steps = steps.between_updates(threads[0])
+            self._lacks += ["step marks"] if self._steps else []
+        self._collectives = [
+            (e[0], -e[1])
+            for each in threads
+            for e in each
+            if e[3].startswith(names.HOST_COLLECTIVES)
+        ]
+        self._has_stacks = any(e[5] for each in threads for e in each[:1000])
+        self._has_frames = any(e[2] == FRAME for each in threads for e in each)
+        self._regions = Counter(
+            e[3] for each in threads for e in each if e[3].startswith(names.COMPILED_REGION)
+        )
+        self._device: Any = max(events.devices, key=lambda n: len(events.devices[n]), default=None)
+        work = events.devices.get(self._device, [])
+        self._lacks += ["other GPUs"] * (len(events.devices) > 1)
+        # torch writes the GPU's events last, so a file that is cut off may have lost them all.
+        if not work and (_uses_a_device(events, threads) or (events.is_cut_off and self._card())):
+            self._lacks.append("kernels")
+        elif not work and self._card():
+            self._lacks.append("GPU")
+        self._work: list[GpuEvent] = sorted(work, key=lambda event: event[:2])
+        self._starts, self._ends = (np.array([e[n] for e in self._work]) for n in (0, 1))
+        if events.is_cut_off and work:  # a step whose kernels are lost would look idle
+            self._steps = [step for step in self._steps if step[1] <= self._ends.max()]
+        spans = self._steps or [_whole_span(self._work, threads[0])]
+        self._host = Host(threads)
+        warming = steps.warming_up(self._host, spans, Spans(self._starts, self._ends))
+        self._is_cold = warming == len(spans)
+        if warming and not self._is_cold:
+            self._steps = spans = spans[warming:]
+            self._lacks.append("warm-up")
+        self._window = Spans(*zip(*spans, strict=True))
+        if not self._window.total:
+            raise BadInput(f"The events of {name} take no time. Record a few whole steps.")
+        self._per_step = 1e-6 / len(spans)
+        self._launches = [self._host.launches.get(e[4], _UNRECORDED) for e in self._work]  # type: ignore[arg-type]
+        self._charges: dict[tuple[str, str, int], float] = defaultdict(float)
+        self._counts: dict[str, float] = defaultdict(float)
+
+    def traced(self) -> Traced:
+        parts = np.array([_part_of(event[2], event[3]) for event in self._work], object)
+        busy, exposed = Spans([], []), {}
+        for part in (COMPUTING, COMMUNICATING, COPYING):
+            own = Spans(self._starts[parts == part], self._ends[parts == part]) & self._window
+            exposed[part], busy = own - busy, own | busy
+            self._charge_work(part, np.flatnonzero(parts == part), exposed[part])
+        pieces = idle_pieces(self._host, self._window - busy, self._starts, self._launches)
+        self._charge_idle(pieces, busy)
+        collectives = self._collectives + [
+            e[:2] for e in itertools.compress(self._work, parts == COMMUNICATING)
+        ]
+        communicating = Spans([each[0] for each in collectives], [each[1] for each in collectives])
+        threads = sorted({0, *(each.thread for each in self._launches)})
+        team = self._facts.get("distributedInfo")
+        rank, size = (
+            team.get(n) if isinstance(team, dict) else None for n in ("rank", "world_size")
+        )
+        return Traced(
+            device=str(self._card().get("name") or "a GPU with no name") if self._work else None,
+            rank=rank if isinstance(rank, int) else None,
+            world_size=size if isinstance(size, int) else None,
+            steps=[1e-6 * (end - start) for start, end in self._steps],
+            charges=self._merged_charges(),
+            kernels=self._kernels(pieces),
+            collective_seconds=(communicating & self._window).total * self._per_step,
+            counts=dict(self._counts) | self._other_counts(parts == COMPUTING),
+            timeline=bars(
+                self._host, self._usual_step(), threads, exposed if self._work else {}, pieces
+            ),
+            lacks=self._lacks + self._what_it_lacks(),
+            collectives_by_step=[
+                1e-6 * float(communicating.between(*np.array(step)[:, None])[0])
+                for step in self._steps
+            ],
+        )
+
+    def _charge_work(self, part: str, places: np.ndarray, exposed: Spans) -> None:
+        """Streams overlap, so their kernels share each moment out."""
+        shown = exposed.between(self._starts[places], self._ends[places])
+        shown *= exposed.total / (shown.sum() or 1)
+        attention = self._host.in_attention() if part == COMPUTING else set()
+        major = self._card().get("computeMajor")
+        has_tensor_cores = isinstance(major, int) and major >= 7
+        causes = {
+            name: _cause_of_work(part, name, has_tensor_cores)
+            for name in {e[3] for e in self._work}
+        }
+        for place, time in zip(places.tolist(), shown.tolist(), strict=True):
+            launch, name = self._launches[place], self._work[place][3]
+            cause = "attention" if launch.operation in attention else causes[name]
+            self._charges[part, cause, self._host.launching(launch.doing, name)] += time
+            if cause == "transfer" and self._window.hold(self._starts[place]):
+                self._counts[names.without_folders(name)] += 1e6 * self._per_step
+
+    def _charge_idle(self, pieces: Pieces, busy: Spans) -> None:
+        host, waits = self._host, self._waits()
+        copying = {launch.doing for launch, _, is_a_copy in waits if is_a_copy}
+        kinds = np.array(
+            [self._cause_of_idling(d, n in copying) for n, d in enumerate(host.doings)], object
+        )
+        causes = kinds[pieces.doings]
+        causes[(causes == LAUNCHING) & pieces.is_paused] = HOST_WORK
+        if self._work:
+            causes[(causes == LAUNCHING) & computes_on_the_cpu(host, pieces)] = "cpu_compute"
+            in_driver = np.array([steps.is_driver_work(each.call) for each in host.doings])
+            is_slow_call = in_driver[pieces.doings] & (pieces.stretches > LONG_PAUSE)
+            causes[(causes == LAUNCHING) & is_slow_call] = HOST_WORK
+            if self._is_cold:
+                causes[is_slow_call] = "startup"
+        causes[(causes != "transfer") & pieces.is_stalled] = "stall"
+        lengths, parts = pieces.lengths, np.full(len(causes), IDLE, object)
+        if not self._work:
+            is_inside = np.array([bool(each.innermost) for each in host.doings])[pieces.doings]
+            is_arithmetic = (causes == LAUNCHING) & is_inside & (lengths > LONG_OPERATOR)
+            causes[is_arithmetic], parts[is_arithmetic] = "", COMPUTING
+        elif waits:
+            # With no wait, the host would have been ahead by as long as it stood there.
+            began, ended = (np.array([launch[n] for launch, _, _ in waits]) for n in (1, 2))
+            latest = np.searchsorted(ended, pieces.starts, "right")  # from 1
+            leads = np.concatenate([[0], busy.between(began, ended)])[latest]
+            own = lengths * np.isin(causes, (LAUNCHING, HOST_WORK))
+            before = np.cumsum(own) - own
+            lost = np.clip(leads - before + before[np.searchsorted(latest, latest)], 0, own)
+            by_wait = np.bincount(latest, lost, len(waits) + 1)[1:]
+            for (launch, kind, _), time in zip(waits, by_wait.tolist(), strict=True):
+                self._charges[IDLE, kind, launch.doing] += time
+                self._counts[f"waits for {kind}"] += 1e6 * self._per_step
+            lengths = lengths - lost
+        for key, time in zip(
+            zip(parts, causes, pieces.doings.tolist(), strict=True), lengths.tolist(), strict=True
+        ):
+            self._charges[key] += time
+
+    def _waits(self) -> list[tuple[Launch, str, bool]]:
+        """Return the calls that wait for the GPU, each with its cause and whether it copies."""
+        copies = {
+            e[4]: e[3] for e in self._work if names.TO_THE_GPU in e[3] or names.FROM_THE_GPU in e[3]
+        }
+        found = []
+        latest: dict[int, str] = {}  # each operation's latest copy
+        for launch, link in self._host.calls:
+            call = self._host.doings[launch.doing].call
+            copy = latest[launch.operation] = copies.get(link) or latest.get(launch.operation, "")
+            if names.ALLOCATES.match(call):
+                found.append((launch, "allocator", False))
+            elif names.WAITS.match(call) or link in copies:
+                kind = "transfer" if names.TO_THE_GPU in copy else "sync"
+                found.append((launch, kind, bool(copy)))
+        found = [each for each in found if self._window.hold(np.array(each[0].start))]
+        return sorted(found, key=lambda each: each[0].end)
+
+    def _cause_of_idling(self, doing: Doing, is_copying: bool) -> str:
+        if doing.is_compiling:
+            return "shapes"
+        if names.ALLOCATES.match(doing.call):
+            return "allocator"
+        if is_copying or names.WAITS.match(doing.call):
+            return "transfer" if is_copying else "sync"
+        own = {"data": "input", "checkpoint": "checkpoint"}
+        own |= {} if self._work else {"communication": "communication"}
+        return own.get(doing.phase, LAUNCHING)
+
+    def _merged_charges(self) -> list[Charge]:
+        merged: dict[tuple[Any, ...], float] = defaultdict(float)
+        for (part, cause, place), time in self._charges.items():
+            doing = self._host.doings[place]
+            phase = "communication" if part == COMMUNICATING else doing.phase
+            if not phase and cause == "transfer":
+                phase = "data"
+            elif not phase and doing.operator and not (self._has_frames or self._has_stacks):
+                phase = "forward" if part == COMPUTING or cause == LAUNCHING else "other"
+            phase = phase or ("other" if any(doing) else "unexplained")
+            merged[
+                part, cause, phase, doing.location, doing.module, doing.operator or doing.within
+            ] += time
+        rows = (Charge(*key, time * self._per_step) for key, time in merged.items() if time > 0)  # type: ignore[call-arg]
+        return sorted(rows, key=lambda row: -row.seconds)
+
+    def _kernels(self, pieces: Pieces) -> list[Kernel]:
+        doings, calls, times = self._host.doings, Counter[Any](), defaultdict[Any, float](float)
+        within = self._window.between(self._starts, self._ends).tolist()
+        for event, launch, time in zip(self._work, self._launches, within, strict=True):
+            calls[event[3], doings[launch.doing].innermost] += time > 0
+            times[event[3], doings[launch.doing].innermost] += time
+        for place, time in enumerate(
+            () if self._work else np.bincount(pieces.doings, pieces.lengths)
+        ):
+            if name := doings[place].innermost:
+                calls[name, name] += self._host.calls_of.get(place, 0)
+                times[name, name] += float(time)
+        rows = (
+            Kernel(
+                names.without_folders(name),
+                by,
+                1e6 * self._per_step * calls[name, by],
+                time * self._per_step,
+            )
+            for (name, by), time in times.items()
+            if time
+        )
+        return sorted(rows, key=lambda row: -row.seconds)
+
+    def _other_counts(self, is_computing: np.ndarray) -> dict[str, float]:
+        is_counted = is_computing.astype(bool) & self._window.hold(self._starts)
+        lengths, host = (self._ends - self._starts)[is_counted], self._host
+        allocating = {n for n, each in enumerate(host.doings) if names.ALLOCATES.match(each.call)}
+        allocations = [each.start for each in host.launches.values() if each.doing in allocating]
+        return {
+            "launches": (len(lengths) or len(host.operations)) * 1e6 * self._per_step,
+            "median kernel seconds": 1e-6 * float(np.median(lengths)) if len(lengths) else 0.0,
+            "allocations": int(self._window.hold(np.array(allocations)).sum())
+            * 1e6
+            * self._per_step,
+            "compiled regions": len(self._regions),
+            "graph launches": float(any("GraphLaunch" in each.call for each in host.doings)),
+        }
+
+    def _usual_step(self) -> tuple[float, float]:
+        spans = sorted(self._steps, key=lambda step: step[1] - step[0])
+        return spans[len(spans) // 2] if spans else (self._window.starts[0], self._window.ends[-1])
+
+    def _card(self) -> dict[str, Any]:
+        cards = self._facts.get("deviceProperties")
+        cards = (
+            [each for each in cards if isinstance(each, dict)] if isinstance(cards, list) else []
+        )
+        return next(
+            (each for each in cards if each.get("id") == self._device), cards[0] if cards else {}
+        )
+
+    def _what_it_lacks(self) -> list[str]:
+        is_unlaunched = sum(each is _UNRECORDED for each in self._launches) > len(self._work) / 2
+        lacks = {
+            "steps": not self._steps,
+            "stacks": not (self._has_frames or self._has_stacks),
+            "lines": self._has_frames,
+            "launches": is_unlaunched,
+        }
+        return [name for name, is_lacking in lacks.items() if is_lacking]
+
+
+def _uses_a_device(events: Events, threads: list[list[Any]]) -> bool:
+    """Say whether the host's events show that the job ran on a GPU or another accelerator."""
+    if any(category.endswith("_runtime") for category in events.categories):
+        return True
+    called = {(e[2] == RUNTIME, e[3]) for each in threads for e in each if e[2] != FRAME}
+    return any(
+        "Launch" in name if is_a_call else name.startswith("nccl:") for is_a_call, name in called
+    )
+
+
+def _whole_span(work: list[GpuEvent], main: list[Any]) -> tuple[float, float]:
+    spans = [e[:2] for e in work] or [(e[0], -e[1]) for e in main if e[2] != FRAME] or [(0.0, 0.0)]
+    return min(start for start, _ in spans), max(end for _, end in spans)
+
+
+def _part_of(kind: str, name: str) -> str:
+    if kind != KERNEL:
+        return COPYING
+    return COMMUNICATING if names.COLLECTIVE.match(name) else COMPUTING
+
+
+def _cause_of_work(part: str, name: str, has_tensor_cores: bool) -> str:
+    if part == COMPUTING:
+        return "precision" * bool(has_tensor_cores and names.FLOAT32_PRODUCT.search(name))
+    if part == COPYING and names.BETWEEN_GPUS in name:
+        return "peer_copies"
+    if part == COPYING:
+        return "transfer" * bool(re.search(f"{names.TO_THE_GPU}|{names.FROM_THE_GPU}", name))
+    return "communication"

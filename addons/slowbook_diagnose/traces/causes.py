@@ -1,0 +1,223 @@
+"""Name the causes in a trace's account, each with its evidence and what to do."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from slowbook.quantities import count, seconds
+from slowbook.records.location import Location
+from slowbook_diagnose.traces.cause import Found
+from slowbook_diagnose.traces.inside.traced import COMPUTING, COPYING, IDLE, Charge, Traced
+
+LEAST_SHARE = 0.05
+CLEAR_SHARE = 0.15  # of lost time, which comes before the model's own arithmetic
+MOSTLY_ARITHMETIC = 0.6
+STRAGGLING = 0.08  # of a step, that the other ranks spend longer in collectives
+MANY_REGIONS = 3  # compiled ones; a model and its loss are often two
+# These are part of the computing, so they are a way to shorten it, and no loss beside it.
+WITHIN_COMPUTING = ("attention", "precision")
+K = TypeVar("K")
+# For each kind: a sentence's subject, and what to do.
+_WORDS = {
+    "input": (
+        "waiting for data",
+        "give the DataLoader more workers, or prepare less for each sample",
+    ),
+    "small_operators": (
+        "waiting for the host to launch small kernels",
+        'use larger batches, or torch.compile with mode="reduce-overhead", which uses CUDA graphs',
+    ),
+    "host_work": (
+        "waiting for work on the host that calls no operator",
+        "make that work cheaper, or do it while the GPU has kernels in its queue",
+    ),
+    "cpu_compute": (
+        "waiting for operators that compute on the CPU",
+        "make those tensors on the GPU, or in a DataLoader's workers",
+    ),
+    "startup": (
+        "waiting for slow calls of the driver, such as a kernel's first launch,",
+        "record later steps, with a schedule that skips the first few",
+    ),
+    "sync": (
+        "idling after the host has waited for the GPU",
+        "keep the value on the GPU, and read it every hundred steps or so",
+    ),
+    "transfer": (
+        "copying between the host and the GPU",
+        "copy from and to pinned memory, with non_blocking=True; a DataLoader has pin_memory=True",
+    ),
+    "peer_copies": (
+        "copying between GPUs",
+        "use DistributedDataParallel in place of DataParallel, or spread the model over fewer GPUs",
+    ),
+    "communication": (
+        "communication that nothing hides",
+        "give each rank more work for each exchange, by a larger batch or by accumulating under "
+        "no_sync(); or send less, as with a compression hook",
+    ),
+    "allocator": (
+        "allocating and freeing the GPU's memory",
+        "do not call empty_cache() in the loop; if shapes vary, set "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+    ),
+    "shapes": (
+        "compiling again",
+        "find the guard that fails with TORCH_LOGS=recompiles, and mark a size that varies as "
+        "dynamic. If these were the job's first steps, record later ones",
+    ),
+    "checkpoint": ("saving checkpoints", "save less often, or from a copy in another thread"),
+    "stall": (
+        "idling with work in its queue",
+        "record it again with Nsight Systems, which shows what one stream waits for",
+    ),
+    "attention": (
+        "attention that is not fused",
+        "call torch.nn.functional.scaled_dot_product_attention, in a 16-bit type if you can",
+    ),
+    "precision": (
+        "multiplying in float32 without the card's tensor cores",
+        "run the forward pass under torch.autocast; from the A100 on, "
+        'torch.set_float32_matmul_precision("high") is a smaller change. Both change the precision',
+    ),
+}
+_ON_A_CPU = {
+    "small_operators": (
+        "calling operators on small tensors",
+        "use larger batches, or torch.compile, so that each call does more",
+    ),
+    "host_work": ("work that calls no operator", "make that work cheaper, or do it less often"),
+}
+
+
+def shares_by(
+    charges: Iterable[Charge], key: Callable[[Charge], K], whole: float
+) -> dict[K, float]:
+    """Return the shares by each key but an empty one, the largest first."""
+    found: dict[K, float] = defaultdict(float)
+    for each in charges:
+        if key(each):
+            found[key(each)] += each.seconds / whole
+    return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+
+def cause_of(traced: Traced, kind: str) -> Found | None:
+    own, whole = [each for each in traced.charges if each.cause == kind], traced.step_seconds
+    if not own:
+        return None
+    what, remedy = (_WORDS if traced.device else _WORDS | _ON_A_CPU)[kind]
+    phase = next(iter(shares_by(own, lambda each: each.phase, whole)))
+    if kind == "small_operators" and phase == "optimizer":
+        remedy = "pass fused=True or foreach=True to the optimizer"
+    elif kind == "small_operators" and traced.counts["compiled regions"] >= MANY_REGIONS:
+        remedy = "find the graph breaks with TORCH_LOGS=graph_breaks, and remove those in the model"
+    elif kind == "small_operators" and traced.counts["graph launches"]:
+        remedy = "use larger batches, or bring more of the step into its CUDA graphs"
+    evidence = f"{_evidence(traced, kind, own)} {_largest_part(own, whole)}".strip()
+    share = sum(each.seconds for each in own) / whole
+    return Found(share, _busiest(own), what, evidence, kind=kind, remedy=remedy)
+
+
+def causes(traced: Traced, ranks: Sequence[Traced] = ()) -> list[Found]:
+    """`compute` comes first if no large loss stands beside it. Ways to shorten it come last."""
+    if "kernels" in traced.lacks:
+        return []
+    found = [cause for kind in _WORDS if (cause := cause_of(traced, kind))]
+    if cold := [each for each in found if each.kind == "startup" and each.share >= CLEAR_SHARE]:
+        return cold  # the rest of a first step is no guide to the later ones either
+    found += filter(None, [_straggler(ranks)])
+    found = [each for each in found if each.share >= LEAST_SHARE]
+    found.sort(key=lambda each: (each.kind in WITHIN_COMPUTING, -each.share))
+    own, whole = [each for each in traced.charges if each.part == COMPUTING], traced.step_seconds
+    share = traced.seconds_in(COMPUTING) / whole
+    losses = [each.share for each in found if each.kind not in WITHIN_COMPUTING]
+    if share < MOSTLY_ARITHMETIC or max(losses, default=0) >= CLEAR_SHARE:
+        return found
+    how = "The GPU ran kernels" if traced.device else "Operators computed on large tensors"
+    evidence = f"{how} for {share:.0%} of the time. {_largest_part(own, whole)}".strip()
+    return [Found(share, _busiest(own), "computing", evidence, kind="compute"), *found]
+
+
+def pace_setter(ranks: Sequence[Traced]) -> Traced:
+    """The rank that comes last to a collective spends the least time in it."""
+    return min(ranks, key=lambda each: each.collective_seconds)
+
+
+def _straggler(ranks: Sequence[Traced]) -> Found | None:
+    """Name a rank only if the others wait for it in most steps, and in two at least.
+
+    The ranks' profilers start at different moments, so in the first step a rank that started early
+    waits, whatever the others do.
+    """
+    late = pace_setter(ranks) if ranks else None
+    others = [each.collectives_by_step for each in ranks if each is not late]
+    if not (late and others):
+        return None
+    by_step = zip(late.collectives_by_step, *others, strict=False)
+    waits = [statistics.median_low(theirs) - own for own, *theirs in by_step]
+    share = min(1.0, statistics.median_low(waits) / late.step_seconds) if waits[1:] else 0.0
+    if share < STRAGGLING:
+        return None
+    other = max(ranks, key=lambda each: each.collective_seconds)
+    ours, theirs = (
+        shares_by(r.charges, lambda c: c.phase, late.step_seconds) for r in (late, other)
+    )
+    phase = max(ours, key=lambda name: ours[name] - theirs.get(name, 0))
+    return Found(
+        share,
+        _busiest([each for each in late.charges if each.phase == phase]),
+        f"the others' wait for rank {late.rank}",
+        f"Rank {late.rank} spends {seconds(late.collective_seconds)} of a step in collectives, and "
+        f"rank {other.rank} {seconds(other.collective_seconds)}. Its time differs most in {phase}.",
+        kind="straggler",
+        remedy=f"even out the ranks' work in {phase}, or look at that rank's card and its host",
+        rank=late.rank,
+    )
+
+
+def _busiest(charges: Sequence[Charge]) -> Location | None:
+    """A line that has only a sliver of the time is not where that time goes."""
+    lines = shares_by(charges, lambda each: each.location, sum(c.seconds for c in charges) or 1)
+    return next(iter(lines)) if sum(lines.values()) > 0.25 else None
+
+
+def _largest_part(charges: Sequence[Charge], whole: float) -> str:
+    operators = shares_by(charges, lambda each: each.operator, whole)
+    name, share = next(iter(operators.items()), ("", 0.0))
+    return f"Its largest part is {name}, with {share:.0%} of the time." if share >= 0.01 else ""
+
+
+def _evidence(traced: Traced, kind: str, own: Sequence[Charge]) -> str:
+    counts, whole = traced.counts, traced.step_seconds
+
+    def share(part: str) -> str:
+        return f"{sum(each.seconds for each in own if each.part == part) / whole:.0%}"
+
+    if not traced.device:
+        return f"A step calls {counts['launches']:,.0f} operators." * (kind == "small_operators")
+    if kind == "small_operators":
+        regions = counts["compiled regions"]
+        return (
+            f"A step launches {counts['launches']:,.0f} kernels, of "
+            f"{seconds(counts['median kernel seconds'])} at the median."
+            + f" Its compiled code is in {regions:.0f} pieces."
+            * (regions >= MANY_REGIONS)
+        )
+    if kind == "transfer":
+        pageable = round(sum(n for name, n in counts.items() if "Pageable" in name))
+        return (
+            f"Copies that nothing hides take {share(COPYING)}, and the GPU is idle for "
+            f"{share(IDLE)} while the host is in one, or just after. A step has "
+            f"{count(pageable, 'copy', 'copies')} to or from memory that is not pinned."
+        )
+    return {
+        "input": "The GPU is idle for that long while the host loads or prepares a batch.",
+        "sync": "Only the idle time that follows a wait is counted, and no more than the wait.",
+        "communication": (
+            f"Collectives run for {seconds(traced.collective_seconds)} of a step. That includes "
+            "any wait for a rank that comes later."
+        ),
+        "allocator": f"A step makes {counts['allocations']:.2g} such calls of the driver.",
+        "stall": "The next kernel had long been launched. The trace does not show what held it.",
+    }.get(kind, "")

@@ -1,0 +1,281 @@
+"""A trace, or those of several ranks, as frames and as a finding."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+from slowbook.errors import BadInput
+from slowbook.explain.results import Shown
+from slowbook.quantities import count, seconds
+from slowbook.records.findings import CauseRow, Caveat, DeviceName, LineRow, Named
+from slowbook.store import EXPLORER, TIMELINE
+from slowbook_diagnose.traces import call_tree, causes, figures, reading
+from slowbook_diagnose.traces.account import account
+from slowbook_diagnose.traces.cause import Found
+from slowbook_diagnose.traces.inside.traced import PARTS, Charge, Traced
+from slowbook_diagnose.traces.names import shortened
+from slowbook_diagnose.traces.timeline_file import trace_events
+
+LEAST_LINE_SHARE, OPERATORS_SHOWN, KERNELS_SHOWN = 0.002, 5, 3
+NO_ANSWER = "this trace cannot show why the job is slow"
+_BETTER = {
+    "end": "The file is cut off, so only what comes before the cut was read. Copy it again.",
+    "steps": "It has no step marks, so its whole span counts as one step. Call step() on the "
+    "profiler after each, and give it a schedule that skips the first few.",
+    "step marks": "It has no step marks, so a step is taken to end with each optimizer.step(). "
+    "What comes before the first one's end, or after the last, is left out.",
+    "warm-up": "Its first steps were left out, because slow calls of the driver show that the job "
+    "was still warming up.",
+    "GPU": "Its machine has a GPU, but it has no GPU activity, so the job was taken to run on the "
+    "CPU. If it ran on the GPU, this answer does not hold: record ProfilerActivity.CUDA too.",
+    "stacks": "It has no call stacks, so no line or module is named. with_stack=True adds them.",
+    "lines": "Its lines are those at which functions are defined, not those that were running.",
+    "launches": "Most of its kernels have no launch on the host, so they are charged to no code. "
+    "Record ProfilerActivity.CPU too, and more steps.",
+    "kernels": "It has none of the GPU's kernels, so its times are the host's alone.",
+    "other GPUs": "It has work on several GPUs, and only the one with the most was read.",
+}
+
+
+def read_trace(path: str | os.PathLike[str]) -> "TraceDiagnosis":
+    """Diagnose a trace of PyTorch's profiler, or a folder that has one for each rank."""
+    traces, others = {}, {}
+    for file in reading.files(os.fspath(path)):
+        try:
+            traces[file.name] = account(file)
+        except reading.NotATrace as error:
+            others[file.name] = error
+    if not traces:
+        raise BadInput(*next(iter(others.values())).args)
+    files, ranks = list(traces), list(traces.values())
+    numbers = [each.rank for each in ranks]
+    if ranks[1:] and (None in numbers or len(set(numbers)) < len(numbers)):
+        raise BadInput(
+            f"The traces in that folder, such as {files[0]} and {files[1]}, are not each "
+            "of another rank. Name one of them, or keep one for each rank of one run."
+        )
+    name = os.path.basename(os.path.abspath(path))
+    return TraceDiagnosis(name, sorted(ranks, key=lambda each: each.rank or 0), list(others))
+
+
+class TraceDiagnosis(Shown):
+    """`gpu` and `causes`, and frames whose seconds are for one step."""
+
+    def __init__(self, name: str, ranks: list[Traced], skipped: list[str]) -> None:
+        self.skipped = skipped  # the files in its folder that are not traces
+        self.name, self.ranks, self.traced = name, ranks, causes.pace_setter(ranks)
+        self.found = causes.causes(self.traced, ranks)
+        self.gpu = shares_of_the_gpu(self.traced)
+
+    @property
+    def causes(self) -> pd.DataFrame:
+        return pd.DataFrame(list(map(_with_its_ceiling, self.found)))
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """All the time, by what the GPU did and by the code that it is charged to."""
+        frame = pd.DataFrame(self.traced.charges)
+        return frame.assign(location=[str(each.location or "") for each in self.traced.charges])
+
+    @property
+    def phases(self) -> pd.DataFrame:
+        return self._by("phase")
+
+    @property
+    def code(self) -> pd.DataFrame:
+        return self._by("location")
+
+    @property
+    def modules(self) -> pd.DataFrame:
+        return self._by("module")
+
+    @property
+    def operators(self) -> pd.DataFrame:
+        return self._by("operator")
+
+    @property
+    def kernels(self) -> pd.DataFrame:
+        return pd.DataFrame(self.traced.kernels, columns=["name", "operator", "calls", "seconds"])
+
+    @property
+    def device(self) -> DeviceName:
+        if self.traced.device or "kernels" in self.traced.lacks:
+            return {"type": "cuda", "name": self.traced.device or "the trace's GPU"}
+        return {"type": "cpu", "name": "the trace's processor"}
+
+    def lines(self) -> list[str]:
+        skipped = [each["text"] for each in self.caveats() if each["code"] == "skipped_files"]
+        return [f"{name}: {text}" for name, text in self._listing().items()] + skipped
+
+    def answers(self) -> list[str]:
+        return [said[0].upper() + said[1:] for said in self.sentences()]
+
+    def finding(self) -> Named:
+        """Return the arguments for a run's `conclude`."""
+        traced, (headline, *others) = self.traced, self.sentences()
+        evidence = {f"Evidence for {c.kind.replace('_', ' ')}": c.evidence for c in self.found}
+        operators = self._shares(lambda each: each.part != "idle" and each.operator)
+        return {
+            "files": {
+                EXPLORER: self.explorer(),
+                TIMELINE: trace_events({self.name: traced.timeline}),
+            },
+            "headline": headline,
+            "advice": "\n".join(self.advice()),
+            "opening_figure": (
+                figures.timeline(traced).figure,
+                f"A timeline of one step. {figures.LANES}",
+            ),
+            "details": {
+                "listing": self._listing()
+                | {name: text for name, text in evidence.items() if text},
+                "conclusions": [f"Also, {each}" for each in others],
+                "is_a_trace": True,
+                "step_seconds": traced.step_seconds,
+                "modules": dict(list(self._shares(lambda each: each.module).items())[:20]),
+                "gpus": [{"rank": r.rank, "gpu": shares_of_the_gpu(r)} for r in self.ranks],
+            },
+            "fields": {
+                "device": self.device,
+                "gpu": self.gpu,
+                "causes": list(map(_with_its_ceiling, self.found)),
+                "time": [
+                    {"phase": p, "share": s} for p, s in self._shares(lambda c: c.phase).items()
+                ],
+                "lines": self._line_rows(),
+                "operators": [
+                    {"name": name, "added_seconds": share * traced.step_seconds}
+                    for name, share in list(operators.items())[:OPERATORS_SHOWN]
+                ],
+                "caveats": self.caveats(),
+            },
+        }
+
+    def explorer(self) -> Named:
+        """A trace has no source, so its tree goes from the phase to the line and the operator."""
+
+        def calls(each: Charge) -> list[call_tree.Call]:
+            named = (each.phase, ""), (str(each.location or ""), ""), (each.module, "module")
+            return [call for call in (*named, (each.operator, each.part)) if call[0]]
+
+        whole = self.traced.step_seconds
+        return {"tree": call_tree.tree((calls(c), c.seconds / whole) for c in self.traced.charges)}
+
+    def caveats(self) -> list[Caveat]:
+        said = {
+            "unconfirmed": "This was read from a trace, and nothing was confirmed by experiment. "
+            "The profiler slows the host, so the time that is charged to the host is overstated."
+        }
+        if self.skipped:
+            said["skipped_files"] = f"Skipped, as not a trace: {', '.join(self.skipped)}."
+        size = self.traced.world_size or 1
+        if size > len(self.ranks):
+            said["missing_ranks"] = (
+                f"The job has {size} ranks, and {len(self.ranks)} of them were given. A wait for "
+                "another looks like communication. Give a folder with a trace of each."
+            )
+        if self.ranks[1:] and len(self.traced.steps) < 2:
+            said["one_step"] = "One step cannot show that a rank is a straggler. Record several."
+        lacks = dict.fromkeys(lack for each in self.ranks for lack in each.lacks)
+        said |= {
+            f"trace_lacks_{re.sub('[ -]', '_', lack).lower()}": _BETTER[lack] for lack in lacks
+        }
+        return [Caveat(code=code, text=text) for code, text in said.items()]
+
+    def advice(self) -> list[str]:
+        """Return what to do about each cause, in the order of the causes."""
+        if "kernels" not in self.traced.lacks:
+            return [_advice(each) for each in self.found if each.remedy]
+        if "end" in self.traced.lacks:
+            return ["Copy the file again, once the profiler has finished writing it."]
+        return ["Record ProfilerActivity.CUDA too, with a build of torch that has CUPTI."]
+
+    def sentences(self) -> list[str]:
+        """Return a sentence for each cause, or one that says why the trace supports none."""
+        if "kernels" in self.traced.lacks:
+            why = "the job ran on an accelerator, and the trace has no CUDA or ROCm kernels"
+            if "end" in self.traced.lacks:
+                why = "it is cut off before the GPU's kernels"
+            return [f"{NO_ANSWER}: {why}."]
+        if self.found and self.found[0].kind == "startup":
+            said = self.found[0].in_words()
+            return [f"{NO_ANSWER}: it seems to hold only a first step, in which {said}"]
+        unknown = "no cause was established, and none that is looked for takes 5% of the time."
+        return [each.in_words() for each in self.found] or [unknown]
+
+    def _listing(self) -> dict[str, str]:
+        traced, steps = self.traced, sorted(self.traced.steps)
+        listing = {"The whole trace": f"{seconds(traced.step_seconds)}."}
+        if steps:
+            spread = f", from {seconds(steps[0])} to {seconds(steps[-1])}" * (len(steps) > 1)
+            counted = count(len(steps), "step")
+            listing = {"A step": f"{seconds(traced.step_seconds)}, over {counted}{spread}."}
+        for each in self.ranks if self.gpu else ():
+            whose = f"Rank {each.rank}'s GPU" if self.ranks[1:] else "The GPU"
+            listing[whose] = in_words(shares_of_the_gpu(each) or {})
+        if self.gpu:
+            largest = self.kernels.groupby("name").seconds.sum().nlargest(KERNELS_SHOWN)
+            named = (f"{shortened(name)}, {seconds(time)}" for name, time in largest.items())
+            listing["The longest kernels, in a step"] = "; ".join(named) + "."
+        if self.ranks[1:]:
+            listing["Ranks"] = f"The rest is of rank {traced.rank}, which waits least."
+        return listing
+
+    def _line_rows(self) -> list[LineRow]:
+        by_line, rows = defaultdict(list), []
+        for each in self.traced.charges:
+            by_line[each.location, each.phase].append(each)
+        for (at, phase), own in by_line.items():
+            operators = causes.shares_by(own, lambda each: each.operator, self.traced.step_seconds)
+            share = sum(each.seconds for each in own) / self.traced.step_seconds
+            if at and share >= LEAST_LINE_SHARE:
+                # An operator is named only if it is most of the line's time.
+                within = next((name for name, part in operators.items() if part > share / 2), "")
+                rows.append(
+                    LineRow(
+                        file=at.path,
+                        line=at.line,
+                        cell=None,
+                        phase=phase,
+                        function=at.function,
+                        share=share,
+                        source="",
+                        within=within,
+                    )
+                )
+        return sorted(rows, key=lambda row: -row["share"])
+
+    def _shares(self, key: Callable[[Charge], Any]) -> dict[Any, float]:
+        return causes.shares_by(self.traced.charges, key, self.traced.step_seconds)
+
+    def _by(self, column: str) -> pd.DataFrame:
+        """One row for each value, the largest first, and one column for each part."""
+        frame = self.frame[self.frame[column] != ""]
+        table = frame.pivot_table("seconds", column, "part", "sum", fill_value=0.0)
+        table = table.reindex(columns=[part for part in PARTS if part in table], fill_value=0.0)
+        table = table.rename(columns={} if self.gpu else {"idle": "not computing"})
+        table["seconds"] = table.sum(axis=1)
+        return table.sort_values("seconds", ascending=False).rename_axis(columns=None)
+
+
+def shares_of_the_gpu(traced: Traced) -> dict[str, float] | None:
+    shares = {part: traced.seconds_in(part) / traced.step_seconds for part in PARTS}
+    return shares if traced.device else None
+
+
+def in_words(shares: dict[str, float]) -> str:
+    return ", ".join(f"{part} {share:.0%}" for part, share in shares.items()).capitalize() + "."
+
+
+def _with_its_ceiling(cause: Found) -> CauseRow:
+    """Return the cause's row, with the time ratio if all of its time went."""
+    return cause.as_row() | {"ceiling": None if cause.kind == "compute" else 1 - cause.share}
+
+
+def _advice(cause: Found) -> str:
+    opening = f"At {cause.where}" if cause.where else f"For {cause.what.partition(',')[0]}"
+    return f"{opening}: {cause.remedy}."

@@ -1,0 +1,133 @@
+"""What changed between two traces: phases, operators and kernels."""
+
+import pandas as pd
+
+from slowbook.explain.results import Shown
+from slowbook.quantities import seconds
+from slowbook.records.findings import Caveat, ComparisonRow, Named
+from slowbook.store import EXPLORER, TIMELINE
+from slowbook_diagnose.traces import figures
+from slowbook_diagnose.traces.diagnosis import OPERATORS_SHOWN, TraceDiagnosis, in_words
+from slowbook_diagnose.traces.names import shortened
+from slowbook_diagnose.traces.timeline_file import trace_events
+
+LEAST_CHANGE = 0.01  # of the first trace's step
+
+
+class TraceDifference(Shown):
+    """Its frames have the seconds of a step `before` and `after`, and what was `added`."""
+
+    def __init__(self, before: TraceDiagnosis, after: TraceDiagnosis) -> None:
+        self.before, self.after = both = before, after
+        self._seconds = [each.traced.step_seconds for each in both]
+        self._names = (
+            [each.name for each in both]
+            if before.name != after.name
+            else ["the first", "the second"]
+        )
+        self.phases = _changes(*(each.phases.seconds for each in both))
+        self.operators = _changes(*(each.operators.seconds for each in both))
+        self.kernels = _changes(*(each.kernels.groupby("name").seconds.sum() for each in both))
+
+    def lines(self) -> list[str]:
+        return [f"{name}: {text}" for name, text in self._listing().items()]
+
+    def answers(self) -> list[str]:
+        return [self._headline()[0].upper() + self._headline()[1:]]
+
+    def finding(self) -> Named:
+        """Return the arguments for a run's `conclude`."""
+        frames = {"phases": self.phases, "operators": self.operators, "kernels": self.kernels}
+        changes = {
+            n: f.head(20).reset_index(names="name").to_dict("records") for n, f in frames.items()
+        }
+        gained = self.operators.added[self.operators.added > 0].head(OPERATORS_SHOWN)
+        row = ComparisonRow(
+            id="traces",
+            role="user",
+            baseline=self._names[0],
+            candidate=self._names[1],
+            method="traces",
+            pairs=1,
+            unit="step",
+            baseline_seconds=self._seconds[0],
+            candidate_seconds=self._seconds[1],
+            time_ratio=self._seconds[1] / self._seconds[0],
+            low=None,
+            high=None,
+            verdict="inconclusive",
+        )
+        named = dict(zip(self._names, (self.before, self.after), strict=True))
+        slower = max(named, key=lambda name: named[name].traced.step_seconds)
+        trees = [
+            {"calls": [(name, "")], "share": 1.0, "children": each.explorer()["tree"]}
+            for name, each in named.items()
+        ]
+        bars = {name: each.traced.timeline for name, each in named.items()}
+        timeline = figures.timeline(self.before.traced, self.after.traced, titles=tuple(named))
+        return {
+            "files": {EXPLORER: {"tree": trees}, TIMELINE: trace_events(bars)},
+            "headline": self._headline(),
+            "advice": "\n".join(
+                f"In “{slower}”, {each[0].lower()}{each[1:]}" for each in named[slower].advice()
+            ),
+            "opening_figure": (timeline.figure, f"A timeline of one step of each. {figures.LANES}"),
+            "details": {
+                "listing": self._listing(),
+                "changes": changes,
+                "conclusions": [f"In “{n}”, {each.sentences()[0]}" for n, each in named.items()],
+                "is_a_trace": True,
+            },
+            "fields": {
+                "device": self.after.device,
+                "gpu": self.after.gpu,
+                "comparisons": [row],
+                "operators": [{"name": n, "added_seconds": s} for n, s in gained.items()],
+                "caveats": self._caveats(),
+            },
+        }
+
+    def _headline(self) -> str:
+        (first, second), (before, after) = self._names, self._seconds
+        return (
+            f"a step of “{second}” takes {after / before:.2f}× the time of one of “{first}”: "
+            f"{seconds(after)}, {'up' if after > before else 'down'} from {seconds(before)}. "
+            "Two traces give no interval."
+        )
+
+    def _listing(self) -> dict[str, str]:
+        both = zip(self._names, (self.before, self.after), strict=True)
+        listing = {f"The GPU in {name}": in_words(each.gpu) for name, each in both if each.gpu}
+        frames = {"Phases": self.phases, "Operators": self.operators}
+        frames |= {"Kernels": self.kernels} if self.before.gpu or self.after.gpu else {}
+        for title, frame in frames.items():
+            added = frame.added[frame.added.abs() >= LEAST_CHANGE * self._seconds[0]].head(3)
+            listed = [
+                f"{shortened(name)} takes {seconds(abs(change))} {'more' if change > 0 else 'less'}"
+                for name, change in added.items()
+            ]
+            said = f"In {self._names[1]}, {'; '.join(listed)}."
+            listing[title] = said if listed else "None changed by 1% of a step."
+        return listing
+
+    def _caveats(self) -> list[Caveat]:
+        said = {
+            "no_interval": "Each trace is one run of a few steps, so chance and the machine's "
+            "state are in the difference. To get an interval, compare the jobs themselves."
+        }
+        traces = self.before.traced, self.after.traced
+        if traces[0].device != traces[1].device:
+            devices = " and ".join(each.device or "a CPU" for each in traces)
+            said["different_devices"] = f"The traces are from different devices: {devices}."
+        if len({(bool(each.steps), "stacks" in each.lacks) for each in traces}) > 1:
+            said["different_recording"] = (
+                "Only one of the two has step marks, or call stacks, which slow the host. Record "
+                "both in the same way."
+            )
+        said |= {c["code"]: c["text"] for d in (self.before, self.after) for c in d.caveats()}
+        return [Caveat(code=code, text=text) for code, text in said.items()]
+
+
+def _changes(before: pd.Series, after: pd.Series) -> pd.DataFrame:
+    frame = pd.DataFrame({"before": before, "after": after}, dtype=float).fillna(0.0)
+    return frame.eval("added = after - before").sort_values("added", key=abs, ascending=False)

@@ -1,0 +1,45 @@
+"""Store a run for one trace or two, and publish it. No other process is started."""
+
+from pathlib import Path
+from typing import cast
+
+from slowbook import private, redaction
+from slowbook.explain import figures, finding
+from slowbook.publish import privacy, site
+from slowbook.publish.ownership import require_own_page
+from slowbook.records.findings import Finding, Named
+from slowbook.store import Run, require_writable, write_atomically
+from slowbook_diagnose.traces.diagnosis import read_trace
+from slowbook_diagnose.traces.difference import TraceDifference
+
+# The fields of a finished finding that a trace may have nothing for.
+_EMPTY: Named = {"status": "finished", "error": None, "advice_code": "", "guard": None}
+_EMPTY |= {"workloads_digest": None, "edits": [], "not_run": [], "resources": []}
+_EMPTY |= {"time": [], "lines": []}
+
+
+def publish(paths: list[str], parameters: Named, runs_dir: Path, reports_dir: Path) -> Finding:
+    """Return the finding, with the paths of its run and its report."""
+    require_writable(runs_dir, "--runs")
+    require_writable(reports_dir, "--reports")
+    require_own_page(reports_dir / "index.html")
+    figures.set_theme()
+    first, *second = map(read_trace, paths)
+    said = (TraceDifference(first, *second) if second else first).finding()
+    named = dict(zip(("trace", "changed"), [*paths, None], strict=False))
+    run = Run.create(runs_dir, "gpu_trace", parameters | named | {"source": None})
+    run.add_private_words(private.trace_folders(paths))
+    scrub = privacy.scrubber(run.opening()["private"])
+    figure, description = said["opening_figure"]
+    png = figures.to_png(figure, lambda text: scrub(redaction.redactor()(text)))
+    write_atomically(run.figure_path, png)
+    for name, content in said["files"].items():
+        run.write(name, content)
+    saved = run.finding() | _EMPTY | said["fields"] | {"figure_alt": description}
+    saved |= {"advice": said["advice"], "details": said["details"]}
+    saved["headline"] = finding.headline(cast(Finding, saved), False, own=said["headline"])
+    run.write("finding.json", saved)
+    run.release_reserve()
+    run.export_comparisons()
+    report = site.publish(run, reports_dir)
+    return run.finding() | {"run": str(runs_dir / run.name), "report": str(report)}

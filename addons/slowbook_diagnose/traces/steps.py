@@ -1,0 +1,86 @@
+"""Find a trace's steps, and those of them in which the job is still warming up."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slowbook_diagnose.traces import names
+from slowbook_diagnose.traces.host import Host
+from slowbook_diagnose.traces.idling import LONG_PAUSE
+from slowbook_diagnose.traces.inside.traced import STEP_MARK
+from slowbook_diagnose.traces.reading import FRAME, Events, HostEvent
+from slowbook_diagnose.traces.spans import Spans
+
+Span = tuple[float, float]
+WARMING_SHARE = 0.05  # of a step, that slow calls of the driver must take for it to be a first one
+
+
+class Marked(NamedTuple):
+    steps: list[Span]
+    threads: list[list[HostEvent]]  # without the step marks; the main thread is first
+
+
+def marked(events: Events) -> Marked:
+    """Return the steps that the profiler or slowbook marked. It takes the threads from `events`."""
+    marks = {
+        thread: [e for e in own if e[3].startswith(("ProfilerStep#", STEP_MARK))]
+        for thread, own in events.threads.items()
+    }
+
+    def main_first(thread: Any) -> tuple[int, bool, int]:
+        own = events.threads[thread][:20000]
+        forward_calls = sum(e[2] != FRAME and (e[4] or 0) >= 0 for e in own)
+        return -len(marks[thread]), str(thread[0]) != str(thread[1]), -forward_calls
+
+    order = sorted(marks, key=main_first)
+    found = sorted(marks[order[0]], key=lambda e: e[0]) if order else []
+    ends = [e[0] for e in found if e[3] == STEP_MARK]
+    steps = list(itertools.pairwise(ends)) or [(e[0], -e[1]) for e in found if e[3] != STEP_MARK]
+    threads = [events.threads.pop(thread) for thread in order] or [[]]
+    used = set(found)
+    threads[0] = [e for e in threads[0] if e not in used] if used else threads[0]
+    # The last call of step() opens one more, which ends with the profiler and holds no work.
+    if steps[1:] and not any(
+        e[0] >= steps[-1][0] and e[3].startswith("aten::") for e in threads[0]
+    ):
+        steps.pop()
+    return Marked(steps, threads)
+
+
+def between_updates(main_thread: list[HostEvent]) -> list[Span]:
+    """Return the spans from the end of one `optimizer.step()` to the end of the next.
+
+    Of several kinds of optimizer, the first to step counts. A wrapper comes before what it wraps.
+    """
+    updates = sorted(e[:4] for e in main_thread if e[3].startswith(names.OPTIMIZER_STEP))
+    ends = {-e[1] for e in updates if e[3] == updates[0][3]}
+    return list(itertools.pairwise(sorted(ends)))
+
+
+def warming_up(host: Host, steps: list[Span], busy: Spans) -> int:
+    """Count the first steps in which slow calls of the driver keep the GPU idle.
+
+    A kernel's first launch loads its module, and a library's first call frees and allocates. If
+    every one of several steps has such calls, they are the job's usual cost, and none is counted.
+    """
+    calls = [c for c in host.launches.values() if c.end - c.start > LONG_PAUSE]
+    counts = []
+    for allocates in (False, True):
+        own = [
+            call
+            for call in calls
+            if is_driver_work(name := host.doings[call.doing].call)
+            if bool(names.ALLOCATES.match(name)) == allocates
+        ]
+        idle = Spans([call.start for call in own], [call.end for call in own]) - busy
+        starts, ends = np.array(steps).T
+        is_slow = idle.between(starts, ends) > WARMING_SHARE * (ends - starts)
+        recurs = len(steps) > 1 and is_slow.all()
+        counts.append(0 if recurs else len(list(itertools.takewhile(bool, is_slow))))
+    return max(counts)
+
+
+def is_driver_work(call: str) -> bool:
+    """Say whether this is a call of the GPU's driver that neither waits for work nor copies."""
+    return bool(call) and not names.WAITS.match(call) and "Memcpy" not in call

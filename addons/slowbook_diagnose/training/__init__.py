@@ -1,0 +1,1 @@
+"""Checks that two versions of a job train the same. See docs/training.md."""

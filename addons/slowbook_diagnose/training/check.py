@@ -1,0 +1,210 @@
+"""Check that arms train like a baseline, on the strongest kind of run that fits the time."""
+
+import itertools
+import math
+from functools import cached_property
+from typing import Any
+
+from slowbook import redaction
+from slowbook.errors import WorkloadError, last_line
+from slowbook.measure.arm import Arm
+from slowbook.measure.bench import Bench
+from slowbook.measure.trials import Experiment, Trial
+from slowbook_diagnose.scripts import ranks
+from slowbook_diagnose.training import whole_run
+from slowbook_diagnose.training.inside.command import RunJob
+from slowbook_diagnose.training.inside.records import (
+    DRY_RUN,
+    FAILED,
+    FULL_RUN,
+    OUT_OF_TIME,
+    TrainingRun,
+)
+from slowbook_diagnose.training.judging import Judge, Verdict
+from slowbook_diagnose.training.verdicts import Judged, SameTraining
+from slowbook_sandbox import protection
+from slowbook_sandbox.inside import PYTHON
+
+LEAST_SECONDS = 10.0  # that one run may take after its first step, however small the budget
+UNFINISHED_SECONDS = 15.0  # that later runs repeat of a run that did not reach the script's end
+UNGUARDED_STEPS = 4
+ESTIMATE_MARGIN = 1.25  # a full run is tried if this many times its estimate fits
+SLOWEST_RATIO = 3  # of the time limit, which a changed version may take to do as much
+# A changed version is stopped once its memory passes twice the original's, plus this.
+RUNAWAY_BYTES = 1 << 30
+
+
+def why_only_first_steps(bench: Bench) -> str:
+    """Full and dry runs reach a script's last lines, which may upload or overwrite its results."""
+    if bench.allow_network:
+        return "--allow-network allows only the first steps to be checked"
+    if protection.level() == PYTHON:
+        return "this kernel has no sandbox, which allows only the first steps to be checked"
+    return ""
+
+
+class TrainingCheck:
+    """Runs the baseline once, however many arms it checks. Each run may take `share` of the budget.
+
+    `first_steps` checks only so many. `safe_steps` are checked where the job has no sandbox.
+    """
+
+    def __init__(
+        self,
+        bench: Bench,
+        baseline: Arm,
+        share: float = 1.0,
+        *,
+        first_steps: int = 0,
+        safe_steps: int = UNGUARDED_STEPS,
+        sampling: Any = None,
+    ) -> None:
+        self._bench, self._baseline, self._share, self._sampling = bench, baseline, share, sampling
+        self.seconds = max(LEAST_SECONDS, share * bench.progress.budget)
+        self._limit = "only the first steps were asked for" if first_steps else ""
+        self._limit = self._limit or why_only_first_steps(bench)
+        self._first_steps = first_steps or safe_steps
+        self._done: dict[tuple[str, RunJob], TrainingRun] = {}
+        self._latest = Experiment("training check", "training", (baseline,), {}, "")
+        self._estimated_seconds: float | None = None  # of a full run
+        self.trials: list[Trial] = []
+
+    @cached_property
+    def original(self) -> TrainingRun:
+        """The baseline's run. A dry run comes first, since it tells whether a full run fits."""
+        baseline, asked = self._baseline, RunJob(self.seconds, sampling=self._sampling)
+        if self._limit:
+            return self._run(baseline, asked._replace(most_steps=self._first_steps))
+        if baseline.span.most_steps:  # a timed trial has already come to its end
+            full = self._run(baseline, asked)
+            if full.ending != OUT_OF_TIME:
+                return full
+        dry = self._run(baseline, asked._replace(is_dry=True))
+        if dry.kind != DRY_RUN or self._bench.locate(baseline).function:
+            return dry
+        self._estimated_seconds = whole_run.seconds_after_first_step(dry)
+        fits = ESTIMATE_MARGIN * (self._estimated_seconds or 0) < self.seconds
+        if dry.ending == OUT_OF_TIME or not fits:
+            return dry
+        as_it_is = self._run(baseline, asked)
+        return max(as_it_is, dry, key=lambda run: (run.reached_end, _code_covered(run)))
+
+    def of(self, *arms: Arm) -> SameTraining:
+        judged = list(map(self._judged, arms))
+        return SameTraining(
+            self._latest, self._baseline.label, judged, self._how_to_get_full_runs()
+        )
+
+    def timed(self, arm: Arm, lines: dict[str, list[int]] | None = None) -> TrainingRun:
+        """Run the arm as far as it was checked, and record only its times, and those of `lines`."""
+        asked = self._like_the_original._replace(is_only_timed=True, timed_lines=lines)
+        return self._launch(arm, asked)
+
+    @cached_property
+    def _like_the_original(self) -> RunJob:
+        original, most_steps = self.original, math.inf
+        if not original.reached_end and original.ending != FAILED:
+            elapsed = itertools.accumulate(step.seconds for step in original.times[1:])
+            most_steps = 2 + sum(seconds < UNFINISHED_SECONDS for seconds in elapsed)
+            most_steps = min(most_steps, original.steps)
+        most_bytes = 2 * original.outputs.peak_bytes + RUNAWAY_BYTES
+        is_dry = original.kind == DRY_RUN
+        return RunJob(SLOWEST_RATIO * self.seconds, most_steps, most_bytes, is_dry)
+
+    def _how_to_get_full_runs(self) -> str:
+        if self._limit or self._bench.locate(self._baseline).function:
+            return ""
+        if self.original.kind != DRY_RUN and self.original.ending != OUT_OF_TIME:
+            return ""
+        budget = "a larger --budget"
+        if self._estimated_seconds:
+            seconds = max(1.2 * ESTIMATE_MARGIN * self._estimated_seconds, 2 * self.seconds)
+            budget = f"--budget {10 * math.ceil(seconds / self._share / 10)}"
+        return (
+            f"For full runs, run it again with {budget}, or with the job shortened to "
+            f"{self.seconds:.0f} s or less, as by fewer epochs"
+        )
+
+    def _judged(self, arm: Arm) -> Judged:
+        judged = self._pair(arm, self.original, self._like_the_original)
+        if judged.verdict.same is False and _draw_differently(judged):
+            fixed = self._like_the_original._replace(fixes_randomness=True)
+            again = self._pair(arm, self._run(self._baseline, fixed), fixed)
+            if again.original.reached_end or not judged.original.reached_end:
+                judged = judged._replace(verdict=again.verdict, has_fixed_randomness=True)
+        generators = [use.generator for use in judged.original.loaders if use.generator]
+        if judged.verdict.what == "samples" and generators:
+            why = f"its samples differ, perhaps only in the random numbers of {generators[0]}"
+            return judged._replace(verdict=Verdict(None, why))
+        return judged
+
+    def _pair(self, arm: Arm, original: TrainingRun, asked: RunJob) -> Judged:
+        changed = self._run(arm, asked)
+        judge = Judge(
+            original,
+            changed,
+            lambda step: self._run(self._baseline, asked._replace(perturbs_from=step)),
+            lambda: self._run(self._baseline, asked._replace(skews_readings=True)),
+        )
+        try:
+            verdict = judge.verdict()
+        except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
+            verdict = Verdict(None, f"slowbook's own code failed, with {error!r}")
+        verdict = verdict._replace(why=redaction.redacted(verdict.why))
+        return Judged(arm.label, verdict, original, changed)
+
+    def _run(self, arm: Arm, asked: RunJob) -> TrainingRun:
+        if (arm.label, asked) not in self._done:
+            self._done[arm.label, asked] = self._launch(arm, asked)
+        return self._done[arm.label, asked]
+
+    def _launch(self, arm: Arm, asked: RunJob) -> TrainingRun:
+        try:
+            opened = self._bench.opened(_name(arm, asked), "training", arm, asked, 3.0)
+            with opened as (experiment, running):
+                began = self._bench.clock()
+                run: TrainingRun = ranks.merged(running.ask(asked))
+                # These runs have a limit of their own, and take nothing from the timed ones.
+                experiment.set_up_seconds = running.startup_seconds + self._bench.clock() - began
+        except WorkloadError as error:
+            return TrainingRun(FAILED, last_line(error))
+        if self._limit and run.ending == OUT_OF_TIME:
+            run = run._replace(why=self._limit)
+        run = run._replace(why=redaction.redacted(run.why))
+        summary = {"kind": run.kind, "steps": run.steps, "seconds": run.seconds}
+        summary |= {"ending": run.ending, "why": run.why, "peak_bytes": run.outputs.peak_bytes}
+        self._bench.run.write(f"{experiment.folder}/training.json", summary)
+        self._latest = self._latest if asked.is_only_timed else experiment
+        self.trials += experiment.trials
+        return run
+
+
+def _name(arm: Arm, asked: RunJob) -> str:
+    kind = DRY_RUN if asked.is_dry else FULL_RUN if asked.most_steps == math.inf else "first steps"
+    purposes = {
+        "timed": asked.is_only_timed,
+        "with fixed randomness": asked.fixes_randomness,
+        "with rounding errors": asked.perturbs_from is not None,
+        "repeated": asked.skews_readings,
+    }
+    return ", ".join([f"{kind} of {arm.label}", *(name for name in purposes if purposes[name])])
+
+
+def _code_covered(run: TrainingRun) -> int:
+    return sum(len(file.ran) for file in run.coverage.values())
+
+
+def _draw_differently(judged: Judged) -> bool:
+    """Say whether the two had drawn other random numbers by the time that they differed."""
+    if judged.verdict.what == "ending":
+        return False
+    last_step = judged.verdict.step or math.inf
+    snapshots = judged.original.outputs.snapshots, judged.changed.outputs.snapshots
+    for ours, theirs in zip(*snapshots, strict=False):
+        if ours.step != theirs.step:
+            break
+        if (ours.random_state, ours.batch) != (theirs.random_state, theirs.batch):
+            return True
+        if ours.step > last_step:
+            break
+    return False

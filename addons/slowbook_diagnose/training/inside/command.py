@@ -1,0 +1,261 @@
+"""The command for a full run, a dry run or a job's first steps. Its reply ends the process."""
+
+import _thread
+import contextlib
+import math
+import os
+import select
+import threading
+import time
+import traceback
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
+
+from slowbook.records.messages import Alive
+from slowbook.records.steps import Step
+from slowbook.worker import patching, stacks
+from slowbook.worker.machine import devices, facts
+from slowbook.worker.process import failures, identity
+from slowbook.worker.process.job import Job
+from slowbook.worker.recorder import Routine
+from slowbook_diagnose.training.inside import coverage, line_times, printing, randomness
+from slowbook_diagnose.training.inside.datasets import DatasetWatch
+from slowbook_diagnose.training.inside.dry_run import STEPS_AN_EPOCH, Shortener
+from slowbook_diagnose.training.inside.records import (
+    FAILED,
+    FINISHED,
+    OUR_FAILURE,
+    OUT_OF_TIME,
+    STOPPED,
+    StepTime,
+    TrainingRun,
+)
+from slowbook_diagnose.training.inside.trainers import Trainers
+from slowbook_diagnose.training.inside.watch import TrainingWatch
+from slowbook_sandbox.inside import landlock
+from slowbook_sandbox.inside.messages import Attempt
+
+BUILD_STEPS = 4 * STEPS_AN_EPOCH  # a `build` has no end of its own, so its dry run ends here
+# A run's time limit is checked after each step. In a long call, it is stopped after this many.
+LATEST_STOP = 3
+_REPLACING_PROGRAMS = ("os:execv", "os:execve")
+_OTHER_PROGRAMS = ("subprocess:Popen.__init__", "os:system", "os:posix_spawn", "os:posix_spawnp")
+_THIS_FOLDER = os.path.dirname(os.path.abspath(__file__))
+
+
+class RunJob(NamedTuple):
+    seconds: float  # the most that it may take after its first step
+    most_steps: float = math.inf
+    most_bytes: float = math.inf  # of memory
+    is_dry: bool = False
+    is_only_timed: bool = False  # so that nothing that it produces is recorded
+    timed_lines: Optional[Dict[str, List[int]]] = None  # by their file, in such a run
+    fixes_randomness: bool = False
+    perturbs_from: Optional[int] = None  # the step from which the weights get rounding errors
+    skews_readings: bool = False  # of clocks and memory, to show which printed numbers they are
+    sampling: Any = None  # its `begin(job)` returns a function that gives the stack's samples
+
+    def before_start(self, job: Job) -> None:
+        job.prepared = JobRunner(job, self)
+
+    def prepare(self, job: Job) -> "JobRunner":
+        job.watch_loaders()
+        return job.prepared.watch_torch()
+
+    def run(self, job: Job) -> Routine:
+        return job.prepared.run()
+
+
+class JobRunner:
+    def __init__(self, job: Job, asked: RunJob) -> None:
+        self._job, self._asked, self._clock = job, asked, job.recorder.clock
+        self._is_a_script = job.runner.starts_with_a_step
+        self._times: List[StepTime] = []
+        self._began = self._last_step_ended = self._clock()
+        self._overhead = 0.0  # the seconds of our own work since then
+        self._ending: Optional[Tuple[str, str, float]] = None  # its kind, why, and when
+        self._samples: Any = list
+        self._line_seconds: Dict[str, Dict[str, float]] = {}
+        self._watch: Optional[TrainingWatch] = None
+        self._ended, self._announce_end = os.pipe()
+        if not asked.is_only_timed:
+            coverage.start()
+            self._printed = printing.record_lines(lambda: len(self._times))
+            self._seeds = randomness.record_seeds()
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for determinism
+        if asked.skews_readings:
+            printing.skew_readings()
+        if self._is_a_script:
+            job.runner.on_start = self._begin
+            patching.wrap(_REPLACING_PROGRAMS, self._stop_at_program)
+        if self._is_a_script and not landlock.can_forbid_signals():
+            patching.wrap(_OTHER_PROGRAMS, self._stop_at_program)
+
+    def _begin(self) -> None:
+        self._began = self._last_step_ended = self._clock()
+        if self._asked.timed_lines:
+            lines, times = self._asked.timed_lines, self._times
+            self._line_seconds = line_times.record(lines, self._clock, times.__len__)
+        if self._asked.sampling is not None:
+            self._samples = self._asked.sampling.begin(self._job)
+
+    def watch_torch(self) -> "JobRunner":
+        """Install the hooks that need torch, once the job has imported it."""
+        job, asked = self._job, self._asked
+        if asked.fixes_randomness:
+            randomness.fix()
+        if not asked.is_only_timed:
+            self._datasets = DatasetWatch(job, self._own_work)
+            self._watch = TrainingWatch(job, self._own_work, asked.perturbs_from)
+        self._shortener = Shortener(job, lambda: self._clock() - self._overhead)
+        if asked.is_dry:
+            self._shortener.begin()
+            Trainers(self._shortener)
+        return self
+
+    def run(self) -> Routine:
+        job, asked = self._job, self._asked
+        job.counter.note_final_command()
+        job.recorder.heartbeat, job.runner.on_end = bool, self._on_end
+        # Not one of threading's, which Python waits for at a script's end.
+        _thread.start_new_thread(self._reply_at_the_end, ())
+        step = job.first if self._is_a_script else (yield)
+        spent = 0.0
+        while True:
+            self._note_step(step)
+            spent += self._times[-1].seconds if self._times[1:] else 0.0
+            if asked.is_dry and not self._is_a_script and len(self._times) == BUILD_STEPS:
+                self._shortener.cuts.append((BUILD_STEPS, 0))
+                self._end(FINISHED, "")
+            if len(self._times) >= asked.most_steps or spent > asked.seconds:
+                self._end(OUT_OF_TIME, "its time was up")
+            if facts.peak_bytes() > asked.most_bytes:
+                self._end(STOPPED, "its memory passed {:,.0f} MiB".format(asked.most_bytes / 2**20))
+            step = yield
+
+    def _note_step(self, step: Any) -> None:
+        self._wait_if_ended()
+        recorder = self._job.recorder
+        # `began` is when the step ended. Since the first, the job has waited for this command.
+        seconds = recorder.began - self._last_step_ended - self._overhead
+        seconds += self._wait_for_the_device()
+        skipped = self._shortener.take_skipped_seconds()
+        if not (self._watch and self._watch.was_update_skipped):
+            self._times.append(_step_time(step, seconds, skipped))
+            with self._own_work():
+                if self._watch:
+                    coverage.note_step(len(self._times))
+                    self._watch.note_step(len(self._times))
+                if self._asked.fixes_randomness:
+                    randomness.reseed(self._job, len(self._times))
+        self._overhead, self._last_step_ended = 0.0, self._clock()
+        recorder.began = self._last_step_ended
+
+    @contextlib.contextmanager
+    def _own_work(self) -> Iterator[None]:
+        """Keep our recording out of the job's time, and our errors out of the job's code."""
+        self._wait_for_the_device()
+        began = self._clock()
+        try:
+            yield
+        except Exception as error:
+            self._ending = self._ending or (OUR_FAILURE, _error_in_words(error), began)
+        self._overhead += self._clock() - began
+
+    def _wait_for_the_device(self) -> float:
+        """Return the seconds waited. Recording reads tensors, and that wait is the job's time."""
+        began = self._clock()
+        if self._watch and identity.is_the_loop():
+            devices.wait_for_gpus()
+        return self._clock() - began
+
+    def _on_end(self, error: Optional[BaseException]) -> None:
+        if error is None:
+            threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001  # as Python would
+            self._job.recorder.device.synchronize()
+            with self._own_work():
+                if self._watch:
+                    self._watch.take_snapshot(len(self._times) + 1)
+            self._end(FINISHED, "")
+        elif self._job.recorder.team.size == 1:  # other ranks would wait for this one
+            raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+            is_ours = raised_in.startswith(_THIS_FOLDER) and not isinstance(error, StopIteration)
+            self._end(OUR_FAILURE if is_ours else FAILED, _error_in_words(error))
+
+    def _stop_at_program(self, start: Any, *arguments: Any, **options: Any) -> Any:
+        """End the run at a program that would replace the job, or that could signal others."""
+        compilers = ("torch._inductor", "triton")
+        is_a_compiler = any(name.startswith(compilers) for name in stacks.modules())
+        if self._times and not (is_a_compiler or identity.is_a_worker()):
+            self._end(STOPPED, "{} would start a program".format(stacks.caller() or "a library"))
+        return start(*arguments, **options)
+
+    def _end(self, ending: str, why: str) -> None:
+        """Have the reply sent, and never return: an exception would run the script's clean-up."""
+        self._ending = self._ending or (ending, why, self._clock())
+        os.write(self._announce_end, b"!")
+        self._wait_if_ended()
+
+    def _wait_if_ended(self) -> None:
+        while self._ending:
+            time.sleep(1)
+
+    def _reply_at_the_end(self) -> None:
+        """Run in a thread, since the job may be held by the sandbox, or be in a long call."""
+        job, channel = self._job, self._job.channel
+        try:
+            deadline = printing.true_time() + LATEST_STOP * self._asked.seconds
+            while not self._ending:
+                ready = select.select([self._ended, channel.connection], [], [], 0.5)[0]
+                attempt = channel.receive() if channel.connection in ready else None
+                ending = None
+                if attempt:  # the sandbox has stopped it
+                    line = attempt.line or "a library"
+                    ending = STOPPED, "{} would send {}".format(line, attempt.what), self._clock()
+                elif self._ended in ready:  # unless this process wrote that, a fork did
+                    ending = STOPPED, "a child process would start a program", self._clock()
+                elif printing.true_time() > deadline:
+                    ending = OUT_OF_TIME, "its time was up", self._clock()
+                self._ending = self._ending or ending
+                channel.send(Alive())
+            channel.send(self._reply(*self._ending))
+            while isinstance(channel.receive(), Attempt):  # until it is told to finish
+                pass
+            channel.send(job.ending())
+            if job.runner.is_a_rank:  # its launcher would take its end for a failure
+                channel.receive()
+        except Exception as error:
+            job.fail(error)
+        failures.exit_with_group()
+
+    def _reply(self, ending: str, why: str, ended: float) -> TrainingRun:
+        end_seconds = max(0.0, ended - self._last_step_ended - self._overhead)
+        end_seconds += self._shortener.take_skipped_seconds()
+        run = TrainingRun(ending, why, list(self._times), end_seconds, self._shortener.summary())
+        try:
+            run = run._replace(
+                line_seconds={k: dict(v) for k, v in list(self._line_seconds.items())}
+            )
+            if self._watch:
+                run = run._replace(
+                    outputs=self._watch.outputs(list(self._printed), self._seeds),
+                    loaders=self._datasets.uses(),
+                    coverage=coverage.collect(),
+                    samples=self._samples(),
+                )
+        except Exception as error:
+            return run._replace(ending=OUR_FAILURE, why=_error_in_words(error))
+        return run
+
+
+def _step_time(step: Step, seconds: float, skipped: float) -> StepTime:
+    checkpoint = min(step.checkpoint, seconds)
+    validation = min(step.validation, seconds - checkpoint)
+    return StepTime(seconds, validation, checkpoint, step.new_epoch, skipped)
+
+
+def _error_in_words(error: BaseException) -> str:
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    lines = [stacks.location(code, line) for code, line in frames if stacks.is_users(code)]
+    where = " at {}".format(lines[-1]) if lines else ""
+    message = str(error).strip().partition("\n")[0][:300].rstrip(".")
+    return "{}{}: {}".format(type(error).__name__, where, message).rstrip(": ")

@@ -1,0 +1,90 @@
+"""Shorten a job by having each DataLoader end after a few batches. No epoch is skipped."""
+
+import functools
+import math
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+
+from slowbook.worker.batches import leading_dimension, length
+from slowbook.worker.process import identity
+from slowbook.worker.process.job import Job
+from slowbook_diagnose.training.inside.records import Shortening
+
+# An epoch's first step holds its start, and its second what the loop does only for batch 0. So the
+# third is the first ordinary one.
+STEPS_AN_EPOCH = 3
+VALIDATION_BATCHES = 8  # enough to use up what a few workers have prefetched
+
+
+class Shortener:
+    """Nothing is cut before the first step, so the job prepares its data as it always does."""
+
+    def __init__(self, job: Job, clock: Callable[[], float]) -> None:
+        self._job, self.recorder, self.clock = job, job.recorder, clock
+        self.cuts: List[Tuple[int, float]] = []
+        self.planned: Dict[str, int] = {}
+        self.batch_limit: Callable[[], float] = lambda: math.inf  # that a trainer has set itself
+        self.is_mid_epoch = False
+        self._skipped_steps: Optional[float] = 0.0
+        self._skipped_seconds = 0.0
+
+    def begin(self) -> None:
+        self._job.overrides.batch_filters.append(functools.partial(ShortPass, self))
+
+    def summary(self) -> Shortening:
+        return Shortening(list(self.cuts), self._skipped_steps, self.is_mid_epoch, self.planned)
+
+    def take_skipped_seconds(self) -> float:
+        """Return the estimated time of the validation batches left out since the last call."""
+        seconds, self._skipped_seconds = self._skipped_seconds, 0.0
+        return seconds
+
+    def count_skipped(self, batches: Optional[int], steps: int, asked_at: List[float]) -> None:
+        """Note what a pass left out. `asked_at` is when the job was done with each batch."""
+        given = len(asked_at)
+        if batches is None or self._skipped_steps is None:
+            self._skipped_steps = None
+        elif steps:
+            self._skipped_steps += max(0, batches - given) / self.recorder.batches_a_step
+        else:
+            skipped = max(0.0, min(batches, self.batch_limit()) - given)
+            self._skipped_seconds += skipped * (asked_at[-1] - asked_at[0]) / (given - 1)
+
+
+class ShortPass:
+    """One pass over a loader, which ends early."""
+
+    def __init__(self, shortener: Shortener, loader: Any, batches: Iterator[Any]) -> None:
+        self._shortener, self._loader, self._batches = shortener, loader, batches
+        self._first_step, self._samples = shortener.recorder.count, 0.0
+        self._asked_at: List[float] = []
+        self._is_cut = False
+
+    def __iter__(self) -> "ShortPass":
+        return self
+
+    def __next__(self) -> Any:
+        shortener, count = self._shortener, self._shortener.recorder.count
+        steps = count - self._first_step
+        if self._samples and not self._is_cut:
+            self._asked_at.append(shortener.clock())
+            if self._has_given_enough(steps):
+                self._is_cut, self._batches = True, iter(())
+                shortener.cuts.append((count, self._samples))
+                shortener.count_skipped(length(self._loader), steps, self._asked_at)
+        if steps:
+            shortener.is_mid_epoch = False  # unless another batch follows
+        batch = next(self._batches)
+        shortener.is_mid_epoch |= bool(steps)
+        self._samples += leading_dimension(batch) or 1
+        return batch
+
+    def _has_given_enough(self, steps: int) -> bool:
+        recorder, given = self._shortener.recorder, len(self._asked_at)
+        # Another thread's batches would be cut at a different step in each run.
+        if not (recorder.count and identity.is_the_loop()):
+            return False
+        if steps:
+            is_enough = min(steps, given) >= STEPS_AN_EPOCH
+        else:  # it validates, unless it is still accumulating gradients
+            is_enough = given >= max(VALIDATION_BATCHES, recorder.batches_a_step + 2)
+        return is_enough and given != length(self._loader)

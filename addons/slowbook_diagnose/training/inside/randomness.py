@@ -1,0 +1,209 @@
+"""Give two versions of a job the same random numbers, and note where it seeds its own.
+
+Two honest versions may draw their random numbers differently: with other shapes, in another order
+or in other processes. So with the randomness fixed, every step starts from its own seed, and
+shuffles, noise and dropout depend only on that seed.
+"""
+
+import contextlib
+import linecache
+import random
+import re
+import sys
+from typing import Any, Iterator, List, NamedTuple, Optional
+
+from slowbook.records.location import Location
+from slowbook.worker import hooks, patching, stacks
+from slowbook.worker.batches import RANK_SEED, seed_all
+from slowbook.worker.passes.samples import digest
+from slowbook.worker.process import identity
+from slowbook.worker.process.job import Job
+from slowbook_diagnose.scripts.inside import random_state
+from slowbook_diagnose.training.inside.records import Seed
+
+_SEEDERS = ("random:seed", "random:Random.seed", "numpy.random:seed", "numpy.random:default_rng")
+_SAMPLERS = "torch.utils.data.sampler"
+
+
+def state_digest() -> str:
+    """Return a digest of the global generators. It differs once two runs have drawn differently."""
+    return digest(random_state.get_state(with_gpus=True))
+
+
+def record_seeds() -> List[Seed]:
+    """Return a list that grows with every seed that a line of the user's sets, or leaves open."""
+    seeds: List[Seed] = []
+
+    def seeding(seed: Any, *arguments: Any, **options: Any) -> Any:
+        frames = stacks.frames(sys._getframe(2))
+        frame = next(each for each in frames if each.f_globals.get("__name__") != "random")
+        if stacks.is_users(frame.f_code) and len(seeds) < 100:
+            given = [
+                a
+                for a in (*arguments, *options.values())
+                if isinstance(a, (int, float, str, list, tuple))
+            ]
+            seeds.append(
+                Seed(stacks.location(frame.f_code, frame.f_lineno), repr(given) if given else "")
+            )
+        return seed(*arguments, **options)
+
+    def drawing_entropy(draw: Any, size: int) -> Any:
+        line = _unseeded_generator_at(list(stacks.frames(sys._getframe(2))))
+        if line and Seed(line, "") not in seeds and len(seeds) < 100:
+            seeds.append(Seed(line, ""))
+        return draw(size)
+
+    patching.wrap(_SEEDERS + hooks.SEEDED, seeding)
+    patching.wrap("random:_urandom", drawing_entropy)  # from which NumPy seeds a generator
+    return seeds
+
+
+def _unseeded_generator_at(frames: List[Any]) -> Optional[Location]:
+    """Return the user's line that has NumPy make a generator with no seed, if these frames do."""
+    frames = [each for each in frames if not each.f_code.co_filename.startswith(stacks.OURS)]
+    maker = next((each for each in frames if each.f_globals.get("__name__") != "random"), None)
+    source = linecache.getline(maker.f_code.co_filename, maker.f_lineno) if maker else ""
+    # RandomState(7) draws entropy too, and then discards it.
+    if not re.search(r"RandomState\((None)?\)|SeedSequence\(|default_rng\(|PCG64\(", source):
+        return None
+    for frame in frames:
+        if frame.f_code.co_name == "_find_and_load":  # libraries make some as they are imported
+            return None
+        if stacks.is_users(frame.f_code):
+            return stacks.location(frame.f_code, frame.f_lineno)
+    return None
+
+
+def reseed(job: Job, step: int) -> None:
+    seed_all((job.start.seed + step + RANK_SEED * job.recorder.team.rank) % 2**32)
+
+
+def fix() -> None:
+    """Make loaders, shuffles, noise and dropout independent of how their numbers are drawn."""
+
+    def permuting(size: int) -> Any:
+        torch = sys.modules["torch"]
+        generator = torch.Generator().manual_seed(torch.initial_seed())
+        return torch.rand(size, generator=generator, device="cpu").argsort()
+
+    def randperm(draw: Any, size: int, generator: Any = None, **options: Any) -> Any:
+        # Any other generator, such as a DistributedSampler's, was seeded for a reason.
+        if generator is not None and sys._getframe(2).f_globals["__name__"] != _SAMPLERS:
+            return draw(size, generator=generator, **options)
+        return permuting(size).to(options.get("device"), options.get("dtype"))
+
+    def permutation(draw: Any, items: Any) -> Any:
+        numpy = sys.modules["numpy"]
+        items = numpy.arange(items) if numpy.isscalar(items) else numpy.asarray(items)
+        return items[permuting(len(items)).numpy()]
+
+    def shuffle(draw: Any, items: Any) -> None:
+        order = permuting(len(items)).tolist()
+        items[:] = items[order] if hasattr(items, "shape") else [items[n] for n in order]
+
+    patching.wrap(hooks.PERMUTATION, randperm)
+    patching.wrap("numpy.random:permutation", permutation)
+    patching.wrap(("numpy.random:shuffle", "random:shuffle"), shuffle)
+    patching.wrap(hooks.NORMAL_NOISE, _noise)
+    patching.wrap(hooks.DROPOUT, _dropout)
+    patching.wrap(hooks.ATTENTION, _attention)
+    patching.wrap(hooks.RECURRENT, _recurrent)
+    patching.wrap(hooks.LOADER_ITERATED, _start_loader)
+    patching.wrap(hooks.INDEX_DRAWN, _draw_indices)
+    patching.wrap(hooks.FETCHED, _fetch)
+
+
+class SeededIndices(NamedTuple):
+    """A batch's indices with a seed, so that its fetch draws the same numbers in any process."""
+
+    indices: Any
+    seed: int
+
+
+class WorkerStart(NamedTuple):
+    """Stands in for `worker_init_fn`, since a spawned worker has none of our hooks."""
+
+    original: Any
+
+    def __call__(self, worker: int) -> None:
+        patching.wrap(hooks.FETCHED, _fetch)
+        if self.original:
+            self.original(worker)
+
+
+@contextlib.contextmanager
+def _separate_stream(seed: int) -> Iterator[None]:
+    """Draw from this seed, and leave the host's generators as they were."""
+    torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
+    if not (identity.is_the_loop() or torch.utils.data.get_worker_info()):
+        yield  # another thread's seed would land in the middle of a step
+        return
+    state = random_state.get_state()
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if numpy:
+        numpy.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random_state.set_state(state)
+
+
+def _start_loader(iterate: Any, loader: Any) -> Any:
+    settings = vars(loader)
+    if not isinstance(settings["worker_init_fn"], WorkerStart):
+        settings["worker_init_fn"] = WorkerStart(settings["worker_init_fn"])
+    if "in_order" in settings:
+        settings["in_order"] = True
+    with _separate_stream(sys.modules["torch"].initial_seed()):
+        return iterate(loader)
+
+
+def _draw_indices(draw: Any, iterator: Any) -> SeededIndices:
+    """Seed each batch by its place in the epoch, since workers draw their indices early."""
+    fields = vars(iterator)
+    sampler, seed = fields.get("slowbook_seed", (None, 0))
+    if sampler is not fields["_sampler_iter"]:  # a new epoch
+        seed = sys.modules["torch"].initial_seed()
+    fields["slowbook_seed"] = fields["_sampler_iter"], (seed * 69069 + 1) % 2**32
+    with _separate_stream(seed):
+        return SeededIndices(draw(iterator), fields["slowbook_seed"][1])
+
+
+def _fetch(fetch: Any, fetcher: Any, indices: Any) -> Any:
+    if not isinstance(indices, SeededIndices):
+        return fetch(fetcher, indices)
+    with _separate_stream(indices.seed):
+        return fetch(fetcher, indices.indices)
+
+
+def _noise(draw: Any, *arguments: Any, **options: Any) -> Any:
+    """Uniform numbers come one by one, however many are asked for. Normal ones come in blocks."""
+    torch, wants_gradients = sys.modules["torch"], options.pop("requires_grad", False)
+    uniform = getattr(torch, draw.__name__.replace("randn", "rand"))(*arguments, **options)
+    normal = torch.special.ndtri(uniform.double().clamp(1e-9, 1 - 1e-9)).to(uniform.dtype)
+    return normal.requires_grad_(wants_gradients)
+
+
+def _dropout(
+    drop: Any, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    """Scale in place of masking. That still shows another rate, eval mode, or a repeated seed."""
+    if not training:
+        return input
+    return input * (1 - p * (0.5 + sys.modules["torch"].initial_seed() % 7 / 70))
+
+
+def _attention(attend: Any, *arguments: Any, **options: Any) -> Any:
+    rate = arguments[4] if arguments[4:] else options.pop("dropout_p", 0.0)
+    without = (*arguments[:4], 0.0, *arguments[5:]) if arguments[4:] else arguments
+    return _dropout(None, attend(*without, **options), rate)
+
+
+def _recurrent(forward: Any, layer: Any, *arguments: Any, **options: Any) -> Any:
+    rate = layer.dropout
+    with patching.replaced(layer, "dropout", 0.0):
+        output, state = forward(layer, *arguments, **options)
+    is_plain = hasattr(output, "shape")  # and not a packed sequence
+    return _dropout(None, output, rate, layer.training) if is_plain else output, state

@@ -1,0 +1,225 @@
+"""Record what the job produces: its weights, its losses and the tensors that it saves."""
+
+import contextlib
+import multiprocessing
+import re
+import sys
+from typing import Any, Callable, Dict, List, Optional, Set, Tuple
+
+from slowbook.worker import hooks, models, patching, stacks
+from slowbook.worker.batches import local, tensors
+from slowbook.worker.machine import facts
+from slowbook.worker.passes.samples import digest
+from slowbook.worker.process import identity
+from slowbook.worker.process.job import Job
+from slowbook_diagnose.scripts.inside import updates
+from slowbook_diagnose.training.inside import randomness
+from slowbook_diagnose.training.inside.fingerprints import fingerprint, perturb, saved_tensors
+from slowbook_diagnose.training.inside.records import (
+    Fingerprint,
+    Outputs,
+    Save,
+    Seed,
+    Snapshot,
+    Weight,
+)
+
+SNAPSHOT_SPACING = 10  # a snapshot follows the last after a tenth of the steps so far, or after one
+# These choose how an update is computed, and not what it is.
+_IMPLEMENTATION_SETTINGS = ("params", "fused", "foreach", "capturable", "param_names")
+_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.|_forward_module\.)+")
+
+
+class TrainingWatch:
+    """`own_work` returns the context manager within which all recording is done."""
+
+    def __init__(self, job: Job, own_work: Callable[[], Any], perturbs_from: Optional[int]) -> None:
+        import torch
+
+        self._job, self._own_work, self._perturbs_from = job, own_work, perturbs_from
+        self.was_update_skipped = False
+        self._steps, self._next_snapshot = 0, 1
+        self._weights: List[Weight] = []
+        self._tensors: Dict[int, Any] = {}  # of those weights, in their order, by id
+        self._origins: List[Fingerprint] = []  # each one's start, plus the perturbations so far
+        self._models: Dict[int, Any] = {}
+        self._optimizers: Dict[int, Any] = {}
+        self._trained: Set[int] = set()
+        self._snapshots: List[Snapshot] = []
+        self._saves: List[Save] = []
+        self._validations: List[int] = []
+        self._losses: List[float] = []
+        self._loss, self._has_backward = 0.0, False
+        self._output_sum: Fingerprint = []
+        self._batch: Any = None
+        self._is_in_a_model = self._is_saving = False
+        self._is_compiling = models.compiling_check()
+        # The public function imports the compiler, sooner than the job would.
+        torch._C._set_deterministic_algorithms(True, warn_only=True)  # noqa: SLF001
+        patching.wrap(hooks.MODULE_CALLED, self._on_module)
+        patching.wrap(hooks.BACKWARD, self._on_backward)
+        patching.wrap(hooks.COMPILED, _compile_with_the_same_randomness)
+        patching.wrap(hooks.TENSORS_SAVED, self._on_save)
+        updates.call_before(self._before_update)
+        job.recorder.on_fetch.append(self._on_fetch)
+
+    def note_step(self, step: int) -> None:
+        self._steps = step
+        self._losses.append(self._loss)
+        self._loss = 0.0
+        if step >= self._next_snapshot:
+            self._next_snapshot = step + 1 + step // SNAPSHOT_SPACING
+            self.take_snapshot(step)
+            if self._perturbs_from is not None and step >= self._perturbs_from:
+                self._perturb(step)
+
+    def take_snapshot(self, step: int) -> None:
+        now, cuda = map(fingerprint, self._tensors.values()), sys.modules["torch"].cuda
+        groups = [group for each in self._optimizers.values() for group in each.param_groups]
+        self._snapshots.append(
+            Snapshot(
+                step,
+                list(map(_minus, now, self._origins)),
+                self._losses[-1:] if self._has_backward else self._output_sum,
+                list(map(_settings, groups)),
+                "" if self._batch is None else digest(self._batch),
+                randomness.state_digest(),
+                _memory_bytes(),
+                cuda.memory_allocated() if cuda.is_initialized() else 0,
+            )
+        )
+
+    def outputs(self, printed: List[Tuple[int, str]], seeds: List[Seed]) -> Outputs:
+        """Return copies, since the job may still be running."""
+        snapshots = self._snapshots[:]
+        return Outputs(
+            self._weights[:],
+            snapshots,
+            self._losses[:],
+            self._validations[:],
+            self._saves[:],
+            printed,
+            seeds,
+            max([facts.peak_bytes(), *(snapshot.memory_bytes for snapshot in snapshots)]),
+            self._job.recorder.device.usage(0).gpu_peak_bytes,
+        )
+
+    def _perturb(self, step: int) -> None:
+        """Add a rounding error to each weight. Only its later effect counts as a change."""
+        for place, tensor in enumerate(self._tensors.values()):
+            before = fingerprint(tensor)
+            perturb(tensor, step)
+            self._origins[place] = _minus(self._origins[place], _minus(before, fingerprint(tensor)))
+
+    def _add_weight(self, name: str, tensor: Any) -> None:
+        is_lazy = sys.modules["torch"].nn.parameter.is_lazy(tensor)
+        if id(tensor) in self._tensors or is_lazy or tensor.is_meta:
+            return
+        if self._perturbs_from == 0:
+            perturb(tensor, 0)
+        start = fingerprint(tensor)
+        self._tensors[id(tensor)] = tensor
+        self._weights.append(Weight(_WRAPPER_PREFIXES.sub("", name), list(tensor.shape), start))
+        self._origins.append(start)
+
+    def _on_module(self, call: Any, module: Any, *arguments: Any, **options: Any) -> Any:
+        if self._is_compiling() or self._is_in_a_model or not identity.is_the_loop():
+            return call(module, *arguments, **options)
+        if next(module.parameters(), None) is None or updates.is_capturing():
+            return call(module, *arguments, **options)
+        with self._own_work():
+            self._note_model(module)
+        with patching.replaced(self, "_is_in_a_model", True):
+            returned = call(module, *arguments, **options)
+        if not (self._has_backward or self._optimizers):
+            with self._own_work():
+                for output in map(fingerprint, saved_tensors(returned)):
+                    self._output_sum = list(map(sum, zip(output, self._output_sum))) or output
+        return returned
+
+    def _note_model(self, model: Any) -> None:
+        if id(model) not in self._models:
+            self._models[id(model)] = model
+            sys.modules["torch"].backends.cudnn.benchmark = False  # it picks kernels by timing
+            for name, tensor in model.named_parameters():
+                if tensor.requires_grad:
+                    self._add_weight(name, tensor)
+            for name, tensor in model.named_buffers():
+                if tensor.is_floating_point():
+                    self._add_weight(name, tensor)
+        is_new = self._validations[-1:] != [self._steps + 1]
+        if (
+            is_new
+            and not model.training
+            and not self._trained.isdisjoint(map(id, model.parameters()))
+        ):
+            self._validations.append(self._steps + 1)
+
+    def _before_update(self, optimizer: Any) -> None:
+        if identity.is_a_fork() or updates.is_capturing():
+            return
+        with self._own_work():
+            # After an overflow a GradScaler calls a fused optimizer, but not any other.
+            self.was_update_skipped = bool(getattr(optimizer, "found_inf", None))
+            self._optimizers[id(optimizer)] = optimizer
+            for weight in (w for group in optimizer.param_groups for w in group["params"]):
+                if id(weight) not in self._trained and weight.grad is not None:
+                    self._trained.add(id(weight))
+                    self._add_weight("weight {}".format(len(self._weights) + 1), weight)
+
+    def _on_backward(self, backward: Any, loss: Any, *rest: Any, **options: Any) -> Any:
+        self._has_backward = True
+        if not updates.is_capturing():
+            with self._own_work():
+                scalars = [local(each).detach() for each in tensors(loss) if each.numel() == 1]
+                self._loss += sum(float(each.real) for each in scalars)
+        return backward(loss, *rest, **options)
+
+    def _on_fetch(self, source: Any, batch: Any) -> None:
+        # An epoch is known to be for training only after its first batch has been used.
+        may_train = source.training or not (self._steps and source.without_gradients)
+        if batch is not None and may_train:
+            self._batch = batch
+
+    def _on_save(self, save: Any, *arguments: Any, **options: Any) -> Any:
+        if self._is_saving or not self._steps or identity.is_a_fork():
+            return save(*arguments, **options)
+        with self._own_work():
+            saved = list(saved_tensors([arguments, options]))
+            shapes = [list(tensor.shape) for tensor in saved]
+            if saved:
+                self._saves.append(
+                    Save(self._steps, stacks.caller(), shapes, list(map(fingerprint, saved)))
+                )
+        with patching.replaced(self, "_is_saving", True):
+            return save(*arguments, **options)
+
+
+def _minus(first: Fingerprint, second: Fingerprint) -> Fingerprint:
+    return [a - b for a, b in zip(first, second)]
+
+
+def _settings(group: Dict[str, Any]) -> Dict[str, str]:
+    return {
+        name: "{:.6g}".format(value) if isinstance(value, float) else repr(value)
+        for name, value in group.items()
+        if name not in _IMPLEMENTATION_SETTINGS and isinstance(value, (bool, int, float, tuple))
+    }
+
+
+def _memory_bytes() -> int:
+    """Return this process's resident memory, plus what each of its workers does not share."""
+    fields = [("self", "Rss")]
+    fields += [(str(child.pid), "Private_Dirty") for child in multiprocessing.active_children()]
+    total = 0
+    for process, field in fields:
+        with contextlib.suppress(OSError), open("/proc/{}/smaps_rollup".format(process)) as file:
+            total += sum(map(int, re.findall(r"(?m)^{}:\s*(\d+)".format(field), file.read()))) << 10
+    return total
+
+
+def _compile_with_the_same_randomness(compile_it: Any, *arguments: Any, **options: Any) -> Any:
+    from torch._inductor import config
+
+    config.fallback_random = True  # or it would draw other dropout masks
+    return compile_it(*arguments, **options)

@@ -1,0 +1,381 @@
+"""Decide whether two runs produce the same, up to what a rounding error does to the first.
+
+docs/training.md has the method.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from slowbook.quantities import count
+from slowbook_diagnose.training import coverage, printed
+from slowbook_diagnose.training.inside.records import FAILED, OUR_FAILURE, Snapshot, TrainingRun
+
+MARGIN = 10  # times the distance that a rounding error gave
+# Of a weight's change since the start. One ReLU that rounds the other way moves it about this far.
+ALLOWED_IN_WEIGHTS = 1e-3
+ALLOWED_IN_RESULTS = 1e-4  # of a saved tensor, or a printed number
+# Beyond this distance the training is chaotic. Any two roundings then end about equally far apart,
+# so a smaller margin will do.
+MOST_NOISE, CHAOTIC_MARGIN = 0.05, 3
+# These must be compared before the training turns chaotic. Fewer show too little: Adam's first
+# update, for one, depends only on the gradient's sign.
+LEAST_CLOSE_STEPS = 5
+
+
+class Verdict(NamedTuple):
+    same: bool | None  # None if that could not be checked
+    why: str = ""  # unless they are the same
+    what: str = ""  # that differs: one of the kinds in docs/training.md
+    step: int | None = None
+    last_step: float = 0  # that was compared; infinite if both were compared to their ends
+    is_exact: bool = False
+    weights_apart: float = 0.0  # in the end, as a share of their change
+    chaotic_from: int | None = None  # the step from which rounding hides a small change
+    noise: float = 0.0  # how far a rounding error moved the weights
+
+
+class Unchecked(Exception):
+    """The runs give nothing to judge by. Its text says why."""
+
+
+class Difference(Exception):
+    def __init__(self, what: str, why: str, step: int | None = None) -> None:
+        self.verdict = Verdict(False, why, what, step)
+
+
+class Judge:
+    """`perturbed` runs the original with rounding errors from the given step on, and `repeated`
+    runs it again as it is. Each is called only if it is needed."""
+
+    def __init__(
+        self,
+        original: TrainingRun,
+        changed: TrainingRun,
+        perturbed: Callable[[int], TrainingRun],
+        repeated: Callable[[], TrainingRun],
+    ) -> None:
+        self._original, self._changed = original, changed
+        self._run_perturbed, self._run_repeated = perturbed, repeated
+        self._perturbed = original  # until the two first differ
+        self._last_step = _last_comparable_step(original, changed)
+        self._noise = self._weights_apart = 0.0
+        self._chaotic_from: int | None = None
+
+    def verdict(self) -> Verdict:
+        try:
+            self._compare_endings()
+            self._compare_snapshots()
+            self._compare_counts()
+            self._compare_saves()
+            self._compare_printed()
+            self._require_changes_seen()
+        except Difference as difference:
+            return difference.verdict
+        except Unchecked as reason:
+            return Verdict(None, str(reason))
+        found = self._last_step, self._is_exact, self._weights_apart, self._chaotic_from
+        return Verdict(True, "", "", None, *found, self._noise)
+
+    @property
+    def _is_exact(self) -> bool:
+        return self._perturbed is self._original
+
+    @property
+    def _is_unseeded(self) -> bool:
+        return not all(seed.value for seed in self._original.outputs.seeds)
+
+    def _compare_endings(self) -> None:
+        original, changed = self._original, self._changed
+        for run in (original, changed):
+            _require_a_record(run, may_have_failed=run is changed)
+        if changed.ending == FAILED and (original.reached_end or changed.steps < original.steps):
+            if changed.shortening.cuts and changed.why.startswith("StopIteration"):
+                raise Unchecked("it needs more batches than a dry run gives")
+            when = f" after step {changed.steps:,}" if changed.steps else ""
+            raise Difference("ending", f"it fails{when}, with {changed.why}", changed.steps or None)
+        _require_a_record(changed)
+        outputs = original.outputs
+        has_numbers = outputs.weights or outputs.saves or outputs.printed
+        if not (has_numbers or any(each.result or each.batch for each in outputs.snapshots)):
+            raise Unchecked("it has no weights, losses, outputs or batches to compare")
+
+    def _compare_snapshots(self) -> None:
+        original, changed = self._original, self._changed
+        places = _matching_weights(original, changed)
+        trains = any(np.any(each.changes) for each in original.outputs.snapshots)
+
+        def values(snapshot: Snapshot, order: Sequence[int | None]) -> np.ndarray:
+            if not trains:
+                return np.array([snapshot.result], dtype=float)
+            known = dict(enumerate(snapshot.changes))
+            return np.array([known.get(n, [0.0] * 17) for n in order])  # type: ignore[arg-type]
+
+        own_order, others = [own for own, _ in places], [other for _, other in places]
+        previous, batches_agreed = 0, True
+        for ours, theirs in zip(
+            original.outputs.snapshots, changed.outputs.snapshots, strict=False
+        ):
+            if ours.step != theirs.step or ours.step > self._last_step:
+                break
+            _compare_settings(ours, theirs)
+            first, second = values(ours, own_order), values(theirs, others)
+            if first.shape != second.shape:
+                raise Unchecked("only one of the two calls a model")
+            if self._is_exact and not np.array_equal(first, second, equal_nan=True):
+                self._perturbed = _require_a_record(self._run_perturbed(previous))
+            noisy = [each for each in self._perturbed.outputs.snapshots if each.step == ours.step]
+            if noisy and not self._is_exact:
+                apart = self._beyond_noise(first, second, values(noisy[0], own_order), ours)
+                if apart:
+                    row, share = apart
+                    self._raise_for(places[row] if trains else None, share, ours, theirs, previous)
+            elif not noisy:  # rounding alone has ended it sooner, as by early stopping
+                self._chaotic_from = self._chaotic_from or ours.step
+            # Other samples can move the weights less than rounding does, so the batches must agree
+            # too, unless they differed from the start or rounding alone changes them.
+            must_agree = batches_agreed and ours.step > LEAST_CLOSE_STEPS and not self._is_exact
+            must_agree = must_agree and all(each.batch == ours.batch for each in noisy)
+            if ours.batch != theirs.batch and (must_agree or not (trains or ours.result)):
+                raise Difference("samples", f"by step {ours.step:,}, the batches differ", ours.step)
+            previous, batches_agreed = ours.step, batches_agreed and ours.batch == theirs.batch
+
+    def _beyond_noise(
+        self, first: np.ndarray, second: np.ndarray, noisy: np.ndarray, at: Snapshot
+    ) -> tuple[int, float] | None:
+        """Return the weight that is furthest off, if rounding does not explain its distance."""
+        noise = _typical_distance(first, noisy)
+        if self._noise == 0 and (self._is_unseeded or not noise <= ALLOWED_IN_WEIGHTS):
+            self._require_repeatable(at)
+        is_early = self._noise == 0 or at.step <= LEAST_CLOSE_STEPS
+        if is_early and not noise <= MOST_NOISE:
+            raise Unchecked(f"by step {at.step:,}, a rounding error hides any other change")
+        if not noise <= MOST_NOISE:
+            self._chaotic_from = self._chaotic_from or at.step
+        self._noise, self._weights_apart = max(self._noise, noise), _typical_distance(first, second)
+        if self._chaotic_from and at.step <= self._original.steps:
+            return None  # two runs need not drift apart at the same time, so only the end counts
+        allowed = self._margin * self._noise + ALLOWED_IN_WEIGHTS
+        return _furthest_off(first, second, noisy, self._margin, allowed)
+
+    def _raise_for(
+        self,
+        place: tuple[int | None, int | None] | None,
+        share: float,
+        ours: Snapshot,
+        theirs: Snapshot,
+        previous: int,
+    ) -> None:
+        original, changed = self._original, self._changed
+        losses = zip(original.outputs.losses, changed.outputs.losses, strict=False)
+        began = next((n for n, (a, b) in enumerate(losses, start=1) if a != b), 0)
+        step = began if previous < began <= ours.step else min(ours.step, original.steps)
+        when = f"at step {step:,}" if began == step or previous + 1 == step else f"by step {step:,}"
+        when = "in the end" if ours.step > original.steps and step != began else when
+        what, said = "loss", f"the loss or the model's output differs {_by(share)}"
+        if place:
+            run, index = (changed, place[1]) if place[0] is None else (original, place[0])
+            name = run.outputs.weights[index or 0].name
+            what, said = "update", f"the training of {name} differs {_by(share)}"
+            if None in place:
+                said = f"{name} starts from other values, or only one of the two trains it"
+        if ours.batch and theirs.batch and ours.batch != theirs.batch:
+            what, said = "samples", f"the samples differ, and {said}"
+        raise Difference(what, f"{when}, {said}", step)
+
+    def _require_repeatable(self, at: Snapshot) -> None:
+        again = _require_a_record(self._run_repeated())
+        # Two draws of an unseeded generator can be close by chance, so then only equality counts.
+        agree = _are_equal if self._is_unseeded else _are_close
+        for same in (each for each in again.outputs.snapshots if each.step == at.step):
+            # Adam's first update hardly depends on the gradient's size, so the loss counts too.
+            pairs = (at.changes, same.changes), ([at.result], [same.result])
+            if at.batch == same.batch and all(agree(*pair) for pair in pairs):
+                return
+        seeds = self._original.outputs.seeds
+        lines = [str(s.where) for s in seeds if not s.value or s not in again.outputs.seeds]
+        lines += [use.generator for use in self._original.loaders if use.generator]
+        remedy = f"Give a fixed seed at {', and at '.join(dict.fromkeys(lines))}"
+        if not lines:
+            remedy = (
+                "Python's, NumPy's and torch's own generators were seeded, so look for another: an "
+                "environment's reset(), a library's random_state, or threads"
+            )
+        raise Unchecked(f"the original does not repeat itself. {remedy}")
+
+    def _compare_counts(self) -> None:
+        original, changed, last = self._original, self._changed, self._last_step
+        for name, own in original.shortening.planned.items():
+            if (other := changed.shortening.planned.get(name, own)) != own:
+                raise Difference("setting", f"its trainer plans {other:,} {name}, not {own:,}")
+        shorter = min(original, changed, key=lambda run: run.steps)
+        if original.steps != changed.steps and shorter.reached_end and last >= shorter.steps:
+            if self._perturbed.steps != original.steps and self._perturbed.reached_end:
+                raise Unchecked("rounding alone changes how many steps the original takes")
+            ours, theirs = (
+                f"{'' if run.reached_end else 'at least '}{run.steps:,}"
+                for run in (original, changed)
+            )
+            raise Difference("steps", f"it takes {theirs} steps, not {ours}", shorter.steps)
+        ours_at, theirs_at = (
+            [step for step in run.outputs.validations if step <= last]
+            for run in (original, changed)
+        )
+        if len(theirs_at) < len(ours_at):
+            step = min(set(ours_at) - set(theirs_at)) - 1
+            counts = f"{count(len(theirs_at), 'time')}, not {len(ours_at):,}"
+            raise Difference("evaluation", f"it validates {counts}: not after step {step:,}", step)
+
+    def _compare_saves(self) -> None:
+        ours, theirs, noisy = (
+            [save for save in run.outputs.saves if save.step < self._last_step]
+            for run in (self._original, self._changed, self._perturbed)
+        )
+        if [save.step for save in noisy] != [save.step for save in ours]:
+            # Rounding alone changes when it saves, as it does when the best model is kept.
+            ours, theirs, noisy = ours[-1:], theirs[-1:], noisy[-1:] or ours[-1:]
+        if len(ours) != len(theirs):
+            pairs = itertools.zip_longest(ours, theirs)
+            odd = next(a or b for a, b in pairs if not (a and b and a.step == b.step))
+            counts = f"{count(len(theirs), 'time')}, not {len(ours):,}"
+            raise Difference("checkpoint", f"it saves {counts}", odd.step)
+        for own, other, perturbed in zip(ours, theirs, noisy, strict=True):
+            said = f"what {other.where or 'it'} saves after step {other.step:,}"
+            if own.shapes != other.shapes:
+                raise Difference("checkpoint", f"{said} has other tensors", own.step)
+            is_drifting = own.step >= (self._chaotic_from or math.inf) and own is not ours[-1]
+            if is_drifting or perturbed.shapes != own.shapes:
+                continue
+            first, second, third = (np.array(save.tensors) for save in (own, other, perturbed))
+            if apart := _furthest_off(first, second, third, self._margin, self._allowed_share):
+                raise Difference("checkpoint", f"{said} differs {_by(apart[1])}", own.step)
+
+    def _compare_printed(self) -> None:
+        def table(run: TrainingRun) -> printed.Table:
+            return printed.table(run.outputs.printed, self._last_step)
+
+        def repeated() -> printed.Table:
+            again = _require_a_record(self._run_repeated())
+            if _last_comparable_step(self._original, again) < self._last_step:
+                raise Unchecked("a second run of the original did not come as far as the first")
+            return table(again)
+
+        tables = table(self._original), table(self._changed), repeated, table(self._perturbed)
+        for step, why in printed.differences(*tables, MARGIN, self._allowed_share, self._is_exact):
+            raise Difference("printed", why, step)
+
+    def _require_changes_seen(self) -> None:
+        """Chaotic training is compared closely only at first, so every change must act there."""
+        if step := self._chaotic_from:
+            changed = coverage.differing(self._changed.coverage, self._original.coverage)
+            if later := [piece for piece in changed if coverage.could_act_later(piece, step)]:
+                raise Unchecked(
+                    f"from step {step:,} on, rounding hides a change to the weights, and the code "
+                    f"at {coverage.in_words(later)} could make one. Check a shorter job"
+                )
+
+    @property
+    def _allowed_share(self) -> float:
+        return self._margin * max(self._noise, self._weights_apart) + ALLOWED_IN_RESULTS
+
+    @property
+    def _margin(self) -> float:
+        return CHAOTIC_MARGIN if self._chaotic_from else MARGIN
+
+
+def _require_a_record(run: TrainingRun, may_have_failed: bool = False) -> TrainingRun:
+    if run.ending == OUR_FAILURE:
+        raise Unchecked(f"slowbook's own code failed, with {run.why}")
+    if not (run.steps or may_have_failed):
+        raise Unchecked(f"a run under slowbook's checks ended with {run.why}")
+    return run
+
+
+def _last_comparable_step(first: TrainingRun, second: TrainingRun) -> float:
+    """Two dry runs can be compared only for as long as their loaders were cut alike."""
+    last = math.inf if first.reached_end and second.reached_end else min(first.steps, second.steps)
+    cuts = ([tuple(cut) for cut in run.shortening.cuts] for run in (first, second))
+    for ours, theirs in itertools.zip_longest(*cuts, fillvalue=(math.inf,)):
+        if ours != theirs:
+            step = min(ours[0], theirs[0])
+            is_over = any(run.reached_end and step > run.steps for run in (first, second))
+            return last if is_over else min(last, step)
+    return last
+
+
+def _matching_weights(
+    first: TrainingRun, second: TrainingRun
+) -> list[tuple[int | None, int | None]]:
+    """Pair the weights by their first values, since a rewrite may rename them.
+
+    A weight that only one run has is paired with None, and then counts as never changing.
+    """
+    waiting: dict[str, list[int]] = defaultdict(list)
+    for place, weight in enumerate(second.outputs.weights):
+        waiting[_start(weight.shape, weight.start)].append(place)
+    pairs: list[tuple[int | None, int | None]] = []
+    for place, weight in enumerate(first.outputs.weights):
+        alike = waiting[_start(weight.shape, weight.start)]
+        pairs.append((place, alike.pop(0) if alike else None))
+    return pairs + [(None, place) for places in waiting.values() for place in places]
+
+
+def _start(shape: list[int], start: list[float]) -> str:
+    return repr((shape, [f"{value:.5g}" for value in start]))
+
+
+def _compare_settings(ours: Snapshot, theirs: Snapshot) -> None:
+    if len(ours.settings) == len(theirs.settings):
+        for own, other in zip(ours.settings, theirs.settings, strict=True):
+            for name in (name for name in own if own[name] != other.get(name, own[name])):
+                said = f"by step {ours.step:,}, the optimizer's {name} is {other[name]}"
+                raise Difference("setting", f"{said}, not {own[name]}", ours.step)
+
+
+def _distances(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each tensor's distance from its counterpart, and the larger one's size."""
+    is_equal = (first == second) | (np.isnan(first) & np.isnan(second))
+    distances = np.linalg.norm(np.where(is_equal, 0, first - second), axis=1)
+    sizes = (np.linalg.norm(np.nan_to_num(each), axis=1) for each in (first, second))
+    return np.nan_to_num(distances, nan=math.inf, posinf=math.inf), np.maximum(*sizes)
+
+
+def _typical_distance(first: np.ndarray, second: np.ndarray) -> float:
+    """Use the median, since a tensor such as a bias before a batch norm learns only noise."""
+    distances, sizes = _distances(first, second)
+    return float(np.median(distances[sizes > 0] / sizes[sizes > 0])) if sizes.any() else 0.0
+
+
+def _are_equal(ours: list[list[float]], theirs: list[list[float]]) -> bool:
+    return np.array_equal(ours, theirs, equal_nan=True)
+
+
+def _are_close(ours: list[list[float]], theirs: list[list[float]]) -> bool:
+    first, second = np.array(ours), np.array(theirs)
+    if first.shape != second.shape:
+        return False
+    return not first.size or _typical_distance(first, second) <= ALLOWED_IN_WEIGHTS
+
+
+def _furthest_off(
+    first: np.ndarray, second: np.ndarray, noisy: np.ndarray, margin: float, allowed_share: float
+) -> tuple[int, float] | None:
+    distances, sizes = _distances(first, second)
+    # A tensor that is tiny beside the typical one holds only rounding errors.
+    own = np.linalg.norm(np.nan_to_num(first), axis=1)
+    allowed = allowed_share * np.maximum(own, ALLOWED_IN_RESULTS * np.median(sizes))
+    allowed = np.maximum(allowed, margin * _distances(first, noisy)[0])
+    shares = np.where(distances > allowed, distances / np.maximum(sizes, 1e-300), 0)
+    return (int(shares.argmax()), float(shares.max())) if shares.any() else None
+
+
+def _by(share: float) -> str:
+    return f"by about {percent(share)}" if math.isfinite(share) else "by being NaN"
+
+
+def percent(share: float) -> str:
+    return np.format_float_positional(100 * share, 2, fractional=False, trim="-") + "%"

@@ -1,0 +1,149 @@
+"""Keep a job from changing any file or service. See docs/safety.md."""
+
+import contextlib
+import functools
+import os
+import re
+import tempfile
+import time
+from typing import Any, List
+
+from slowbook.records.messages import Guarded
+from slowbook.worker import patching
+from slowbook.worker.process import scratch, shared_memory
+from slowbook.worker.process.failures import BadSetting
+from slowbook_sandbox.inside import caches, connections, landlock, moves, redirect, seccomp, warden
+from slowbook_sandbox.inside.mirror import ROOT_VARIABLE, Mirror
+from slowbook_sandbox.inside.view import View
+
+LEVELS = COPY_ON_WRITE, LANDLOCK, PYTHON = "copy-on-write", "landlock", "python"
+VARIABLE = "SLOWBOOK_GUARD"
+LARGEST_MAPPED_COPY_BYTES = 16 << 20
+NOT_CHOSEN = (
+    "This kernel cannot guard your files and services: it lacks seccomp, or both mounts and "
+    "Landlock. slowbook starts your code many times and stops it early, and here only what it "
+    "does through Python would be caught. Another program or a native library could overwrite a "
+    "checkpoint, or upload one. To accept that, back up your files and set SLOWBOOK_GUARD=python."
+)
+
+
+class Guard:
+    """Protects for the rest of this process, which must have one thread so far.
+
+    `hints` are texts, such as its arguments, that may name places where the script will write.
+    """
+
+    def __init__(self, hints: List[str]) -> None:
+        start, temporary = os.getcwd(), tempfile.gettempdir()
+        self._began, self._caches = time.time(), caches.folders()
+        self._files: Any = None
+        allowed = _allowed_levels()
+        if COPY_ON_WRITE in allowed:
+            self._files = View.enter(_likely_places(hints) + self._caches)
+            self.level = COPY_ON_WRITE
+        if not self._files:
+            caches.relocate()
+            self._files = Mirror.create(scratch.folder())
+            held = LANDLOCK in allowed and landlock.forbid_writing(but=scratch.command_folder())
+            self.level = LANDLOCK if held else PYTHON
+            os.environ[redirect.ALONE_VARIABLE] = "" if held else "1"
+            redirect.install(self._files)
+            # Where native code, such as a compiler, may write too.
+            os.environ["TMPDIR"] = tempfile.tempdir = self._files.own_folder(temporary)
+        os.chdir(start)
+        caches.restore()
+        smooth_over(self._began)
+        startup = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
+
+    def call_the_warden(self, allow_network: bool) -> None:
+        """Guard all that a view or a mirror does not: connections, signals and shared memory."""
+        if self.level != PYTHON:
+            landlock.forbid_signals_to_others()
+        calls = [] if allow_network else list(seccomp.SENDING)
+        if self.level != COPY_ON_WRITE:
+            calls += seccomp.MAKING
+        if self.level == LANDLOCK:
+            # A DataLoader removes a file for each tensor, so that is held only if it could harm.
+            calls += seccomp.ALTERING + seccomp.REMOVING * shared_memory.has_others_files()
+        if not allow_network:  # first, since the warden is reached by a connection too
+            connections.install(connections.PYTHON_ALONE)
+        if calls and warden.can_hold(self.level == LANDLOCK):
+            with contextlib.suppress(OSError):
+                listener = seccomp.hold(calls)
+                connections.note(connections.HELD)
+                warden.hand_over(listener, self.level == LANDLOCK)
+        if connections.how() == connections.PYTHON_ALONE and self.level != PYTHON:
+            seccomp.refuse(seccomp.SENDING)
+            connections.note(connections.KERNEL_REFUSES)
+        _complete(self._files)
+
+    def for_ranks(self) -> Guarded:
+        changes = {folder: self._files.changes_in(folder) for folder in self._caches}
+        return Guarded(self.level, self._began, changes)
+
+    def keep_caches(self) -> None:
+        for folder in self._caches:
+            caches.keep(folder, self._files.changes_in(folder))
+
+
+def join() -> None:
+    """Guard a Python that the job has started, as far as the kernel does not do so already."""
+    if connections.how():
+        connections.install(connections.how())
+    mirror = Mirror(os.environ[ROOT_VARIABLE]) if ROOT_VARIABLE in os.environ else None
+    if mirror:
+        redirect.install(mirror)
+    if scratch.TRIAL_VARIABLE in os.environ:
+        _complete(mirror)
+
+
+def _complete(files: Any) -> None:
+    warden.keep_informed()
+    if isinstance(files, Mirror):
+        redirect.install_for_sockets(files)
+        warden.note_shared_memory()
+
+
+def smooth_over(began: float) -> None:
+    """Keep working what a view or a mirror would otherwise break, in this process."""
+    moves.allow_across_devices()
+    patching.wrap("numpy:memmap.__new__", functools.partial(_mapping, began))
+
+
+def _mapping(
+    began: float, original: Any, kind: Any, filename: Any, *rest: Any, **options: Any
+) -> Any:
+    """NumPy maps for writing by default, which would have a whole dataset copied."""
+    given = dict(zip(("dtype", "mode", "offset", "shape", "order"), rest), **options)
+    named = isinstance(filename, (str, os.PathLike))
+    if named and given.get("mode", "r+") in ("r+", "readwrite"):
+        status = os.stat(filename)
+        if status.st_size > LARGEST_MAPPED_COPY_BYTES and status.st_ctime < began:
+            given["mode"] = "c"
+    return original(kind, filename, **given)
+
+
+def print_best_level() -> None:
+    """Try out which level this machine allows. The process is of no use afterwards."""
+    allowed = _allowed_levels()
+    if COPY_ON_WRITE in allowed and View.enter(_likely_places([])):
+        print(COPY_ON_WRITE)
+    else:
+        print(LANDLOCK if LANDLOCK in allowed and landlock.is_available() else PYTHON)
+
+
+def _allowed_levels() -> Any:
+    best = os.environ.get(VARIABLE) or COPY_ON_WRITE
+    if best not in LEVELS:
+        raise BadSetting("{} cannot be {!r}. Use {}.".format(VARIABLE, best, ", ".join(LEVELS)))
+    return LEVELS[LEVELS.index(best if seccomp.is_available() else PYTHON) :]
+
+
+def _likely_places(hints: List[str]) -> List[str]:
+    paths = [".", os.path.expanduser("~"), tempfile.gettempdir(), "/var/tmp"]
+    paths += [path for hint in hints for path in re.findall(r"[\w.~-]*/[^\s\"',:={}]+", hint)]
+    paths += [hint for hint in hints if os.path.lexists(hint.replace("\0", ""))]
+    if os.access(".", os.R_OK):
+        paths += [entry.name for entry in os.scandir(".") if entry.is_symlink()]
+    return sorted({os.path.realpath(os.path.expanduser(path.replace("\0", ""))) for path in paths})

@@ -1,0 +1,107 @@
+"""Keep what a script downloads or compiles for the rest of the command."""
+
+import contextlib
+import getpass
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+from typing import Dict, List
+
+from slowbook.worker.process import scratch
+from slowbook_sandbox.inside.mirror import PLACEHOLDER, mode_at, real
+
+_OTHERS = ("~/.cache", "~/.keras", "~/nltk_data", "~/scikit_learn_data", "~/tensorflow_datasets")
+_OTHER_VARIABLES = ("XDG_CACHE_HOME", "TORCH_HOME", "NLTK_DATA", "TIKTOKEN_CACHE_DIR")
+
+
+def folders() -> List[str]:
+    """Return the caches, leaving out any that holds the job itself."""
+    paths = [*_OTHERS, *map(os.getenv, _OTHER_VARIABLES), *_used_natively().values()]
+    found = {os.path.realpath(os.path.expanduser(path)) for path in paths if path}
+    return sorted(path for path in found if not (os.getcwd() + "/").startswith(path + "/"))
+
+
+def keep(folder: str, changes: str) -> None:
+    """Add to the command's store what is in `changes`, the real home of this folder's new files."""
+    if not (changes and mode_at(changes)):
+        return
+    kept, mode = _store() + folder, mode_at(changes)
+    with contextlib.suppress(FileExistsError):
+        if stat.S_ISDIR(mode):
+            os.makedirs(kept, exist_ok=True)
+            for name in real.listdir(changes):
+                keep(os.path.join(folder, name), os.path.join(changes, name))
+        elif stat.S_ISLNK(mode) and not real.readlink(changes).startswith(PLACEHOLDER + "/"):
+            real.symlink(real.readlink(changes), kept)
+        elif stat.S_ISREG(mode) and not folder.endswith("lock") and _has_its_data(changes):
+            try:
+                real.link(changes, kept)
+            except OSError:
+                if not mode_at(kept):
+                    shutil.copy2(changes, kept)
+
+
+def restore() -> None:
+    """Link what earlier trials kept into the script's own files. A real file is never hidden."""
+    for parent, subfolders, files in os.walk(_store()):
+        for name in subfolders + files:
+            kept = os.path.join(parent, name)
+            path = kept[len(_store()) :]
+            with contextlib.suppress(FileExistsError, PermissionError):
+                if stat.S_ISDIR(mode_at(kept)):
+                    os.mkdir(path)
+                else:
+                    os.symlink(real.readlink(kept) if stat.S_ISLNK(mode_at(kept)) else kept, path)
+
+
+def relocate() -> None:
+    """With no view, native code needs caches that are really writable: give it linked copies."""
+    variables = {}
+    for name, path in _used_natively().items():
+        path = os.path.realpath(os.path.expanduser(path))
+        if path.startswith(scratch.command_folder() + "/"):
+            continue
+        digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:8]
+        copy = variables[name] = os.path.join(scratch.command_folder(), "cache-" + digest)
+        with contextlib.suppress(OSError):  # it is there already, or there is nothing to link
+            shutil.copytree(path, copy, symlinks=True, copy_function=_link_or_copy)
+        os.makedirs(copy, exist_ok=True)
+    os.environ.update(variables)
+
+
+def _link_or_copy(source: str, copy: str) -> None:
+    """A lock file is opened for writing, and never through a link. Most of them are empty."""
+    if source.endswith(".lock") or not os.path.getsize(source):
+        shutil.copyfile(source, copy)
+    else:
+        os.symlink(source, copy)
+
+
+def _used_natively() -> Dict[str, str]:
+    cache = os.getenv("XDG_CACHE_HOME") or "~/.cache"
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = "uid_{}".format(os.getuid())
+    usual = {
+        "HF_HOME": cache + "/huggingface",
+        "TORCH_EXTENSIONS_DIR": cache + "/torch_extensions",
+        "TORCHINDUCTOR_CACHE_DIR": os.path.join(tempfile.gettempdir(), "torchinductor_" + user),
+        "TRITON_CACHE_DIR": "~/.triton/cache",
+        "CUDA_CACHE_PATH": "~/.nv/ComputeCache",
+    }
+    only_if_set = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRANSFORMERS_CACHE", "NUMBA_CACHE_DIR")
+    return dict(usual, **{n: os.environ[n] for n in (*usual, *only_if_set) if os.getenv(n)})
+
+
+def _has_its_data(path: str) -> bool:
+    """An overlay stores a file that was only renamed with none."""
+    with contextlib.suppress(OSError):
+        return "trusted.overlay.metacopy" not in real.listxattr(path)
+    return True
+
+
+def _store() -> str:
+    return os.path.join(scratch.command_folder(), "kept")

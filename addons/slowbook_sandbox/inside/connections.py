@@ -1,0 +1,255 @@
+"""Let Python's HTTP clients read from the network, and the job's processes reach one another.
+
+The kernel holds every connection that is not made here. On one that leads outside, each write is
+checked, before any encryption, to be part of a request that only reads.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import select
+import socket
+import struct
+import threading
+import weakref
+from typing import Any, Callable, Dict, Tuple
+
+from slowbook.worker import patching, stacks
+from slowbook.worker.process import scratch
+from slowbook_sandbox.inside import reads, seccomp, warden
+from slowbook_sandbox.inside.messages import OUTSIDE, OWN, REFUSED, Attempt, LookUp, Reaching
+
+VARIABLE = "SLOWBOOK_CONNECTIONS"  # tells the job's own Pythons how this one is guarded
+HELD, KERNEL_REFUSES, PYTHON_ALONE = "held", "refused", "python"
+# Loops that write through Python's sockets. uvloop does not, so its writes could not be checked.
+_EVENT_LOOPS = ("asyncio.selector_events", "tornado.iostream", "trio._socket")
+_PACKAGE = __name__.partition(".")[0] + "."
+
+_how = [os.environ.get(VARIABLE, "")]
+_names: Dict[str, str] = {}  # of hosts, by their numbers
+_outside: Dict[int, Tuple[str, reads.Stream]] = {}  # by a socket's inode, which its copies share
+_before_encryption: Any = weakref.WeakKeyDictionary()
+
+
+def how() -> str:
+    """Return what the kernel does with other connections; nothing, if the network is allowed."""
+    return _how[0]
+
+
+def note(arrangement: str) -> None:
+    if how():
+        os.environ[VARIABLE] = _how[0] = arrangement
+
+
+def install(arrangement: str) -> None:
+    os.environ[VARIABLE] = _how[0] = arrangement
+    os.environ["HF_HUB_DISABLE_XET"] = "1"  # Hugging Face's native downloaders
+    os.environ.pop("HF_HUB_ENABLE_HF_TRANSFER", None)
+    wrappers: Dict[str, Any] = {
+        "socket:getaddrinfo": _looking_up,
+        "socket:socket.connect": _connecting,
+        "socket:socket.connect_ex": _connecting_quietly,
+        "socket:socket.send": _writing,
+        "socket:socket.sendall": _writing,
+        "socket:socket.sendto": _sending_to,
+        "socket:socket.sendmsg": _sending_message,
+        "socket:socket.sendfile": _sending_file,
+        "ssl:SSLSocket.send": _encrypting,
+        "ssl:SSLSocket.write": _encrypting,
+        "ssl:SSLObject.write": _encrypting,
+        "OpenSSL.SSL:Connection.send": _encrypting,
+        "OpenSSL.SSL:Connection.write": _encrypting,
+        "OpenSSL.SSL:Connection.sendall": _encrypting,
+        "ssl:SSLContext.set_alpn_protocols": _without_http_2,
+    }
+    for name, wrapper in wrappers.items():
+        patching.wrap(name, wrapper)
+
+
+def _connecting(connect: Any, sock: socket.socket, address: Any) -> None:
+    if sock.family not in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
+        return connect(sock, address)
+    exact, shown = _resolved(sock, address)
+    if _whose(sock, exact) == OUTSIDE:
+        # Connecting for datagrams sends nothing. It is how a script learns its own address.
+        if sock.type & socket.SOCK_STREAM and not _is_for_http(sock):
+            warden.ask(Attempt("a connection", shown, warden.line(), stops=False))
+            raise OSError(errno.ENETUNREACH, REFUSED)
+        _outside[os.fstat(sock.fileno()).st_ino] = shown, reads.Stream()
+    if how() == PYTHON_ALONE:
+        return connect(sock, exact)
+    _connect_past_the_kernel(sock, exact)
+
+
+def _connecting_quietly(connect_ex: Any, sock: socket.socket, address: Any) -> int:
+    try:
+        sock.connect(address)
+    except socket.gaierror:
+        raise
+    except OSError as error:
+        return error.errno or errno.EAGAIN
+    return 0
+
+
+def _resolved(sock: socket.socket, address: Any) -> Tuple[Any, str]:
+    """Return the address in numbers, and as the user would know it."""
+    if sock.family == socket.AF_UNIX:
+        return os.fsdecode(address), os.fsdecode(address).replace("\0", "@")
+    host, port = address[:2]
+    exact = socket.getaddrinfo(host or None, port, sock.family, socket.SOCK_STREAM)[0][4]
+    return exact, "{}:{}".format(_names.get(host, host), port)
+
+
+def _whose(sock: socket.socket, address: Any) -> str:
+    # A DataLoader connects here for every tensor, and so do we to ask.
+    if sock.family == socket.AF_UNIX and _is_in_our_folder(address):
+        return OWN
+    is_stream = bool(sock.type & socket.SOCK_STREAM)
+    return warden.ask(Reaching(os.getpid(), address, is_stream))
+
+
+def _is_in_our_folder(path: str) -> bool:
+    folder = os.path.dirname(path)
+    folder = os.readlink(folder) if folder.startswith("/proc/self/fd/") else folder
+    return os.path.dirname(folder) == scratch.command_folder()
+
+
+def _is_for_http(sock: socket.socket) -> bool:
+    """Any other connection fails, so a script that asks if it is online sees that it is not."""
+    callers = [name for name in stacks.modules() if not name.startswith(_PACKAGE)]
+    if sock.gettimeout() == 0:
+        return any(name in _EVENT_LOOPS for name in callers[:2])
+    return any(re.search("http|urllib", name) for name in callers)
+
+
+def _connect_past_the_kernel(sock: socket.socket, address: Any) -> None:
+    packed = struct.pack("H", sock.family)
+    if sock.family == socket.AF_UNIX:
+        packed += os.fsencode(address)
+    else:
+        host = socket.inet_pton(sock.family, address[0].partition("%")[0])
+        packed += struct.pack("!H", address[1])
+        is_version_4 = sock.family == socket.AF_INET
+        packed += (
+            host + bytes(8) if is_version_4 else bytes(4) + host + struct.pack("I", address[3])
+        )
+    timeout = sock.gettimeout()
+    while True:
+        try:
+            return seccomp.connect_checked(sock.fileno(), packed)
+        except InterruptedError:
+            continue
+        except BlockingIOError as error:
+            if not timeout or error.errno != errno.EINPROGRESS:
+                raise
+            break
+    waiting = select.poll()
+    waiting.register(sock, select.POLLOUT)
+    if not waiting.poll(1000 * timeout):
+        raise socket.timeout("timed out")
+    number = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    if number:
+        raise OSError(number, os.strerror(number))
+
+
+def _writing(write: Any, sock: socket.socket, data: Any, *rest: Any) -> Any:
+    inode = _inode_if_outside(sock)
+    if not inode:
+        return write(sock, data, *rest)
+    address, stream = _outside[inode]
+    if not sock.type & socket.SOCK_STREAM:
+        _stop("a datagram", address)
+    count, stream = _checked(address, stream, data, lambda: write(sock, data, *rest))
+    _outside[inode] = address, stream
+    return count
+
+
+def _encrypting(write: Any, channel: Any, data: Any, *rest: Any, **options: Any) -> Any:
+    if hasattr(channel, "fileno"):
+        inode = _inode_if_outside(channel)
+        address = _outside[inode][0] if inode else ""
+    else:  # it encrypts in memory, as under asyncio, so its socket is not known
+        may_lead_outside = _outside and not channel.server_side
+        address = channel.server_hostname or "a server" if may_lead_outside else ""
+    if not address:
+        return write(channel, data, *rest, **options)
+    stream = _before_encryption.get(channel, reads.Stream())
+    count, _before_encryption[channel] = _checked(
+        address, stream, data, lambda: write(channel, data, *rest, **options)
+    )
+    return count
+
+
+def _checked(address: str, stream: reads.Stream, data: Any, write: Callable[[], Any]) -> Any:
+    """Return what the write returns, and the stream after as much as it took."""
+    data = bytes(data)
+    try:
+        stream.after(data)
+    except reads.NotARead as error:
+        _stop(str(error), address)
+    count = write()
+    return count, stream.after(data[:count])
+
+
+def _sending_to(send: Any, sock: socket.socket, data: Any, *rest: Any) -> int:
+    *flags, address = rest
+    _require_own(sock, address)
+    return send(sock, data, sum(flags) | seccomp.CHECKED_FLAG, address)
+
+
+def _sending_message(
+    send: Any, sock: socket.socket, buffers: Any, extra: Any = (), flags: int = 0, to: Any = None
+) -> int:
+    if to is not None:
+        _require_own(sock, to)
+    elif _inode_if_outside(sock):
+        return sock.send(b"".join(buffers), flags)
+    return send(sock, buffers, extra, flags | seccomp.CHECKED_FLAG, to)
+
+
+def _sending_file(send: Any, sock: socket.socket, *arguments: Any, **options: Any) -> int:
+    inode = _inode_if_outside(sock)
+    if inode:
+        _stop("a file", _outside[inode][0])
+    return send(sock, *arguments, **options)
+
+
+def _require_own(sock: socket.socket, address: Any) -> None:
+    if sock.family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
+        exact, shown = _resolved(sock, address)
+        if _whose(sock, exact) == OUTSIDE:
+            _stop("a datagram", shown)
+    elif sock.family != socket.AF_NETLINK:
+        _stop("a packet", str(address))
+
+
+def _inode_if_outside(sock: Any) -> int:
+    inode = os.fstat(sock.fileno()).st_ino if _outside and sock.fileno() >= 0 else 0
+    return inode if inode in _outside else 0
+
+
+def _stop(what: str, address: str) -> None:
+    """It never returns. An exception could be caught, and would run the script's clean-up."""
+    warden.ask(Attempt(what, address, warden.line()))
+    threading.Event().wait()
+
+
+def _without_http_2(choose: Any, context: Any, protocols: Any) -> None:
+    choose(context, [name for name in protocols if name != "h2"] or protocols)
+
+
+def _looking_up(look_up: Any, host: Any, *rest: Any, **options: Any) -> Any:
+    try:
+        found = look_up(host, *rest, **options)
+    except socket.gaierror:
+        found = []
+        # Where the kernel refuses all connections, the C library cannot reach a name server.
+        if how() == KERNEL_REFUSES:
+            for number in warden.ask(LookUp(os.fsdecode(host or ""))):
+                with contextlib.suppress(socket.gaierror):  # it may be of the other family
+                    found += look_up(number, *rest, **options)
+        if not found:
+            raise
+    _names.update({each[4][0]: os.fsdecode(host) for each in found if host and each[4][0] != host})
+    return found

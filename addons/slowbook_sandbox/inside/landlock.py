@@ -1,0 +1,59 @@
+"""Have the kernel refuse every write, by this process and all that it starts."""
+
+import os
+import struct
+
+from slowbook.worker.process import mps
+from slowbook_sandbox.inside import kernel
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every processor
+_ASK_VERSION, _PATH_BENEATH, _SIGNALS = 1, 1, 2
+_WRITE, _REFER, _TRUNCATE = 1 << 1, 1 << 13, 1 << 14
+_MAKE_AND_REMOVE = sum(1 << bit for bit in range(4, 13))
+
+
+def is_available() -> bool:
+    return _version() > 0
+
+
+def forbid_writing(but: str) -> bool:
+    """Devices and shared memory stay writable too. Return whether the kernel agreed."""
+    version = _version()
+    if not version:
+        return False
+    changing = _WRITE | _MAKE_AND_REMOVE | _REFER * (version >= 2) | _TRUNCATE * (version >= 3)
+    writing = changing & (_WRITE | _TRUNCATE)
+    rules = kernel.call("syscall", _CREATE_RULESET, struct.pack("=Q", changing), 8, 0)
+    allowed = {but: changing, "/dev/shm": changing, "/dev": writing, "/proc": writing}
+    allowed.update(dict.fromkeys(mps.own_files(), writing))
+    for path in filter(os.path.exists, allowed):
+        folder = os.open(path, kernel.O_PATH)
+        rule = struct.pack("=Qi", allowed[path], folder)
+        kernel.call("syscall", _ADD_RULE, rules, _PATH_BENEATH, rule, 0)
+        os.close(folder)
+    _restrict(rules)
+    return True
+
+
+def can_forbid_signals() -> bool:
+    """Say whether the kernel can keep a process from signalling others. It needs Linux 6.12."""
+    return _version() >= 6
+
+
+def forbid_signals_to_others() -> None:
+    """Keep a script's `pkill python` from the user's other jobs."""
+    if can_forbid_signals():
+        _restrict(kernel.call("syscall", _CREATE_RULESET, struct.pack("3Q", 0, 0, _SIGNALS), 24, 0))
+
+
+def _restrict(rules: int) -> None:
+    kernel.forgo_new_privileges()
+    kernel.call("syscall", _RESTRICT_SELF, rules, 0)
+    os.close(rules)
+
+
+def _version() -> int:
+    try:
+        return kernel.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
+    except OSError:
+        return 0

@@ -1,0 +1,310 @@
+"""Where a script's changes go when there is no view: a folder that mirrors the file system.
+
+A folder is mirrored when something in it is first changed. Its copy holds a placeholder, a link,
+for each real entry. So the kernel itself renames, removes and lists there, no data is copied
+until a file is written, and every process of the job sees the same.
+"""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import mmap
+import os
+import posix
+import stat
+import types
+from typing import Any, Dict, Iterator, Optional, Set, Tuple
+
+from slowbook.worker.process import scratch, shared_memory
+from slowbook_sandbox.inside import kernel
+
+real: Any = types.SimpleNamespace(**vars(posix))  # as they were before any was redirected
+
+ROOT_VARIABLE = "SLOWBOOK_MIRROR"  # how the script's own Pythons find it
+PLACEHOLDER = "/./."  # comes before the real path in a placeholder's target
+LARGEST_COPY_BYTES = 256 << 20
+TOO_LARGE = "slowbook protects this file, which is too large to copy. Open it only to read"
+_MOST_LINKS = 40
+_ENTRIES_SEARCHED_FOR_LINKS = 1000
+
+
+class Mirror:
+    """A *name* is a path as the script knows it, and a *place* is where that really is."""
+
+    @classmethod
+    def create(cls, folder: str) -> "Mirror":
+        for name, size in (("/began", 0), ("/changes", 8)):
+            with open(folder + name, "wb") as file:
+                file.write(bytes(size))
+        return cls(_new_root(folder))
+
+    def __init__(self, root: str) -> None:
+        self.root, self._own = root, scratch.command_folder() + "/"
+        self._changes_path = os.path.dirname(root) + "/changes"
+        self._began = real.stat(os.path.dirname(root) + "/began").st_ctime
+        with open(self._changes_path, "r+b") as file:
+            # Any process that moves or mirrors a folder changes this, and all then look again.
+            self.changes = memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
+        self.changes_seen = self.changes[0]
+        self.untouched: Set[str] = set()  # folders, as they were spelt, that can be read directly
+        self._has_links: Dict[str, bool] = {}
+
+    def changes_in(self, folder: str) -> str:
+        return self.root + folder if self.locate(folder, True)[1] == self.root + folder else ""
+
+    def is_users(self, place: str) -> bool:
+        return not ((place + "/").startswith(self._own) or self._is_kernels(place))
+
+    def name_of(self, place: str) -> str:
+        return (
+            place[len(self.root) :] or "/" if (place + "/").startswith(self.root + "/") else place
+        )
+
+    def locate(self, path: str, missing_ok: bool = False, follow: bool = True) -> Tuple[str, str]:
+        """Return the name and the place of a path, following links as the script sees them."""
+        whole = self.name_of(path if path[:1] == "/" else real.getcwd() + "/" + path)
+        parts, trail, links = whole.rstrip("/").split("/")[::-1], [("", self.root)], 0
+        while parts:
+            part, (name, place) = parts.pop(), trail[-1]
+            if not (missing_ok or stat.S_ISDIR(real.stat(place).st_mode)):
+                raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+            if part in ("", ".", ".."):
+                del trail[max(1, len(trail) - (part == "..")) :]
+                continue
+            if self._is_kernels(name + "/" + part):
+                return ("/".join([name, part] + parts[::-1]),) * 2
+            place, target = self._entry(name, place, part)
+            if target is None or not (parts or follow):
+                trail.append((name + "/" + part, place))
+                continue
+            links += 1
+            if links > _MOST_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+            parts += self.name_of(target).rstrip("/").split("/")[::-1]
+            trail = trail[:1] if target[:1] == "/" else trail
+        return trail[-1][0] or "/", trail[-1][1]
+
+    def to_read(self, path: str, follow: bool = True) -> str:
+        if self.changes[0] != self.changes_seen:
+            self.changes_seen = self.changes[0]
+            self.untouched.clear()
+        folder, _, last = path.rpartition("/")
+        if folder in self.untouched and last != "..":
+            return path
+        name, place = self.locate(path, follow=follow)
+        if name != place and self.is_users(place) and stat.S_ISDIR(mode_at(place)):
+            return self.own_folder(name)  # as opening it would, so that the two agree
+        if folder and last not in ("", ".", "..") and self.is_untouched(folder):
+            self.untouched.add(folder)
+        return place
+
+    def to_add(self, path: str) -> str:
+        """Return the place for a new entry."""
+        name, place = self.locate(path, follow=False)
+        if mode_at(place):
+            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
+        return self._own_entry(name, place)
+
+    def to_move(self, path: str) -> str:
+        """Return the place of an entry that is to be removed, renamed or replaced."""
+        name, place = self.locate(path, follow=False)
+        mode = mode_at(place)
+        own = self.own_folder(name) if stat.S_ISDIR(mode) else self._own_entry(name, place)
+        if stat.S_ISDIR(mode) or stat.S_ISLNK(mode):
+            self._note_change()
+        return own
+
+    def to_change(self, path: str, follow: bool = True, keep: bool = True) -> str:
+        """Return the place of our own copy. Unless it is to `keep` its content, that is empty."""
+        name, place = self.locate(path, follow=follow)
+        mode = mode_at(place)
+        if stat.S_ISDIR(mode):
+            return self.own_folder(name)
+        if not self.is_users(place):
+            return place
+        own = self._own_entry(name, place)
+        if mode and not stat.S_ISLNK(mode):
+            with self._changing(os.path.dirname(own)):
+                if not stat.S_ISREG(mode_at(own)):  # or another process has just copied it
+                    _copy_file(place, own, keep)
+        return own
+
+    def to_open(self, path: str, flags: int) -> str:
+        exclusive = flags & os.O_EXCL and flags & os.O_CREAT
+        name, place = self.locate(path, follow=not (exclusive or flags & os.O_NOFOLLOW))
+        mode, writes = mode_at(place), flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
+        if stat.S_ISDIR(mode):
+            unnamed_file = flags & kernel.O_TMPFILE
+            # A descriptor tells only its place, from which a moved folder's name cannot be had.
+            return self.own_folder(name) if unnamed_file or name != place else place
+        if exclusive or (not mode and flags & os.O_CREAT):
+            return self.to_add(name)
+        if writes and stat.S_ISFIFO(mode) and self.is_users(place):  # a service may be reading it
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        if not (writes and stat.S_ISREG(mode)):
+            return place
+        if not real.access(place, os.W_OK) and not real.statvfs(place).f_flag & os.ST_RDONLY:
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        return self.to_change(name, keep=not flags & os.O_TRUNC)
+
+    def own_folder(self, path: str) -> str:
+        """Mirror a folder, and return its place."""
+        name, place = self.locate(path)
+        if not (self.is_users(place) and stat.S_ISDIR(mode_at(place))):
+            return place
+        own = self._own_entry(name, place)
+        with self._changing(os.path.dirname(own)):
+            if not stat.S_ISDIR(mode_at(own)):
+                aside = _beside(own)
+                _fill(aside, place)
+                _swap(aside, own)
+                _remove(aside)
+                self._note_change()
+        return own
+
+    def _own_entry(self, name: str, place: str) -> str:
+        if not self.is_users(place):
+            entry = shared_memory.entry_of(place)
+            if entry and not mode_at(shared_memory.FOLDER + "/" + entry):
+                shared_memory.claim(entry, scratch.trial_folder())
+            return place
+        folder, last = os.path.split(name)
+        return self.own_folder(folder) + "/" + last
+
+    def _entry(self, folder_name: str, folder: str, part: str) -> Tuple[str, Optional[str]]:
+        """Return an entry's place, and its target if it is one of the script's links."""
+        name, place = folder_name + "/" + part, folder + "/" + part
+        if name + "/" == self._own:
+            return name, None
+        # A folder that we cannot change may have entries that it does not list.
+        mirrored = (folder + "/").startswith(self.root + "/")
+        if mirrored and not mode_at(place) and _is_beyond_us(folder_name or "/"):
+            place = name if mode_at(name) else place
+        try:
+            target = real.readlink(place)
+        except OSError:
+            return place, None
+        if target.startswith(PLACEHOLDER + "/") and place.startswith(self._own):
+            return target[len(PLACEHOLDER) :], None
+        return place, target
+
+    def _is_kernels(self, name: str) -> bool:
+        """Devices and new shared memory are used as they are."""
+        if (name + "/").startswith(self._own) or self._own.startswith(name + "/"):
+            return False
+        if name.startswith("/dev/shm/"):
+            try:
+                return real.lstat("/".join(name.split("/")[:4])).st_ctime >= self._began
+            except OSError:
+                return True
+        return name.startswith(("/proc/", "/sys/", "/dev/")) and name != "/dev/shm"
+
+    def is_untouched(self, folder: str) -> bool:
+        """Say whether it can be read directly. A link in it could lead to something changed."""
+        with contextlib.suppress(OSError):
+            place = self.locate(folder)[1]
+            if self.is_users(place) and os.path.samestat(real.stat(place), real.stat(folder)):
+                if place not in self._has_links:
+                    with real.scandir(place) as entries:
+                        first = itertools.islice(entries, _ENTRIES_SEARCHED_FOR_LINKS)
+                        self._has_links[place] = any(entry.is_symlink() for entry in first)
+                return not self._has_links[place]
+        return False
+
+    def _note_change(self) -> None:
+        self.changes[0] = int.from_bytes(real.urandom(8), "little")
+
+    @contextlib.contextmanager
+    def _changing(self, folder: str) -> Iterator[None]:
+        """One process at a time may put a copy in a placeholder's stead, whatever the rights."""
+        lock = real.open(self._changes_path, os.O_RDONLY)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            mode = real.stat(folder).st_mode
+            real.chmod(folder, mode | 0o700)
+            try:
+                yield
+            finally:
+                real.chmod(folder, mode)
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # a fork may hold the descriptor too
+            real.close(lock)
+
+
+def mode_at(place: str) -> int:
+    try:
+        return real.lstat(place).st_mode
+    except OSError:
+        return 0
+
+
+def _is_beyond_us(folder: str) -> bool:
+    return stat.S_ISDIR(mode_at(folder)) and not real.access(folder, os.R_OK | os.W_OK)
+
+
+def _new_root(folder: str) -> str:
+    root = os.environ[ROOT_VARIABLE] = "{}/{}".format(folder, real.urandom(3).hex())
+    _fill(root, "/")
+    return root
+
+
+def _beside(place: str) -> str:
+    return "{}/.slowbook-{}".format(os.path.dirname(place), real.urandom(6).hex())
+
+
+def _fill(copy: str, folder: str) -> None:
+    real.mkdir(copy)
+    for entry in real.scandir(folder) if real.access(folder, os.R_OK) else ():
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            target = real.readlink(entry.path) if entry.is_symlink() else PLACEHOLDER + entry.path
+            real.symlink(target, copy + "/" + entry.name)
+    _copy_status(folder, copy)
+
+
+def _copy_file(place: str, own: str, keep: bool) -> None:
+    if not stat.S_ISREG(mode_at(place)):
+        raise OSError(errno.EPERM, "slowbook protects this special file")
+    if keep and real.stat(place).st_size > LARGEST_COPY_BYTES:
+        raise OSError(errno.EACCES, TOO_LARGE)
+    aside = _beside(own)
+    with contextlib.ExitStack() as stack:
+        target = real.open(aside, os.O_WRONLY | os.O_CREAT, 0o600)
+        stack.callback(real.close, target)
+        if keep:
+            source = real.open(place, os.O_RDONLY)
+            stack.callback(real.close, source)
+            while real.sendfile(target, source, None, LARGEST_COPY_BYTES):
+                pass
+    _copy_status(place, aside)
+    real.rename(aside, own)
+
+
+def _copy_status(place: str, copy: str) -> None:
+    status = real.stat(place)
+    mode = stat.S_IMODE(status.st_mode)
+    if status.st_uid != real.geteuid() and real.geteuid():  # the copy is ours, and the real is not
+        mode = mode | 0o600 if real.access(place, os.W_OK) else mode & ~0o200
+    real.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+    real.chmod(copy, mode)
+
+
+def _swap(new: str, old: str) -> None:
+    """Where the kernel can, at once: another thread may be reading through the old one."""
+    try:
+        kernel.exchange(new, old)
+    except OSError:
+        aside = _beside(old)
+        for source, target in ((old, aside), (new, old), (aside, new)):
+            with contextlib.suppress(FileNotFoundError):
+                real.rename(source, target)
+
+
+def _remove(place: str) -> None:
+    if stat.S_ISDIR(mode_at(place)):
+        real.chmod(place, 0o700)
+        for name in real.listdir(place):
+            _remove(place + "/" + name)
+        real.rmdir(place)
+    elif mode_at(place):
+        real.unlink(place)

@@ -1,0 +1,67 @@
+"""Library functions that open their files in C, C++ or Rust, where Python cannot see it."""
+
+import functools
+import os
+from typing import Any, Tuple
+
+from slowbook.worker import patching
+from slowbook_sandbox.inside.mirror import Mirror
+
+# The path is the second argument of each.
+SAVERS = (
+    "torch.serialization:save",
+    "torch:save",
+    "torch.jit:save",
+    "torch.jit:ScriptModule.save",
+    "torch.jit:RecursiveScriptModule.save",
+    "tokenizers:Tokenizer.save",
+    "safetensors:serialize_file",
+    "safetensors.torch:serialize_file",
+    "safetensors.numpy:serialize_file",
+)
+_LOADERS = (
+    "torch.serialization:load",
+    "torch:load",
+    "torch.jit:load",
+    "safetensors:safe_open",
+    "safetensors.torch:safe_open",
+    "pyarrow:memory_map",
+    "cv2:imread",
+)
+_REPLACING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_UPDATING = os.O_RDWR | os.O_CREAT
+_KEYWORDS = ("f", "filename", "path", "database")
+
+
+def redirect(mirror: Mirror) -> None:
+    uses: Tuple[Any, ...] = (
+        (SAVERS, 1, _REPLACING),
+        (_LOADERS, 0, os.O_RDONLY),
+        (["cv2:imwrite"], 0, _REPLACING),
+        (["sqlite3.dbapi2:connect", "sqlite3:connect"], 0, _UPDATING),
+    )
+    for names, position, flags in uses:
+        patching.wrap(names, functools.partial(_with_place, mirror, position, flags))
+
+
+def _with_place(
+    mirror: Mirror, position: int, flags: int, original: Any, *arguments: Any, **options: Any
+) -> Any:
+    def place(path: Any) -> Any:
+        if not isinstance(path, (str, os.PathLike)):
+            return path
+        text = os.fsdecode(path)
+        if not text or text == ":memory:" or text.startswith("file:"):  # SQLite's own names
+            return path
+        try:
+            found = mirror.to_open(text, flags)
+        except (FileNotFoundError, NotADirectoryError):  # the library says so in its own way
+            found = ""
+        # The library may open it through Python after all, where a moved file's place is gone.
+        name, own = mirror.locate(text, missing_ok=True)
+        return mirror.root + name if mirror.is_users(own) and own != name else found or own
+
+    given = list(arguments)
+    given[position : position + 1] = map(place, given[position : position + 1])
+    options.update({key: place(options[key]) for key in _KEYWORDS if key in options})
+    return original(*given, **options)

@@ -1,0 +1,18 @@
+"""A rank is guarded by the process that started it, whose view or mirror all the ranks share."""
+
+import os
+
+from slowbook.records.messages import Guarded
+from slowbook_sandbox.inside import COPY_ON_WRITE, caches, mirror, smooth_over
+
+
+class RankGuard:
+    def __init__(self, guarded: Guarded) -> None:
+        self.level, self._guarded = guarded.level, guarded
+        smooth_over(guarded.began)
+
+    def keep_caches(self) -> None:
+        for folder, changes in self._guarded.changes.items():
+            if self.level != COPY_ON_WRITE:
+                changes = mirror.Mirror(os.environ[mirror.ROOT_VARIABLE]).changes_in(folder)
+            caches.keep(folder, changes)

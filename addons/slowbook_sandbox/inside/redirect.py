@@ -1,0 +1,287 @@
+"""Send Python's file functions to the mirror, in this process and in any Python that it starts."""
+
+import builtins
+import contextlib
+import errno
+import functools
+import glob
+import os
+import pathlib
+import socket
+import stat
+import sys
+import tempfile
+from typing import Any, Callable, Dict, Iterator, Optional
+
+from slowbook.worker import patching
+from slowbook.worker.process import sockets
+from slowbook_sandbox.inside import kernel, natives
+from slowbook_sandbox.inside.mirror import TOO_LARGE, Mirror, mode_at, real
+
+ALONE_VARIABLE = "SLOWBOOK_MIRROR_ALONE"  # set where no kernel stands behind it
+LONGEST_SOCKET_PATH = 100
+_READING = frozenset(("r", "rb", "rt"))
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_REMOVING = ("os.remove", "os.rename", "os.rmdir")
+_CHANGING = ("open", "os.truncate", "os.chmod", "os.chown", "os.utime", "os.link")
+_open = builtins.open
+Finder = Callable[[str, bool], str]  # from a path, and whether to follow a last link, to its place
+
+
+def install(mirror: Mirror) -> None:
+    replacements = {
+        getattr(real, name): functools.wraps(getattr(real, name))(replacement)
+        for name, replacement in _os_functions(mirror).items()
+    }
+    for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        supported.update([new for old, new in replacements.items() if old in supported])
+    replacements[_open] = functools.wraps(_open)(_opening(mirror))
+    _replace_everywhere(replacements)
+    natives.redirect(mirror)
+    patching.wrap("subprocess:Popen.__init__", functools.partial(_starting, mirror))
+    if os.environ[ALONE_VARIABLE] and hasattr(sys, "addaudithook"):
+        sys.addaudithook(functools.partial(_refuse_what_got_past, mirror))
+
+
+def install_for_sockets(mirror: Mirror) -> None:
+    """Call it after the guard on connections, which must see where a socket really is."""
+    for name in ("bind", "connect"):
+        patching.wrap("socket:socket." + name, functools.partial(_with_socket, mirror, name))
+
+
+def _os_functions(mirror: Mirror) -> Dict[str, Any]:
+    def added(path: str, follow: bool) -> str:
+        return mirror.to_add(path)
+
+    def moved(path: str, follow: bool) -> str:
+        return mirror.to_move(path)
+
+    def described(path: str, follow: bool) -> str:
+        os.stat(path, follow_symlinks=follow)  # which raises as the call itself would
+        return mirror.to_change(path, follow)
+
+    finders: Dict[str, Any] = {
+        "stat lstat readlink statvfs getxattr listxattr listdir": [mirror.to_read],
+        "mkdir mkfifo mknod": [added],
+        "remove unlink rmdir": [moved],
+        "rename replace": [moved, moved],
+        "symlink": [None, added],
+        "link": [lambda path, follow: described(path, False), added],
+        "truncate chmod chown lchown utime setxattr removexattr": [described],
+    }
+    functions = {
+        name: _redirected(name, *each) for names, each in finders.items() for name in names.split()
+    }
+    exists = _redirected("access", mirror.to_read)
+
+    def access(*arguments: Any, **options: Any) -> bool:
+        with contextlib.suppress(OSError):
+            return exists(*arguments, **options)
+        return False
+
+    def open_descriptor(path: Any, flags: int, *rest: Any, **options: Any) -> int:
+        plain = not flags & (_WRITING | os.O_CREAT | os.O_NOFOLLOW)
+        if plain and not options and not os.path.isdir(path):
+            return functions["read"](path, flags, *rest)
+        opening = _redirected("open", lambda path, follow: mirror.to_open(path, flags))
+        return opening(path, flags, *rest, **options)
+
+    def chdir(path: Any) -> None:
+        # In its mirror, native code can use relative paths too.
+        _redirected("chdir", lambda path, follow: mirror.own_folder(path))(_named(path))
+        mirror.untouched.clear()
+
+    def scandir(path: Any = ".") -> Any:
+        if mirror.is_untouched(os.fsdecode(_named(path))):
+            return real.scandir(path)
+        return _Entries(path, functions["listdir"](path))
+
+    functions["read"] = _redirected("open", mirror.to_read)
+    return dict(
+        {name: function for name, function in functions.items() if name != "read"},
+        access=access,
+        open=open_descriptor,
+        chdir=chdir,
+        fchdir=lambda fd: chdir(fd),
+        fchmod=lambda fd, mode: functions["chmod"](fd, mode),
+        fchown=lambda fd, uid, gid: functions["chown"](fd, uid, gid),
+        scandir=scandir,
+        getcwd=lambda: mirror.name_of(real.getcwd()),
+        getcwdb=lambda: os.fsencode(mirror.name_of(real.getcwd())),
+    )
+
+
+def _redirected(name: str, *finders: Optional[Finder]) -> Callable[..., Any]:
+    """Return an `os` function whose leading arguments, its paths, each go through a finder."""
+    original = getattr(real, name)
+    keywords = ["path"] if len(finders) == 1 else ["src", "dst"]
+    changes = name in ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr")
+
+    def redirected(*arguments: Any, **options: Any) -> Any:
+        given = list(arguments) + [options.pop(key) for key in keywords if key in options]
+        given = given or ["."] * (name == "listdir")
+        follow = options.get("follow_symlinks", name not in ("lstat", "readlink", "lchown"))
+        places = list(given)
+        try:
+            for index, (keyword, finder) in enumerate(zip(keywords[: len(given)], finders)):
+                if finder and (changes or name == "listdir" or not isinstance(given[index], int)):
+                    folder = options.pop(keyword + "_dir_fd", options.pop("dir_fd", None))
+                    places[index] = _place(given[index], folder, finder, follow)
+            while True:
+                with contextlib.suppress(InterruptedError):  # by a signal, while the call was held
+                    return original(*places, **options)
+        except OSError as error:
+            if changes and error.strerror == TOO_LARGE:
+                return None  # its rights and times are not worth a copy
+            error.filename = given[0] if isinstance(given[0], int) else os.fspath(given[0])
+            if len(finders) == 2:
+                error.filename2 = os.fspath(given[1])
+            raise
+
+    return redirected
+
+
+def _place(path: Any, folder: Optional[int], finder: Finder, follow: bool) -> Any:
+    named = _named(path)
+    text = os.fsdecode(named)
+    if not text or isinstance(path, int) and (text[0] != "/" or text.endswith(" (deleted)")):
+        return path
+    if folder is not None:
+        text = os.path.join(_named(folder), text)
+    slash = "/" * text.endswith("/")
+    place = finder(text, follow or bool(slash)) + slash
+    return os.fsencode(place) if isinstance(named, bytes) else place
+
+
+def _named(path: Any) -> Any:
+    if isinstance(path, int):
+        return real.readlink("/proc/self/fd/{}".format(path))
+    return "." if path is None else os.fspath(path)
+
+
+def _opening(mirror: Mirror) -> Callable[..., Any]:
+    untouched, changes = mirror.untouched, mirror.changes
+
+    def opener(path: Any, flags: int) -> int:
+        return os.open(path, flags, 0o666)
+
+    def opening(file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
+        # Reading a dataset takes this path, so it is kept short.
+        if mode in _READING and str(file).rpartition("/")[0] in untouched:  # noqa: SIM102
+            if changes[0] == mirror.changes_seen:
+                return _open(file, mode, *rest, **options) if rest or options else _open(file, mode)
+        if len(rest) < 6 and not options.get("opener"):
+            options["opener"] = opener  # which leaves the file object the name that it was given
+        return _open(file, mode, *rest, **options)
+
+    return opening
+
+
+def _starting(mirror: Mirror, original: Any, *arguments: Any, **options: Any) -> Any:
+    if options.get("cwd") is not None and os.path.isdir(options["cwd"]):
+        options["cwd"] = mirror.own_folder(os.fsdecode(options["cwd"]))
+    return original(*arguments, **options)
+
+
+def _with_socket(mirror: Mirror, name: str, original: Any, sock: Any, address: Any) -> None:
+    path = os.fsdecode(address) if sock.family == socket.AF_UNIX else ""
+    if not path or path.startswith(("\0", "/proc/")):
+        return original(sock, address)
+    place = mirror.to_read(path)
+    if name == "bind" and not mode_at(place):
+        place = mirror.to_add(path)
+    if len(place) < LONGEST_SOCKET_PATH:
+        return original(sock, place)
+    with sockets.short_path(*os.path.split(place)) as short:
+        original(sock, short)
+
+
+class _Entry:
+    """Stands in for an `os.DirEntry`, which would show a placeholder as a link."""
+
+    def __init__(self, folder: Any, name: Any) -> None:
+        self._whole = os.path.join(_named(folder), name)
+        self.name, self.path = name, name if isinstance(folder, int) else self._whole
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._whole, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return self.stat(follow_symlinks=False).st_ino
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return self._is(stat.S_ISDIR, follow_symlinks)
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return self._is(stat.S_ISREG, follow_symlinks)
+
+    def is_symlink(self) -> bool:
+        return self._is(stat.S_ISLNK, False)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def _is(self, kind: Any, follow: bool) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return kind(self.stat(follow_symlinks=follow).st_mode)
+        return False
+
+
+class _Entries:
+    def __init__(self, folder: Any, names: Any) -> None:
+        self._entries = iter([_Entry(folder, name) for name in names])
+
+    def __iter__(self) -> Iterator[_Entry]:
+        return self
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+    def close(self, *error: Any) -> None:
+        pass
+
+    __enter__, __exit__ = __iter__, close
+
+
+def _replace_everywhere(replacements: Dict[Any, Any]) -> None:
+    """Modules that were imported earlier, such as tarfile, have kept their own references."""
+
+    by_identity = {id(old): replacement for old, replacement in replacements.items()}
+
+    def new(value: Any) -> Any:
+        return by_identity.get(id(value), value)
+
+    modules = [m for name, m in sys.modules.items() if isinstance(m, type(os)) and name != __name__]
+    tables = [object.__getattribute__(module, "__dict__") for module in modules]
+    if "numpy.lib._datasource" in sys.modules:
+        tables.append(sys.modules["numpy.lib._datasource"]._file_openers._file_openers)  # noqa: SLF001
+    for table in tables:
+        table.update({key: new(v) for key, v in list(table.items()) if new(v) is not v})
+    for module in (tempfile, pathlib, glob):
+        for owner in [each for each in vars(module).values() if isinstance(each, type)]:
+            for name, value in list(vars(owner).items()):
+                function = value.__func__ if isinstance(value, staticmethod) else value
+                if new(function) is not function:
+                    setattr(owner, name, staticmethod(new(function)))
+                elif getattr(function, "__defaults__", None):
+                    function.__defaults__ = tuple(map(new, function.__defaults__))
+
+
+def _refuse_what_got_past(mirror: Mirror, event: str, arguments: Any) -> None:
+    """With no kernel behind us, stop a call that came by another way, such as `io.FileIO`."""
+    if event == "open" and not arguments[2] & _WRITING or event not in _REMOVING + _CHANGING:
+        return
+    if sys._getframe(1).f_globals.get("__package__") == __package__:
+        return
+    for path in arguments[: 2 if event == "os.rename" else 1]:
+        try:
+            opened = real.open(path, kernel.O_PATH | os.O_NOFOLLOW * (event in _REMOVING))
+        except (OSError, TypeError):
+            continue
+        place = _named(opened)
+        real.close(opened)
+        if place[0] == "/" and mirror.is_users(place):
+            raise PermissionError(errno.EACCES, "slowbook protects this file", path)

@@ -1,0 +1,179 @@
+"""Have the kernel hold certain system calls, of this process and all that it starts.
+
+slowbook's warden, which is outside, then allows or refuses each. That needs no privilege, so it
+works in Docker too. Our own Python marks the calls that it has checked, and those go straight on.
+"""
+
+import ctypes
+import errno
+import os
+import struct
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+from slowbook_sandbox.inside import kernel
+
+CHECKED = 0x510B00C  # in the three arguments that `connect` does not use
+CHECKED_FLAG = 0x400  # MSG_SYN, which no kind of socket reads
+_MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
+_SECCOMP = (317, 277)
+_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_ALLOW, _HOLD, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
+# Without the first, some kernels turn off speculation for the process, which slows it.
+_KEEP_SPECULATING, _WITH_LISTENER, _IGNORE_SIGNALS = 4, 8, 32
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_NETLINK_ADDRESS_BYTES = 12  # too few for any address on a network
+Instruction = Tuple[int, int, int, int]
+
+
+class Operand(NamedTuple):
+    """Which of a call's arguments name a file. With no path, it is the open file itself."""
+
+    folder: Optional[int]
+    path: Optional[int]
+    follows_links: bool = True
+    flags: Optional[int] = None  # where it can be told not to follow them
+
+
+class Call(NamedTuple):
+    name: str
+    numbers: Tuple[Optional[int], Optional[int]]  # on x86-64 and on Arm
+    files: Sequence[Operand] = ()
+
+
+_PATH, _OPEN = Operand(None, 0), Operand(0, None)
+_ENTRY, _SECOND_ENTRY = Operand(None, 0, False), Operand(None, 1, False)
+_AT, _ENTRY_AT, _SECOND_ENTRY_AT = Operand(0, 1), Operand(0, 1, False), Operand(2, 3, False)
+SENDING = [
+    Call("connect", (42, 203)),
+    Call("sendto", (44, 206)),
+    Call("sendmsg", (46, 211)),
+    Call("sendmmsg", (307, 269)),
+]
+MAKING = [
+    Call("open", (2, None), [_PATH]),
+    Call("openat", (257, 56), [_AT]),
+    Call("creat", (85, None), [_PATH]),
+    Call("mkdir", (83, None), [_ENTRY]),
+    Call("mkdirat", (258, 34), [_ENTRY_AT]),
+    Call("mknod", (133, None), [_ENTRY]),
+    Call("mknodat", (259, 33), [_ENTRY_AT]),
+    Call("link", (86, None), [_SECOND_ENTRY]),
+    Call("linkat", (265, 37), [_SECOND_ENTRY_AT]),
+    Call("symlink", (88, None), [_SECOND_ENTRY]),
+    Call("symlinkat", (266, 36), [Operand(1, 2, False)]),
+    Call("rename", (82, None), [_ENTRY, _SECOND_ENTRY]),
+    Call("renameat", (264, 38), [_ENTRY_AT, _SECOND_ENTRY_AT]),
+    Call("renameat2", (316, 276), [_ENTRY_AT, _SECOND_ENTRY_AT]),
+]
+REMOVING = [
+    Call("unlink", (87, None), [_ENTRY]),
+    Call("rmdir", (84, None), [_ENTRY]),
+    Call("unlinkat", (263, 35), [_ENTRY_AT]),
+]
+# Landlock has no say in these.
+ALTERING = [
+    Call("truncate", (76, 45), [_PATH]),
+    Call("chmod", (90, None), [_PATH]),
+    Call("fchmod", (91, 52), [_OPEN]),
+    Call("fchmodat", (268, 53), [_AT]),
+    Call("fchmodat2", (452, 452), [_AT._replace(flags=3)]),
+    Call("chown", (92, None), [_PATH]),
+    Call("fchown", (93, 55), [_OPEN]),
+    Call("lchown", (94, None), [_ENTRY]),
+    Call("fchownat", (260, 54), [_AT._replace(flags=4)]),
+    Call("utime", (132, None), [_PATH]),
+    Call("utimes", (235, None), [_PATH]),
+    Call("utimensat", (280, 88), [_AT._replace(flags=3)]),
+    Call("setxattr", (188, 5), [_PATH]),
+    Call("lsetxattr", (189, 6), [_ENTRY]),
+    Call("fsetxattr", (190, 7), [_OPEN]),
+    Call("removexattr", (197, 14), [_PATH]),
+    Call("lremovexattr", (198, 15), [_ENTRY]),
+    Call("fremovexattr", (199, 16), [_OPEN]),
+]
+# These would get round the rest. Programs do without them, as on an older kernel.
+_WITHHELD = [Call("io_uring_setup", (425, 425)), Call("openat2", (437, 437))]
+# A script's last line may shut the machine down.
+_WITHHELD += [Call("reboot", (169, 142)), Call("kexec_load", (246, 104))]
+_WITHHELD += [Call("kexec_file_load", (320, 294))]
+
+
+def by_number(calls: Sequence[Call]) -> Dict[int, Call]:
+    column = _machine()[0]
+    return {call.numbers[column] or 0: call for call in calls if call.numbers[column]}
+
+
+def hold(calls: Sequence[Call]) -> int:
+    """Return the descriptor from which the held calls are read. It needs Linux 5.5."""
+    if tuple(map(int, os.uname().release.split("-")[0].split(".")[:2])) < (5, 5):
+        raise OSError("this kernel cannot let a held call go on")
+    try:
+        return _install(calls, _HOLD, _KEEP_SPECULATING | _WITH_LISTENER | _IGNORE_SIGNALS)
+    except OSError:  # before Linux 5.19
+        return _install(calls, _HOLD, _KEEP_SPECULATING | _WITH_LISTENER)
+
+
+def refuse(calls: Sequence[Call]) -> None:
+    """For where nobody can be asked: a process may have one listener, and WSL 2 may have it."""
+    _install(calls, _FAIL | errno.ENETUNREACH, _KEEP_SPECULATING)
+
+
+def is_available() -> bool:
+    try:
+        _machine()
+        kernel.call("syscall", _SECCOMP[_machine()[0]], 1, _KEEP_SPECULATING, None)
+    except OSError as error:
+        return error.errno == errno.EFAULT  # it got as far as reading the filter
+    return False
+
+
+def connect_checked(descriptor: int, address: bytes) -> None:
+    (number,) = by_number(SENDING[:1])
+    kernel.call("syscall", number, descriptor, address, len(address), *[CHECKED] * 3)
+
+
+def _machine() -> Tuple[int, int]:
+    if os.uname().machine not in _MACHINES:
+        raise OSError("its system calls are not known")
+    return _MACHINES[os.uname().machine]
+
+
+def _install(calls: Sequence[Call], action: int, flags: int) -> int:
+    absent = (_RETURN, 0, 0, _FAIL | errno.ENOSYS)
+    program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _machine()[1]), absent, (_LOAD, 0, 0, 0)]
+    for number, call in by_number([*calls, *_WITHHELD]).items():
+        checked = [*_exemption(call, action == _HOLD), (_RETURN, 0, 0, action)]
+        body = [absent] if call in _WITHHELD else checked
+        program += [(_IF_EQUAL, 0, len(body), number), *body]
+    program.append((_RETURN, 0, 0, _ALLOW))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    kernel.forgo_new_privileges()
+    described = struct.pack("HP", len(program), ctypes.addressof(code))
+    return kernel.call("syscall", _SECCOMP[_machine()[0]], 1, flags, described)
+
+
+def _exemption(call: Call, is_held: bool) -> List[Instruction]:
+    """Return instructions that allow the call if its arguments say so, and else fall through."""
+
+    def load(argument: int, high_half: bool = False) -> Instruction:
+        return _LOAD, 0, 0, 16 + 8 * argument + 4 * high_half
+
+    def if_all_are(value: int, *loads: Instruction) -> List[Instruction]:
+        tests = [(_IF_EQUAL, 0, 2 * (len(loads) - n) - 1, value) for n in range(len(loads))]
+        return [each for pair in zip(loads, tests) for each in pair] + [allow]
+
+    def if_marked(argument: int) -> List[Instruction]:
+        return [load(argument), (_IF_ANY_BIT, 0, 1, CHECKED_FLAG), allow]
+
+    allow = (_RETURN, 0, 0, _ALLOW)
+    if call.name == "connect":
+        return if_all_are(CHECKED, load(3), load(4), load(5))
+    if call.name == "sendto":  # with no address, it is `send`, on a socket that was allowed
+        # Listing the network's interfaces, as NCCL does, sends to the kernel by netlink.
+        to_netlink = [] if is_held else if_all_are(_NETLINK_ADDRESS_BYTES, load(5))
+        return if_all_are(0, load(4), load(4, True)) + if_marked(3) + to_netlink
+    if call.name == "sendmsg":
+        return if_marked(2)
+    if call.name in ("open", "openat"):
+        return [load(1 if call.name == "open" else 2), (_IF_ANY_BIT, 1, 0, _WRITING), allow]
+    return []

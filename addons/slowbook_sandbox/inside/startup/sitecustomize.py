@@ -1,0 +1,37 @@
+"""On the path of a guarded job's own Pythons, such as spawned workers, to guard them too."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+_LIBRARY_PLACES = ("../../..", "../../../../lib")
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    # The library lies beside this package in a wheel, and in lib/ in a checkout.
+    paths = (os.path.join(here, up, "slowbook/worker/packages.py") for up in _LIBRARY_PLACES)
+    packages = {"__file__": next(filter(os.path.isfile, paths))}
+    with open(packages["__file__"], "rb") as file:
+        exec(file.read() + b"import_all()", packages)
+    imports = importlib.import_module("slowbook.worker.process.imports")
+    imports.load("slowbook_sandbox.inside").join()
+    imports.load("slowbook_diagnose.scripts.inside.sources").inherit()
+    coverage = imports.load("slowbook_diagnose.training.inside.coverage")
+    if coverage.VARIABLE in os.environ:
+        coverage.start()
+    # Python has yet to add the script's folder.
+    sys.path.insert(0, os.path.dirname(os.path.realpath(getattr(sys, "argv", [""])[0] or "-")))
+    imports.make_way()
+    del sys.path[0]
+
+    # This file hides the installation's own, if there is one.
+    others = [path for path in sys.path if os.path.abspath(path) != here]
+    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if hidden and hidden.loader:
+        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+
+
+_start()

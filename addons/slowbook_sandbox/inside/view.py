@@ -1,0 +1,234 @@
+"""A copy-on-write view of the whole file system, which becomes this process's root."""
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+from typing import Dict, List, Optional
+
+from slowbook.worker.process import mps, scratch, shared_memory
+from slowbook.worker.process.shared_memory import FOLDER as SHARED_MEMORY
+from slowbook_sandbox.inside import kernel, landlock
+
+_KERNELS_OWN = ("/proc", "/sys", "/dev")
+# For root, for a user, and for root before Linux 5.10. "volatile" spares a flush of the disk.
+_OVERLAY_OPTIONS = ["redirect_dir=on,metacopy=on,volatile", "userxattr,volatile", "redirect_dir=on"]
+_LARGEST_COPY_BYTES = 1 << 20
+
+
+class View:
+    @classmethod
+    def enter(cls, places: List[str]) -> Optional["View"]:
+        """Return None where there can be no view in which `places` work as they really do."""
+        start = os.getcwd()
+        try:
+            # What is mounted on demand would be missing from a view made beforehand, and so would
+            # the shared memory of an MPS server, which starts with its first client.
+            if (_has_automounts() or mps.pipe_folder()) and landlock.is_available():
+                return None
+            try:
+                kernel.take_own_mounts()
+                as_user = False
+            except OSError:
+                # In a user's namespace, files of another owner or group cannot be copied.
+                if any(map(_is_shared_with_a_group, places)) and landlock.is_available():
+                    return None
+                kernel.take_own_mounts_as_user()
+                as_user = True
+            kernel.mount(None, "/", kernel.RECURSIVE | kernel.PRIVATE)  # no one else sees the rest
+            view = cls(places, as_user)
+            view._move_in()
+            return view
+        except OSError:
+            os.chdir(start)
+            return None
+
+    def __init__(self, places: List[str], as_user: bool) -> None:
+        self._places, self._as_user = places, as_user
+        self._mounts = kernel.mount_table()
+        self._options = _OVERLAY_OPTIONS[1:2] if as_user else _OVERLAY_OPTIONS
+        self._folder = tempfile.mkdtemp(dir=scratch.folder())
+        # An overlay's changes cannot be kept on another overlay, or on NFS, as TMPDIR may be.
+        below = max(
+            (each for each in self._mounts if _holds(each, self._folder)), key=len, default=""
+        )
+        is_unfit = self._mounts.get(below, "").startswith(
+            ("overlay", "nfs", "lustre", "gpfs", "fuse")
+        )
+        self._needs_memory = is_unfit and not landlock.is_available()
+        self._top = self._new_folder("root")
+        self._uppers: Dict[str, str] = {}  # where the changes below each overlaid folder go
+
+    def _move_in(self) -> None:
+        try:
+            kernel.mount(self._top, self._top, kernel.BIND)
+            kernel.mount(None, self._top, kernel.UNBINDABLE)
+            self._show("/")
+            # Through an overlay, a socket refuses connections, and writing a file copies it.
+            for path in _sockets() + mps.own_files() + shared_memory.files_of_cuda():
+                with contextlib.suppress(OSError):
+                    kernel.mount(path, self._top + path, kernel.BIND)
+            shared = scratch.command_folder()
+            kernel.mount(shared, self._top + shared, kernel.BIND)
+            os.chroot(self._top)
+        except OSError:
+            self._discard()
+            raise
+        finally:
+            if self._as_user:
+                kernel.drop_capabilities()
+
+    def changes_in(self, folder: str) -> str:
+        """Return the real folder that holds what was written in this one."""
+        overlaid = max((path for path in self._uppers if _holds(path, folder)), key=len, default="")
+        return overlaid and os.path.join(self._uppers[overlaid], os.path.relpath(folder, overlaid))
+
+    def _show(self, path: str) -> None:
+        target, below = self._top + path, self._mounts_below(path)
+        if path in _KERNELS_OWN:
+            kernel.mount(path, target, kernel.BIND | kernel.RECURSIVE)
+            below = [SHARED_MEMORY] if path == "/dev" and os.path.isdir(SHARED_MEMORY) else []
+        elif not os.path.isdir(path):
+            self._show_file(path)
+        elif os.statvfs(path).f_flag & os.ST_RDONLY:
+            kernel.mount(path, target, kernel.BIND | kernel.RECURSIVE)
+        elif not self._overlay(path):
+            if below:  # a user may not overlay a folder that has mounts within it
+                return self._show_each_entry(path)
+            if any(_holds(path, place) for place in self._places):
+                raise OSError("cannot overlay " + path)
+            kernel.bind_read_only(path, target)
+        for mounted in filter(os.path.exists, below):
+            self._show(mounted)
+
+    def _show_file(self, path: str) -> None:
+        if os.path.isfile(path):
+            kernel.bind_read_only(path, self._top + path)
+        elif os.path.exists(path):
+            kernel.mount(path, self._top + path, kernel.BIND)
+
+    def _show_each_entry(self, path: str) -> None:
+        copy = self._new_folder("entries")
+        kernel.mount(copy, self._top + path, kernel.BIND)
+        for entry in os.scandir(path):
+            own = os.path.join(copy, entry.name)
+            if entry.is_symlink():
+                os.symlink(os.readlink(entry.path), own)
+            elif os.path.isdir(entry.path):
+                os.mkdir(own)
+                if os.access(entry.path, os.X_OK):
+                    self._show(entry.path)
+            elif _is_small_and_writable(entry.path):
+                shutil.copy2(entry.path, own)
+            else:
+                open(own, "w").close()
+                self._show_file(entry.path)
+        self._uppers[path] = copy
+        _copy_rights(path, copy)
+
+    def _overlay(self, path: str) -> bool:
+        if self._as_user and self._mounts_below(path):
+            return False
+        layers = self._new_folder("layers")
+        if path == SHARED_MEMORY:  # which must stay in memory, and be no larger than it is
+            size = "size={}".format(shutil.disk_usage(path).total)
+            kernel.mount("tmpfs", layers, 0, "tmpfs", size)
+        elif self._needs_memory:
+            kernel.mount("tmpfs", layers, 0, "tmpfs")
+        upper, work = os.path.join(layers, "upper"), os.path.join(layers, "work")
+        for folder in (upper, work):
+            os.mkdir(folder)
+        if self._as_user:
+            self._copy_ancestors(path, upper)
+        _copy_rights(path, upper)
+        # By descriptor, since a name may have a comma or a colon.
+        opened = [os.open(folder, kernel.O_PATH) for folder in (path, upper, work)]
+        named = "lowerdir={0}{1},upperdir={0}{2},workdir={0}{3},".format("/proc/self/fd/", *opened)
+        try:
+            for options in self._options:
+                with contextlib.suppress(OSError):
+                    kernel.mount("overlay", self._top + path, 0, "overlay", named + options)
+                    self._uppers[path] = upper
+                    return True
+            return False
+        finally:
+            for descriptor in opened:
+                os.close(descriptor)
+
+    def _copy_ancestors(self, path: str, upper: str) -> None:
+        """The kernel cannot copy root's folders for a user, as a write below them would need."""
+        folders = {
+            folder
+            for place in self._places
+            for folder in _ancestors(place)
+            if _holds(path, folder) and folder != path and os.path.isdir(folder)
+        }
+        copies = [(f, os.path.join(upper, os.path.relpath(f, path))) for f in sorted(folders)]
+        for _, copy in copies:
+            os.mkdir(copy)
+        for folder, copy in reversed(copies):
+            _copy_rights(folder, copy)
+
+    def _mounts_below(self, path: str) -> List[str]:
+        """Return the nearest ones: each shows its own."""
+        below = [each for each in self._mounts if _holds(path, each) and each != path]
+        return [each for each in below if not set(_ancestors(each)[1:]).intersection(below)]
+
+    def _new_folder(self, purpose: str) -> str:
+        return tempfile.mkdtemp(prefix=purpose + "-", dir=self._folder)
+
+    def _discard(self) -> None:
+        # Every mount goes first: removing files below one would remove the real ones.
+        while True:
+            own = [each for each in kernel.mount_table() if _holds(self._folder, each)]
+            if not own:
+                return scratch.remove(self._folder)
+            kernel.unmount(min(own, key=len))
+
+
+def _holds(folder: str, path: str) -> bool:
+    return (path + "/").startswith(folder.rstrip("/") + "/")
+
+
+def _ancestors(path: str) -> List[str]:
+    """Return the path itself, and then each folder above it."""
+    return [path] + ([] if path == "/" else _ancestors(os.path.dirname(path)))
+
+
+def _copy_rights(real: str, copy: str) -> None:
+    status = os.stat(real)
+    mode = stat.S_IMODE(status.st_mode)
+    try:
+        os.chown(copy, status.st_uid, status.st_gid)
+    except OSError:  # it stays ours, so the owner's rights must be those that we really have
+        mode = mode & ~0o700 | (0o700 if os.access(real, os.W_OK) else 0o500)
+    os.chmod(copy, mode)
+    os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _is_small_and_writable(path: str) -> bool:
+    writable = os.path.isfile(path) and os.access(path, os.R_OK | os.W_OK)
+    return writable and os.path.getsize(path) <= _LARGEST_COPY_BYTES
+
+
+def _is_shared_with_a_group(place: str) -> bool:
+    folder = next(filter(os.path.isdir, _ancestors(place)))
+    status = os.stat(folder)
+    foreign = (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
+    return foreign and os.access(folder, os.W_OK) and not status.st_mode & stat.S_ISVTX
+
+
+def _has_automounts() -> bool:
+    return any(
+        kind == "autofs" and not path.startswith(("/proc/", "/boot", "/efi"))
+        for path, kind in kernel.mount_table().items()
+    )
+
+
+def _sockets() -> List[str]:
+    with contextlib.suppress(OSError), open("/proc/net/unix", errors="surrogateescape") as file:
+        named = {"/" + line.rstrip("\n").partition(" /")[2] for line in file}
+        found = map(os.path.realpath, filter(os.path.exists, named))
+        return [path for path in found if stat.S_ISSOCK(os.stat(path).st_mode)]
+    return []

@@ -1,0 +1,169 @@
+"""A trial's processes: what they listen on, and which of the user's lines each came from."""
+
+import os
+import re
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from slowbook.records.location import Location
+from slowbook.worker import stacks
+from slowbook.worker.process import scratch
+from slowbook_sandbox.inside.warden import STACK_SIGNAL, STACKS
+
+STACK_SECONDS = 0.2
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+class Family:
+    def __init__(self, trial: psutil.Process, folder: str) -> None:
+        self._trial, self._folder = trial, folder
+        self._parent = trial.parent()
+        self.started_at: dict[int, Location | None] = {}  # by the id of a program
+
+    def listens_at(self, asker: int, address: Any, is_stream: bool) -> bool:
+        if isinstance(address, str):
+            return self._has_bound(asker, address)
+        if not is_local(address[0]):
+            return False
+        kind = "tcp" if is_stream else "udp"
+        return any(_receives(each, address) for _, each in self._sockets(kind))
+
+    def origin(self, thread: int, repeat: Callable[[], None]) -> tuple[str, Location | None]:
+        """Return the name of the program, unless it is the job's Python, and the user's line.
+
+        `repeat` has that thread take its signals, and then make its held call again.
+        """
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(int(_status(thread, "Tgid")))
+            program = "" if _tells_its_stack(process.pid) else process.name()
+            time.sleep(STACK_SECONDS)  # for news of a program that has only just been started
+            for each in [process, *process.parents()]:
+                if _tells_its_stack(each.pid):
+                    earlier = Path(self._folder, STACKS).stat().st_size
+                    if each == process and not _has_stack_signal(thread, "SigBlk"):
+                        os.kill(thread, STACK_SIGNAL)
+                        repeat()
+                    else:
+                        each.send_signal(STACK_SIGNAL)
+                    return program, self._line_after(earlier)
+                if each.pid in self.started_at:
+                    return program, self.started_at[each.pid]
+                if each == self._trial or each == self._parent:
+                    return program, None
+        return "", None
+
+    def _members(self) -> Iterator[psutil.Process]:
+        with suppress(psutil.Error):
+            yield self._trial
+            own = self._trial.children(recursive=True)
+            yield from own
+            # A daemon has been adopted by the parent, and is known by what it inherited.
+            for each in self._parent.children(recursive=True):
+                with suppress(psutil.Error):
+                    if each not in own and self._is_ours(each):
+                        yield each
+
+    def _is_ours(self, process: psutil.Process) -> bool:
+        inherited = process.environ().get(scratch.TRIAL_VARIABLE) == self._folder
+        with suppress(OSError):
+            return inherited or os.getsid(process.pid) == self._trial.pid
+        return False
+
+    def _sockets(self, kind: str) -> Iterator[tuple[int, Any]]:
+        for member in self._members():
+            with suppress(psutil.Error):
+                yield from ((member.pid, each) for each in member.net_connections(kind))
+
+    def _has_bound(self, asker: int, path: str) -> bool:
+        if path.startswith("\0"):
+            shown = path.replace("\0", "@")
+            return any(each.laddr == shown for _, each in self._sockets("unix"))
+        wanted = _as_seen_by(asker, path)
+        if not os.path.exists(wanted):
+            return False
+        # A view's root is itself in our folder, and shows the machine's sockets too.
+        root = os.readlink(f"/proc/{asker}/root").rstrip("/")
+        if (
+            os.path.realpath(wanted)
+            .removeprefix(root)
+            .startswith(os.path.dirname(self._folder) + "/")
+        ):
+            return True
+        for pid, each in self._sockets("unix"):
+            with suppress(OSError):
+                if each.laddr and os.path.samefile(wanted, _as_seen_by(pid, each.laddr)):
+                    return True
+        return False
+
+    def _line_after(self, earlier_bytes: int) -> Location | None:
+        time.sleep(STACK_SECONDS)
+        dump = Path(self._folder, STACKS).read_bytes()[earlier_bytes:]
+        threads = dump.decode(errors="replace").split("\n\n")
+        for thread in reversed(threads):  # the main one comes last
+            for path, line, function in _FRAME.findall(thread):
+                if stacks.is_users_file(path) and not re.search(r"/lib/python3[.\d]*/", path):
+                    return Location(path, int(line), function)
+        return None
+
+
+def is_local(host: str) -> bool:
+    """Say whether it is one of this machine's own addresses: only those can be bound."""
+    number = _number(host)
+    family = socket.AF_INET if number.version == 4 else socket.AF_INET6
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.bind((str(number), 0))
+        return not number.is_multicast
+    return False
+
+
+def is_served(asker: int, address: Any, is_stream: bool) -> bool:
+    """Say whether any process of this machine would receive what is sent there."""
+    if not isinstance(address, str):
+        listed = psutil.net_connections("tcp" if is_stream else "udp")
+        return any(_receives(each, address) for each in listed)
+    if address.startswith("\0"):
+        shown = address.replace("\0", "@")
+        return any(each.laddr == shown for each in psutil.net_connections("unix"))
+    return os.path.exists(_as_seen_by(asker, address))
+
+
+def _receives(listed: Any, address: Any) -> bool:
+    is_waiting = listed.status in (psutil.CONN_LISTEN, psutil.CONN_NONE)
+    if not (is_waiting and listed.laddr and listed.laddr.port == address[1]):
+        return False
+    bound, wanted = _number(listed.laddr.ip), _number(address[0])
+    if bound.is_unspecified:  # one of version 6 takes both kinds
+        return bound.version >= wanted.version
+    return bound == wanted or (wanted.is_unspecified and bound.is_loopback)
+
+
+def _number(host: str) -> Any:
+    number = ip_address(host.partition("%")[0])
+    return getattr(number, "ipv4_mapped", None) or number
+
+
+def _as_seen_by(pid: int, path: str) -> str:
+    if path.startswith("/proc/self/"):
+        return path.replace("self", str(pid), 1)
+    return f"/proc/{pid}/root{path}" if path.startswith("/") else f"/proc/{pid}/cwd/{path}"
+
+
+def _status(pid: int, field: str) -> str:
+    return Path(f"/proc/{pid}/status").read_text().partition(f"\n{field}:")[2].split()[0]
+
+
+def _has_stack_signal(pid: int, field: str) -> bool:
+    return bool(int(_status(pid, field), 16) >> (STACK_SIGNAL - 1) & 1)
+
+
+def _tells_its_stack(pid: int) -> bool:
+    """Programs in Go catch every signal, so it must be a Python too."""
+    is_python = "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    return is_python and _has_stack_signal(pid, "SigCgt")

@@ -1,0 +1,61 @@
+"""What Landlock cannot refuse: changes to a file's rights, times or length, and to /dev/shm."""
+
+import errno
+import os
+import re
+
+from slowbook.worker.process import shared_memory
+from slowbook_sandbox.inside import seccomp
+from slowbook_sandbox.warden.held import Call
+
+_DO_NOT_FOLLOW = 0x100
+
+
+def judge(call: Call, trial_folder: str, protects: bool) -> int:
+    """Return 0 to allow it, or an error. What it makes in /dev/shm is noted, to be removed."""
+    for path in (_path(call, operand) for operand in call.kind.files):
+        entry = shared_memory.entry_of(path)
+        if path.startswith(os.path.dirname(trial_folder) + "/") or not path.startswith("/"):
+            continue
+        if not entry:
+            is_a_file = not path.startswith(("/dev/", "/proc/", "/memfd:"))
+            if protects and is_a_file and call.kind in seccomp.ALTERING:
+                return errno.EPERM
+        elif not os.path.lexists(f"{shared_memory.FOLDER}/{entry}"):
+            if _makes(call):
+                shared_memory.claim(entry, trial_folder)
+        elif protects and not _is_the_jobs(entry, trial_folder):
+            return errno.EEXIST if _must_be_new(call) and os.path.lexists(path) else errno.EACCES
+    return 0
+
+
+def _path(call: Call, operand: seccomp.Operand) -> str:
+    path = "" if operand.path is None else call.path(operand.path)
+    path = re.sub(r"^/(proc/(thread-)?self|dev(?=/fd/))", f"/proc/{call.pid}", path)
+    if not path.startswith("/"):
+        folder = os.readlink(call.descriptor(operand.folder))
+        if not path:
+            return folder
+        path = f"{folder}/{path}"
+    flags = 0 if operand.flags is None else call.arguments[operand.flags]
+    if operand.follows_links and not flags & _DO_NOT_FOLLOW:
+        return os.path.realpath(path)
+    folder, name = os.path.split(path.rstrip("/"))
+    return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+
+
+def _is_the_jobs(entry: str, trial_folder: str) -> bool:
+    return shared_memory.is_a_librarys(entry) or shared_memory.is_claimed(entry, trial_folder)
+
+
+def _open_flags(call: Call) -> int | None:
+    return {"open": call.arguments[1], "openat": call.arguments[2]}.get(call.kind.name)
+
+
+def _makes(call: Call) -> bool:
+    flags = _open_flags(call)
+    return call.kind in seccomp.MAKING and (flags is None or bool(flags & os.O_CREAT))
+
+
+def _must_be_new(call: Call) -> bool:
+    return call.kind.name.startswith("mkdir") or bool((_open_flags(call) or 0) & os.O_EXCL)

@@ -1,0 +1,68 @@
+"""System calls that the kernel holds for us: see `man 2 seccomp_unotify`."""
+
+import fcntl
+import os
+import struct
+from dataclasses import dataclass
+from functools import cache
+
+from slowbook_sandbox.inside import seccomp
+
+_RECEIVE, _SEND, _GO_ON = 0xC0502100, 0xC0182101, 1
+_NOTICE, _ANSWER = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+_RESTART_AFTER_SIGNAL = 513  # the kernel's ERESTARTNOINTR
+LONGEST_PATH = 4096
+
+
+@dataclass(frozen=True)
+class Call:
+    identity: int
+    pid: int  # of the thread
+    kind: seccomp.Call
+    arguments: list[int]
+
+    def read(self, address: int, size: int) -> bytes:
+        memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
+        try:
+            return os.pread(memory, size, address)
+        finally:
+            os.close(memory)
+
+    def path(self, argument: int) -> str:
+        address = self.arguments[argument]
+        return os.fsdecode(self.read(address, LONGEST_PATH).partition(b"\0")[0]) if address else ""
+
+    def descriptor(self, argument: int | None) -> str:
+        """Return a link to that open file, or to the working folder."""
+        number = -1 if argument is None else self.arguments[argument] & 0xFFFFFFFF
+        return f"/proc/{self.pid}/" + (f"fd/{number}" if 0 <= number < 1 << 31 else "cwd")
+
+
+def can_read(pid: int) -> bool:
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def receive(listener: int) -> Call:
+    notice = bytearray(_NOTICE.size)
+    fcntl.ioctl(listener, _RECEIVE, notice)
+    identity, pid, _, number, _, _, *arguments = _NOTICE.unpack(notice)
+    return Call(identity, pid, _kinds()[number], arguments)
+
+
+def answer(listener: int, call: Call, error: int) -> None:
+    """With no error, the call goes on as it was made."""
+    fcntl.ioctl(listener, _SEND, _ANSWER.pack(call.identity, 0, -error, 0 if error else _GO_ON))
+
+
+def repeat(listener: int, call: Call) -> None:
+    """Have its thread handle the signal that is waiting for it, and make the call again."""
+    answer(listener, call, _RESTART_AFTER_SIGNAL)
+
+
+@cache
+def _kinds() -> dict[int, seccomp.Call]:
+    return seccomp.by_number(seccomp.SENDING + seccomp.MAKING + seccomp.REMOVING + seccomp.ALTERING)
