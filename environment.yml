@@ -32,7 +32,11 @@ dependencies:
   - pytest
   - pytest-xdist
   - hypothesis
+  - click
+  - rich
   # The list above meets all else that slowbook requires, so pip leaves conda's torch in place.
   - pip:
       - detect-secrets>=1.5
+      - grimp
+      - import-linter
       - --editable .

@@ -18,7 +18,7 @@ FILES, PAIRS, PASSES = 10_000, 9, 5
 def read_on_demand(how: str, level: str) -> None:
     from PIL import Image
 
-    if level != "none" and guard.Guard([]).level != level:
+    if level != "none" and guard.Sandbox([]).level != level:
         sys.exit(f"This machine does not allow {level}.")
     paths = [f"data/{number % 10}/{number}.jpg" for number in range(FILES)]
     print("ready", flush=True)

@@ -304,7 +304,7 @@ def _unpack(wheels: list[Path], site: Path) -> dict[str, str]:
     for wheel in wheels:
         with zipfile.ZipFile(wheel) as content:
             content.extractall(site)
-    paths = [str(ROOT / "lib"), str(site), os.environ.get("PYTHONPATH")]
+    paths = [str(ROOT / "lib"), str(ROOT / "addons"), str(site), os.environ.get("PYTHONPATH")]
     return dict(
         os.environ,
         PYTHONPATH=os.pathsep.join(filter(None, paths)),

@@ -117,8 +117,8 @@ def perform(project, seed):
 if __name__ == "__main__":
     guarded, *projects = sys.argv[1:]
     if guarded == "guarded":
-        from slowbook_sandbox.inside import Guard
+        from slowbook_sandbox.inside import Sandbox
 
-        Guard([])
+        Sandbox([])
     for seed, project in enumerate(projects):
         perform(project, seed)

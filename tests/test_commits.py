@@ -11,7 +11,7 @@ import pytest
 
 from slowbook import Arm, BadInput, compare, trace
 from slowbook.cli import commands
-from slowbook_diagnose.comparing import combinations, gate
+from slowbook_diagnose.comparing import gate, variants
 from slowbook_diagnose.comparing.gains import line_gains
 from slowbook_diagnose.git.commits import Repository
 from support import findings, program, slowbook, write_notebook
@@ -137,7 +137,6 @@ def test_a_gate_names_the_line_and_leaves_the_tree_alone(fake_clock):
     old, new = finding["details"]["imported"].values()
     assert old["train.py"] == new["train.py"] and old["src/toolkit.py"] != new["src/toolkit.py"]
     assert "same_code" not in [caveat["code"] for caveat in finding["caveats"]]
-    assert "slowbook-commits" not in Path(finding["report"]).read_text()
 
 
 def warnings(*arms):
@@ -192,7 +191,7 @@ def test_bad_combinations_are_refused_before_anything_starts(words, message, cap
 
 
 def test_a_users_own_notebook_of_that_name_is_left_alone():
-    assert combinations.check("compare", {"targets": ["a.py"]}) is None
+    assert variants.check_parameters({"targets": ["a.py"]}) is None
 
 
 def test_a_copy_of_an_older_notebook_says_that_it_lacks_the_option(capsys):

@@ -175,10 +175,10 @@ for batch in torch.utils.data.DataLoader(torch.ones(9999, 1)):
 @pytest.fixture
 def one_more_cause(monkeypatch, tmp_path_factory):
     copy = tmp_path_factory.mktemp("copy")
-    for folder in ("lib", "notebooks"):
+    for folder in ("lib", "addons", "notebooks"):
         shutil.copytree(ROOT / folder, copy / folder)
-    for name, folder in (("chatty_cause", "analysis/causes"), ("chatty_fix", "fixes")):
-        shutil.copy(ROOT / f"tests/fixtures/{name}.py", copy / "lib/slowbook/diagnose" / folder)
+    for name, folder in (("chatty_cause", "causes/kinds"), ("chatty_fix", "fixes/kinds")):
+        shutil.copy(ROOT / f"tests/fixtures/{name}.py", copy / "addons/slowbook_diagnose" / folder)
     monkeypatch.setenv("PYTHONPATH", str(copy / "lib"), prepend=":")
 
 

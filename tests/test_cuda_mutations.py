@@ -23,7 +23,7 @@ LOOP, FUNCTION, JOB, FAILURES, DEVICES = (
     )
 )
 PLANNING, PREFETCH = "lib/slowbook/measure/planning.py", "notebooks/missing_prefetch.ipynb"
-COMMAND, WATCH = (f"lib/slowbook/launch/inside/training/{n}.py" for n in ("command", "watch"))
+COMMAND, WATCH = (f"addons/slowbook_diagnose/training/inside/{n}.py" for n in ("command", "watch"))
 CLOSING = "device.synchronize()\n        draining"
 # The test, the file, the text there, and what replaces it.
 MUTATIONS = [
@@ -69,7 +69,7 @@ MUTATIONS = [
 
 
 def run_on_a_copy(selected, path=None, text="", replacement=""):
-    for folder in ("lib", "notebooks", "tests"):
+    for folder in ("lib", "addons", "notebooks", "tests"):
         shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", ".")
     if path:
@@ -77,7 +77,7 @@ def run_on_a_copy(selected, path=None, text="", replacement=""):
         assert source.count(text) == 1
         Path(path).write_text(source.replace(text, replacement))
     files = ["tests/test_cuda_worker.py", "tests/test_cuda_runs.py"]
-    env = os.environ | {"PYTHONPATH": str(Path("lib").absolute())}
+    env = os.environ | {"PYTHONPATH": f"{Path.cwd()}/lib:{Path.cwd()}/addons"}
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", selected]
     return subprocess.run(command, env=env, capture_output=True, text=True)
 

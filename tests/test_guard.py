@@ -17,8 +17,8 @@ OPENING = """
 import os, shutil, subprocess, sys
 from pathlib import Path
 if __name__ == "__main__":
-    from slowbook_sandbox.inside import Guard
-    guard = Guard(sys.argv)
+    from slowbook_sandbox.inside import Sandbox
+    guard = Sandbox(sys.argv)
 """
 
 

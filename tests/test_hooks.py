@@ -5,7 +5,8 @@ import importlib
 
 import pytest
 
-from slowbook.worker import hooks, patching
+from slowbook.worker import patching
+from slowbook_diagnose.scripts.inside import hooks
 
 # slowbook uses these without wrapping them.
 PRIVATE_NAMES = (

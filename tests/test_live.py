@@ -10,10 +10,10 @@ import pytest
 from nbclient import NotebookClient
 
 from slowbook.records.location import CELL, KERNEL, Location
-from slowbook.records.messages import Copy, Target
 from slowbook_diagnose.fixes.patching import Unwritable, live
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.scripts import cells
+from slowbook_diagnose.scripts.inside.target import Copy, JobTarget
 from support import findings, slowbook
 
 pytestmark = pytest.mark.usefixtures("fake_clock")
@@ -235,7 +235,7 @@ def test_the_code_for_a_kernel_leaves_its_other_variables_alone():
         nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))), KERNEL
     )
     copy = Copy("", [], ["dataset", "loader"])
-    target = Target(os.path.abspath(KERNEL), cells=sources, folder=os.getcwd(), copy=copy)
+    target = JobTarget(os.path.abspath(KERNEL), cells=sources, folder=os.getcwd(), copy=copy)
     patch = Patch(target, None, Path("runs"))
     patch.call(Location(f"{target.path}{CELL}1", 1, "<module>"), "DataLoader").named("dataset", 0)
     assert patch.code().splitlines()[:2] == [

@@ -16,8 +16,9 @@ import pytest
 from slowbook import Arm, BadInput
 from slowbook.environments import builds
 from slowbook.measure.interpreters import SHARED
-from slowbook.records.messages import Start, Target
 from slowbook.surveys import record
+from slowbook.worker.process.job import Start
+from slowbook_diagnose.scripts.inside.target import JobTarget
 from support import ROOT, findings, slowbook, write_notebook
 
 pytestmark = pytest.mark.environments
@@ -175,7 +176,9 @@ def test_an_older_python_is_refused():
         pytest.skip("it needs micromamba, mamba or conda")
     subprocess.run(builds.conda_create(conda, os.path.abspath("old"), ["python 3.9.*"]), check=True)
     Path("job.py").write_text("print('never')")
-    start = Start(Target(os.path.abspath("job.py"), folder=os.getcwd()), "cpu", {}, 0, {}, (), 60)
+    start = Start(
+        JobTarget(os.path.abspath("job.py"), folder=os.getcwd()), "cpu", {}, 0, {}, (), 60
+    )
     process = SHARED.launch(Arm("job.py", python="old/bin/python"), start, is_forked=False)
     try:
         with pytest.raises(BadInput, match="needs Python 3.10 or later"):

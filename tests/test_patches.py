@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slowbook.records.location import Location
-from slowbook.records.messages import Target
 from slowbook_diagnose.fixes.kinds import (
     anomaly_detection,
     autotuning,
@@ -25,6 +24,7 @@ from slowbook_diagnose.fixes.patching import Unwritable
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.profile.inside.evidence import FasterForm
 from slowbook_diagnose.profile.inside.recording import Loader, Option, Origins
+from slowbook_diagnose.scripts.inside.target import JobTarget
 from test_rules import LOADER, made_up
 
 
@@ -37,7 +37,7 @@ def patched(source, write, options=(), framework=None, models=(), name="train.py
     content = source if isinstance(source, bytes) else source.encode()
     Path(name).write_bytes(content)
     origins = Origins(list(options), framework or {}, list(models))
-    patch = Patch(Target(at(1, name).path, folder=str(Path.cwd())), origins, Path("runs"))
+    patch = Patch(JobTarget(at(1, name).path, folder=str(Path.cwd())), origins, Path("runs"))
     write(patch)
     assert Path(name).read_bytes() == content
     if patch.sources():

@@ -10,7 +10,7 @@ import pytest
 
 from slowbook import Arm, profile, trace
 from slowbook.measure import openings
-from slowbook.records.messages import Target
+from slowbook.worker.process.job import Target
 from support import examined, slowbook
 
 STATE = """

@@ -4,12 +4,17 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from slowbook import temporary
+from slowbook.book.parameters import names_a_target
+from slowbook.book.planned_runs import PlannedRun
+from slowbook.book.state import State
 from slowbook.errors import BadInput, nearest
 from slowbook.measure.parents import WORKER
-from slowbook.records.findings import Caveat
+from slowbook.records.findings import Caveat, Finding, Named
+from slowbook.store import Run
 from slowbook.worker.process import scratch
 from slowbook_sandbox import inside as guard
 
@@ -33,19 +38,38 @@ def level() -> str:
     return _tried(asked, os.getcwd(), tempfile.gettempdir())
 
 
-def require_a_guard() -> None:
+@property  # type: ignore[misc]  # it becomes `run.guard`
+def guard_in_words(run: object) -> str:
+    """How this machine keeps a script from changing files: the level, and what it means."""
+    return f"{level()}. {PROMISES[level()]}"
+
+
+def give_notice(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> None:
+    """Say what protects the user's files, or refuse to run their code if too little does."""
+    if not any(names_a_target(planned.notebook.rules, planned.values) for planned in plans):
+        return
     if level() == guard.PYTHON and os.environ.get(guard.VARIABLE) != guard.PYTHON:
         raise BadInput(guard.NOT_CHOSEN)
-
-
-def notice(allow_network: bool) -> str:
     network = "Its GET and HEAD requests go out, and all other sending is stopped."
-    if allow_network:
+    if any(planned.values.get("allow_network") for planned in plans):
         network = "With --allow-network, every start sends whatever your job sends."
-    return f"Your job is run many times and stopped early. {PROMISES[level()]} {network}"
+    say(f"Your job is run many times and stopped early. {PROMISES[level()]} {network}")
 
 
-def caveats(level: str | None) -> list[Caveat]:
+def warn_early(run: Run, rules: Named, values: Named) -> None:
+    """Store the caveat before anything is measured, so that a run which is stopped has it too."""
+    if names_a_target(rules, values):
+        run.amend_finding(caveats=_caveats(level()))
+
+
+def add_level(finding: Finding, state: State) -> None:
+    """Add the weakest level that a job has run under."""
+    levels = [trial.facts.guard for each in state.experiments for trial in each.trials]
+    finding["guard"] = max(filter(None, levels), key=guard.LEVELS.index, default=None)
+    finding["caveats"][:0] = _caveats(finding["guard"])
+
+
+def _caveats(level: str | None) -> list[Caveat]:
     return [{"code": "unprotected", "text": PROMISES[level]}] if level == guard.PYTHON else []
 
 

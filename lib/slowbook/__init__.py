@@ -1,7 +1,11 @@
-"""Measure, explain and publish PyTorch slowdowns. docs/reference.md describes these names."""
+"""Measure, explain and publish PyTorch slowdowns. docs/investigations.md describes these names.
+
+Every measured process imports this file, so it keeps to Python 3.6 and imports names on first use.
+"""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+import importlib.util
+from typing import TYPE_CHECKING, Any, List
 
 if TYPE_CHECKING:
     from slowbook.book.experiments import (
@@ -19,72 +23,41 @@ if TYPE_CHECKING:
     from slowbook.errors import BadInput, SlowbookError, WorkloadError
     from slowbook.explain.runs import load_runs
     from slowbook.measure.arm import Arm
-    from slowbook_diagnose.bisection.stages import Bisection
-    from slowbook_diagnose.comparing.referee import referee
-    from slowbook_diagnose.diagnosis.notebook import Diagnosis, gains
-    from slowbook_diagnose.diagnosis.reporting.examination import analyse
-    from slowbook_diagnose.diagnosis.whole import run_diagnosis
-    from slowbook_diagnose.traces.diagnosis import read_trace
-    from slowbook_diagnose.traces.notebook import compare_traces, show_timeline
-    from slowbook_diagnose.traces.record import record_trace
 
-__all__ = [
-    "Arm",
-    "BadInput",
-    "Bisection",
-    "Diagnosis",
-    "SlowbookError",
-    "WorkloadError",
-    "analyse",
-    "compare",
-    "compare_traces",
-    "fit",
-    "gains",
-    "load_runs",
-    "peek",
-    "profile",
-    "read_trace",
-    "record_trace",
-    "referee",
-    "run_diagnosis",
-    "same_work",
-    "show",
-    "show_timeline",
-    "start",
-    "sweep",
-    "trace",
-    "try_step",
-]
+_MODULES = {
+    "book.experiments": "compare fit profile same_work show sweep trace try_step",
+    "book.peeking": "peek",
+    "book.session": "start",
+    "errors": "BadInput SlowbookError WorkloadError",
+    "explain.runs": "load_runs",
+    "measure.arm": "Arm",
+}
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names.split()}
+# These measure nothing, so they work on any system.
+_PORTABLE = ("BadInput", "SlowbookError", "WorkloadError", "load_runs")
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that the command line does not wait for pandas and seaborn.
-    if name not in __all__:
+    if name == "__all__":
+        return __dir__()
+    # Python asks for a submodule here before it imports it, and tools ask for special names.
+    is_internal = name.startswith("_") or importlib.util.find_spec(f"slowbook.{name}")
+    if is_internal or name not in __dir__():
         raise AttributeError(f"module 'slowbook' has no attribute {name!r}")
-    from slowbook.errors import require_linux
+    addons, errors = map(importlib.import_module, ("slowbook.addons", "slowbook.errors"))
+    if name not in _PORTABLE and name not in addons.names("portable_names"):
+        errors.require_linux(f"slowbook.{name}")
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"slowbook.{_MODULE_OF[name]}"), name)
+    return addons.get("names", name) or addons.get("portable_names", name)
 
-    homes = {"Arm": "measure.arm", "start": "book.session", "load_runs": "explain.runs"}
-    homes |= {"Diagnosis": "diagnose.notebook", "gains": "diagnose.notebook"}
-    homes |= {"Bisection": "bisection.stages", "analyse": "diagnose.reporting.examination"}
-    homes |= {"referee": "book.referee", "read_trace": "traces.diagnosis"}
-    homes |= dict.fromkeys(("compare_traces", "show_timeline"), "traces.notebook")
-    homes |= {"record_trace": "book.traces", "peek": "book.peeking"}
-    homes |= {"run_diagnosis": "diagnose.whole"}
-    homes |= dict.fromkeys(("BadInput", "SlowbookError", "WorkloadError"), "errors")
-    home = homes.get(name, "book.experiments")
-    if not home.startswith(("traces.", "explain.", "errors")):
-        require_linux(f"slowbook.{name}")
-    return getattr(importlib.import_module(f"slowbook.{home}"), name)
+
+def __dir__() -> List[str]:
+    addons = importlib.import_module("slowbook.addons")
+    return sorted([*_MODULE_OF, *addons.names("names"), *addons.names("portable_names")])
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext slowbook` gives any notebook the magics `%%diagnose` and `%%workload`."""
-    from slowbook.errors import require_linux
-
-    require_linux("Measuring a cell")
-    importlib.import_module("slowbook.book.session").load_extension()
-    importlib.import_module("slowbook_diagnose.diagnosis.magic").register(shell)
-
-
-def __dir__() -> "list[str]":
-    return __all__
+    """`%load_ext slowbook` gives any notebook `%%workload`, and the add-ons' magics."""
+    importlib.import_module("slowbook.errors").require_linux("Measuring a cell")
+    importlib.import_module("slowbook.book.session").load_extension(shell)

@@ -3,7 +3,6 @@
 import getpass
 import socket
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,9 +23,3 @@ def words(run_folder: Path) -> dict[str, str]:
     with suppress(KeyError, OSError):  # a container's user may have no name
         found[getpass.getuser()] = "<user>"
     return {word: stand_in for word, stand_in in found.items() if len(word) > 1}
-
-
-def trace_folders(paths: Iterable[str | None]) -> dict[str, str]:
-    """Return a stand-in for the folder of each trace that is named by its full path."""
-    folders = {str(Path(path).parent) for path in paths if path and Path(path).is_absolute()}
-    return dict.fromkeys(folders - {"/", str(Path.cwd())}, "<traces>")

@@ -35,3 +35,7 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.0f} h"
+
+
+def rough(value: float) -> str:
+    return duration(value) if value > 10 else seconds(value)

@@ -14,6 +14,7 @@ from slowbook.errors import BadInput, WorkloadError
 from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Result
 from slowbook.measure.arm import Arm
+from slowbook_diagnose.git.arms import at_commit, commits
 
 LARGEST_MARGIN = 1.25  # a probe that is this much slower counts as slow, whatever the ends' ratio
 WARMUP_STEPS = 2
@@ -27,7 +28,7 @@ class Search:
         self.precision, self._quick = state.values["precision"], state.values["quick"]
         self.by_commit = not releases.is_a_version(good)
         self.kind, self.prefix = ("commit", "") if self.by_commit else ("release", "torch ")
-        self.subjects = self._run.commits(good, bad) if self.by_commit else {}
+        self.subjects = commits(self._run, good, bad) if self.by_commit else {}
         self.good, *_, self.bad = self.subjects or (good, bad)
         self.last_good, self.first_slow = self.good, self.bad
         self._job, self._steps = job, steps
@@ -124,7 +125,7 @@ class Search:
     def _arm(self, version: str) -> Arm:
         job = self._job.but(self.prefix + version)
         if self.by_commit:
-            return self._run.at_commit(job, version)
+            return at_commit(self._run, job, version)
         beside = None if job.python == sys.executable else job.python
         (python,) = self._run.interpreters([version], required=True, beside=beside).values()
         return job.but(job.label, python=python)
@@ -147,7 +148,7 @@ class Search:
             if self.by_commit:
                 limit = 100 * (self.margin - 1)
                 probe = self.gate(good, arm, name, self._count, 0.15, limit)
-                probe.may_run_the_same_code = True  # many commits change only other files
+                probe.irrelevant_caveats.add("same_code")  # many commits change only other files
                 self._note(version, probe)
             else:
                 amounts: dict = {"steps": self._count, "warmup": WARMUP_STEPS, "budget": allowed}

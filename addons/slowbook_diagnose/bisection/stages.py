@@ -14,8 +14,7 @@ from slowbook.explain.results import Shown
 from slowbook.measure.arm import Arm, check_arms
 from slowbook_diagnose.bisection.operators import SlowOperator
 from slowbook_diagnose.bisection.search import WARMUP_STEPS, Search
-from slowbook_diagnose.comparing.gains import Gains
-from slowbook_diagnose.diagnosis.notebook import gains
+from slowbook_diagnose.comparing.gains import Gains, gains
 
 HELD = ("python", "numpy", "blas", "mkl")  # the same in every release, where the packages allow
 

@@ -17,9 +17,11 @@ from typing import Any
 from slowbook import temporary
 from slowbook.errors import BadInput
 from slowbook.measure import machine
+from slowbook.measure.arm import Change
 from slowbook.records.findings import Named
 from slowbook.records.location import KERNEL
 from slowbook.worker.machine import devices, nvml
+from slowbook.worker.process.job import Target
 from slowbook_diagnose.cells import pickling, torch_state
 from slowbook_diagnose.cells.history import History, names_in
 from slowbook_diagnose.cells.inside import copied
@@ -29,10 +31,13 @@ from slowbook_diagnose.scripts.inside.random_state import get_state, set_state
 ROOM = 2.5  # times its size: the file, which may be in memory too, and a trial at work on it
 
 
-class Copying:
-    """`target` names the job. Its variables are on disk only within `written`."""
+class Copying(Change):
+    """`target` names the job. Its variables are on disk only within `measuring`."""
+
+    allows_forks = False
 
     def __init__(self, job: str | Callable[..., Any]) -> None:
+        super().__init__()
         self._job, self._depth = job, 0
         self._folder = Path(tempfile.mkdtemp(dir=temporary.folder().path))
         self.target = str(self._folder / KERNEL)
@@ -42,8 +47,12 @@ class Copying:
     def __str__(self) -> str:
         return "a copy of the notebook's variables"
 
+    def located(self, target: Target) -> Target:
+        function = "build" if callable(self._job) else None
+        return target.replace(function=function, copy=self._copy, folder=str(Path.cwd()))
+
     @contextmanager
-    def written(self) -> Iterator[None]:
+    def measuring(self) -> Iterator[None]:
         """Keep the copy on disk. Afterwards, the kernel's random state is as it was."""
         import torch  # noqa: F401 - its generator is among those that are saved
 
@@ -125,14 +134,15 @@ class Copying:
         if isinstance(self._job, str):
             sources[-1:] = [f"\n{self._job}"]  # the magic's own line stays, empty
         plain: Named = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
-        copy = [str(self._folder / "variables.pt"), sys.path, list(history.variables)]
+        variables, search_path = str(self._folder / "variables.pt"), list(map(str, sys.path))
+        self._copy = copied.CopiedVariables(variables, search_path, list(history.variables))
         notebook = {
             "nbformat": 4,
             "nbformat_minor": 4,
-            "metadata": {"slowbook": {"copy": copy, "is_a_function": callable(self._job)}},
+            "metadata": {},
             "cells": [plain | {"source": source} for source in sources],
         }
-        Path(self.target).write_text(json.dumps(notebook, default=str))
+        Path(self.target).write_text(json.dumps(notebook))
 
 
 class _Survey:

@@ -5,9 +5,9 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
-from slowbook.worker import hooks
 from slowbook_diagnose.cells.history import History
 from slowbook_diagnose.cells.inside.copied import Line
+from slowbook_diagnose.scripts.inside import hooks
 
 # The constructors that slowbook watches, by the package and the name of their class.
 _WATCHED = {

@@ -1,20 +1,13 @@
-"""Which of the user's files each arm imported, and whether arms that should differ did."""
+"""Warn where arms that should differ in the user's files imported the same ones."""
 
-import os
 from pathlib import Path
 
 from slowbook.measure.arm import Arm
 from slowbook.measure.trials import Experiment
 from slowbook.records.findings import Caveat
+from slowbook_diagnose.git.arms import checkout_of
 
 _OWN_COPY = "one of them has its own copy"
-
-
-def imported(experiment: Experiment, arm: Arm) -> dict[str, str]:
-    """Return a digest of each file, by its path. One in a checkout is named from its root."""
-    code = _code(experiment, arm)
-    root = arm.checkout.folder + os.sep if arm.checkout else ""
-    return {path.removeprefix(root): code[path] for path in sorted(code)}
 
 
 def caveats(experiment: Experiment) -> list[Caveat]:
@@ -29,7 +22,7 @@ def wrongly_shared(experiment: Experiment) -> list[str]:
 
 
 def _warning(experiment: Experiment, first: Arm, second: Arm) -> str:
-    ours, theirs = _code(experiment, first), _code(experiment, second)
+    ours, theirs = experiment.code(first), experiment.code(second)
     if not (ours and theirs and _differ_only_in_files(first, second, ours, theirs)):
         return ""
     both = f"“{first.label}” and “{second.label}”"
@@ -48,9 +41,9 @@ def _warning(experiment: Experiment, first: Arm, second: Arm) -> str:
 
 
 def _differ_only_in_files(first: Arm, second: Arm, *codes: dict[str, str]) -> bool:
-    if first.checkout or second.checkout:
-        return first.checkout != second.checkout or first.label != second.label
-    names = ("python", "env", "outside", "settings", "switches")
+    if checkout_of(first) or checkout_of(second):
+        return checkout_of(first) != checkout_of(second) or first.label != second.label
+    names = ("python", "env", "outside", "settings", "job_changes")
     if any(getattr(first, name) != getattr(second, name) for name in names):
         return False
     scripts = [Path(next(iter(code))) for code in codes]
@@ -73,8 +66,3 @@ def _wrongly_shared(ours: dict[str, str], theirs: dict[str, str]) -> str:
             if copy.is_file() and path.is_file() and copy.read_bytes() != path.read_bytes():
                 return str(path)
     return ""
-
-
-def _code(experiment: Experiment, arm: Arm) -> dict[str, str]:
-    trials = (trial for trial in experiment.trials if trial.arm == arm.label)
-    return {path: digest for trial in trials for path, digest in trial.code.items()}

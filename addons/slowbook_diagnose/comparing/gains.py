@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pandas as pd
 
+from slowbook.book import experiments
+from slowbook.book.session import active
 from slowbook.explain import wording
 from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Result
 from slowbook.measure.bench import Bench
-from slowbook.records.findings import LineRow, Named
+from slowbook.records.findings import Named
 from slowbook_diagnose.comparing import gate
+from slowbook_diagnose.pages.rows import LineRow
 from slowbook_diagnose.profile import recorder
 from slowbook_diagnose.profile.inside.record import Record
 from slowbook_diagnose.profile.inside.timeline import APART, HELD_OUT
@@ -158,3 +161,8 @@ def _largest(rows: list[Named]) -> list[Named]:
 
 def _place(row: Named) -> str:
     return f"{row['file']}:{row['line']}" + f" in cell {row['cell']}" * bool(row["cell"])
+
+
+def gains(comparison: Comparison) -> Gains:
+    """Sample the baseline and the slowest candidate, in a pass apart from the timed ones."""
+    return experiments.kept(Gains(active()[0].bench, comparison))

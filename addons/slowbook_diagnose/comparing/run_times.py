@@ -5,6 +5,7 @@ import statistics
 
 from slowbook.explain import wording
 from slowbook.measure.statistics import ALPHA_PER_LOOK, FEWEST_PAIRS, Estimate, estimate
+from slowbook.quantities import rough
 from slowbook.records.findings import ComparisonRow, Named
 from slowbook_diagnose.training import whole_run
 from slowbook_diagnose.training.inside.outline import STEPS, Outline
@@ -61,7 +62,7 @@ class RunTimes:
 
     def sentence(self) -> str:
         found, row = self.estimate, self.row
-        before, after = (whole_run.rough(sum(parts.values())) for parts in self.parts)
+        before, after = (rough(sum(parts.values())) for parts in self.parts)
         ratio = wording.ratio_with_interval(
             {"time_ratio": found.time_ratio, "low": found.low, "high": found.high}
             if found.high
@@ -80,7 +81,7 @@ class RunTimes:
         kind = max(ours.keys() - {STEPS}, key=lambda kind: abs(theirs[kind] - ours[kind]))
         if abs(theirs[kind] - ours[kind]) < NOTABLE * sum(ours.values()) + 0.2 * ours[kind]:
             return ""
-        change = f"from {whole_run.rough(ours[kind])} to {whole_run.rough(theirs[kind])}"
+        change = f"from {rough(ours[kind])} to {rough(theirs[kind])}"
         return f"Beside the steps, the largest change is in {whole_run.NAMES[kind]}: {change}."
 
 

@@ -3,12 +3,19 @@
 import re
 from collections.abc import Sequence
 
+from slowbook import redaction
+from slowbook.book.state import State
 from slowbook.errors import Unmeasured
 from slowbook.explain import wording
+from slowbook.explain.comparison import Comparison
+from slowbook.explain.finding import with_role
 from slowbook.measure.arm import Arm
 from slowbook.measure.trials import Experiment, Trial
-from slowbook_diagnose.comparing import code
+from slowbook.records.findings import Finding
+from slowbook.store import write_atomically
+from slowbook_diagnose.comparing import code, gate
 from slowbook_diagnose.git import copies
+from slowbook_diagnose.git.arms import checkout_of
 
 _DEPENDENCIES = re.compile(
     r"(^|/)(requirements[^/]*\.txt|environment\.ya?ml|pyproject\.toml|\w+\.lock)$"
@@ -41,7 +48,7 @@ def of_whole_command(experiment: Experiment, pairs: int) -> str:
 
 
 def _with_left_out(said: str, left_out: list[str], experiment: Experiment) -> str:
-    first, *others = [arm.checkout for arm in experiment.arms]
+    first, *others = map(checkout_of, experiment.arms)
     changed = [n for c in others if first and c for n in copies.changed_files(first, c)]
     if listed := sorted(set(filter(_DEPENDENCIES.search, changed))):
         left_out.append(f"any dependency changed in {', '.join(listed)}, as nothing is installed")
@@ -65,3 +72,16 @@ def require_all_measured(experiment: Experiment, checked: Sequence[Trial] = ()) 
             )
     for text in code.wrongly_shared(experiment):
         raise Unmeasured(f"The regression check cannot pass. {text}")
+
+
+def add_summary(finding: Finding, state: State) -> None:
+    """Add to a regression check's finding what it covered, and save its summary in Markdown."""
+    details = finding["details"]
+    more = details.pop("markdown", "")
+    if details.get("gate") not in gate.STATES or not with_role(finding["comparisons"], "user"):
+        return
+    gated = [each for each in state.results.values() if isinstance(each, Comparison) and each.gate]
+    details.setdefault("scope", in_words(gated[-1].experiment) if gated else "")
+    finding["advice"] = f"{finding['advice']} {details['scope']}".strip()
+    details["markdown"] = redaction.redactor()(gate.markdown(finding, more))
+    write_atomically(state.run.folder / "summary.md", details["markdown"])

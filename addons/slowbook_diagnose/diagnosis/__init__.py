@@ -1,4 +1,12 @@
-"""Turns the workbook's instruments on the user's own job. The workbook never imports this.
+"""Finds why a job is slow, from the recording to the report. See docs/diagnose.md."""
 
-`probe/` records, `analysis/` names the causes, `fixes/` proposes, and `trying/` measures.
-"""
+EXTENSIONS = {
+    "names": {
+        "Diagnosis": "notebook:Diagnosis",
+        "analyse": "reporting.examination:analyse",
+        "run_diagnosis": "whole:run_diagnosis",
+    },
+    "commands": {"diagnose": "command"},
+    "checks": {"diagnose": "command:check_parameters"},
+    "magics": {"diagnose": "magic:register"},
+}

@@ -49,8 +49,8 @@ def diagnose(line: str, cell: str) -> None:
         raise BadInput(f"-o needs the name of a variable, and {name} is none.")
     copying = Copying(cell)
     job = Arm(copying.target, "as it is")
-    job.copying = copying
-    with copying.written():
+    job.changes = (copying,)
+    with copying.measuring():
         result = run_diagnosis(job, **options)
         if prints_json:
             print(json.dumps(result.finding))

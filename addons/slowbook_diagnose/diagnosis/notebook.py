@@ -8,7 +8,6 @@ from slowbook.errors import BadInput
 from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Shown
 from slowbook.measure.arm import Arm, check_arms
-from slowbook_diagnose.comparing.gains import Gains
 from slowbook_diagnose.diagnosis.pipeline import EXAMINATION, Pipeline, stretch_seconds
 from slowbook_diagnose.diagnosis.reporting import figures
 from slowbook_diagnose.diagnosis.reporting.examination import Examination
@@ -111,8 +110,3 @@ class Diagnosis:
             name = "together" + ", suggested" * tried.has_risk if others else first.change
             ratios.setdefault("confirmed", {})[name] = tried.comparison.rows()[0]["time_ratio"]
         return 1 / pd.DataFrame(ratios, dtype=float)
-
-
-def gains(comparison: Comparison) -> Gains:
-    """Sample the baseline and the slowest candidate, in a pass apart from the timed ones."""
-    return experiments.kept(Gains(active()[0].bench, comparison))

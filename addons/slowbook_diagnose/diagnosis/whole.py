@@ -14,10 +14,11 @@ from slowbook.book import session
 from slowbook.explain import wording
 from slowbook.explain.results import Shown
 from slowbook.measure.arm import Arm
-from slowbook.publish import pages
 from slowbook.store import Run
 from slowbook.worker.machine import devices
+from slowbook_diagnose.cells.copying import Copying
 from slowbook_diagnose.diagnosis.pipeline import Pipeline, stretch_seconds
+from slowbook_diagnose.pages import sections
 from slowbook_diagnose.profile.context import Context
 
 BUDGETS = {"cpu": 300, "cuda": 600}  # as in the notebook
@@ -35,15 +36,16 @@ def run_diagnosis(
 ) -> "Diagnosed":
     """Diagnose a target, an arm, or a function that takes one step, in a run of its own."""
     arm = job if isinstance(job, Arm) else Arm(job, "as it is")
-    if arm.copying and device == "auto" and "torch" in sys.modules and devices.in_use() != "cpu":
+    copying = arm.change(Copying)
+    if copying and device == "auto" and "torch" in sys.modules and devices.in_use() != "cpu":
         device = devices.in_use()
     given: dict[str, Any] = {"budget": budget, "device": device, "allow_network": allow_network}
     given |= {"runs_dir": runs_dir and os.fspath(runs_dir), "precision": PRECISION}
     given |= {"reports_dir": reports_dir and os.fspath(reports_dir)}
-    given |= {"target": None if arm.copying else arm.workload}
+    given |= {"target": None if copying else arm.workload}
     rules = {"allow_network": "flag", "target": "text"}
     with (
-        arm.copying.written() if arm.copying else nullcontext(),
+        copying.measuring() if copying else nullcontext(),
         session.apart("diagnose", rules, given, BUDGETS) as state,
     ):
         run, early = session.active()[1], _early_words()
@@ -108,4 +110,4 @@ class Diagnosed:
         return "\n".join([*lines, f"Report: {self.report}"])
 
     def _repr_html_(self) -> str:
-        return pages.under_a_cell(self._run, self.report)
+        return sections.under_a_cell(self._run, self.report)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from slowbook import temporary
 from slowbook.errors import BadInput
+from slowbook.store import project_folder
 from slowbook_diagnose.git.inside.checkout import Checkout
 
 WORKING_TREE = "."
@@ -70,6 +71,13 @@ class Repository:
             _write(self.root, commit, folder)
             self._checkouts[commit] = Checkout(str(self.root), str(folder), commit)
         return self._checkouts[commit]
+
+
+def repository_for(target: object) -> Repository:
+    """Return the project's repository, having checked that there is a target to run in it."""
+    if not target:
+        raise BadInput("Name the target that each commit is to run.")
+    return Repository(project_folder())
 
 
 def tracked(checkout: Checkout) -> list[str]:

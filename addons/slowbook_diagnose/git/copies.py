@@ -3,12 +3,11 @@
 import difflib
 import filecmp
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 
 from slowbook.errors import Unmeasured
-from slowbook.measure.arm import Arm
 from slowbook.worker import stacks
 from slowbook_diagnose.git import commits
 from slowbook_diagnose.git.inside.checkout import Checkout
@@ -17,20 +16,19 @@ _COMPILED_SOURCES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", "
 _DOCUMENTS = (".md", ".rst", ".pyi", ".ipynb")
 
 
-def require_own_code(arms: Sequence[Arm], arm: Arm, modules: Mapping[str, str]) -> None:
-    """`modules` has the file of each module that a trial of `arm` imported."""
-    for other in arms:
-        if not (arm.checkout and other.checkout and arm.checkout != other.checkout):
-            continue
-        changed = changed_files(*sorted([arm.checkout, other.checkout], key=str))
-        if found := _unmeasured(changed, arm.checkout, other.checkout, modules):
-            raise Unmeasured(
-                f"“{arm.label}” and “{other.label}” differ in {found[0]}, but both would run one "
-                f"copy, {found[1]}, so their times would say nothing about that change. Install "
-                "the project with `pip install -e`, so that each commit runs its own Python files. "
-                "Compiled code is never rebuilt: build each commit in an environment of its own, "
-                "and compare those with two --python."
-            )
+def require_own_code(
+    labels: tuple[str, str], own: Checkout, other: Checkout, modules: Mapping[str, str]
+) -> None:
+    """`modules` has the file of each module that a trial in the checkout `own` imported."""
+    changed = changed_files(*sorted([own, other], key=str))
+    if found := _unmeasured(changed, own, other, modules):
+        raise Unmeasured(
+            f"“{labels[0]}” and “{labels[1]}” differ in {found[0]}, but both would run one "
+            f"copy, {found[1]}, so their times would say nothing about that change. Install "
+            "the project with `pip install -e`, so that each commit runs its own Python files. "
+            "Compiled code is never rebuilt: build each commit in an environment of its own, "
+            "and compare those with two --python."
+        )
 
 
 @lru_cache(maxsize=8)

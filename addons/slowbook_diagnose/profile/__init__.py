@@ -1,1 +1,1 @@
-"""From a recording to its time, lines and causes. It uses no torch, clock, process or open run."""
+"""Records a running job, and works out its time by phase and by line."""

@@ -8,6 +8,7 @@ from slowbook.errors import SendingRefused, WorkloadError, last_line
 from slowbook.explain.results import Result
 from slowbook.measure.bench import Bench
 from slowbook.measure.running import Running
+from slowbook.worker.process.job import Command
 from slowbook_diagnose.profile.inside.recording import OWN_FAILURE
 
 
@@ -30,7 +31,7 @@ class AttemptFailed(Exception):
     why: str
 
 
-def ask(running: Running, command: Any) -> list[Any]:
+def ask(running: Running, command: Command) -> list[Any]:
     """Return each rank's reply."""
     try:
         return running.ask(command)

@@ -30,14 +30,14 @@ def record(
         while True:
             try:
                 if on_timed:
-                    on_timed(ask(running, asked._replace(pauses_after_timing=True)))
+                    on_timed(ask(running, asked.replace(pauses_after_timing=True)))
                     on_timed = None
                 recordings = [
                     _without_secrets(_with_its_trace(each)) for each in ask(running, asked)
                 ]
                 break
             except AttemptFailed as failure:
-                asked = asked._replace(failed=asked.failed | {failure.name: failure.why})
+                asked = asked.replace(failed=asked.failed | {failure.name: failure.why})
                 running.start_again(asked)
         free = machine.available_bytes() // len(recordings)
         recordings = [

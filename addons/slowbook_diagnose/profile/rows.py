@@ -4,8 +4,9 @@ import collections
 import itertools
 from pathlib import Path
 
-from slowbook.records.findings import LineRow, Named, PhaseRow
+from slowbook.records.findings import Named
 from slowbook.records.location import CELL, KERNEL, Location
+from slowbook_diagnose.pages.rows import LineRow, PhaseRow
 from slowbook_diagnose.profile.account import PHASES
 from slowbook_diagnose.profile.inside.timeline import HELD_OUT, IMPORTING, WAITING
 from slowbook_diagnose.profile.measurements import Measurements

@@ -1,1 +1,7 @@
-"""What only a user's own script needs: its launcher, its ranks, its commits and its input."""
+"""Runs the user's script, module or notebook as it is, with any ranks that it starts."""
+
+EXTENSIONS = {
+    "services": {"script": "targets:locate", "script process": "processes:ScriptProcess"},
+    "observers": {"piped input": "piped_input:InputObserver"},
+    "before_runs": {"piped input": "piped_input:tell_the_kernels"},
+}

@@ -7,6 +7,9 @@ import stat
 import termios
 from contextlib import suppress
 
+from slowbook.errors import BadInput
+from slowbook.measure.processes import Observer
+
 VARIABLE = "SLOWBOOK_PIPED"  # how a command tells its kernel
 REFUSAL = (
     "The job reads standard input, and slowbook cannot pass that on, since it starts the job many "
@@ -26,21 +29,27 @@ def is_given() -> bool:
     return False
 
 
-class StandardInput:
-    """A trial's. If input was piped to us, it holds one byte, which shows that it has been read."""
+def tell_the_kernels(*_: object) -> None:
+    """Note whether input was piped to this command, since its kernels do not inherit that input."""
+    os.environ[VARIABLE] = "1" if is_given() else ""
+
+
+class InputObserver(Observer):
+    """If input was piped to us, it gives the trial one byte, and refuses a job that reads it."""
 
     def __init__(self) -> None:
-        self._is_watched = is_given()
-        if self._is_watched:
-            self.descriptor, writing = os.pipe()
+        if is_given():
+            self.standard_input, writing = os.pipe()
             os.write(writing, b"\n")
             os.close(writing)
-        else:
-            self.descriptor = os.open(os.devnull, os.O_RDONLY)
 
-    @property
-    def was_read(self) -> bool:
-        return self._is_watched and not _waiting(self.descriptor)
+    def on_message(self) -> None:
+        if self.standard_input and not _waiting(self.standard_input):
+            raise BadInput(REFUSAL)
+
+    def close(self) -> None:
+        if self.standard_input:
+            os.close(self.standard_input)
 
 
 def _waiting(descriptor: int) -> int:

@@ -9,10 +9,12 @@ from typing import Any
 import pandas as pd
 
 from slowbook.errors import BadInput
+from slowbook.explain.finding import Section
 from slowbook.explain.results import Shown
 from slowbook.quantities import count, seconds
-from slowbook.records.findings import CauseRow, Caveat, DeviceName, LineRow, Named
+from slowbook.records.findings import CauseRow, Caveat, DeviceName, Named
 from slowbook.store import EXPLORER, TIMELINE
+from slowbook_diagnose.pages.rows import LineRow
 from slowbook_diagnose.traces import call_tree, causes, figures, reading
 from slowbook_diagnose.traces.account import account
 from slowbook_diagnose.traces.cause import Found
@@ -120,16 +122,8 @@ class TraceDiagnosis(Shown):
         evidence = {f"Evidence for {c.kind.replace('_', ' ')}": c.evidence for c in self.found}
         operators = self._shares(lambda each: each.part != "idle" and each.operator)
         return {
-            "files": {
-                EXPLORER: self.explorer(),
-                TIMELINE: trace_events({self.name: traced.timeline}),
-            },
             "headline": headline,
             "advice": "\n".join(self.advice()),
-            "opening_figure": (
-                figures.timeline(traced).figure,
-                f"A timeline of one step. {figures.LANES}",
-            ),
             "details": {
                 "listing": self._listing()
                 | {name: text for name, text in evidence.items() if text},
@@ -139,20 +133,28 @@ class TraceDiagnosis(Shown):
                 "modules": dict(list(self._shares(lambda each: each.module).items())[:20]),
                 "gpus": [{"rank": r.rank, "gpu": shares_of_the_gpu(r)} for r in self.ranks],
             },
-            "fields": {
-                "device": self.device,
-                "gpu": self.gpu,
-                "causes": list(map(_with_its_ceiling, self.found)),
-                "time": [
-                    {"phase": p, "share": s} for p, s in self._shares(lambda c: c.phase).items()
-                ],
-                "lines": self._line_rows(),
-                "operators": [
-                    {"name": name, "added_seconds": share * traced.step_seconds}
-                    for name, share in list(operators.items())[:OPERATORS_SHOWN]
-                ],
-                "caveats": self.caveats(),
-            },
+            "section": Section(
+                fields={
+                    "device": self.device,
+                    "gpu": self.gpu,
+                    "causes": list(map(_with_its_ceiling, self.found)),
+                    "time": [
+                        {"phase": p, "share": s} for p, s in self._shares(lambda c: c.phase).items()
+                    ],
+                    "lines": self._line_rows(),
+                    "operators": [
+                        {"name": name, "added_seconds": share * traced.step_seconds}
+                        for name, share in list(operators.items())[:OPERATORS_SHOWN]
+                    ],
+                    "caveats": self.caveats(),
+                },
+                files={
+                    EXPLORER: self.explorer(),
+                    TIMELINE: trace_events({self.name: traced.timeline}),
+                },
+                figure=figures.timeline(traced).figure,
+                figure_alt=f"A timeline of one step. {figures.LANES}",
+            ),
         }
 
     def explorer(self) -> Named:

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from slowbook.explain.finding import Section
 from slowbook.explain.results import Shown
 from slowbook.quantities import seconds
 from slowbook.records.findings import Caveat, ComparisonRow, Named
@@ -66,25 +67,28 @@ class TraceDifference(Shown):
         bars = {name: each.traced.timeline for name, each in named.items()}
         timeline = figures.timeline(self.before.traced, self.after.traced, titles=tuple(named))
         return {
-            "files": {EXPLORER: {"tree": trees}, TIMELINE: trace_events(bars)},
             "headline": self._headline(),
             "advice": "\n".join(
                 f"In “{slower}”, {each[0].lower()}{each[1:]}" for each in named[slower].advice()
             ),
-            "opening_figure": (timeline.figure, f"A timeline of one step of each. {figures.LANES}"),
             "details": {
                 "listing": self._listing(),
                 "changes": changes,
                 "conclusions": [f"In “{n}”, {each.sentences()[0]}" for n, each in named.items()],
                 "is_a_trace": True,
             },
-            "fields": {
-                "device": self.after.device,
-                "gpu": self.after.gpu,
-                "comparisons": [row],
-                "operators": [{"name": n, "added_seconds": s} for n, s in gained.items()],
-                "caveats": self._caveats(),
-            },
+            "section": Section(
+                fields={
+                    "device": self.after.device,
+                    "gpu": self.after.gpu,
+                    "comparisons": [row],
+                    "operators": [{"name": n, "added_seconds": s} for n, s in gained.items()],
+                    "caveats": self._caveats(),
+                },
+                files={EXPLORER: {"tree": trees}, TIMELINE: trace_events(bars)},
+                figure=timeline.figure,
+                figure_alt=f"A timeline of one step of each. {figures.LANES}",
+            ),
         }
 
     def _headline(self) -> str:

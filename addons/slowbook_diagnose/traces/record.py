@@ -7,7 +7,7 @@ from slowbook.book import experiments
 from slowbook.book.session import active
 from slowbook.measure.arm import Arm, check_arms
 from slowbook.records.steps import Amount
-from slowbook.worker.commands import RecordTrace
+from slowbook_diagnose.traces.inside.command import RecordTrace
 
 
 def record_trace(arm: Arm, steps: int = 5, warmup: int = 5) -> Path:

@@ -18,7 +18,7 @@ def taken(path: str, whole: bool = False) -> Traced:
         Path(path).unlink(missing_ok=True)
 
 
-def with_gpu_times(found: PassResult, steps: int) -> PassResult:
+def with_gpu_times(found: PassResult) -> PassResult:
     """Give each profiled operator the time of its kernels. The trace has no marks of its steps."""
     traced, by_operator = None, defaultdict[str, float](float)
     with suppress(BadInput):  # it is empty if the step calls no operator
@@ -26,7 +26,7 @@ def with_gpu_times(found: PassResult, steps: int) -> PassResult:
     if not (traced and traced.device):  # as with a build that has no Kineto
         return found._replace(trace="")
     for kernel in traced.kernels:
-        by_operator[kernel.operator] += kernel.seconds / steps
+        by_operator[kernel.operator] += kernel.seconds / found.steps
     operators = [each._replace(device_seconds=by_operator[each.name]) for each in found.operators]
-    busy = traced.seconds_in(COMPUTING) / steps
+    busy = traced.seconds_in(COMPUTING) / found.steps
     return found._replace(operators=operators, gpu_busy_seconds=busy, trace="")

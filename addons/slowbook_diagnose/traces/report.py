@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import cast
 
-from slowbook import private, redaction
+from slowbook import redaction
 from slowbook.explain import figures, finding
 from slowbook.publish import privacy, site
 from slowbook.publish.ownership import require_own_page
@@ -11,6 +11,7 @@ from slowbook.records.findings import Finding, Named
 from slowbook.store import Run, require_writable, write_atomically
 from slowbook_diagnose.traces.diagnosis import read_trace
 from slowbook_diagnose.traces.difference import TraceDifference
+from slowbook_diagnose.traces.parameters import trace_folders
 
 # The fields of a finished finding that a trace may have nothing for.
 _EMPTY: Named = {"status": "finished", "error": None, "advice_code": "", "guard": None}
@@ -28,14 +29,14 @@ def publish(paths: list[str], parameters: Named, runs_dir: Path, reports_dir: Pa
     said = (TraceDifference(first, *second) if second else first).finding()
     named = dict(zip(("trace", "changed"), [*paths, None], strict=False))
     run = Run.create(runs_dir, "gpu_trace", parameters | named | {"source": None})
-    run.add_private_words(private.trace_folders(paths))
+    run.add_private_words(trace_folders(paths))
     scrub = privacy.scrubber(run.opening()["private"])
-    figure, description = said["opening_figure"]
-    png = figures.to_png(figure, lambda text: scrub(redaction.redactor()(text)))
+    section = said["section"]
+    png = figures.to_png(section.figure, lambda text: scrub(redaction.redactor()(text)))
     write_atomically(run.figure_path, png)
-    for name, content in said["files"].items():
+    for name, content in section.files.items():
         run.write(name, content)
-    saved = run.finding() | _EMPTY | said["fields"] | {"figure_alt": description}
+    saved = run.finding() | _EMPTY | section.fields | {"figure_alt": section.figure_alt}
     saved |= {"advice": said["advice"], "details": said["details"]}
     saved["headline"] = finding.headline(cast(Finding, saved), False, own=said["headline"])
     run.write("finding.json", saved)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,6 @@ from slowbook.errors import WorkloadError, last_line
 from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
 from slowbook.measure.trials import Experiment, Trial
-from slowbook_diagnose.scripts import ranks
 from slowbook_diagnose.training import whole_run
 from slowbook_diagnose.training.inside.command import RunJob
 from slowbook_diagnose.training.inside.records import (
@@ -41,6 +41,11 @@ def why_only_first_steps(bench: Bench) -> str:
     if protection.level() == PYTHON:
         return "this kernel has no sandbox, which allows only the first steps to be checked"
     return ""
+
+
+def check_first_steps(bench: Bench, arms: Sequence[Arm], steps: int) -> SameTraining:
+    """Do what `same_work` does, for scripts."""
+    return TrainingCheck(bench, arms[0], first_steps=steps).of(*arms[1:])
 
 
 class TrainingCheck:
@@ -74,12 +79,12 @@ class TrainingCheck:
         """The baseline's run. A dry run comes first, since it tells whether a full run fits."""
         baseline, asked = self._baseline, RunJob(self.seconds, sampling=self._sampling)
         if self._limit:
-            return self._run(baseline, asked._replace(most_steps=self._first_steps))
+            return self._run(baseline, asked.replace(most_steps=self._first_steps))
         if baseline.span.most_steps:  # a timed trial has already come to its end
             full = self._run(baseline, asked)
             if full.ending != OUT_OF_TIME:
                 return full
-        dry = self._run(baseline, asked._replace(is_dry=True))
+        dry = self._run(baseline, asked.replace(is_dry=True))
         if dry.kind != DRY_RUN or self._bench.locate(baseline).function:
             return dry
         self._estimated_seconds = whole_run.seconds_after_first_step(dry)
@@ -97,7 +102,7 @@ class TrainingCheck:
 
     def timed(self, arm: Arm, lines: dict[str, list[int]] | None = None) -> TrainingRun:
         """Run the arm as far as it was checked, and record only its times, and those of `lines`."""
-        asked = self._like_the_original._replace(is_only_timed=True, timed_lines=lines)
+        asked = self._like_the_original.replace(is_only_timed=True, timed_lines=lines)
         return self._launch(arm, asked)
 
     @cached_property
@@ -128,7 +133,7 @@ class TrainingCheck:
     def _judged(self, arm: Arm) -> Judged:
         judged = self._pair(arm, self.original, self._like_the_original)
         if judged.verdict.same is False and _draw_differently(judged):
-            fixed = self._like_the_original._replace(fixes_randomness=True)
+            fixed = self._like_the_original.replace(fixes_randomness=True)
             again = self._pair(arm, self._run(self._baseline, fixed), fixed)
             if again.original.reached_end or not judged.original.reached_end:
                 judged = judged._replace(verdict=again.verdict, has_fixed_randomness=True)
@@ -143,8 +148,8 @@ class TrainingCheck:
         judge = Judge(
             original,
             changed,
-            lambda step: self._run(self._baseline, asked._replace(perturbs_from=step)),
-            lambda: self._run(self._baseline, asked._replace(skews_readings=True)),
+            lambda step: self._run(self._baseline, asked.replace(perturbs_from=step)),
+            lambda: self._run(self._baseline, asked.replace(skews_readings=True)),
         )
         try:
             verdict = judge.verdict()
@@ -163,7 +168,7 @@ class TrainingCheck:
             opened = self._bench.opened(_name(arm, asked), "training", arm, asked, 3.0)
             with opened as (experiment, running):
                 began = self._bench.clock()
-                run: TrainingRun = ranks.merged(running.ask(asked))
+                run = _of_all_ranks(running.ask(asked))
                 # These runs have a limit of their own, and take nothing from the timed ones.
                 experiment.set_up_seconds = running.startup_seconds + self._bench.clock() - began
         except WorkloadError as error:
@@ -177,6 +182,12 @@ class TrainingCheck:
         self._latest = self._latest if asked.is_only_timed else experiment
         self.trials += experiment.trials
         return run
+
+
+def _of_all_ranks(runs: list[TrainingRun]) -> TrainingRun:
+    """Return the first rank's run. It has reached its end only if all the ranks have."""
+    last = next((run for run in runs if not run.reached_end), runs[0])
+    return runs[0]._replace(ending=last.ending, why=last.why)
 
 
 def _name(arm: Arm, asked: RunJob) -> str:

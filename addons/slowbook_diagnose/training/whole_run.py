@@ -4,8 +4,7 @@ import ast
 import statistics
 from collections import defaultdict
 
-from slowbook.quantities import duration
-from slowbook.quantities import seconds as short_seconds
+from slowbook.quantities import rough
 from slowbook_diagnose.training import coverage
 from slowbook_diagnose.training.inside.outline import (
     BETWEEN_EPOCHS,
@@ -119,7 +118,3 @@ def in_words(outline: Outline, parts: Seconds) -> str:
         return f"Its length is not known.{while_running}"
     listed = [f"{names[k]} {rough(s)}" for k, s in parts.items() if s >= total / 100 or k == STEPS]
     return f"About {rough(total)}: {', '.join(listed)}."
-
-
-def rough(seconds: float) -> str:
-    return duration(seconds) if seconds > 10 else short_seconds(seconds)

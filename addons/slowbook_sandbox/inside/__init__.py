@@ -6,18 +6,19 @@ import os
 import re
 import tempfile
 import time
-from typing import Any, List
+from typing import Any, Callable, List
 
-from slowbook.records.messages import Guarded
 from slowbook.worker import patching
-from slowbook.worker.process import scratch, shared_memory
+from slowbook.worker.process import imports, scratch, shared_memory
 from slowbook.worker.process.failures import BadSetting
+from slowbook.worker.process.job import Guard
 from slowbook_sandbox.inside import caches, connections, landlock, moves, redirect, seccomp, warden
+from slowbook_sandbox.inside.messages import Guarded
 from slowbook_sandbox.inside.mirror import ROOT_VARIABLE, Mirror
 from slowbook_sandbox.inside.view import View
 
 LEVELS = COPY_ON_WRITE, LANDLOCK, PYTHON = "copy-on-write", "landlock", "python"
-VARIABLE = "SLOWBOOK_GUARD"
+VARIABLE, AT_START_VARIABLE = "SLOWBOOK_GUARD", "SLOWBOOK_AT_START"
 LARGEST_MAPPED_COPY_BYTES = 16 << 20
 NOT_CHOSEN = (
     "This kernel cannot guard your files and services: it lacks seccomp, or both mounts and "
@@ -27,7 +28,7 @@ NOT_CHOSEN = (
 )
 
 
-class Guard:
+class Sandbox(Guard):
     """Protects for the rest of this process, which must have one thread so far.
 
     `hints` are texts, such as its arguments, that may name places where the script will write.
@@ -37,6 +38,7 @@ class Guard:
         start, temporary = os.getcwd(), tempfile.gettempdir()
         self._began, self._caches = time.time(), caches.folders()
         self._files: Any = None
+        self.level: str
         allowed = _allowed_levels()
         if COPY_ON_WRITE in allowed:
             self._files = View.enter(_likely_places(hints) + self._caches)
@@ -96,6 +98,16 @@ def join() -> None:
         redirect.install(mirror)
     if scratch.TRIAL_VARIABLE in os.environ:
         _complete(mirror)
+    for function in os.environ.get(AT_START_VARIABLE, "").split():
+        with contextlib.suppress(BadSetting):  # this Python may be too old for it
+            imports.load(function)()
+
+
+def call_in_new_pythons(function: Callable[[], None]) -> None:
+    """Have each Python that the job starts, such as a spawned worker, call this function first."""
+    names = os.environ.get(AT_START_VARIABLE, "").split()
+    name = "{}:{}".format(function.__module__, function.__name__)
+    os.environ[AT_START_VARIABLE] = " ".join(dict.fromkeys([*names, name]))
 
 
 def _complete(files: Any) -> None:

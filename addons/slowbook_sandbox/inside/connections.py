@@ -15,10 +15,11 @@ import threading
 import weakref
 from typing import Any, Callable, Dict, Tuple
 
+from slowbook.records.messages import Attempt
 from slowbook.worker import patching, stacks
 from slowbook.worker.process import scratch
 from slowbook_sandbox.inside import reads, seccomp, warden
-from slowbook_sandbox.inside.messages import OUTSIDE, OWN, REFUSED, Attempt, LookUp, Reaching
+from slowbook_sandbox.inside.messages import OUTSIDE, OWN, REFUSED, LookUp, Reaching
 
 VARIABLE = "SLOWBOOK_CONNECTIONS"  # tells the job's own Pythons how this one is guarded
 HELD, KERNEL_REFUSES, PYTHON_ALONE = "held", "refused", "python"

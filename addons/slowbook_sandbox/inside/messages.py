@@ -1,6 +1,6 @@
 """What a guarded job says to the warden that watches it."""
 
-from typing import Any, NamedTuple, Optional
+from typing import Any, Dict, NamedTuple, Optional
 
 from slowbook.records.location import Location
 
@@ -27,20 +27,6 @@ class LookUp(NamedTuple):
     host: str
 
 
-class Attempt(NamedTuple):
-    """Something that the job would have sent."""
-
-    what: str
-    address: str
-    line: Optional[Location]
-    stops: bool = True  # if not, the job was told that there is no network, and went on
-
-    def __str__(self) -> str:
-        verb = "open" if self.what.startswith("a connection") else "send"
-        where = " at {}".format(self.line) if self.line else ""
-        return "The job tried to {} {} to {}{}".format(verb, self.what, self.address, where)
-
-
 class Variable(NamedTuple):
     name: str
     value: str
@@ -49,3 +35,11 @@ class Variable(NamedTuple):
 class Program(NamedTuple):
     pid: int
     line: Optional[Location]  # that started it
+
+
+class Guarded(NamedTuple):
+    """What the ranks that a job starts need to know of its sandbox."""
+
+    level: str
+    began: float
+    changes: Dict[str, str]  # for each cache, the real folder that holds what is added to it

@@ -2,11 +2,12 @@
 
 import os
 
-from slowbook.records.messages import Guarded
+from slowbook.worker.process.job import Guard
 from slowbook_sandbox.inside import COPY_ON_WRITE, caches, mirror, smooth_over
+from slowbook_sandbox.inside.messages import Guarded
 
 
-class RankGuard:
+class RankGuard(Guard):
     def __init__(self, guarded: Guarded) -> None:
         self.level, self._guarded = guarded.level, guarded
         smooth_over(guarded.began)

@@ -11,19 +11,11 @@ from typing import Any
 import psutil
 
 from slowbook import redaction
+from slowbook.records.messages import Attempt
 from slowbook.worker.process import sockets
 from slowbook.worker.process.channel import Channel
 from slowbook_sandbox.inside import seccomp
-from slowbook_sandbox.inside.messages import (
-    OUTSIDE,
-    OWN,
-    Attempt,
-    Held,
-    LookUp,
-    Program,
-    Reaching,
-    Variable,
-)
+from slowbook_sandbox.inside.messages import OUTSIDE, OWN, Held, LookUp, Program, Reaching, Variable
 from slowbook_sandbox.inside.warden import SOCKET
 from slowbook_sandbox.warden import addresses, files, held
 from slowbook_sandbox.warden.family import Family

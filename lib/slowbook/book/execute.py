@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from slowbook import redaction, temporary
+from slowbook import addons, redaction, temporary
 from slowbook.book import preflight
 from slowbook.book.planned_runs import PlannedRun
 from slowbook.book.watch import watching
@@ -20,14 +20,12 @@ from slowbook.measure import device_lock
 from slowbook.measure.progress import duration, time_allowed
 from slowbook.records.findings import Finding
 from slowbook.store import RUN_VARIABLE, Run, write_atomically
-from slowbook_diagnose.scripts import piped_input
-from slowbook_sandbox import protection
 
 
 def run_all(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> Iterator[Finding]:
     """Yield each finding as its report is written. A failure does not stop the others."""
-    if any(planned.runs_users_code for planned in plans):
-        say(protection.notice(any(planned.values.get("allow_network") for planned in plans)))
+    for prepare in addons.every("before_runs"):
+        prepare(plans, say)
     for number, planned in enumerate(plans, start=1):
         later = sum(other.budget for other in plans[number:])
         then = f"; then about {duration(later)} for the rest" if later else ""
@@ -88,7 +86,6 @@ def execute(planned: PlannedRun, run: Run, alone: bool, time_limit: float | None
         # papermill rewrites its output in place, and reads braces in its path as a template.
         output = Path(scratch, "notebook.ipynb")
         os.environ[RUN_VARIABLE] = str(run.folder)
-        os.environ[piped_input.VARIABLE] = "1" * piped_input.is_given()
         try:
             papermill.execute_notebook(
                 nbformat.read(planned.notebook.path, as_version=4),
@@ -115,7 +112,7 @@ def execute(planned: PlannedRun, run: Run, alone: bool, time_limit: float | None
             stopped = f"The kernel stopped: {error!r}\n{said}".rstrip()
             crashed, problem = True, lack_of_temporary_room(scratch) or stopped
         finally:
-            del os.environ[RUN_VARIABLE], os.environ[piped_input.VARIABLE]
+            del os.environ[RUN_VARIABLE]
             try:
                 executed = json.loads(output.read_bytes())  # a stopped papermill leaves a part
                 write_atomically(

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from IPython.display import display
 
-from slowbook import redaction
+from slowbook import addons, redaction
 from slowbook.book import edits, parameters, repeats
 from slowbook.book.session import active
 from slowbook.book.state import State
@@ -26,8 +26,6 @@ from slowbook.measure.arm import Arm, as_arms, check_arms
 from slowbook.measure.stopping import Allowance
 from slowbook.measure.trials import Experiment
 from slowbook.worker import commands
-from slowbook_diagnose.comparing import scope
-from slowbook_diagnose.training.check import TrainingCheck
 
 PLANNED_SHARE = 1 / 3  # of a notebook's time, each for its comparison, its analogue and its fixes
 LATER_SHARE, EXPLORING_SHARE = 0.25, 0.15  # of the time that is left
@@ -117,7 +115,8 @@ def compare(
     question = replace(question, device=" and ".join(used))
     result = Comparison(experiment, question, state.results.__setitem__, state.scrub)
     if role == "user" and result.gate == "passed":
-        scope.require_all_measured(experiment)
+        for check in addons.every("before_passing"):
+            check(experiment)
     return kept(result)
 
 
@@ -218,7 +217,7 @@ def profile(
     check_arms(arms)
     check_amounts(None, steps, warmup)
     name, kind = name or _default_name("profile", arms), "calls" if calls else "profile"
-    command = commands.RecordCalls if calls else commands.ProfileOperators
+    command = commands.RecordCalls if calls else active()[0].bench.profiling
     experiment = once(name, kind, arms, warmup, then=command(steps))
     if not calls and any(t.on_gpu and t.found.gpu_busy_seconds is None for t in experiment.trials):
         # A build without Kineto records no kernels, and blames their time on whatever waits next.
@@ -241,7 +240,8 @@ def same_work(
         return kept(SameSamples(once(name, "samples", arms, then=asked)))
     check_amounts(None, steps, None)
     if not all(active()[0].bench.locate(arm).function for arm in arms):
-        return kept(TrainingCheck(active()[0].bench, arms[0], first_steps=steps).of(*arms[1:]))
+        check = addons.service("same work", "Checking a script")
+        return kept(check(active()[0].bench, arms, steps))
     # A GPU's convolutions round to TF32, and add up in no fixed order.
     tolerance = (1e-3 if active()[1].on_gpu else 1e-5) if tolerance is None else tolerance
     name, then = f"same work as {arms[0].label}", commands.TakeChecksums(steps)

@@ -4,16 +4,12 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
-from functools import cached_property
 
 from slowbook.book import preflight
 from slowbook.book.state import State
 from slowbook.environments import beside, builds, releases
 from slowbook.errors import BadInput, Unavailable
-from slowbook.measure import targets
-from slowbook.measure.arm import Arm
 from slowbook.measure.interpreters import SHARED
-from slowbook_diagnose.git.commits import Repository
 
 
 class Installs:
@@ -101,22 +97,6 @@ class Installs:
                 "Install g++, or name another compiler in CXX.",
             )
         return bool(found)
-
-    def at_commit(self, arm: Arm, commit: str) -> Arm:
-        """Return the arm as it is in that commit, checked out aside. "." is the working tree."""
-        moved = arm.but(arm.label)
-        moved.checkout = self._repository.checkout(commit)
-        self._state.run.add_private_words({moved.checkout.folder: "."})
-        return moved
-
-    def commits(self, good: str, bad: str) -> dict[str, str]:
-        """Return the commits from `good` to `bad`: each one's subject, by its short hash."""
-        line = [good, *self._repository.between(good, bad)]
-        return dict(self._repository.subjects(line))
-
-    @cached_property
-    def _repository(self) -> Repository:
-        return Repository(targets.project_folder())
 
     def _with_release(self, version: str, job: str | None, wheels: bool) -> str:
         if job:

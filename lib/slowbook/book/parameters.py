@@ -1,7 +1,7 @@
 """Check a notebook's parameters, in the same way on the command line and in a kernel.
 
-A rule is a name in `_NAMED`; a list of choices; or `(lowest, highest)`, of whole numbers if both
-are, with a third item None if None is allowed.
+A rule is a name in `_NAMED` or an add-on's; a list of choices; or `(lowest, highest)`, of whole
+numbers if both are, with a third item None if None is allowed.
 """
 
 import ast
@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from slowbook import addons
 from slowbook.errors import BadInput, nearest
 from slowbook.measure.arm import check_device_name
 from slowbook.records.findings import Named
-from slowbook.store import project_folder
-from slowbook_diagnose.traces import reading
 
 COMMON_RULES: Named = {
     "device": "device",
@@ -51,6 +50,16 @@ def check(notebook: str, rules: Named, given: Mapping[str, Any]) -> Named:
     return checked
 
 
+def check_together(notebook: str, values: Named) -> None:
+    """Refuse parameters that cannot go together, if an add-on has a check for this notebook."""
+    if check_values := addons.get("checks", notebook):
+        check_values(values)
+
+
+def names_a_target(rules: Named, values: Named) -> bool:
+    return any(values[name] for name, rule in rules.items() if rule in ("target", "targets"))
+
+
 def check_names(notebook: str, rules: Named, names: Iterable[str]) -> None:
     for name in names:
         if name not in rules:
@@ -80,7 +89,7 @@ def _convert(rule: Any, value: Any) -> Any:
         if value not in rule:
             raise BadInput(nearest(str(value), rule))
         return value
-    return _NAMED[rule](value)
+    return (_NAMED.get(rule) or addons.get("rules", rule))(value)
 
 
 def _is_nothing(value: Any) -> bool:
@@ -125,7 +134,7 @@ def _folder(value: Any) -> str | None:
     return os.path.expanduser(value)
 
 
-def _text(value: Any) -> str | None:
+def text_or_none(value: Any) -> str | None:
     if not (value is None or isinstance(value, str)):
         raise BadInput("It takes a text, in quotes.")
     return None if _is_nothing(value) else value
@@ -152,36 +161,17 @@ def _settings(value: Any) -> list[str]:
 
 
 def _target(value: Any) -> str | None:
-    if text := _text(value):
+    if text := text_or_none(value):
         from slowbook.measure import targets  # which needs Linux, as `slowbook list` must not
 
         targets.locate(text)
     return text
 
 
-def _trace(value: Any) -> str | None:
-    if not (text := _text(os.fspath(value) if isinstance(value, os.PathLike) else value)):
-        return None
-    path = os.path.expanduser(text)
-    in_the_project = str(project_folder() / path)
-    path = path if os.path.exists(path) or not os.path.exists(in_the_project) else in_the_project
-    reading.files(path)
-    return path
-
-
 def _version(value: Any) -> str:
     from slowbook.environments.releases import check_version  # as for a target
 
     check_version(value)
-    return value
-
-
-def _revision(value: Any) -> str:
-    """A release of torch, or a commit. papermill reads a hash that is all digits as a number."""
-    if isinstance(value, int) and not isinstance(value, bool):
-        return str(value)
-    if not (isinstance(value, str) and value):
-        raise BadInput("It takes a release of torch or a commit, as text, such as 2.3.1 or main.")
     return value
 
 
@@ -206,14 +196,12 @@ _NAMED: dict[str, Callable[[Any], Any]] = {
     "flag": _flag,
     "device": _device,
     "folder": _folder,
-    "text": _text,
+    "text": text_or_none,
     "texts": _texts,
     "settings": _settings,
     "target": _target,
     "targets": lambda value: [_target(text) for text in _texts(value)],
-    "trace": _trace,
     "version": _version,
-    "revision": _revision,
     "versions": _versions,
     "interpreters": _interpreters,
 }

@@ -17,8 +17,6 @@ from slowbook.errors import BadInput
 from slowbook.measure.interpreters import Interpreters
 from slowbook.records.findings import GridPlace, Named
 from slowbook.store import Run, find_runs, new_name
-from slowbook_diagnose.comparing import combinations
-from slowbook_sandbox import protection
 
 LARGEST_GRID = 1000
 
@@ -39,17 +37,8 @@ class PlannedRun:
         point = self.grid["point"] if self.grid else {}
         return " ".join([self.notebook.name, *(f"{name}={v}" for name, v in point.items())])
 
-    @property
-    def runs_users_code(self) -> bool:
-        rules = self.notebook.rules
-        named = [self.values[name] for name in rules if rules[name] in ("target", "targets")]
-        return any(named)
-
     def create_run(self) -> Run:
-        run = Run.create(self.runs_dir, self.notebook.name, self.values, self.grid)
-        if self.runs_users_code:  # so that a run which is stopped says it too
-            run.amend_finding(caveats=protection.caveats(protection.level()))
-        return run
+        return Run.create(self.runs_dir, self.notebook.name, self.values, self.grid)
 
 
 def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> list[PlannedRun]:
@@ -72,7 +61,7 @@ def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> lis
             ]
             for number, point in enumerate(points):
                 values = shared | point
-                combinations.check(book.name, values)
+                parameters.check_together(book.name, values)
                 device = preflight.likely_device(
                     interpreters if local else None, book.rules, values
                 )
@@ -83,8 +72,6 @@ def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> lis
                 )
                 where = (runs_dir, reports_dir, device, budget, place if axes else None)
                 plans.append(PlannedRun(book, changed, values, *where))
-    if local and any(planned.runs_users_code for planned in plans):
-        protection.require_a_guard()
     return plans
 
 

@@ -73,7 +73,7 @@ def _by_identity(experiment: Experiment) -> dict[str, Arm]:
 def _identity(arm: Arm, sources: Mapping[str, str]) -> str:
     """All that decides what an arm runs. Its label does not."""
     settings = _defaults(arm, sources) | arm.settings
-    how = [arm.python, arm.env, arm.outside, arm.switches, arm.checkout]
+    how = [arm.python, arm.env, arm.outside, arm.job_changes]
     parts = [arm.workload, sorted(sources.values()), settings, how]
     return json.dumps(parts, sort_keys=True, default=repr)
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from IPython.display import display
 
-from slowbook import parts, private, redaction
+from slowbook import addons, parts, redaction
 from slowbook.book import catalog, edits, identity, kernel, parameters, preflight
 from slowbook.book.installs import Installs
 from slowbook.book.state import State
@@ -25,8 +25,6 @@ from slowbook.measure.interpreters import SHARED
 from slowbook.measure.progress import Progress, time_allowed
 from slowbook.records.findings import CauseRow, Finding, Named
 from slowbook.store import RUN_VARIABLE, Run, blank_finding, write_atomically
-from slowbook_diagnose.comparing import combinations, gate, scope
-from slowbook_sandbox import protection
 
 MAIN_COMPARISON = "the main comparison"
 LARGE_GPU = {"multiprocessors": 80, "memory_bytes": 20e9}
@@ -84,7 +82,7 @@ def _parameters(notebook: str, namespace: dict[str, Any], rules: Named) -> Named
     if missing := [name for name in rules if name not in namespace]:
         raise BadInput(f"{notebook} needs {', '.join(missing)}. Set it in the parameters cell.")
     values = parameters.check(notebook, rules, {name: namespace[name] for name in rules})
-    combinations.check(notebook, values)
+    parameters.check_together(notebook, values)
     return values
 
 
@@ -119,8 +117,9 @@ def _open(
     redaction.learn(values)
     given = os.environ.pop(RUN_VARIABLE, None)
     run = Run(Path(given)) if given else Run.create(runs_dir, notebook, values)
-    traces = [values.get(name) for name, rule in rules.items() if rule == "trace"]
-    run.add_private_words(private.trace_folders(traces))
+    run.add_private_words()
+    for note_opening in addons.every("run_opened"):
+        note_opening(run, rules, values)
     if _active and (earlier := _active[0][0].run.workload_path("_").parent).is_dir():
         shutil.copytree(earlier, run.workload_path("_").parent, dirs_exist_ok=True)
     budget = preflight.budget_seconds(values, budgets, facts.device.type)
@@ -168,8 +167,10 @@ def apart(notebook: str, rules: Named, given: Named, budgets: Named) -> Iterator
         _attach(earlier[0][0] if earlier else None)
 
 
-def load_extension() -> None:
-    """No run is opened until something is measured, or a workload is written."""
+def load_extension(shell: Any) -> None:
+    """Add the magics. No run is opened until something is measured, or a workload is written."""
+    for register in addons.every("magics"):
+        register(shell)
     SHARED.start_own()
     if not _active:
         _attach(None)
@@ -381,9 +382,7 @@ class Session(Installs):
         headline: str | None = None,
         outcome: str | None = None,
         markdown: str = "",
-        fields: Named | None = None,
-        files: Mapping[str, Named] = {},
-        opening_figure: tuple[Any, str] | None = None,
+        section: finding.Section = finding.NO_SECTION,
     ) -> Shown:
         """Save the finding, from the latest result of each experiment.
 
@@ -391,17 +390,16 @@ class Session(Installs):
         the label of its arm; the best fix's is then used.
         `details["listing"]`, texts by name, is shown with the headline. `outcome` is for a
         notebook that predicts nothing itself. With `details["gate"]`, a summary in Markdown is
-        saved too, which `markdown` adds to. `fields` replace those of the finding, and `files`
-        are stored beside it, as JSON. `opening_figure` is a figure with its description.
+        saved too, which `markdown` adds to. A `section` comes from an add-on's result.
 
         A report that has been published stays as it is. Concluding again makes a new one.
         """
         if self._state.concluded or not self._state.results:
             active()  # the parameters may have changed since anything was measured
         self._state.reopen()
-        if opening_figure:
-            png = figures.to_png(opening_figure[0], self._state.scrub)
-            self._state.opening_figure = png, opening_figure[1]
+        if section.figure:
+            png = figures.to_png(section.figure, self._state.scrub)
+            self._state.opening_figure = png, section.figure_alt
         state, results = self._state, list(self._state.results.values())
         comparisons = [row for result in results for row in result.rows()]
         fixes = finding.fixes(results, state.values["precision"] / 100)
@@ -448,24 +446,19 @@ class Session(Installs):
             "resources": finding.resources(state.experiments),
             "details": {name: value for name, value in own_details.items() if value}
             | (details or {}),
-            "guard": state.guard,
+            "guard": None,
             "caveats": state.caveats(),
         }
-        saved.update(cast(Finding, fields or {}))
+        saved.update(cast(Finding, section.fields))
         fell_back = state.values["device"] == "auto" and not self.on_gpu
         fell_back &= saved["device"] == state.device  # a trace is from another machine
         why = next(iter(reversed(state.not_run.values())), "") if outcome == "not run" else ""
         why = state.not_run.get(MAIN_COMPARISON, why).rstrip(".")
         saved["headline"] = finding.headline(saved, fell_back, why[:1].lower() + why[1:], headline)
-        if saved["details"].get("gate") in gate.STATES and finding.with_role(comparisons, "user"):
-            gated = [r for r in results if isinstance(r, Comparison) and r.gate]
-            own = scope.in_words(gated[-1].experiment) if gated else ""
-            saved["details"].setdefault("scope", own)
-            saved["advice"] = f"{saved['advice']} {saved['details']['scope']}".strip()
-            text = saved["details"]["markdown"] = redaction.redactor()(
-                gate.markdown(saved, markdown)
-            )
-            write_atomically(state.run.folder / "summary.md", text)
+        if markdown:
+            saved["details"]["markdown"] = markdown
+        for add_section in addons.every("findings"):
+            add_section(saved, state)
         figure, saved["figure_alt"] = state.opening_figure or (
             figures.ratios(saved, state.scrub),
             None,
@@ -473,7 +466,7 @@ class Session(Installs):
         state.run.figure_path.unlink(missing_ok=True)
         if figure:
             write_atomically(state.run.figure_path, figure)
-        for name, content in files.items():
+        for name, content in section.files.items():
             state.run.write(name, content)
         state.run.write("finding.json", saved)
         state.run.release_reserve()
@@ -487,13 +480,16 @@ class Session(Installs):
         return Shown(*lines)
 
     @property
-    def guard(self) -> str:
-        """How this machine keeps a script from changing files: the level, and what it means."""
-        return f"{protection.level()}. {protection.PROMISES[protection.level()]}"
-
-    @property
     def environment(self) -> dict[str, str]:
         return wording.facts(self._state.environment())
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Return a method or a property that an add-on gives to runs."""
+            if added := addons.get("run", name):
+                return added.__get__(self)
+            raise AttributeError(f"A run has no attribute {name!r}.")
 
     def __repr__(self) -> str:
         return (

@@ -19,7 +19,6 @@ from slowbook.publish import privacy
 from slowbook.records.findings import Caveat, DeviceName, Named, Reported
 from slowbook.records.machine import Build, Facts
 from slowbook.store import Run, write_atomically
-from slowbook_sandbox import protection
 
 OVER_BUDGET = 1.25
 # The facts of a build that an interpreter brings, and that no workload sets.
@@ -49,7 +48,6 @@ class State:
     not_run: dict[str, str] = field(default_factory=dict)
     answers: dict[str, tuple[str, bool]] = field(default_factory=dict)  # with whether it is a why
     builds: dict[str, Build] = field(default_factory=dict)  # by the interpreters of the arms
-    guard: str | None = None  # the weakest level that a job has run under
     sizes: Named = field(default_factory=dict)
     fitted: set[str] = field(default_factory=set)  # the settings that follow the machine
     reported: Reported | None = None
@@ -112,7 +110,7 @@ class State:
         return privacy.scrubber(private.words(self.run.folder))(redaction.redactor()(text))
 
     def caveats(self) -> list[Caveat]:
-        notes = self.notes | {c["code"]: c["text"] for c in protection.caveats(self.guard)}
+        notes = dict(self.notes)
         if self.values["quick"]:
             notes["quick"] = (
                 "A quick run times one pair, which decides nothing. Run it without quick."
@@ -162,8 +160,6 @@ class State:
         used = next((trial for trial in trials if trial.on_gpu), trials[0]).facts.device
         if used.name != self.facts.device.name:
             self.facts = self.facts._replace(device=used)
-        levels = filter(None, [self.guard, *(trial.facts.guard for trial in trials)])
-        self.guard = max(levels, key=list(protection.PROMISES).index, default=None)
         for arm in experiment.arms:
             build = next(trial.facts.build for trial in trials if trial.arm == arm.label)
             self.builds.setdefault(arm.python, build)

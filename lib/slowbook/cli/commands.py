@@ -2,19 +2,16 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
-from slowbook import redaction
+from slowbook import addons, redaction
 from slowbook.book import catalog, parameter_files, parameters
-from slowbook.cli.options import parse
+from slowbook.cli.options import parser
 from slowbook.errors import BadInput, SlowbookError, described, require_linux
 from slowbook.explain import wording
 from slowbook.records.findings import Finding, Named
 from slowbook.store import new_name, project_folder
-from slowbook_diagnose.traces import reading
 
 FINISHED, FAILED, BAD_INPUT, OTHER_TRAINING = 0, 1, 2, 5
 GATE_CODES = {"tripped": 3, "undecided": 4}
@@ -23,11 +20,14 @@ LATER_PARAMETERS = ("git", "interpreters", "allow_network", "require_same_traini
 
 
 def obey(argv: Sequence[str] | None = None) -> int:
-    options = parse(sys.argv[1:] if argv is None else argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    added = addons.get("commands", words[0]) if words else None
+    commands = [command.add_to for command in addons.every("commands")]
+    options = parser(commands).parse_args(added.tidy(words) if added else words)
     try:
         own = {"list": _list, "run": _run, "report": _report, "init": _init}
-        own |= {"environments": _environments, "survey": _survey}
-        return own.get(options.command, _notebook)(options)
+        own |= {"environments": _environments, "survey": _survey, "doctor": run_notebook}
+        return added.obey(options) if added else own[options.command](options)
     except BadInput as error:
         _say(f"{error}\nNothing was measured." if "device" in options else str(error))
         return BAD_INPUT
@@ -53,7 +53,7 @@ def _run(options: argparse.Namespace) -> int:
     notebooks, given = catalog.select(options.notebooks), parameter_files.Given()
     for path in options.files:
         parameter_files.read(path, given)
-    direct = dict(options.parameters) | _set_options(options, parameters.COMMON_RULES)
+    direct = dict(options.parameters) | set_options(options, parameters.COMMON_RULES)
     for name, value in direct.items():
         given.set(name, value)
     for text in options.grid:
@@ -77,55 +77,33 @@ def _run(options: argparse.Namespace) -> int:
         if done:
             site.rebuild([run.folder for run in done], planned[0].runs_dir, planned[0].reports_dir)
     findings = execute.run_all(missing, _say) if local else slurm.run_all(missing, asked, _say)
-    code = _announce(options, findings)
+    code = announce(options, findings)
     for name in dict.fromkeys(job.grid["name"] for job in missing if job.grid):
         _tell(options, f"Grid: {planned[0].reports_dir / name}.html")
     _tell(options, f"Index: {planned[0].reports_dir / 'index.html'}")
     return code
 
 
-def _notebook(options: argparse.Namespace) -> int:
+def run_notebook(options: argparse.Namespace) -> int:
     """Run the notebook that has the command's name. The options are its parameters."""
-    named = vars(options).get("targets") or [vars(options).get("target") or ""]
-    if options.command != "bisect" and any(map(reading.is_a_trace, filter(None, named))):
-        return _traces(options, named)
     require_linux(f"Measuring a job with `slowbook {options.command}`")
     from slowbook.book import execute, planned_runs
 
     notebooks = catalog.select([options.command])
-    for name in _set_options(options, LATER_PARAMETERS).keys() - notebooks[0].rules.keys():
+    for name in set_options(options, LATER_PARAMETERS).keys() - notebooks[0].rules.keys():
         raise BadInput(
             f"Your copy, {notebooks[0].path}, is from a release that had no parameter {name}. "
             "Rename it, and run `slowbook init` if you want a new one."
         )
-    given = parameter_files.Given(_set_options(options, notebooks[0].rules))
-    return _announce(options, execute.run_all(planned_runs.plan(notebooks, given), _say))
+    given = parameter_files.Given(set_options(options, notebooks[0].rules))
+    return announce(options, execute.run_all(planned_runs.plan(notebooks, given), _say))
 
 
-def _traces(options: argparse.Namespace, paths: list[str]) -> int:
-    if not all(map(reading.is_a_trace, paths)) or len(paths) != 1 + (options.command == "compare"):
-        raise BadInput("Give compare just two traces, and no job; or give diagnose one.")
-    own = {"command", "target", "targets", "json", *parameters.COMMON_RULES}
-    for name in _set_options(options, vars(options).keys() - own):
-        raise BadInput(
-            f"A trace is only read, so it takes no {name.replace('_', ' ')}. Leave that option "
-            "out, or name the job itself."
-        )
-    from slowbook_diagnose.traces import report
-
-    given = parameters.COMMON_DEFAULTS | _set_options(options, parameters.COMMON_RULES)
-    values = parameters.check("gpu_trace", parameters.COMMON_RULES, given)
-    runs_dir = Path(values.pop("runs_dir", None) or project_folder() / "runs")
-    reports_dir = Path(values.pop("reports_dir", None) or project_folder() / "reports")
-    paths = [os.path.expanduser(path) for path in paths]
-    return _announce(options, [report.publish(paths, values, runs_dir, reports_dir)])
-
-
-def _set_options(options: argparse.Namespace, names: Iterable[str]) -> Named:
+def set_options(options: argparse.Namespace, names: Iterable[str]) -> Named:
     return {name: value for name, value in vars(options).items() if name in names and value}
 
 
-def _announce(options: argparse.Namespace, findings: Iterable[Finding]) -> int:
+def announce(options: argparse.Namespace, findings: Iterable[Finding]) -> int:
     code = FINISHED
     for finding in findings:
         if finding["status"] != "finished":
@@ -155,7 +133,7 @@ def _survey(options: argparse.Namespace) -> int:
     require_linux("`slowbook survey`")
     from slowbook.surveys import printing, record, running
 
-    given = parameters.COMMON_DEFAULTS | _set_options(options, parameters.COMMON_RULES)
+    given = parameters.COMMON_DEFAULTS | set_options(options, parameters.COMMON_RULES)
     values = parameters.check("survey", parameters.COMMON_RULES, given)
     output = options.output or project_folder() / "runs" / f"{new_name('survey')}.json"
     published, _ = record.read_all(record.files_in(record.PUBLISHED))

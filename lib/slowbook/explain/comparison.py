@@ -10,6 +10,7 @@ import pandas as pd
 from IPython.display import display
 from matplotlib.figure import Figure
 
+from slowbook import addons
 from slowbook.errors import BadInput
 from slowbook.explain import builds, caveats, figures, wording
 from slowbook.explain.results import Result, is_clear_gain, seconds_per, wait_share
@@ -19,7 +20,6 @@ from slowbook.measure.progress import duration
 from slowbook.measure.stopping import Standing
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, ComparisonRow
-from slowbook_diagnose.comparing import code
 
 SAME_SIZE_TOLERANCE = 0.005
 OUTCOME_PRECISION = 0.1  # enough for a ratio whose outcome is already clear
@@ -55,7 +55,7 @@ class Comparison(Result):
         super().__init__(experiment)
         self._question, self._keep, self._scrub = question, keep, scrub
         self.amounts = question.amounts
-        self.may_run_the_same_code = False  # if so, that gets no caveat
+        self.irrelevant_caveats: set[str] = set()  # the codes of those to leave out
         arms = experiment.arms[:: -1 if question.is_reversed else 1]
         self._baseline, *self._candidates = map(experiment.counted, arms)
         self._unit = question.unit or _natural_unit([self._baseline, *self._candidates])
@@ -87,7 +87,7 @@ class Comparison(Result):
     @property
     def imported(self) -> dict[str, dict[str, str]]:
         """For each arm's label, the user's files that it imported, each with a digest."""
-        return {arm.label: code.imported(self.experiment, arm) for arm in self.experiment.arms}
+        return {arm.label: _imported(self.experiment, arm) for arm in self.experiment.arms}
 
     @property
     def build_changes(self) -> str:
@@ -212,12 +212,13 @@ class Comparison(Result):
         if self._question.is_reversed:  # the first reading has them
             return []
         found = caveats.of_experiment(self.experiment)
-        if not self.may_run_the_same_code:
-            found += code.caveats(self.experiment)
+        for more_caveats in addons.every("caveats"):
+            found += more_caveats(self.experiment)
         for row, candidate in zip(self.rows(), self._candidates, strict=True):
             found += caveats.of_pair(row, self._baseline, candidate, self._question.precision)
         if not (self._question.quick or self._question.second_reading):
             found += self._unsettled()
+        found = [caveat for caveat in found if caveat["code"] not in self.irrelevant_caveats]
         return [caveat for index, caveat in enumerate(found) if caveat not in found[:index]]
 
     def _has_confirmed_a_gain(self) -> bool:
@@ -274,6 +275,13 @@ class Comparison(Result):
             }
             for trials in [self._baseline, *self._candidates]
         )
+
+
+def _imported(experiment: Experiment, arm: Arm) -> dict[str, str]:
+    digests = dict(sorted(experiment.code(arm).items()))
+    for change in arm.changes:
+        digests = {change.shown_path(path): digest for path, digest in digests.items()}
+    return digests
 
 
 def _is_decided(estimate: statistics.Estimate, asked: Question) -> bool:

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from slowbook.explain import caveats, wording
 from slowbook.explain.passes import Checked
@@ -9,15 +10,27 @@ from slowbook.explain.results import Result, is_clear_gain
 from slowbook.measure.arm import Arm
 from slowbook.measure.statistics import Estimate
 from slowbook.measure.trials import Experiment
-from slowbook.records.findings import Caveat, Check, ComparisonRow, Finding, Fix, Resources
+from slowbook.records.findings import Caveat, Check, ComparisonRow, Finding, Fix, Named, Resources
 
 Advice = str | tuple[str, str]  # words, or words and code
 
 # What most changes how a result should be read comes first. A notebook's own follow these.
-_FIRST_CAVEATS = ["unprotected", "unsent", "quick", "edited_workload", "same_code", "unreached"]
+_FIRST_CAVEATS = ["unsent", "quick", "edited_workload", "same_code", "unreached"]
 _FIRST_CAVEATS += ["different_work", "different_devices", "measured_twice", "totals_disagree"]
 _FIRST_CAVEATS += ["compiles_kernels", "no_interval", "inconclusive"]
 _FIRST_CAVEATS += ["over_budget", "busy_machine", "throttled"]
+
+
+class Section(NamedTuple):
+    """What an add-on's result adds to a finding, beyond the usual arguments of `conclude`."""
+
+    fields: Mapping[str, Any] = {}  # which replace those of the finding
+    files: Mapping[str, Named] = {}  # stored beside it, as JSON
+    figure: Any = None  # that opens the report
+    figure_alt: str = ""
+
+
+NO_SECTION = Section()
 
 
 def with_role(comparisons: Iterable[ComparisonRow], role: str) -> list[ComparisonRow]:

@@ -7,9 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from slowbook.errors import BadInput
-from slowbook.measure.targets import project_folder
 from slowbook.records.findings import Named
-from slowbook.store import Run, find_runs
+from slowbook.store import Run, find_runs, project_folder
 
 
 def load_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:

@@ -1,8 +1,8 @@
 """Numbers and comparisons in words, the same in a cell, a headline and a page."""
 
 import textwrap
-from collections.abc import Sequence
-from typing import TypeVar, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from slowbook.measure.statistics import Estimate
 from slowbook.quantities import count as count
@@ -17,7 +17,6 @@ from slowbook.records.findings import (
     Named,
     Ratio,
     Reported,
-    SlowLine,
 )
 from slowbook.records.machine import Build, Facts, Hardware
 
@@ -206,7 +205,7 @@ def headline_first(finding: Finding) -> list[str]:
     return [headline, *(line for line in summary(finding) if line != headline)]
 
 
-def slow_lines(lines: list[SlowLine]) -> list[str]:
+def slow_lines(lines: Sequence[Mapping[str, Any]]) -> list[str]:
     """Return each line of code with its facts. The first one's heading is the headline."""
     said = []
     for number, line in enumerate(lines):

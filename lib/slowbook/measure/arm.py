@@ -5,17 +5,48 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
+from slowbook import addons
 from slowbook.errors import BadInput, nearest
 from slowbook.records.findings import Named
 from slowbook.records.messages import Span
 from slowbook.worker.machine.facts import PERFORMANCE_VARIABLES
 from slowbook.worker.overrides import NAMES
-from slowbook_diagnose.git.inside.checkout import Checkout
+from slowbook.worker.process.job import JobChange, Target
 
 KEEP_MEMORY = "keep_freed_memory"
 OUTSIDE = (*NAMES, KEEP_MEMORY)
+
+
+class Change:
+    """Something that an add-on changes about how an arm runs. `in_job` is sent to its trials."""
+
+    allows_forks = True  # whether its trials may be forks of a process that has imported torch
+
+    def __init__(self, in_job: JobChange | None = None) -> None:
+        self.in_job = in_job
+
+    def located(self, target: Target) -> Target:
+        """Return what is to be run in that target's place."""
+        return target
+
+    def measuring(self) -> AbstractContextManager[None]:
+        """Return a context manager that is open during each experiment on the arm."""
+        return nullcontext()
+
+    def check_modules(self, arms: Sequence["Arm"], arm: "Arm", modules: Mapping[str, str]) -> None:
+        """Raise if a trial of `arm`, which imported these files, cannot be compared with `arms`."""
+
+    def shown_path(self, path: str) -> str:
+        return path
+
+    def __str__(self) -> str:
+        return type(self.in_job).__name__
+
+
+C = TypeVar("C", bound=Change)
 
 
 class Arm:
@@ -42,13 +73,12 @@ class Arm:
         settings: Mapping[str, Any] | None = None,
         **more_settings: Any,
     ) -> None:
-        self.copying: Any = None  # of the variables that it runs on, if they are a notebook's
+        self.changes: tuple[Change, ...] = ()
         if callable(workload):
-            from slowbook_diagnose.cells.copying import Copying
-
-            self.copying, name = Copying(workload), getattr(workload, "__name__", "a function")
+            name = getattr(workload, "__name__", "a function")
             label = label or (None if settings or more_settings else name)
-            workload = self.copying.target
+            change = addons.service("function", "Measuring a function")(workload)
+            workload, self.changes = change.target, (change,)
         if not isinstance(workload, str | os.PathLike):
             raise BadInput(
                 f"A variant runs a target or a function, and not a {type(workload).__name__}."
@@ -63,8 +93,6 @@ class Arm:
             name: _plain(name, value)
             for name, value in {**(settings or {}), **more_settings}.items()
         }
-        self.switches: tuple[Any, ...] = ()  # how a diagnosis changes the job: see `Start`
-        self.checkout: Checkout | None = None  # of the commit that it runs
         self.span = Span()  # what is known of how soon it ends
         described = ", ".join(f"{name}={value}" for name, value in self.settings.items())
         self.label = str(label or described or os.path.basename(self.workload))
@@ -87,10 +115,17 @@ class Arm:
             outside={**self.outside, **(outside or {})},
             settings=self.settings | settings,
         )
-        changed.switches, changed.checkout = self.switches, self.checkout
-        changed.copying = self.copying
+        changed.changes = self.changes
         changed.span = Span() if settings else self.span
         return changed
+
+    def change(self, kind: type[C]) -> C | None:
+        """Return its change of that class, if it has one."""
+        return next((change for change in self.changes if isinstance(change, kind)), None)
+
+    @property
+    def job_changes(self) -> list[JobChange]:
+        return [change.in_job for change in self.changes if change.in_job]
 
     def __repr__(self) -> str:
         return f"Arm({self.workload!r}, {self.label!r}, settings={self.settings!r})"
@@ -126,7 +161,7 @@ def check_device_name(device: str) -> None:
 def describe(arm: Arm) -> Named:
     """Return what is stored of an arm. A variable's value may be a secret, so few are kept."""
     env = {n: v if n in PERFORMANCE_VARIABLES else "(set)" for n, v in arm.env.items()}
-    return vars(arm) | {"env": env, "switches": [type(each).__name__ for each in arm.switches]}
+    return vars(arm) | {"env": env, "changes": list(map(str, arm.changes))}
 
 
 def _plain(name: str, value: Any) -> Any:

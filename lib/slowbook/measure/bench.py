@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from slowbook import redaction, stock
+from slowbook import addons, redaction, stock
 from slowbook.errors import WorkloadError
 from slowbook.measure import device_lock, machine, openings, planning, statistics, targets
 from slowbook.measure.arm import KEEP_MEMORY, Arm, check_arms, describe
@@ -17,11 +16,10 @@ from slowbook.measure.rounds import Round, amount
 from slowbook.measure.running import Running
 from slowbook.measure.stopping import Allowance, Standing
 from slowbook.measure.trials import Experiment, Trial
-from slowbook.records.messages import Start, Target
 from slowbook.records.steps import Amount
 from slowbook.store import Run
 from slowbook.worker import commands
-from slowbook_diagnose.git import copies
+from slowbook.worker.process.job import Command, Start, Target
 
 PILOT_WARMUP_SECONDS = 0.1
 PILOT_SHARE = 0.05  # of the budget, at most, for each arm
@@ -189,7 +187,7 @@ class Bench:
         arms: Sequence[Arm],
         warmup: int = 0,
         steps: int = 0,
-        then: Any = None,
+        then: Command | None = None,
         seconds: float = 0.0,
     ) -> Experiment:
         """Run each arm alone, once, for at least `steps` steps and `seconds`."""
@@ -202,7 +200,7 @@ class Bench:
 
     @contextmanager
     def opened(
-        self, name: str, kind: str, arm: Arm, planned: Any, expected_seconds: float
+        self, name: str, kind: str, arm: Arm, planned: Command, expected_seconds: float
     ) -> Iterator[tuple[Experiment, Running]]:
         """Run one arm, for the caller to give commands like `planned` one after another."""
         expected_seconds += self.least_seconds([arm])
@@ -236,7 +234,13 @@ class Bench:
 
     def locate(self, arm: Arm) -> Target:
         target = targets.locate_with_folder(arm.workload, self.run, arm.settings)
-        return targets.in_checkout(target, arm.checkout) if arm.checkout else target
+        for change in arm.changes:
+            target = change.located(target)
+        return target
+
+    def profiling(self, steps: int) -> Command:
+        """Return the command that times operators. An add-on reads a GPU's times from a trace."""
+        return commands.ProfileOperators(steps, "GPU times" in addons.names("services"))
 
     def _grant_set_up(self, experiment: Experiment, allowance: Allowance) -> float:
         """Return the time that the pairs of a first interval take to start new interpreters."""
@@ -250,6 +254,9 @@ class Bench:
         sources = self.sources([arm])
         in_the_run = [Path(path).is_relative_to(self.run.folder) for path in sources]
         is_a_cell = bool(in_the_run) and all(in_the_run)
+        changes = arm.job_changes
+        if not (is_a_cell and all(map(stock.is_a_workload, sources.values()))):
+            changes.append(addons.service("sandbox", "Running code of your own")(is_a_cell))
         return Start(
             target=self.locate(arm),
             device=self.device,
@@ -257,11 +264,8 @@ class Bench:
             seed=seed,
             overrides={name: v for name, v in arm.outside.items() if name != KEEP_MEMORY},
             keeps_memory=arm.outside.get(KEEP_MEMORY, self.keeps_memory),
-            switches=arm.switches,
+            changes=changes,
             patience_seconds=self.patience_seconds,
-            checkout=arm.checkout,
-            is_bundled=is_a_cell and all(map(stock.is_a_workload, sources.values())),
-            is_a_workload_cell=is_a_cell,
             allow_network=self.allow_network,
         )
 
@@ -271,11 +275,15 @@ class Bench:
         # Given the steps, a pilot has no cycles to look for.
         limit = min(PILOT_SHARE * seconds, PILOT_SECONDS if steps else seconds)
         timed = Amount(PILOT_STEPS, PILOT_SECONDS, limit)
-        busy = commands.ProfileOperators(GPU_BUSY_STEPS) if self.device != "cpu" else None
+        busy = self.profiling(GPU_BUSY_STEPS) if self.device != "cpu" else None
         return self._pilot(experiment, warmup, timed, busy)
 
     def _pilot(
-        self, experiment: Experiment, warmup: int | None, timed: Amount | None, then: Any = None
+        self,
+        experiment: Experiment,
+        warmup: int | None,
+        timed: Amount | None,
+        then: Command | None = None,
     ) -> list[Trial]:
         self.progress.say("pilot")
         lead_in = amount(1, PILOT_WARMUP_SECONDS) if warmup is None else amount(warmup)
@@ -333,13 +341,14 @@ class Bench:
         def keep(trial: Trial) -> None:
             experiment.trials.append(trial)
             stored = vars(trial) | trial.found._asdict()
-            del stored["found"], stored["modules"], stored["trace"]
+            del stored["found"], stored["modules"], stored["trace"], stored["steps"]
             self.run.write(f"{experiment.folder}/trial-{len(experiment.trials):03}.json", stored)
             arm = next(arm for arm in experiment.arms if arm.label == trial.arm)
             if trial.steps:
                 least = trial.fixed_seconds + planning.FEWEST_STEPS * trial.seconds_per()
                 self._least_trial_seconds[arm.workload] = least
-            copies.require_own_code(experiment.arms, arm, trial.modules)
+            for change in arm.changes:
+                change.check_modules(experiment.arms, arm, trial.modules)
 
         return Round(
             self.interpreters,
@@ -357,9 +366,9 @@ class Bench:
         self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float
     ) -> Iterator[Experiment]:
         check_arms(arms)
-        with ExitStack() as copies:
-            for arm in (each for each in arms if each.copying):
-                copies.enter_context(arm.copying.written())
+        with ExitStack() as held:
+            for change in (change for arm in arms for change in arm.changes):
+                held.enter_context(change.measuring())
             with self._begun(name, kind, arms, expected_seconds) as experiment:
                 yield experiment
 
@@ -374,9 +383,8 @@ class Bench:
             redaction.learn_from_source(source)
         experiment = Experiment(name, kind, tuple(arms), sources, self.run.new_experiment(name))
         # All its arms start in one way, so that the way cannot pass for a difference between them.
-        experiment.forks = all(
-            not arm.checkout and openings.is_only_torch(self.locate(arm)) for arm in arms
-        )
+        allowed = all(change.allows_forks for arm in arms for change in arm.changes)
+        experiment.forks = allowed and all(openings.is_only_torch(self.locate(arm)) for arm in arms)
         self._store(experiment)
         exclusive = device_lock.held(self.device, self.run.name, self.progress.show_waiting)
         try:

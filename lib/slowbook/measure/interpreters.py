@@ -9,13 +9,15 @@ from contextlib import suppress
 
 import psutil
 
+from slowbook import addons
 from slowbook.errors import BadInput, WorkloadError, nearest
 from slowbook.measure.arm import Arm, check_device_name
 from slowbook.measure.parents import IMPORT_PATIENCE_SECONDS, WORKER, Parent, variables
 from slowbook.measure.processes import TrialProcess
 from slowbook.records.machine import DeviceChoice, Facts
-from slowbook.records.messages import Fork, Probe, Start
+from slowbook.records.messages import Fork, Probe
 from slowbook.worker.process import scratch
+from slowbook.worker.process.job import Start
 
 ParentKey = tuple[str, tuple[tuple[str, str], ...]]
 SERVE_TRIAL = "slowbook.worker.process.serving:serve"
@@ -49,7 +51,11 @@ class Interpreters:
             env.setdefault("PYTHONHASHSEED", str(start.seed % 2**32))
             command = [_program(arm.python), "-u", "-B", str(WORKER), SERVE_TRIAL]
             request = Fork(start.target.folder, env, command)
-        process = TrialProcess(parent, request, arm.label, start.patience_seconds)
+        kind = TrialProcess
+        if not start.target.function:
+            kind = addons.service("script process", "Running a script")
+        observers = [observer() for observer in addons.every("observers")]
+        process = kind(parent, request, arm.label, start.patience_seconds, observers)
         process.begin(start)
         return process
 
@@ -60,7 +66,8 @@ class Interpreters:
         request = Fork("/", {scratch.VARIABLE: parent.scratch})
         process = TrialProcess(parent, request, "device probe", IMPORT_PATIENCE_SECONDS)
         try:
-            found: DeviceChoice = process.ask(Probe(device))
+            process.send(Probe(device))
+            found: DeviceChoice = process.replies()[0]
         finally:
             process.end()
         if not (found.device and found.facts):

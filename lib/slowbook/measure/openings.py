@@ -8,15 +8,14 @@ import importlib.machinery
 import sys
 from pathlib import Path
 
-from slowbook.records.messages import Target
+from slowbook.worker.process.job import Target
 
 _WITH_TORCH = {*sys.stdlib_module_names, "numpy"}
 
 
 def is_only_torch(target: Target) -> bool:
     path = Path(target.path)
-    is_a_file = bool(target.function and not target.copy)
-    return is_a_file and not _hides_a_module(path.parent) and _reaches_torch(path, [])
+    return bool(target.function) and not _hides_a_module(path.parent) and _reaches_torch(path, [])
 
 
 def _hides_a_module(folder: Path) -> bool:

@@ -6,6 +6,7 @@ import selectors
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,74 +14,106 @@ from typing import Any
 import psutil
 
 from slowbook import redaction
-from slowbook.errors import BadInput, SendingRefused, WorkloadError, lack_of_temporary_room
+from slowbook.errors import BadInput, WorkloadError, lack_of_temporary_room
 from slowbook.measure.output import Output
 from slowbook.measure.parents import Parent
 from slowbook.records.location import with_cell_numbers
 from slowbook.records.messages import (
     Alive,
+    Attempt,
     Attempting,
     End,
     Ended,
     Failure,
     Fork,
-    Joined,
-    Left,
     Progress,
-    Start,
 )
 from slowbook.worker import stacks
-from slowbook.worker.commands import Finish
 from slowbook.worker.process import mps
 from slowbook.worker.process.channel import Channel
+from slowbook.worker.process.job import Command, Start
 from slowbook.worker.process.parent import signal_group
-from slowbook_diagnose.scripts import piped_input, ranks
-from slowbook_diagnose.scripts.ranks import Member
-from slowbook_sandbox.inside.counter import StepCounter
-from slowbook_sandbox.inside.messages import REFUSED, Attempt
-from slowbook_sandbox.warden import Warden
 
 POLL_SECONDS = 0.25
 _NO_SHARED_MEMORY = re.compile(rb"</torch_\w+>: No space left|(out of|insufficient) shared memory")
-# A job that sends after this much can be measured up to there.
-ENOUGH_STEPS, ENOUGH_SLOW_STEPS, ENOUGH_SECONDS = 30, 8, 1.0
-NOT_SENT = (
-    "{}. That was refused, and nothing was sent: slowbook starts a job many times and stops it "
-    "early, so it may only read from the network. Switch that line off, or add --allow-network "
-    "(in a notebook, the parameter allow_network) to let every trial send what it likes."
-)
 
 
 @dataclass
 class StartEnded(Exception):
-    """The script has ended, or has come to send something, before a command was done."""
+    """The job has ended, or has come to send something, before a command was done."""
 
     steps: int
     marked_by: str | None = None
     made_progress: bool = False
 
 
-class TrialProcess:
-    """One child of a parent, leading a process group that holds its workers and ranks too."""
+@dataclass(eq=False)
+class Member:
+    """One of a trial's processes that has a channel to us."""
 
-    def __init__(self, parent: Parent, request: Fork, label: str, patience_seconds: float) -> None:
+    channel: Channel
+    process: psutil.Process | None = None
+    place: int = 0  # of its reply, where several processes reply
+
+    @property
+    def has_died(self) -> bool:
+        with suppress(psutil.Error):
+            return bool(self.process and self.process.status() == psutil.STATUS_ZOMBIE)
+        return True
+
+
+class Observer:
+    """Watches a trial for an add-on. It stops the trial by raising from an `on_` method."""
+
+    standard_input: int | None = None  # a descriptor to give the trial
+    attempts: Sequence[Attempt] = ()
+
+    def begin(self, trial: "TrialProcess", process: psutil.Process, folder: str) -> None:
+        """Called before the process is told what to run. `folder` is the trial's own."""
+
+    def on_poll(self) -> None:
+        """Called a few times a second while we wait for the trial."""
+
+    def on_message(self) -> None:
+        """Called before each message from the trial is read."""
+
+    def on_failure(self, failure: Failure) -> None:
+        """Called when the job has raised, so that a better error can be raised instead."""
+
+    def remark(self) -> str:
+        """Return what to add to the message of any failure."""
+        return ""
+
+    def close(self) -> None:
+        pass
+
+
+class TrialProcess:
+    """One child of a parent, leading a process group that holds its workers too."""
+
+    def __init__(
+        self,
+        parent: Parent,
+        request: Fork,
+        label: str,
+        patience_seconds: float,
+        observers: Sequence[Observer] = (),
+    ) -> None:
         self.parent, self.label, self.patience_seconds = parent, label, patience_seconds
-        self._ended, self._was_full, self._is_a_cell = False, "", False
+        self.command: Command | None = None  # the latest
+        self.progress: dict[int, list[dict[str, Any]]] = {}  # saved by each member, in any start
+        self._ended, self._was_full, self._saved_before = False, "", 0
+        self._subject, self._observers = f'The variant "{label}"', observers
+        self._attempting: dict[int, str] = {}
         ours, theirs = socket.socketpair()
         self._own = Member(Channel(ours))
         self._members, self._size = [self._own], 1
-        self._helpers: list[Member] = []
-        self._reception: ranks.Reception | None = None
-        self._warden: Warden | None = None
-        self._is_finishing = False
-        self.progress: dict[int, list[dict[str, Any]]] = {}  # saved by each rank, in any start
-        self._saved_before = 0
-        self._attempting: dict[int | None, str] = {}
-        self._input = piped_input.StandardInput()
         self._output = Output()
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        given = next(filter(None, (each.standard_input for each in observers)), nothing)
         try:
             self.pid: int = parent.ask(
-                request, (theirs.fileno(), self._input.descriptor, self._output.write_end)
+                request, (theirs.fileno(), given, self._output.write_end)
             ).pid
             self._process = self._own.process = psutil.Process(self.pid)
         except BaseException:
@@ -88,6 +121,7 @@ class TrialProcess:
             raise
         finally:
             theirs.close()
+            os.close(nothing)
             os.close(self._output.write_end)
 
     @property
@@ -96,79 +130,70 @@ class TrialProcess:
 
     @property
     def attempts(self) -> list[Attempt]:
-        return self._warden.attempts if self._warden else []
+        return [attempt for observer in self._observers for attempt in observer.attempts]
 
     @property
     def attempting(self) -> str:
-        """The intervention of ours that any rank is in the middle of."""
+        """The intervention of ours that the job is in the middle of."""
         return next(filter(None, self._attempting.values()), "")
 
     @property
-    def has_ranks(self) -> bool:
-        return bool(self._ranks)
-
-    @property
-    def _ranks(self) -> list[Member]:
-        return sorted((m for m in self._members if m.rank is not None), key=lambda m: m.rank or 0)
+    def exits_when_finished(self) -> bool:
+        return True
 
     def begin(self, start: Start) -> None:
-        self._start, folder = start, os.path.join(self.parent.scratch, str(self.pid))
-        self._is_a_cell = bool(start.target.copy and not start.target.function)
         try:
-            os.makedirs(folder, exist_ok=True)
-            self._counter, self._warden = StepCounter(folder), Warden(self._process, folder)
-            if not start.target.function:
-                self._reception = ranks.Reception(folder)
+            self._prepare(start, os.path.join(self.parent.scratch, str(self.pid)))
         except BaseException:
             self.end()
             raise
-        with suppress(ConnectionError):  # `replies` says how it died
-            self._own.channel.send(start)
+        self.send(start)
 
-    def ask(self, command: Any) -> Any:
-        return ranks.merged(self.ask_each(command))
+    def send(self, message: object) -> None:
+        for member in self._replying():
+            with suppress(ConnectionError):  # `replies` says how it died
+                member.channel.send(message)
 
-    def ask_each(self, command: Any, with_progress: bool = False) -> list[Any]:
-        """`with_progress` has it go on from the last point that every rank has saved."""
-        self._is_finishing, self._saved_before = isinstance(command, Finish), self._saved
-        for member in self._ranks or [self._own]:
-            saved = self.progress.setdefault(member.rank or 0, [])
+    def ask(self, command: Command) -> Any:
+        return self.merged(self.ask_each(command))
+
+    def merged(self, replies: list[Any]) -> Any:
+        """Return the members' replies as one."""
+        return replies[0]
+
+    def ask_each(self, command: Command, with_progress: bool = False) -> list[Any]:
+        """`with_progress` has it go on from the last point that every member has saved."""
+        self.command, self._saved_before = command, self._saved
+        for member in self._replying():
+            saved = self.progress.setdefault(member.place, [])
             del saved[self._saved_before :]
             changes = {n: v for each in saved if with_progress for n, v in each.items()}
             with suppress(ConnectionError):
-                member.channel.send(command._replace(**changes))
+                member.channel.send(command.replace(**changes))
         return self.replies()
 
-    @property
-    def _saved(self) -> int:
-        return min(map(len, self.progress.values()), default=0)
-
     def replies(self) -> list[Any]:
-        """Wait for every rank's."""
+        """Wait for every member's."""
         replies: dict[int, Any] = {}
         while len(replies) < self._size:
             member, message = self._next_message()
-            if self._input.was_read:
-                raise BadInput(piped_input.REFUSAL)
+            for observer in self._observers:
+                observer.on_message()
             if isinstance(message, Failure):
                 raise self._reported(member, message)
             if isinstance(message, Ended):
-                raise self._start_ended(message.steps, message.marked_by)
+                raise self.start_ended(message.steps, message.marked_by)
             if isinstance(message, Progress):
-                self.progress[member.rank or 0].append(message.changes)
+                self.progress[member.place].append(message.changes)
             elif isinstance(message, Attempting):
-                self._attempting[member.rank] = message.name
-            elif isinstance(message, Joined):
-                self._admit(member, message)
-            elif isinstance(message, Left):
-                self._dismiss([member])
+                self._attempting[member.place] = message.name
             elif not isinstance(message, Alive):
-                if member.rank is None:  # the script trains by itself, whatever it has spawned
-                    self._dismiss(self._members[1:])
-                    replies, self._size = {}, 1
-                replies[member.rank or 0] = message
+                self._receive(member, message, replies)
         self._output.read()
-        return [replies[rank] for rank in sorted(replies)]
+        return [replies[place] for place in sorted(replies)]
+
+    def start_ended(self, steps: int, marked_by: str | None = None) -> StartEnded:
+        return StartEnded(steps, marked_by, self._saved > self._saved_before)
 
     def suspend(self) -> None:
         self._signal(signal.SIGSTOP)
@@ -177,7 +202,7 @@ class TrialProcess:
         self._signal(signal.SIGCONT)
 
     def has_workers(self) -> bool:
-        processes = [member.process for member in self._ranks or [self._own] if member.process]
+        processes = [member.process for member in self._replying() if member.process]
         with suppress(psutil.Error):
             return any(child not in processes for each in processes for child in each.children())
         return False
@@ -204,16 +229,20 @@ class TrialProcess:
             self._output.read()
             self._close_descriptors()
 
-    def _admit(self, member: Member, joined: Joined) -> None:
-        member.rank, self._size = joined.rank, joined.size
-        if member is not self._own:
-            with suppress(psutil.Error, ConnectionError):
-                member.process = psutil.Process(joined.pid)
-                member.channel.send(self._start)
+    @property
+    def _saved(self) -> int:
+        return min(map(len, self.progress.values()), default=0)
 
-    def _dismiss(self, members: list[Member]) -> None:
-        self._helpers += members  # closing their channels would end them
-        self._members = [each for each in self._members if each not in members]
+    def _replying(self) -> list[Member]:
+        return [self._own]
+
+    def _prepare(self, start: Start, folder: str) -> None:
+        os.makedirs(folder, exist_ok=True)
+        for observer in self._observers:
+            observer.begin(self, self._process, folder)
+
+    def _receive(self, member: Member, message: object, replies: dict[int, Any]) -> None:
+        replies[member.place] = message
 
     def _signal(self, number: int) -> None:
         # psutil compares start times, so an id that has been reused is left alone.
@@ -226,44 +255,25 @@ class TrialProcess:
             for member in self._members:
                 if (message := member.channel.pop()) is not None:
                     return member, message
-            sources: list[Any] = [member.channel.connection for member in self._members]
-            sources += [self._reception.listener] if self._reception else []
-            sources += [self._output.read_end] if self._output.could_fill_up else []
-            with selectors.PollSelector() as selector:
-                for source in sources:
-                    selector.register(source, selectors.EVENT_READ)
-                ready = [key.fileobj for key, _ in selector.select(POLL_SECONDS)]
-            self._output.read()
-            speaking = [each for each in self._members if each.channel.connection in ready]
-            for member in speaking:
-                if not member.channel.fill():
-                    raise self._death(member)
-            if self._reception and self._reception.listener in ready:
-                self._members.append(self._reception.admit())
-            elif not speaking:
+            if not self._wait([]):
                 self._check_progress(deadline)
-            self._check_sending()
+            for observer in self._observers:
+                observer.on_poll()
 
-    def _check_sending(self) -> None:
-        attempt = self._warden and self._warden.stopped_for
-        # One that has been measured can still say what it used, though a thread of it stands.
-        if not attempt or self._is_finishing:
-            return
-        if not self._counter.has_final_command:
-            raise self._stopped(attempt)
-        self._is_finishing = True
-        for member in self._ranks or [self._own]:  # each then replies with what it has so far
-            member.channel.send(attempt)
-
-    def _stopped(self, attempt: Attempt) -> Exception:
-        steps = self._counter.steps
-        is_slow = steps >= ENOUGH_SLOW_STEPS and self._counter.seconds >= ENOUGH_SECONDS
-        if steps >= ENOUGH_STEPS or is_slow:
-            return self._start_ended(steps, None)
-        return SendingRefused(redaction.redactor()(NOT_SENT.format(attempt)))
-
-    def _start_ended(self, steps: int, marked_by: str | None) -> StartEnded:
-        return StartEnded(steps, marked_by, self._saved > self._saved_before)
+    def _wait(self, more_sockets: list[socket.socket]) -> list[socket.socket]:
+        """Wait a moment, read what the members have sent, and return the ready sockets."""
+        sockets = [member.channel.connection for member in self._members] + more_sockets
+        with selectors.PollSelector() as selector:
+            for each in sockets:
+                selector.register(each, selectors.EVENT_READ)
+            if self._output.could_fill_up:
+                selector.register(self._output.read_end, selectors.EVENT_READ)
+            ready = [key.fileobj for key, _ in selector.select(POLL_SECONDS)]
+        self._output.read()
+        for member in self._members:
+            if member.channel.connection in ready and not member.channel.fill():
+                raise self._death(member)
+        return [each for each in sockets if each in ready]
 
     def _check_progress(self, deadline: float) -> None:
         for member in self._members:
@@ -273,29 +283,32 @@ class TrialProcess:
             self.end()  # its loader would wait for ever for the batch that was lost
             raise self._failure("lost a batch.")
         if time.monotonic() > deadline:
-            raise self._hang()
+            places = "".join(map(self._ask_where_it_is, self._replying()))
+            self.end()
+            raise self._failure(
+                f"finished no step in {self.patience_seconds:.0f} s and was stopped. "
+                f"If it is slow and not stuck, raise the budget.{places}"
+            )
+
+    def _ask_where_it_is(self, member: Member) -> str:
+        """Have it print each thread's stack. Return any text to add to the failure's."""
+        with suppress(psutil.Error):
+            (member.process or self._process).send_signal(signal.SIGUSR1)
+        time.sleep(POLL_SECONDS)
+        return ""
 
     def _reported(self, member: Member, failure: Failure) -> Exception:
         self._output.read()
         if failure.bad_input:
-            return BadInput(redaction.redactor()(failure.text + self._refusals()))
-        if self.attempts and REFUSED in failure.text:
-            return self._stopped(self.attempts[-1])
-        if self.has_ranks:
-            time.sleep(POLL_SECONDS)  # the others fail at once when a rank dies
-            if dead := next((each for each in self._ranks if each.has_died), None):
-                return self._death(dead)
-        where = "" if member.rank is None else f" on rank {member.rank}"
-        return self._failure(f"failed{where}.\n{failure.text}", crowded=failure.crowded)
+            return BadInput(redaction.redactor()(failure.text + self._remarks()))
+        for observer in self._observers:
+            observer.on_failure(failure)
+        return self._failed(member, failure)
+
+    def _failed(self, member: Member, failure: Failure) -> WorkloadError:
+        return self._failure(f"failed.\n{failure.text}", crowded=failure.crowded)
 
     def _death(self, member: Member) -> WorkloadError:
-        if member is not self._own:
-            self.end()
-            rank = "a rank" if member.rank is None else f"rank {member.rank}"
-            return self._failure(
-                f"lost {rank}, whose process ended, so the others were stopped. If it printed no "
-                "traceback, it called os._exit, or was killed for lack of memory."
-            )
         status = self.end(grace_seconds=1)
         if status == -signal.SIGKILL:
             return self._failure(
@@ -305,27 +318,8 @@ class TrialProcess:
             return self._failure(f"crashed: {signal.strsignal(-status)}.")
         return self._failure(f"exited with code {status}. It must not end its process.")
 
-    def _hang(self) -> WorkloadError:
-        places = ""
-        for member in self._ranks or [self._own]:
-            self._output.read()
-            before = len(self._output.data)
-            with suppress(psutil.Error):  # it prints where each thread is
-                (member.process or self._process).send_signal(signal.SIGUSR1)
-            time.sleep(POLL_SECONDS)
-            if member.rank is not None:
-                self._output.read()
-                stack = ranks.main_stack(self._output.data[before:].decode(errors="replace"))
-                places += f"\nRank {member.rank} was at, innermost first:\n{stack}"
-                del self._output.data[before:]
-        self.end()
-        return self._failure(
-            f"finished no step in {self.patience_seconds:.0f} s and was stopped. "
-            f"If it is slow and not stuck, raise the budget.{places}"
-        )
-
     def _failure(self, what: str, crowded: bool = False) -> WorkloadError:
-        what = redaction.redactor()(what + self._refusals())
+        what = redaction.redactor()(what + self._remarks())
         output = redaction.tail(self.output, 4000)
         lines = [line for line in output.splitlines() if not stacks.OUR_FOLDER.search(line)]
         printed = "\n".join(lines[-30:])
@@ -338,19 +332,15 @@ class TrialProcess:
             )
         elif full := self._was_full or lack_of_temporary_room(self.parent.scratch):
             first += f" {full}"
-        subject = "The cell" if self._is_a_cell else f'The variant "{self.label}"'
-        said = with_cell_numbers(f"{subject} {first}\n{printed}{rest}".rstrip())
+        said = with_cell_numbers(f"{self._subject} {first}\n{printed}{rest}".rstrip())
         return WorkloadError(said, crowded=crowded)
 
-    def _refusals(self) -> str:
-        return f"\n{NOT_SENT.format(self.attempts[-1])}" if self.attempts else ""
+    def _remarks(self) -> str:
+        return "".join(observer.remark() for observer in self._observers)
 
     def _close_descriptors(self) -> None:
-        if self._warden:
-            self._warden.close()
-        os.close(self._input.descriptor)
-        for member in self._members + self._helpers:
+        for observer in self._observers:
+            observer.close()
+        for member in self._members:
             member.channel.connection.close()
-        if self._reception:
-            self._reception.listener.close()
         os.close(self._output.read_end)

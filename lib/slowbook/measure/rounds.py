@@ -5,21 +5,19 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
-from slowbook import redaction
+from slowbook import addons, redaction
 from slowbook.measure import planning
 from slowbook.measure.arm import Arm
 from slowbook.measure.interpreters import Interpreters
 from slowbook.measure.processes import TrialProcess
 from slowbook.measure.running import Running
 from slowbook.measure.trials import Trial
-from slowbook.records.messages import Ending, Span, Start
+from slowbook.records.messages import Ending, Span
 from slowbook.records.passes import Call, PassResult
 from slowbook.records.steps import Amount
 from slowbook.worker import commands
-from slowbook_diagnose.scripts import ranks
-from slowbook_diagnose.traces import recorded
+from slowbook.worker.process.job import Command, Start
 
 EXIT_GRACE_SECONDS = 2.0
 STORED_OUTPUT_CHARACTERS = 20_000
@@ -40,20 +38,20 @@ class Round:
         self.interpreters.prepare(arms if self.forks else ())
 
     def alone(
-        self, arm: Arm, warmup: Amount | None, timed: Amount | None, then: Any = None
+        self, arm: Arm, warmup: Amount | None, timed: Amount | None, then: Command | None = None
     ) -> Trial:
         """Run one whole trial. `then` is an untimed command, whose reply the trial keeps."""
         self.prepare([arm])
         with self._started(arm, then) as running:
             running.await_start()
             running.run(warmup, timed)
-            found = PassResult() if then is None else ranks.merged(running.ask(then))
+            found = PassResult() if then is None else running.ask(then)[0]
             if found.trace:
-                found = recorded.with_gpu_times(found, running.fitted(then).steps)
+                found = addons.service("GPU times", "Reading a trace")(found)
             return self._finish(running, "whole", found)
 
     @contextmanager
-    def opened(self, arm: Arm, planned: Any) -> Iterator[Running]:
+    def opened(self, arm: Arm, planned: Command) -> Iterator[Running]:
         """Start one trial, for the caller to give commands like `planned`."""
         self.prepare([arm])
         with self._started(arm, planned) as running:
@@ -89,8 +87,8 @@ class Round:
                 self._finish(running, "turns", PassResult())
 
     @contextmanager
-    def _started(self, arm: Arm, planned: Any = None) -> Iterator[Running]:
-        def launch(span: Span, planned: Any) -> TrialProcess:
+    def _started(self, arm: Arm, planned: Command | None = None) -> Iterator[Running]:
+        def launch(span: Span, planned: Command | None) -> TrialProcess:
             start = self.describe(arm, self.seed)._replace(span=span, planned=planned)
             return self.interpreters.launch(arm, start, self.forks)
 
@@ -105,7 +103,7 @@ class Round:
         process, began = running.process, time.monotonic()
         has_children = process.has_workers()
         ending: Ending = process.ask(commands.Finish())
-        process.end(0 if process.has_ranks else EXIT_GRACE_SECONDS)
+        process.end(EXIT_GRACE_SECONDS if process.exits_when_finished else 0)
         trial = Trial(
             process.label,
             self.number,

@@ -7,23 +7,22 @@ from typing import Any
 from slowbook.errors import WorkloadError
 from slowbook.measure import planning
 from slowbook.measure.processes import StartEnded, TrialProcess
-from slowbook.records.messages import Span, Windows
+from slowbook.records.messages import Attempt, Span, Windows
 from slowbook.records.steps import Amount, Window
 from slowbook.worker import commands
-from slowbook_sandbox.inside.messages import Attempt
+from slowbook.worker.process.job import Command
 
 TOO_SHORT = (
     'The variant "{}" ends after {} steps, which is too few for this. Give it more epochs or steps.'
 )
 STARTS_IN_VAIN = 3  # in a row, after which a job is taken to end wherever it likes
+Launch = Callable[[Span, Command | None], TrialProcess]
 
 
 class Running:
     """`launch` starts a process, given its span and the untimed command that will follow."""
 
-    def __init__(
-        self, launch: Callable[[Span, Any], TrialProcess], span: Span, planned: Any = None
-    ) -> None:
+    def __init__(self, launch: Launch, span: Span, planned: Command | None = None) -> None:
         self._launch, self.span, self._planned = launch, span, planned
         self.startup_seconds = 0.0  # of the latest start
         self.warmup: Window | None = None
@@ -75,7 +74,7 @@ class Running:
         self.run(warmup, timed)
         self.process.suspend()
 
-    def ask(self, command: Any) -> list[Any]:
+    def ask(self, command: Command) -> list[Any]:
         """Return each rank's reply to an untimed command, which goes on from its saved progress."""
         while True:
             try:
@@ -87,7 +86,7 @@ class Running:
                 self._in_vain = 0
                 return replies
 
-    def start_again(self, planned: Any = None) -> None:
+    def start_again(self, planned: Command | None = None) -> None:
         """`planned` replaces the command for which a start prepares."""
         self._planned = planned or self._planned
         self._earlier_attempts = self.attempts
@@ -101,10 +100,8 @@ class Running:
     def _room(self) -> float:
         return (self.span.most_steps or float("inf")) - self._taken
 
-    def fitted(self, command: Any) -> Any:
-        if hasattr(command, "within") and self.span.most_steps:
-            return command.within(self.span.most_steps)
-        return command
+    def fitted(self, command: Command) -> Command:
+        return command.within(self.span.most_steps) if self.span.most_steps else command
 
     def _start(self) -> None:
         self._launched, self._taken = time.monotonic(), 1

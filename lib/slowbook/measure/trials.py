@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 
 from slowbook.measure.arm import Arm
 from slowbook.records.machine import Facts, Usage
-from slowbook.records.messages import Span
+from slowbook.records.messages import Attempt, Span
 from slowbook.records.passes import PassResult
 from slowbook.records.steps import Window
-from slowbook_sandbox.inside.messages import Attempt
 
 
 @dataclass
@@ -98,6 +97,11 @@ class Experiment:
     def most_steps(self) -> int | None:
         """Those of the shortest script, if any has been seen to end."""
         return min(filter(None, (span.most_steps for span in self.spans.values())), default=None)
+
+    def code(self, arm: Arm) -> dict[str, str]:
+        """Return a digest of each of the user's files that the arm imported, by its path."""
+        trials = (trial for trial in self.trials if trial.arm == arm.label)
+        return {path: digest for trial in trials for path, digest in trial.code.items()}
 
     def counted(self, arm: Arm) -> list[Trial]:
         """Return the arm's trials that the result rests on, in the order of their rounds."""

@@ -1,12 +1,11 @@
 """A run's report and the index, as self-contained HTML."""
 
 import base64
-import gzip
 import hashlib
+import inspect
 import json
 import re
 import shlex
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import cast
@@ -16,15 +15,15 @@ from bs4 import BeautifulSoup
 from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 
-from slowbook import quantities, redaction
+from slowbook import addons, quantities, redaction
 from slowbook.explain import finding as findings
 from slowbook.explain import wording
 from slowbook.publish import notebook, tables, viewer
 from slowbook.publish.privacy import scrubbed, scrubber
 from slowbook.records.findings import Finding, Fix, Named, Summary
-from slowbook.store import EXPLORER, TIMELINE, Run
-from slowbook_diagnose.training import whole_run
+from slowbook.store import EXPLORER, Run
 
+PLACES = ("style", "opening", "overview", "details")  # in a report, which add-ons can fill
 ORIGINALS = "original_frameworks"
 _INDEXED = ("notebook", "status", "quick", "outcome", "headline", "reported", "device")
 _ROLES = ("reported", "user", "analogue", "fix")  # a run's main ratio is of the first that it has
@@ -60,6 +59,10 @@ def report(run: Run) -> str:
         "machine": _machine(environment),
         "main_workload_digest": finding["details"].get("main_workload_digest"),
     }
+    sections = dict.fromkeys(PLACES, Markup())
+    for sections_of in addons.every("pages"):
+        for place, text in sections_of(run, finding, scrub).items():
+            sections[place] += text
     figure = run.figure_path.read_bytes() if run.figure_path.exists() else b""
     return (
         templates()
@@ -67,46 +70,20 @@ def report(run: Run) -> str:
         .render(
             finding=finding,
             summary=summary,
-            caveats=_caveats(finding),
+            caveats=caveats(finding),
             summary_json=json.dumps(summary),
             figure=base64.b64encode(figure).decode(),
             notebook=run.notebook_path.exists()
             and notebook.render(run.notebook_path, private, finding["parameters"]),
             environment=environment,
             command=_command(finding),
-            explorer=_explorer(run, finding, scrub),
+            sections=sections,
             code_styles=[
                 HtmlFormatter(style=name).get_style_defs(".highlight")
                 for name in ("default", "github-dark")
             ],
         )
     )
-
-
-def under_a_cell(run: Run, report_path: str) -> str:
-    """Return a diagnosis as a notebook shows it. Its reader is its owner, so paths stay."""
-    finding, template = run.finding(), templates().get_template("cell.html.j2")
-    explorer, caveats = _explorer(run, finding, str), _caveats(finding)
-    return template.render(finding=finding, explorer=explorer, caveats=caveats, report=report_path)
-
-
-def _explorer(run: Run, finding: Finding, scrub: Callable[[str], str]) -> Named:
-    def stored(name: str) -> Named:
-        is_there = (run.folder / name).is_file()
-        return scrubbed(redaction.redacted(run.read(name)), scrub) if is_there else {}
-
-    downloads, timeline = {}, stored(TIMELINE)
-    if timeline:
-        downloads[f"{TIMELINE}.gz"] = gzip.compress(json.dumps(timeline).encode(), mtime=0)
-    patch = run.patch_path.read_bytes() if run.patch_path.is_file() else b""
-    # One from which anything was taken out would not apply.
-    if patch and (finding.get("patch") or "").encode().endswith(patch):
-        downloads[run.patch_path.name] = patch
-    code = finding["details"].get("code")
-    if code and code == run.finding()["details"]["code"] and redaction.SECRET not in code:
-        downloads["fix.py"] = f"{code}\n".encode()
-    encoded = {name: base64.b64encode(content).decode() for name, content in downloads.items()}
-    return stored(EXPLORER) | {"downloads": encoded}
 
 
 def fingerprint(run: Run) -> str:
@@ -130,6 +107,9 @@ def _renderer() -> bytes:
     here = Path(__file__).parent
     paths = [*here.glob("*.py"), *here.glob("templates/*"), Path(wording.__file__)]
     paths.append(Path(quantities.__file__))
+    for sections_of in addons.every("pages"):
+        module = Path(inspect.getfile(sections_of))
+        paths += [module, *module.parent.glob("templates/*")]
     return b"".join(path.read_bytes() for path in sorted(paths))
 
 
@@ -159,7 +139,7 @@ def _is_advised(fix: Fix) -> bool:
     return fix.get("measured") != wording.QUICKLY_TESTED and not fix.get("risk")
 
 
-def _caveats(finding: Finding) -> list[str]:
+def caveats(finding: Finding) -> list[str]:
     skipped = (f"Not run: {each['what']}. {each['why']}" for each in finding.get("not_run", []))
     return [*(caveat["text"] for caveat in finding["caveats"]), *skipped]
 
@@ -195,15 +175,17 @@ def _list_contents(page: BeautifulSoup) -> None:
 
 @cache
 def templates() -> jinja2.Environment:
+    return new_templates()
+
+
+def new_templates(*more: jinja2.BaseLoader) -> jinja2.Environment:
     loaded = jinja2.Environment(
-        loader=jinja2.PackageLoader("slowbook.publish"),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader("slowbook.publish"), *more]),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     loaded.globals["wording"] = wording
-    loaded.filters["percent"] = lambda share: f"{share:.0%}" if share >= 0.0095 else f"{share:.1%}"
-    loaded.filters["rough"] = whole_run.rough
     loaded.filters["for_every_screen"] = _for_every_screen
     loaded.filters["as_title"] = lambda name: (
         name.replace("_", " ").capitalize().replace("Gpu ", "GPU ")

@@ -1,11 +1,24 @@
 """Records as JSON. Each is sent with its class's name, and arrives as that class."""
 
+import copy
 import importlib
 import json
 from typing import Any, Dict, Mapping, Type, TypeVar
 
 R = TypeVar("R")
 _TAG = "$record"
+
+
+class Message:
+    """A base for records that need inheritance, which named tuples lack.
+
+    One is sent as its attributes, so its constructor must take those by name.
+    """
+
+    def replace(self: R, **changes: Any) -> R:
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
 
 def encode(value: Any) -> str:
@@ -25,10 +38,9 @@ def from_stored(kind: Type[R], stored: Mapping[str, Any]) -> R:
 def _tagged(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _tagged(item) for key, item in value.items()}
-    if hasattr(value, "_asdict"):
-        return dict(
-            _tagged(value._asdict()), **{_TAG: [type(value).__module__, type(value).__name__]}
-        )
+    if isinstance(value, Message) or hasattr(value, "_asdict"):
+        fields = vars(value) if isinstance(value, Message) else value._asdict()
+        return dict(_tagged(fields), **{_TAG: [type(value).__module__, type(value).__name__]})
     if isinstance(value, (list, tuple)):
         return [_tagged(item) for item in value]
     return value

@@ -79,39 +79,6 @@ class CauseRow(TypedDict):
     ceiling: NotRequired[float | None]  # the least time ratio that mending it could give
 
 
-class PhaseRow(TypedDict):
-    phase: str
-    share: float
-
-
-class LineRow(PhaseRow):
-    file: str
-    line: int
-    cell: int | None  # of a notebook, from 1; the line is then counted within it
-    function: str
-    source: str
-    within: str  # the library's module, transform or callback that takes most of it
-    parts: NotRequired[list[Named]]  # each `within` with its `share`, where there are several
-
-
-class SlowLine(TypedDict):
-    """A line that an answer shows, with what was observed there."""
-
-    where: str
-    heading: str  # a sentence with its place and its time
-    line: int
-    source: str
-    facts: list[str]
-
-
-class Lever(TypedDict):
-    change: str
-    time_ratio: float | None  # of a step, in screening. None if it was not measured
-    low: float | None
-    high: float | None
-    outcome: str
-
-
 class OperatorRow(TypedDict):
     name: str
     added_seconds: float
@@ -185,9 +152,9 @@ class Finding(TypedDict):
     details: Named
     caveats: list[Caveat]
     gpu: NotRequired[dict[str, float] | None]
-    time: NotRequired[list[PhaseRow]]
-    lines: NotRequired[list[LineRow]]
-    tried: NotRequired[list[Lever]]
+    time: NotRequired[list[Named]]
+    lines: NotRequired[list[Named]]
+    tried: NotRequired[list[Named]]
     patch: NotRequired[str | None]
     why: NotRequired[str]
     advice: NotRequired[str]

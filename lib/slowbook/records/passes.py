@@ -47,6 +47,7 @@ class PassResult(NamedTuple):
     operators: Sequence[Operator] = ()
     gpu_busy_seconds: Optional[float] = None
     trace: str = ""  # the path of one, until slowbook has read the GPU's times from it
+    steps: int = 0  # in that trace
     calls: Sequence[Call] = ()
     checksums: Sequence[Checksum] = ()
     samples: Optional[Samples] = None

@@ -2,19 +2,20 @@
 
 import os
 import sys
+from typing import Any, Dict
 
 
 def main() -> None:
     folder = os.path.dirname(os.path.abspath(__file__))
     # Off the path, our modules cannot shadow the user's.
     sys.path[:] = [path for path in sys.path if os.path.realpath(path) != os.path.realpath(folder)]
-    packages = {"__file__": os.path.join(folder, "packages.py")}
+    packages: Dict[str, Any] = {"__file__": os.path.join(folder, "packages.py")}
     with open(packages["__file__"], "rb") as file:
-        exec(file.read() + b"import_all()", packages)
+        exec(file.read(), packages)
+    packages["make_importable"]()
     from slowbook.worker.process import imports
 
-    module, _, function = sys.argv[1].partition(":")
-    getattr(imports.load(module), function)(*sys.argv[2:])
+    imports.load(sys.argv[1])(*sys.argv[2:])
 
 
 if __name__ == "__main__":

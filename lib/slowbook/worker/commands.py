@@ -1,11 +1,7 @@
-"""What a running job can be asked to do. Each `run` is a generator that returns the reply.
-
-A command that has `prepare` is given the job as soon as that has imported torch. One that has
-`within` can be fitted to a script that ends after so many steps.
-"""
+"""What the library asks a running job to do."""
 
 import os
-from typing import Any, Callable, Dict, NamedTuple, Optional
+from typing import Any, Callable, Dict, Optional
 
 from slowbook.records.messages import Windows
 from slowbook.records.passes import PassResult
@@ -13,14 +9,13 @@ from slowbook.records.steps import Amount
 from slowbook.worker import models
 from slowbook.worker.passes import calls, checksums, operators, samples
 from slowbook.worker.process import scratch
-from slowbook.worker.process.job import Job
+from slowbook.worker.process.job import Command, Job
 from slowbook.worker.recorder import Routine
-from slowbook_diagnose.traces.inside.traced import STEP_MARK
 
 
-class Run(NamedTuple):
-    warmup: Optional[Amount]
-    timed: Optional[Amount]
+class Run(Command):
+    def __init__(self, warmup: Optional[Amount], timed: Optional[Amount]) -> None:
+        self.warmup, self.timed = warmup, timed
 
     def run(self, job: Job) -> Routine:
         # Back to back: a pause between the two would let a loader stock up for free.
@@ -37,45 +32,25 @@ def _window(job: Job, amount: Amount) -> Routine:
         return (yield from job.recorder.window(amount))
 
 
-class ProfileOperators(NamedTuple):
-    steps: int
-    with_trace: bool = True
+class ProfileOperators(Command):
+    def __init__(self, steps: int, with_trace: bool = False) -> None:
+        self.steps, self.with_trace = steps, with_trace
 
     def within(self, most_steps: int) -> "ProfileOperators":
-        return self._replace(steps=min(self.steps, most_steps - 1))
+        return self.replace(steps=min(self.steps, most_steps - 1))
 
     def run(self, job: Job) -> Routine:
         with operators.profiler(job.recorder.device) as profiler:
             yield from job.recorder.window(Amount(self.steps))
         found = operators.summary(profiler, self.steps)
-        is_wanted = self.with_trace and job.recorder.device.type == "cuda"
-        return found._replace(trace=operators.exported(profiler)) if is_wanted else found
+        if self.with_trace and job.recorder.device.type == "cuda":
+            return found._replace(trace=operators.exported(profiler), steps=self.steps)
+        return found
 
 
-class RecordTrace(NamedTuple):
-    steps: int
-
-    def within(self, most_steps: int) -> "RecordTrace":
-        return RecordTrace(max(1, min(self.steps, most_steps - 3)))
-
-    def run(self, job: Job) -> Routine:
-        import torch
-
-        with operators.profiler(job.recorder.device, with_stack=True) as profiler:
-            # The first is not counted: in it the profiler starts, and the GPU's queue fills.
-            for _ in range(self.steps + 1):
-                yield
-                # A step ends within the optimizer's own annotation, so it gets a mark, not a span.
-                with torch.profiler.record_function(STEP_MARK):
-                    pass
-            job.recorder.device.synchronize()
-        path = operators.exported(profiler)
-        yield  # an annotation that opens under one profiler must not close under the next
-        return path
-
-
-class RecordCalls(NamedTuple):
-    steps: int
+class RecordCalls(Command):
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
 
     def within(self, most_steps: int) -> "RecordCalls":
         return RecordCalls(min(self.steps, most_steps - 1))
@@ -86,16 +61,20 @@ class RecordCalls(NamedTuple):
         return PassResult(calls=recorded)
 
 
-class TakeChecksums(NamedTuple):
-    steps: int
+class TakeChecksums(Command):
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
 
     def run(self, job: Job) -> Routine:
-        taken = yield from checksums.collect(job.recorder, job.runner, self.steps)
+        taken = yield from checksums.collect(job.recorder, self.steps)
         return PassResult(checksums=taken)
 
 
-class ListSamples(NamedTuple):
-    seconds: float
+class ListSamples(Command):
+    needs_torch = True
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
 
     def prepare(self, job: Job) -> None:
         job.watch_loaders()
@@ -107,7 +86,7 @@ class ListSamples(NamedTuple):
         return PassResult(samples=found)
 
 
-class SaveModelAndBatch(NamedTuple):
+class SaveModelAndBatch(Command):
     """Take one step, and reply with the path of a file that has its batch and its model."""
 
     def run(self, job: Job) -> Routine:
@@ -119,7 +98,7 @@ class SaveModelAndBatch(NamedTuple):
             found.setdefault("model", getattr(model, "_orig_mod", model))
             return call()
 
-        job.recorder.on_fetch.append(lambda _, batch: found.update(batch=batch))
+        job.events.after_fetch.append(lambda _, batch: found.update(batch=batch))
         with models.calls_through(noting):
             yield
         path = os.path.join(scratch.folder(), "model-and-batch.pt")
@@ -127,5 +106,5 @@ class SaveModelAndBatch(NamedTuple):
         return path
 
 
-class Finish(NamedTuple):
+class Finish(Command):
     pass

@@ -3,65 +3,48 @@
 import importlib.util
 import os
 import sys
-from typing import Any, Callable, List, Sequence
+from typing import Any, Callable
 
-from slowbook.records.messages import Start
 from slowbook.worker import patching
 from slowbook.worker.batches import PLAIN_TYPES, leading_dimension, seed_all, seed_on_import
+from slowbook.worker.events import announce
 from slowbook.worker.machine import devices
 from slowbook.worker.process import imports
 from slowbook.worker.process.failures import BadSetting, Misuse
-from slowbook.worker.process.job import Job
+from slowbook.worker.process.job import Job, Runner, Start
 from slowbook.worker.recorder import Followed, Recorder, Routine
 from slowbook.worker.settings import bind
-from slowbook_sandbox.inside import trackers
 
 SHAPE = "build(device, **settings) must return (batches, step) or (batches, step, size)."
 _ENDED = object()
 
 
-class Function:
-    starts_with_a_step, marked_by = False, "build"
-    is_a_rank, command = False, None
+class Function(Runner):
     step: Callable[[Any], Any]
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self.on_output: List[Callable[[Any], None]] = []
 
     def run(self, routine: Routine) -> None:
         recorder, start = self._job.recorder, self._job.start
-        if not start.is_bundled:
-            self._job.enter_guard([str(value) for value in start.settings.values()])
-            trackers.switch_off()
+        self._job.before_users_code([str(value) for value in start.settings.values()])
         seed_on_import(start.seed)
-        module = (
-            imports.load("slowbook_diagnose.cells.inside.copied").as_a_workload(start.target)
-            if start.target.copy
-            else _load(start.target.path)
-        )
+        module = self._load()
         patching.after_import("torch", self._connect)  # the file may have chosen the visible GPUs
         batches, self.step, recorder.size = _build(module, start)
         if start.device != "cpu" or self._job.needs_torch:
             import torch  # noqa: F401
         self._job.apply_overrides()
-        loop(recorder, batches, self.step, routine, self.on_output)
+        loop(recorder, batches, self.step, routine)
+
+    def _load(self) -> Any:
+        return _load_file(self._job.start.target.path)
 
     def _connect(self) -> None:
-        device, is_a_copy = self._job.start.device, bool(self._job.start.target.copy)
-        has_chosen = is_a_copy and device != "cpu" and devices.in_use() != "cpu"
-        if has_chosen:  # the notebook's variables are on their GPU already
-            device = devices.in_use()
-        self._job.recorder.device = devices.connect(device, make_current=not has_chosen)
+        self._job.recorder.device = devices.connect(self._job.start.device, make_current=True)
 
 
-def loop(
-    recorder: Recorder,
-    batches: Any,
-    step: Callable[[Any], Any],
-    routine: Routine,
-    on_output: Sequence[Callable[[Any], None]] = (),
-) -> Any:
+def loop(recorder: Recorder, batches: Any, step: Callable[[Any], Any], routine: Routine) -> Any:
     """Run steps for as long as the routine waits for them, and return what it returns."""
     iterator: Any = iter(())
     ended: Any = None
@@ -78,8 +61,7 @@ def loop(
         # Plain values only: reading a tensor would make the host wait for the device.
         if isinstance(returned, dict):
             signals = {str(k): v for k, v in returned.items() if type(v) in PLAIN_TYPES}
-        for listener in on_output:
-            listener(returned)
+        announce(recorder.events.step_returns, returned)
         batch = returned = None  # free them within the step that they belong to
         ended = recorder.end_step(signals)
 
@@ -113,7 +95,7 @@ def _build(module: Any, start: Start) -> Any:
     return built[0], built[1], built[2] if len(built) == 3 else leading_dimension
 
 
-def _load(path: str) -> Any:
+def _load_file(path: str) -> Any:
     folder, filename = os.path.split(path)
     name = os.path.splitext(filename)[0]
     sys.path.insert(0, folder)

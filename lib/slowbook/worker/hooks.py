@@ -1,18 +1,6 @@
-"""Where slowbook reaches into torch and the trainers, as "module:Class.function".
-
-tests/test_hooks.py fails if an installed release lacks one. The guard has its own table, of the
-functions that open files, in guard/inside/natives.py.
-"""
-
-from typing import Set
+"""Where the library reaches into torch, as "module:Class.function". Add-ons list their own."""
 
 _LOADERS = ("torch.utils.data:DataLoader", "torchdata.stateful_dataloader:StatefulDataLoader")
-_DISTRIBUTED = ("torch.distributed", "torch.distributed.distributed_c10d")
-_MULTIPROCESSING = ("torch.multiprocessing", "torch.multiprocessing.spawn")
-
-# Steps and batches.
-BACKWARD = "torch.autograd:backward"
-TENSOR_BACKWARD = "torch:Tensor.backward"
 LOADER_MADE = tuple(name + ".__init__" for name in _LOADERS)
 LOADER_ITERATED = tuple(name + ".__iter__" for name in _LOADERS)
 # These fetch a batch ahead, so the job's batches are the ones that they give out.
@@ -20,72 +8,4 @@ LOADER_WRAPPER_ITERATED = (
     "accelerate.data_loader:DataLoaderShard.__iter__",
     "accelerate.data_loader:DataLoaderDispatcher.__iter__",
 )
-GRAPH_CAPTURED = "torch.cuda:CUDAGraph.capture_end"
-GRAPH_REPLAYED = "torch.cuda:CUDAGraph.replay"
-WORKER_LOOP = "torch.utils.data._utils.worker:_worker_loop"
-
-# Which line makes or sets something.
-MODULE_MADE = "torch.nn:Module.__init__"
-OPTIMIZER_MADE = "torch.optim:Optimizer.__init__"
-TABLE_MADE = ("torch.nn:Embedding.__init__", "torch.nn:EmbeddingBag.__init__")
-DDP_MADE = "torch.nn.parallel.distributed:DistributedDataParallel.__init__"
 THREADS_SET = "torch:set_num_threads"
-COMPILED = "torch:compile"
-HOOK_REGISTERED = (
-    "torch.nn:Module.register_forward_hook",
-    "torch.nn:Module.register_forward_pre_hook",
-    "torch.nn:Module.register_backward_hook",
-    "torch.nn:Module.register_full_backward_hook",
-    "torch:Tensor.register_hook",
-)
-ANOMALY_SET = "torch:set_anomaly_enabled"
-PROFILER_MADE = "torch.profiler:profile.__init__"
-PROFILER_STARTED = "torch.autograd.profiler:profile._start_trace"
-
-# Trainers and their settings.
-TRAINING_ARGUMENTS_MADE = "transformers.training_args:TrainingArguments.__post_init__"
-PUSHED_TO_HUB = "transformers.trainer:Trainer.push_to_hub"
-TOKENIZED = "transformers.tokenization_utils_base:PreTrainedTokenizerBase.__call__"
-LIGHTNING_TRAINER_MADE = (
-    "lightning.pytorch.trainer.trainer:Trainer.__init__",
-    "pytorch_lightning.trainer.trainer:Trainer.__init__",
-)
-# The second has taken it from the first already, where the job imports Hydra before torch.
-HYDRA_RUN = "hydra.core.utils:run_job", "hydra._internal.hydra:run_job"
-
-# Full runs and dry runs.
-_FETCHERS = ("_MapDatasetFetcher", "_IterableDatasetFetcher")
-_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
-MODULE_CALLED = "torch.nn:Module.__call__"
-TENSORS_SAVED = (
-    "torch:save",
-    "torch.jit:save",
-    "torch.jit:ScriptModule.save",
-    "safetensors.torch:save_file",
-    *("numpy:" + name for name in ("save", "savez", "savez_compressed", "savetxt")),
-    "pickle:dump",
-)
-INDEX_DRAWN = "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index"
-FETCHED = tuple("torch.utils.data._utils.fetch:{}.fetch".format(name) for name in _FETCHERS)
-LOADER_READ = "torch.utils.data:DataLoader.__getattribute__"
-SEEDED = ("torch:manual_seed", "torch:seed")
-PERMUTATION = "torch:randperm"
-NORMAL_NOISE = ("torch:randn", "torch:randn_like")
-DROPOUT = tuple("torch.nn.functional:dropout" + each for each in ("", "1d", "2d", "3d"))
-ATTENTION = "torch.nn.functional:scaled_dot_product_attention"
-RECURRENT = tuple("torch.nn:{}.forward".format(name) for name in ("RNN", "LSTM", "GRU"))
-LIGHTNING_FIT_BEGUN = tuple(n + ".loops.fit_loop:_FitLoop.on_run_start" for n in _LIGHTNINGS)
-LIGHTNING_EVALUATES = tuple(n + ".loops.evaluation_loop:_EvaluationLoop.run" for n in _LIGHTNINGS)
-TRAINER_TOLD = "transformers.trainer_callback:CallbackHandler.call_event"
-
-# Ranks.
-TORCHRUN = "torch.distributed.run:run"
-PROCESSES_STARTED = tuple(name + ":start_processes" for name in _MULTIPROCESSING)
-SPAWNED = "torch.multiprocessing.spawn:_wrap"
-GROUP_JOINED = tuple(name + ":init_process_group" for name in _DISTRIBUTED)
-COLLECTIVE_AWAITED = "torch.distributed:Work.wait"
-
-
-def all_names() -> Set[str]:
-    listed = [value for name, value in globals().items() if name.isupper() and name[0] != "_"]
-    return {name for each in listed for name in ([each] if isinstance(each, str) else each)}

@@ -7,7 +7,7 @@ are never looked for on `sys.path`. This file imports nothing of ours, so it can
 import importlib.util
 import os
 import sys
-from typing import Dict
+from typing import Any, Dict
 
 LIBRARY, ADDONS = "slowbook", ("slowbook_sandbox", "slowbook_diagnose")
 
@@ -28,10 +28,14 @@ def _find_folders() -> Dict[str, str]:
 FOLDERS = _find_folders()  # by the package's name, for those that are there
 
 
-def import_all() -> None:
-    for name, folder in FOLDERS.items():
-        if name not in sys.modules:
-            spec = importlib.util.spec_from_file_location(name, os.path.join(folder, "__init__.py"))
-            assert spec and spec.loader
-            sys.modules[name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules[name])
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in FOLDERS:
+            return None
+        opening = os.path.join(FOLDERS[name], "__init__.py")
+        return importlib.util.spec_from_file_location(name, opening)
+
+
+def make_importable() -> None:
+    sys.meta_path.insert(0, _Finder)

@@ -15,9 +15,10 @@ from typing import Any, Callable, Dict, Generator, List, Optional, Tuple
 
 from slowbook.records.steps import Amount, Signals, Step, Window
 from slowbook.worker.batches import leading_dimension, length
+from slowbook.worker.events import Events, announce
 from slowbook.worker.machine.devices import Device
 from slowbook.worker.process import identity
-from slowbook_diagnose.scripts.inside.team import Team
+from slowbook.worker.team import Team
 
 HEARTBEAT_SECONDS = 1.0
 Routine = Generator[None, Step, Any]
@@ -61,8 +62,7 @@ class Followed:
     ) -> None:
         self._recorder, self._begin, self._real = recorder, begin, None
         self._pass = Pass(loader, self, training)
-        if recorder.before_fetch:
-            recorder.before_fetch()
+        announce(recorder.events.before_fetch)
         if not self._is_fed():  # or its workers would disturb a replay
             self._real = recorder.fetch(self._pass, begin, is_batch=False)
 
@@ -78,8 +78,7 @@ class Followed:
     def __next__(self) -> Any:
         if self._recorder.fetching:  # it feeds another loader
             return self._next()
-        if self._recorder.before_fetch:
-            self._recorder.before_fetch()
+        announce(self._recorder.events.before_fetch)
         return self._recorder.fetch(self._pass, self._from_feed if self._is_fed() else self._next)
 
     def _is_fed(self) -> bool:
@@ -121,7 +120,7 @@ class FollowedIfItTrains(Followed):
 class Recorder:
     def __init__(self, device: Device, heartbeat: Callable[[], object]) -> None:
         self.device, self.heartbeat, self.clock = device, heartbeat, time.perf_counter
-        self.team = Team()
+        self.team, self.events = Team(), Events()
         self.size: Callable[[Any], Optional[float]] = leading_dimension
         self.is_sized = True  # until a step's size is unknown, which is then recorded as 1
         self.input_size: Optional[float] = None  # of the models in this step, where no loader says
@@ -131,9 +130,7 @@ class Recorder:
         # If set, it gives the training batches instead. It is passed the way to fetch a real one.
         self.feed: Any = None
         self.fed_epoch_ended_at = -1  # the count of steps, when an epoch of those last ran out
-        self.before_fetch: Optional[Callable[[], None]] = None
-        self.on_fetch: List[Callable[[Pass, Any], None]] = []  # the batch is None if there is none
-        self.on_count: Callable[[int], object] = int
+        self.times_pauses = False  # whether validation and saving count as part of their step
         self.fetching: Optional[Pass] = None
         self.loader: Any = None  # of the training loaders, the one that is waited for most
         self.background = False
@@ -174,8 +171,7 @@ class Recorder:
             source.waited += seconds
             mark = self.device.mark()
             self._fetches.append(Fetch(source, asked, seconds, size, mark))
-            for listener in self.on_fetch:
-                listener(source, batch)
+            announce(self.events.after_fetch, source, batch)
             self.beat()
 
     def note_training(self, infers: bool = False) -> bool:
@@ -229,10 +225,12 @@ class Recorder:
         self._steps_by_batches[own] += 1
         self._marks = (batches[0].mark if batches else self._marks[1]), last_mark
         start, checkpoint = self.began, self._saving(self.began, now) if self.saves else 0.0
+        if self.times_pauses:
+            validation = checkpoint = 0.0
         own_time = max(0.0, now - start - wait - validation - checkpoint)
         self.count += 1
-        self.on_count(self.count)
         self._fetches, self.saves, self.began, self.input_size = [], [], now, None
+        announce(self.events.after_step, self.count)
         epoch = self.epoch
         return Step(
             start, wait, restart, own_time, validation, checkpoint, size, epoch, new_epoch, signals

@@ -1,4 +1,4 @@
-"""Set up the copy of a running notebook's variables that launch/copying.py has written.
+"""Set up the copy of a running notebook's variables that copying.py has written.
 
 None of its earlier cells is run. Their functions are given code that is compiled from their text,
 so that they have their cells' lines, and so that line coverage reaches into them.
@@ -14,10 +14,13 @@ import types
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 from slowbook.records.location import CELL
-from slowbook.records.messages import Target
 from slowbook.worker import patching
+from slowbook.worker.function import Function
+from slowbook.worker.machine import devices
 from slowbook.worker.process.failures import BadSetting
+from slowbook.worker.process.job import Job
 from slowbook_diagnose.scripts.inside import random_state, sources
+from slowbook_diagnose.scripts.inside.target import Copy, JobTarget
 
 FUNCTION = "slowbook_function"  # the variable that holds it, where a function is the job
 BEFORE_THE_FUNCTION = CELL + "0"  # ends the path of the code that a fix runs before that job
@@ -27,40 +30,55 @@ _cells: Dict[int, Tuple[str, str]] = {}  # each one's path, and its text as the 
 _namespaces: List[Dict[str, Any]] = []
 
 
-def restore(target: Target, variables: Dict[str, Any]) -> None:
-    assert target.copy
-    sys.path[:] = target.copy.search_path
-    import torch
+class CopiedVariables(Copy):
+    def restore(self, target: JobTarget, variables: Dict[str, Any]) -> None:
+        sys.path[:] = self.search_path
+        import torch
 
-    _namespaces[:] = [variables]
-    for number, text in enumerate(target.cells or (), start=1):
-        _cells[number] = "{}{}{}".format(target.path, CELL, number), text
-    stored = torch.load(target.copy.path, weights_only=False)
-    variables.update(stored["variables"])
-    for name in stored["modules"]:
-        importlib.import_module(name)
-    for constructor, made, line in stored["made"]:
-        _as_if_at(line, functools.partial(patching.announce, constructor, made))
-    for setter, value, line in stored["settings"]:
-        _as_if_at(line, functools.partial(_set, setter, value))
-    random_state.set_state(stored["random"])
+        _namespaces[:] = [variables]
+        for number, text in enumerate(target.cells or (), start=1):
+            _cells[number] = "{}{}{}".format(target.path, CELL, number), text
+        stored = torch.load(self.path, weights_only=False)
+        variables.update(stored["variables"])
+        for name in stored["modules"]:
+            importlib.import_module(name)
+        for constructor, made, line in stored["made"]:
+            _as_if_at(line, functools.partial(patching.announce, constructor, made))
+        for setter, value, line in stored["settings"]:
+            _as_if_at(line, functools.partial(_set, setter, value))
+        random_state.set_state(stored["random"])
+
+    def function_runner(self, job: Job) -> Function:
+        return CopiedFunction(job, self)
 
 
-def as_a_workload(target: Target) -> Any:
-    """A function that takes the device first is a `build`. Any other is one step."""
-    variables: Dict[str, Any] = {"__name__": "__main__"}
-    restore(target, variables)
-    exec(sources.of_a_cell(target.path + BEFORE_THE_FUNCTION, ""), variables)
-    function = variables[FUNCTION]
-    if list(inspect.signature(function).parameters)[:1] == ["device"]:
-        return types.SimpleNamespace(build=function)
+class CopiedFunction(Function):
+    def __init__(self, job: Job, copy: Copy) -> None:
+        super().__init__(job)
+        self._copy = copy
 
-    def build(device: str, **settings: Any) -> Any:
-        random_state.set_state(state)  # as the trial's own seed has come between
-        return itertools.count(), lambda _: function(**settings)
+    def _load(self) -> Any:
+        """A function that takes the device first is a `build`. Any other is one step."""
+        variables: Dict[str, Any] = {"__name__": "__main__"}
+        target = JobTarget.of(self._job.start.target)
+        self._copy.restore(target, variables)
+        exec(sources.of_a_cell(target.path + BEFORE_THE_FUNCTION, ""), variables)
+        function = variables[FUNCTION]
+        if list(inspect.signature(function).parameters)[:1] == ["device"]:
+            return types.SimpleNamespace(build=function)
 
-    state = random_state.get_state(with_gpus=True)
-    return types.SimpleNamespace(build=build)
+        def build(device: str, **settings: Any) -> Any:
+            random_state.set_state(state)  # as the trial's own seed has come between
+            return itertools.count(), lambda _: function(**settings)
+
+        state = random_state.get_state(with_gpus=True)
+        return types.SimpleNamespace(build=build)
+
+    def _connect(self) -> None:
+        if self._job.start.device == "cpu" or devices.in_use() == "cpu":
+            super()._connect()
+        else:  # the notebook's variables are on their GPU already
+            self._job.recorder.device = devices.connect(devices.in_use(), make_current=False)
 
 
 def namespace() -> Dict[str, Any]:

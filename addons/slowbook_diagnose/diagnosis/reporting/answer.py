@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from slowbook.records.findings import SlowLine
 from slowbook_diagnose.causes.cause import Found
 from slowbook_diagnose.diagnosis.reporting.explorer import Texts
+from slowbook_diagnose.pages.rows import SlowLine
 from slowbook_diagnose.profile import line_facts, thresholds
 from slowbook_diagnose.profile.measurements import Measurements
 

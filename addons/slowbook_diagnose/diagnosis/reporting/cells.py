@@ -4,14 +4,14 @@ import difflib
 
 import nbformat
 
-from slowbook.records.messages import Target
 from slowbook.store import Run, write_atomically
 from slowbook_diagnose.scripts import cells
+from slowbook_diagnose.scripts.inside.target import JobTarget
 
 Changed = dict[int, tuple[str, str]]  # by a cell's number: its text before, and after
 
 
-def diff(target: Target, changed: Changed) -> str:
+def diff(target: JobTarget, changed: Changed) -> str:
     lines: list[str] = []
     for number, texts in changed.items():
         old, new = (text.splitlines() for text in texts)
@@ -20,7 +20,7 @@ def diff(target: Target, changed: Changed) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def save_copy(target: Target, changed: Changed, run: Run) -> None:
+def save_copy(target: JobTarget, changed: Changed, run: Run) -> None:
     """It has the user's own text, secrets and all, so only they can read it."""
     if target.copy or not changed:
         return
@@ -31,7 +31,7 @@ def save_copy(target: Target, changed: Changed, run: Run) -> None:
     run.fixed_notebook_path.chmod(0o600)
 
 
-def applying(target: Target, changed: Changed, copy_path: str) -> list[str]:
+def applying(target: JobTarget, changed: Changed, copy_path: str) -> list[str]:
     if not target.copy:
         names = " and ".join(_name(target, number) for number in changed)
         return [f"A copy of the notebook, with {names} changed, is {copy_path}"] * bool(changed)
@@ -45,7 +45,7 @@ def applying(target: Target, changed: Changed, copy_path: str) -> list[str]:
     return said if changed else []
 
 
-def _name(target: Target, number: int) -> str:
+def _name(target: JobTarget, number: int) -> str:
     if target.copy:
         return f"cell [{number}]"
     shown = cells.read(target.path).cells[number - 1].get("execution_count")

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from slowbook import redaction
 from slowbook.explain import wording
+from slowbook.explain.finding import Section
 from slowbook.measure.statistics import Estimate
+from slowbook.quantities import rough
 from slowbook.records.findings import Named
 from slowbook_diagnose.causes.cause import all_rules
 from slowbook_diagnose.causes.weighing import judged
@@ -98,13 +100,13 @@ def concluded(
         "causes": [cause.as_row() for cause in causes],
         "advice": "\n".join(dict.fromkeys([*advice, checking])),
         "details": details,
-        "fields": fields,
+        "section": Section(fields),
     }
 
 
 def _how_to_check_an_edit(fixing: Fixing) -> str:
     job = fixing.job
-    if job.copying:
+    if fixing.target.copy:
         return "To time an edit of your own, call compare(old_step, new_step) on two functions."
     named = "train.py:build" if job.workload.isidentifier() else job.workload
     how, other = "commit the job as it is now, edit it,", ["--git", "HEAD,."]
@@ -173,7 +175,7 @@ def _listing(examined: Examination) -> dict[str, str]:
     gets_slower = measured.recording.outline and not measured.whole_run
     if epoch and not (measured.restarts_every_step or gets_slower):
         listing["An epoch"] = (
-            f"About {whole_run.rough(epoch * measured.whole)}, for {wording.count(epoch, 'step')}."
+            f"About {rough(epoch * measured.whole)}, for {wording.count(epoch, 'step')}."
         )
     outline, run = measured.recording.outline, examined.run
     if measured.recording.marked_by != "build":

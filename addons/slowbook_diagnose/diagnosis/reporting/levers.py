@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 
 from slowbook.explain import wording
-from slowbook.records.findings import Lever, Ratio
+from slowbook.records.findings import Ratio
 from slowbook_diagnose.diagnosis.reporting.outcome import Tried
 from slowbook_diagnose.fixes.candidate import Candidate
 from slowbook_diagnose.fixes.trying.screening import NO_GAIN, WORTH_KEEPING, Screened
+from slowbook_diagnose.pages.rows import Lever
 
 CLEAR_LOSS = 1.5  # a time ratio that counts as slower even from too few rounds for an interval
 CANNOT_WRITE = "No patch, because slowbook cannot write the fix that it confirmed."

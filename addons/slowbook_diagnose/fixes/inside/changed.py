@@ -3,58 +3,53 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from slowbook.records.steps import Step
-from slowbook.worker.process.job import Job
+from slowbook.worker.process.job import Job, JobChange
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.scripts.inside import sources
+from slowbook_diagnose.scripts.inside.target import JobTarget
 
 
-class Patched(NamedTuple):
+@dataclass(frozen=True)
+class Patched(JobChange):
     """Python reads the patched text wherever it would read one of these files."""
 
     sources: dict[str, str]  # the bytes as Latin-1, by the real path
     flags: list[str]
 
     def before_start(self, job: Job) -> None:
-        target = job.start.target
+        target = JobTarget.of(job.start.target)
         if self.flags:
-            arguments = [*(target.arguments or ()), *self.flags]
-            job.start = job.start._replace(target=target._replace(arguments=arguments))
+            arguments = [*target.arguments, *self.flags]
+            job.start = job.start._replace(target=target.replace(arguments=arguments))
         sources.replace(self.sources)
 
 
-class HeldOn(NamedTuple):
+@dataclass(frozen=True)
+class HeldOn(JobChange):
     """A fix that could not be written is switched on after the first step."""
+
+    needs_torch = True
 
     switch: Any
 
     def prepare(self, job: Job) -> None:
-        job.watch_loaders()
-        lab, end_step, held = Lab(job, 0.0), job.recorder.end_step, contextlib.ExitStack()
+        lab, held = Lab(job, 0.0), contextlib.ExitStack()
         held.enter_context(lab.noting_models())
 
-        def ending(*signals: Any) -> Step:
-            if job.recorder.count == 0:
+        def switch_on(steps: int) -> None:
+            if steps == 1:
                 held.close()
-            step = end_step(*signals)
-            if job.recorder.count == 1:
                 held.enter_context(self.switch.on(lab))
-            return step
 
-        vars(job.recorder)["end_step"] = ending
+        job.events.after_step.append(switch_on)
 
 
-class WholeTime(NamedTuple):
+@dataclass(frozen=True)
+class WholeTime(JobChange):
     """Validation and checkpoints count as part of the step in which they fall."""
 
-    def prepare(self, job: Job) -> None:
-        end_step = job.recorder.end_step
-
-        def ending(*signals: Any) -> Step:
-            step = end_step(*signals)
-            whole = step.step + step.validation + step.checkpoint
-            return step._replace(step=whole, validation=0.0, checkpoint=0.0)
-
-        vars(job.recorder)["end_step"] = ending
+    def before_start(self, job: Job) -> None:
+        job.recorder.times_pauses = True

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import gc
 import os
-import sys
 from typing import Any, Callable, Iterator, NamedTuple
 
 from slowbook.records.location import Location
@@ -15,6 +14,7 @@ from slowbook.worker.overrides import change
 from slowbook_diagnose.profile.inside.filler import trimmed
 from slowbook_diagnose.profile.inside.lab import Lab, size_of
 from slowbook_diagnose.profile.inside.replay import converted
+from slowbook_diagnose.profile.inside.switches import trainer_setting
 
 
 class Settings(NamedTuple):
@@ -96,21 +96,6 @@ class NoTidying(NamedTuple):
                 yield
 
 
-class NoAnomaly(NamedTuple):
-    @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
-        import torch
-
-        before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
-        torch.set_anomaly_enabled(False)
-        # The job may turn it on in each step.
-        try:
-            with patching.replaced(torch, "set_anomaly_enabled", lambda *_, **__: None):
-                yield
-        finally:
-            torch.set_anomaly_enabled(*before)
-
-
 class NoGradients(NamedTuple):
     line: Location
 
@@ -140,22 +125,6 @@ class NoCheckpointing(NamedTuple):
                 if getattr(module, "gradient_checkpointing", None) is True:
                     held.enter_context(patching.replaced(module, "gradient_checkpointing", False))
             yield
-
-
-class NoAttentionWeights(NamedTuple):
-    lines: list[Location]
-
-    def on(self, lab: Lab) -> Any:
-        import torch
-
-        forward = torch.nn.MultiheadAttention.forward
-
-        def attending(layer: Any, *arguments: Any, **options: Any) -> Any:
-            if len(arguments) < 5 and stacks.caller() in self.lines:
-                options["need_weights"] = False
-            return forward(layer, *arguments, **options)
-
-        return patching.replaced(torch.nn.MultiheadAttention, "forward", attending)
 
 
 class Rarer(NamedTuple):
@@ -240,19 +209,6 @@ def loading_with(lab: Lab, **attributes: Any) -> Iterator[None]:
         batches.close()
         vars(loader).clear()
         vars(loader).update(before)
-
-
-def trainer_setting(name: str) -> Any:
-    """Return the running trainer, or its state, whichever has that setting."""
-    for frame in stacks.frames(sys._getframe()):
-        owner = frame.f_locals.get("self")
-        if any(kind.__name__ == "Trainer" for kind in type(owner).__mro__):
-            strategy = getattr(getattr(owner, "args", None), "eval_strategy", None)
-            if name == "eval_steps" and strategy != "steps":
-                return None
-            holders = (getattr(owner, "state", None), owner)
-            return next((each for each in holders if hasattr(each, name)), None)
-    return None
 
 
 def _endless(source: Any) -> Any:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import statistics
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from slowbook.records.steps import Amount
-from slowbook.worker.process.job import Job
+from slowbook.worker.process.job import Command, Job
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.fixes.inside import (
     switches,  # noqa: F401 - loaded before the job's modules can hide those that it imports
@@ -23,8 +24,11 @@ class Turn(NamedTuple):
     switch: Any  # None for the job as it is
 
 
-class TakeTurns(NamedTuple):
+@dataclass(frozen=True)
+class TakeTurns(Command):
     """Its reply is the seconds that a step took in each turn."""
+
+    needs_torch = True
 
     turns: list[Turn]
     held: list[Turn]  # on throughout. A later command may add to them
@@ -32,9 +36,9 @@ class TakeTurns(NamedTuple):
     timed: Amount
     step_seconds: float  # the job's own pace
 
-    def prepare(self, job: Job) -> Switchboard:
+    def prepare(self, job: Job) -> None:
         job.watch_loaders()
-        return Switchboard(Lab(job, 0.0))
+        job.prepared = Switchboard(Lab(job, 0.0))
 
     def run(self, job: Job) -> Routine:
         return job.prepared.run(self)

@@ -5,9 +5,9 @@ import functools
 from slowbook.records.location import Location
 from slowbook_diagnose.causes.kinds.debugging import cost_of
 from slowbook_diagnose.fixes.candidate import Candidate, Causes
-from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.profile.inside.evidence import ANOMALY
+from slowbook_diagnose.profile.inside.switches import NoAnomaly
 from slowbook_diagnose.profile.measurements import Measurements
 
 
@@ -17,7 +17,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             "anomaly detection off",
             cost_of(measured, mode).share,
             f"Turn anomaly detection off, at {mode.turned_on_at}.",
-            switches.NoAnomaly(),
+            NoAnomaly(),
             functools.partial(write, mode.turned_on_at),
             mends=("debugging",),
         )

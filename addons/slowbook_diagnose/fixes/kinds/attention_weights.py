@@ -4,10 +4,10 @@ import functools
 
 from slowbook.records.location import Location
 from slowbook_diagnose.fixes.candidate import Candidate, Causes
-from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.patching import Unwritable
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.fixes.precondition import Precondition
+from slowbook_diagnose.profile.inside.switches import NoAttentionWeights
 from slowbook_diagnose.profile.measurements import Measurements
 
 RISK = "if later code reads those weights through a hook"
@@ -21,7 +21,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
             "need_weights=False",
             sum(map(measured.account.own_share, lines)),
             f"Pass need_weights=False at {', and at '.join(map(str, lines))}.",
-            switches.NoAttentionWeights(lines),
+            NoAttentionWeights(lines),
             functools.partial(write, lines),
             mends=("unused_work",),
             changes="rounding",

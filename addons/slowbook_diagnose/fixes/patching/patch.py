@@ -11,16 +11,16 @@ import libcst as cst
 from libcst import matchers
 
 from slowbook.records.location import CELL, Location
-from slowbook.records.messages import Target
 from slowbook_diagnose.cells.inside.copied import BEFORE_THE_FUNCTION
 from slowbook_diagnose.fixes.patching import Unwritable, live
 from slowbook_diagnose.fixes.patching.source import Source
 from slowbook_diagnose.profile.inside.recording import Option, Origins
 from slowbook_diagnose.scripts import cells
+from slowbook_diagnose.scripts.inside.target import JobTarget
 
 
 class Patch:
-    def __init__(self, target: Target, origins: Origins, run_folder: Path) -> None:
+    def __init__(self, target: JobTarget, origins: Origins, run_folder: Path) -> None:
         self.origins, self.flags = origins, list[str]()
         self._target, self._folder = target, Path(target.folder).resolve()
         self._run_folder, self._sources = run_folder.resolve(), dict[Path, Source]()
@@ -279,7 +279,7 @@ class Call:
         return is_a_word or isinstance(node, cst.BaseNumber | cst.SimpleString)
 
 
-def _is_of(line: Location, notebook: Target) -> bool:
+def _is_of(line: Location, notebook: JobTarget) -> bool:
     return Path(line.path.partition(CELL)[0]).resolve() == Path(notebook.path).resolve()
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
-from slowbook.measure.arm import Arm
+from slowbook.measure.arm import Arm, Change
 from slowbook.measure.planning import Plan
 from slowbook_diagnose.fixes.candidate import Candidate
 from slowbook_diagnose.fixes.inside.changed import HeldOn, Patched, WholeTime
@@ -12,6 +12,7 @@ from slowbook_diagnose.fixes.patching import Unwritable
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.profile.context import Context
 from slowbook_diagnose.profile.measurements import Measurements
+from slowbook_diagnose.scripts.inside.target import JobTarget
 
 LONGEST_CYCLE_SECONDS = 2.0
 
@@ -19,7 +20,7 @@ LONGEST_CYCLE_SECONDS = 2.0
 class Fixing:
     def __init__(self, context: Context, job: Arm, measured: Measurements) -> None:
         self.context, self.job, self.measured = context, job, measured
-        self.target = context.bench.locate(job)
+        self.target = JobTarget.of(context.bench.locate(job))
         self._obstacles: dict[str, str] = {}
 
     @cached_property
@@ -45,7 +46,7 @@ class Fixing:
     @cached_property
     def original(self) -> Arm:
         arm = self.job.but(self.job.label)
-        arm.switches += (WholeTime(),) if self.counts_everything else ()
+        arm.changes += (Change(WholeTime()),) if self.counts_everything else ()
         return arm
 
     def obstacle(self, fix: Candidate) -> str:
@@ -88,7 +89,7 @@ class Fixing:
         arm = self.original.but("; ".join(fix.change for fix in fixes), outside=outside)
         sources = {path: text.decode("latin-1") for path, text in patch.for_trials().items()}
         held = [HeldOn(fix.switch) for fix in unwritten if not fix.outside]
-        arm.switches += (Patched(sources, patch.flags), *held)
+        arm.changes += tuple(map(Change, [Patched(sources, patch.flags), *held]))
         return arm
 
     def amounts(self, fixes: Sequence[Candidate], start_seconds: float = 0.0) -> tuple[int, int]:

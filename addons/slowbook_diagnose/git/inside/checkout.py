@@ -1,16 +1,19 @@
 """Have a job import its code from a commit's checkout, wherever Python would have found it."""
 
-import hashlib
 import importlib.machinery
 import importlib.util
 import os
 import sys
-from typing import Any, Dict, NamedTuple, Optional
+from dataclasses import dataclass
+from typing import Any, Optional
 
-from slowbook.worker import stacks
+from slowbook.worker.process.job import Job, JobChange
 
 
-class Checkout(NamedTuple):
+@dataclass(frozen=True)
+class Checkout(JobChange):
+    needs_modules = True
+
     repository: str  # the user's working tree
     folder: str  # where the commit's files are, with links to the tree's untracked ones
     commit: Optional[str] = None  # None for the working tree itself
@@ -23,7 +26,7 @@ class Checkout(NamedTuple):
         moved = self.folder + real[len(self.repository) :]
         return path if os.path.realpath(moved) == real else moved
 
-    def before_start(self, job: Any) -> None:
+    def before_start(self, job: Job) -> None:
         sys.path[:] = map(self.counterpart, sys.path)
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         paths = [self.counterpart(path) for path in inherited]
@@ -70,21 +73,3 @@ class _Finder:
         if spec is None:
             raise ModuleNotFoundError("No module named {!r} in this commit".format(name), name=name)
         return spec
-
-
-def code_in_use(script: str) -> Dict[str, str]:
-    """Return a digest of the script, and of each module of the user's that has been imported."""
-    files = modules_in_use().values()
-    digests = {}
-    for path in [script, *filter(stacks.is_users_file, files)]:
-        if os.path.isabs(path) and os.path.isfile(path):
-            with open(path, "rb") as file:
-                digests[os.path.normpath(path)] = hashlib.sha256(file.read()).hexdigest()[:12]
-    return digests
-
-
-def modules_in_use() -> Dict[str, str]:
-    """Return the file of each module that has been imported, by its name."""
-    modules = [(n, each) for n, each in list(sys.modules.items()) if isinstance(each, type(os))]
-    files = {n: object.__getattribute__(each, "__dict__").get("__file__") for n, each in modules}
-    return {name: file for name, file in files.items() if isinstance(file, str)}

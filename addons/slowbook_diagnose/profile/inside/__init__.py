@@ -1,4 +1,1 @@
-"""Runs in the job's own process: Python 3.8, the standard library, torch and relative imports.
-
-It watches and switches, and judges nothing.
-"""
+"""Runs in the measured process. It watches the job and intervenes in it, and judges nothing."""

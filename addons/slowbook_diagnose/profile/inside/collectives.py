@@ -10,12 +10,13 @@ import bisect
 import itertools
 from typing import Any
 
-from slowbook.worker import hooks, patching
+from slowbook.worker import patching
 from slowbook.worker.batches import tensors
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.sampler import TICK_SECONDS
 from slowbook_diagnose.profile.inside.timeline import GRADIENTS, WAITING, Moment, Place
+from slowbook_diagnose.scripts.inside import hooks
 
 
 class Collectives:

@@ -20,7 +20,7 @@ class BatchWatch:
         self.shapes: set[Any] = set()
         self._waits: dict[int, list[Any]] = {}  # of other loaders: each, all its wait, its starts'
         self._waited = 0.0  # in the pass that was last fetched from
-        recorder.on_fetch.append(self._fetched)
+        recorder.events.after_fetch.append(self._fetched)
 
     def held_out(self, overrides: Overrides) -> HeldOut | None:
         others = [each for each in self._waits.values() if each[0] is not self._recorder.loader]

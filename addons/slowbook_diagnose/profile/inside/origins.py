@@ -7,9 +7,10 @@ import sys
 from typing import Any, Iterable, Iterator
 
 from slowbook.records.location import Location
-from slowbook.worker import hooks, patching, stacks
+from slowbook.worker import patching, stacks
 from slowbook.worker.batches import PLAIN_TYPES
 from slowbook_diagnose.profile.inside.recording import Option, Origins
+from slowbook_diagnose.scripts.inside import hooks
 
 
 class OriginWatch:

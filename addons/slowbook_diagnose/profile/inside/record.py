@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-from slowbook.worker import hooks, patching
-from slowbook.worker.process.job import Job
+from slowbook.worker import patching
+from slowbook.worker.process.job import Command, Job
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.evidence import Evidence
 from slowbook_diagnose.profile.inside.lab import Lab
@@ -15,29 +16,34 @@ from slowbook_diagnose.profile.inside.probes import PROBES
 from slowbook_diagnose.profile.inside.recording import Recording, own_failure
 from slowbook_diagnose.profile.inside.replay import Replay
 from slowbook_diagnose.profile.inside.stretch import FOLLOWING, Stretch
-from slowbook_diagnose.scripts.inside import requirements
+from slowbook_diagnose.scripts.inside import hooks, requirements
 
 NO_TIME = "its steps are slow, and the time for examining ran out. Raise the budget"
 TOO_FEW_STEPS = "the job stops too soon. Give it more epochs or steps"
 
 
-class Record(NamedTuple):
+@dataclass(frozen=True)
+class Record(Command):
+    needs_torch = True
+
     seconds: float  # of the timed stretch
     only_account: bool = False
     pauses_after_timing: bool = False  # the same command without this then goes on with the probes
     budget: float = math.inf  # that the user gave
     probing_seconds: float = math.inf  # after which the probes that take steps are left out
-    failed: dict[str, str] = {}  # why, by the name of what an earlier start was attempting
+    failed: dict[str, str] = field(
+        default_factory=dict
+    )  # why, by the name of what an earlier start was attempting
     # What earlier starts have saved.
     timed: Recording | None = None
-    evidence: dict[str, Any] = {}
-    left_out: dict[str, str] = {}
+    evidence: dict[str, Any] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
     begun: str = ""  # a probe that had a whole start to itself
 
-    def prepare(self, job: Job) -> Probing:
+    def prepare(self, job: Job) -> None:
         requirements.enforce(job)
         job.watch_loaders()
-        return Probing(Lab(job, self.seconds), self)
+        job.prepared = Probing(Lab(job, self.seconds), self)
 
     def run(self, job: Job) -> Routine:
         return job.prepared.run(self)

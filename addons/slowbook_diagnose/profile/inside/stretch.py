@@ -84,7 +84,7 @@ class Stretch:
             on_gpu=lab.on_gpu,
             capability=recorder.device.describe().capability or [],
             timeline=lab.timeline,
-            marked_by=job.runner.marked_by,
+            marked_by=job.runner.marked_by or "",
             rank=team.rank,
             loader=None if lab.loader is None else loaders.describe(lab.loader, lab.overrides),
             other_threads=list(lab.sampler.other_threads),

@@ -3,12 +3,13 @@
 import multiprocessing
 import os
 import threading
-from typing import Any
+from typing import Any, Callable
 
 from slowbook.worker import patching
 from slowbook.worker.process import identity, scratch
 from slowbook.worker.process.failures import Misuse, exit_now
 from slowbook.worker.process.job import Job
+from slowbook_diagnose.scripts.inside.ranks.member import Member
 
 CHILD_ENDED = (
     "The process that trains ended with the code {}. If it printed no traceback, it called "
@@ -22,7 +23,8 @@ class Elsewhere:
     The offer is a file. The first fork to end a step removes it, and is the job from then on.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, member: Member, to_its_end: Callable[..., None]) -> None:
+        self._member, self._to_its_end = member, to_its_end
         self._job, self._offer = job, os.path.join(scratch.trial_folder(), "offer")
         self._thread_error: Any = None
 
@@ -53,7 +55,7 @@ class Elsewhere:
 
     @property
     def _is_unclaimed(self) -> bool:
-        return not (self._job.recorder.count or self._job.runner.member.has_ranks)
+        return not (self._job.recorder.count or self._member.has_ranks)
 
     def _take_offer(self) -> bool:
         try:
@@ -81,7 +83,7 @@ class Elsewhere:
 
         def running() -> None:
             try:
-                self._job.runner.to_its_end(run, may_be_a_helper=True)
+                self._to_its_end(run, may_be_a_helper=True)
             except BaseException as error:
                 if identity.is_a_fork():
                     raise

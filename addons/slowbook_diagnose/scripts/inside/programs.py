@@ -6,24 +6,24 @@ import runpy
 import sys
 from typing import Callable, List
 
-from slowbook.records.messages import Target
 from slowbook.worker import stacks
 from slowbook.worker.process import imports
 from slowbook.worker.process.failures import BadSetting
+from slowbook_diagnose.scripts.inside.target import JobTarget
 
 
-def as_launched(target: Target, command: List[str]) -> Target:
+def as_launched(target: JobTarget, command: List[str]) -> JobTarget:
     """Return what a rank is to run, from the arguments that its launcher gave to Python."""
     if command[0] == "-m":
-        return Target(target.path, arguments=command[2:], module=command[1])
-    return Target(os.path.abspath(command[0]), arguments=command[1:])
+        return JobTarget(target.path, arguments=command[2:], module=command[1])
+    return JobTarget(os.path.abspath(command[0]), arguments=command[1:])
 
 
-def run(target: Target, on_start: Callable[[], object]) -> None:
+def run(target: JobTarget, on_start: Callable[[], object]) -> None:
     """Call `on_start` where the job's own time begins, and run the job."""
     if not target.copy:
         on_start()
-    sys.argv = [target.path, *(target.arguments or ())]
+    sys.argv = [target.path, *target.arguments]
     if target.launcher:
         _run_launcher(target.launcher, ["-m", target.module] if target.module else [target.path])
         return
@@ -60,7 +60,7 @@ def _run_module(name: str) -> None:
     runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
-def _run_notebook(target: Target, on_start: Callable[[], object]) -> None:
+def _run_notebook(target: JobTarget, on_start: Callable[[], object]) -> None:
     if importlib.util.find_spec("IPython") is None:
         raise BadSetting(
             "A notebook's cells are run by IPython, which the job's Python lacks. Install it with: "
@@ -72,7 +72,7 @@ def _run_notebook(target: Target, on_start: Callable[[], object]) -> None:
     cells = target.cells or []
     if target.copy:
         shell = Shell.start()
-        imports.load("slowbook_diagnose.cells.inside.copied").restore(target, shell.user_ns)
+        target.copy.restore(target, shell.user_ns)
         on_start()  # in its kernel, the cell waits for no import and no copy
         shell.run_cells(target.path, cells[-1:], first=len(cells))
     else:

@@ -1,4 +1,4 @@
-"""Refuse a job whose Python or libraries are older than slowbook can measure."""
+"""Refuse a job whose libraries are older than slowbook can measure."""
 
 import functools
 import re
@@ -8,8 +8,8 @@ from typing import Tuple
 from slowbook.worker import patching
 from slowbook.worker.process.failures import BadSetting
 from slowbook.worker.process.job import Job
+from slowbook_diagnose.scripts.inside.target import JobTarget
 
-OLDEST_PYTHON = (3, 10)
 # By the module that slowbook hooks into. A job may use any transformers if it has no Trainer.
 OLDEST = {
     "torch": (2, 1),
@@ -25,9 +25,9 @@ _TOO_OLD = (
 
 
 def enforce(job: Job) -> None:
-    """Check Python now, and each library when the job imports it."""
-    _require(job, "Python", sys.version.split()[0], OLDEST_PYTHON)
-    needed = OLDEST if job.start.target.cells is None else dict(OLDEST, IPython=OLDEST_IPYTHON)
+    """Check each library when the job imports it."""
+    is_a_notebook = JobTarget.of(job.start.target).cells is not None
+    needed = dict(OLDEST, IPython=OLDEST_IPYTHON) if is_a_notebook else OLDEST
     for module, oldest in needed.items():
         patching.after_import(module, functools.partial(_check_library, job, module, oldest))
 

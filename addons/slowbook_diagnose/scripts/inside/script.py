@@ -8,17 +8,19 @@ from slowbook.records.messages import Ended
 from slowbook.records.steps import PAUSES
 from slowbook.worker import patching
 from slowbook.worker.batches import RANK_SEED, seed_on_import
+from slowbook.worker.events import announce
 from slowbook.worker.machine import devices
 from slowbook.worker.process import identity
-from slowbook.worker.process.failures import BadSetting, Misuse, exit_now
-from slowbook.worker.process.job import Job
+from slowbook.worker.process.failures import BadSetting, Misuse, exit_now, say_and_exit
+from slowbook.worker.process.job import Job, Runner
 from slowbook.worker.recorder import Pass, Routine
 from slowbook.worker.settings import fill
 from slowbook_diagnose.scripts.inside import programs, requirements
 from slowbook_diagnose.scripts.inside.elsewhere import Elsewhere
 from slowbook_diagnose.scripts.inside.ranks.member import Member
 from slowbook_diagnose.scripts.inside.step_ends import StepEnds
-from slowbook_sandbox.inside import natives, trackers
+from slowbook_diagnose.scripts.inside.target import JobTarget
+from slowbook_sandbox.inside import natives
 
 NO_STEPS = """{0} ended {1}, so it has no steps to time.
 A step is an optimizer's step, a backward pass, a DataLoader's batch or a call of a model. """
@@ -49,18 +51,17 @@ OTHER_DEVICE = (
 PATIENCE_BETWEEN_STEPS = 10  # times that for the first, since a validation may be long
 
 
-class Script:
+class Script(Runner):
+    """In a rank's own interpreter, `command` is what Python was to be given."""
+
     starts_with_a_step = True
-    command: Optional[List[str]] = None  # in a rank's own interpreter: what Python was to be given
     _routine: Routine
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._recorder, self.member = job, job.recorder, Member(job)
+    def __init__(self, job: Job, command: Optional[List[str]] = None) -> None:
+        self._job, self._recorder, self.command = job, job.recorder, command
+        self.member = Member(job, self.to_its_end)
         self._ends: Optional[StepEnds] = None  # until it has imported torch
-        # A full or dry run sets these. The second gets the script's error, and may never return.
-        self.on_start: Callable[[], object] = bool
-        self.on_end: Callable[[Optional[BaseException]], object] = bool
-        self._elsewhere = Elsewhere(job)
+        self._elsewhere = Elsewhere(job, self.member, self.to_its_end)
         if job.start.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -74,17 +75,16 @@ class Script:
 
     def run(self, routine: Routine) -> None:
         """It is left only by the end of this process."""
-        target, self._routine = self._job.start.target, routine
+        target, self._routine = JobTarget.of(self._job.start.target), routine
         if self.command:
             target = programs.as_launched(target, self.command)
         else:
             options = len(target.launcher or ())
-            words = [*(target.launcher or ()), *(target.arguments or ())]
+            words = [*(target.launcher or ()), *target.arguments]
             words = fill(words, self._job.start.settings)
-            target = target._replace(launcher=words[:options], arguments=words[options:])
-            self._job.enter_guard(words)
+            target = target.replace(launcher=words[:options], arguments=words[options:])
+            self._job.before_users_code(words)
         requirements.enforce(self._job)
-        trackers.switch_off()
         self.member.watch()
         self._elsewhere.watch()
         patching.after_import("torch", self._watch)
@@ -97,11 +97,11 @@ class Script:
 
     def _begin(self) -> None:
         self._recorder.began = self._recorder.clock()
-        self.on_start()
+        announce(self._job.events.job_starts)
 
     def to_its_end(self, run: Callable[[], object], may_be_a_helper: bool = False) -> None:
         """Tell slowbook, which starts another. Return only if it may be a helper, with no step."""
-        recorder, target = self._recorder, self._job.start.target
+        recorder, target = self._recorder, JobTarget.of(self._job.start.target)
         try:
             run()
             if not may_be_a_helper:
@@ -111,12 +111,12 @@ class Script:
             # It may check its results against its dataset, which batches of ours do not match.
             has_failed = has_failed and recorder.fed_epoch_ended_at < recorder.count
             if has_failed and not identity.is_a_fork():
-                self.on_end(error)
+                announce(self._job.events.job_ends, error)
             if has_failed or identity.is_a_fork():
                 raise
         if identity.is_a_fork():
             return
-        self.on_end(None)
+        announce(self._job.events.job_ends, None)
         if recorder.count < 2 and not (self._ends and self._ends.take_for_inference()):
             if may_be_a_helper and not recorder.count:
                 return
@@ -125,7 +125,7 @@ class Script:
             remedy = FOR_A_CELL if target.copy else FOR_A_SCRIPT
             raise BadSetting(NO_STEPS.format(name, why) + remedy)
         self._job.guard.keep_caches()
-        self._job.say_last(Ended(recorder.count, self.marked_by))
+        say_and_exit(self._job.channel, Ended(recorder.count, self.marked_by))
 
     def _resume(self, step: Any) -> None:
         team = self._recorder.team
@@ -141,7 +141,7 @@ class Script:
         self._job.watch_loaders()
         self._job.overrides.follow = self._recorder.follow
         self._job.apply_overrides()
-        self._recorder.on_fetch.append(self._check_patience)
+        self._recorder.events.after_fetch.append(self._check_patience)
         self._ends = StepEnds(self._recorder, self._end_step, self._job.start.span.marked_by)
 
     def _end_step(self, device: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Dict, Optional
 
 from slowbook.worker import patching
 from slowbook.worker.process import scratch
+from slowbook_sandbox.inside import call_in_new_pythons
 
 VARIABLE = "SLOWBOOK_SOURCES"
 _texts: Dict[str, str] = {}
@@ -21,6 +22,7 @@ def replace(texts: Dict[str, str]) -> None:
     with open(path, "w") as file:
         json.dump(texts, file)
     os.environ[VARIABLE] = path
+    call_in_new_pythons(inherit)
 
 
 def inherit() -> None:

@@ -6,11 +6,11 @@ that only infers ends a step at each batch, or, with no DataLoader, at each call
 
 from typing import Any, Callable, List, Optional, Set
 
-from slowbook.worker import hooks, models, patching
+from slowbook.worker import models, patching
 from slowbook.worker.machine import devices
 from slowbook.worker.process import identity
 from slowbook.worker.recorder import Recorder
-from slowbook_diagnose.scripts.inside import updates
+from slowbook_diagnose.scripts.inside import hooks, updates
 from slowbook_diagnose.scripts.inside.input_sizes import InputSizes, input_size, is_a_model
 
 UPDATES, BACKWARD_PASSES = "optimizer steps", "backward passes"
@@ -62,7 +62,7 @@ class StepEnds:
         self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_module)
         if self.marked_by == BATCHES:
             self._hook.remove()
-        recorder.before_fetch = self._before_fetch
+        recorder.events.before_fetch.append(self._before_fetch)
 
     @property
     def trains(self) -> bool:

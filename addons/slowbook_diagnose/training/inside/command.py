@@ -8,14 +8,15 @@ import select
 import threading
 import time
 import traceback
-from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
+from dataclasses import dataclass
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
-from slowbook.records.messages import Alive
+from slowbook.records.messages import Alive, Attempt
 from slowbook.records.steps import Step
 from slowbook.worker import patching, stacks
 from slowbook.worker.machine import devices, facts
 from slowbook.worker.process import failures, identity
-from slowbook.worker.process.job import Job
+from slowbook.worker.process.job import Command, Job
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.training.inside import coverage, line_times, printing, randomness
 from slowbook_diagnose.training.inside.datasets import DatasetWatch
@@ -32,7 +33,7 @@ from slowbook_diagnose.training.inside.records import (
 from slowbook_diagnose.training.inside.trainers import Trainers
 from slowbook_diagnose.training.inside.watch import TrainingWatch
 from slowbook_sandbox.inside import landlock
-from slowbook_sandbox.inside.messages import Attempt
+from slowbook_sandbox.inside.counter import StepCounter
 
 BUILD_STEPS = 4 * STEPS_AN_EPOCH  # a `build` has no end of its own, so its dry run ends here
 # A run's time limit is checked after each step. In a long call, it is stopped after this many.
@@ -42,7 +43,10 @@ _OTHER_PROGRAMS = ("subprocess:Popen.__init__", "os:system", "os:posix_spawn", "
 _THIS_FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
-class RunJob(NamedTuple):
+@dataclass(frozen=True)
+class RunJob(Command):
+    needs_torch = True
+
     seconds: float  # the most that it may take after its first step
     most_steps: float = math.inf
     most_bytes: float = math.inf  # of memory
@@ -57,9 +61,9 @@ class RunJob(NamedTuple):
     def before_start(self, job: Job) -> None:
         job.prepared = JobRunner(job, self)
 
-    def prepare(self, job: Job) -> "JobRunner":
+    def prepare(self, job: Job) -> None:
         job.watch_loaders()
-        return job.prepared.watch_torch()
+        job.prepared.watch_torch()
 
     def run(self, job: Job) -> Routine:
         return job.prepared.run()
@@ -85,7 +89,7 @@ class JobRunner:
         if asked.skews_readings:
             printing.skew_readings()
         if self._is_a_script:
-            job.runner.on_start = self._begin
+            job.events.job_starts.append(self._begin)
             patching.wrap(_REPLACING_PROGRAMS, self._stop_at_program)
         if self._is_a_script and not landlock.can_forbid_signals():
             patching.wrap(_OTHER_PROGRAMS, self._stop_at_program)
@@ -98,7 +102,7 @@ class JobRunner:
         if self._asked.sampling is not None:
             self._samples = self._asked.sampling.begin(self._job)
 
-    def watch_torch(self) -> "JobRunner":
+    def watch_torch(self) -> None:
         """Install the hooks that need torch, once the job has imported it."""
         job, asked = self._job, self._asked
         if asked.fixes_randomness:
@@ -110,12 +114,12 @@ class JobRunner:
         if asked.is_dry:
             self._shortener.begin()
             Trainers(self._shortener)
-        return self
 
     def run(self) -> Routine:
         job, asked = self._job, self._asked
-        job.counter.note_final_command()
-        job.recorder.heartbeat, job.runner.on_end = bool, self._on_end
+        StepCounter().note_final_command()
+        job.recorder.heartbeat = bool  # the thread below sends them
+        job.events.job_ends.append(self._on_end)
         # Not one of threading's, which Python waits for at a script's end.
         _thread.start_new_thread(self._reply_at_the_end, ())
         step = job.first if self._is_a_script else (yield)

@@ -15,6 +15,7 @@ from typing import Any, Dict, List, Set, Tuple
 from slowbook.worker import stacks
 from slowbook.worker.process import scratch
 from slowbook_diagnose.training.inside.records import CoveredFile
+from slowbook_sandbox.inside import call_in_new_pythons
 
 VARIABLE = "SLOWBOOK_COVERAGE"
 _TOOL = 4  # of those that sys.monitoring has, one that no debugger or profiler claims
@@ -29,6 +30,7 @@ def start() -> None:
     if _log:
         return
     path = os.environ.setdefault(VARIABLE, os.path.join(scratch.trial_folder(), "coverage"))
+    call_in_new_pythons(start)
     _log.append(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND))
     if _monitoring:
         _monitoring.use_tool_id(_TOOL, "slowbook")

@@ -4,8 +4,9 @@ import itertools
 import sys
 from typing import Any, Callable, Dict, Iterator, List
 
-from slowbook.worker import hooks, patching, stacks
+from slowbook.worker import patching, stacks
 from slowbook.worker.process.job import Job
+from slowbook_diagnose.scripts.inside import hooks
 from slowbook_diagnose.training.inside import state
 from slowbook_diagnose.training.inside.records import LoaderUse
 

@@ -13,12 +13,12 @@ import sys
 from typing import Any, Iterator, List, NamedTuple, Optional
 
 from slowbook.records.location import Location
-from slowbook.worker import hooks, patching, stacks
+from slowbook.worker import patching, stacks
 from slowbook.worker.batches import RANK_SEED, seed_all
 from slowbook.worker.passes.samples import digest
 from slowbook.worker.process import identity
 from slowbook.worker.process.job import Job
-from slowbook_diagnose.scripts.inside import random_state
+from slowbook_diagnose.scripts.inside import hooks, random_state
 from slowbook_diagnose.training.inside.records import Seed
 
 _SEEDERS = ("random:seed", "random:Random.seed", "numpy.random:seed", "numpy.random:default_rng")

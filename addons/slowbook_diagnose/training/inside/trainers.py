@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from slowbook.worker import hooks, patching
+from slowbook.worker import patching
+from slowbook_diagnose.scripts.inside import hooks
 from slowbook_diagnose.training.inside.dry_run import STEPS_AN_EPOCH, Shortener
 
 

@@ -6,13 +6,13 @@ import re
 import sys
 from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
-from slowbook.worker import hooks, models, patching, stacks
+from slowbook.worker import models, patching, stacks
 from slowbook.worker.batches import local, tensors
 from slowbook.worker.machine import facts
 from slowbook.worker.passes.samples import digest
 from slowbook.worker.process import identity
 from slowbook.worker.process.job import Job
-from slowbook_diagnose.scripts.inside import updates
+from slowbook_diagnose.scripts.inside import hooks, updates
 from slowbook_diagnose.training.inside import randomness
 from slowbook_diagnose.training.inside.fingerprints import fingerprint, perturb, saved_tensors
 from slowbook_diagnose.training.inside.records import (
@@ -61,7 +61,7 @@ class TrainingWatch:
         patching.wrap(hooks.COMPILED, _compile_with_the_same_randomness)
         patching.wrap(hooks.TENSORS_SAVED, self._on_save)
         updates.call_before(self._before_update)
-        job.recorder.on_fetch.append(self._on_fetch)
+        job.events.after_fetch.append(self._on_fetch)
 
     def note_step(self, step: int) -> None:
         self._steps = step

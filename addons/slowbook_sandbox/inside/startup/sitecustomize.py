@@ -5,6 +5,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from typing import Any, Dict
 
 _LIBRARY_PLACES = ("../../..", "../../../../lib")
 
@@ -13,15 +14,12 @@ def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     # The library lies beside this package in a wheel, and in lib/ in a checkout.
     paths = (os.path.join(here, up, "slowbook/worker/packages.py") for up in _LIBRARY_PLACES)
-    packages = {"__file__": next(filter(os.path.isfile, paths))}
+    packages: Dict[str, Any] = {"__file__": next(filter(os.path.isfile, paths))}
     with open(packages["__file__"], "rb") as file:
-        exec(file.read() + b"import_all()", packages)
+        exec(file.read(), packages)
+    packages["make_importable"]()
     imports = importlib.import_module("slowbook.worker.process.imports")
-    imports.load("slowbook_sandbox.inside").join()
-    imports.load("slowbook_diagnose.scripts.inside.sources").inherit()
-    coverage = imports.load("slowbook_diagnose.training.inside.coverage")
-    if coverage.VARIABLE in os.environ:
-        coverage.start()
+    imports.load("slowbook_sandbox.inside:join")()
     # Python has yet to add the script's folder.
     sys.path.insert(0, os.path.dirname(os.path.realpath(getattr(sys, "argv", [""])[0] or "-")))
     imports.make_way()

@@ -9,7 +9,7 @@ from slowbook.worker.batches import tensors
 from slowbook.worker.recorder import Recorder, Routine
 
 
-def collect(recorder: Recorder, runner: Any, steps: int) -> Routine:
+def collect(recorder: Recorder, steps: int) -> Routine:
     batches: List[List[str]] = []
     taken: List[Checksum] = []
 
@@ -17,8 +17,10 @@ def collect(recorder: Recorder, runner: Any, steps: int) -> Routine:
         taken.append(Checksum(batches[-1], [_moments(tensor) for tensor in tensors(returned)]))
 
     # As it is fetched, since the step may change it.
-    recorder.on_fetch.append(lambda _, batch: batches.append(list(map(_digest, tensors(batch)))))
-    runner.on_output.append(on_output)
+    recorder.events.after_fetch.append(
+        lambda _, batch: batches.append(list(map(_digest, tensors(batch))))
+    )
+    recorder.events.step_returns.append(on_output)
     yield from recorder.window(Amount(steps))
     return taken
 

@@ -62,15 +62,11 @@ def _described(error: BaseException) -> Failure:
         return Failure(str(error), bad_input=isinstance(error, BadSetting))
     frames: Any = error.__traceback__
     hidden = (*OURS, "<frozen importlib", "<frozen runpy", runpy.__file__)
-    in_script = any(
-        frame.f_globals["__name__"].endswith(".inside.script")
-        for frame, _ in traceback.walk_tb(frames)
-        if frame.f_code.co_filename.startswith(OURS)
-    )
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(frames)]
     while frames and frames.tb_frame.f_code.co_filename.startswith(hidden):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    if isinstance(error, SystemExit) and not in_script:
+    if isinstance(error, SystemExit) and "slowbook.worker.function" in modules:
         text += "\nA workload must not exit. Move that call under `if __name__ == '__main__':`."
     if any(words in str(error).lower() for words in _REFUSED):
         text += (

@@ -1,13 +1,14 @@
-"""Keep our imports and the job's apart, where it has a module named like a standard one."""
+"""List what the job has imported, and keep our own imports apart from it."""
 
 import contextlib
+import hashlib
 import importlib
 import importlib.machinery
 import os
 import sys
-from typing import Any, Iterator, List
+from typing import Any, Dict, Iterator, List
 
-from slowbook.worker import packages
+from slowbook.worker import packages, stacks
 
 _AT_START = frozenset(sys.modules)
 _STANDARD = os.path.dirname(os.path.abspath(os.__file__))
@@ -16,9 +17,10 @@ _ONLY_OURS = ("fractions", "getpass", "resource", "statistics")
 
 
 def load(name: str) -> Any:
-    """Import one of our modules. The standard modules that it imports cannot be hidden."""
+    """Return our "module:name". The job's files cannot hide the modules that it imports."""
+    module, _, attribute = name.partition(":")
     with standard_only():
-        return importlib.import_module(name)
+        return getattr(importlib.import_module(module), attribute)
 
 
 @contextlib.contextmanager
@@ -51,3 +53,21 @@ def _ahead_of_the_standard() -> List[str]:
     """Return the script's folder and those of PYTHONPATH."""
     places = [os.path.abspath(path) for path in sys.path]
     return sys.path[: places.index(_STANDARD)] if _STANDARD in places else []
+
+
+def code_in_use(script: str) -> Dict[str, str]:
+    """Return a digest of the script, and of each module of the user's that has been imported."""
+    files = modules_in_use().values()
+    digests = {}
+    for path in [script, *filter(stacks.is_users_file, files)]:
+        if os.path.isabs(path) and os.path.isfile(path):
+            with open(path, "rb") as file:
+                digests[os.path.normpath(path)] = hashlib.sha256(file.read()).hexdigest()[:12]
+    return digests
+
+
+def modules_in_use() -> Dict[str, str]:
+    """Return the file of each module that has been imported, by its name."""
+    modules = [(n, each) for n, each in list(sys.modules.items()) if isinstance(each, type(os))]
+    files = {n: object.__getattribute__(each, "__dict__").get("__file__") for n, each in modules}
+    return {name: file for name, file in files.items() if isinstance(file, str)}

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 
-from slowbook.records.messages import Probe, Ready, Start
+from slowbook.records.messages import Probe, Ready
 from slowbook.worker import patching
 from slowbook.worker.commands import Finish
 from slowbook.worker.function import Function
@@ -16,15 +16,13 @@ from slowbook.worker.process import failures, identity, imports, scratch
 from slowbook.worker.process.channel import Channel
 from slowbook.worker.process.job import Job
 from slowbook.worker.recorder import Routine
-from slowbook_diagnose.scripts.inside.ranks import member
-from slowbook_diagnose.scripts.inside.script import Script
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def serve(descriptor: str) -> None:
     """Answer one probe, or run one job, and exit."""
-    _take_charge()
+    take_charge()
     scratch.begin_trial()
     channel = Channel.over(int(descriptor))
     try:
@@ -36,7 +34,9 @@ def serve(descriptor: str) -> None:
             described = facts.describe(device) if device else None
             channel.send(found._replace(facts=described))
         elif request is not None:
-            _run(_new_job(channel, request))
+            job = Job(channel, request)
+            job.runner = request.target.runner(job) or Function(job)
+            run(job)
     except BaseException as error:
         if identity.is_a_fork():  # one made by the workload must not answer for it
             raise
@@ -45,34 +45,11 @@ def serve(descriptor: str) -> None:
     os._exit(0)
 
 
-def serve_as_rank(number: str, *command: str) -> None:
-    """Run a rank that the job's launcher has started, with these arguments to Python."""
-    _take_charge()
-    rank, launch = int(number), member.inherited_launch()
-    channel = member.report(rank, launch)
-    try:
-        with imports.standard_only():
-            start = channel.receive()
-        job = _new_job(channel, start)
-        job.runner.command = list(command)
-        job.runner.member.become(rank, launch)
-        _run(job)
-    except BaseException as error:
-        if identity.is_a_fork():
-            raise
-        failures.report_and_exit(channel, error)
-
-
-def _take_charge() -> None:
+def take_charge() -> None:
+    """Make this the process that answers for the job."""
     identity.claim()
     faulthandler.enable(file=2)
     faulthandler.register(signal.SIGUSR1, file=2)  # slowbook asks where a hang is
-
-
-def _new_job(channel: Channel, start: Start) -> Job:
-    job = Job(channel, start)
-    job.runner = (Function if start.target.function else Script)(job)
-    return job
 
 
 def _keep_freed_memory() -> None:
@@ -84,12 +61,12 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def _run(job: Job) -> None:
+def run(job: Job) -> None:
+    """Apply the job's changes, and run it until slowbook has finished with it."""
     if job.start.keeps_memory:
         _keep_freed_memory()
-    for change in (job.start.checkout, *job.start.switches, job.start.planned):
-        if hasattr(change, "before_start"):
-            change.before_start(job)
+    for change in job.changes:
+        change.before_start(job)
     patching.after_import("torch", lambda: _prepare(job))
     job.runner.run(_obey(job))
     # Dropping its batches lets a DataLoader stop its workers and remove its files.
@@ -102,11 +79,8 @@ def _prepare(job: Job) -> None:
     vars(multiprocessing.current_process())["_config"]["tempdir"] = scratch.folder()
     if job.start.overrides:
         job.watch_loaders()
-    for switch in job.start.switches:
-        if hasattr(switch, "prepare"):
-            switch.prepare(job)
-    if hasattr(job.start.planned, "prepare"):
-        job.prepared = job.start.planned.prepare(job)
+    for change in job.changes:
+        change.prepare(job)
 
 
 def _obey(job: Job) -> Routine:
@@ -115,8 +89,7 @@ def _obey(job: Job) -> Routine:
     try:
         # Starting may have queued work, which must not run into another arm's turn.
         job.recorder.device.synchronize()
-        if job.guard:
-            job.guard.keep_caches()  # now, in case the job is stopped for sending
+        job.guard.keep_caches()  # now, in case the job is stopped for sending
         job.channel.send(Ready())
         for command in iter(job.channel.receive, None):
             if isinstance(command, Finish):

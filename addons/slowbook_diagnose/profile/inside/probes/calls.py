@@ -13,11 +13,11 @@ from slowbook.records.location import Location
 from slowbook.worker import models, stacks
 from slowbook.worker.batches import tensors
 from slowbook.worker.recorder import Routine
-from slowbook_diagnose.fixes.inside.switches import NoAttentionWeights
 from slowbook_diagnose.profile.inside import statements
 from slowbook_diagnose.profile.inside.evidence import Calls
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.profile.inside.switches import NoAttentionWeights
 from slowbook_diagnose.profile.inside.timeline import CONVOLUTIONS, PRODUCTS
 
 

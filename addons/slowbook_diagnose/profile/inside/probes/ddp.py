@@ -8,11 +8,12 @@ import sys
 from typing import Any, Iterator
 
 from slowbook.records.location import Location
-from slowbook.worker import hooks, patching, stacks
+from slowbook.worker import patching, stacks
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.evidence import Accumulation, Needless, Search
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.scripts.inside import hooks
 
 STEPS_WATCHED = 20
 

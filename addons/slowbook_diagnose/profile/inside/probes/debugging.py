@@ -11,9 +11,8 @@ import tracemalloc
 from typing import Any, Iterator
 
 from slowbook.records.location import Location
-from slowbook.worker import hooks, patching, stacks
+from slowbook.worker import patching, stacks
 from slowbook.worker.recorder import Routine
-from slowbook_diagnose.fixes.inside.switches import NoAnomaly
 from slowbook_diagnose.profile.inside import statements
 from slowbook_diagnose.profile.inside.evidence import (
     ANOMALY,
@@ -25,6 +24,8 @@ from slowbook_diagnose.profile.inside.evidence import (
 )
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.profile.inside.switches import NoAnomaly
+from slowbook_diagnose.scripts.inside import hooks
 
 
 class Debugging(Probe):

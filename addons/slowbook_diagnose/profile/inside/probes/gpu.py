@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from slowbook.worker.commands import RecordTrace
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.traces.inside.command import RecordTrace
 
 FEWEST_STEPS, MOST_STEPS, TRACED_SECONDS = 2, 8, 0.5
 

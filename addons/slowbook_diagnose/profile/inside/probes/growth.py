@@ -8,12 +8,13 @@ import sys
 from typing import Any
 
 from slowbook.records.location import Location
-from slowbook.worker import hooks, patching, stacks
+from slowbook.worker import patching, stacks
 from slowbook_diagnose.profile.inside import statements
 from slowbook_diagnose.profile.inside.evidence import Pile, Piles
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.probes import census
 from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.scripts.inside import hooks
 
 
 class Growth(Probe):

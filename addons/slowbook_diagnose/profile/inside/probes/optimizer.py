@@ -8,12 +8,12 @@ import inspect
 import math
 from typing import Any
 
-from slowbook.worker import hooks
 from slowbook.worker.batches import local
 from slowbook_diagnose.profile.inside.evidence import FasterForm
 from slowbook_diagnose.profile.inside.lab import Lab, size_of, weights_of
 from slowbook_diagnose.profile.inside.probes.census import name_of
 from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.scripts.inside import hooks
 
 LEAST_SHARE = 0.01  # which may be worth a fix, once the larger costs are gone
 BYTES_AN_ELEMENT = 32  # a weight, its gradient, and two moments for each of three forms

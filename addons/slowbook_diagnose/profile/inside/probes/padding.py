@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from slowbook.records.location import Location
-from slowbook.worker import hooks, patching, stacks
+from slowbook.worker import patching, stacks
 from slowbook.worker.overrides import changed_copy
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside import statements
@@ -18,6 +18,7 @@ from slowbook_diagnose.profile.inside.evidence import LEAST_TRIMMABLE, Filler
 from slowbook_diagnose.profile.inside.filler import first_filler, rows_of_data
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.scripts.inside import hooks
 
 # A batch that is padded only to its longest row has about a third of filler, which is usual.
 LEAST_FILLER = 0.55
@@ -40,7 +41,7 @@ class Padding(Probe):
 
     def look(self, lab: Lab) -> Routine:
         if not self._inputs:  # a compiled model's input cannot be followed, but its batch can
-            lab.recorder.on_fetch.append(lambda _, batch: self.on_model_input(batch))
+            lab.recorder.events.after_fetch.append(lambda _, batch: self.on_model_input(batch))
             yield from lab.steps(3)
         if not self._seen:
             return None

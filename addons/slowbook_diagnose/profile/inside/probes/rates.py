@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from slowbook_diagnose.fixes.inside.switches import trainer_setting
 from slowbook_diagnose.profile.inside import statements
 from slowbook_diagnose.profile.inside.evidence import Rate
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.profile.inside.switches import trainer_setting
 
 # Lightning's settings, and the Hugging Face Trainer's, with the phase that each causes.
 SETTINGS = {

@@ -44,6 +44,6 @@ class Profiling(Probe):
             # A step ends within the optimizer's own annotation. One that opens under one profiler
             # and closes under the next corrupts memory, so a step goes between them.
             yield
-            found.append((yield from ProfileOperators(1, with_trace=False).run(lab.job)))
+            found.append((yield from ProfileOperators(1).run(lab.job)))
         best = min(found, key=lambda result: sum(each.host_seconds for each in result.operators))
         return best.operators

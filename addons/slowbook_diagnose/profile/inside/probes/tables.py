@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from slowbook.worker import hooks, stacks
+from slowbook.worker import stacks
 from slowbook_diagnose.profile.inside.evidence import Table
 from slowbook_diagnose.profile.inside.lab import Lab, weights_of
 from slowbook_diagnose.profile.inside.probes.probe import Probe
+from slowbook_diagnose.scripts.inside import hooks
 
 MOST_ROWS_USED = 0.1  # of a table that is worth noting
 

@@ -11,7 +11,7 @@ import time
 from typing import Any, Iterator, cast
 
 from slowbook.records.location import Location
-from slowbook.worker import hooks, patching, stacks
+from slowbook.worker import patching, stacks
 from slowbook.worker.process import scratch
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside import timer
@@ -20,6 +20,7 @@ from slowbook_diagnose.profile.inside.phases import innermost
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 from slowbook_diagnose.profile.inside.sampler import snapshot
 from slowbook_diagnose.profile.inside.timeline import LineTime
+from slowbook_diagnose.scripts.inside import hooks
 
 INTERVAL_SECONDS = 0.004
 _FETCHING = os.path.join("_utils", "fetch.py")

@@ -3,8 +3,9 @@
 import os
 from typing import Any, Callable, Optional
 
-from slowbook.records.messages import Launch
-from slowbook.worker import hooks, patching
+from slowbook.worker import patching
+from slowbook_diagnose.scripts.inside import hooks
+from slowbook_diagnose.scripts.inside.ranks.messages import Launch
 
 _ARGUMENTS = ("backend", "init_method", "timeout", "world_size", "rank", "store", "group_name")
 

@@ -1,18 +1,20 @@
 """The ways in which a process becomes one of the job's ranks."""
 
 import os
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 from slowbook.records import codec
-from slowbook.records.messages import Joined, Launch, Left
-from slowbook.worker import hooks, patching
+from slowbook.worker import patching
 from slowbook.worker.process import identity, sockets
 from slowbook.worker.process.channel import Channel
 from slowbook.worker.process.failures import BadSetting
 from slowbook.worker.process.job import Job
+from slowbook_diagnose.scripts.inside import hooks
 from slowbook_diagnose.scripts.inside.ranks import starting
 from slowbook_diagnose.scripts.inside.ranks.group import Group
-from slowbook_diagnose.scripts.inside.team import Team
+from slowbook_diagnose.scripts.inside.ranks.messages import Joined, Launch, Left
+from slowbook_diagnose.scripts.inside.ranks.team import Ranks
+from slowbook_diagnose.scripts.inside.target import JobTarget
 from slowbook_sandbox.inside.ranks import RankGuard
 
 
@@ -30,8 +32,8 @@ def report(rank: int, launch: Launch) -> Channel:
 class Member:
     """Every script has one, since only running it shows whether it starts ranks."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, to_its_end: Callable[..., None]) -> None:
+        self._job, self._to_its_end = job, to_its_end
         self.launch: Optional[Launch] = None  # once this process is a rank
         self._starter: Optional[starting.Starter] = None
 
@@ -42,13 +44,13 @@ class Member:
     def watch(self) -> None:
         job = self._job
         if not self.launch:
-            self._starter = starting.Starter(job.start.target, job.guard, job.fail)
+            self._starter = starting.Starter(JobTarget.of(job.start.target), job.guard, job.fail)
         Group(self._joining_group)
         patching.wrap(hooks.SPAWNED, self._spawned)
 
     def become(self, rank: int, launch: Launch) -> None:
         self.launch = launch
-        self._job.recorder.team = Team(rank, launch.size, launch.folder)
+        self._job.recorder.team = Ranks(rank, launch.size, launch.folder)
         self._job.guard = RankGuard(launch.guard)
         if self._starter:
             self._starter.is_watching = False
@@ -80,7 +82,7 @@ class Member:
 
         def running(*arguments: Any) -> None:
             try:
-                job.runner.to_its_end(lambda: function(*arguments), may_be_a_helper=True)
+                self._to_its_end(lambda: function(*arguments), may_be_a_helper=True)
             except BaseException as error:
                 if identity.is_a_fork():
                     raise

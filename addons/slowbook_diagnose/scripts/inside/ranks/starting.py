@@ -8,14 +8,16 @@ import sys
 from typing import Any, Callable, List, Optional
 
 from slowbook.records import codec
-from slowbook.records.messages import Launch, Target
-from slowbook.worker import hooks, packages, patching
+from slowbook.worker import packages, patching
 from slowbook.worker.process import scratch
 from slowbook.worker.process.failures import BadSetting
+from slowbook_diagnose.scripts.inside import hooks
+from slowbook_diagnose.scripts.inside.ranks.messages import Launch
+from slowbook_diagnose.scripts.inside.target import JobTarget
 
 VARIABLE = "SLOWBOOK_LAUNCH"
 WORKER = os.path.join(packages.FOLDERS[packages.LIBRARY], "worker", "__main__.py")
-SERVE_RANK = "slowbook.worker.process.serving:serve_as_rank"
+SERVE_RANK = "slowbook_diagnose.scripts.inside.ranks.serving:serve"
 SEVERAL_NODES = (
     "The job asks for several nodes, and slowbook measures one. Run one node of it: give "
     "torchrun --standalone and no --nnodes, Accelerate --num_machines 1, Lightning num_nodes=1, "
@@ -28,7 +30,7 @@ OTHER_LAUNCHER = (
 
 
 class Starter:
-    def __init__(self, target: Target, guard: Any, fail: Callable[[Exception], None]) -> None:
+    def __init__(self, target: JobTarget, guard: Any, fail: Callable[[Exception], None]) -> None:
         self._target, self._guard, self._fail = target, guard, fail
         self.launch: Optional[Launch] = None  # once a rank has been started
         self.started, self.is_watching = 0, True

@@ -7,27 +7,25 @@ step they vote, and it is taken by all if any of them wants it.
 import contextlib
 import math
 import time
-from typing import Any, Generator, Iterator, List
+from typing import Any, Generator, List
 
 from slowbook.worker.process import sockets
 from slowbook.worker.process.channel import Channel
 from slowbook.worker.process.failures import Misuse
+from slowbook.worker.team import Team
 
 STEP, STOP, ARRIVED = "step", "stop", "arrived"
 
 
-class Team:
-    """A job that has one process is a team of one, which never waits."""
-
-    def __init__(self, rank: int = 0, size: int = 1, folder: str = "") -> None:
+class Ranks(Team):
+    def __init__(self, rank: int, size: int, folder: str) -> None:
         self.rank, self.size, self._folder = rank, size, folder
-        self._stride, self._steps_owed = 1, 0
+        self._steps_owed = 0
         self._others: List[Channel] = []  # rank 0 has all the rest, and they have only it
         if size > 1 and rank == 0:
             self._listener = sockets.listen(folder, sockets.TO_RANK_0)
 
     def goes_on(self, wish: bool, most_steps: float = math.inf) -> bool:
-        """Say whether to take another step. No stride is longer than `most_steps`."""
         if self.size == 1:
             return wish
         if not self._steps_owed:
@@ -38,10 +36,6 @@ class Team:
         self._steps_owed = max(0, self._steps_owed - 1)
 
     def gather(self, value: Any = None) -> Generator[None, Any, List[Any]]:
-        """Take steps until every rank has come here, and return their values.
-
-        Use it only where all of them are sure to come.
-        """
         while self.size > 1:
             if self._steps_owed:
                 yield
@@ -51,22 +45,8 @@ class Team:
                 return [given for _, _, given in ballots]
         return [value]
 
-    def agree(self, value: Any) -> Generator[None, Any, Any]:
-        """Return rank 0's value, for a decision that a clock or chance has a say in."""
-        return (yield from self.gather(value))[0]
-
     def least(self, value: float) -> float:
-        """Return the least of all the ranks' values. All must ask between the same two steps."""
         return min(each[2] for each in self._exchange(ARRIVED, value)) if self.size > 1 else value
-
-    @contextlib.contextmanager
-    def in_strides(self, steps: int) -> Iterator[None]:
-        """Vote only once in so many steps, since each vote makes the ranks wait for each other."""
-        self._stride = steps
-        try:
-            yield
-        finally:
-            self._stride = 1
 
     def _vote(self, vote: str, value: Any = None) -> List[Any]:
         ballots = self._exchange(vote, value)

@@ -1,0 +1,55 @@
+"""Changes to a running job that both a probe and a fix make. Each `on` is a context manager."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any, Iterator, NamedTuple
+
+from slowbook.records.location import Location
+from slowbook.worker import patching, stacks
+from slowbook_diagnose.profile.inside.lab import Lab
+
+
+class NoAnomaly(NamedTuple):
+    @contextlib.contextmanager
+    def on(self, lab: Lab) -> Iterator[None]:
+        import torch
+
+        before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+        torch.set_anomaly_enabled(False)
+        # The job may turn it on in each step.
+        try:
+            with patching.replaced(torch, "set_anomaly_enabled", lambda *_, **__: None):
+                yield
+        finally:
+            torch.set_anomaly_enabled(*before)
+
+
+class NoAttentionWeights(NamedTuple):
+    lines: list[Location]
+
+    def on(self, lab: Lab) -> Any:
+        import torch
+
+        forward = torch.nn.MultiheadAttention.forward
+
+        def attending(layer: Any, *arguments: Any, **options: Any) -> Any:
+            if len(arguments) < 5 and stacks.caller() in self.lines:
+                options["need_weights"] = False
+            return forward(layer, *arguments, **options)
+
+        return patching.replaced(torch.nn.MultiheadAttention, "forward", attending)
+
+
+def trainer_setting(name: str) -> Any:
+    """Return the running trainer, or its state, whichever has that setting."""
+    for frame in stacks.frames(sys._getframe()):
+        owner = frame.f_locals.get("self")
+        if any(kind.__name__ == "Trainer" for kind in type(owner).__mro__):
+            strategy = getattr(getattr(owner, "args", None), "eval_strategy", None)
+            if name == "eval_steps" and strategy != "steps":
+                return None
+            holders = (getattr(owner, "state", None), owner)
+            return next((each for each in holders if hasattr(each, name)), None)
+    return None

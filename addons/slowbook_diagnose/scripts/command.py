@@ -1,0 +1,27 @@
+"""What the commands that take a job have in common."""
+
+import shlex
+
+from slowbook.errors import BadInput
+from slowbook.records.findings import Named
+
+TARGET = "FILE.py:build, a notebook, or a command: in quotes, or last and after --"
+TRACE = "; or a trace of PyTorch's profiler, or a folder with one for each rank"
+PYTHON = "the Python of every variant; or, given several times, one variant in each"
+NETWORK = "let the job send what it likes, in every trial; by default it may only read"
+
+
+def tidy(words: list[str]) -> list[str]:
+    """Make one target of all that follows `--`, and of "-m pkg ...", which looks like an option."""
+    if "--" in words:
+        at = words.index("--")
+        command, words = words[at + 1 :], words[:at]
+        # After any other targets, which argparse wants side by side.
+        place = next((n for n, word in enumerate(words) if word.startswith("--")), len(words))
+        words[place:place] = [shlex.join(command)] if command[1:] else command
+    return [f"python {word}" if word.startswith("-m ") else word for word in words]
+
+
+def require_one_python(notebook: str, values: Named) -> None:
+    if values.get("interpreters", [])[1:]:
+        raise BadInput(f"{notebook} takes one --python. To compare two, use `slowbook compare`.")

@@ -1,0 +1,22 @@
+"""What a script and its ranks say to each other, and to slowbook."""
+
+from typing import NamedTuple
+
+from slowbook_sandbox.inside.messages import Guarded
+
+
+class Launch(NamedTuple):
+    size: int
+    folder: str  # the trial's
+    port: int
+    guard: Guarded
+
+
+class Joined(NamedTuple):
+    rank: int
+    size: int
+    pid: int
+
+
+class Left(NamedTuple):
+    """A spawned process has ended with no step, so it was only a helper."""

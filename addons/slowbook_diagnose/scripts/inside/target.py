@@ -1,0 +1,53 @@
+"""Any job of the user's that slowbook can run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from slowbook.records.codec import Message
+from slowbook.worker.process import imports
+from slowbook.worker.process.job import Job, Runner, Target
+
+
+@dataclass
+class Copy(Message):
+    """A running notebook's variables, on which one cell or one function is run."""
+
+    path: str
+    search_path: list[str]
+    names: list[str]  # of all the notebook's variables, which a fix must leave alone
+
+    def restore(self, target: JobTarget, variables: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def function_runner(self, job: Job) -> Runner:
+        raise NotImplementedError
+
+
+@dataclass
+class JobTarget(Target):
+    path: str
+    function: str | None = None  # None for a script
+    arguments: Sequence[str] = ()
+    folder: str = ""  # in which it runs
+    module: str | None = None  # what `python -m` would be given; if installed, it has no path
+    cells: list[str] | None = None  # a notebook's, as plain Python
+    launcher: list[str] | None = None  # the module that starts its ranks, and that one's options
+    copy: Copy | None = None  # then only the last cell is run
+
+    @classmethod
+    def of(cls, target: Target) -> JobTarget:
+        """Return any target with all these fields."""
+        return cls(**vars(target))
+
+    def source(self) -> str:
+        if self.cells is not None or not self.path:
+            return "\n".join(self.cells or ())
+        return super().source()
+
+    def runner(self, job: Job) -> Runner | None:
+        if not self.function:
+            return imports.load("slowbook_diagnose.scripts.inside.script:Script")(job)
+        return self.copy.function_runner(job) if self.copy else None

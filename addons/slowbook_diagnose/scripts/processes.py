@@ -1,0 +1,144 @@
+"""A script's trial, seen from slowbook. Only running the script shows whether it starts ranks."""
+
+import re
+import socket
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from slowbook.errors import WorkloadError
+from slowbook.measure.processes import POLL_SECONDS, Member, TrialProcess
+from slowbook.records.messages import Ending, Failure, Windows
+from slowbook.worker import stacks
+from slowbook.worker.process import sockets
+from slowbook.worker.process.channel import Channel
+from slowbook.worker.process.job import Start
+from slowbook_diagnose.scripts.inside.ranks.messages import Joined, Left
+from slowbook_diagnose.scripts.inside.target import JobTarget
+
+FRAMES_SHOWN = 5
+
+
+class ScriptProcess(TrialProcess):
+    """Each rank connects to a socket in the trial's folder, and is a member from then on."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._joined: set[Member] = set()  # a member's place is then its rank
+        self._helpers: list[Member] = []
+        self._listeners: list[socket.socket] = []
+        super().__init__(*arguments)
+
+    @property
+    def exits_when_finished(self) -> bool:
+        return not self._ranks  # whose launcher would take that for a failure
+
+    def merged(self, replies: list[Any]) -> Any:
+        """Ranks step together, so the first one's times are the job's. Their work adds up."""
+        first, *others = replies
+        if others and isinstance(first, Windows):
+            return Windows(*map(_with_all_samples, zip(*replies, strict=True)))
+        if others and isinstance(first, Ending):
+            peak_bytes = sum(each.usage.peak_bytes for each in replies)
+            return first._replace(
+                usage=first.usage._replace(peak_bytes=peak_bytes),
+                background=any(each.background for each in replies),
+                is_sized=all(each.is_sized for each in replies),
+                code={path: digest for each in replies for path, digest in each.code.items()},
+            )
+        return first
+
+    @property
+    def _ranks(self) -> list[Member]:
+        return sorted(self._joined.intersection(self._members), key=lambda member: member.place)
+
+    def _replying(self) -> list[Member]:
+        return self._ranks or [self._own]
+
+    def _prepare(self, start: Start, folder: str) -> None:
+        super()._prepare(start, folder)
+        self._start = start
+        self._listeners.append(sockets.listen(folder, sockets.TO_SLOWBOOK))
+        if JobTarget.of(start.target).copy:
+            self._subject = "The cell"
+
+    def _wait(self, more_sockets: list[socket.socket]) -> list[socket.socket]:
+        ready = super()._wait(more_sockets + self._listeners)
+        for listener in set(self._listeners).intersection(ready):
+            self._members.append(Member(Channel(listener.accept()[0])))
+        return ready
+
+    def _receive(self, member: Member, message: object, replies: dict[int, Any]) -> None:
+        if isinstance(message, Joined):
+            self._admit(member, message)
+        elif isinstance(message, Left):
+            self._dismiss([member])
+        else:
+            if member not in self._joined:  # the script trains by itself, whatever it has spawned
+                self._dismiss(self._members[1:])
+                self._size = 1
+                replies.clear()
+            replies[member.place] = message
+
+    def _admit(self, member: Member, joined: Joined) -> None:
+        member.place, self._size = joined.rank, joined.size
+        self._joined.add(member)
+        if member is not self._own:
+            with suppress(psutil.Error, ConnectionError):
+                member.process = psutil.Process(joined.pid)
+                member.channel.send(self._start)
+
+    def _dismiss(self, members: list[Member]) -> None:
+        self._helpers += members  # closing their channels would end them
+        self._members = [each for each in self._members if each not in members]
+
+    def _ask_where_it_is(self, member: Member) -> str:
+        self._output.read()
+        before = len(self._output.data)
+        super()._ask_where_it_is(member)
+        if member not in self._joined:
+            return ""
+        self._output.read()
+        stack = _main_stack(self._output.data[before:].decode(errors="replace"))
+        del self._output.data[before:]
+        return f"\nRank {member.place} was at, innermost first:\n{stack}"
+
+    def _failed(self, member: Member, failure: Failure) -> WorkloadError:
+        if self._ranks:
+            time.sleep(POLL_SECONDS)  # the others fail at once when a rank dies
+            if dead := next((each for each in self._ranks if each.has_died), None):
+                return self._death(dead)
+        where = f" on rank {member.place}" if member in self._joined else ""
+        return self._failure(f"failed{where}.\n{failure.text}", crowded=failure.crowded)
+
+    def _death(self, member: Member) -> WorkloadError:
+        if member is self._own:
+            return super()._death(member)
+        self.end()
+        rank = f"rank {member.place}" if member in self._joined else "a rank"
+        return self._failure(
+            f"lost {rank}, whose process ended, so the others were stopped. If it printed no "
+            "traceback, it called os._exit, or was killed for lack of memory."
+        )
+
+    def _close_descriptors(self) -> None:
+        super()._close_descriptors()
+        for each in [*(helper.channel.connection for helper in self._helpers), *self._listeners]:
+            each.close()
+
+
+def _main_stack(dump: str) -> str:
+    """Return the innermost frames, and the user's, from what faulthandler printed."""
+    lines = re.split(r"(?m)^.*most recent call first.*$", dump)[-1].splitlines()
+    frames = [(m[1], m[0]) for line in lines if (m := re.fullmatch(r'  File "(.*)", .*', line))]
+    frames = [(path, line) for path, line in frames if not path.startswith((*stacks.OURS, "<"))]
+    shown = [line for n, (path, line) in enumerate(frames) if n < 2 or stacks.is_users_file(path)]
+    return "\n".join(shown[:FRAMES_SHOWN]) or "  the end of the script"
+
+
+def _with_all_samples(windows: Any) -> Any:
+    if windows[0] is None:
+        return None
+    sizes = zip(*(window.size for window in windows), strict=True)
+    return windows[0]._replace(size=list(map(sum, sizes)))

@@ -1,0 +1,26 @@
+"""The change that puts a job into the sandbox."""
+
+import os
+from typing import List
+
+from slowbook.worker.process.failures import BadSetting
+from slowbook.worker.process.job import Job, JobChange
+from slowbook_sandbox.inside import NOT_CHOSEN, PYTHON, VARIABLE, Sandbox, trackers
+from slowbook_sandbox.inside.counter import StepCounter
+
+
+class Sandboxed(JobChange):
+    def __init__(self, is_a_workload_cell: bool) -> None:
+        self.is_a_workload_cell = is_a_workload_cell  # which runs at whatever level there is
+
+    def before_start(self, job: Job) -> None:
+        job.events.after_step.append(StepCounter().note)
+        trackers.switch_off()
+
+    def before_users_code(self, job: Job, arguments: List[str]) -> None:
+        target = job.start.target
+        job.guard = sandbox = Sandbox([target.path, target.source(), *arguments])
+        is_accepted = self.is_a_workload_cell or os.environ.get(VARIABLE) == PYTHON
+        if sandbox.level == PYTHON and not is_accepted:
+            raise BadSetting(NOT_CHOSEN)
+        sandbox.call_the_warden(job.start.allow_network)

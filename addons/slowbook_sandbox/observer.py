@@ -1,0 +1,58 @@
+"""Stop a trial that tries to send something, and say why."""
+
+import psutil
+
+from slowbook import redaction
+from slowbook.errors import SendingRefused
+from slowbook.measure.processes import Observer, TrialProcess
+from slowbook.records.messages import Attempt, Failure
+from slowbook.worker.commands import Finish
+from slowbook_sandbox.inside.counter import StepCounter
+from slowbook_sandbox.inside.messages import REFUSED
+from slowbook_sandbox.warden import Warden
+
+# A job that sends after this much can be measured up to there.
+ENOUGH_STEPS, ENOUGH_SLOW_STEPS, ENOUGH_SECONDS = 30, 8, 1.0
+NOT_SENT = (
+    "{}. That was refused, and nothing was sent: slowbook starts a job many times and stops it "
+    "early, so it may only read from the network. Switch that line off, or add --allow-network "
+    "(in a notebook, the parameter allow_network) to let every trial send what it likes."
+)
+
+
+class SandboxObserver(Observer):
+    _warden: Warden | None = None
+    _told_during: object = ()  # the command during which the job was told that it is stopped
+
+    def begin(self, trial: TrialProcess, process: psutil.Process, folder: str) -> None:
+        self._trial, self._counter = trial, StepCounter(folder)
+        self._warden = Warden(process, folder)
+        self.attempts = self._warden.attempts
+
+    def on_poll(self) -> None:
+        attempt, command = self._warden and self._warden.stopped_for, self._trial.command
+        # One that has been measured can still say what it used, though a thread of it stands.
+        if not attempt or isinstance(command, Finish) or command is self._told_during:
+            return
+        if not self._counter.has_final_command:
+            raise self._stopped(attempt)
+        self._told_during = command
+        self._trial.send(attempt)  # it then replies with what it has so far
+
+    def on_failure(self, failure: Failure) -> None:
+        if self.attempts and REFUSED in failure.text:
+            raise self._stopped(self.attempts[-1])
+
+    def remark(self) -> str:
+        return f"\n{NOT_SENT.format(self.attempts[-1])}" if self.attempts else ""
+
+    def close(self) -> None:
+        if self._warden:
+            self._warden.close()
+
+    def _stopped(self, attempt: Attempt) -> Exception:
+        steps = self._counter.steps
+        is_slow = steps >= ENOUGH_SLOW_STEPS and self._counter.seconds >= ENOUGH_SECONDS
+        if steps >= ENOUGH_STEPS or is_slow:
+            return self._trial.start_ended(steps)
+        return SendingRefused(redaction.redactor()(NOT_SENT.format(attempt)))

@@ -1,0 +1,19 @@
+"""The one source of events in a measured process. To hear one, add a function to its list."""
+
+from typing import Any, Callable, List, Optional
+
+
+class Events:
+    def __init__(self) -> None:
+        self.job_starts: List[Callable[[], object]] = []  # where a script's own time begins
+        self.before_fetch: List[Callable[[], object]] = []
+        # With the pass over a loader, and its batch. That is None as the pass begins or ends.
+        self.after_fetch: List[Callable[[Any, Any], object]] = []
+        self.step_returns: List[Callable[[Any], object]] = []  # with what a `build`'s step returned
+        self.after_step: List[Callable[[int], object]] = []  # with the number of steps so far
+        self.job_ends: List[Callable[[Optional[BaseException]], object]] = []  # with its error
+
+
+def announce(listeners: List[Any], *details: Any) -> None:
+    for listener in listeners:
+        listener(*details)
