@@ -16,7 +16,7 @@ import weakref
 from typing import Any, Callable, Dict, Tuple
 
 from slowbook.records.messages import Attempt
-from slowbook.worker import patching, stacks
+from slowbook.worker import packages, patching, stacks
 from slowbook.worker.process import scratch
 from slowbook_sandbox.inside import reads, seccomp, warden
 from slowbook_sandbox.inside.messages import OUTSIDE, OWN, REFUSED, LookUp, Reaching
@@ -25,7 +25,6 @@ VARIABLE = "SLOWBOOK_CONNECTIONS"  # tells the job's own Pythons how this one is
 HELD, KERNEL_REFUSES, PYTHON_ALONE = "held", "refused", "python"
 # Loops that write through Python's sockets. uvloop does not, so its writes could not be checked.
 _EVENT_LOOPS = ("asyncio.selector_events", "tornado.iostream", "trio._socket")
-_PACKAGE = __name__.partition(".")[0] + "."
 
 _how = [os.environ.get(VARIABLE, "")]
 _names: Dict[str, str] = {}  # of hosts, by their numbers
@@ -118,7 +117,7 @@ def _is_in_our_folder(path: str) -> bool:
 
 def _is_for_http(sock: socket.socket) -> bool:
     """Any other connection fails, so a script that asks if it is online sees that it is not."""
-    callers = [name for name in stacks.modules() if not name.startswith(_PACKAGE)]
+    callers = [name for name in stacks.modules() if name.split(".")[0] not in packages.FOLDERS]
     if sock.gettimeout() == 0:
         return any(name in _EVENT_LOOPS for name in callers[:2])
     return any(re.search("http|urllib", name) for name in callers)
