@@ -39,7 +39,6 @@ def next_line():
     [
         (switches.Settings({"num_workers": 1}), [3, 4, 5]),
         (switches.WholeBatches(), [3, 4, 5]),
-        (switches.LargerBatch(2), [6, 7, 8, 9, 10, 11]),
     ],
 )
 def test_a_loaders_switch_feeds_its_batches_and_restores_it(lab, switch, second):
@@ -127,12 +126,3 @@ def test_another_form_or_layout_makes_the_same_updates(lab):
     weight, states = trained(switches.ChannelsLast(), switches.InForm("Adam", "foreach"))
     assert states == [(True, False), (False, False), (True, True), (True, False)]
     assert torch.allclose(weight, trained()[0], atol=1e-6)
-
-
-def test_trimming_cuts_filler_and_keeps_real_data(lab):
-    queries = torch.arange(1, 17) * (torch.arange(16) < torch.tensor([[3], [4], [6], [5]]))
-    batch = {"query": queries, "mask": queries > 0, "document": torch.arange(1, 65).view(4, 16)}
-    with switches.Trimmed().on(lab):
-        trimmed = lab.recorder.feed(lambda: batch)
-    assert [each.shape[1] for each in trimmed.values()] == [6, 6, 16]
-    assert torch.equal(trimmed["query"], queries[:, :6]) and lab.recorder.feed is None

@@ -34,12 +34,9 @@ class Candidate(NamedTuple):
     preconditions: tuple[Precondition, ...] = ()
     risk: str = ""  # in sentences: why it is only suggested, and never in the patch
     group: str = ""  # fixes that share it are alternatives, the simplest first
-    instead_of: str = ""  # for one that changes the behaviour: what of it, in words
     # How it is measured.
     ratios: Sequence[float] = ()  # in rounds that a probe has run, so that it needs no screening
-    cycles: int = 1  # of the job's, that one turn must cover
     against: Any = None  # the switch of its baseline, if that needs one
-    work: int = 1  # a step's samples, over the baseline's
     needs_new_process: bool = False
     needs_whole_epochs: bool = False
     changes_loading: bool = False

@@ -290,9 +290,9 @@ def offered(fixing: Fixing, screened: Screened) -> list[tuple[Fix, str]]:
         result = screened.results[fix.change]
         if fix.changes in _WHAT_CHANGES and (result.high or 1) < 1:
             row = _fix(fixing, fix.change, screened.ratio(fix), fix.changes)
-            on_top = ", on top of the others" * bool(screened.winners and not fix.ratios)
+            on_top = ", on top of the others" if screened.winners else ""
             gains = f"with {fix.change}, its first steps are {wording.speed_up(row)}{on_top}"
-            but = f"That changes {fix.instead_of or _WHAT_CHANGES[fix.changes]}"
+            but = f"That changes {_WHAT_CHANGES[fix.changes]}"
             offers.append((row, f"Not in the patch: {gains}. {but}. {fix.advice}".strip()))
     return offers
 

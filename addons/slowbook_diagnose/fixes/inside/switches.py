@@ -11,10 +11,8 @@ from typing import Any, Callable, Iterator, NamedTuple
 from slowbook.records.location import Location
 from slowbook.worker import models, patching, stacks
 from slowbook.worker.overrides import change
-from slowbook_diagnose.profile.inside.filler import trimmed
 from slowbook_diagnose.profile.inside.lab import Lab, size_of
 from slowbook_diagnose.profile.inside.replay import converted
-from slowbook_diagnose.profile.inside.switches import trainer_setting
 
 
 class Settings(NamedTuple):
@@ -64,23 +62,6 @@ class FreeWorkers(NamedTuple):
         return loading_with(lab, worker_init_fn=functools.partial(_freeing, own))
 
 
-class LargerBatch(NamedTuple):
-    times: int
-
-    def on(self, lab: Lab) -> Any:
-        own = lab.job.data_loader().batch_sampler
-        larger = type(own)(own.sampler, self.times * own.batch_size, drop_last=True)
-        return loading_with(lab, batch_sampler=larger)
-
-
-class Trimmed(NamedTuple):
-    """The job's real batches, cut to their longest row. Nothing but filler is ever cut."""
-
-    def on(self, lab: Lab) -> Any:
-        earlier = lab.recorder.feed or (lambda fetch: fetch())
-        return patching.replaced(lab.recorder, "feed", lambda fetch: trimmed(earlier(fetch)))
-
-
 class NoTidying(NamedTuple):
     lines: list[Location]
 
@@ -125,14 +106,6 @@ class NoCheckpointing(NamedTuple):
                 if getattr(module, "gradient_checkpointing", None) is True:
                     held.enter_context(patching.replaced(module, "gradient_checkpointing", False))
             yield
-
-
-class Rarer(NamedTuple):
-    name: str  # of a trainer's setting
-    value: int
-
-    def on(self, lab: Lab) -> Any:
-        return patching.replaced(trainer_setting(self.name), self.name, self.value)
 
 
 class InForm(NamedTuple):

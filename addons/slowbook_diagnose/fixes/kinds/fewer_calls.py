@@ -1,7 +1,6 @@
-"""Have each call do more: by compiling, or with a larger batch."""
+"""Compile the model, so that it makes fewer calls to operators."""
 
-from slowbook_diagnose.fixes.candidate import AS_IT_IS, COMPILING, Candidate, Causes
-from slowbook_diagnose.fixes.inside import switches
+from slowbook_diagnose.fixes.candidate import COMPILING, Candidate, Causes
 from slowbook_diagnose.fixes.precondition import Precondition
 from slowbook_diagnose.profile.measurements import Measurements
 
@@ -21,16 +20,4 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
         preconditions=(Precondition("if later code copies, saves or hooks the compiled model"),),
         group=COMPILING,
     )
-    loader = measured.loader
-    if not (loader and loader.batch_size and (loader.batches or 0) > 2):
-        return [compiling]
-    larger = Candidate(
-        f"batch_size={2 * loader.batch_size}",
-        found.share / 2,
-        "The learning rate may need to change with it.",
-        switches.LargerBatch(2),
-        changes="behaviour",
-        against=AS_IT_IS,
-        work=2,
-    )
-    return [compiling, larger]
+    return [compiling]

@@ -72,9 +72,6 @@ class Screening:
 
     def of(self, fixes: list[Candidate]) -> Screened:
         known, fixes = [fix for fix in fixes if fix.ratios], [f for f in fixes if not f.ratios]
-        for fix in [fix for fix in fixes if fix.cycles > 1 and not self._fixing.counts_everything]:
-            self._screened.untried[fix.change] = "it comes too seldom to be timed"
-            fixes.remove(fix)
         switched = [fix for fix in fixes if fix.switch is not None and not fix.needs_new_process]
         groups = [each for each in _grouped(switched) if self._room_for_a_turn(each) >= 2]
         try:
@@ -102,7 +99,7 @@ class Screening:
         for fix in known:
             result = estimate([1.0] * len(fix.ratios), fix.ratios)
             self._screened.results[fix.change] = result
-            if result.time_ratio < WORTH_KEEPING and (fix.is_apart or self._fixing.can_apply(fix)):
+            if result.time_ratio < WORTH_KEEPING and self._fixing.can_apply(fix):
                 self._keep(fix)
         return self._screened
 
@@ -223,7 +220,7 @@ class Screening:
             times = {turn.change: each for turn, each in zip(command.turns, seconds, strict=True)}
             for fix in going_on:
                 ratios = self._ratios.setdefault(fix.change, [])
-                ratios.append(times[fix.change] / fix.work / times[""])
+                ratios.append(times[fix.change] / times[""])
                 self._screened.results[fix.change] = estimate([1.0] * len(ratios), ratios)
             break
         return going_on
@@ -248,7 +245,6 @@ class Screening:
                 Amount(3, seconds / 50, seconds / 4),
                 Amount(16, seconds / 16, seconds / 4),
             )
-        cycle *= alternatives[0].cycles
         has_rollouts = self._fixing.measured.account.rollout_steps
         if cycle > 1 and (renews_loader or has_rollouts or self._fixing.counts_everything):
             cycles = max(1, round(timed.seconds / (cycle * self._fixing.measured.whole)))

@@ -9,7 +9,6 @@ from slowbook.records.location import Location
 from slowbook.records.passes import Operator
 from slowbook_diagnose.profile.inside.timeline import LineTime
 
-BATCHED = 16  # samples at once, where a job runs its model on one
 LEAST_TRIMMABLE = 0.3  # of a `Filler`'s width, beyond its longest row, that is worth cutting
 # The names of a `Mode`.
 ANOMALY, PROFILER, TRACEMALLOC = "anomaly detection", "torch's profiler", "tracemalloc"
@@ -50,8 +49,6 @@ class Filler(NamedTuple):
     mean_length: float
     longest: float  # in a batch, on average
     padded_at: Location | None = None
-    axis: int = 1
-    is_on_the_left: bool = False
     part: float = 1.0  # of the inputs of that shape, which are padded at all
 
 
@@ -233,7 +230,6 @@ class Evidence(NamedTuple):
     prefix: Prefix | None = None
     steady_samples: SteadySamples | None = None
     unweighed_ratio: float | None = None  # of a step, with need_weights=False
-    batching: list[float] = []  # in each round: a batch's time for a sample, over a single one's
     faults: Faults | None = None
     workers: list[LineTime] = []
     lines: list[WatchedLine] = []

@@ -1,4 +1,4 @@
-"""Find the filler with which a batch's rows are padded, and cut it off."""
+"""Find the filler with which a batch's rows are padded."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from typing import Any, Iterator
 
 from slowbook.worker.batches import tensors
 from slowbook_diagnose.profile.inside.evidence import Filler
-from slowbook_diagnose.profile.inside.replay import converted
 
 
 def first_filler(given: Any) -> Filler | None:
@@ -14,27 +13,6 @@ def first_filler(given: Any) -> Filler | None:
     shaped = [t for t in tensors(given) if hasattr(t, "grad_fn") and 2 <= t.dim() <= 4]
     found = (_filler(tensor, axis) for tensor in shaped[:2] for axis in _axes(tensor))
     return next(filter(None, found), None)
-
-
-def trimmed(batch: Any) -> Any:
-    if not (filler := first_filler(batch)):
-        return batch
-
-    is_cut = True
-
-    def cut(tensor: Any) -> Any:
-        nonlocal is_cut
-        axis = min(filler.axis, tensor.dim() - 1)
-        if tensor.dim() < 2 or tensor.shape[axis] != filler.width:
-            return tensor
-        kept, dropped = int(filler.longest), int(filler.width - filler.longest)
-        starts = (dropped, 0) if filler.is_on_the_left else (0, kept)
-        # One that is all of one value, as a mask may be, goes with the tensor before it.
-        if not _is_all_one(tensor):
-            is_cut = _is_all_one(tensor.narrow(axis, starts[1], dropped))
-        return tensor.narrow(axis, starts[0], kept).contiguous() if is_cut else tensor
-
-    return converted(batch, cut)
 
 
 def rows_of_data(given: Any) -> Iterator[tuple[Any, bool]]:
@@ -45,10 +23,6 @@ def rows_of_data(given: Any) -> Iterator[tuple[Any, bool]]:
             if not (is_mask or bool((tensor == tensor[:1]).all())):
                 is_padded = any(_filler(tensor, axes) for axes in _axes(tensor))
                 yield (tensor.shape, tensor.dtype), is_padded
-
-
-def _is_all_one(tensor: Any) -> bool:
-    return not tensor.numel() or bool((tensor == tensor.flatten()[0]).all())
 
 
 def _axes(tensor: Any) -> list[tuple[int, int]]:
@@ -72,5 +46,5 @@ def _filler(tensor: Any, axes: tuple[int, int]) -> Filler | None:
         vary = len(lengths.unique()) > 1 and int(lengths.min()) > 0
         if most_are_padded and vary and within <= 0.1 * content:
             sizes = rows.shape[1], content / len(rows), int(lengths.max())
-            return Filler(*sizes, None, axes[1], ordered is not rows)
+            return Filler(*sizes)
     return None

@@ -15,7 +15,7 @@ from slowbook_diagnose.traces.inside.traced import Traced
 from slowbook_diagnose.training.inside.outline import Outline
 
 # Raise it with any change but a new field that has a default, and migrate in storage.py.
-VERSION = 2
+VERSION = 3
 OWN_FAILURE = "slowbook's own code failed, with"
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import Any, Iterator, NamedTuple
 
 from slowbook.records.location import Location
@@ -40,16 +39,3 @@ class NoAttentionWeights(NamedTuple):
             return forward(layer, *arguments, **options)
 
         return patching.replaced(torch.nn.MultiheadAttention, "forward", attending)
-
-
-def trainer_setting(name: str) -> Any:
-    """Return the running trainer, or its state, whichever has that setting."""
-    for frame in stacks.frames(sys._getframe()):
-        owner = frame.f_locals.get("self")
-        if any(kind.__name__ == "Trainer" for kind in type(owner).__mro__):
-            strategy = getattr(getattr(owner, "args", None), "eval_strategy", None)
-            if name == "eval_steps" and strategy != "steps":
-                return None
-            holders = (getattr(owner, "state", None), owner)
-            return next((each for each in holders if hasattr(each, name)), None)
-    return None

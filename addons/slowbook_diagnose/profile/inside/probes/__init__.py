@@ -1,7 +1,6 @@
 """The probes. Each gives the field of `Evidence` under which it is listed here."""
 
 from slowbook_diagnose.profile.inside.probes.allocator import PageFaults
-from slowbook_diagnose.profile.inside.probes.batching import Batching
 from slowbook_diagnose.profile.inside.probes.calls import CallKinds, Evaluation, Unweighed
 from slowbook_diagnose.profile.inside.probes.ddp import Ddp
 from slowbook_diagnose.profile.inside.probes.debugging import Debugging
@@ -32,7 +31,6 @@ PROBES = {
     "repeated": RepeatedCalls,
     "steady_samples": Samples,
     "unweighed_ratio": Unweighed,
-    "batching": Batching,
     "workers": Workers,
     "lines": SlowLines,
     "gpu_trace": GpuTrace,

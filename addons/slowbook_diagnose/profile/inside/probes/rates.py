@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+from typing import Any
+
+from slowbook.worker import stacks
 from slowbook_diagnose.profile.inside import statements
 from slowbook_diagnose.profile.inside.evidence import Rate
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.probes.probe import Probe
-from slowbook_diagnose.profile.inside.switches import trainer_setting
 
 # Lightning's settings, and the Hugging Face Trainer's, with the phase that each causes.
 SETTINGS = {
@@ -20,9 +23,22 @@ SETTINGS = {
 class Rates(Probe):
     def read(self, lab: Lab) -> list[Rate]:
         made_at = next(filter(None, lab.origins.settings.values()), None)
-        values = {name: getattr(trainer_setting(name), name, None) for name in SETTINGS}
+        values = {name: getattr(_trainer_setting(name), name, None) for name in SETTINGS}
         return [
             Rate(SETTINGS[name], name, int(value), made_at and statements.argument(made_at, name))
             for name, value in values.items()
             if value and value >= 1
         ]
+
+
+def _trainer_setting(name: str) -> Any:
+    """Return the running trainer, or its state, whichever has that setting."""
+    for frame in stacks.frames(sys._getframe()):
+        owner = frame.f_locals.get("self")
+        if any(kind.__name__ == "Trainer" for kind in type(owner).__mro__):
+            strategy = getattr(getattr(owner, "args", None), "eval_strategy", None)
+            if name == "eval_steps" and strategy != "steps":
+                return None
+            holders = (getattr(owner, "state", None), owner)
+            return next((each for each in holders if hasattr(each, name)), None)
+    return None
