@@ -257,6 +257,7 @@ class Bench:
         changes = arm.job_changes
         if not (is_a_cell and all(map(stock.is_a_workload, sources.values()))):
             changes.append(addons.service("sandbox", "Running code of your own")(is_a_cell))
+            changes += [change() for change in addons.every("job_changes")]
         return Start(
             target=self.locate(arm),
             device=self.device,

@@ -12,10 +12,10 @@ from slowbook.worker.process.job import Job
 from slowbook_diagnose.scripts.inside import hooks
 from slowbook_diagnose.scripts.inside.ranks import starting
 from slowbook_diagnose.scripts.inside.ranks.group import Group
+from slowbook_diagnose.scripts.inside.ranks.guard import RankGuard
 from slowbook_diagnose.scripts.inside.ranks.messages import Joined, Launch, Left
 from slowbook_diagnose.scripts.inside.ranks.team import Ranks
 from slowbook_diagnose.scripts.inside.target import JobTarget
-from slowbook_sandbox.inside.ranks import RankGuard
 
 
 def inherited_launch() -> Launch:
