@@ -9,6 +9,11 @@ class Events:
         self.before_fetch: List[Callable[[], object]] = []
         # With the pass over a loader, and its batch. That is None as the pass begins or ends.
         self.after_fetch: List[Callable[[Any, Any], object]] = []
+        # These four come from torch, and only once an add-on has connected them.
+        self.before_backward: List[Callable[[Any], object]] = []  # with the loss
+        self.after_backward: List[Callable[[], object]] = []
+        self.before_update: List[Callable[[Any], object]] = []  # with the optimizer
+        self.after_update: List[Callable[[Any], object]] = []
         self.step_returns: List[Callable[[Any], object]] = []  # with what a `build`'s step returned
         self.after_step: List[Callable[[int], object]] = []  # with the number of steps so far
         self.job_ends: List[Callable[[Optional[BaseException]], object]] = []  # with its error

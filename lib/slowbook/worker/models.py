@@ -1,5 +1,6 @@
 """Stand between the job and its models: the modules that no other module calls."""
 
+import functools
 import sys
 from typing import Any, Callable, ContextManager, List
 
@@ -7,24 +8,35 @@ from slowbook.worker import patching, stacks
 from slowbook.worker.process import identity
 
 
-def calls_through(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> ContextManager[None]:
-    """`wrapper` gets the model, and a function that makes the call. Losses are not models."""
+def module_calls_through(wrapper: Callable[[Any, Any, Any, Any], Any]) -> ContextManager[None]:
+    """Give `wrapper` each module's call: a function that makes it, the module and its arguments."""
     import torch
 
     call = torch.nn.Module._call_impl  # noqa: SLF001
-    running: List[Any] = []
     is_compiling = compiling_check()
 
     def calling(module: Any, *arguments: Any, **options: Any) -> Any:
-        if is_compiling() or running or not _is_a_model(module):
+        if is_compiling():
             return call(module, *arguments, **options)
+        return wrapper(functools.partial(call, module), module, arguments, options)
+
+    return patching.replaced(torch.nn.Module, "_call_impl", calling)
+
+
+def calls_through(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> ContextManager[None]:
+    """`wrapper` gets the model, and a function that makes the call. Losses are not models."""
+    running: List[Any] = []
+
+    def calling(call: Any, module: Any, arguments: Any, options: Any) -> Any:
+        if running or not _is_a_model(module):
+            return call(*arguments, **options)
         running.append(module)
         try:
-            return wrapper(module, lambda: call(module, *arguments, **options))
+            return wrapper(module, lambda: call(*arguments, **options))
         finally:
             running.pop()
 
-    return patching.replaced(torch.nn.Module, "_call_impl", calling)
+    return module_calls_through(calling)
 
 
 def compiling_check() -> Callable[[], bool]:

@@ -26,7 +26,9 @@ class Collectives:
         self._lab, self._recorder = lab, lab.recorder
         self._tails: list[tuple[float, float]] = []  # from the last gradient to backward's return
         self._graph_ended: float | None = None
-        patching.wrap(hooks.BACKWARD, self._on_backward)
+        self._hooks: list[Any] = []  # on the first node of the backward pass that is running
+        lab.job.events.before_backward.append(self._before_backward)
+        lab.job.events.after_backward.append(self._after_backward)
         patching.wrap(hooks.COLLECTIVE_AWAITED, _awaiting_work)
 
     def forget(self) -> None:
@@ -48,18 +50,17 @@ class Collectives:
             return place._replace(phase="communication", within=GRADIENTS)
         return place
 
-    def _on_backward(self, backward: Any, loss: Any, *rest: Any, **options: Any) -> Any:
-        node = next((each.grad_fn for each in tensors(loss)), None)
-        if node is None or self._recorder.team.size == 1:
-            return backward(loss, *rest, **options)
-        handle = node.register_prehook(self._on_first_node)
-        try:
-            return backward(loss, *rest, **options)
-        finally:
-            handle.remove()
-            if self._graph_ended is not None:
-                self._tails.append((self._graph_ended, self._recorder.clock()))
-                self._graph_ended = None
+    def _before_backward(self, loss: Any) -> None:
+        if self._recorder.team.size > 1:
+            nodes = [each.grad_fn for each in tensors(loss)][:1]
+            self._hooks = [node.register_prehook(self._on_first_node) for node in nodes if node]
+
+    def _after_backward(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        if self._graph_ended is not None:
+            self._tails.append((self._graph_ended, self._recorder.clock()))
+            self._graph_ended = None
 
     def _on_first_node(self, gradients: Any) -> None:
         import torch

@@ -8,7 +8,7 @@ import sys
 import weakref
 from typing import Any, Callable, Iterator
 
-from slowbook.worker import patching, stacks
+from slowbook.worker import models, stacks
 from slowbook.worker.batches import tensors
 from slowbook.worker.recorder import Recorder
 from slowbook_diagnose.profile.inside.readers import Readers
@@ -57,7 +57,7 @@ class Dataflow:
     def following(self) -> Iterator[None]:
         import torch
 
-        flow, call_module = self, torch.nn.Module._call_impl  # noqa: SLF001
+        flow = self
 
         class Following(torch.overrides.TorchFunctionMode):
             def __torch_function__(
@@ -65,17 +65,17 @@ class Dataflow:
             ) -> Any:
                 return flow.call(function, args, kwargs or {})
 
-        def calling(module: Any, *arguments: Any, **options: Any) -> Any:
+        def calling(call: Any, module: Any, arguments: Any, options: Any) -> Any:
             if not (self._depth or self._recorder.fetching or _is_within_a_module()):
                 self._note_model_call(module, [arguments, options])
             self._depth += 1
             try:
-                return call_module(module, *arguments, **options)
+                return call(*arguments, **options)
             finally:
                 self._depth -= 1
 
         try:
-            with patching.replaced(torch.nn.Module, "_call_impl", calling), Following():
+            with models.module_calls_through(calling), Following():
                 yield
         finally:
             self.forget_nodes()

@@ -52,7 +52,7 @@ class Lab:
         self.samples: list[Sample] = []  # of the timed stretch
         self.kept_samples: list[Any] = []  # they outlast a switch's turn
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # that have stepped
-        updates.call_after(self.optimizers.add)
+        updates.connect(job.events).after_update.append(self.optimizers.add)
 
     @property
     def on_gpu(self) -> bool:

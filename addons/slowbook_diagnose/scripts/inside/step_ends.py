@@ -50,19 +50,21 @@ class StepEnds:
         self.marked_by = None if self._is_known_to_train else marked_by
         self._inputs, self._device = InputSizes(recorder), ""
         self._optimizers, self._models = Leader(), Leader()
-        self._has_optimizer = self._in_backward = self._has_batches = False
+        self._has_optimizer = self._has_batches = False
         self._first_call_at: Optional[float] = None
         self._captured: List[Any] = []  # the optimizers that have stepped in a capture so far
         self._is_compiling = models.compiling_check()
-        patching.wrap((hooks.TENSOR_BACKWARD, hooks.BACKWARD), self._on_backward)
+        events = updates.connect(recorder.events)
+        events.before_backward.append(self._before_backward)
+        events.after_backward.append(self._after_backward)
+        events.after_update.append(self._on_update)
         patching.wrap(hooks.OPTIMIZER_MADE, self._on_new_optimizer)
-        updates.call_after(self._on_update)
         patching.wrap(hooks.GRAPH_CAPTURED, self._on_capture)
         patching.wrap(hooks.GRAPH_REPLAYED, self._on_replay)
         self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_module)
         if self.marked_by == BATCHES:
             self._hook.remove()
-        recorder.events.before_fetch.append(self._before_fetch)
+        events.before_fetch.append(self._before_fetch)
 
     @property
     def trains(self) -> bool:
@@ -89,16 +91,11 @@ class StepEnds:
         self._hook.remove()
         construct(*arguments, **options)
 
-    def _on_backward(self, backward: Any, *arguments: Any, **options: Any) -> None:
-        if self._in_backward or updates.is_capturing():
-            return backward(*arguments, **options)
+    def _before_backward(self, loss: Any) -> None:
         self._recorder.note_training()
         self._inputs.note_backward()
-        self._in_backward = True
-        try:
-            backward(*arguments, **options)
-        finally:
-            self._in_backward = False
+
+    def _after_backward(self) -> None:
         if not self._has_optimizer:
             self._hook.remove()
             self.marked_by = BACKWARD_PASSES

@@ -1,23 +1,39 @@
-"""Hooks on every optimizer's step, which neither Dynamo nor a CUDA graph takes for the job's."""
+"""Announce each backward pass and each optimizer's update, as events of the job."""
 
+import functools
 import sys
 from typing import Any, Callable
 
 from slowbook.worker import patching
+from slowbook.worker.events import Events, announce
+from slowbook_diagnose.scripts.inside import hooks
 
 
-def call_before(hook: Callable[[Any], object]) -> None:
+@functools.cache
+def connect(events: Events) -> Events:
+    """Have torch announce to these events. Call it once the job has imported torch."""
     from torch.optim import optimizer
 
-    optimizer.register_optimizer_step_pre_hook(_kept_out(hook))
+    running: list[Any] = []
 
+    def on_backward(backward: Any, *arguments: Any, **options: Any) -> None:
+        # Tensor.backward calls autograd's, and checkpointing starts a pass within a pass.
+        if running or is_capturing():
+            return backward(*arguments, **options)
+        announce(events.before_backward, arguments[0] if arguments else options.get("tensors"))
+        running.append(backward)
+        try:
+            backward(*arguments, **options)
+        finally:
+            running.pop()
+        announce(events.after_backward[::-1])  # the first to listen may end the step
 
-def call_after(hook: Callable[[Any], object]) -> None:
-    from torch.optim import optimizer
-
-    optimizer.register_optimizer_step_post_hook(_kept_out(hook))
+    patching.wrap((hooks.TENSOR_BACKWARD, hooks.BACKWARD), on_backward)
+    optimizer.register_optimizer_step_pre_hook(_announcing(events.before_update))
+    optimizer.register_optimizer_step_post_hook(_announcing(events.after_update))
     if sys.modules["torch"].__version__.startswith(("2.1.", "2.2.")):
         patching.wrap("torch._dynamo.eval_frame:TorchPatcher.patch", _keeping_hooks)
+    return events
 
 
 def is_capturing() -> bool:
@@ -38,11 +54,12 @@ def _keeping_hooks(patch_torch: Callable[[], None]) -> None:
         step.hooked, kind.step = True, step
 
 
-def _kept_out(hook: Callable[[Any], object]) -> Any:
+def _announcing(listeners: list[Any]) -> Any:
+    """Return an optimizer's hook, which Dynamo does not take for the job's own code."""
     import torch
 
-    def calling(optimizer: Any, *_: Any) -> None:
-        hook(optimizer)
+    def hook(optimizer: Any, *_: Any) -> None:
+        announce(listeners, optimizer)
 
     # Unlike torch.compiler.disable, it imports Dynamo only when it is first called.
-    return torch._disable_dynamo(calling)  # noqa: SLF001
+    return torch._disable_dynamo(hook)  # noqa: SLF001

@@ -57,10 +57,11 @@ class TrainingWatch:
         # The public function imports the compiler, sooner than the job would.
         torch._C._set_deterministic_algorithms(True, warn_only=True)  # noqa: SLF001
         patching.wrap(hooks.MODULE_CALLED, self._on_module)
-        patching.wrap(hooks.BACKWARD, self._on_backward)
         patching.wrap(hooks.COMPILED, _compile_with_the_same_randomness)
         patching.wrap(hooks.TENSORS_SAVED, self._on_save)
-        updates.call_before(self._before_update)
+        updates.connect(job.events)
+        job.events.before_backward.append(self._before_backward)
+        job.events.before_update.append(self._before_update)
         job.events.after_fetch.append(self._on_fetch)
 
     def note_step(self, step: int) -> None:
@@ -167,13 +168,11 @@ class TrainingWatch:
                     self._trained.add(id(weight))
                     self._add_weight("weight {}".format(len(self._weights) + 1), weight)
 
-    def _on_backward(self, backward: Any, loss: Any, *rest: Any, **options: Any) -> Any:
+    def _before_backward(self, loss: Any) -> None:
         self._has_backward = True
-        if not updates.is_capturing():
-            with self._own_work():
-                scalars = [local(each).detach() for each in tensors(loss) if each.numel() == 1]
-                self._loss += sum(float(each.real) for each in scalars)
-        return backward(loss, *rest, **options)
+        with self._own_work():
+            scalars = [local(each).detach() for each in tensors(loss) if each.numel() == 1]
+            self._loss += sum(float(each.real) for each in scalars)
 
     def _on_fetch(self, source: Any, batch: Any) -> None:
         # An epoch is known to be for training only after its first batch has been used.

@@ -8,7 +8,7 @@ import sys
 from typing import Any, Iterator
 
 from slowbook.records.location import Location
-from slowbook.worker import patching, stacks
+from slowbook.worker import stacks
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.evidence import Accumulation, Needless, Search
 from slowbook_diagnose.profile.inside.lab import Lab
@@ -44,18 +44,16 @@ class _Watch:
     def __init__(self, lab: Lab, model: Any) -> None:
         self._clock, self._model = lab.recorder.clock, model
         self.synced, self.searching = 0, 0.0
-        self._is_armed = False
+        self._listeners, self._is_armed = lab.job.events.before_backward, False
         self.backward_at: Location | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[_Watch]:
-        import torch
-
-        backward = functools.partial(self._on_backward, torch.autograd.backward)
         after = functools.partial(self._after_forward, self._model._post_forward)  # noqa: SLF001
         vars(self._model)["_post_forward"] = after
-        with patching.replaced(torch.autograd, "backward", backward):
-            yield self
+        self._listeners.append(self._on_backward)
+        yield self
+        self._listeners.remove(self._on_backward)
         del vars(self._model)["_post_forward"]
 
     def _after_forward(self, after: Any, output: Any) -> Any:
@@ -66,8 +64,7 @@ class _Watch:
         self.searching += self._clock() - began
         return output
 
-    def _on_backward(self, backward: Any, *arguments: Any, **options: Any) -> None:
+    def _on_backward(self, loss: Any) -> None:
         self.backward_at = stacks.caller()
-        backward(*arguments, **options)
         if self._is_armed:
             self.synced, self._is_armed = self.synced + 1, False

@@ -12,7 +12,7 @@ from collections import defaultdict
 from typing import Any, Hashable
 
 from slowbook.records.location import Location
-from slowbook.worker import patching, stacks
+from slowbook.worker import models, patching, stacks
 from slowbook.worker.batches import length, tensors
 from slowbook.worker.overrides import changed_copy
 from slowbook.worker.process import identity
@@ -64,24 +64,20 @@ class RepeatedCalls(Probe):
     least_steps = WATCHED_STEPS
 
     def look(self, lab: Lab) -> Routine:
-        import torch
-
         if not lab.timeline.operations:  # a compiled job would be compiled again
             return None
         self._lab, self._first, self._ours = lab, lab.recorder.count, 0.0
         self._calls: dict[tuple[Any, Location], Calls] = {}
         self._is_noting = False  # what we call meanwhile may be one of the watched functions
         self._batches = 0  # that were made here, in place of the loader's workers
-        call_module = torch.nn.Module._call_impl  # noqa: SLF001
 
-        def calling(module: Any, *arguments: Any, **options: Any) -> Any:
-            own = functools.partial(call_module, module)
-            if not stacks.is_users(_caller_of_a_module().f_code):
+        def calling(own: Any, module: Any, arguments: Any, options: Any) -> Any:
+            if not _is_called_by_the_user():
                 return own(*arguments, **options)
             return self._call(id(module), type(module).__name__, None, own, arguments, options)
 
         with contextlib.ExitStack() as watching:
-            watching.enter_context(patching.replaced(torch.nn.Module, "_call_impl", calling))
+            watching.enter_context(models.module_calls_through(calling))
             watching.callback(remembering.forget_marks)
             for code in _hot_functions(lab):
                 at = stacks.location(code, code.co_firstlineno)
@@ -161,9 +157,11 @@ def _waits_for_workers(lab: Lab) -> bool:
     return bool(getattr(lab.loader, "num_workers", 0)) and _waiting(lab) >= LEAST_SHARE
 
 
-def _caller_of_a_module() -> Any:
-    frames = stacks.frames(sys._getframe(2))
-    return next(each for each in frames if not each.f_code.co_filename.endswith("module.py"))
+def _is_called_by_the_user() -> bool:
+    """Say whether the module whose call we are in was called by a line of the user's."""
+    paths = (frame.f_code.co_filename for frame in stacks.frames(sys._getframe()))
+    callers = (p for p in paths if not (p.startswith(stacks.OURS) or p.endswith("module.py")))
+    return stacks.is_users_file(next(callers, "<none>"))
 
 
 def _hot_functions(lab: Lab) -> list[Any]:
