@@ -11,7 +11,8 @@ import itertools
 import linecache
 import sys
 import types
-from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+from collections.abc import Callable, Iterator
+from typing import Any, Optional
 
 from slowbook.records.location import CELL
 from slowbook.worker import patching
@@ -24,20 +25,20 @@ from slowbook_diagnose.scripts.inside.target import Copy, JobTarget
 
 FUNCTION = "slowbook_function"  # the variable that holds it, where a function is the job
 BEFORE_THE_FUNCTION = CELL + "0"  # ends the path of the code that a fix runs before that job
-Line = Optional[Tuple[int, int]]  # a cell's number, and a line of it
+Line = tuple[int, int] | None  # a cell's number, and a line of it
 
-_cells: Dict[int, Tuple[str, str]] = {}  # each one's path, and its text as the user has it
-_namespaces: List[Dict[str, Any]] = []
+_cells: dict[int, tuple[str, str]] = {}  # each one's path, and its text as the user has it
+_namespaces: list[dict[str, Any]] = []
 
 
 class CopiedVariables(Copy):
-    def restore(self, target: JobTarget, variables: Dict[str, Any]) -> None:
+    def restore(self, target: JobTarget, variables: dict[str, Any]) -> None:
         sys.path[:] = self.search_path
         import torch
 
         _namespaces[:] = [variables]
         for number, text in enumerate(target.cells or (), start=1):
-            _cells[number] = "{}{}{}".format(target.path, CELL, number), text
+            _cells[number] = f"{target.path}{CELL}{number}", text
         stored = torch.load(self.path, weights_only=False)
         variables.update(stored["variables"])
         for name in stored["modules"]:
@@ -59,7 +60,7 @@ class CopiedFunction(Function):
 
     def _load(self) -> Any:
         """A function that takes the device first is a `build`. Any other is one step."""
-        variables: Dict[str, Any] = {"__name__": "__main__"}
+        variables: dict[str, Any] = {"__name__": "__main__"}
         target = JobTarget.of(self._job.start.target)
         self._copy.restore(target, variables)
         exec(sources.of_a_cell(target.path + BEFORE_THE_FUNCTION, ""), variables)
@@ -81,7 +82,7 @@ class CopiedFunction(Function):
             self._job.recorder.device = devices.connect(devices.in_use(), make_current=False)
 
 
-def namespace() -> Dict[str, Any]:
+def namespace() -> dict[str, Any]:
     return _namespaces[0]
 
 
@@ -120,7 +121,7 @@ def progress_bar(iterable: Any, total: Any) -> Any:
     return importlib.import_module("tqdm").tqdm(iterable, total=total)
 
 
-def sharing(kind: Any, state: Dict[str, Any]) -> Any:
+def sharing(kind: Any, state: dict[str, Any]) -> Any:
     """Return an object whose attributes are those of all others of its class."""
     made = object.__new__(kind)
     made.__dict__ = kind._shared_state  # noqa: SLF001
@@ -150,8 +151,8 @@ def _set(setter: str, value: Any) -> None:
         setattr(owner, name, value)
 
 
-@functools.lru_cache(maxsize=None)
-def _compiled(cell: int) -> List[Any]:
+@functools.cache
+def _compiled(cell: int) -> list[Any]:
     return list(nested_code(compile(_text(cell), _cells[cell][0], "exec")))
 
 

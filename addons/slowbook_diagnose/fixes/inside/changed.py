@@ -1,7 +1,5 @@
 """How an arm of a diagnosis differs from the job as it is. No file is written."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass
 from typing import Any

@@ -1,12 +1,11 @@
 """Changes to a running job. Each is a record whose `on(lab)` is a context manager."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc
 import os
-from typing import Any, Callable, Iterator, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from slowbook.records.location import Location
 from slowbook.worker import models, patching, stacks

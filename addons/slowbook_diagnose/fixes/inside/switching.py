@@ -1,7 +1,5 @@
 """The command that runs some steps with each of some switches on. slowbook chooses and judges."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import statistics

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Any
 
 from slowbook.worker.process.job import Job, JobChange
 
@@ -16,7 +16,7 @@ class Checkout(JobChange):
 
     repository: str  # the user's working tree
     folder: str  # where the commit's files are, with links to the tree's untracked ones
-    commit: Optional[str] = None  # None for the working tree itself
+    commit: str | None = None  # None for the working tree itself
 
     def counterpart(self, path: str) -> str:
         """Return where a path of the working tree is in the checkout. Any other is left alone."""
@@ -71,5 +71,5 @@ class _Finder:
         homes = [home, self._checkout.folder] if path is None else [home]
         spec = importlib.machinery.PathFinder.find_spec(name, homes)
         if spec is None:
-            raise ModuleNotFoundError("No module named {!r} in this commit".format(name), name=name)
+            raise ModuleNotFoundError(f"No module named {name!r} in this commit", name=name)
         return spec

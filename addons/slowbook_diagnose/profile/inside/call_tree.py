@@ -1,7 +1,5 @@
 """Keep the sampled stacks themselves, without the frames that only pass a call on."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 

@@ -4,8 +4,6 @@ All ranks are sampled on the same ticks of one clock. One that is in a collectiv
 waiting if some other rank is not in one yet, and communicating if they all are.
 """
 
-from __future__ import annotations
-
 import bisect
 import itertools
 from typing import Any

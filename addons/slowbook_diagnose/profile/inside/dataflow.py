@@ -1,12 +1,11 @@
 """Follow every call of torch for a few steps, and each into the backward pass."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys
 import weakref
-from typing import Any, Callable, Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from slowbook.worker import models, stacks
 from slowbook.worker.batches import tensors

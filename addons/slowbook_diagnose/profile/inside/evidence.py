@@ -1,7 +1,5 @@
 """What each probe returns. Times are in seconds."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,8 +1,7 @@
 """Find the filler with which a batch's rows are padded."""
 
-from __future__ import annotations
-
-from typing import Any, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 from slowbook.worker.batches import tensors
 from slowbook_diagnose.profile.inside.evidence import Filler

@@ -1,13 +1,12 @@
 """The running job, as a probe or a switch gets it."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import statistics
 import sys
 import weakref
-from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from slowbook.records.location import Location
 from slowbook.records.messages import Attempting
@@ -25,7 +24,7 @@ from slowbook_diagnose.scripts.inside import updates
 
 ROUNDS = 5
 GPU_SHARE, LEAST_GPU_BYTES, MOST_HOST_BYTES = 0.05, 8 << 20, 512 << 20
-Variant = Callable[[], ContextManager[object]]
+Variant = Callable[[][object]]
 
 
 def weights_of(optimizer: Any) -> list[Any]:

@@ -1,14 +1,13 @@
 """Watch some of the user's lines as they run: how often, what they call, and what they make."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
 import statistics
 import sys
 from collections import Counter, defaultdict
-from typing import Any, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 from slowbook.records.location import Location
 from slowbook.worker import stacks

@@ -1,7 +1,5 @@
 """The job's DataLoader: its settings, and what is done to it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from slowbook.worker.batches import length, tensors

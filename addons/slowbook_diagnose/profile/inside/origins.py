@@ -1,10 +1,9 @@
 """Note where the job's settings come from: its flags, its trainer and its models."""
 
-from __future__ import annotations
-
 import functools
 import sys
-from typing import Any, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from slowbook.records.location import Location
 from slowbook.worker import patching, stacks

@@ -1,12 +1,11 @@
 """From a stack to the phase that the job is in, and the line to charge."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import os
 import re
-from typing import Any, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 from slowbook.records.location import Location
 from slowbook.worker import stacks
@@ -40,7 +39,7 @@ _PLUMBING = ("module.py", "_ops.py", "_contextlib.py", "contextlib.py", "overrid
 _NAMED_PARTS = re.compile(r"forward|__call__|__getitems?__|on_\w+|\w*collate\w*")
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def role(code: Any) -> str:
     if stacks.is_users(code):
         return "user"
@@ -226,7 +225,7 @@ def _in_place(statement: Statement) -> bool:
     return any(getattr(call.func, "attr", "").endswith("_") for call in statement.calls)
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _writes_weights(statement: Statement) -> bool:
     """Say whether it saves the model's state by other means than torch's, such as NumPy's."""
 

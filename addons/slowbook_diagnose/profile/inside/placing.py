@@ -1,11 +1,10 @@
 """Put the samples and the followed calls together, each at its place."""
 
-from __future__ import annotations
-
 import bisect
 import linecache
 from collections import Counter, defaultdict
-from typing import Any, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 from slowbook.records.location import Location
 from slowbook_diagnose.profile.inside.dataflow import DISPATCH_SECONDS, Call, Dataflow

@@ -1,7 +1,5 @@
 """Note which call reads whose result, to find those on which nothing rests."""
 
-from __future__ import annotations
-
 import weakref
 from collections import defaultdict
 from typing import Any

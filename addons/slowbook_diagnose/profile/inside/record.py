@@ -1,7 +1,5 @@
 """The command that records a job: a timed stretch, and then one probe after another."""
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass, field

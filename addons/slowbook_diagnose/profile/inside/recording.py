@@ -3,8 +3,6 @@
 The job's own Python loads this too, with `evidence` and `timeline`, so they keep to Python 3.8.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from slowbook.records.location import Location

@@ -1,14 +1,13 @@
 """Stand in for one of the job's functions, and tell whether two values are the same."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc
 import sys
 import types
 import zlib
-from typing import Any, Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 from slowbook_diagnose.training.inside.fingerprints import fingerprint
 
@@ -39,7 +38,7 @@ def standing_in(code: Any, wrapper: Wrapper) -> Iterator[None]:
             function.__code__ = code
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _functions_with(code: Any) -> list[Any]:
     holders = (each for each in gc.get_referrers(code) if type(each) is types.FunctionType)
     return [each for each in holders if each.__code__ is code]

@@ -1,7 +1,5 @@
 """Run the job's own step on batches that were loaded beforehand."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
@@ -11,7 +9,8 @@ import os
 import statistics
 import sys
 import time
-from typing import Any, Callable, Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from slowbook.worker.batches import tensors
 from slowbook.worker.machine import facts

@@ -3,10 +3,8 @@
 That is a loop in which the model, with no gradient, is given what followed from its last result.
 """
 
-from __future__ import annotations
-
 import ast
-from typing import Iterable
+from collections.abc import Iterable
 
 from slowbook.worker import stacks
 from slowbook_diagnose.profile.inside import statements

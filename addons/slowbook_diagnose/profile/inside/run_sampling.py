@@ -1,10 +1,9 @@
 """Sample the stack in a full or dry run, for the lines of its start-up, validation and saving."""
 
-from __future__ import annotations
-
 import bisect
 from collections import defaultdict
-from typing import Any, Callable, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from slowbook.worker import stacks
 from slowbook.worker.process.job import Job

@@ -1,7 +1,5 @@
 """Sample the job's stack on a regular tick."""
 
-from __future__ import annotations
-
 import _thread
 import contextlib
 import dis
@@ -10,7 +8,8 @@ import resource
 import sys
 import threading
 import time
-from typing import Any, Iterator, NamedTuple, Tuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from slowbook.worker import stacks
 from slowbook.worker.recorder import Recorder
@@ -30,7 +29,7 @@ class Code(NamedTuple):
     co_qualname: str
 
 
-Stack = Tuple[Tuple[Code, int], ...]  # each frame's code and line, innermost first
+Stack = tuple[tuple[Code, int], ...]  # each frame's code and line, innermost first
 _codes: dict[int, tuple[Code, Any]] = {}  # each keeps its code object, and so its id
 
 

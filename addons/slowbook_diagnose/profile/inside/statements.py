@@ -9,7 +9,8 @@ import ast
 import functools
 import linecache
 import re
-from typing import Any, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from slowbook.records.location import Location
 
@@ -76,7 +77,7 @@ class Scope:
         return {name for name in own if "." not in name}
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def of_file(path: str) -> list[Statement]:
     scopes = [Scope("<module>", [])]
 
@@ -104,7 +105,7 @@ def of_file(path: str) -> list[Statement]:
     return found
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def at(path: str, line: int) -> Statement | None:
     around = [each for each in of_file(path) if each.location.line <= line <= each.last_line]
     return max(around, key=lambda each: each.location.line, default=None)

@@ -1,11 +1,10 @@
 """Time the job as it is, while its stack is sampled, and then follow a few steps call by call."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import sys
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 from slowbook.records.steps import Step
 from slowbook.worker.process.failures import BadSetting

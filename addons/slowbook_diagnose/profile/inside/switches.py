@@ -1,9 +1,8 @@
 """Changes to a running job that both a probe and a fix make. Each `on` is a context manager."""
 
-from __future__ import annotations
-
 import contextlib
-from typing import Any, Iterator, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from slowbook.records.location import Location
 from slowbook.worker import patching, stacks

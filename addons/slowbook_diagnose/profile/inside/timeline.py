@@ -1,7 +1,5 @@
 """Where a job was, and when. Times are in seconds."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

@@ -1,11 +1,10 @@
 """A timer of our own, which leaves SIGALRM and `signal.setitimer` to the job."""
 
-from __future__ import annotations
-
 import ctypes
 import signal
 import time
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 # Nothing else uses it, and a process that has no handler for it ignores it.
 SIGNAL = signal.SIGURG

@@ -3,7 +3,8 @@
 import multiprocessing
 import os
 import threading
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 from slowbook.worker import patching
 from slowbook.worker.process import identity, scratch

@@ -4,8 +4,6 @@ tests/test_hooks.py fails if an installed release lacks one. The sandbox has its
 functions that open files, in natives.py.
 """
 
-from typing import Set
-
 from slowbook.worker import hooks as library
 
 _DISTRIBUTED = ("torch.distributed", "torch.distributed.distributed_c10d")
@@ -60,14 +58,14 @@ TENSORS_SAVED = (
     "pickle:dump",
 )
 INDEX_DRAWN = "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index"
-FETCHED = tuple("torch.utils.data._utils.fetch:{}.fetch".format(name) for name in _FETCHERS)
+FETCHED = tuple(f"torch.utils.data._utils.fetch:{name}.fetch" for name in _FETCHERS)
 LOADER_READ = "torch.utils.data:DataLoader.__getattribute__"
 SEEDED = ("torch:manual_seed", "torch:seed")
 PERMUTATION = "torch:randperm"
 NORMAL_NOISE = ("torch:randn", "torch:randn_like")
 DROPOUT = tuple("torch.nn.functional:dropout" + each for each in ("", "1d", "2d", "3d"))
 ATTENTION = "torch.nn.functional:scaled_dot_product_attention"
-RECURRENT = tuple("torch.nn:{}.forward".format(name) for name in ("RNN", "LSTM", "GRU"))
+RECURRENT = tuple(f"torch.nn:{name}.forward" for name in ("RNN", "LSTM", "GRU"))
 LIGHTNING_FIT_BEGUN = tuple(n + ".loops.fit_loop:_FitLoop.on_run_start" for n in _LIGHTNINGS)
 LIGHTNING_EVALUATES = tuple(n + ".loops.evaluation_loop:_EvaluationLoop.run" for n in _LIGHTNINGS)
 TRAINER_TOLD = "transformers.trainer_callback:CallbackHandler.call_event"
@@ -80,7 +78,7 @@ GROUP_JOINED = tuple(name + ":init_process_group" for name in _DISTRIBUTED)
 COLLECTIVE_AWAITED = "torch.distributed:Work.wait"
 
 
-def all_names() -> Set[str]:
+def all_names() -> set[str]:
     tables = {**vars(library), **globals()}
     listed = [value for name, value in tables.items() if name.isupper() and name[0] != "_"]
     return {name for each in listed for name in ([each] if isinstance(each, str) else each)}

@@ -3,7 +3,7 @@
 import functools
 import sys
 import weakref
-from typing import Any, Optional
+from typing import Any
 
 from slowbook.worker import models, stacks
 from slowbook.worker.batches import tensors
@@ -20,7 +20,7 @@ def is_a_model(module: Any) -> bool:
     return not is_within_another and next(module.parameters(), None) is not None
 
 
-def input_size(model: Any, given: Any) -> Optional[float]:
+def input_size(model: Any, given: Any) -> float | None:
     shape: Any = next((each.shape for each in tensors(given)), ())
     if len(shape) < 2:  # one sample's features look just like a batch of numbers
         return None
@@ -43,7 +43,7 @@ class InputSizes:
 
         self._recorder, self._torch = recorder, torch
         self._models: Any = weakref.WeakSet()
-        self._size: Optional[float] = None
+        self._size: float | None = None
         self._input: Any = None  # a weak reference to the first since the last backward pass
         self._counted: Any = None  # and to the one before it
         self._is_compiling = models.compiling_check()

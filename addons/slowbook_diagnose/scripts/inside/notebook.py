@@ -5,7 +5,8 @@ import json
 import os
 import re
 import sys
-from typing import Any, Iterable, Optional
+from collections.abc import Iterable
+from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
@@ -22,7 +23,7 @@ _SHOWING = ("matplotlib", "tensorboard", "autoreload", "aimport", "pdb", "debug"
 class Shell(InteractiveShell):
     """It stops at the first error, and skips what only installs or shows something."""
 
-    _error: Optional[BaseException] = None
+    _error: BaseException | None = None
 
     @classmethod
     def start(cls) -> "Shell":
@@ -36,7 +37,7 @@ class Shell(InteractiveShell):
 
     def run_cells(self, path: str, cells: Iterable[str], first: int = 1) -> None:
         for number, source in enumerate(cells, start=first):
-            name = "{}{}{}".format(path, CELL, number)
+            name = f"{path}{CELL}{number}"
             self.compile.get_code_name = lambda *_, name=name: name
             result = self.run_cell(sources.of_a_cell(name, source))
             error = self._error or result.error_before_exec or result.error_in_exec

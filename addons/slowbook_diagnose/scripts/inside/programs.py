@@ -4,7 +4,7 @@ import importlib.util
 import os
 import runpy
 import sys
-from typing import Callable, List
+from collections.abc import Callable
 
 from slowbook.worker import stacks
 from slowbook.worker.process import imports
@@ -12,7 +12,7 @@ from slowbook.worker.process.failures import BadSetting
 from slowbook_diagnose.scripts.inside.target import JobTarget
 
 
-def as_launched(target: JobTarget, command: List[str]) -> JobTarget:
+def as_launched(target: JobTarget, command: list[str]) -> JobTarget:
     """Return what a rank is to run, from the arguments that its launcher gave to Python."""
     if command[0] == "-m":
         return JobTarget(target.path, arguments=command[2:], module=command[1])
@@ -38,7 +38,7 @@ def run(target: JobTarget, on_start: Callable[[], object]) -> None:
         runpy.run_path(target.path, run_name="__main__")
 
 
-def _run_launcher(launcher: List[str], script: List[str]) -> None:
+def _run_launcher(launcher: list[str], script: list[str]) -> None:
     sys.argv[:1] = launcher + script
     try:
         main = importlib.import_module(launcher[0]).main
@@ -52,8 +52,8 @@ def _run_module(name: str) -> None:
     spec = importlib.util.find_spec(name.partition(".")[0])
     if spec is None:
         raise BadSetting(
-            "There is no module {} in this folder, or in {}. Start slowbook in the folder where "
-            "you run it, or name its Python with --python.".format(name, sys.executable)
+            f"There is no module {name} in this folder, or in {sys.executable}. Start slowbook in "
+"the folder where you run it, or name its Python with --python."
         )
     # Even if it is installed, its lines are the ones to show.
     stacks.claim(spec.submodule_search_locations or [spec.origin or name])
@@ -64,7 +64,7 @@ def _run_notebook(target: JobTarget, on_start: Callable[[], object]) -> None:
     if importlib.util.find_spec("IPython") is None:
         raise BadSetting(
             "A notebook's cells are run by IPython, which the job's Python lacks. Install it with: "
-            "{} -m pip install ipython".format(sys.executable)
+            f"{sys.executable} -m pip install ipython"
         )
     from slowbook_diagnose.scripts.inside.notebook import Shell
 

@@ -3,17 +3,17 @@
 import importlib
 import random
 import sys
-from typing import Any, Dict
+from typing import Any
 
 
-def get_state(with_gpus: bool = False) -> Dict[str, Any]:
+def get_state(with_gpus: bool = False) -> dict[str, Any]:
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
     on_gpus = torch.cuda.get_rng_state_all() if with_gpus and torch.cuda.is_initialized() else None
     state = {"python": random.getstate(), "torch": torch.get_rng_state(), "gpus": on_gpus}
     return dict(state, numpy=numpy and numpy.get_state())
 
 
-def set_state(state: Dict[str, Any]) -> None:
+def set_state(state: dict[str, Any]) -> None:
     torch = sys.modules["torch"]
     random.setstate(state["python"])
     torch.set_rng_state(state["torch"])

@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-from typing import Tuple
 
 from slowbook.worker import patching
 from slowbook.worker.process.failures import BadSetting
@@ -32,12 +31,12 @@ def enforce(job: Job) -> None:
         patching.after_import(module, functools.partial(_check_library, job, module, oldest))
 
 
-def _check_library(job: Job, module: str, oldest: Tuple[int, int]) -> None:
+def _check_library(job: Job, module: str, oldest: tuple[int, int]) -> None:
     package = module.partition(".")[0]
     _require(job, package, str(getattr(sys.modules[package], "__version__", "")), oldest)
 
 
-def _require(job: Job, name: str, version: str, oldest: Tuple[int, int]) -> None:
+def _require(job: Job, name: str, version: str, oldest: tuple[int, int]) -> None:
     numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if numbers and numbers < oldest:  # not raised, since the job may catch an import's errors
         job.fail(BadSetting(_TOO_OLD.format(name, version, *oldest)))

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from typing import Any, Callable, List, Optional
+from collections.abc import Callable
+from typing import Any
 
 from slowbook.records.messages import Ended
 from slowbook.records.steps import PAUSES
@@ -57,16 +58,16 @@ class Script(Runner):
     starts_with_a_step = True
     _routine: Routine
 
-    def __init__(self, job: Job, command: Optional[List[str]] = None) -> None:
+    def __init__(self, job: Job, command: list[str] | None = None) -> None:
         self._job, self._recorder, self.command = job, job.recorder, command
         self.member = Member(job, self.to_its_end)
-        self._ends: Optional[StepEnds] = None  # until it has imported torch
+        self._ends: StepEnds | None = None  # until it has imported torch
         self._elsewhere = Elsewhere(job, self.member, self.to_its_end)
         if job.start.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     @property
-    def marked_by(self) -> Optional[str]:
+    def marked_by(self) -> str | None:
         return self._ends.marked_by if self._ends else None
 
     @property
@@ -171,7 +172,7 @@ class Script(Runner):
             self._recorder.saves[outer:] = [(began, self._recorder.clock())]
 
 
-def _run_spawned(command: List[str]) -> None:
+def _run_spawned(command: list[str]) -> None:
     sys.argv = ["-c", *command[2:]]
     try:
         exec(command[1], {})

@@ -5,17 +5,17 @@ import io
 import json
 import linecache
 import os
-from typing import Any, Dict, Optional
+from typing import Any
 
 from slowbook.worker import patching
 from slowbook.worker.process import scratch
 from slowbook_sandbox.inside import call_in_new_pythons
 
 VARIABLE = "SLOWBOOK_SOURCES"
-_texts: Dict[str, str] = {}
+_texts: dict[str, str] = {}
 
 
-def replace(texts: Dict[str, str]) -> None:
+def replace(texts: dict[str, str]) -> None:
     """`texts` has the bytes as Latin-1, by the real path. Spawned workers get them too."""
     _install(texts)
     path = os.path.join(scratch.folder(), "sources.json")
@@ -37,14 +37,14 @@ def of_a_cell(path: str, unchanged: str) -> str:
     return unchanged if text is None else text.encode("latin-1").decode()
 
 
-def _install(texts: Dict[str, str]) -> None:
+def _install(texts: dict[str, str]) -> None:
     _texts.update(texts)
     patching.wrap("io:open_code", _opening)
     patching.wrap("importlib.machinery:SourceFileLoader.get_data", _reading)
     patching.wrap("importlib.machinery:SourceFileLoader.get_code", _compiling)
 
 
-def _text(path: Any) -> Optional[bytes]:
+def _text(path: Any) -> bytes | None:
     text = _texts.get(os.path.realpath(path))
     if text is None:
         return None

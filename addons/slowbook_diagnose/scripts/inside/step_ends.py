@@ -4,7 +4,8 @@ A job that trains ends a step at each update, or, with no optimizer, at each bac
 that only infers ends a step at each batch, or, with no DataLoader, at each call of its model.
 """
 
-from typing import Any, Callable, List, Optional, Set
+from collections.abc import Callable
+from typing import Any
 
 from slowbook.worker import models, patching
 from slowbook.worker.machine import devices
@@ -23,8 +24,8 @@ class Leader:
     """Of several things that take turns, such as a GAN's optimizers, the one that marks steps."""
 
     def __init__(self) -> None:
-        self._leader: Optional[int] = None
-        self._since_its_turn: Set[int] = set()
+        self._leader: int | None = None
+        self._since_its_turn: set[int] = set()
 
     def is_it(self, thing: Any) -> bool:
         # One that comes twice with no turn of the leader's between them takes its place.
@@ -41,7 +42,7 @@ class StepEnds:
     """Calls `end_step`, with the name of the device in use, at the end of each."""
 
     def __init__(
-        self, recorder: Recorder, end_step: Callable[[str], None], marked_by: Optional[str]
+        self, recorder: Recorder, end_step: Callable[[str], None], marked_by: str | None
     ) -> None:
         import torch
 
@@ -51,8 +52,8 @@ class StepEnds:
         self._inputs, self._device = InputSizes(recorder), ""
         self._optimizers, self._models = Leader(), Leader()
         self._has_optimizer = self._has_batches = False
-        self._first_call_at: Optional[float] = None
-        self._captured: List[Any] = []  # the optimizers that have stepped in a capture so far
+        self._first_call_at: float | None = None
+        self._captured: list[Any] = []  # the optimizers that have stepped in a capture so far
         self._is_compiling = models.compiling_check()
         events = updates.connect(recorder.events)
         events.before_backward.append(self._before_backward)
@@ -81,7 +82,7 @@ class StepEnds:
             self.marked_by = MODEL_CALLS
         return self.marked_by is not None
 
-    def _end_step(self, device: Optional[str]) -> None:
+    def _end_step(self, device: str | None) -> None:
         self._inputs.end_step()
         self._device = device or self._device or devices.in_use()
         self._tell_of_end(self._device)

@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 from slowbook.worker import patching
 from slowbook.worker.events import Events, announce

@@ -1,6 +1,6 @@
 """What a profiler's trace comes to, for one process. Seconds are for one step."""
 
-from typing import Dict, List, NamedTuple, Optional
+from typing import NamedTuple
 
 from slowbook.records.location import Location
 
@@ -15,7 +15,7 @@ class Charge(NamedTuple):
     part: str
     cause: str  # the kind that it counts towards, if any
     phase: str
-    location: Optional[Location]  # the user's innermost line
+    location: Location | None  # the user's innermost line
     module: str
     operator: str  # as the job called it; or else a library's function, or an annotation
     seconds: float
@@ -36,17 +36,17 @@ class Bar(NamedTuple):
 
 
 class Traced(NamedTuple):
-    device: Optional[str]  # None if the trace has no work of a GPU's
-    rank: Optional[int]
-    world_size: Optional[int]
-    steps: List[float]  # each one's seconds. With none, the whole trace counts as one
-    charges: List[Charge]
-    kernels: List[Kernel]  # on a CPU, its operators
+    device: str | None  # None if the trace has no work of a GPU's
+    rank: int | None
+    world_size: int | None
+    steps: list[float]  # each one's seconds. With none, the whole trace counts as one
+    charges: list[Charge]
+    kernels: list[Kernel]  # on a CPU, its operators
     collective_seconds: float  # whether hidden or not
-    counts: Dict[str, float]  # for evidence, by name
-    timeline: List[Bar]  # of a usual step
-    lacks: List[str]  # what a better trace would have; traces/diagnosis.py words each
-    collectives_by_step: List[float] = []  # the seconds in collectives of each of `steps`
+    counts: dict[str, float]  # for evidence, by name
+    timeline: list[Bar]  # of a usual step
+    lacks: list[str]  # what a better trace would have; traces/diagnosis.py words each
+    collectives_by_step: list[float] = []  # the seconds in collectives of each of `steps`
 
     @property
     def step_seconds(self) -> float:

@@ -8,8 +8,9 @@ import select
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Dict, Iterator, List, Optional, Tuple
+from typing import Any
 
 from slowbook.records.messages import Alive, Attempt
 from slowbook.records.steps import Step
@@ -52,9 +53,9 @@ class RunJob(Command):
     most_bytes: float = math.inf  # of memory
     is_dry: bool = False
     is_only_timed: bool = False  # so that nothing that it produces is recorded
-    timed_lines: Optional[Dict[str, List[int]]] = None  # by their file, in such a run
+    timed_lines: dict[str, list[int]] | None = None  # by their file, in such a run
     fixes_randomness: bool = False
-    perturbs_from: Optional[int] = None  # the step from which the weights get rounding errors
+    perturbs_from: int | None = None  # the step from which the weights get rounding errors
     skews_readings: bool = False  # of clocks and memory, to show which printed numbers they are
     sampling: Any = None  # its `begin(job)` returns a function that gives the stack's samples
 
@@ -73,13 +74,13 @@ class JobRunner:
     def __init__(self, job: Job, asked: RunJob) -> None:
         self._job, self._asked, self._clock = job, asked, job.recorder.clock
         self._is_a_script = job.runner.starts_with_a_step
-        self._times: List[StepTime] = []
+        self._times: list[StepTime] = []
         self._began = self._last_step_ended = self._clock()
         self._overhead = 0.0  # the seconds of our own work since then
-        self._ending: Optional[Tuple[str, str, float]] = None  # its kind, why, and when
+        self._ending: tuple[str, str, float] | None = None  # its kind, why, and when
         self._samples: Any = list
-        self._line_seconds: Dict[str, Dict[str, float]] = {}
-        self._watch: Optional[TrainingWatch] = None
+        self._line_seconds: dict[str, dict[str, float]] = {}
+        self._watch: TrainingWatch | None = None
         self._ended, self._announce_end = os.pipe()
         if not asked.is_only_timed:
             coverage.start()
@@ -133,7 +134,7 @@ class JobRunner:
             if len(self._times) >= asked.most_steps or spent > asked.seconds:
                 self._end(OUT_OF_TIME, "its time was up")
             if facts.peak_bytes() > asked.most_bytes:
-                self._end(STOPPED, "its memory passed {:,.0f} MiB".format(asked.most_bytes / 2**20))
+                self._end(STOPPED, f"its memory passed {asked.most_bytes / 2**20:,.0f} MiB")
             step = yield
 
     def _note_step(self, step: Any) -> None:
@@ -172,7 +173,7 @@ class JobRunner:
             devices.wait_for_gpus()
         return self._clock() - began
 
-    def _on_end(self, error: Optional[BaseException]) -> None:
+    def _on_end(self, error: BaseException | None) -> None:
         if error is None:
             threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001  # as Python would
             self._job.recorder.device.synchronize()
@@ -214,7 +215,7 @@ class JobRunner:
                 ending = None
                 if attempt:  # the sandbox has stopped it
                     line = attempt.line or "a library"
-                    ending = STOPPED, "{} would send {}".format(line, attempt.what), self._clock()
+                    ending = STOPPED, f"{line} would send {attempt.what}", self._clock()
                 elif self._ended in ready:  # unless this process wrote that, a fork did
                     ending = STOPPED, "a child process would start a program", self._clock()
                 elif printing.true_time() > deadline:
@@ -260,6 +261,6 @@ def _step_time(step: Step, seconds: float, skipped: float) -> StepTime:
 def _error_in_words(error: BaseException) -> str:
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     lines = [stacks.location(code, line) for code, line in frames if stacks.is_users(code)]
-    where = " at {}".format(lines[-1]) if lines else ""
+    where = f" at {lines[-1]}" if lines else ""
     message = str(error).strip().partition("\n")[0][:300].rstrip(".")
-    return "{}{}: {}".format(type(error).__name__, where, message).rstrip(": ")
+    return f"{type(error).__name__}{where}: {message}".rstrip(": ")

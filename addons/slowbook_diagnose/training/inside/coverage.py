@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from typing import Any, Dict, List, Set, Tuple
+from typing import Any
 
 from slowbook.worker import stacks
 from slowbook.worker.process import scratch
@@ -20,9 +20,9 @@ from slowbook_sandbox.inside import call_in_new_pythons
 VARIABLE = "SLOWBOOK_COVERAGE"
 _TOOL = 4  # of those that sys.monitoring has, one that no debugger or profiler claims
 _monitoring: Any = getattr(sys, "monitoring", None)
-_seen: Set[Tuple[Any, ...]] = set()
-_positions: Dict[int, Tuple[Any, List[Any]]] = {}  # each code object and its positions, by its id
-_log: List[int] = []  # the descriptor of the file that all the processes append to
+_seen: set[tuple[Any, ...]] = set()
+_positions: dict[int, tuple[Any, list[Any]]] = {}  # each code object and its positions, by its id
+_log: list[int] = []  # the descriptor of the file that all the processes append to
 _steps, _began = 0, time.time()
 
 
@@ -52,8 +52,8 @@ def note_step(step: int) -> None:
         _monitoring.restart_events()
 
 
-def collect() -> Dict[str, CoveredFile]:
-    files: Dict[str, CoveredFile] = {}
+def collect() -> dict[str, CoveredFile]:
+    files: dict[str, CoveredFile] = {}
     text = os.fsdecode(os.pread(_log[0], os.fstat(_log[0]).st_size, 0))
     for entry in set(text.split("\0")[:-1]):
         *numbers, path = entry.split(" ", 5)

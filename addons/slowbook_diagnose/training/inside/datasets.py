@@ -2,7 +2,8 @@
 
 import itertools
 import sys
-from typing import Any, Callable, Dict, Iterator, List
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from slowbook.worker import patching, stacks
 from slowbook.worker.process.job import Job
@@ -32,7 +33,7 @@ class WatchedDataset:
         generators = (p for p, mark in self.at_start.items() if mark.startswith(state.GENERATOR))
         self.use = LoaderUse(made_at, shuffles, generator=next(generators, ""))
 
-    def note_fetch(self, before: Dict[str, str]) -> None:
+    def note_fetch(self, before: dict[str, str]) -> None:
         for path, mark in state.changes(before, state.describe(self.loader)).items():
             kind = next(kind for kind in _EFFECTS if mark.startswith(kind))
             if kind != state.FILE or self.at_start.get(path, "").startswith(state.FILE):
@@ -53,12 +54,12 @@ class WatchedDataset:
 class DatasetWatch:
     def __init__(self, job: Job, own_work: Callable[[], Any]) -> None:
         self._overrides, self._own_work = job.overrides, own_work
-        self._datasets: Dict[int, WatchedDataset] = {}  # by the dataset's id
-        self._inspected: Dict[int, Any] = {}
+        self._datasets: dict[int, WatchedDataset] = {}  # by the dataset's id
+        self._inspected: dict[int, Any] = {}
         job.overrides.batch_filters.append(self._watched)
         patching.wrap(hooks.LOADER_READ, self._on_attribute)
 
-    def uses(self) -> List[LoaderUse]:
+    def uses(self) -> list[LoaderUse]:
         datasets = dict(self._datasets)
         for dataset in datasets.values():
             dataset.look_for_changes()

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from slowbook.worker.batches import leading_dimension, length
 from slowbook.worker.process import identity
@@ -20,11 +21,11 @@ class Shortener:
 
     def __init__(self, job: Job, clock: Callable[[], float]) -> None:
         self._job, self.recorder, self.clock = job, job.recorder, clock
-        self.cuts: List[Tuple[int, float]] = []
-        self.planned: Dict[str, int] = {}
+        self.cuts: list[tuple[int, float]] = []
+        self.planned: dict[str, int] = {}
         self.batch_limit: Callable[[], float] = lambda: math.inf  # that a trainer has set itself
         self.is_mid_epoch = False
-        self._skipped_steps: Optional[float] = 0.0
+        self._skipped_steps: float | None = 0.0
         self._skipped_seconds = 0.0
 
     def begin(self) -> None:
@@ -38,7 +39,7 @@ class Shortener:
         seconds, self._skipped_seconds = self._skipped_seconds, 0.0
         return seconds
 
-    def count_skipped(self, batches: Optional[int], steps: int, asked_at: List[float]) -> None:
+    def count_skipped(self, batches: int | None, steps: int, asked_at: list[float]) -> None:
         """Note what a pass left out. `asked_at` is when the job was done with each batch."""
         given = len(asked_at)
         if batches is None or self._skipped_steps is None:
@@ -56,7 +57,7 @@ class ShortPass:
     def __init__(self, shortener: Shortener, loader: Any, batches: Iterator[Any]) -> None:
         self._shortener, self._loader, self._batches = shortener, loader, batches
         self._first_step, self._samples = shortener.recorder.count, 0.0
-        self._asked_at: List[float] = []
+        self._asked_at: list[float] = []
         self._is_cut = False
 
     def __iter__(self) -> "ShortPass":

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Mapping
-from typing import Any, Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from slowbook.worker.batches import local
 from slowbook_diagnose.training.inside.records import Fingerprint
@@ -57,7 +57,7 @@ def perturb(weight: Any, seed: int) -> None:
         values.mul_(factors.view(values.shape))
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _signs(device: Any) -> Any:
     """Return signs that look random, without drawing on the job's own random numbers."""
     import torch

@@ -3,14 +3,15 @@
 import sys
 import threading
 from collections import defaultdict
-from typing import Any, Callable, Dict, List
+from collections.abc import Callable
+from typing import Any
 
 
 def record(
-    lines: Dict[str, List[int]], clock: Callable[[], float], steps_taken: Callable[[], int]
-) -> Dict[str, Dict[str, float]]:
+    lines: dict[str, list[int]], clock: Callable[[], float], steps_taken: Callable[[], int]
+) -> dict[str, dict[str, float]]:
     """Return a dict that fills with the seconds of each "path:line", by the steps before."""
-    seconds: Dict[str, Dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def on_call(frame: Any, event: str, _: Any) -> Any:
         path = frame.f_code.co_filename
@@ -21,7 +22,7 @@ def record(
         def on_line(frame: Any, event: str, _: Any) -> Any:
             nonlocal running, began
             if running:
-                seconds["{}:{}".format(path, running)][str(steps_taken())] += clock() - began
+                seconds[f"{path}:{running}"][str(steps_taken())] += clock() - began
             running = frame.f_lineno if event == "line" and frame.f_lineno in lines[path] else 0
             began = clock()
             return on_line

@@ -1,6 +1,6 @@
 """What a job's whole run is made of, as seen in a full run or estimated from a shorter one."""
 
-from typing import List, NamedTuple
+from typing import NamedTuple
 
 STARTUP, STEPS, BETWEEN_EPOCHS, END = "startup", "steps", "between_epochs", "end"
 VALIDATION, CHECKPOINT = "validation", "checkpoint"
@@ -16,5 +16,5 @@ class Part(NamedTuple):
 
 class Outline(NamedTuple):
     steps: int
-    parts: List[Part]  # the steps are among them only after a full run
+    parts: list[Part]  # the steps are among them only after a full run
     is_endless: bool = False  # the run's length is not known, so this is only a stretch of it

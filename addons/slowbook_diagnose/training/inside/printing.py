@@ -4,14 +4,15 @@ import re
 import sys
 import time
 import warnings
-from typing import Any, Callable, List, Tuple
+from collections.abc import Callable
+from typing import Any
 
 from slowbook.worker import patching
 
 true_time = time.monotonic
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
 _GPU_MEMORY = ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved")
-_ballast: List[bytes] = []
+_ballast: list[bytes] = []
 
 
 class RecordedStream:
@@ -33,12 +34,12 @@ class RecordedStream:
         return getattr(self._stream, name)
 
 
-def record_lines(steps_taken: Callable[[], int]) -> List[Tuple[int, str]]:
+def record_lines(steps_taken: Callable[[], int]) -> list[tuple[int, str]]:
     """Return a list that grows by each line with a digit that is printed after the first step.
 
     Earlier lines mostly show settings, such as the number of workers, which a fix may change.
     """
-    lines: List[Tuple[int, str]] = []
+    lines: list[tuple[int, str]] = []
 
     def note(line: str) -> None:
         if steps_taken() and re.search(r"\d", line):

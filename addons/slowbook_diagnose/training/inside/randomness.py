@@ -10,7 +10,8 @@ import linecache
 import random
 import re
 import sys
-from typing import Any, Iterator, List, NamedTuple, Optional
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from slowbook.records.location import Location
 from slowbook.worker import patching, stacks
@@ -30,9 +31,9 @@ def state_digest() -> str:
     return digest(random_state.get_state(with_gpus=True))
 
 
-def record_seeds() -> List[Seed]:
+def record_seeds() -> list[Seed]:
     """Return a list that grows with every seed that a line of the user's sets, or leaves open."""
-    seeds: List[Seed] = []
+    seeds: list[Seed] = []
 
     def seeding(seed: Any, *arguments: Any, **options: Any) -> Any:
         frames = stacks.frames(sys._getframe(2))
@@ -59,7 +60,7 @@ def record_seeds() -> List[Seed]:
     return seeds
 
 
-def _unseeded_generator_at(frames: List[Any]) -> Optional[Location]:
+def _unseeded_generator_at(frames: list[Any]) -> Location | None:
     """Return the user's line that has NumPy make a generator with no seed, if these frames do."""
     frames = [each for each in frames if not each.f_code.co_filename.startswith(stacks.OURS)]
     maker = next((each for each in frames if each.f_globals.get("__name__") != "random"), None)

@@ -1,10 +1,11 @@
 """What a full run, a dry run or a job's first steps recorded. Steps are numbered from 1."""
 
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from slowbook.records.location import Location
 
-Fingerprint = List[float]  # a few sums that stand for a tensor
+Fingerprint = list[float]  # a few sums that stand for a tensor
 
 FULL_RUN, DRY_RUN, FIRST_STEPS = "full run", "dry run", "first steps"
 # How a run can end. Only a run that is FINISHED has reached the script's end.
@@ -16,7 +17,7 @@ class Weight(NamedTuple):
     """A parameter, or a buffer such as a running mean."""
 
     name: str
-    shape: List[int]
+    shape: list[int]
     start: Fingerprint
 
 
@@ -24,9 +25,9 @@ class Snapshot(NamedTuple):
     """The job's state after one step. The snapshot at a script's end has the next number."""
 
     step: int
-    changes: List[Fingerprint]  # of each weight, since its start
+    changes: list[Fingerprint]  # of each weight, since its start
     result: Fingerprint  # the latest loss or, with no backward pass, the sum of the models' outputs
-    settings: List[Dict[str, str]]  # of the optimizers' groups
+    settings: list[dict[str, str]]  # of the optimizers' groups
     batch: str  # a digest of the latest one
     random_state: str  # a digest
     memory_bytes: int  # of the process and its workers
@@ -35,9 +36,9 @@ class Snapshot(NamedTuple):
 
 class Save(NamedTuple):
     step: int
-    where: Optional[Location]
-    shapes: List[List[int]]
-    tensors: List[Fingerprint]
+    where: Location | None
+    shapes: list[list[int]]
+    tensors: list[Fingerprint]
 
 
 class Seed(NamedTuple):
@@ -53,7 +54,7 @@ class Outputs(NamedTuple):
     losses: Sequence[float] = ()  # of every step
     validations: Sequence[int] = ()  # the steps before which a trained model ran in eval mode
     saves: Sequence[Save] = ()
-    printed: Sequence[Tuple[int, str]] = ()  # each line that has a digit, and the step before it
+    printed: Sequence[tuple[int, str]] = ()  # each line that has a digit, and the step before it
     seeds: Sequence[Seed] = ()
     peak_bytes: int = 0
     gpu_peak_bytes: int = 0
@@ -72,29 +73,29 @@ class StepTime(NamedTuple):
 class Shortening(NamedTuple):
     """What a dry run left out."""
 
-    cuts: Sequence[Tuple[int, float]] = ()  # where a loader was ended: the step, and its samples
-    skipped_steps: Optional[float] = 0.0  # None if a loader has no length
+    cuts: Sequence[tuple[int, float]] = ()  # where a loader was ended: the step, and its samples
+    skipped_steps: float | None = 0.0  # None if a loader has no length
     is_mid_epoch: bool = False  # whether the job left its last epoch before its loader ran out
-    planned: Dict[str, int] = {}  # the steps, validations and checkpoints that a trainer states
+    planned: dict[str, int] = {}  # the steps, validations and checkpoints that a trainer states
 
 
 class LoaderUse(NamedTuple):
     """How the job uses one dataset. A path is a name such as `dataset.transform.strength`."""
 
-    made_at: Optional[Location]
+    made_at: Location | None
     shuffles: bool
     fetch_changes: str = ""  # in words; empty if fetching a sample changes nothing
     changed_by_the_job: str = ""  # a path
     generator: str = ""  # the path of a random generator that the dataset has for itself
     names: Sequence[str] = ()  # of the variables and attributes that a fetch can reach
-    inspected_at: Optional[Location] = None  # a line that reads its sampler or its batch size
+    inspected_at: Location | None = None  # a line that reads its sampler or its batch size
 
 
 class CoveredFile(NamedTuple):
     source: str
     # Each piece of code that ran: its first line and column, its last line and column, and the
     # steps before it first ran. Before Python 3.12 the columns are -1.
-    ran: List[List[int]]
+    ran: list[list[int]]
 
 
 class TrainingRun(NamedTuple):
@@ -103,11 +104,11 @@ class TrainingRun(NamedTuple):
     times: Sequence[StepTime] = ()
     end_seconds: float = 0.0  # after the last step
     shortening: Shortening = Shortening()
-    line_seconds: Dict[str, Dict[str, float]] = {}  # of any lines that were timed
+    line_seconds: dict[str, dict[str, float]] = {}  # of any lines that were timed
     # A run that is only timed has none of the rest.
     outputs: Outputs = Outputs()
     loaders: Sequence[LoaderUse] = ()
-    coverage: Dict[str, CoveredFile] = {}  # by the file's path
+    coverage: dict[str, CoveredFile] = {}  # by the file's path
     samples: Sequence[Any] = ()  # of its stack, if they were asked for
 
     @property

@@ -14,7 +14,8 @@ import stat
 import sys
 import types
 import zlib
-from typing import Any, Dict, Iterator, List, Tuple
+from collections.abc import Iterator
+from typing import Any
 
 from slowbook.worker import stacks
 
@@ -23,15 +24,15 @@ FILE, GENERATOR = "file ", "generator "  # how the marks of such parts begin
 _PLAIN = (type(None), bool, int, float, str, bytes)
 # A library's private attributes are mostly caches. These are a module's content.
 _CONTENT = ("_modules", "_parameters", "_buffers")
-Children = Iterator[Tuple[str, Any]]
+Children = Iterator[tuple[str, Any]]
 
 
-def describe(loader: Any) -> Dict[str, str]:
+def describe(loader: Any) -> dict[str, str]:
     """Return a mark for each part, by its path, such as `dataset.transform.strength`."""
     return {**dict(_offsets()), **{path: mark for path, _, mark in _parts(loader)}}
 
 
-def reachable_names(loader: Any) -> List[str]:
+def reachable_names(loader: Any) -> list[str]:
     """Return the names by which the user's code can get at the loader, or at any of its parts."""
     parts = [
         (path, value)
@@ -47,9 +48,9 @@ def reachable_names(loader: Any) -> List[str]:
     return sorted(name for name in names if name.isidentifier())
 
 
-def _parts(loader: Any) -> List[Tuple[str, Any, str]]:
+def _parts(loader: Any) -> list[tuple[str, Any, str]]:
     """Return the path, the value and the mark of everything that a fetch can reach."""
-    parts: List[Tuple[str, Any, str]] = []
+    parts: list[tuple[str, Any, str]] = []
     visited = set()
     waiting = collections.deque([("dataset", loader.dataset), ("collate_fn", loader.collate_fn)])
     while waiting and len(parts) < MOST_PARTS:
@@ -66,7 +67,7 @@ def _parts(loader: Any) -> List[Tuple[str, Any, str]]:
     return parts
 
 
-def changes(before: Dict[str, str], after: Dict[str, str]) -> Dict[str, str]:
+def changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str]:
     return {path: mark for path, mark in after.items() if before.get(path, mark) != mark}
 
 
@@ -76,7 +77,7 @@ def _offsets() -> Children:
         with contextlib.suppress(OSError):
             if stat.S_ISREG(os.fstat(int(name)).st_mode):
                 file = os.path.basename(os.readlink("/proc/self/fd/" + name))
-                yield "{} (descriptor {})".format(file, name), FILE + str(os.lseek(int(name), 0, 1))
+                yield f"{file} (descriptor {name})", FILE + str(os.lseek(int(name), 0, 1))
 
 
 def _is_shared(value: Any) -> bool:
@@ -122,7 +123,7 @@ def _children(path: str, value: Any) -> Children:
     if isinstance(value, (list, tuple, dict)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, item in itertools.islice(items, MOST_CHILDREN):
-            yield "{}[{!r}]".format(path, key), item
+            yield f"{path}[{key!r}]", item
     elif isinstance(value, types.FunctionType):
         yield from _used_by(value)
     elif isinstance(value, types.MethodType):
@@ -138,7 +139,7 @@ def _children(path: str, value: Any) -> Children:
         for name, item in list(getattr(value, "__dict__", {}).items()):
             is_used = name != "__init__" and (callable(item) or not name.startswith("__"))
             if is_used if is_users else name in _CONTENT or not name.startswith("_"):
-                yield "{}.{}".format(path, name), item
+                yield f"{path}.{name}", item
         kinds = value.__mro__ if isinstance(value, type) else type(value).__mro__
         yield from ((kind.__name__, kind) for kind in kinds if _is_users(kind))
 

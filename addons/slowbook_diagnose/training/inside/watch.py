@@ -4,7 +4,8 @@ import contextlib
 import multiprocessing
 import re
 import sys
-from typing import Any, Callable, Dict, List, Optional, Set, Tuple
+from collections.abc import Callable
+from typing import Any
 
 from slowbook.worker import models, patching, stacks
 from slowbook.worker.batches import local, tensors
@@ -33,22 +34,22 @@ _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.|_forward_module\.)+")
 class TrainingWatch:
     """`own_work` returns the context manager within which all recording is done."""
 
-    def __init__(self, job: Job, own_work: Callable[[], Any], perturbs_from: Optional[int]) -> None:
+    def __init__(self, job: Job, own_work: Callable[[], Any], perturbs_from: int | None) -> None:
         import torch
 
         self._job, self._own_work, self._perturbs_from = job, own_work, perturbs_from
         self.was_update_skipped = False
         self._steps, self._next_snapshot = 0, 1
-        self._weights: List[Weight] = []
-        self._tensors: Dict[int, Any] = {}  # of those weights, in their order, by id
-        self._origins: List[Fingerprint] = []  # each one's start, plus the perturbations so far
-        self._models: Dict[int, Any] = {}
-        self._optimizers: Dict[int, Any] = {}
-        self._trained: Set[int] = set()
-        self._snapshots: List[Snapshot] = []
-        self._saves: List[Save] = []
-        self._validations: List[int] = []
-        self._losses: List[float] = []
+        self._weights: list[Weight] = []
+        self._tensors: dict[int, Any] = {}  # of those weights, in their order, by id
+        self._origins: list[Fingerprint] = []  # each one's start, plus the perturbations so far
+        self._models: dict[int, Any] = {}
+        self._optimizers: dict[int, Any] = {}
+        self._trained: set[int] = set()
+        self._snapshots: list[Snapshot] = []
+        self._saves: list[Save] = []
+        self._validations: list[int] = []
+        self._losses: list[float] = []
         self._loss, self._has_backward = 0.0, False
         self._output_sum: Fingerprint = []
         self._batch: Any = None
@@ -90,7 +91,7 @@ class TrainingWatch:
             )
         )
 
-    def outputs(self, printed: List[Tuple[int, str]], seeds: List[Seed]) -> Outputs:
+    def outputs(self, printed: list[tuple[int, str]], seeds: list[Seed]) -> Outputs:
         """Return copies, since the job may still be running."""
         snapshots = self._snapshots[:]
         return Outputs(
@@ -166,7 +167,7 @@ class TrainingWatch:
             for weight in (w for group in optimizer.param_groups for w in group["params"]):
                 if id(weight) not in self._trained and weight.grad is not None:
                     self._trained.add(id(weight))
-                    self._add_weight("weight {}".format(len(self._weights) + 1), weight)
+                    self._add_weight(f"weight {len(self._weights) + 1}", weight)
 
     def _before_backward(self, loss: Any) -> None:
         self._has_backward = True
@@ -198,9 +199,9 @@ def _minus(first: Fingerprint, second: Fingerprint) -> Fingerprint:
     return [a - b for a, b in zip(first, second)]
 
 
-def _settings(group: Dict[str, Any]) -> Dict[str, str]:
+def _settings(group: dict[str, Any]) -> dict[str, str]:
     return {
-        name: "{:.6g}".format(value) if isinstance(value, float) else repr(value)
+        name: f"{value:.6g}" if isinstance(value, float) else repr(value)
         for name, value in group.items()
         if name not in _IMPLEMENTATION_SETTINGS and isinstance(value, (bool, int, float, tuple))
     }
@@ -212,8 +213,8 @@ def _memory_bytes() -> int:
     fields += [(str(child.pid), "Private_Dirty") for child in multiprocessing.active_children()]
     total = 0
     for process, field in fields:
-        with contextlib.suppress(OSError), open("/proc/{}/smaps_rollup".format(process)) as file:
-            total += sum(map(int, re.findall(r"(?m)^{}:\s*(\d+)".format(field), file.read()))) << 10
+        with contextlib.suppress(OSError), open(f"/proc/{process}/smaps_rollup") as file:
+            total += sum(map(int, re.findall(rf"(?m)^{field}:\s*(\d+)", file.read()))) << 10
     return total
 
 

@@ -1,7 +1,5 @@
 """Count a step's page faults, and again once glibc keeps the memory that is freed."""
 
-from __future__ import annotations
-
 import ctypes
 import platform
 import resource

@@ -1,13 +1,12 @@
 """Note what the job computes on, from the calls that are followed."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools
 import inspect
 import math
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 from slowbook.records.location import Location
 from slowbook.worker import models, stacks

@@ -1,12 +1,11 @@
 """Measure all that the running job holds by name, to see later what has grown."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import os
 import sys
-from typing import Any, Iterator, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from slowbook.worker import stacks
 from slowbook.worker.batches import tensors

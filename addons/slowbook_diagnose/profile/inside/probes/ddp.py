@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from typing import Any, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 from slowbook.records.location import Location
 from slowbook.worker import stacks

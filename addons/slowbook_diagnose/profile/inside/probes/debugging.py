@@ -1,14 +1,13 @@
 """Note which tools for debugging are on, and time the step with each switched off."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
 import statistics
 import sys
 import tracemalloc
-from typing import Any, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 from slowbook.records.location import Location
 from slowbook.worker import patching, stacks

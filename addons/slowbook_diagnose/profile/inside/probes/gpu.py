@@ -1,7 +1,5 @@
 """Profile a few of a GPU job's steps, on its real batches. slowbook reads the trace."""
 
-from __future__ import annotations
-
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.probes.probe import Probe

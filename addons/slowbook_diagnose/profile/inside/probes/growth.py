@@ -1,7 +1,5 @@
 """Count what the job holds, at the start of the timed stretch and after it."""
 
-from __future__ import annotations
-
 import collections
 import math
 import sys

@@ -1,11 +1,9 @@
 """Choose the slowest lines, here and in the loader's workers, and watch them for some steps."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections import defaultdict
-from typing import Iterable
+from collections.abc import Iterable
 
 from slowbook.records.location import Location
 from slowbook.worker.overrides import changed_copy

@@ -1,7 +1,5 @@
 """How the job's DataLoader makes its batches, and how fast with no step behind it."""
 
-from __future__ import annotations
-
 import contextlib
 import dis
 import itertools

@@ -1,7 +1,5 @@
 """Time the optimizer's other forms, on copies of the weights."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

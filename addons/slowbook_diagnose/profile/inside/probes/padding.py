@@ -1,7 +1,5 @@
 """Measure the filler in the model's input, and find the line that adds it."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import re

@@ -1,7 +1,5 @@
 """What a probe is."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from slowbook.worker.recorder import Routine

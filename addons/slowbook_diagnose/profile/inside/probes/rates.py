@@ -1,7 +1,5 @@
 """Read how often a trainer logs and evaluates, and find the lines that say so."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Look for work that is done again on the same inputs: calls, a sequence's start, and samples."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect
@@ -9,7 +7,8 @@ import itertools
 import random
 import sys
 from collections import defaultdict
-from typing import Any, Hashable
+from collections.abc import Hashable
+from typing import Any
 
 from slowbook.records.location import Location
 from slowbook.worker import models, patching, stacks

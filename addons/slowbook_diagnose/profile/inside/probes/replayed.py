@@ -1,7 +1,5 @@
 """Time and profile the step by itself, with the loader idle."""
 
-from __future__ import annotations
-
 from slowbook.worker.commands import ProfileOperators
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.lab import Lab

@@ -1,7 +1,5 @@
 """Count the rows of each embedding table that a step's gradient uses."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

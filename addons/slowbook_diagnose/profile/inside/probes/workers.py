@@ -1,14 +1,13 @@
 """Sample the stacks of a DataLoader's workers, which write what they see to files."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import json
 import multiprocessing
 import os
 import time
-from typing import Any, Iterator, cast
+from collections.abc import Iterator
+from typing import Any, cast
 
 from slowbook.records.location import Location
 from slowbook.worker import patching, stacks

@@ -1,7 +1,8 @@
 """The job's process group, on a port of its own."""
 
 import os
-from typing import Any, Callable, Optional
+from collections.abc import Callable
+from typing import Any
 
 from slowbook.worker import patching
 from slowbook_diagnose.scripts.inside import hooks
@@ -13,7 +14,7 @@ _ARGUMENTS = ("backend", "init_method", "timeout", "world_size", "rank", "store"
 class Group:
     """`joining` is given the world's size. It returns the launch, if this process is a rank."""
 
-    def __init__(self, joining: Callable[[int], Optional[Launch]]) -> None:
+    def __init__(self, joining: Callable[[int], Launch | None]) -> None:
         self._joining = joining
         # Noted now, since many a script sets these whatever its launcher chose.
         has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"

@@ -1,7 +1,8 @@
 """The ways in which a process becomes one of the job's ranks."""
 
 import os
-from typing import Any, Callable, Optional
+from collections.abc import Callable
+from typing import Any
 
 from slowbook.records import codec
 from slowbook.worker import patching
@@ -34,8 +35,8 @@ class Member:
 
     def __init__(self, job: Job, to_its_end: Callable[..., None]) -> None:
         self._job, self._to_its_end = job, to_its_end
-        self.launch: Optional[Launch] = None  # once this process is a rank
-        self._starter: Optional[starting.Starter] = None
+        self.launch: Launch | None = None  # once this process is a rank
+        self._starter: starting.Starter | None = None
 
     @property
     def has_ranks(self) -> bool:
@@ -55,7 +56,7 @@ class Member:
         if self._starter:
             self._starter.is_watching = False
 
-    def _joining_group(self, world_size: int) -> Optional[Launch]:
+    def _joining_group(self, world_size: int) -> Launch | None:
         job, starter = self._job, self._starter
         if not self.launch and starter and starter.launch and not identity.is_a_fork():
             # As under Lightning: it has started the others, and is the first itself.

@@ -5,7 +5,8 @@ import os
 import re
 import socket
 import sys
-from typing import Any, Callable, List, Optional
+from collections.abc import Callable
+from typing import Any
 
 from slowbook.records import codec
 from slowbook.worker import packages, patching
@@ -32,7 +33,7 @@ OTHER_LAUNCHER = (
 class Starter:
     def __init__(self, target: JobTarget, guard: Any, fail: Callable[[Exception], None]) -> None:
         self._target, self._guard, self._fail = target, guard, fail
-        self.launch: Optional[Launch] = None  # once a rank has been started
+        self.launch: Launch | None = None  # once a rank has been started
         self.started, self.is_watching = 0, True
         patching.wrap("subprocess:Popen.__init__", self._opening)
         patching.wrap(hooks.TORCHRUN, self._running_torchrun)
@@ -80,7 +81,7 @@ class Starter:
         self._prepare(options.get("nprocs", 1))
         ranks, usual = iter(range(options.get("nprocs", 1))), multiprocessing.spawn.get_command_line
 
-        def command_line(**given: Any) -> List[str]:
+        def command_line(**given: Any) -> list[str]:
             rank = next(ranks, None)
             return usual(**given) if rank is None else self._through_us(usual(**given), rank)
 
@@ -92,7 +93,7 @@ class Starter:
         self.launch = Launch(size, scratch.folder(), port, self._guard.for_ranks())
         os.environ[VARIABLE] = codec.encode(self.launch)
 
-    def _through_us(self, command: List[Any], rank: int) -> List[Any]:
+    def _through_us(self, command: list[Any], rank: int) -> list[Any]:
         self.started += 1
         place = 1
         while command[place].startswith("-") and command[place] not in ("-c", "-m"):

@@ -7,7 +7,8 @@ step they vote, and it is taken by all if any of them wants it.
 import contextlib
 import math
 import time
-from typing import Any, Generator, List
+from collections.abc import Generator
+from typing import Any
 
 from slowbook.worker.process import sockets
 from slowbook.worker.process.channel import Channel
@@ -21,7 +22,7 @@ class Ranks(Team):
     def __init__(self, rank: int, size: int, folder: str) -> None:
         self.rank, self.size, self._folder = rank, size, folder
         self._steps_owed = 0
-        self._others: List[Channel] = []  # rank 0 has all the rest, and they have only it
+        self._others: list[Channel] = []  # rank 0 has all the rest, and they have only it
         if size > 1 and rank == 0:
             self._listener = sockets.listen(folder, sockets.TO_RANK_0)
 
@@ -35,7 +36,7 @@ class Ranks(Team):
     def note_step(self) -> None:
         self._steps_owed = max(0, self._steps_owed - 1)
 
-    def gather(self, value: Any = None) -> Generator[None, Any, List[Any]]:
+    def gather(self, value: Any = None) -> Generator[None, Any, list[Any]]:
         while self.size > 1:
             if self._steps_owed:
                 yield
@@ -48,12 +49,12 @@ class Ranks(Team):
     def least(self, value: float) -> float:
         return min(each[2] for each in self._exchange(ARRIVED, value)) if self.size > 1 else value
 
-    def _vote(self, vote: str, value: Any = None) -> List[Any]:
+    def _vote(self, vote: str, value: Any = None) -> list[Any]:
         ballots = self._exchange(vote, value)
         self._steps_owed = min((steps for _, each, steps in ballots if each == STEP), default=0)
         return ballots
 
-    def _exchange(self, vote: str, value: Any) -> List[Any]:
+    def _exchange(self, vote: str, value: Any) -> list[Any]:
         own = [self.rank, vote, value]
         self._others = self._others or self._connect()
         if self.rank:
@@ -64,7 +65,7 @@ class Ranks(Team):
             other.send(ballots)
         return ballots
 
-    def _connect(self) -> List[Channel]:
+    def _connect(self) -> list[Channel]:
         if self.rank == 0:
             return [Channel(self._listener.accept()[0]) for _ in range(self.size - 1)]
         while True:
