@@ -12,7 +12,7 @@ import linecache
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, Optional
+from typing import Any
 
 from slowbook.records.location import CELL
 from slowbook.worker import patching

@@ -53,7 +53,7 @@ def _run_module(name: str) -> None:
     if spec is None:
         raise BadSetting(
             f"There is no module {name} in this folder, or in {sys.executable}. Start slowbook in "
-"the folder where you run it, or name its Python with --python."
+            "the folder where you run it, or name its Python with --python."
         )
     # Even if it is installed, its lines are the ones to show.
     stacks.claim(spec.submodule_search_locations or [spec.origin or name])

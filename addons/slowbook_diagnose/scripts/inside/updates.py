@@ -27,14 +27,20 @@ def connect(events: Events) -> Events:
             backward(*arguments, **options)
         finally:
             running.pop()
-        announce(events.after_backward[::-1])  # the first to listen may end the step
+        announce(events.after_backward)
 
     patching.wrap((hooks.TENSOR_BACKWARD, hooks.BACKWARD), on_backward)
-    optimizer.register_optimizer_step_pre_hook(_announcing(events.before_update))
     optimizer.register_optimizer_step_post_hook(_announcing(events.after_update))
     if sys.modules["torch"].__version__.startswith(("2.1.", "2.2.")):
         patching.wrap("torch._dynamo.eval_frame:TorchPatcher.patch", _keeping_hooks)
     return events
+
+
+def connect_before_update(events: Events) -> None:
+    """Connect that event too. Timed runs have no use for it, and are spared its hook."""
+    from torch.optim import optimizer
+
+    optimizer.register_optimizer_step_pre_hook(_announcing(connect(events).before_update))
 
 
 def is_capturing() -> bool:

@@ -60,7 +60,7 @@ class TrainingWatch:
         patching.wrap(hooks.MODULE_CALLED, self._on_module)
         patching.wrap(hooks.COMPILED, _compile_with_the_same_randomness)
         patching.wrap(hooks.TENSORS_SAVED, self._on_save)
-        updates.connect(job.events)
+        updates.connect_before_update(job.events)
         job.events.before_backward.append(self._before_backward)
         job.events.before_update.append(self._before_update)
         job.events.after_fetch.append(self._on_fetch)
