@@ -9,11 +9,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import psutil
 
 HERE = Path(__file__).resolve().parent
 Row = dict[str, Any]
@@ -113,10 +114,16 @@ def examined(target: str, *options: str) -> tuple[Row, float]:
     return json.loads(printed) if printed else {"causes": []}, seconds
 
 
-def traceml_status() -> str | None:
-    """Return what a run of TraceML in this folder concluded."""
-    summary = next(Path().rglob("final_summary.json"), None)
-    return json.loads(summary.read_text())["step_time"]["diagnosis"]["status"] if summary else None
+def printed_by(*line: str, patience: float = 45) -> str:
+    """Return what a program prints, or nothing if it takes too long."""
+    with psutil.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        try:
+            return process.communicate(timeout=patience)[0].decode()
+        except subprocess.TimeoutExpired:
+            for each in [*process.children(recursive=True), process]:
+                with suppress(psutil.Error):
+                    each.kill()
+            return ""
 
 
 def _summary(comparison: Row, seconds: float) -> Row:

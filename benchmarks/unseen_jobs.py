@@ -21,7 +21,7 @@ from pathlib import Path
 import pandas as pd
 
 import harness
-from peers_on_scripts import printed_by
+from harness import printed_by
 from unseen_set import JOBS, SCRIPTS, Edit, Job
 
 ROUNDS, WARMUP_STEPS = 2, 3
