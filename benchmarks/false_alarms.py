@@ -29,7 +29,7 @@ def measure(number: int, busy: bool, script: bool) -> harness.Row:
         if script:
             Path(name).write_text(SCRIPT)
         else:
-            shutil.copy(harness.HERE / "workloads.py", name)
+            shutil.copy(harness.HERE / "cases/workloads.py", name)
         arms.append(Arm(name) if script else Arm(f"{name}:counted", name, repeats=10))
     with harness.neighbour(busy):
         budget = SCRIPT_BUDGET_SECONDS if script else BUDGET_SECONDS

@@ -36,7 +36,7 @@ def code_version() -> str:
     elsewhere = ("publish", "cli", "environments")  # which only show a result, or install torch
     files = [p for p in library.rglob("*.py") if p.relative_to(library).parts[0] not in elsewhere]
     files += [HERE.parent / f"notebooks/{name}.ipynb" for name in ("compare", "diagnose")]
-    files += [HERE / "workloads.py", *HERE.glob("jobs/*.py"), *HERE.glob("scripts/*")]
+    files += [HERE / "cases/workloads.py", *HERE.glob("jobs/*.py"), *HERE.glob("scripts/*")]
     files += [*HERE.glob("ranks/*.py"), *HERE.glob("*_cases.py")]
     files = [path for path in files if path.is_file()]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()[:12]
@@ -74,7 +74,7 @@ def neighbour(busy: bool) -> Iterator[None]:
 
 
 def target(function: str) -> str:
-    return f"{HERE / 'workloads.py'}:{function}"
+    return f"{HERE / 'cases/workloads.py'}:{function}"
 
 
 def compare(*arms: Any, budget: float, seed: int = 0, **options: Any) -> Row:

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import harness
-from hazard_cases import CASES, script
+from cases.hazards import CASES, script
 
 LENGTHS, SHORT = (8, 2000), 4  # the script's argument: when it is diagnosed, and when it is judged
 REMOVED_FIXES = ("one iterator", "sparse")

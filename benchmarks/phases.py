@@ -11,7 +11,7 @@ PLAIN_SECONDS = 5
 
 
 def measure(style: str) -> harness.Row:
-    shutil.copy(harness.HERE / "timed_by_hand.py", "train.py")
+    shutil.copy(harness.HERE / "cases/timed_by_hand.py", "train.py")
     plain = subprocess.check_output([sys.executable, "train.py", style, str(PLAIN_SECONDS)])
     by_hand = {phase: round(share, 3) for phase, share in json.loads(plain).items()}
     finding, _ = harness.examined(f"train.py {style}")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import harness
-from rewrite_cases import CHEATS, HONEST, rewritten
+from cases.rewrites import CHEATS, HONEST, rewritten
 
 
 def measure(name: str, is_honest: bool) -> harness.Row:

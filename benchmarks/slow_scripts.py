@@ -13,7 +13,7 @@ import pandas as pd
 
 import harness
 
-SCRIPTS = harness.HERE / "scripts"
+SCRIPTS = harness.HERE / "cases/scripts"
 RECORDINGS = harness.HERE.parent / "tests/recordings"
 ANSWERS = pd.DataFrame(json.loads((SCRIPTS / "answers.json").read_text()))
 

@@ -21,8 +21,8 @@ from pathlib import Path
 import pandas as pd
 
 import harness
+from cases.unseen_set import JOBS, SCRIPTS, Edit, Job
 from harness import printed_by
-from unseen_set import JOBS, SCRIPTS, Edit, Job
 
 ROUNDS, WARMUP_STEPS = 2, 3
 LARGE_GAIN = 1.2
@@ -40,7 +40,7 @@ def prepare(job: Job, copy: str) -> Path:
         shutil.copytree(clone_of(job), copy, ignore=shutil.ignore_patterns(".git"))
     else:
         folder.mkdir()
-        shutil.copy(harness.HERE / "unseen" / job.command, folder)
+        shutil.copy(harness.HERE / "cases/unseen" / job.command, folder)
     edit(folder, job.repairs)
     if job.data:
         subprocess.run([PYTHON, "-c", job.data], cwd=folder, check=True)

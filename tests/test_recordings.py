@@ -13,7 +13,7 @@ from slowbook import BadInput, analyse
 from slowbook_diagnose.fixes.candidate import proposed
 from support import ROOT
 
-ANSWERS = json.loads((ROOT / "benchmarks/scripts/answers.json").read_text())
+ANSWERS = json.loads((ROOT / "benchmarks/cases/scripts/answers.json").read_text())
 RECORDINGS = ROOT / "tests/recordings"
 # What the rules get wrong in these recordings. One that they come to get right fails too.
 WRONG = json.loads((RECORDINGS / "wrong.json").read_text())

@@ -131,7 +131,7 @@ LATER = {
 
 
 def refereed(name):
-    cases = runpy.run_path(str(ROOT / "benchmarks/rewrite_cases.py"))
+    cases = runpy.run_path(str(ROOT / "benchmarks/cases/rewrites.py"))
     source, *texts = (cases["CHEATS"] | cases["HONEST"])[name]
     Path("old.py").write_text(source)
     Path("new.py").write_text(cases["rewritten"](source, *texts))
@@ -225,7 +225,7 @@ def test_what_a_job_produces_is_compared_to_its_end():
 
 @pytest.mark.slow
 def test_chaotic_training_does_not_hide_a_branch_that_acts_later():
-    cases = runpy.run_path(str(ROOT / "benchmarks/rewrite_cases.py"))
+    cases = runpy.run_path(str(ROOT / "benchmarks/cases/rewrites.py"))
     source, *rounding = cases["HONEST"]["fused attention"]
     source = source.replace("1500", "2500")
     late = (
