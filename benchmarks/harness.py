@@ -16,6 +16,8 @@ from typing import Any
 import pandas as pd
 import psutil
 
+from slowbook.store import write_atomically
+
 HERE = Path(__file__).resolve().parent
 Row = dict[str, Any]
 # Bursts of work and rest, of random lengths, on one core at a time.
@@ -32,13 +34,12 @@ while os.getppid() == parent:
 
 def code_version() -> str:
     """Return a digest of all that decides a measurement."""
-    library = HERE.parent / "lib/slowbook"
-    elsewhere = ("publish", "cli", "environments")  # which only show a result, or install torch
-    files = [p for p in library.rglob("*.py") if p.relative_to(library).parts[0] not in elsewhere]
-    files += [HERE.parent / f"notebooks/{name}.ipynb" for name in ("compare", "diagnose")]
-    files += [HERE / "cases/workloads.py", *HERE.glob("jobs/*.py"), *HERE.glob("scripts/*")]
-    files += [*HERE.glob("ranks/*.py"), *HERE.glob("*_cases.py")]
-    files = [path for path in files if path.is_file()]
+    root = HERE.parent
+    files = [path for folder in ("lib", "addons") for path in (root / folder).rglob("*.py")]
+    elsewhere = {"publish", "pages", "cli", "environments"}  # which show results, or install torch
+    files = [path for path in files if elsewhere.isdisjoint(path.relative_to(root).parts)]
+    files += [root / f"notebooks/{name}.ipynb" for name in ("compare", "diagnose")]
+    files += (HERE / "cases").rglob("*.py")
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()[:12]
 
 
@@ -47,21 +48,24 @@ def record(
 ) -> pd.DataFrame:
     """Measure each case that this code has not measured yet. None is ever measured twice.
 
-    Results of other code are dropped, unless `keep_first_result` says that they still count.
+    A case's result from other code stays until its new one replaces it. With `keep_first_result`,
+    it still counts, and the case is not measured again.
     """
     path, code = HERE / "results" / f"{name}.jsonl", code_version()
-    path.parent.mkdir(exist_ok=True)
-    stored = map(json.loads, path.read_text().splitlines() if path.exists() else [])
-    rows = [row for row in stored if keep_first_result or row["code"] == code]
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    rows = list(map(json.loads, path.read_text().splitlines() if path.exists() else []))
+
+    def counts(row: Row) -> bool:
+        return keep_first_result or row["code"] == code
+
     for case in cases:
-        if not any(case.items() <= row.items() for row in rows):
-            with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-                rows.append({"code": code} | case | measure(**case))
-            with open(path, "a") as ledger:
-                print(json.dumps(rows[-1]), file=ledger)
-            print(rows[-1], file=sys.stderr)
-    return pd.DataFrame(rows)
+        if any(counts(row) and case.items() <= row.items() for row in rows):
+            continue
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            new = {"code": code} | case | measure(**case)
+        rows = [row for row in rows if not case.items() <= row.items()] + [new]
+        write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
+        print(new, file=sys.stderr)
+    return pd.DataFrame(filter(counts, rows))
 
 
 @contextmanager
