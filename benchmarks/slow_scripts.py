@@ -35,7 +35,8 @@ def keep_recording(run: Path, script: str) -> None:
     (path,) = run.glob("experiments/*/recording.json")
     text = path.read_text().replace(str(Path.cwd()), "/job")
     text = re.sub(r'"[^"]*/lib/python[\d.]+/', '"/python/', text)
-    text = text.replace(str(harness.HERE.parent / "lib"), "/python/site-packages")
+    for folder in ("lib", "addons"):
+        text = text.replace(str(harness.HERE.parent / folder), "/python/site-packages")
     RECORDINGS.mkdir(exist_ok=True)
     (RECORDINGS / script).with_suffix(".json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 

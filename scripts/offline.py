@@ -137,7 +137,7 @@ def _stages(options: argparse.Namespace) -> list[Stage]:
     }
     for name in options.notebooks or USUAL_STAGES:
         if name == GPU_SCRIPTS:
-            for script in sorted((ROOT / "benchmarks" / GPU_SCRIPTS).glob("*.py")):
+            for script in sorted((ROOT / "benchmarks/cases" / GPU_SCRIPTS).glob("*.py")):
                 stages[script.name] = ["slowbook", "diagnose", str(script.relative_to(ROOT))]
             continue
         named = pythons and Path(name).stem == "version_slowdown"

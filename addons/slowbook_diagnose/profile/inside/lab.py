@@ -142,7 +142,7 @@ class Lab:
         draining = max(0.0, window.seconds - sum(step.wait + step.step for step in steps))
         return [*steps[:-1], steps[-1]._replace(step=steps[-1].step + draining)]
 
-    def noting_models(self) -> ContextManager[None]:
+    def noting_models(self) -> contextlib.AbstractContextManager[None]:
         """Fill in `models`, where no step has been followed call by call."""
 
         def noting(model: Any, call: Callable[[], Any]) -> Any:
