@@ -66,10 +66,12 @@ class Bench:
         steps: int | None = None,
         warmup: int | None = None,
         limit: float = 0.0,
+        separately: str = "",
     ) -> Experiment:
         """Measure pairs until the result stands, or the allowance will not pay for another.
 
-        `limit` is the slowdown that a gate asks about, as a share.
+        `limit` is the slowdown that a gate asks about, as a share. `separately` says why the arms
+        are known not to take turns. It needs `steps`, and lets the pilot count as the first pair.
         """
         with self._experiment(name, "compare", arms, allowance.planned) as experiment:
             # Forked processes inherit one memory layout, which biases them all alike. So arms
@@ -78,7 +80,12 @@ class Bench:
             began = self.clock()
             self._round(experiment, 0).prepare(arms)
             extra_seconds = self.clock() - began if own_parents else 0.0
-            pilots = self._comparison_pilot(experiment, allowance.planned, steps, warmup)
+            if separately and steps:
+                pilots = self._pilot(experiment, warmup, amount(steps))
+                self._go_whole(experiment, separately)
+                experiment.counted_rounds.append(0)
+            else:
+                pilots = self._comparison_pilot(experiment, allowance.planned, steps, warmup)
             began += self._grant_set_up(experiment, allowance)
 
             def planned() -> planning.Plan:
@@ -92,6 +99,8 @@ class Bench:
 
             plan, rounds = fitted(planned()), experiment.counted_rounds
             cost = experiment.seconds_per_round = plan.seconds(pilots) + extra_seconds
+            if self.quick and rounds:
+                return experiment
             if not self.quick and self.clock() + cost > began + allowance.cap:
                 experiment.method, rounds[:] = "whole", [0]  # the pilot is all that fits
                 return experiment
@@ -122,31 +131,6 @@ class Bench:
                 if len(rounds) in LONGER_TRIALS_AFTER and steps is None and affordable:
                     plan, cost, costs = plan.doubled(), 2 * cost, [2 * cost]
         return experiment
-
-    def whole_pairs(
-        self,
-        name: str,
-        arms: Sequence[Arm],
-        allowance: Allowance,
-        standing_of: Callable[[Experiment], Standing],
-        plan: planning.Plan,
-        why: str,
-    ) -> Experiment:
-        """Compare arms that are known not to take turns. With no pilot, every start counts."""
-        with self._experiment(name, "compare", arms, allowance.planned) as experiment:
-            self._go_whole(experiment, why)
-            began, rounds = self.clock(), experiment.counted_rounds
-            while True:
-                self.progress.say(f"pair {len(rounds) + 1}")
-                self._round(experiment, len(rounds) + 1).whole(arms, plan)
-                rounds.append(len(rounds) + 1)
-                began += self._grant_set_up(experiment, allowance) if len(rounds) == 1 else 0.0
-                elapsed = self.clock() - began
-                cost = (elapsed + experiment.set_up_seconds) / len(rounds)
-                experiment.seconds_per_round = cost
-                standing = standing_of(experiment)
-                if self.quick or allowance.is_used(standing, len(rounds), elapsed, cost):
-                    return experiment
 
     def sweep(
         self,

@@ -2,7 +2,6 @@
 
 from slowbook.explain import finding, wording
 from slowbook.explain.comparison import Comparison, Question
-from slowbook.measure.planning import Plan
 from slowbook.measure.stopping import Allowance, Standing
 from slowbook.measure.trials import Experiment, Trial
 from slowbook_diagnose.fixes.candidate import Candidate
@@ -44,14 +43,12 @@ def compared(
             return Standing(decided=True, precise=True)
         return comparison.standing()
 
-    asked = question.name, arms, allowance, standing
+    separately = ""
     if fixing.measured.workers or any((fix.outside or {}).get("num_workers") for fix in fixes):
-        # Such arms nearly always fail the check for turns, which would cost six starts.
-        experiment = bench.whole_pairs(
-            *asked, Plan(warmup, (steps, steps), 1), "a loader has workers"
-        )
-    else:
-        experiment = bench.compare(*asked, steps, warmup)
+        separately = "a loader has workers"  # the check for turns would fail, and cost six starts
+    experiment = bench.compare(
+        question.name, arms, allowance, standing, steps, warmup, separately=separately
+    )
     return Comparison(experiment, question)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from slowbook.errors import WorkloadError, last_line
 from slowbook.measure.running import Running
 from slowbook.measure.statistics import FEWEST_PAIRS, Estimate, estimate
+from slowbook.measure.stopping import Allowance, Standing
 from slowbook.measure.trials import Trial
 from slowbook.records.findings import Ratio
 from slowbook.records.steps import Amount
@@ -260,16 +261,15 @@ class Screening:
         return (most_steps - OPENING_STEPS) // (len(alternatives) + 1) if most_steps else math.inf
 
     def _in_new_processes(self, alternatives: list[Candidate]) -> None:
-        screened, usual, gaining = self._screened, None, []
+        screened, gaining = self._screened, []
         for fix in alternatives:
             try:
-                usual = usual or self._once(screened.winners, alternatives)
-                trial = self._once([*screened.winners, fix], alternatives)
+                usual, trial = self._one_pair(fix)
             except Unwritable as error:
                 self._fail(fix.change, f"It could not be written, since {error}.")
                 continue
             except WorkloadError as error:
-                failing = "with it" if usual else "without it too"
+                failing = "with it" if fix.change in str(error) else "without it too"
                 self._fail(fix.change, f"The job failed {failing}: {last_line(error)}")
                 continue
             ratio = trial.seconds_per() / usual.seconds_per()
@@ -281,11 +281,18 @@ class Screening:
                 screened.compiling = f"Compiling took {cost:.0f} s, which {steps:,} steps pay for."
         screened.winners += [self._best(gaining)] if gaining else []
 
-    def _once(self, fixes: list[Candidate], alternatives: list[Candidate]) -> Trial:
-        arm, (steps, warmup) = self._fixing.arm(fixes), self._fixing.amounts(fixes + alternatives)
-        return self._context.bench.once(
-            f"screen {arm.label}", "trace", [arm], warmup, steps
-        ).trials[0]
+    def _one_pair(self, fix: Candidate) -> list[Trial]:
+        """Return a trial of the winners so far, and one with this fix added."""
+        winners = self._screened.winners
+        arms = self._fixing.arm(winners), self._fixing.arm([*winners, fix])
+        return self._context.bench.compare(
+            f"screen {arms[1].label}",
+            arms,
+            Allowance(0, 0, 0),
+            lambda _: Standing(),
+            *self._fixing.amounts([*winners, fix]),
+            separately="this fix cannot be switched",
+        ).trials
 
 
 def _grouped(fixes: list[Candidate]) -> list[list[Candidate]]:
