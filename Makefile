@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests that start no notebook.
-QUICK := account budgets cuda_worker explain loop measuring pages parameters patches planning recordings rules run_analysis setup statistics switches
+QUICK := account budgets cuda_worker explain limits loop measuring pages parameters patches planning recordings rules run_analysis setup statistics switches variants
 
 .PHONY: reports check lint test lab setup trainers test-slow test-browser test-mutations test-offline test-slurm test-environments
 
@@ -15,7 +15,7 @@ lint: setup
 	$(BIN)/mypy
 
 check: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK:%=tests/test_%.py) $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK:%=tests/*/test_%.py) $(ARGS)
 
 test: lint trainers
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)

@@ -133,7 +133,7 @@ def _stages(options: argparse.Namespace) -> list[Stage]:
         pythons.append(os.path.abspath(path))
     stages = {
         "survey": ["slowbook", "survey"],
-        "tests": ["pytest", "-p", "no:cacheprovider", "tests/test_gpu.py"],
+        "tests": ["pytest", "-p", "no:cacheprovider", "tests/workbook/test_gpu.py"],
     }
     for name in options.notebooks or USUAL_STAGES:
         if name == GPU_SCRIPTS:

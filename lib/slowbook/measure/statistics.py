@@ -11,7 +11,7 @@ import numpy as np
 FEWEST_PAIRS = 3
 MOST_PAIRS = 60
 # The result is read after every pair. At this level each, the chance that any of the readings
-# up to MOST_PAIRS misses the truth is about 5%; tests/test_statistics.py simulates it.
+# up to MOST_PAIRS misses the truth is about 5%; tests/workbook/test_statistics.py simulates it.
 ALPHA_PER_LOOK = 0.005
 # A few pairs can agree closely by luck, so they are never credited with less spread than this.
 LEAST_SPREAD = 0.03

@@ -1,6 +1,6 @@
 """Where slowbook reaches into torch and the trainers, as "module:Class.function".
 
-tests/test_hooks.py fails if an installed release lacks one. The sandbox has its own table, of the
+tests/diagnose/test_hooks.py fails if an installed release lacks one. The sandbox has its own table, of the
 functions that open files, in natives.py.
 """
 

@@ -62,9 +62,9 @@ def test_a_notebook_runs_on_colabs_releases(colab, name):
 
 def test_cells_work_on_colabs_releases(colab):
     """These start a kernel of that Python, and diagnose cells and edit workloads in it."""
-    tests = [f"tests/test_{name}.py" for name in ("live", "cells")]
+    tests = ["tests/diagnose/test_live.py", "tests/workbook/test_cells.py"]
     tests += [
-        "tests/test_clusters.py::test_an_edited_workload_runs_where_the_kernel_offers_no_sandbox"
+        "tests/sandbox/test_clusters.py::test_an_edited_workload_runs_where_the_kernel_offers_no_sandbox"
     ]
     env = os.environ | {"PATH": f"{Path(colab).parent}:{os.environ['PATH']}"}
     command = [

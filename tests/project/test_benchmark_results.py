@@ -2,11 +2,12 @@
 
 import json
 import runpy
-from pathlib import Path
 
 import pytest
 
-HARNESS = Path(__file__).parents[1] / "benchmarks/harness.py"
+from support import ROOT
+
+HARNESS = ROOT / "benchmarks/harness.py"
 
 
 @pytest.mark.parametrize("keep_first_result, expected", [(True, 1), (False, 2)])

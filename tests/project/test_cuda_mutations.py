@@ -76,7 +76,7 @@ def run_on_a_copy(selected, path=None, text="", replacement=""):
         source = Path(path).read_text()
         assert source.count(text) == 1
         Path(path).write_text(source.replace(text, replacement))
-    files = ["tests/test_cuda_worker.py", "tests/test_cuda_runs.py"]
+    files = ["tests/workbook/test_cuda_worker.py", "tests/workbook/test_cuda_runs.py"]
     env = os.environ | {"PYTHONPATH": f"{Path.cwd()}/lib:{Path.cwd()}/addons"}
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", selected]
     return subprocess.run(command, env=env, capture_output=True, text=True)

@@ -1,11 +1,11 @@
 """The code stays within its size limits. Raise one only for a feature that users need."""
 
 import ast
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from support import ROOT
+
 MOST_LINES = {
     "lib": 8_000,
     "addons/slowbook_diagnose": 12_500,
