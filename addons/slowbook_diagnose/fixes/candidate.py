@@ -27,7 +27,7 @@ class Candidate(NamedTuple):
     change: str
     share: float  # the most of the job's time that it could save
     advice: str  # what the user should write, once it is confirmed
-    switch: Any = None  # from probe/switches.py
+    switch: Any = None  # from inside/switches.py
     write: Callable[[Patch], None] | None = None  # it raises `Unwritable` where it cannot
     mends: tuple[str, ...] = ()  # kinds of cause
     changes: str = "nothing"  # one of CHANGES

@@ -73,7 +73,7 @@ class Recording(NamedTuple):
     origins: Origins = Origins([], {}, [])
     evidence: Evidence = Evidence()
     left_out: dict[str, str] = {}  # why, by the name of the probe
-    missing_hooks: list[str] = []  # of worker/hooks.py, in the job's releases
+    missing_hooks: list[str] = []  # of scripts/inside/hooks.py, in the job's releases
     traced: Traced | None = None  # on a GPU
     threads_constant: str = ""  # as module.NAME, if a library set the threads from one
     held_out: HeldOut | None = None

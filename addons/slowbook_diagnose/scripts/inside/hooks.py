@@ -1,7 +1,7 @@
 """Where slowbook reaches into torch and the trainers, as "module:Class.function".
 
-tests/diagnose/test_hooks.py fails if an installed release lacks one. The sandbox has its own table, of the
-functions that open files, in natives.py.
+tests/diagnose/test_hooks.py fails if an installed release lacks one.
+The sandbox has its own table, of the functions that open files, in natives.py.
 """
 
 from slowbook.worker import hooks as library

@@ -45,7 +45,7 @@ class Traced(NamedTuple):
     collective_seconds: float  # whether hidden or not
     counts: dict[str, float]  # for evidence, by name
     timeline: list[Bar]  # of a usual step
-    lacks: list[str]  # what a better trace would have; traces/diagnosis.py words each
+    lacks: list[str]  # what a better trace would have; diagnosis.py words each
     collectives_by_step: list[float] = []  # the seconds in collectives of each of `steps`
 
     @property
