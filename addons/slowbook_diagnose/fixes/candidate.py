@@ -11,6 +11,7 @@ from slowbook_diagnose.fixes.inside.switches import Settings
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.fixes.precondition import Precondition
 from slowbook_diagnose.profile.inside.recording import own_failure
+from slowbook_diagnose.profile.inside.switches import Switch
 from slowbook_diagnose.profile.measurements import Measurements
 
 # What a fix may change, the mildest first. The last two are never in a patch.
@@ -27,7 +28,7 @@ class Candidate(NamedTuple):
     change: str
     share: float  # the most of the job's time that it could save
     advice: str  # what the user should write, once it is confirmed
-    switch: Any = None  # from inside/switches.py
+    switch: Switch | None = None  # from inside/switches.py
     write: Callable[[Patch], None] | None = None  # it raises `Unwritable` where it cannot
     mends: tuple[str, ...] = ()  # kinds of cause
     changes: str = "nothing"  # one of CHANGES
@@ -36,7 +37,7 @@ class Candidate(NamedTuple):
     group: str = ""  # fixes that share it are alternatives, the simplest first
     # How it is measured.
     ratios: Sequence[float] = ()  # in rounds that a probe has run, so that it needs no screening
-    against: Any = None  # the switch of its baseline, if that needs one
+    against: Switch | None = None  # the switch of its baseline, if that needs one
     needs_new_process: bool = False
     needs_whole_epochs: bool = False
     changes_loading: bool = False

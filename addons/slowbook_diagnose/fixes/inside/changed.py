@@ -2,10 +2,10 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
 
 from slowbook.worker.process.job import Job, JobChange
 from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.switches import Switch
 from slowbook_diagnose.scripts.inside import sources
 from slowbook_diagnose.scripts.inside.target import JobTarget
 
@@ -31,7 +31,7 @@ class HeldOn(JobChange):
 
     needs_torch = True
 
-    switch: Any
+    switch: Switch
 
     def prepare(self, job: Job) -> None:
         lab, held = Lab(job, 0.0), contextlib.ExitStack()

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import statistics
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from slowbook.records.steps import Amount
 from slowbook.worker.process.job import Command, Job
@@ -13,13 +13,14 @@ from slowbook_diagnose.fixes.inside import (
     switches,  # noqa: F401 - loaded before the job's modules can hide those that it imports
 )
 from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.switches import Switch
 
 OPENING_STEPS = 3  # of each start, before the first turn
 
 
 class Turn(NamedTuple):
     change: str
-    switch: Any  # None for the job as it is
+    switch: Switch | None  # None for the job as it is
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,17 @@ class Switchboard:
                 yield from lab.steps(OPENING_STEPS - 1)
         for change, switch in asked.held[self._held :]:
             with lab.attempting(change):
-                self._holding.enter_context(switch.on(lab))
+                self._holding.enter_context(_on(switch, lab))
         self._held = len(asked.held)
         for change, switch in asked.turns:
             yield from lab.recorder.team.gather()  # so that every rank switches at the same step
-            on = functools.partial(switch.on, lab) if switch is not None else contextlib.nullcontext
             with lab.attempting(change):
-                steps = yield from lab.block(on, asked.lead_in, asked.timed)
+                steps = yield from lab.block(
+                    functools.partial(_on, switch, lab), asked.lead_in, asked.timed
+                )
             seconds.append(max(statistics.fmean(step.wait + step.step for step in steps), 1e-9))
         return seconds
+
+
+def _on(switch: Switch | None, lab: Lab) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if switch is None else switch.on(lab)

@@ -88,7 +88,8 @@ class Fixing:
         outside = {name: v for fix in unwritten for name, v in (fix.outside or {}).items()}
         arm = self.original.but("; ".join(fix.change for fix in fixes), outside=outside)
         sources = {path: text.decode("latin-1") for path, text in patch.for_trials().items()}
-        held = [HeldOn(fix.switch) for fix in unwritten if not fix.outside]
+        switches = (fix.switch for fix in unwritten if not fix.outside)
+        held = [HeldOn(switch) for switch in switches if switch is not None]
         arm.changes += tuple(map(Change, [Patched(sources, patch.flags), *held]))
         return arm
 

@@ -2,11 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from slowbook.records.location import Location
 from slowbook.worker import patching, stacks
 from slowbook_diagnose.profile.inside.lab import Lab
+
+
+class Switch(Protocol):
+    def on(self, lab: Lab) -> contextlib.AbstractContextManager[object]:
+        """Return a context manager within which the running job is changed."""
 
 
 class NoAnomaly(NamedTuple):
