@@ -1,11 +1,11 @@
 """Fingerprints of what reaches a step and what it returns."""
 
-import hashlib
 from typing import Any, List
 
 from slowbook.records.passes import Checksum, Moments
 from slowbook.records.steps import Amount
 from slowbook.worker.batches import tensors
+from slowbook.worker.passes.samples import digest
 from slowbook.worker.recorder import Recorder, Routine
 
 
@@ -17,23 +17,22 @@ def collect(recorder: Recorder, steps: int) -> Routine:
         taken.append(Checksum(batches[-1], [_moments(tensor) for tensor in tensors(returned)]))
 
     # As it is fetched, since the step may change it.
-    recorder.events.after_fetch.append(
-        lambda _, batch: batches.append(list(map(_digest, tensors(batch))))
-    )
+    recorder.events.after_fetch.append(lambda _, batch: batches.append(_digests(batch)))
     recorder.events.step_returns.append(on_output)
     yield from recorder.window(Amount(steps))
     return taken
+
+
+def _digests(batch: Any) -> List[str]:
+    """Convert first, so that an array and a tensor with the same values count as the same."""
+    doubles = map(_as_doubles, tensors(batch))
+    return [digest([tuple(values.shape), values.numpy()]) for values in doubles]
 
 
 def _as_doubles(tensor: Any) -> Any:
     import torch
 
     return torch.as_tensor(tensor).detach().cpu().double().contiguous()
-
-
-def _digest(tensor: Any) -> str:
-    values = _as_doubles(tensor)
-    return hashlib.sha256(repr(tuple(values.shape)).encode() + values.numpy().tobytes()).hexdigest()
 
 
 def _moments(tensor: Any) -> Moments:
