@@ -41,7 +41,9 @@ class Account:
     @property
     def level(self):
         own = {scratch.VARIABLE: self.env["TMPDIR"]}
-        level = self.run(sys.executable, WORKER, "guard", env=own).stdout.strip()
+        level = self.run(
+            sys.executable, WORKER, "slowbook_sandbox.inside:print_best_level", env=own
+        ).stdout.strip()
         scratch.remove(self.env["TMPDIR"])
         os.mkdir(self.env["TMPDIR"])
         return level

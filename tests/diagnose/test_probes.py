@@ -34,9 +34,9 @@ def test_probes_that_fail_in_any_way_are_named_and_the_cause_is_still_found(open
     diagnosis = diagnosis_of(
         open_run,
         """
-        ours("evidence.repeats").Prefixes.on_call = fail
-        ours("evidence.tables").Tables.look = fail
-        ours("evidence.padding").Padding.look = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        ours("probes.repeats").Prefixes.on_call = fail
+        ours("probes.tables").Tables.look = fail
+        ours("probes.padding").Padding.look = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         torch.set_num_threads(2)
         def refuse_one_thread(*_):
             assert torch.get_num_threads() == 2, "two threads, please"
@@ -71,7 +71,7 @@ def test_a_switch_of_ours_that_fails_is_blamed_on_us_and_the_next_fix_is_tried(o
         open_run,
         """
         import gc
-        ours("switches").NoTidying.on = fail
+        sys.modules["slowbook_diagnose.fixes.inside.switches"].NoTidying.on = fail
         torch.autograd.set_detect_anomaly(True)
         model.register_forward_hook(lambda *_: spend(0.1 * torch.is_anomaly_enabled()))
         for batch in loader:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from slowbook.records.location import Location
 from slowbook_diagnose.fixes.inside import switches
+from slowbook_diagnose.profile.inside.switches import NoAnomaly
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def uses_tf32():
     [
         (switches.Settings({"threads": 7}), torch.get_num_threads, 7),
         (switches.Tf32(), uses_tf32, True),
-        (switches.NoAnomaly(), torch.is_anomaly_enabled, False),
+        (NoAnomaly(), torch.is_anomaly_enabled, False),
     ],
 )
 def test_a_setting_is_put_back_even_after_an_error(lab, switch, read, while_on):

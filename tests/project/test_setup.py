@@ -119,7 +119,7 @@ def test_srun_is_given_the_cores_too(monkeypatch):
 
 def test_the_environment_file_installs_slowbook_and_leaves_torch_to_conda(set_up):
     *specs, by_pip = yaml.safe_load(Path("environment.yml").read_text())["dependencies"]
-    assert by_pip == {"pip": ["detect-secrets>=1.5", "--editable ."]}
+    assert by_pip == {"pip": ["detect-secrets>=1.5", "grimp", "import-linter", "--editable ."]}
     renamed = {"pytorch": "torch", "nbconvert-core": "nbconvert", "seaborn-base": "seaborn"}
     listed = {re.sub(r"^[\w-]+", lambda name: renamed.get(name[0], name[0]), s) for s in specs}
     assert listed | set(by_pip["pip"]) >= set(

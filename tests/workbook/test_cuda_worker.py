@@ -95,8 +95,8 @@ def test_busy_time_counts_overlapping_streams_once_and_no_gaps(gpu):
     with operators.profiler(loop.recorder.device) as profiler:
         loop.window(4)
     profiler.export_chrome_trace("trace.json")
-    found = operators.summary(profiler, 4)._replace(trace="trace.json")
-    assert recorded.with_gpu_times(found, 4).gpu_busy_seconds == pytest.approx(3)
+    found = operators.summary(profiler, 4)._replace(trace="trace.json", steps=4)
+    assert recorded.with_gpu_times(found).gpu_busy_seconds == pytest.approx(3)
 
 
 def summary_with(name, kind, device_type=torch.autograd.DeviceType.CPU):

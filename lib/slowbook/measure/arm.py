@@ -1,12 +1,14 @@
 """An arm: a workload with its settings, interpreter and environment variables."""
 
+from __future__ import annotations
+
 import json
 import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from slowbook import addons
 from slowbook.errors import BadInput, nearest
@@ -14,7 +16,9 @@ from slowbook.records.findings import Named
 from slowbook.records.messages import Span
 from slowbook.worker.machine.facts import PERFORMANCE_VARIABLES
 from slowbook.worker.overrides import NAMES
-from slowbook.worker.process.job import JobChange, Target
+
+if TYPE_CHECKING:  # that module needs Linux, and reading a stored run must not
+    from slowbook.worker.process.job import JobChange, Target
 
 KEEP_MEMORY = "keep_freed_memory"
 OUTSIDE = (*NAMES, KEEP_MEMORY)
@@ -36,7 +40,7 @@ class Change:
         """Return a context manager that is open during each experiment on the arm."""
         return nullcontext()
 
-    def check_modules(self, arms: Sequence["Arm"], arm: "Arm", modules: Mapping[str, str]) -> None:
+    def check_modules(self, arms: Sequence[Arm], arm: Arm, modules: Mapping[str, str]) -> None:
         """Raise if a trial of `arm`, which imported these files, cannot be compared with `arms`."""
 
     def shown_path(self, path: str) -> str:
@@ -105,7 +109,7 @@ class Arm:
         env: Mapping[str, str | int] | None = None,
         outside: Mapping[str, Any] | None = None,
         **settings: Any,
-    ) -> "Arm":
+    ) -> Arm:
         """Return a copy under a new label, with these changes."""
         changed = Arm(
             self.workload,

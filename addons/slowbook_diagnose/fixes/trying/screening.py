@@ -82,7 +82,8 @@ class Screening:
             self._context.not_run("the remaining quick A/B tests", why)
         rest = [fix for fix in fixes if not any(fix in each for each in groups)]
         for fix in [fix for fix in rest if fix.is_apart or not self._fixing.can_apply(fix)]:
-            obstacle = "the job is too short" if fix.switch else self._fixing.obstacle(fix)
+            has_a_switch = fix.switch is not None
+            obstacle = "the job is too short" if has_a_switch else self._fixing.obstacle(fix)
             self._screened.untried[fix.change] = obstacle
             rest.remove(fix)
         for alternatives in sorted(_grouped(rest), key=lambda each: each[0].group == COMPILING):

@@ -24,7 +24,7 @@ from slowbook_diagnose.scripts.inside import updates
 
 ROUNDS = 5
 GPU_SHARE, LEAST_GPU_BYTES, MOST_HOST_BYTES = 0.05, 8 << 20, 512 << 20
-Variant = Callable[[][object]]
+Variant = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 def weights_of(optimizer: Any) -> list[Any]:
