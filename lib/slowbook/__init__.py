@@ -5,6 +5,7 @@ Every measured process imports this file, so it keeps to Python 3.6 and imports 
 
 import importlib
 import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any, List
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ _PORTABLE = ("BadInput", "SlowbookError", "WorkloadError", "load_runs")
 
 
 def __getattr__(name: str) -> Any:
+    if sys.version_info < (3, 11):  # a measured job's, in which pickle may look through all modules
+        raise AttributeError(f"slowbook.{name} needs Python 3.11 or later")
     if name == "__all__":
         return __dir__()
     # Python asks for a submodule here before it imports it, and tools ask for special names.

@@ -83,6 +83,17 @@ def test_every_public_name_can_be_imported():
     assert all(getattr(slowbook, name) for name in slowbook.__all__)
 
 
+def test_a_job_on_an_old_python_can_look_for_a_name_in_our_package(monkeypatch):
+    monkeypatch.setattr(sys, "version_info", (3, 8))
+    assert not hasattr(slowbook, "profile")
+
+
+def test_a_measured_job_may_import_slowbook_itself(open_run):
+    open_run()
+    Path("job.py").write_text(f"from slowbook import Arm\n{COUNTING}")
+    assert len(slowbook.trace(slowbook.Arm("job.py:build"), steps=2).steps) == 2
+
+
 @pytest.fixture
 def copy(tmp_path_factory, monkeypatch):
     """Have commands run a copy of the project, from which a test can delete folders."""
