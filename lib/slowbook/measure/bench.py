@@ -238,12 +238,13 @@ class Bench:
         sources = self.sources([arm])
         in_the_run = [Path(path).is_relative_to(self.run.folder) for path in sources]
         is_a_cell = bool(in_the_run) and all(in_the_run)
-        changes = arm.job_changes
-        if not (is_a_cell and all(map(stock.is_a_workload, sources.values()))):
+        target, changes = self.locate(arm), arm.job_changes
+        is_bundled = is_a_cell and all(map(stock.is_a_workload, sources.values()))
+        if not (is_bundled and target.function):
             changes.append(addons.service("sandbox", "Running code of your own")(is_a_cell))
             changes += [change() for change in addons.every("job_changes")]
         return Start(
-            target=self.locate(arm),
+            target=target,
             device=self.device,
             settings=arm.settings,
             seed=seed,

@@ -91,7 +91,7 @@ class Start(NamedTuple):
 
 
 class Guard:
-    """Protects the user's files from the job. This one does nothing, as bundled workloads need."""
+    """Protects the user's files from the job. This one does nothing, for a bundled `build`."""
 
     level: Optional[str] = None
 

@@ -17,6 +17,7 @@ from slowbook_diagnose.scripts.inside.ranks.guard import RankGuard
 from slowbook_diagnose.scripts.inside.ranks.messages import Joined, Launch, Left
 from slowbook_diagnose.scripts.inside.ranks.team import Ranks
 from slowbook_diagnose.scripts.inside.target import JobTarget
+from slowbook_sandbox.inside import Sandbox
 
 
 def inherited_launch() -> Launch:
@@ -44,7 +45,7 @@ class Member:
 
     def watch(self) -> None:
         job = self._job
-        if not self.launch:
+        if isinstance(job.guard, Sandbox):  # and so this is the first process, and not a rank
             self._starter = starting.Starter(JobTarget.of(job.start.target), job.guard, job.fail)
         Group(self._joining_group)
         patching.wrap(hooks.SPAWNED, self._spawned)

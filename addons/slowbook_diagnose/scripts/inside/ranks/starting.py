@@ -15,6 +15,7 @@ from slowbook.worker.process.failures import BadSetting
 from slowbook_diagnose.scripts.inside import hooks
 from slowbook_diagnose.scripts.inside.ranks.messages import Launch
 from slowbook_diagnose.scripts.inside.target import JobTarget
+from slowbook_sandbox.inside import Sandbox
 
 VARIABLE = "SLOWBOOK_LAUNCH"
 WORKER = os.path.join(packages.FOLDERS[packages.LIBRARY], "worker", "__main__.py")
@@ -31,7 +32,9 @@ OTHER_LAUNCHER = (
 
 
 class Starter:
-    def __init__(self, target: JobTarget, guard: Any, fail: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, target: JobTarget, guard: Sandbox, fail: Callable[[Exception], None]
+    ) -> None:
         self._target, self._guard, self._fail = target, guard, fail
         self.launch: Launch | None = None  # once a rank has been started
         self.started, self.is_watching = 0, True
