@@ -21,7 +21,6 @@ Point = Literal[
     "rules",
     "checks",  # of a notebook's parameters together, by the notebook's name
     "services",  # single functions and classes, which the library asks for by name
-    "job_changes",  # made to every job but a bundled `build`
     "observers",
     "before_runs",
     "run_opened",

@@ -88,6 +88,16 @@ def test_a_job_on_an_old_python_can_look_for_a_name_in_our_package(monkeypatch):
     assert not hasattr(slowbook, "profile")
 
 
+def test_a_build_that_is_only_timed_loads_nothing_that_needs_python_3_10(open_run):
+    open_run()
+    Path("job.py").write_text(
+        "import sys\n"
+        "def build(device):\n"
+        "    return [1], lambda batch: {'loaded': 'slowbook_diagnose' in sys.modules}\n"
+    )
+    assert not slowbook.trace(slowbook.Arm("job.py:build"), steps=2).steps.loaded.any()
+
+
 def test_a_measured_job_may_import_slowbook_itself(open_run):
     open_run()
     Path("job.py").write_text(f"from slowbook import Arm\n{COUNTING}")

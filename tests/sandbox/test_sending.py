@@ -129,7 +129,7 @@ def test_a_tracker_is_off_even_if_the_script_asks_for_it():
     Path("mlflow.py").write_text("def set_tracking_uri(uri): return uri")
     Path("artifacts/rows:v3").mkdir(parents=True)
     source = """if True:
-        from slowbook_diagnose.scripts.inside import trackers
+        from slowbook_sandbox.inside import trackers
         import wandb
         trackers.switch_off()
         import json, mlflow

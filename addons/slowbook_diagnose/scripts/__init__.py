@@ -2,7 +2,6 @@
 
 EXTENSIONS = {
     "services": {"script": "targets:locate", "script process": "processes:ScriptProcess"},
-    "job_changes": {"trackers": "inside.trackers:NoTrackers"},
     "observers": {"piped input": "piped_input:InputObserver"},
     "before_runs": {"piped input": "piped_input:tell_the_kernels"},
 }

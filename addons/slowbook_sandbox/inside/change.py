@@ -5,7 +5,7 @@ from typing import List
 
 from slowbook.worker.process.failures import BadSetting
 from slowbook.worker.process.job import Job, JobChange
-from slowbook_sandbox.inside import NOT_CHOSEN, PYTHON, VARIABLE, Sandbox
+from slowbook_sandbox.inside import NOT_CHOSEN, PYTHON, VARIABLE, Sandbox, trackers
 from slowbook_sandbox.inside.counter import StepCounter
 
 
@@ -15,6 +15,7 @@ class Sandboxed(JobChange):
 
     def before_start(self, job: Job) -> None:
         job.events.after_step.append(StepCounter().note)
+        trackers.switch_off()
 
     def before_users_code(self, job: Job, arguments: List[str]) -> None:
         target = job.start.target

@@ -242,7 +242,6 @@ class Bench:
         is_bundled = is_a_cell and all(map(stock.is_a_workload, sources.values()))
         if not (is_bundled and target.function):
             changes.append(addons.service("sandbox", "Running code of your own")(is_a_cell))
-            changes += [change() for change in addons.every("job_changes")]
         return Start(
             target=target,
             device=self.device,

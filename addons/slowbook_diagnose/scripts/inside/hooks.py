@@ -5,6 +5,7 @@ The sandbox has its own table, of the functions that open files, in natives.py.
 """
 
 from slowbook.worker import hooks as library
+from slowbook_sandbox.inside import trackers
 
 _DISTRIBUTED = ("torch.distributed", "torch.distributed.distributed_c10d")
 _MULTIPROCESSING = ("torch.multiprocessing", "torch.multiprocessing.spawn")
@@ -35,8 +36,8 @@ PROFILER_MADE = "torch.profiler:profile.__init__"
 PROFILER_STARTED = "torch.autograd.profiler:profile._start_trace"
 
 # Trainers and their settings.
-TRAINING_ARGUMENTS_MADE = "transformers.training_args:TrainingArguments.__post_init__"
-PUSHED_TO_HUB = "transformers.trainer:Trainer.push_to_hub"
+TRAINING_ARGUMENTS_MADE = trackers.TRAINING_ARGUMENTS_MADE
+PUSHED_TO_HUB = trackers.PUSHED_TO_HUB
 TOKENIZED = "transformers.tokenization_utils_base:PreTrainedTokenizerBase.__call__"
 LIGHTNING_TRAINER_MADE = (
     "lightning.pytorch.trainer.trainer:Trainer.__init__",

@@ -7,9 +7,9 @@ from typing import Any
 
 from slowbook.worker import patching
 from slowbook.worker.process import scratch
-from slowbook.worker.process.job import Job, JobChange
-from slowbook_diagnose.scripts.inside import hooks
 
+TRAINING_ARGUMENTS_MADE = "transformers.training_args:TrainingArguments.__post_init__"
+PUSHED_TO_HUB = "transformers.trainer:Trainer.push_to_hub"
 VARIABLES = {
     "WANDB_MODE": "disabled",
     "WANDB_ERROR_REPORTING": "false",
@@ -26,11 +26,6 @@ VARIABLES = {
 }
 
 
-class NoTrackers(JobChange):
-    def before_start(self, job: Job) -> None:
-        switch_off()
-
-
 def switch_off() -> None:
     store = "file:" + os.path.join(scratch.folder(), "mlruns")
     os.environ.update(VARIABLES, MLFLOW_TRACKING_URI=store)
@@ -42,8 +37,8 @@ def switch_off() -> None:
         "mlflow:MlflowClient.__init__",
         lambda original, client, *_, **__: original(client, store, store),
     )
-    patching.wrap(hooks.TRAINING_ARGUMENTS_MADE, _not_pushing)
-    patching.wrap(hooks.PUSHED_TO_HUB, lambda *_, **__: None)
+    patching.wrap(TRAINING_ARGUMENTS_MADE, _not_pushing)
+    patching.wrap(PUSHED_TO_HUB, lambda *_, **__: None)
 
 
 def _not_pushing(complete: Any, arguments: Any) -> None:
