@@ -62,7 +62,7 @@ def warn_early(run: Run, rules: Named, values: Named) -> None:
         run.amend_finding(caveats=_caveats(level()))
 
 
-def add_level(finding: Finding, state: State) -> None:
+def add_level(finding: Finding, state: State, markdown: str) -> None:
     """Add the weakest level that a job has run under."""
     levels = [trial.facts.guard for each in state.experiments for trial in each.trials]
     finding["guard"] = max(filter(None, levels), key=guard.LEVELS.index, default=None)

@@ -144,3 +144,9 @@ def test_a_deleted_feature_takes_its_command_along_and_leaves_the_others(copy):
     listed = command("--help").stdout
     assert "diagnose" in listed
     assert "bisect" not in listed
+
+
+def test_the_addons_leave_a_notebooks_own_details_alone(open_run):
+    run = open_run()
+    run.conclude(details={"markdown": "my notes"})
+    assert run._state.run.finding()["details"]["markdown"] == "my notes"

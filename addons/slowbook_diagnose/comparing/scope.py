@@ -74,14 +74,13 @@ def require_all_measured(experiment: Experiment, checked: Sequence[Trial] = ()) 
         raise Unmeasured(f"The regression check cannot pass. {text}")
 
 
-def add_summary(finding: Finding, state: State) -> None:
+def add_summary(finding: Finding, state: State, markdown: str) -> None:
     """Add to a regression check's finding what it covered, and save its summary in Markdown."""
     details = finding["details"]
-    more = details.pop("markdown", "")
     if details.get("gate") not in gate.STATES or not with_role(finding["comparisons"], "user"):
         return
     gated = [each for each in state.results.values() if isinstance(each, Comparison) and each.gate]
     details.setdefault("scope", in_words(gated[-1].experiment) if gated else "")
     finding["advice"] = f"{finding['advice']} {details['scope']}".strip()
-    details["markdown"] = redaction.redactor()(gate.markdown(finding, more))
+    details["markdown"] = redaction.redactor()(gate.markdown(finding, markdown))
     write_atomically(state.run.folder / "summary.md", details["markdown"])

@@ -455,10 +455,8 @@ class Session(Installs):
         why = next(iter(reversed(state.not_run.values())), "") if outcome == "not run" else ""
         why = state.not_run.get(MAIN_COMPARISON, why).rstrip(".")
         saved["headline"] = finding.headline(saved, fell_back, why[:1].lower() + why[1:], headline)
-        if markdown:
-            saved["details"]["markdown"] = markdown
         for add_section in addons.every("findings"):
-            add_section(saved, state)
+            add_section(saved, state, markdown)
         figure, saved["figure_alt"] = state.opening_figure or (
             figures.ratios(saved, state.scrub),
             None,
