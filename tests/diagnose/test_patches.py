@@ -12,9 +12,7 @@ from slowbook_diagnose.fixes.kinds import (
     anomaly_detection,
     autotuning,
     channels_last,
-    free_workers,
     loader_settings,
-    no_gradients,
     optimizer_form,
     pinning,
     tidying,
@@ -164,10 +162,8 @@ def test_whole_batches_are_the_same_batches():
     assert after["loader"].batch_size is None and after["batches"] == before["batches"]
 
 
-def test_statements_are_wrapped_and_added_at_their_own_depth():
+def test_statements_are_added_at_their_own_depth():
     source = "import torch\ndef f():\n\tm = net(\n\t\t1)\n"
-    result, _ = patched(source, lambda patch: no_gradients.write(at(3), patch))
-    assert result == "import torch\ndef f():\n\twith torch.no_grad():\n\t\tm = net(\n\t\t\t1)\n"
     result, _ = patched(source, lambda p: p.add_after_models("{}.compile()"), models=[[at(3)]])
     assert result == f"{source}\tm.compile()\n"
     result, _ = patched(
@@ -197,11 +193,6 @@ def pinned(patch):
             lambda patch: autotuning.write(False, "", patch),
             "torch.backends.cudnn.benchmark = True",
             "torch.backends.cudnn.benchmark = False",
-        ),
-        (
-            lambda patch: free_workers.write(at(3), at(9), patch),
-            "def begin(worker):\n    os.sched_setaffinity(0, [0])",
-            "def begin(worker):\n    pass",
         ),
         (
             lambda patch: anomaly_detection.write(at(2), patch),

@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -50,14 +49,6 @@ def test_a_loaders_switch_feeds_its_batches_and_restores_it(lab, switch, second)
     assert vars(lab.recorder.loader) == before and lab.recorder.feed is None
 
 
-def test_pinned_workers_are_freed(lab):
-    loader = lab.recorder.loader
-    loader.num_workers, loader.collate_fn = 1, lambda _: os.sched_getaffinity(0)
-    loader.worker_init_fn = lambda _: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    with switches.FreeWorkers().on(lab):
-        assert lab.recorder.feed(None) == os.sched_getaffinity(0)
-
-
 def uses_tf32():
     products = torch.backends.cuda.matmul
     newer = getattr(products, "fp32_precision", None)
@@ -87,14 +78,6 @@ def test_tidying_is_skipped_on_its_own_line_and_takes_its_arguments_elsewhere(la
         lines.append(next_line())
         assert gc.collect(generation=0) == 0
         assert gc.collect(generation=0) == "collected 0"
-
-
-def test_gradients_are_not_recorded_on_its_own_line(lab):
-    model, rows = nn.Linear(1, 1), torch.ones(1)
-    line = next_line()
-    with switches.NoGradients(line._replace(line=line.line + 1)).on(lab):
-        assert not model(rows).requires_grad
-        assert model(rows).requires_grad
 
 
 def test_bfloat16_computes_in_it_and_returns_float32(lab):

@@ -12,7 +12,7 @@ from slowbook_diagnose.profile.inside.recording import VERSION, Recording
 NAME = "recording.json"
 # The fields that only earlier versions had, by the name of the record that held them.
 _REMOVED_FIELDS = {
-    "evidence": ["no_grad", "precision", "denormals", "batching"],
+    "evidence": ["no_grad", "precision", "denormals", "batching", "evaluation"],
     "padding": ["axis", "is_on_the_left"],
     "calls": ["multiplies_in_float32"],
     "repeated": ["result_bytes", "has_same_objects"],

@@ -63,7 +63,7 @@ def _made_in_the_loop(measured: Measurements, share: float) -> Found:
 def _mechanism(measured: Measurements) -> tuple[Location | None, str]:
     """Return the line at which loading is slow, and a sentence of evidence."""
     own, loading = measured.in_process, measured.evidence.loading
-    if are_pinned(measured):
+    if _are_pinned(measured):
         cores = f"{count(loading.worker_cores or 0, 'core')} of {measured.recording.cores}"
         return busiest(measured.lines("pinning")), f" The workers are all pinned to {cores}."
     if measured.workers and own and statistics.fmean(own.seconds) <= measured.ordinary_wait / 2:
@@ -91,7 +91,7 @@ def _mechanism(measured: Measurements) -> tuple[Location | None, str]:
     return None if where and where.in_library else where, told
 
 
-def are_pinned(measured: Measurements) -> bool:
+def _are_pinned(measured: Measurements) -> bool:
     return (
         0
         < (measured.evidence.loading.worker_cores or 0)

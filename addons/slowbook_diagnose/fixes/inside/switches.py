@@ -1,10 +1,8 @@
 """Changes to a running job. Each is a record whose `on(lab)` is a context manager."""
 
 import contextlib
-import functools
 import gc
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from slowbook.records.location import Location
@@ -55,12 +53,6 @@ class KeptSamples(NamedTuple):
         return loading_with(lab, dataset=lab.kept_samples, num_workers=0)
 
 
-class FreeWorkers(NamedTuple):
-    def on(self, lab: Lab) -> Any:
-        own = lab.job.data_loader().worker_init_fn
-        return loading_with(lab, worker_init_fn=functools.partial(_freeing, own))
-
-
 class NoTidying(NamedTuple):
     lines: list[Location]
 
@@ -74,18 +66,6 @@ class NoTidying(NamedTuple):
         with patching.replaced(gc, "collect", elsewhere(gc.collect)):  # noqa: SIM117
             with patching.replaced(torch.cuda, "empty_cache", elsewhere(torch.cuda.empty_cache)):
                 yield
-
-
-class NoGradients(NamedTuple):
-    line: Location
-
-    def on(self, lab: Lab) -> Any:
-        import torch
-
-        def calling(model: Any, call: Callable[[], Any]) -> Any:
-            return torch.no_grad()(call)() if stacks.caller() == self.line else call()
-
-        return models.calls_through(calling)
 
 
 class NoArgumentChecks(NamedTuple):
@@ -186,12 +166,6 @@ def loading_with(lab: Lab, **attributes: Any) -> Iterator[None]:
 def _endless(source: Any) -> Any:
     while True:
         yield from source
-
-
-def _freeing(own: Any, worker: int) -> None:
-    if own:
-        own(worker)
-    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
 
 
 def _move_counters(optimizer: Any) -> None:

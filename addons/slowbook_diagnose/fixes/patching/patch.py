@@ -205,10 +205,6 @@ class Call:
         self._patch, self.source, self.node = patch, source, node
 
     @property
-    def is_a_statement(self) -> bool:
-        return isinstance(next(self.source.around(self.node)), cst.Expr)
-
-    @property
     def unpacks(self) -> bool:
         return any(each.star for each in self.node.args)
 

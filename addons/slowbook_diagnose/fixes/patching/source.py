@@ -182,14 +182,6 @@ class Source:
             if self.text(each) == f"import {name}" and self.uses(name) == uses + 1:
                 self.remove(each)
 
-    def put_within(self, statement: cst.CSTNode, header: str) -> None:
-        """Indent the statement under this header."""
-        self.add_before(statement, header)
-        place = self._places[statement]
-        for line in range(place.start.line, place.end.line + 1):
-            if self._text[self._line_starts[line - 1] : self._line_starts[line]].strip():
-                self._insert(self._line_starts[line - 1], self.module.default_indent)
-
     def remove_calls(self, calls: list[cst.Call]) -> None:
         """Take out statements that are just these calls, and an `if` that held nothing else."""
         doomed: list[cst.CSTNode] = []

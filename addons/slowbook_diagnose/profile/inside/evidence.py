@@ -220,7 +220,6 @@ class Evidence(NamedTuple):
     ddp: Needless | None = None
     debugging: list[Mode] = []
     tables: list[Table] = []
-    evaluation: Location | None = None  # at which a model that is only evaluated records gradients
     optimizer: FasterForm | None = None
     padding: Filler | None = None
     rates: list[Rate] = []

@@ -1,7 +1,4 @@
-"""What the probe saw of one process of a job. Times are in seconds.
-
-The job's own Python loads this too, with `evidence` and `timeline`, so they keep to Python 3.8.
-"""
+"""What the probe saw of one process of a job. Times are in seconds."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +10,7 @@ from slowbook_diagnose.traces.inside.traced import Traced
 from slowbook_diagnose.training.inside.outline import Outline
 
 # Raise it with any change but a new field that has a default, and migrate in storage.py.
-VERSION = 3
+VERSION = 4
 OWN_FAILURE = "slowbook's own code failed, with"
 
 

@@ -1,7 +1,7 @@
 """The probes. Each gives the field of `Evidence` under which it is listed here."""
 
 from slowbook_diagnose.profile.inside.probes.allocator import PageFaults
-from slowbook_diagnose.profile.inside.probes.calls import CallKinds, Evaluation, Unweighed
+from slowbook_diagnose.profile.inside.probes.calls import CallKinds, Unweighed
 from slowbook_diagnose.profile.inside.probes.ddp import Ddp
 from slowbook_diagnose.profile.inside.probes.debugging import Debugging
 from slowbook_diagnose.profile.inside.probes.gpu import GpuTrace
@@ -24,7 +24,6 @@ PROBES = {
     "ddp": Ddp,
     "debugging": Debugging,
     "tables": Tables,
-    "evaluation": Evaluation,
     "optimizer": OptimizerForms,
     "padding": Padding,
     "prefix": Prefixes,

@@ -4,12 +4,10 @@ import ast
 import contextlib
 import functools
 import inspect
-import math
-from collections.abc import Callable
 from typing import Any
 
 from slowbook.records.location import Location
-from slowbook.worker import models, stacks
+from slowbook.worker import stacks
 from slowbook.worker.batches import tensors
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside import statements
@@ -78,8 +76,7 @@ def _drops_its_second_result(line: Location) -> bool:
         return False
     for part in statement.parts:
         if isinstance(part, ast.Subscript) and isinstance(part.value, ast.Call):
-            index = getattr(part.slice, "value", None)
-            return getattr(index, "value", index) == 0  # Python 3.8 wraps it
+            return getattr(part.slice, "value", None) == 0
     names: Any = getattr(getattr(statement.node, "targets", [None])[0], "elts", ())
     second = getattr(names[1], "id", "") if len(names) == 2 else ""
     return bool(second) and not any(second in each.reads for each in statement.scope.statements)
@@ -93,29 +90,3 @@ class Unweighed(Probe):
         without = functools.partial(NoAttentionWeights(lines).on, lab)
         times = yield from lab.alternate({"with": contextlib.nullcontext, "without": without})
         return times["without"] / times["with"]
-
-
-class Evaluation(Probe):
-    """Finds a line at which a model that is only evaluated records for a backward pass."""
-
-    def look(self, lab: Lab) -> Routine:
-        moments, trains = lab.timeline.moments, lab.timeline.trains
-        validations = {each.step for each in moments if each.place.phase == "validation"}
-        if trains and not validations:
-            return None
-        period = math.ceil(len(lab.timeline.numbers) / len(validations)) if trains else 1
-        if period * lab.step_seconds > lab.seconds / 3:
-            return None
-        training = {m.place.location for m in moments if m.place.phase in ("forward", "backward")}
-        found: list[Location] = []
-
-        def calling(model: Any, call: Callable[[], Any]) -> Any:
-            output, line = call(), stacks.caller()
-            records = any(getattr(each, "requires_grad", False) for each in tensors(output))
-            if line and records and not (trains and (model.training or line in training)):
-                found.append(line)
-            return output
-
-        with models.calls_through(calling):
-            yield from lab.steps(period + 1)
-        return found[0] if found else None
