@@ -1,7 +1,6 @@
 """Check that the arms of a comparison train the same, and time what lies beyond their steps."""
 
 import math
-import random
 
 from slowbook.book import experiments
 from slowbook.book.session import active
@@ -9,7 +8,9 @@ from slowbook.errors import BadInput
 from slowbook.explain.comparison import Comparison
 from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
-from slowbook.measure.statistics import FEWEST_PAIRS, MOST_PAIRS, Estimate
+from slowbook.measure.rounds import shuffled
+from slowbook.measure.statistics import FEWEST_PAIRS
+from slowbook.measure.stopping import Allowance, PairLoop, Standing
 from slowbook.records.findings import ComparisonRow
 from slowbook_diagnose.comparing import scope
 from slowbook_diagnose.comparing.rising import rising_lines
@@ -86,27 +87,27 @@ def _has_more_than_steps(judged: Judged) -> bool:
 
 
 def _time(check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, RunTimes]) -> None:
-    """Time rounds of runs. After those that an interval needs, go on for as long as the budget."""
+    """Time pairs of runs. After those that an interval needs, go on for as long as the budget."""
     baseline, *candidates = arms
-    undecided, deadline = [arm for arm in candidates if arm.label in times], math.inf
-    is_a_gate = any(each.row.get("threshold") for each in times.values())
-    least_pairs = PAIRS_FOR_A_GATE if is_a_gate else FEWEST_PAIRS
-    for number in range(1, MOST_PAIRS + 1):
-        if not undecided or (number > least_pairs and bench.clock() > deadline):
-            return
-        order = random.SystemRandom().sample([baseline, *undecided], 1 + len(undecided))
-        runs = {arm.label: check.timed(arm) for arm in order}
+    if not (undecided := [arm for arm in candidates if arm.label in times]):
+        return
+    seconds, fewest_pairs = bench.progress.budget, FEWEST_PAIRS
+    if any(each.row.get("threshold") for each in times.values()):
+        seconds, fewest_pairs = max(seconds, bench.progress.seconds_left()), PAIRS_FOR_A_GATE
+    loop = PairLoop(Allowance(seconds, seconds, math.inf, fewest_pairs), bench.clock, bench.clock())
+    for _ in loop:
+        runs = {arm.label: check.timed(arm) for arm in shuffled([baseline, *undecided])}
+        loop.pairs += 1
+        if loop.pairs == FEWEST_PAIRS:
+            loop.began = bench.clock()
         for arm in list(undecided):
             pair, own = (runs[baseline.label], runs[arm.label]), times[arm.label]
-            if not _came_far_enough(pair, own):
+            if _came_far_enough(pair, own):
+                own.add(*pair)
+            limit = own.row.get("threshold") or 1
+            if len(own.runs) < loop.pairs or own.estimate.outcome(limit) != "inconclusive":
                 undecided.remove(arm)
-                continue
-            own.add(*pair)
-            if len(own.runs) < number or _is_decided(own.estimate, own.row):
-                undecided.remove(arm)
-        if number == FEWEST_PAIRS:
-            left = bench.progress.seconds_left() if is_a_gate else 0
-            deadline = bench.clock() + max(left, bench.progress.budget)
+        loop.standing = Standing(decided=not undecided, precise=True)
 
 
 def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], times: RunTimes) -> bool:
@@ -115,10 +116,6 @@ def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], times: RunTimes) -> 
     if isinstance(times, EstimatedTimes):
         return not times.is_length_known or (baseline.reached_end and candidate.reached_end)
     return baseline.reached_end and (candidate.reached_end or candidate.ending == OUT_OF_TIME)
-
-
-def _is_decided(found: Estimate, row: ComparisonRow) -> bool:
-    return found.outcome(row.get("threshold") or 1) != "inconclusive"
 
 
 def _doubt(judged: Judged) -> str:

@@ -14,7 +14,7 @@ from slowbook.measure.interpreters import Interpreters, parent_key
 from slowbook.measure.progress import Progress
 from slowbook.measure.rounds import Round, amount
 from slowbook.measure.running import Running
-from slowbook.measure.stopping import Allowance, Standing
+from slowbook.measure.stopping import Allowance, PairLoop, Standing
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.steps import Amount
 from slowbook.store import Run
@@ -104,14 +104,18 @@ class Bench:
             if not self.quick and self.clock() + cost > began + allowance.cap:
                 experiment.method, rounds[:] = "whole", [0]  # the pilot is all that fits
                 return experiment
-            standing, costs = Standing(), list[float]()
-            while True:
-                left = allowance.expected_seconds(standing, len(rounds), self.clock() - began, cost)
-                self.progress.say(f"pair {len(rounds) + 1}", cost if self.quick else left)
-                round_began = self.clock()
+            loop, costs = PairLoop(allowance, self.clock, began, cost, len(rounds)), list[float]()
+            for _ in loop:
+                room = allowance.fair_share - loop.elapsed
+                affordable = room > 2 * loop.pair_seconds * (statistics.MOST_PAIRS - len(rounds))
+                if len(rounds) in LONGER_TRIALS_AFTER and steps is None and affordable:
+                    loop.pair_seconds *= 2
+                    plan, costs = plan.doubled(), [loop.pair_seconds]
+                left = loop.pair_seconds if self.quick else loop.seconds_left()
+                self.progress.say(f"pair {len(rounds) + 1}", left)
+                round_began, trials_before = self.clock(), len(experiment.trials)
                 if own_parents:
                     self.interpreters.close()
-                trials_before = len(experiment.trials)
                 number = self._next_round(experiment, fitted(plan), limit)
                 # The first pair may bring other trials with it, to check the method.
                 rounds_run = (len(experiment.trials) - trials_before) / len(arms)
@@ -119,17 +123,12 @@ class Bench:
                 cost = experiment.seconds_per_round = sum(costs[-3:]) / len(costs[-3:])
                 if self.quick:
                     break
-                standing = standing_of(experiment)
                 if number == 1 and cost > plan.seconds(pilots) + extra_seconds:
                     extra_seconds = cost - plan.seconds(pilots)
                     plan = fitted(planned())
                     cost = plan.seconds(pilots) + extra_seconds
-                if allowance.is_used(standing, len(rounds), self.clock() - began, cost):
-                    break
-                room = allowance.fair_share - (self.clock() - began)
-                affordable = room > 2 * cost * (statistics.MOST_PAIRS - len(rounds))
-                if len(rounds) in LONGER_TRIALS_AFTER and steps is None and affordable:
-                    plan, cost, costs = plan.doubled(), 2 * cost, [2 * cost]
+                loop.pair_seconds, loop.pairs = cost, len(rounds)
+                loop.standing = standing_of(experiment)
         return experiment
 
     def sweep(

@@ -61,13 +61,13 @@ class Round:
 
     def whole(self, arms: Sequence[Arm], plan: planning.Plan) -> None:
         self.prepare(arms)
-        for arm, steps in _shuffled(list(zip(arms, plan.steps, strict=True))):
+        for arm, steps in shuffled(list(zip(arms, plan.steps, strict=True))):
             self.alone(arm, amount(plan.warmup), amount(steps))
 
     def turns(self, arms: Sequence[Arm], plan: planning.Plan) -> None:
         self.prepare(arms)
         with ExitStack() as stack:
-            order = _shuffled(list(zip(arms, plan.steps, strict=True)))
+            order = shuffled(list(zip(arms, plan.steps, strict=True)))
             live = []
             # A build may autotune, which on a GPU must not be timed against another's load.
             for group in [order] if self.on_cpu else [[each] for each in order]:
@@ -77,10 +77,10 @@ class Round:
                     running.await_start()
                     running.process.suspend()
                 live += starting
-            for running, _ in _shuffled(live):
+            for running, _ in shuffled(live):
                 running.take_turn(amount(plan.warmup), None)
             for turn in range(plan.turns):
-                for running, steps in _shuffled(live):
+                for running, steps in shuffled(live):
                     running.take_turn(None, amount(planning.share(steps, plan.turns, turn)))
             for running, _ in live:
                 running.process.resume()
@@ -131,6 +131,7 @@ def _without_secrets(call: Call) -> Call:
     return call._replace(arguments=redaction.redactor()(call.arguments))
 
 
-def _shuffled(items: list) -> list:
+def shuffled(items: list) -> list:
+    """Return the items in a random order."""
     # Not seeded: the same order in every run would turn its luck into a bias.
     return random.SystemRandom().sample(items, len(items))

@@ -1,5 +1,6 @@
-"""When a comparison has measured enough."""
+"""The loop of every comparison across processes, and when it has measured enough."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from slowbook.measure.statistics import FEWEST_PAIRS, MOST_PAIRS
@@ -20,26 +21,52 @@ class Allowance:
     """A comparison's seconds, each counted from its start."""
 
     planned: float  # trials are sized to this, and until then a decided result is made more precise
-    fair_share: float  # beyond this, it takes time from later comparisons only to get an interval
+    fair_share: (
+        float  # beyond this, it takes time from later comparisons only to get its fewest pairs
+    )
     cap: float
+    fewest_pairs: int = FEWEST_PAIRS
 
-    def is_used(self, standing: Standing, pairs: int, elapsed: float, pair_seconds: float) -> bool:
-        if pairs >= MOST_PAIRS or (standing.decided and standing.precise):
-            return True
-        return elapsed + pair_seconds > self._limit(standing, pairs)
 
-    def expected_seconds(
-        self, standing: Standing, pairs: int, elapsed: float, pair_seconds: float
-    ) -> float:
-        """Return about how much longer it will take, given that it goes on."""
+@dataclass
+class PairLoop:
+    """Iterates until the result stands, or the allowance will not pay for another pair.
+
+    In each iteration the caller measures one pair, and updates the last three fields.
+    """
+
+    allowance: Allowance
+    clock: Callable[[], float]
+    began: float
+    pair_seconds: float = 0.0
+    pairs: int = 0
+    standing: Standing = Standing()
+
+    def __iter__(self) -> Iterator[None]:
+        yield
+        while self.pairs < MOST_PAIRS and not (self.standing.decided and self.standing.precise):
+            if self.elapsed + self.pair_seconds > self._limit:
+                return
+            yield
+
+    @property
+    def elapsed(self) -> float:
+        return self.clock() - self.began
+
+    def seconds_left(self) -> float:
+        """Estimate how much longer the comparison will take, given that it goes on."""
 
         def until(wanted: int, limit: float) -> float:
-            return min((min(wanted, MOST_PAIRS) - pairs) * pair_seconds, limit - elapsed)
+            pairs_left = min(wanted, MOST_PAIRS) - self.pairs
+            return min(pairs_left * self.pair_seconds, limit - self.elapsed)
 
-        deciding = until(standing.pairs_to_decide, self._limit(standing, pairs))
-        return max(pair_seconds, deciding, until(standing.pairs_to_be_precise, self.planned))
+        deciding = until(self.standing.pairs_to_decide, self._limit)
+        refining = until(self.standing.pairs_to_be_precise, self.allowance.planned)
+        return max(self.pair_seconds, deciding, refining)
 
-    def _limit(self, standing: Standing, pairs: int) -> float:
-        if standing.decided:
-            return self.planned
-        return self.cap if pairs < FEWEST_PAIRS else self.fair_share
+    @property
+    def _limit(self) -> float:
+        if self.standing.decided:
+            return self.allowance.planned
+        has_enough = self.pairs >= self.allowance.fewest_pairs
+        return self.allowance.fair_share if has_enough else self.allowance.cap

@@ -1,10 +1,10 @@
 """Try the proposed fixes on top of one another, and keep those that gain."""
 
 import math
-import random
 from dataclasses import dataclass, field
 
 from slowbook.errors import WorkloadError, last_line
+from slowbook.measure.rounds import shuffled
 from slowbook.measure.running import Running
 from slowbook.measure.statistics import FEWEST_PAIRS, Estimate, estimate
 from slowbook.measure.stopping import Allowance, Standing
@@ -234,8 +234,8 @@ class Screening:
     def _round(self, alternatives: list[Candidate], going_on: list[Candidate]) -> TakeTurns:
         turns = [Turn("", alternatives[0].against), *(Turn(f.change, f.switch) for f in going_on)]
         held = [Turn(fix.change, fix.switch) for fix in self._screened.winners]
-        order = random.SystemRandom().sample(turns, len(turns))
-        return TakeTurns(order, held, *self._amounts(alternatives), self._fixing.measured.whole)
+        amounts = self._amounts(alternatives)
+        return TakeTurns(shuffled(turns), held, *amounts, self._fixing.measured.whole)
 
     def _amounts(self, alternatives: list[Candidate]) -> tuple[Amount, Amount]:
         """Return a turn's untimed lead-in, and the steps that follow it."""
