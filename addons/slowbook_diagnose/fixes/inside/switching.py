@@ -25,7 +25,7 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class TakeTurns(Command):
-    """Its reply is the seconds that a step took in each turn."""
+    """Runs one round. Its reply has a list with a step's seconds, by the change."""
 
     needs_torch = True
 
@@ -36,7 +36,6 @@ class TakeTurns(Command):
     step_seconds: float  # the job's own pace
 
     def prepare(self, job: Job) -> None:
-        job.watch_loaders()
         job.prepared = Switchboard(Lab(job, 0.0))
 
     def run(self, job: Job) -> Routine:
@@ -49,7 +48,7 @@ class Switchboard:
         self._holding, self._held = contextlib.ExitStack(), 0
 
     def run(self, asked: TakeTurns) -> Routine:
-        lab, seconds = self._lab, []
+        lab = self._lab
         if not self._has_opened:
             self._has_opened = True
             yield from lab.job.first_step()
@@ -60,14 +59,15 @@ class Switchboard:
             with lab.attempting(change):
                 self._holding.enter_context(_on(switch, lab))
         self._held = len(asked.held)
-        for change, switch in asked.turns:
+
+        def measure(change: str) -> Routine:
             yield from lab.recorder.team.gather()  # so that every rank switches at the same step
             with lab.attempting(change):
-                steps = yield from lab.block(
-                    functools.partial(_on, switch, lab), asked.lead_in, asked.timed
-                )
-            seconds.append(max(statistics.fmean(step.wait + step.step for step in steps), 1e-9))
-        return seconds
+                variant = functools.partial(_on, dict(asked.turns)[change], lab)
+                steps = yield from lab.block(variant, asked.lead_in, asked.timed)
+            return max(statistics.fmean(step.wait + step.step for step in steps), 1e-9)
+
+        return (yield from lab.interleave(dict(asked.turns), measure, most_rounds=1))
 
 
 def _on(switch: Switch | None, lab: Lab) -> contextlib.AbstractContextManager[object]:

@@ -208,9 +208,8 @@ class Screening:
     ) -> list[Candidate]:
         """Return those that were measured. One that fails is dropped, and the round begun again."""
         while going_on:
-            command = self._round(alternatives, going_on)
             try:
-                seconds = ask(running, command)[0]
+                times = ask(running, self._round(alternatives, going_on))[0]
             except AttemptFailed as failure:
                 if not any(fix.change == failure.name for fix in going_on):  # an earlier winner
                     raise WorkloadError(failure.why) from failure
@@ -219,10 +218,9 @@ class Screening:
                 going_on = [fix for fix in going_on if fix.change != failure.name]
                 running.start_again()
                 continue
-            times = {turn.change: each for turn, each in zip(command.turns, seconds, strict=True)}
             for fix in going_on:
                 ratios = self._ratios.setdefault(fix.change, [])
-                ratios.append(times[fix.change] / times[""])
+                ratios.append(times[fix.change][0] / times[""][0])
                 self._screened.results[fix.change] = estimate([1.0] * len(ratios), ratios)
             break
         return going_on

@@ -5,12 +5,12 @@ import math
 import statistics
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from slowbook.records.location import Location
 from slowbook.records.messages import Attempting
-from slowbook.records.steps import Amount, Step
+from slowbook.records.steps import Amount
 from slowbook.worker import models, patching, stacks
 from slowbook.worker.machine import facts
 from slowbook.worker.process.failures import Misuse
@@ -25,6 +25,7 @@ from slowbook_diagnose.scripts.inside import updates
 ROUNDS = 5
 GPU_SHARE, LEAST_GPU_BYTES, MOST_HOST_BYTES = 0.05, 8 << 20, 512 << 20
 Variant = Callable[[], contextlib.AbstractContextManager[object]]
+K = TypeVar("K")
 
 
 def weights_of(optimizer: Any) -> list[Any]:
@@ -130,11 +131,46 @@ class Lab:
         """Run at least this many steps and seconds, and return them."""
         return (yield from self._window(Amount(count, seconds, limit, False, most)))
 
+    def interleave(
+        self,
+        variants: Iterable[K],
+        measure: Callable[[K], Routine],
+        seconds: float = 0.0,
+        least_rounds: int = 1,
+        most_rounds: int = ROUNDS,
+    ) -> Routine:
+        """Measure each variant in turn, round after round. Return each one's list of results.
+
+        Every comparison within a process runs in this loop. Once it has `least_rounds`, it begins
+        no round after `seconds`. Nor does it begin one that a short script would not finish.
+        """
+        results: dict[K, list[Any]] = {variant: [] for variant in variants}
+        began, first = self.recorder.clock(), self.recorder.count
+        for number in range(most_rounds):
+            if number and self.steps_left < (self.recorder.count - first) / number:
+                break
+            if number >= least_rounds and self.recorder.clock() - began >= seconds:
+                break
+            for variant, own in results.items():
+                own.append((yield from measure(variant)))
+        return results
+
     def block(self, variant: Variant, lead_in: Amount, timed: Amount) -> Routine:
-        """Return the steps of one turn within that context manager, after an untimed lead-in."""
+        """Return some steps that are run within that context manager, after an untimed lead-in."""
         with variant():
             yield from self._window(lead_in)
             return (yield from self._window(timed))
+
+    def step_times(self, variants: Mapping[K, Variant], with_wait: bool = False) -> Routine:
+        """Return a step's time within each context manager, in each of a few short rounds."""
+        lead_in = Amount(1, self.seconds / 125)
+        timed = Amount(4 if self.on_gpu else 1, self.seconds / 200)
+
+        def measure(name: K) -> Routine:
+            steps = yield from self.block(variants[name], lead_in, timed)
+            return statistics.fmean(s.wait + s.step if with_wait else s.step for s in steps)
+
+        return self.interleave(variants, measure, 0.4 * self.seconds, 1 if self.is_slow else 2)
 
     def _window(self, amount: Amount) -> Routine:
         steps, window = yield from self.recorder.window(amount)
@@ -150,46 +186,3 @@ class Lab:
             return call()
 
         return models.calls_through(noting)
-
-    def seconds_of(self, function: Callable[[], object]) -> float:
-        """Time one call, with the device idle before and after it."""
-        self.recorder.device.synchronize()
-        began = self.recorder.clock()
-        function()
-        self.recorder.device.synchronize()
-        return self.recorder.clock() - began
-
-    def time_calls(self, functions: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-        """Call them in turns, between two steps, and return the median seconds of each.
-
-        The shortest would hide page faults, which the job pays too.
-        """
-        times: dict[str, list[float]] = {name: [] for name in functions}
-        opened = self.recorder.clock()
-        for number in range(ROUNDS):
-            if number > 2 and self.recorder.clock() - opened > self.seconds / 10:
-                break
-            for name, function in functions.items():
-                times[name].append(self.seconds_of(function))
-        return {name: max(statistics.median(each), 1e-9) for name, each in times.items()}
-
-    def alternate(
-        self,
-        variants: Mapping[str, Variant],
-        cost: Callable[[Step], float] = lambda step: step.step,
-        of_rounds: Callable[[list[float]], float] = statistics.median_high,
-    ) -> Routine:
-        """Run a few steps within each context manager, in turns. Return a step's time in each."""
-        times: dict[str, list[float]] = {name: [] for name in variants}
-        began, first = self.recorder.clock(), self.recorder.count
-        lead_in = Amount(1, self.seconds / 125)
-        timed = Amount(4 if self.on_gpu else 1, self.seconds / 200)
-        for number in range(ROUNDS):
-            if number and self.steps_left < (self.recorder.count - first) / number:
-                break
-            if number > (not self.is_slow) and self.recorder.clock() - began > self.seconds * 0.4:
-                break
-            for name, variant in variants.items():
-                steps = yield from self.block(variant, lead_in, timed)
-                times[name].append(statistics.fmean(map(cost, steps)))
-        return {name: of_rounds(each) for name, each in times.items()}

@@ -40,7 +40,6 @@ class Record(Command):
 
     def prepare(self, job: Job) -> None:
         requirements.enforce(job)
-        job.watch_loaders()
         job.prepared = Probing(Lab(job, self.seconds), self)
 
     def run(self, job: Job) -> Routine:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from slowbook.records.steps import Amount
 from slowbook.worker.batches import tensors
 from slowbook.worker.machine import facts
 from slowbook.worker.recorder import Routine
@@ -89,25 +90,24 @@ class Replay:
 
     def twice_over(self) -> Routine:
         """Return the times of steps on new batches, each with that of the very same step again."""
-        pairs: list[ReplayTime] = []
-        team = self._recorder.team
-        blocks = min((yield from team.gather(self._blocks)))
-        deadline = self._recorder.clock() + 3 * self._seconds
-        for first in range(0, blocks * self._block, self._block):
-            if pairs and (yield from team.agree(self._recorder.clock() > deadline)):
-                break
-            if len(pairs) % 2:  # so that a cost on every few steps does not keep to one side
-                yield from self._lab.steps(1)
-            times, state = [], random_state.get_state()
-            for _ in range(2):
-                random_state.set_state(state)  # a step may draw its own sizes
-                self.feed(self._batches[first : first + self._block])
-                yield from self._lab.steps(1)
-                steps = yield from self._lab.steps(BLOCK_STEPS - 1)
-                times.append(statistics.fmean(step.step for step in steps))
-            pairs.append(ReplayTime(*times))
+        lab, number, state = self._lab, -1, dict[str, Any]()
+
+        def measure(is_again: bool) -> Routine:
+            nonlocal number, state
+            if not is_again:
+                number += 1
+                if number % 2:  # so that a cost on every few steps does not keep to one side
+                    yield from lab.steps(1)
+                state = random_state.get_state()
+            random_state.set_state(state)  # a step may draw its own sizes
+            self.feed(self._batches[number * self._block : (number + 1) * self._block])
+            steps = yield from lab.block(contextlib.nullcontext, Amount(1), Amount(BLOCK_STEPS - 1))
+            return statistics.fmean(step.step for step in steps)
+
+        blocks = min((yield from self._recorder.team.gather(self._blocks)))
+        times = yield from lab.interleave((False, True), measure, 3 * self._seconds, 1, blocks)
         self.feed([self.usual_batch])
-        return pairs
+        return list(map(ReplayTime, times[False], times[True]))
 
     def by_threads(self, counts: list[int]) -> Routine:
         """Return a step's time on each number of threads. The first is the job's own."""
@@ -119,9 +119,9 @@ class Replay:
                 _wait_for_quiet(0.5)  # the threads that are left over spin for a while
             yield
 
-        times = yield from self._lab.alternate({str(n): functools.partial(on, n) for n in counts})
+        times = yield from self._lab.step_times({n: functools.partial(on, n) for n in counts})
         self._lab.overrides.set_threads(counts[0])
-        return [ThreadTime(count, times[str(count)]) for count in counts]
+        return [ThreadTime(count, statistics.median_high(times[count])) for count in counts]
 
 
 def converted(batch: Any, convert: Callable[[Any], Any]) -> Any:

@@ -52,7 +52,7 @@ def take_charge() -> None:
     faulthandler.register(signal.SIGUSR1, file=2)  # slowbook asks where a hang is
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Have glibc keep what is freed, here and in any Python that the job spawns."""
     os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**31 - 1))
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
@@ -64,7 +64,7 @@ def _keep_freed_memory() -> None:
 def run(job: Job) -> None:
     """Apply the job's changes, and run it until slowbook has finished with it."""
     if job.start.keeps_memory:
-        _keep_freed_memory()
+        keep_freed_memory()
     for change in job.changes:
         change.before_start(job)
     patching.after_import("torch", lambda: _prepare(job))

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import inspect
+import statistics
 from typing import Any
 
 from slowbook.records.location import Location
@@ -88,5 +89,5 @@ class Unweighed(Probe):
         if not lines:
             return None
         without = functools.partial(NoAttentionWeights(lines).on, lab)
-        times = yield from lab.alternate({"with": contextlib.nullcontext, "without": without})
-        return times["without"] / times["with"]
+        times = yield from lab.step_times({"with": contextlib.nullcontext, "without": without})
+        return statistics.median_high(times["without"]) / statistics.median_high(times["with"])

@@ -62,9 +62,10 @@ class Debugging(Probe):
         for name in sorted(self._on):
             variants = {"on": contextlib.nullcontext, "off": switches[name]}
             # A profiler's report may fall into any round, and is counted apart.
-            of_rounds = min if name == PROFILER else statistics.median_high
-            times = yield from lab.alternate(variants, lambda s: s.wait + s.step, of_rounds)
-            modes.append(Mode(name, lines.get(name), times["off"] / times["on"]))
+            of_rounds: Any = min if name == PROFILER else statistics.median_high
+            times = yield from lab.step_times(variants, with_wait=True)
+            ratio = of_rounds(times["off"]) / of_rounds(times["on"])
+            modes.append(Mode(name, lines.get(name), ratio))
         if lab.on_gpu and os.environ.get(BLOCKING) == "1":
             own = statements.of_file(lab.job.start.target.path)
             naming = (s for s in own if BLOCKING in [getattr(p, "value", None) for p in s.parts])

@@ -5,12 +5,14 @@ import dis
 import itertools
 import multiprocessing
 import os
+import statistics
 import time
 from typing import Any
 
 from slowbook.worker import stacks
 from slowbook.worker.batches import tensors
 from slowbook.worker.overrides import changed_copy
+from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.evidence import LoaderAlone, LoaderTimes, Loading
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.phases import innermost
@@ -36,16 +38,21 @@ class Batches(Probe):
 
 
 class Alone(Probe):
-    def read(self, lab: Lab) -> LoaderAlone | None:
+    def look(self, lab: Lab) -> Routine:
         import torch
 
         if (loader := lab.loader) is None:
             return None
         threads, lines = torch.get_num_threads(), []
         lab.overrides.set_threads(min(threads, lab.cores))
-        in_process = _time_alone(loader, 0, lab.seconds / 5)
-        lab.recorder.beat()
-        in_a_worker = _time_alone(loader, 1, lab.seconds / 5)
+
+        def measure(workers: int) -> Routine:
+            yield from ()  # it takes no step of the job's
+            lab.recorder.beat()
+            return _time_alone(loader, workers, lab.seconds / 5)
+
+        passes = yield from lab.interleave((0, 1), measure, lab.seconds / 5, most_rounds=3)
+        in_process, in_a_worker = map(_together, passes.values())
         # A worker that is spawned, not forked, has no sampler. So its work is sampled here.
         was_sampled = any(each.during == "worker" for each in lab.evidence.get("workers") or ())
         if in_process and loader.num_workers and not was_sampled:
@@ -64,29 +71,34 @@ def _can_index_batches(loader: Any) -> bool:
 
 
 def _time_alone(loader: Any, workers: int, seconds: float) -> LoaderTimes | None:
+    """Time one pass over a copy of the loader. Return None if the copy fails."""
     alone = changed_copy(loader, num_workers=workers, persistent_workers=False, pin_memory=False)
-    times: list[float] = []
-    starts: list[float] = []
-    used, deadline = 0.0, time.perf_counter() + seconds
+    times, asked = [], time.perf_counter()
     try:
-        while not starts or (time.perf_counter() < deadline and len(starts) < 3):
-            asked = time.perf_counter()
-            batches = iter(alone)
-            next(batches)
-            start, now, cpu = time.perf_counter() - asked, time.perf_counter(), time.process_time()
-            for _ in itertools.islice(batches, 500):
-                times.append(time.perf_counter() - now)
-                now = time.perf_counter()
-                if now > deadline and len(times) >= 4:
-                    break
-            used += time.process_time() - cpu
-            del batches
-            starts.append(start + time.perf_counter() - now)
+        batches = iter(alone)
+        next(batches)
+        start, now, cpu = time.perf_counter() - asked, time.perf_counter(), time.process_time()
+        for _ in itertools.islice(batches, 500):
+            times.append(time.perf_counter() - now)
+            now = time.perf_counter()
+            if now > asked + seconds and len(times) >= 4:
+                break
+        used = time.process_time() - cpu
+        del batches
     except Exception:  # a dataset may work only with workers, or only without
         return None
+    start += time.perf_counter() - now
     if not times:  # an epoch of one batch
-        return LoaderTimes(starts, min(starts), min(starts))
-    return LoaderTimes(times, used / len(times), min(starts))
+        return LoaderTimes([start], start, start)
+    return LoaderTimes(times, used / len(times), start)
+
+
+def _together(passes: list[Any]) -> LoaderTimes | None:
+    """Join the times of several passes, unless one of them failed."""
+    if None in passes:
+        return None
+    times, cpu_seconds, starts = zip(*passes)
+    return LoaderTimes(list(itertools.chain(*times)), statistics.fmean(cpu_seconds), min(starts))
 
 
 def _lines_alone(lab: Lab, seconds: float) -> list[LineTime]:

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import inspect
 import math
+import statistics
 from typing import Any
 
 from slowbook.worker.batches import local
+from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.evidence import FasterForm
 from slowbook_diagnose.profile.inside.lab import Lab, size_of, weights_of
 from slowbook_diagnose.profile.inside.probes.census import name_of
@@ -21,7 +23,7 @@ class OptimizerForms(Probe):
     def watch(self, lab: Lab) -> None:
         self._made_at = lab.made_at(hooks.OPTIMIZER_MADE)
 
-    def read(self, lab: Lab) -> FasterForm | None:
+    def look(self, lab: Lab) -> Routine:
         moments = lab.timeline.moments
         updating = sum(each.seconds for each in moments if each.place.phase == "optimizer")
         if updating <= LEAST_SHARE * sum(each.seconds for each in moments) or not lab.optimizers:
@@ -33,7 +35,7 @@ class OptimizerForms(Probe):
         for option, other in (("fused", "foreach"), ("foreach", "fused")):
             if option in accepted and not (usual.get(option) or usual.get("fused")):
                 forms[option] = {**usual, option: True, **({other: None} if other in usual else {})}
-        times = _update_seconds(lab, optimizer, forms) if len(forms) > 1 else {}
+        times = (yield from _update_seconds(lab, optimizer, forms)) if len(forms) > 1 else {}
         if not times.get("as it is") or len(times) < 2:
             return None
         # The copies may fit in a cache where the weights do not, which flatters foreach.
@@ -42,8 +44,8 @@ class OptimizerForms(Probe):
         return FasterForm(name, self._made_at(optimizer), best, ratio, name_of(optimizer))
 
 
-def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> dict[str, float]:
-    """Time each form. A form that this torch refuses is left out."""
+def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> Routine:
+    """Return the median time of each form. A form that this torch refuses is left out."""
     import torch
 
     originals = list(map(local, weights_of(optimizer)))
@@ -61,4 +63,15 @@ def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> dict[str
             update = functools.partial(type(made).step.__wrapped__, made)
             update()  # which makes its state
             updates[name] = update
-    return lab.time_calls(updates)
+
+    def measure(name: str) -> Routine:
+        yield from ()  # it takes no step of the job's
+        lab.recorder.device.synchronize()
+        began = lab.recorder.clock()
+        updates[name]()
+        lab.recorder.device.synchronize()
+        return max(lab.recorder.clock() - began, 1e-9)
+
+    times = yield from lab.interleave(updates, measure, lab.seconds / 10, least_rounds=3)
+    # The shortest time would hide page faults, which the job pays too.
+    return {name: statistics.median(each) for name, each in times.items()}
