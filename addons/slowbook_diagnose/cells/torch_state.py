@@ -13,7 +13,6 @@ from slowbook_diagnose.scripts.inside import hooks
 _WATCHED = {
     ("torch", "DataLoader"): hooks.LOADER_MADE[0],
     ("torch", "Optimizer"): hooks.OPTIMIZER_MADE,
-    ("torch", "Embedding"): hooks.TABLE_MADE[0],
     ("torch", "Module"): hooks.MODULE_MADE,
     ("transformers", "TrainingArguments"): hooks.TRAINING_ARGUMENTS_MADE,
     ("lightning", "Trainer"): hooks.LIGHTNING_TRAINER_MADE[0],

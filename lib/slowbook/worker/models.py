@@ -12,7 +12,7 @@ def module_calls_through(wrapper: Callable[[Any, Any, Any, Any], Any]) -> Contex
     """Give `wrapper` each module's call: a function that makes it, the module and its arguments."""
     import torch
 
-    call = torch.nn.Module._call_impl  # noqa: SLF001
+    call = torch.nn.Module.__call__
     is_compiling = compiling_check()
 
     def calling(module: Any, *arguments: Any, **options: Any) -> Any:
@@ -20,7 +20,7 @@ def module_calls_through(wrapper: Callable[[Any, Any, Any, Any], Any]) -> Contex
             return call(module, *arguments, **options)
         return wrapper(functools.partial(call, module), module, arguments, options)
 
-    return patching.replaced(torch.nn.Module, "_call_impl", calling)
+    return patching.replaced(torch.nn.Module, "__call__", calling)
 
 
 def calls_through(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> ContextManager[None]:

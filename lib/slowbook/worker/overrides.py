@@ -40,15 +40,15 @@ class FilteredIterator:
 
 
 class Overrides:
-    def __init__(self, changes: Dict[str, Any]) -> None:
+    def __init__(self, changes: Dict[str, Any], follow: Callable[[Any, Any], Any]) -> None:
+        """`follow` is given each loader that is iterated, and a function that begins its pass."""
         import torch
 
-        self._changes = changes
+        self._changes, self._follow = changes, follow
         self._origins: MutableMapping[Any, Origin] = weakref.WeakKeyDictionary()
         self.latest_loader: Any = None
         self.threads_set_at: Optional[Location] = None
         self.threads_constant = ""
-        self.follow: Callable[[Any, Callable[[], Any]], Any] = lambda loader, begin: begin()
         # Each is given a loader and an iterator of its batches, and returns another iterator.
         self.batch_filters: List[Callable[[Any, Iterator[Any]], Iterator[Any]]] = []
         self.set_threads = torch.set_num_threads
@@ -106,7 +106,7 @@ class Overrides:
         self.latest_loader = loader
         if not vars(loader).get("_iterator"):
             change(loader, self._changes)
-        return self.follow(loader, lambda: self._filtered(loader, iterate(loader)))
+        return self._follow(loader, lambda: self._filtered(loader, iterate(loader)))
 
     def _filtered(self, loader: Any, iterator: Any) -> Any:
         if not self.batch_filters:
@@ -119,7 +119,7 @@ class Overrides:
     def _iterating_a_wrapper(self, iterate: Any, loader: Any) -> Any:
         if identity.is_a_worker() or vars(loader).get("slowbook_copy"):
             return iterate(loader)
-        return self.follow(loader, lambda: iterate(loader))
+        return self._follow(loader, lambda: iterate(loader))
 
     def _setting_threads(self, set_threads: Any, count: int) -> None:
         wanted = self._changes.get("threads", count)

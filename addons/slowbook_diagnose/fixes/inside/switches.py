@@ -137,9 +137,9 @@ class Tf32(NamedTuple):
         import torch
 
         products = torch.backends.cuda.matmul
-        if hasattr(products, "fp32_precision"):  # once a job has set this, the older flag raises
-            return patching.replaced(products, "fp32_precision", "tf32")
-        return patching.replaced(products, "allow_tf32", True)
+        is_newer = hasattr(products, "fp32_precision")  # once that is set, the older flag raises
+        name, value = ("fp32_precision", "tf32") if is_newer else ("allow_tf32", True)
+        return patching.replaced(products, name, value)
 
 
 @contextlib.contextmanager

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from slowbook.worker import models, stacks
 from slowbook.worker.batches import tensors
+from slowbook.worker.events import announce
 from slowbook.worker.recorder import Recorder
 from slowbook_diagnose.profile.inside.readers import Readers
 from slowbook_diagnose.profile.inside.sampler import Stack, snapshot
@@ -42,9 +43,6 @@ class Dataflow:
         self.input_stacks: set[Stack] = set()
         self._weights: set[Any] = set()  # by their address
         self._writers: dict[Any, Stack] = {}  # by the address that each last wrote to
-        # For probes: each call's function, arguments and options; each model's input.
-        self.on_call: Callable[[Any, Any, Any], None] = lambda *_: None
-        self.on_model_input: Callable[[Any], None] = lambda _: None
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # that no other module calls
         self._stacks: dict[Stack, Stack] = {}
         self._nodes: dict[Any, Any] = {}  # of autograd, each with the handle of our hook
@@ -105,7 +103,7 @@ class Dataflow:
             changes |= any(each is made for each in given for made in results)
             self.readers.note(self.calls[-1], given, results, changes)
         self._hook_new_nodes([each.grad_fn for each in results], self.calls[-1])
-        self.on_call(function, arguments, options)
+        announce(self._recorder.events.after_torch_call, function, arguments, options)
         return result
 
     def _note_writes(self, given: list[Any], results: list[Any], is_in_place: bool) -> None:
@@ -135,7 +133,7 @@ class Dataflow:
         self.model_calls.append((stack, first is self._last_input and module.training))
         self._last_input = first
         with torch._C.DisableTorchFunction():  # noqa: SLF001
-            self.on_model_input(given)
+            announce(self._recorder.events.before_model, given)
 
     def _hook_new_nodes(self, waiting: list[Any], call: Call) -> None:
         hook = functools.partial(self._on_node, call)

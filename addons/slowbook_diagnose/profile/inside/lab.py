@@ -3,15 +3,13 @@
 import contextlib
 import math
 import statistics
-import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from slowbook.records.location import Location
 from slowbook.records.messages import Attempting
 from slowbook.records.steps import Amount
-from slowbook.worker import models, patching, stacks
+from slowbook.worker import models
 from slowbook.worker.machine import facts
 from slowbook.worker.process.failures import Misuse
 from slowbook.worker.process.job import Job
@@ -108,22 +106,6 @@ class Lab:
         except Exception as error:
             raise Misuse(own_failure(error)) from error
         self.job.channel.send(Attempting(""))
-
-    def made_at(self, constructors: str | Sequence[str]) -> Callable[[Any], Location | None]:
-        """Call it in `watch`. It returns a way to ask which line made an object."""
-        lines: dict[int, Location | None] = {}
-
-        def constructing(construct: Any, made: Any, *arguments: Any, **options: Any) -> None:
-            construct(made, *arguments, **options)
-            users = (
-                each for each in stacks.frames(sys._getframe()) if stacks.is_users(each.f_code)
-            )
-            # Not the line of a subclass that calls super().__init__.
-            frame = next((each for each in users if each.f_locals.get("self") is not made), None)
-            lines[id(made)] = frame and stacks.location(frame.f_code, frame.f_lineno)
-
-        patching.wrap(constructors, constructing)
-        return lambda made: lines.get(id(made))
 
     def steps(
         self, count: int, seconds: float = 0.0, limit: float = math.inf, most: float = math.inf

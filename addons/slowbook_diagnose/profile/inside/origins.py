@@ -1,13 +1,12 @@
 """Note where the job's settings come from: its flags, its trainer and its models."""
 
-import functools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from slowbook.records.location import Location
-from slowbook.worker import patching, stacks
+from slowbook.worker import patching
 from slowbook.worker.batches import PLAIN_TYPES
+from slowbook_diagnose.profile.inside import creation
 from slowbook_diagnose.profile.inside.recording import Option, Origins
 from slowbook_diagnose.scripts.inside import hooks
 
@@ -15,20 +14,13 @@ from slowbook_diagnose.scripts.inside import hooks
 class OriginWatch:
     def __init__(self) -> None:
         self._options: dict[str, Option] = {}
-        self._settings: dict[str, Location | None] = {}
-        self._modules: dict[int, list[Location]] = {}
         patching.wrap("argparse:ArgumentParser.parse_known_args", self._parsing)
         patching.wrap(hooks.HYDRA_RUN, self._running_hydra)
-        patching.wrap(hooks.MODULE_MADE, self._making_module)
-        for hook, name in (
-            (hooks.TRAINING_ARGUMENTS_MADE, "TrainingArguments"),
-            (hooks.LIGHTNING_TRAINER_MADE, "Trainer"),
-        ):
-            patching.wrap(hook, functools.partial(self._making_settings, name))
+        creation.watch()
 
     def found(self, models: Iterable[Any]) -> Origins:
-        made_at = [self._modules.get(id(model), []) for model in models]
-        return Origins(list(self._options.values()), self._settings, made_at)
+        settings = {kind: at for kind, at in creation.latest.items() if kind in creation.TRAINERS}
+        return Origins(list(self._options.values()), settings, list(map(creation.lines_of, models)))
 
     def _parsing(self, parse: Any, parser: Any, *arguments: Any, **options: Any) -> Any:
         values, rest = parse(parser, *arguments, **options)
@@ -47,15 +39,6 @@ class OriginWatch:
             flag = ".".join(path) + "="
             self._options[flag] = Option(path[-1], flag, _kept(value))
         return run(*arguments, **options)
-
-    def _making_module(self, construct: Any, module: Any, *arguments: Any, **options: Any) -> None:
-        construct(module, *arguments, **options)
-        users = [frame for frame in stacks.frames(sys._getframe()) if stacks.is_users(frame.f_code)]
-        self._modules[id(module)] = [stacks.location(each.f_code, each.f_lineno) for each in users]
-
-    def _making_settings(self, name: str, construct: Any, *arguments: Any, **options: Any) -> None:
-        self._settings[name] = stacks.caller()
-        construct(*arguments, **options)
 
 
 def _kept(value: Any) -> Any:

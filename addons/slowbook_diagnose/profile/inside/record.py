@@ -56,8 +56,8 @@ class Probing:
         )
         names = ["gpu_trace"] if planned.only_account else list(PROBES)
         self._probes = {name: PROBES[name](self._replay) for name in names}
-        lab.dataflow.on_call = functools.partial(self._tell, "on_call")
-        lab.dataflow.on_model_input = functools.partial(self._tell, "on_model_input")
+        lab.job.events.after_torch_call.append(functools.partial(self._tell, "on_call"))
+        lab.job.events.before_model.append(functools.partial(self._tell, "on_model_input"))
         self._tell("watch", lab)
 
     def run(self, asked: Record) -> Routine:

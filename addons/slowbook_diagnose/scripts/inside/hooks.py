@@ -21,8 +21,6 @@ WORKER_LOOP = "torch.utils.data._utils.worker:_worker_loop"
 # Which line makes or sets something.
 MODULE_MADE = "torch.nn:Module.__init__"
 OPTIMIZER_MADE = "torch.optim:Optimizer.__init__"
-TABLE_MADE = ("torch.nn:Embedding.__init__", "torch.nn:EmbeddingBag.__init__")
-DDP_MADE = "torch.nn.parallel.distributed:DistributedDataParallel.__init__"
 COMPILED = "torch:compile"
 HOOK_REGISTERED = (
     "torch.nn:Module.register_forward_hook",
@@ -49,7 +47,6 @@ HYDRA_RUN = "hydra.core.utils:run_job", "hydra._internal.hydra:run_job"
 # Full runs and dry runs.
 _FETCHERS = ("_MapDatasetFetcher", "_IterableDatasetFetcher")
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
-MODULE_CALLED = "torch.nn:Module.__call__"
 TENSORS_SAVED = (
     "torch:save",
     "torch.jit:save",

@@ -7,7 +7,6 @@ from typing import Any
 
 from slowbook.worker import models, stacks
 from slowbook.worker.batches import tensors
-from slowbook.worker.process import identity
 from slowbook.worker.recorder import Recorder
 
 _sequence_first: Any = weakref.WeakKeyDictionary()  # by the model
@@ -47,7 +46,13 @@ class InputSizes:
         self._input: Any = None  # a weak reference to the first since the last backward pass
         self._counted: Any = None  # and to the one before it
         self._is_compiling = models.compiling_check()
-        self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_module)
+        self._is_first_step = True
+
+    def note_model(self, model: Any, arguments: Any) -> None:
+        """Note a call that the hook on all modules has seen."""
+        if self._is_first_step:
+            self._models.add(model)
+            self._note(model, arguments)
 
     def note_backward(self) -> None:
         is_again = self._counted and self._input and self._counted() is self._input() is not None
@@ -57,20 +62,14 @@ class InputSizes:
 
     def end_step(self) -> None:
         self._counted = None
-        if self._hook is None:
+        if not self._is_first_step:
             return
-        self._hook.remove()
-        self._hook = None
+        self._is_first_step = False
         for model in self._models if not self._recorder.has_training_batches else ():
             # torch calls this in place of the model, and leaves it out of copies and saved files.
             compiled = model._compiled_call_impl  # noqa: SLF001
             call = functools.partial(self._calling, weakref.ref(model), compiled)
             vars(model)["_compiled_call_impl"] = call
-
-    def _on_module(self, module: Any, arguments: Any) -> None:
-        if not (self._is_compiling() or identity.is_a_fork()) and is_a_model(module):
-            self._models.add(module)
-            self._note(module, arguments)
 
     def _calling(self, reference: Any, compiled: Any, *arguments: Any, **options: Any) -> Any:
         model = reference()

@@ -74,6 +74,9 @@ class Script(Runner):
     def is_a_rank(self) -> bool:
         return self.member.launch is not None
 
+    def follow(self, loader: Any, begin: Callable[[], Any]) -> Any:
+        return self._recorder.follow(loader, begin)
+
     def run(self, routine: Routine) -> None:
         """It is left only by the end of this process."""
         target, self._routine = JobTarget.of(self._job.start.target), routine
@@ -140,7 +143,6 @@ class Script(Runner):
     def _watch(self) -> None:
         patching.wrap(natives.SAVERS, self._timed_save)
         self._job.watch_loaders()
-        self._job.overrides.follow = self._recorder.follow
         self._job.apply_overrides()
         self._recorder.events.after_fetch.append(self._check_patience)
         self._ends = StepEnds(self._recorder, self._end_step, self._job.start.span.marked_by)

@@ -63,13 +63,7 @@ class StepEnds:
         patching.wrap(hooks.GRAPH_CAPTURED, self._on_capture)
         patching.wrap(hooks.GRAPH_REPLAYED, self._on_replay)
         self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_module)
-        if self.marked_by == BATCHES:
-            self._hook.remove()
         events.before_fetch.append(self._before_fetch)
-
-    @property
-    def trains(self) -> bool:
-        return self.marked_by in (UPDATES, BACKWARD_PASSES)
 
     def take_for_inference(self) -> bool:
         """Decide that a job which has shown no sign of training only infers, if it does that."""
@@ -77,19 +71,19 @@ class StepEnds:
             return False
         if self._has_batches:
             self.marked_by = BATCHES
-            self._hook.remove()
         elif self._first_call_at is not None:
             self.marked_by = MODEL_CALLS
         return self.marked_by is not None
 
     def _end_step(self, device: str | None) -> None:
         self._inputs.end_step()
+        if self.marked_by != MODEL_CALLS:
+            self._hook.remove()  # which slows every layer down
         self._device = device or self._device or devices.in_use()
         self._tell_of_end(self._device)
 
     def _on_new_optimizer(self, construct: Any, *arguments: Any, **options: Any) -> None:
         self._has_optimizer = True
-        self._hook.remove()
         construct(*arguments, **options)
 
     def _before_backward(self, loss: Any) -> None:
@@ -98,7 +92,6 @@ class StepEnds:
 
     def _after_backward(self) -> None:
         if not self._has_optimizer:
-            self._hook.remove()
             self.marked_by = BACKWARD_PASSES
             self._end_step(None)
 
@@ -134,9 +127,10 @@ class StepEnds:
             return
         if updates.is_capturing() or not is_a_model(module):
             return
+        self._inputs.note_model(module, arguments)
         if self._first_call_at is None:
             self._first_call_at = self._recorder.clock()
-        if self.marked_by == MODEL_CALLS and self._models.is_it(module):
+        if self.marked_by == MODEL_CALLS and not self._has_optimizer and self._models.is_it(module):
             self._recorder.input_size = input_size(module, arguments)
             self._end_step(None)
         elif self._recorder.clock() - self._first_call_at > GRACE_SECONDS:

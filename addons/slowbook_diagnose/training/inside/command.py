@@ -91,9 +91,8 @@ class JobRunner:
             printing.skew_readings()
         if self._is_a_script:
             job.events.job_starts.append(self._begin)
-            patching.wrap(_REPLACING_PROGRAMS, self._stop_at_program)
-        if self._is_a_script and not landlock.can_forbid_signals():
-            patching.wrap(_OTHER_PROGRAMS, self._stop_at_program)
+            others = () if landlock.can_forbid_signals() else _OTHER_PROGRAMS
+            patching.wrap(_REPLACING_PROGRAMS + others, self._stop_at_program)
 
     def _begin(self) -> None:
         self._began = self._last_step_ended = self._clock()

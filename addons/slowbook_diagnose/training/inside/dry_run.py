@@ -1,7 +1,6 @@
 """Shorten a job by having each DataLoader end after a few batches. No epoch is skipped."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,7 +22,7 @@ class Shortener:
         self._job, self.recorder, self.clock = job, job.recorder, clock
         self.cuts: list[tuple[int, float]] = []
         self.planned: dict[str, int] = {}
-        self.batch_limit: Callable[[], float] = lambda: math.inf  # that a trainer has set itself
+        self.evaluation_loop: Any = None  # Lightning's, while it runs, which has its own limit
         self.is_mid_epoch = False
         self._skipped_steps: float | None = 0.0
         self._skipped_seconds = 0.0
@@ -47,7 +46,8 @@ class Shortener:
         elif steps:
             self._skipped_steps += max(0, batches - given) / self.recorder.batches_a_step
         else:
-            skipped = max(0.0, min(batches, self.batch_limit()) - given)
+            limit = max(self.evaluation_loop.max_batches) if self.evaluation_loop else batches
+            skipped = max(0.0, min(batches, limit) - given)
             self._skipped_seconds += skipped * (asked_at[-1] - asked_at[0]) / (given - 1)
 
 

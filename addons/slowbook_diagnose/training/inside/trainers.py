@@ -47,8 +47,11 @@ class Trainers:
             trainer.val_check_batch = loop.max_batches
 
     def _evaluate_with_lightning(self, evaluate: Any, loop: Any) -> Any:
-        with patching.replaced(self._shortener, "batch_limit", lambda: max(loop.max_batches)):
+        self._shortener.evaluation_loop = loop
+        try:
             return evaluate(loop)
+        finally:
+            self._shortener.evaluation_loop = None
 
     def _on_trainer_event(
         self, tell: Any, handler: Any, event: str, args: Any, state: Any, control: Any, **rest: Any

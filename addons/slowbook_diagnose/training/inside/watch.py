@@ -53,11 +53,11 @@ class TrainingWatch:
         self._loss, self._has_backward = 0.0, False
         self._output_sum: Fingerprint = []
         self._batch: Any = None
-        self._is_in_a_model = self._is_saving = False
-        self._is_compiling = models.compiling_check()
+        self._is_saving = False
         # The public function imports the compiler, sooner than the job would.
         torch._C._set_deterministic_algorithms(True, warn_only=True)  # noqa: SLF001
-        patching.wrap(hooks.MODULE_CALLED, self._on_module)
+        self._model_calls = models.calls_through(self._on_model)
+        self._model_calls.__enter__()  # for the rest of the process
         patching.wrap(hooks.COMPILED, _compile_with_the_same_randomness)
         patching.wrap(hooks.TENSORS_SAVED, self._on_save)
         updates.connect_before_update(job.events)
@@ -124,15 +124,12 @@ class TrainingWatch:
         self._weights.append(Weight(_WRAPPER_PREFIXES.sub("", name), list(tensor.shape), start))
         self._origins.append(start)
 
-    def _on_module(self, call: Any, module: Any, *arguments: Any, **options: Any) -> Any:
-        if self._is_compiling() or self._is_in_a_model or not identity.is_the_loop():
-            return call(module, *arguments, **options)
-        if next(module.parameters(), None) is None or updates.is_capturing():
-            return call(module, *arguments, **options)
+    def _on_model(self, model: Any, call: Callable[[], Any]) -> Any:
+        if updates.is_capturing():
+            return call()
         with self._own_work():
-            self._note_model(module)
-        with patching.replaced(self, "_is_in_a_model", True):
-            returned = call(module, *arguments, **options)
+            self._note_model(model)
+        returned = call()
         if not (self._has_backward or self._optimizers):
             with self._own_work():
                 for output in map(fingerprint, saved_tensors(returned)):
@@ -191,8 +188,11 @@ class TrainingWatch:
                 self._saves.append(
                     Save(self._steps, stacks.caller(), shapes, list(map(fingerprint, saved)))
                 )
-        with patching.replaced(self, "_is_saving", True):
+        self._is_saving = True  # one way of saving may call another
+        try:
             return save(*arguments, **options)
+        finally:
+            self._is_saving = False
 
 
 def _minus(first: Fingerprint, second: Fingerprint) -> Fingerprint:

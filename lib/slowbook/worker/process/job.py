@@ -1,7 +1,7 @@
 """The job in one trial's process, and the base classes through which add-ons change it."""
 
 import tokenize
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 from slowbook.records.codec import Message
 from slowbook.records.messages import Alive, Ending, Progress, Span
@@ -26,6 +26,10 @@ class Runner:
     def marked_by(self) -> Optional[str]:
         """What ends a step, in words."""
         return "build"
+
+    def follow(self, loader: Any, begin: Callable[[], Any]) -> Any:
+        """Return the iterator for a pass over any DataLoader. A `build` follows its own batches."""
+        return begin()
 
     def run(self, routine: Routine) -> None:
         raise NotImplementedError
@@ -125,7 +129,7 @@ class Job:
 
     def watch_loaders(self) -> Overrides:
         """Wrap torch's loaders. A `build` is spared that, unless it is changed or examined."""
-        self._overrides = self._overrides or Overrides(self.start.overrides)
+        self._overrides = self._overrides or Overrides(self.start.overrides, self.runner.follow)
         return self._overrides
 
     def before_users_code(self, arguments: List[str]) -> None:

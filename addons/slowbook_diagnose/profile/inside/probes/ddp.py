@@ -11,18 +11,15 @@ from typing import Any
 from slowbook.records.location import Location
 from slowbook.worker import stacks
 from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside import creation
 from slowbook_diagnose.profile.inside.evidence import Accumulation, Needless, Search
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.probes.probe import Probe
-from slowbook_diagnose.scripts.inside import hooks
 
 STEPS_WATCHED = 20
 
 
 class Ddp(Probe):
-    def watch(self, lab: Lab) -> None:
-        self._made_at = lab.made_at(hooks.DDP_MADE)
-
     def look(self, lab: Lab) -> Routine:
         models = [each for each in lab.models if hasattr(each, "no_sync")]
         if lab.recorder.team.size == 1 or len(models) != 1 or not hasattr(models[0], "reducer"):
@@ -31,7 +28,7 @@ class Ddp(Probe):
             steps = yield from lab.steps(STEPS_WATCHED, limit=lab.seconds / 10)
         search = None
         if models[0].find_unused_parameters and not models[0].static_graph:
-            search = Search(self._made_at(models[0]), watch.searching / len(steps))
+            search = Search(creation.line_of(models[0]), watch.searching / len(steps))
         batches = watch.synced / len(steps)
         accumulates = batches > 1 and batches == int(batches) and len(lab.optimizers) == 1
         return Needless(

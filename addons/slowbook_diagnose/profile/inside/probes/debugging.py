@@ -12,7 +12,7 @@ from typing import Any
 from slowbook.records.location import Location
 from slowbook.worker import patching, stacks
 from slowbook.worker.recorder import Routine
-from slowbook_diagnose.profile.inside import statements
+from slowbook_diagnose.profile.inside import creation, statements
 from slowbook_diagnose.profile.inside.evidence import (
     ANOMALY,
     BLOCKING,
@@ -32,13 +32,10 @@ class Debugging(Probe):
         self._lines: dict[str, Location | None] = {}
         self._on: set[str] = set()  # in the timed stretch
         self._lab = lab
-        patching.wrap(hooks.ANOMALY_SET, self._setting_anomaly)
-        starts = {hooks.PROFILER_STARTED: PROFILER}
+        starts = {hooks.PROFILER_STARTED: PROFILER, hooks.ANOMALY_SET: ANOMALY}
         starts.update({"tracemalloc:start": TRACEMALLOC, "cProfile:Profile.enable": CPROFILE})
         for function, name in starts.items():
             patching.wrap(function, functools.partial(self._starting, name))
-        self._profiler_made_at: Location | None = None
-        patching.wrap(hooks.PROFILER_MADE, self._making_profiler)
         self._started: set[str] | None = None  # since the last timed step
 
     def on_timed_step(self, lab: Lab) -> None:
@@ -73,26 +70,15 @@ class Debugging(Probe):
         return modes
 
     def _starting(self, name: str, start: Any, *arguments: Any, **options: Any) -> Any:
-        self._note_start(name)
+        if name != ANOMALY or next(iter(arguments), options.get("enabled")):
+            # A profiler with a schedule starts again at its step(), which is not the line to change.
+            made_at = creation.latest.get("profiler") if name == PROFILER else None
+            # Later, a block that turned it off only turns it back on.
+            self._lines[name] = self._lines.get(name) or made_at or stacks.caller()
+            self._lab.has_own_profiler |= name == PROFILER
+            if self._started is not None:
+                self._started.add(name)
         return start(*arguments, **options)
-
-    def _making_profiler(self, construct: Any, *arguments: Any, **options: Any) -> None:
-        """One with a schedule starts again at its step(), which is not the line to change."""
-        self._profiler_made_at = stacks.caller()
-        construct(*arguments, **options)
-
-    def _note_start(self, name: str) -> None:
-        made_at = self._profiler_made_at if name == PROFILER else None
-        # Later, a block that turned it off only turns it back on.
-        self._lines[name] = self._lines.get(name) or made_at or stacks.caller()
-        self._lab.has_own_profiler |= name == PROFILER
-        if self._started is not None:
-            self._started.add(name)
-
-    def _setting_anomaly(self, set_enabled: Any, enabled: bool, *rest: Any, **options: Any) -> None:
-        if enabled:
-            self._note_start(ANOMALY)
-        set_enabled(enabled, *rest, **options)
 
 
 @contextlib.contextmanager

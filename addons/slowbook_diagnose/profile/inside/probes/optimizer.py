@@ -9,20 +9,17 @@ from typing import Any
 
 from slowbook.worker.batches import local
 from slowbook.worker.recorder import Routine
+from slowbook_diagnose.profile.inside import creation
 from slowbook_diagnose.profile.inside.evidence import FasterForm
 from slowbook_diagnose.profile.inside.lab import Lab, size_of, weights_of
 from slowbook_diagnose.profile.inside.probes.census import name_of
 from slowbook_diagnose.profile.inside.probes.probe import Probe
-from slowbook_diagnose.scripts.inside import hooks
 
 LEAST_SHARE = 0.01  # which may be worth a fix, once the larger costs are gone
 BYTES_AN_ELEMENT = 32  # a weight, its gradient, and two moments for each of three forms
 
 
 class OptimizerForms(Probe):
-    def watch(self, lab: Lab) -> None:
-        self._made_at = lab.made_at(hooks.OPTIMIZER_MADE)
-
     def look(self, lab: Lab) -> Routine:
         moments = lab.timeline.moments
         updating = sum(each.seconds for each in moments if each.place.phase == "optimizer")
@@ -41,7 +38,7 @@ class OptimizerForms(Probe):
         # The copies may fit in a cache where the weights do not, which flatters foreach.
         best = min(times.keys() - {"as it is"}, key=lambda o: times[o] * (1 + (o == "foreach") / 2))
         name, ratio = type(optimizer).__name__, times[best] / times["as it is"]
-        return FasterForm(name, self._made_at(optimizer), best, ratio, name_of(optimizer))
+        return FasterForm(name, creation.line_of(optimizer), best, ratio, name_of(optimizer))
 
 
 def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> Routine:

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from slowbook.records.location import Location
-from slowbook.worker import models, patching, stacks
+from slowbook.worker import models, stacks
 from slowbook.worker.batches import length, tensors
 from slowbook.worker.overrides import changed_copy
 from slowbook.worker.process import identity
@@ -113,18 +113,18 @@ class RepeatedCalls(Probe):
         step = self._lab.recorder.count - self._first + self._batches
         # It is watched again in each step, however many calls the last one had.
         is_watched = calls.is_watched or (calls.is_pure and step and calls.later < NEW_IN_A_ROW)
-        with patching.replaced(self, "_is_noting", True):
-            asked = clock()
-            inputs = mark([arguments, options]) if is_watched else None
-            began, ours = clock(), self._ours
+        self._is_noting, asked = True, clock()
+        inputs = mark([arguments, options]) if is_watched else None
+        self._is_noting, began, ours = False, clock(), self._ours
         result = function(*arguments, **options)
-        with patching.replaced(self, "_is_noting", True):
-            self._lab.recorder.device.synchronize()
-            ended = clock()
-            calls.seconds += (ended - began - (self._ours - ours)) * bool(step)
-            if is_watched:
-                calls.note(inputs, result, step)
-            self._ours += began - asked + clock() - ended
+        self._lab.recorder.device.synchronize()
+        self._is_noting, ended = True, clock()
+        if step:
+            calls.seconds += ended - began - (self._ours - ours)
+        if is_watched:
+            calls.note(inputs, result, step)
+        self._is_noting = False
+        self._ours += began - asked + clock() - ended
         return result
 
     def _largest(self, whole: float) -> Repeated | None:

@@ -4,17 +4,16 @@ import sys
 from typing import Any
 
 from slowbook.worker import stacks
+from slowbook_diagnose.profile.inside import creation
 from slowbook_diagnose.profile.inside.evidence import Table
 from slowbook_diagnose.profile.inside.lab import Lab, weights_of
 from slowbook_diagnose.profile.inside.probes.probe import Probe
-from slowbook_diagnose.scripts.inside import hooks
 
 MOST_ROWS_USED = 0.1  # of a table that is worth noting
 
 
 class Tables(Probe):
     def watch(self, lab: Lab) -> None:
-        self._made_at = lab.made_at(hooks.TABLE_MADE)
         self._owners: dict[int, Any] = {}
 
     def on_call(self, function: Any, arguments: Any, options: Any) -> None:
@@ -34,5 +33,5 @@ class Tables(Probe):
             used = int(gradient.any(dim=1).sum())
             if used <= MOST_ROWS_USED * len(weight):
                 share = weight.numel() / max(sum(each.numel() for each in weights), weight.numel())
-                tables.append(Table(self._made_at(module), len(weight), used, share))
+                tables.append(Table(creation.line_of(module), len(weight), used, share))
         return tables

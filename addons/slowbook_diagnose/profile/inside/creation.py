@@ -1,0 +1,45 @@
+"""Note which of the user's lines make each module, optimizer, trainer and profiler."""
+
+import functools
+import sys
+from typing import Any
+
+from slowbook.records.location import Location
+from slowbook.worker import patching, stacks
+from slowbook_diagnose.scripts.inside import hooks
+
+TRAINERS = {
+    "TrainingArguments": hooks.TRAINING_ARGUMENTS_MADE,
+    "Trainer": hooks.LIGHTNING_TRAINER_MADE,
+}
+_OTHERS = {"part": (hooks.MODULE_MADE, hooks.OPTIMIZER_MADE), "profiler": hooks.PROFILER_MADE}
+
+latest: dict[str, Location | None] = {}  # the line that last made one, by the names above
+_lines: dict[int, list[Location]] = {}  # by the object's id
+
+
+def watch() -> None:
+    """Start noting those lines. Call it before any of the user's code runs."""
+    for kind, constructors in {**TRAINERS, **_OTHERS}.items():
+        patching.wrap(constructors, functools.partial(_constructing, kind))
+
+
+def lines_of(made: Any) -> list[Location]:
+    """Return the user's lines that led to that object, the innermost first."""
+    return _lines.get(id(made), [])
+
+
+def line_of(made: Any) -> Location | None:
+    return next(iter(lines_of(made)), None)
+
+
+def _constructing(kind: str, construct: Any, made: Any, *arguments: Any, **options: Any) -> None:
+    construct(made, *arguments, **options)
+    _lines[id(made)] = [
+        stacks.location(frame.f_code, frame.f_lineno)
+        for frame in stacks.frames(sys._getframe())
+        if stacks.is_users(frame.f_code)
+        # Not the line of a subclass that calls super().__init__.
+        if frame.f_code.co_name != "__init__" or frame.f_locals.get("self") is not made
+    ]
+    latest[kind] = line_of(made)
