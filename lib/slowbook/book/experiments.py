@@ -231,6 +231,7 @@ def same_work(
 ) -> Checked:
     """Check that each arm's steps get the first arm's batches, and return its tensors.
 
+    `tolerance` is how far two outputs may be apart, as a share of their norm.
     A script's step returns nothing, so its losses, gradients and updates are compared.
     With `epoch`, check instead that a DataLoader gives the same samples, in any order.
     """
@@ -243,7 +244,7 @@ def same_work(
         check = addons.service("same work", "Checking a script")
         return kept(check(active()[0].bench, arms, steps))
     # A GPU's convolutions round to TF32, and add up in no fixed order.
-    tolerance = (1e-3 if active()[1].on_gpu else 1e-5) if tolerance is None else tolerance
+    tolerance = (5e-3 if active()[1].on_gpu else 1e-5) if tolerance is None else tolerance
     name, then = f"same work as {arms[0].label}", commands.TakeChecksums(steps)
     return kept(SameWork(once(name, "same_work", arms, then=then), tolerance))
 

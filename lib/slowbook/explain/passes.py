@@ -234,10 +234,6 @@ def _same_outputs(
         return None
     return len(ours) == len(theirs) and all(
         a.shape == b.shape
-        # The first sum is of magnitudes, and sets the scale for rounding errors in all three.
-        and all(
-            math.isclose(x, y, rel_tol=0, abs_tol=tolerance * a.sums[0])
-            for x, y in zip(a.sums, b.sums, strict=True)
-        )
+        and math.dist(a.fingerprint, b.fingerprint) <= tolerance * math.hypot(*a.fingerprint)
         for a, b in zip(ours, theirs, strict=True)
     )

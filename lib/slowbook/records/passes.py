@@ -18,16 +18,16 @@ class Call(NamedTuple):
     seconds: float
 
 
-class Moments(NamedTuple):
-    """Outputs may differ by rounding, so they get sums that can be compared with a tolerance."""
+class Output(NamedTuple):
+    """Outputs may differ by rounding, so their fingerprints are compared with a tolerance."""
 
     shape: List[int]
-    sums: List[float]
+    fingerprint: List[float]
 
 
 class Checksum(NamedTuple):
     batch: List[str]
-    output: List[Moments]
+    output: List[Output]
 
 
 class EpochDigest(NamedTuple):

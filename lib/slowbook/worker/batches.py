@@ -11,15 +11,25 @@ RANK_SEED = 1000003  # times its number: ranks that set no seed do not draw the 
 MOST_FIELDS = 12  # of a batch; a longer list is more likely one of samples
 
 
+def leaves(value: Any) -> Iterator[Any]:
+    """Yield all that a value holds, however its lists, tuples and mappings are nested."""
+    kind = type(value)
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from leaves(item)
+    elif callable(getattr(kind, "keys", None)) and not hasattr(kind, "__array__"):
+        for key in value.keys():  # noqa: SIM118 - it may not be a dict
+            yield from leaves(value[key])
+    else:
+        yield value
+
+
 def tensors(value: Any) -> Iterator[Any]:
     """Yield the tensors and arrays in a batch, however it is nested."""
-    if isinstance(value, type):  # torch.FloatTensor has a tensor's attributes, but is none
-        return
-    if hasattr(value, "shape"):
-        yield value
-    elif isinstance(value, (tuple, list)) or hasattr(value, "keys"):
-        for item in value.values() if hasattr(value, "keys") else value:
-            yield from tensors(item)
+    # The class torch.FloatTensor has a tensor's attributes, but is none.
+    return (leaf for leaf in leaves(value) if hasattr(leaf, "shape") and not isinstance(leaf, type))
+
+
 
 
 def local(tensor: Any) -> Any:

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from slowbook_diagnose.training.inside.fingerprints import fingerprint
+from slowbook.worker.fingerprints import fingerprint
 
 MOST_ITEMS = 256
 Wrapper = Callable[[Any, Any, Any], Any]  # it gets the function, its arguments and its options

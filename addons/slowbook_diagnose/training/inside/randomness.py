@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from slowbook.records.location import Location
 from slowbook.worker import patching, stacks
 from slowbook.worker.batches import RANK_SEED, seed_all
-from slowbook.worker.passes.samples import digest
+from slowbook.worker.fingerprints import digest
 from slowbook.worker.process import identity
 from slowbook.worker.process.job import Job
 from slowbook_diagnose.scripts.inside import hooks, random_state

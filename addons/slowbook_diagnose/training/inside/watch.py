@@ -4,18 +4,17 @@ import contextlib
 import multiprocessing
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from slowbook.worker import models, patching, stacks
-from slowbook.worker.batches import local, tensors
+from slowbook.worker.batches import leaves, local, tensors
+from slowbook.worker.fingerprints import digest, fingerprint, signs
 from slowbook.worker.machine import facts
-from slowbook.worker.passes.samples import digest
 from slowbook.worker.process import identity
 from slowbook.worker.process.job import Job
 from slowbook_diagnose.scripts.inside import hooks, updates
 from slowbook_diagnose.training.inside import randomness
-from slowbook_diagnose.training.inside.fingerprints import fingerprint, perturb, saved_tensors
 from slowbook_diagnose.training.inside.records import (
     Fingerprint,
     Outputs,
@@ -26,6 +25,7 @@ from slowbook_diagnose.training.inside.records import (
 )
 
 SNAPSHOT_SPACING = 10  # a snapshot follows the last after a tenth of the steps so far, or after one
+ROUNDING_ERROR = 16  # units in a weight's last place: rounding builds up to about that in a step
 # These choose how an update is computed, and not what it is.
 _IMPLEMENTATION_SETTINGS = ("params", "fused", "foreach", "capturable", "param_names")
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.|_forward_module\.)+")
@@ -110,7 +110,7 @@ class TrainingWatch:
         """Add a rounding error to each weight. Only its later effect counts as a change."""
         for place, tensor in enumerate(self._tensors.values()):
             before = fingerprint(tensor)
-            perturb(tensor, step)
+            _add_rounding_error(tensor, step)
             self._origins[place] = _minus(self._origins[place], _minus(before, fingerprint(tensor)))
 
     def _add_weight(self, name: str, tensor: Any) -> None:
@@ -118,7 +118,7 @@ class TrainingWatch:
         if id(tensor) in self._tensors or is_lazy or tensor.is_meta:
             return
         if self._perturbs_from == 0:
-            perturb(tensor, 0)
+            _add_rounding_error(tensor, 0)
         start = fingerprint(tensor)
         self._tensors[id(tensor)] = tensor
         self._weights.append(Weight(_WRAPPER_PREFIXES.sub("", name), list(tensor.shape), start))
@@ -132,7 +132,7 @@ class TrainingWatch:
         returned = call()
         if not (self._has_backward or self._optimizers):
             with self._own_work():
-                for output in map(fingerprint, saved_tensors(returned)):
+                for output in map(fingerprint, _saved_tensors(returned)):
                     self._output_sum = list(map(sum, zip(output, self._output_sum))) or output
         return returned
 
@@ -182,7 +182,7 @@ class TrainingWatch:
         if self._is_saving or not self._steps or identity.is_a_fork():
             return save(*arguments, **options)
         with self._own_work():
-            saved = list(saved_tensors([arguments, options]))
+            saved = list(_saved_tensors([arguments, options]))
             shapes = [list(tensor.shape) for tensor in saved]
             if saved:
                 self._saves.append(
@@ -223,3 +223,27 @@ def _compile_with_the_same_randomness(compile_it: Any, *arguments: Any, **option
 
     config.fallback_random = True  # or it would draw other dropout masks
     return compile_it(*arguments, **options)
+
+
+def _saved_tensors(value: Any) -> Iterator[Any]:
+    """Yield the tensors in a value, those of its arrays and modules too."""
+    torch = sys.modules["torch"]
+    for leaf in leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif isinstance(leaf, torch.nn.Module):
+            yield from _saved_tensors(leaf.state_dict())
+        elif type(leaf).__name__ == "ndarray" and leaf.dtype.kind in "biuf":
+            yield torch.from_numpy(leaf.astype("float64"))
+
+
+def _add_rounding_error(weight: Any, seed: int) -> None:
+    """Move a weight by a rounding error, to see how far that alone carries the training."""
+    import torch
+
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):  # lazy, or quantized
+        values = local(weight.data)
+        size = torch.finfo(values.dtype).eps * (ROUNDING_ERROR if values.element_size() > 2 else 1)
+        factors = (1 + size * signs(values.device).roll(seed)).to(values.dtype)
+        factors = factors.repeat(values.numel() // len(factors) + 1)[: values.numel()]
+        values.mul_(factors.view(values.shape))

@@ -1,12 +1,11 @@
 """Which samples a DataLoader gives."""
 
-import hashlib
-import re
 import time
 from typing import Any, Callable, List
 
 from slowbook.records.passes import EpochDigest, Samples
 from slowbook.worker.batches import seed_all
+from slowbook.worker.fingerprints import digest
 from slowbook.worker.overrides import changed_copy
 
 MOST_INDICES, MOST_SAMPLES = 2000000, 200000
@@ -76,18 +75,3 @@ def _next_or_none(iterator: Any) -> Any:
         return iterator._next_index()
     except StopIteration:
         return None
-
-
-def digest(sample: Any) -> str:
-    if hasattr(sample, "is_nested"):  # a tensor; a class of batches may have its other methods
-        dense = sample.detach().cpu()
-        dense = dense.to_padded_tensor(0) if dense.is_nested else dense.to_dense()
-        sample = (dense.abs() if dense.is_complex() else dense).double().numpy()
-    if hasattr(sample, "tobytes"):
-        data = sample.tobytes()
-    elif hasattr(sample, "keys") or isinstance(sample, (tuple, list)):
-        items = [sample[key] for key in sample.keys()] if hasattr(sample, "keys") else sample  # noqa: SIM118
-        data = "".join(map(digest, items)).encode()
-    else:
-        data = re.sub(" at 0x[0-9a-f]+", "", repr(getattr(sample, "__dict__", sample))).encode()
-    return hashlib.sha256(data).hexdigest()[:16]

@@ -71,7 +71,7 @@ class Debugging(Probe):
 
     def _starting(self, name: str, start: Any, *arguments: Any, **options: Any) -> Any:
         if name != ANOMALY or next(iter(arguments), options.get("enabled")):
-            # A profiler with a schedule starts again at its step(), which is not the line to change.
+            # A scheduled profiler starts again at its step(), which is not the line to change.
             made_at = creation.latest.get("profiler") if name == PROFILER else None
             # Later, a block that turned it off only turns it back on.
             self._lines[name] = self._lines.get(name) or made_at or stacks.caller()

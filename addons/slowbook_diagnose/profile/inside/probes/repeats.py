@@ -12,7 +12,7 @@ from typing import Any
 
 from slowbook.records.location import Location
 from slowbook.worker import models, stacks
-from slowbook.worker.batches import length, tensors
+from slowbook.worker.batches import leaves, length, tensors
 from slowbook.worker.overrides import changed_copy
 from slowbook.worker.process import identity
 from slowbook.worker.recorder import Routine
@@ -236,14 +236,12 @@ class Samples(Probe):
             remembering.forget_marks()
         if not (is_steady and making):
             return None
-        size = sum(map(_bytes_of, samples)) / len(samples)
+        size = sum(map(_bytes_of, leaves(samples))) / len(samples)
         return SteadySamples(count, size, making, making / (making + collating))
 
 
-def _bytes_of(value: Any) -> int:
-    """With what Python and torch add to each part."""
-    if hasattr(value, "nbytes"):
-        return value.nbytes + 500
-    parts = value.values() if hasattr(value, "keys") else value
-    inside = map(_bytes_of, parts) if isinstance(value, (list, tuple, dict)) else ()
-    return sys.getsizeof(value) + sum(inside) + len(getattr(value, "tobytes", bytes)())
+def _bytes_of(part: Any) -> int:
+    """Return the memory that one part of a sample takes, with what Python and torch add to it."""
+    if hasattr(part, "nbytes"):
+        return part.nbytes + 500
+    return sys.getsizeof(part) + len(getattr(part, "tobytes", bytes)())
