@@ -4,8 +4,7 @@ import argparse
 from typing import Any
 
 from slowbook.cli.commands import run_notebook
-from slowbook.cli.options import REPEATED, add_measuring_options
-from slowbook_diagnose.scripts.command import NETWORK, PYTHON, TARGET, TRACE
+from slowbook_diagnose.scripts.command import TARGET, TRACE, add_job_options
 from slowbook_diagnose.scripts.command import tidy as tidy
 from slowbook_diagnose.traces import reading
 from slowbook_diagnose.traces.command import publish_traces
@@ -15,26 +14,17 @@ def add_to(commands: Any) -> None:
     compare = commands.add_parser("compare", help="time your own code", allow_abbrev=False)
     add = compare.add_argument
     add("targets", nargs="+", metavar="TARGET", help=f"{TARGET}{TRACE}. The first is the baseline")
-    add(
-        "--set",
-        dest="settings",
-        metavar="NAME=VALUE",
-        help="a setting of every variant",
-        **REPEATED,
-    )
     add("--vary", metavar="NAME=V1,V2", help="a variant for each value of a setting")
     add("--env", metavar="NAME=V1,V2", help="a variant for each value of an environment variable")
     add("--git", metavar="REF,REF", help="a variant for each commit; . is the working tree")
     add("--torch", dest="versions", metavar="V1,V2", help="a variant for each release of torch")
-    add("--python", dest="interpreters", metavar="PATH", help=PYTHON, **REPEATED)
     add("--precision", metavar="PERCENT", help="the smallest difference that matters; default: 1")
     add("--fail-if-slower", metavar="PERCENT", help="exit 3 if past this limit, 4 if undecided")
     same = "exit 5 unless full runs show that every variant trains like the first"
     add("--require-same-training", action="store_true", help=same)
     add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a pilot")
     add("--warmup", metavar="N", help="untimed steps before them; default: chosen by a pilot")
-    add("--allow-network", action="store_true", help=NETWORK)
-    add_measuring_options(compare)
+    add_job_options(compare, "the Python of every variant; or, if repeated, one variant in each")
 
 
 def obey(options: argparse.Namespace) -> int:

@@ -1,8 +1,8 @@
 """The numbers by which the rules judge. A cause's own least share stands in its file."""
 
-# The verdict.
-CLEAR_SHARE = 0.15  # less can be the machine's drift, or a cost that no change would remove
-MOSTLY_ARITHMETIC = 0.6  # of all the time, spent on the model's own arithmetic
+from slowbook_diagnose.traces.causes import CLEAR_SHARE as CLEAR_SHARE
+from slowbook_diagnose.traces.causes import MOSTLY_ARITHMETIC as MOSTLY_ARITHMETIC
+
 LONG_CALL_SECONDS = 30e-6  # an operator that takes longer does more than be dispatched
 
 # Replay runs some seconds after the timed stretch, and a shared processor's speed drifts.

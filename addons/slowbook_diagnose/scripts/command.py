@@ -1,14 +1,24 @@
 """What the commands that take a job have in common."""
 
+import argparse
 import shlex
 
+from slowbook.cli.options import REPEATED, add_measuring_options
 from slowbook.errors import BadInput
 from slowbook.records.findings import Named
 
 TARGET = "FILE.py:build, a notebook, or a command: in quotes, or last and after --"
 TRACE = "; or a trace of PyTorch's profiler, or a folder with one for each rank"
-PYTHON = "the Python of every variant; or, given several times, one variant in each"
-NETWORK = "let the job send what it likes, in every trial; by default it may only read"
+
+
+def add_job_options(command: argparse.ArgumentParser, python: str = "the job's own Python") -> None:
+    """Add the options of every command that runs a job. `python` is the help for --python."""
+    add = command.add_argument
+    add("--set", dest="settings", metavar="NAME=VALUE", help="a setting of the job", **REPEATED)
+    add("--python", dest="interpreters", metavar="PATH", help=python, **REPEATED)
+    network = "let the job send what it likes, in every trial; by default it may only read"
+    add("--allow-network", action="store_true", help=network)
+    add_measuring_options(command)
 
 
 def tidy(words: list[str]) -> list[str]:

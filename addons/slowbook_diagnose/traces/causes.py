@@ -11,8 +11,8 @@ from slowbook_diagnose.traces.cause import Found
 from slowbook_diagnose.traces.inside.traced import COMPUTING, COPYING, IDLE, Charge, Traced
 
 LEAST_SHARE = 0.05
-CLEAR_SHARE = 0.15  # of lost time, which comes before the model's own arithmetic
-MOSTLY_ARITHMETIC = 0.6
+CLEAR_SHARE = 0.15  # less can be the machine's drift, or a cost that no change would remove
+MOSTLY_ARITHMETIC = 0.6  # of all the time, spent on the model's own arithmetic
 STRAGGLING = 0.08  # of a step, that the other ranks spend longer in collectives
 MANY_REGIONS = 3  # compiled ones; a model and its loss are often two
 # These are part of the computing, so they are a way to shorten it, and no loss beside it.

@@ -15,8 +15,6 @@ from slowbook.store import new_name, project_folder
 
 FINISHED, FAILED, BAD_INPUT, OTHER_TRAINING = 0, 1, 2, 5
 GATE_CODES = {"tripped": 3, "undecided": 4}
-# An old copy of a notebook would ignore these.
-LATER_PARAMETERS = ("git", "interpreters", "allow_network", "require_same_training")
 
 
 def obey(argv: Sequence[str] | None = None) -> int:
@@ -90,7 +88,10 @@ def run_notebook(options: argparse.Namespace) -> int:
     from slowbook.book import execute, planned_runs
 
     notebooks = catalog.select([options.command])
-    for name in set_options(options, LATER_PARAMETERS).keys() - notebooks[0].rules.keys():
+    # An old copy of the notebook would ignore an option that it does not know.
+    for name in set_options(
+        options, vars(options).keys() - {"command", "json", *notebooks[0].rules}
+    ):
         raise BadInput(
             f"Your copy, {notebooks[0].path}, is from a release that had no parameter {name}. "
             "Rename it, and run `slowbook init` if you want a new one."

@@ -30,8 +30,6 @@ def tensors(value: Any) -> Iterator[Any]:
     return (leaf for leaf in leaves(value) if hasattr(leaf, "shape") and not isinstance(leaf, type))
 
 
-
-
 def local(tensor: Any) -> Any:
     """Return this rank's part of a sharded tensor, or else the tensor itself."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor

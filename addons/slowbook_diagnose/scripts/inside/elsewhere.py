@@ -8,7 +8,7 @@ from typing import Any
 
 from slowbook.worker import patching
 from slowbook.worker.process import identity, scratch
-from slowbook.worker.process.failures import Misuse, exit_now
+from slowbook.worker.process.failures import Misuse, exit_now, reported_to
 from slowbook.worker.process.job import Job
 from slowbook_diagnose.scripts.inside.ranks.member import Member
 
@@ -83,12 +83,8 @@ class Elsewhere:
         run = child.run
 
         def running() -> None:
-            try:
+            with reported_to(self._job.channel):
                 self._to_its_end(run, may_be_a_helper=True)
-            except BaseException as error:
-                if identity.is_a_fork():
-                    raise
-                self._job.fail(error)
 
         if identity.is_a_fork() and not child.daemon and self._is_unclaimed:
             child.run = running

@@ -1,5 +1,6 @@
 """Report a job's failure in the user's own terms."""
 
+import contextlib
 import multiprocessing
 import os
 import re
@@ -8,9 +9,10 @@ import signal
 import sys
 import threading
 import traceback
-from typing import Any
+from typing import Any, Iterator
 
 from slowbook.records.messages import Failure
+from slowbook.worker.process import identity
 from slowbook.worker.process.channel import Channel
 from slowbook.worker.stacks import OURS
 
@@ -25,6 +27,17 @@ class Misuse(Exception):
 
 class BadSetting(Misuse):
     """Something that the user asked for cannot be done, so it counts as bad input."""
+
+
+@contextlib.contextmanager
+def reported_to(channel: Channel) -> Iterator[None]:
+    """Report any error in this block, and exit. A fork of the job must not answer for it."""
+    try:
+        yield
+    except BaseException as error:
+        if identity.is_a_fork():
+            raise
+        report_and_exit(channel, error)
 
 
 def report_and_exit(channel: Channel, error: BaseException) -> None:
@@ -61,7 +74,7 @@ def _described(error: BaseException) -> Failure:
     if isinstance(error, Misuse):
         return Failure(str(error), bad_input=isinstance(error, BadSetting))
     frames: Any = error.__traceback__
-    hidden = (*OURS, "<frozen importlib", "<frozen runpy", runpy.__file__)
+    hidden = (*OURS, contextlib.__file__, "<frozen importlib", "<frozen runpy", runpy.__file__)
     modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(frames)]
     while frames and frames.tb_frame.f_code.co_filename.startswith(hidden):
         frames = frames.tb_next

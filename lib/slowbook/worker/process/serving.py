@@ -25,7 +25,7 @@ def serve(descriptor: str) -> None:
     take_charge()
     scratch.begin_trial()
     channel = Channel.over(int(descriptor))
-    try:
+    with failures.reported_to(channel):
         with imports.standard_only():
             request = channel.receive()
         if isinstance(request, Probe):
@@ -37,10 +37,6 @@ def serve(descriptor: str) -> None:
             job = Job(channel, request)
             job.runner = request.target.runner(job) or Function(job)
             run(job)
-    except BaseException as error:
-        if identity.is_a_fork():  # one made by the workload must not answer for it
-            raise
-        failures.report_and_exit(channel, error)
     sys.stdout.flush()
     os._exit(0)
 

@@ -8,7 +8,7 @@ from slowbook.records import codec
 from slowbook.worker import patching
 from slowbook.worker.process import identity, sockets
 from slowbook.worker.process.channel import Channel
-from slowbook.worker.process.failures import BadSetting
+from slowbook.worker.process.failures import BadSetting, reported_to
 from slowbook.worker.process.job import Job
 from slowbook_diagnose.scripts.inside import hooks
 from slowbook_diagnose.scripts.inside.ranks import starting
@@ -52,7 +52,8 @@ class Member:
 
     def become(self, rank: int, launch: Launch) -> None:
         self.launch = launch
-        self._job.recorder.team = Ranks(rank, launch.size, launch.folder)
+        if launch.size > 1:
+            self._job.recorder.team = Ranks(rank, launch.size, launch.folder)
         self._job.guard = RankGuard(launch.guard)
         if self._starter:
             self._starter.is_watching = False
@@ -83,12 +84,8 @@ class Member:
             self.become(rank, inherited_launch())
 
         def running(*arguments: Any) -> None:
-            try:
+            with reported_to(job.channel):
                 self._to_its_end(lambda: function(*arguments), may_be_a_helper=True)
-            except BaseException as error:
-                if identity.is_a_fork():
-                    raise
-                job.fail(error)
             job.channel.send(Left())
 
         run(running, rank, *rest)

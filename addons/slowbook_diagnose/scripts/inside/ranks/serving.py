@@ -1,6 +1,6 @@
 """The entry point of a rank that the job's own launcher has started."""
 
-from slowbook.worker.process import failures, identity, imports, serving
+from slowbook.worker.process import failures, imports, serving
 from slowbook.worker.process.job import Job
 from slowbook_diagnose.scripts.inside.ranks import member
 from slowbook_diagnose.scripts.inside.script import Script
@@ -11,14 +11,10 @@ def serve(number: str, *command: str) -> None:
     serving.take_charge()
     rank, launch = int(number), member.inherited_launch()
     channel = member.report(rank, launch)
-    try:
+    with failures.reported_to(channel):
         with imports.standard_only():
             start = channel.receive()
         job = Job(channel, start)
         job.runner = script = Script(job, list(command))
         script.member.become(rank, launch)
         serving.run(job)
-    except BaseException as error:
-        if identity.is_a_fork():
-            raise
-        failures.report_and_exit(channel, error)

@@ -23,12 +23,10 @@ class Ranks(Team):
         self.rank, self.size, self._folder = rank, size, folder
         self._steps_owed = 0
         self._others: list[Channel] = []  # rank 0 has all the rest, and they have only it
-        if size > 1 and rank == 0:
+        if rank == 0:
             self._listener = sockets.listen(folder, sockets.TO_RANK_0)
 
     def goes_on(self, wish: bool, most_steps: float = math.inf) -> bool:
-        if self.size == 1:
-            return wish
         if not self._steps_owed:
             self._vote(STEP if wish else STOP, math.ceil(min(self._stride, most_steps)))
         return self._steps_owed > 0
@@ -37,17 +35,16 @@ class Ranks(Team):
         self._steps_owed = max(0, self._steps_owed - 1)
 
     def gather(self, value: Any = None) -> Generator[None, Any, list[Any]]:
-        while self.size > 1:
+        while True:
             if self._steps_owed:
                 yield
                 continue
             ballots = self._vote(ARRIVED, value)
             if all(vote == ARRIVED for _, vote, _ in ballots):
                 return [given for _, _, given in ballots]
-        return [value]
 
     def least(self, value: float) -> float:
-        return min(each[2] for each in self._exchange(ARRIVED, value)) if self.size > 1 else value
+        return min(each[2] for each in self._exchange(ARRIVED, value))
 
     def _vote(self, vote: str, value: Any = None) -> list[Any]:
         ballots = self._exchange(vote, value)
