@@ -18,9 +18,11 @@ check: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK:%=tests/*/test_%.py) $(ARGS)
 
 test: lint trainers
+	$(BIN)/python -m compileall -q lib addons
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-slow: trainers
+	$(BIN)/python -m compileall -q lib addons
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
 trainers: setup

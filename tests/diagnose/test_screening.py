@@ -88,20 +88,22 @@ def test_an_undecided_fix_is_suggested_only_if_it_seemed_faster(ratio, is_sugges
     assert bool(tried.suggested) == is_suggested
 
 
-@pytest.mark.parametrize("spent, expected", [(10, ["first", "second"]), (400, ["first"])])
-def test_rivals_of_an_unchecked_fix_are_checked_only_within_the_budget(spent, expected):
+@pytest.mark.parametrize("seconds, expected", [(10, ["first", "second"]), (100, ["first"])])
+@pytest.mark.parametrize("unsafe, risk", [("it fails", ""), ("", "It could not be checked.")])
+def test_runners_up_are_checked_only_within_half_of_the_budget(seconds, expected, unsafe, risk):
     fixes = [Candidate(change, 0.5, "", group="loader") for change in ("first", "second")]
     results = {"first": Estimate(0.5), "second": Estimate(0.6)}
+    checked, screened = [], screening.Screened(0.05, results, fixes[:1])
     progress = Progress(300, 1500, lambda: print)
-    progress.spent["so far"] = spent
-    fixing = SimpleNamespace(context=SimpleNamespace(bench=SimpleNamespace(progress=progress)))
-    checker = Checker(fixing, screening.Screened(0.05, results, fixes[:1]), None, fixes)
-    checked = []
+    bench = SimpleNamespace(progress=progress, clock=lambda: seconds * len(checked))
+    fixing = SimpleNamespace(context=SimpleNamespace(bench=bench, note=print))
+    checker = Checker(fixing, screened, None, fixes)
 
     def check(fixes, on_top_of):
         checked.append(fixes[0].change)
-        return None, "", "Its training could not be checked."
+        return None, unsafe, risk
 
     checker._checked = check
     assert checker._choose(fixes[:1], []) is None
     assert list(dict.fromkeys(checked)) == expected
+    assert set(screened.untried) == {"first", "second"} - set(expected)

@@ -70,7 +70,7 @@ def _outcome(fix: Candidate, screened: Screened, tried: list[Tried]) -> str:
         return "in the patch" if each.fixing.patch([fix]).sources() else "in the flags"
     for _, why in (each for each in screened.unsafe if each[0].change == fix.change):
         return f"unsafe: {why}"
-    if not (result := screened.results.get(fix.change)):
+    if not (result := screened.results.get(fix.change)) or fix.change in screened.untried:
         return f"not tried: {screened.untried.get(fix.change, 'the diagnosis did not come to it')}"
     low, high = result.low or 0.0, result.high or math.inf
     if fix in screened.gaining_apart and high < 1:

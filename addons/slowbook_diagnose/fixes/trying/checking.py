@@ -13,6 +13,10 @@ from slowbook_diagnose.training import verdicts
 from slowbook_diagnose.training.check import TrainingCheck
 from slowbook_diagnose.training.verdicts import Judged, SameTraining
 
+# A check can take several full runs. After this share of the budget, no runner-up is checked.
+RIVALS_SHARE = 0.5
+NO_TIME = "the time ran out before its training was checked; raise the budget"
+
 
 class Chosen(NamedTuple):
     """Fixes that were checked together. Either all of them have a risk, or none has."""
@@ -29,6 +33,11 @@ class Checker:
         self._fixing, self._screened, self._check = fixing, screened, check
         self._proposed = proposed
         self._suggested: list[Candidate] = []
+        bench = fixing.context.bench
+        self._clock, self._deadline = (
+            bench.clock,
+            bench.clock() + RIVALS_SHARE * bench.progress.budget,
+        )
 
     def choose(self) -> list[Chosen]:
         """Return the fixes for the patch, and then the suggestions, where there are any."""
@@ -47,22 +56,22 @@ class Checker:
         """Mostly they pass together. If not, each is added in turn, or else its next rival."""
         if self._screened.saved_by(winners) < self._screened.precision:
             return None
-        progress = self._fixing.context.bench.progress
         chosen, _, _ = self._checked(winners, on_top_of)
         for winner in () if chosen else winners:
             for fix in [winner, *self._rivals(winner)]:
+                if fix is not winner and self._clock() > self._deadline:
+                    self._screened.untried[fix.change] = NO_TIME
+                    continue
                 passed, unsafe, risk = self._checked(
                     [*(chosen.fixes if chosen else ()), fix], on_top_of
                 )
                 if passed:
                     chosen = passed
                     break
-                if not risk:
+                if risk:
+                    self._suggested.append(fix._replace(risk=risk))
+                else:
                     self._refuse(fix, unsafe)
-                    continue
-                self._suggested.append(fix._replace(risk=risk))
-                if progress.budget_left() < 0:
-                    break  # there is a suggestion, and each rival would take more runs to check
         return chosen
 
     def _refuse(self, fix: Candidate, why: str) -> None:
