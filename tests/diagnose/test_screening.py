@@ -25,7 +25,8 @@ def screened(monkeypatch, ratios, has_budget=False):
         now[0] += 1.0
         for turn in command.turns:
             rounds[turn.change] = rounds.get(turn.change, 0) + 1
-        return [[next(ratios[turn.change]) if turn.change else 1.0 for turn in command.turns]]
+        changes = [turn.change for turn in command.turns]
+        return [{change: [next(ratios[change]) if change else 1.0] for change in changes}]
 
     monkeypatch.setattr(screening, "ask", ask)
     opened = SimpleNamespace(folder=""), SimpleNamespace(startup_seconds=0.0)

@@ -35,7 +35,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(rounds.Round, "alone", lambda *given: machine.alone(*given))
     monkeypatch.setattr(rounds.Round, "turns", rounds.Round.whole)
     # The order of the arms decides which gets which draw of the noise, and it is not seeded.
-    monkeypatch.setattr(rounds, "_shuffled", list)
+    monkeypatch.setattr(rounds, "shuffled", list)
     monkeypatch.setattr(bench.Bench, "_store", lambda *given: None)
     return machine
 

@@ -1,26 +1,56 @@
 """Stand between the job and its models: the modules that no other module calls."""
 
+import contextlib
 import functools
 import sys
-from typing import Any, Callable, ContextManager, List
+from typing import Any, Callable, ContextManager, Iterator, List
 
 from slowbook.worker import patching, stacks
 from slowbook.worker.process import identity
 
 
-def module_calls_through(wrapper: Callable[[Any, Any, Any, Any], Any]) -> ContextManager[None]:
-    """Give `wrapper` each module's call: a function that makes it, the module and its arguments."""
+
+
+_wrappers: List[Callable[[Any, Any, Any, Any], Any]] = []
+_patch = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def module_calls_through(wrapper: Callable[[Any, Any, Any, Any], Any]) -> Iterator[None]:
+    """Pass every module call to `wrapper(call, module, arguments, options)`.
+
+    All wrappers share one patch of `Module.__call__`, so they can be removed in any order.
+    """
+    if not _wrappers:
+        _patch.enter_context(_patch_module_calls())
+    _wrappers.append(wrapper)
+    try:
+        yield
+    finally:
+        _wrappers.remove(wrapper)
+        if not _wrappers:
+            _patch.close()
+
+
+def _patch_module_calls() -> ContextManager[None]:
     import torch
 
-    call = torch.nn.Module.__call__
+    original = torch.nn.Module.__call__
     is_compiling = compiling_check()
 
-    def calling(module: Any, *arguments: Any, **options: Any) -> Any:
+    def calling(_module: Any, *arguments: Any, **options: Any) -> Any:
         if is_compiling():
-            return call(module, *arguments, **options)
-        return wrapper(functools.partial(call, module), module, arguments, options)
+            return original(_module, *arguments, **options)
+        call: Any = functools.partial(original, _module)
+        for wrapper in _wrappers:
+            call = _wrapped(call, wrapper, _module)
+        return call(*arguments, **options)
 
     return patching.replaced(torch.nn.Module, "__call__", calling)
+
+
+def _wrapped(call: Any, wrapper: Any, module: Any) -> Any:
+    return lambda *arguments, **options: wrapper(call, module, arguments, options)
 
 
 def calls_through(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> ContextManager[None]:

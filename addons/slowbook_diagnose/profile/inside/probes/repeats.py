@@ -117,8 +117,9 @@ class RepeatedCalls(Probe):
         inputs = mark([arguments, options]) if is_watched else None
         self._is_noting, began, ours = False, clock(), self._ours
         result = function(*arguments, **options)
+        self._is_noting = True
         self._lab.recorder.device.synchronize()
-        self._is_noting, ended = True, clock()
+        ended = clock()
         if step:
             calls.seconds += ended - began - (self._ours - ours)
         if is_watched:
