@@ -1,5 +1,7 @@
 """Stop a trial that tries to send something, and say why."""
 
+import time
+
 import psutil
 
 from slowbook import redaction
@@ -25,7 +27,7 @@ class SandboxObserver(Observer):
     _told_during: object = ()  # the command during which the job was told that it is stopped
 
     def begin(self, trial: TrialProcess, process: psutil.Process, folder: str) -> None:
-        self._trial, self._counter = trial, StepCounter(folder)
+        self._trial, self._counter = trial, StepCounter.open(folder)
         self._warden = Warden(process, folder)
         self.attempts = self._warden.attempts
 
@@ -51,8 +53,7 @@ class SandboxObserver(Observer):
             self._warden.close()
 
     def _stopped(self, attempt: Attempt) -> Exception:
-        steps = self._counter.steps
-        is_slow = steps >= ENOUGH_SLOW_STEPS and self._counter.seconds >= ENOUGH_SECONDS
-        if steps >= ENOUGH_STEPS or is_slow:
+        steps, seconds = self._counter.steps, time.monotonic() - self._counter.first_step_time
+        if steps >= ENOUGH_STEPS or (steps >= ENOUGH_SLOW_STEPS and seconds >= ENOUGH_SECONDS):
             return self._trial.start_ended(steps)
         return SendingRefused(redaction.redactor()(NOT_SENT.format(attempt)))

@@ -76,10 +76,8 @@ def _caveats(level: str | None) -> list[Caveat]:
 @cache
 def _tried(*circumstances: str | None) -> str:
     folder = tempfile.mkdtemp(dir=temporary.folder().path)
-    try:
-        command = [sys.executable, "-I", "-S", "-B", str(WORKER), _PRINT_LEVEL]
-        env = os.environ | {scratch.VARIABLE: folder}
-        said = subprocess.run(command, env=env, capture_output=True, text=True).stdout.strip()
-    finally:
-        scratch.remove(folder)
+    command = [sys.executable, "-I", "-S", "-B", str(WORKER), _PRINT_LEVEL]
+    env = os.environ | {scratch.VARIABLE: folder}
+    said = subprocess.run(command, env=env, capture_output=True, text=True).stdout.strip()
+    scratch.remove(folder)
     return said or guard.PYTHON

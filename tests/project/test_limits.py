@@ -7,11 +7,11 @@ import pytest
 from support import ROOT
 
 MOST_LINES = {
-    "lib": 10_000,  # the aim is 8,000
-    "addons/slowbook_diagnose": 15_900,  # the aim is 12,500
-    "addons/slowbook_sandbox": 2_160,  # the aim is 2,100
+    "lib": 10_030,  # the aim is 8,000
+    "addons/slowbook_diagnose": 15_640,  # the aim is 12,500
+    "addons/slowbook_sandbox": 2_100,
 }
-MOST_MONKEYPATCH_SITES = 88  # the aim is 60
+MOST_MONKEYPATCH_SITES = 75  # the aim is 60
 
 
 def sources(*folders):

@@ -1,25 +1,22 @@
 """Keep a job from changing any file or service. See docs/safety.md."""
 
 import contextlib
-import functools
 import os
 import re
 import tempfile
 import time
 from typing import Any, Callable, List
 
-from slowbook.worker import patching
 from slowbook.worker.process import imports, scratch, shared_memory
 from slowbook.worker.process.failures import BadSetting
 from slowbook.worker.process.job import Guard
-from slowbook_sandbox.inside import caches, connections, landlock, moves, redirect, seccomp, warden
+from slowbook_sandbox.inside import caches, compat, connections, landlock, redirect, seccomp, warden
 from slowbook_sandbox.inside.messages import Guarded
 from slowbook_sandbox.inside.mirror import ROOT_VARIABLE, Mirror
 from slowbook_sandbox.inside.view import View
 
 LEVELS = COPY_ON_WRITE, LANDLOCK, PYTHON = "copy-on-write", "landlock", "python"
 VARIABLE, AT_START_VARIABLE = "SLOWBOOK_GUARD", "SLOWBOOK_AT_START"
-LARGEST_MAPPED_COPY_BYTES = 16 << 20
 NOT_CHOSEN = (
     "This kernel cannot guard your files and services: it lacks seccomp, or both mounts and "
     "Landlock. slowbook starts your code many times and stops it early, and here only what it "
@@ -54,7 +51,7 @@ class Sandbox(Guard):
             os.environ["TMPDIR"] = tempfile.tempdir = self._files.own_folder(temporary)
         os.chdir(start)
         caches.restore()
-        smooth_over(self._began)
+        compat.install(self._began)
         startup = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
 
@@ -115,25 +112,6 @@ def _complete(files: Any) -> None:
     if isinstance(files, Mirror):
         redirect.install_for_sockets(files)
         warden.note_shared_memory()
-
-
-def smooth_over(began: float) -> None:
-    """Keep working what a view or a mirror would otherwise break, in this process."""
-    moves.allow_across_devices()
-    patching.wrap("numpy:memmap.__new__", functools.partial(_mapping, began))
-
-
-def _mapping(
-    began: float, original: Any, kind: Any, filename: Any, *rest: Any, **options: Any
-) -> Any:
-    """NumPy maps for writing by default, which would have a whole dataset copied."""
-    given = dict(zip(("dtype", "mode", "offset", "shape", "order"), rest), **options)
-    named = isinstance(filename, (str, os.PathLike))
-    if named and given.get("mode", "r+") in ("r+", "readwrite"):
-        status = os.stat(filename)
-        if status.st_size > LARGEST_MAPPED_COPY_BYTES and status.st_ctime < began:
-            given["mode"] = "c"
-    return original(kind, filename, **given)
 
 
 def print_best_level() -> None:

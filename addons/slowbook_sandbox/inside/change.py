@@ -14,7 +14,7 @@ class Sandboxed(JobChange):
         self.is_a_workload_cell = is_a_workload_cell  # which runs at whatever level there is
 
     def before_start(self, job: Job) -> None:
-        job.events.after_step.append(StepCounter().note)
+        job.events.after_step.append(StepCounter.open().note)
         trackers.switch_off()
 
     def before_users_code(self, job: Job, arguments: List[str]) -> None:

@@ -130,10 +130,10 @@ def _connect_past_the_kernel(sock: socket.socket, address: Any) -> None:
     else:
         host = socket.inet_pton(sock.family, address[0].partition("%")[0])
         packed += struct.pack("!H", address[1])
-        is_version_4 = sock.family == socket.AF_INET
-        packed += (
-            host + bytes(8) if is_version_4 else bytes(4) + host + struct.pack("I", address[3])
-        )
+        if sock.family == socket.AF_INET:
+            packed += host + bytes(8)
+        else:
+            packed += bytes(4) + host + struct.pack("I", address[3])
     timeout = sock.gettimeout()
     while True:
         try:

@@ -37,7 +37,9 @@ class Mirror:
         for name, size in (("/began", 0), ("/changes", 8)):
             with open(folder + name, "wb") as file:
                 file.write(bytes(size))
-        return cls(_new_root(folder))
+        root = os.environ[ROOT_VARIABLE] = "{}/{}".format(folder, real.urandom(3).hex())
+        _fill(root, "/")
+        return cls(root)
 
     def __init__(self, root: str) -> None:
         self.root, self._own = root, scratch.command_folder() + "/"
@@ -57,9 +59,8 @@ class Mirror:
         return not ((place + "/").startswith(self._own) or self._is_kernels(place))
 
     def name_of(self, place: str) -> str:
-        return (
-            place[len(self.root) :] or "/" if (place + "/").startswith(self.root + "/") else place
-        )
+        is_inside = (place + "/").startswith(self.root + "/")
+        return (place[len(self.root) :] or "/") if is_inside else place
 
     def locate(self, path: str, missing_ok: bool = False, follow: bool = True) -> Tuple[str, str]:
         """Return the name and the place of a path, following links as the script sees them."""
@@ -159,7 +160,8 @@ class Mirror:
                 aside = _beside(own)
                 _fill(aside, place)
                 _swap(aside, own)
-                _remove(aside)
+                if mode_at(aside):  # the placeholder that the folder has replaced
+                    real.unlink(aside)
                 self._note_change()
         return own
 
@@ -218,18 +220,15 @@ class Mirror:
     @contextlib.contextmanager
     def _changing(self, folder: str) -> Iterator[None]:
         """One process at a time may put a copy in a placeholder's stead, whatever the rights."""
-        lock = real.open(self._changes_path, os.O_RDONLY)
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
+        with contextlib.ExitStack() as undo:
+            lock = real.open(self._changes_path, os.O_RDONLY)
+            undo.callback(real.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            undo.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a fork may hold the descriptor too
             mode = real.stat(folder).st_mode
             real.chmod(folder, mode | 0o700)
-            try:
-                yield
-            finally:
-                real.chmod(folder, mode)
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # a fork may hold the descriptor too
-            real.close(lock)
+            undo.callback(real.chmod, folder, mode)
+            yield
 
 
 def mode_at(place: str) -> int:
@@ -241,12 +240,6 @@ def mode_at(place: str) -> int:
 
 def _is_beyond_us(folder: str) -> bool:
     return stat.S_ISDIR(mode_at(folder)) and not real.access(folder, os.R_OK | os.W_OK)
-
-
-def _new_root(folder: str) -> str:
-    root = os.environ[ROOT_VARIABLE] = "{}/{}".format(folder, real.urandom(3).hex())
-    _fill(root, "/")
-    return root
 
 
 def _beside(place: str) -> str:
@@ -298,13 +291,3 @@ def _swap(new: str, old: str) -> None:
         for source, target in ((old, aside), (new, old), (aside, new)):
             with contextlib.suppress(FileNotFoundError):
                 real.rename(source, target)
-
-
-def _remove(place: str) -> None:
-    if stat.S_ISDIR(mode_at(place)):
-        real.chmod(place, 0o700)
-        for name in real.listdir(place):
-            _remove(place + "/" + name)
-        real.rmdir(place)
-    elif mode_at(place):
-        real.unlink(place)

@@ -8,10 +8,10 @@ import glob
 import os
 import pathlib
 import socket
-import stat
 import sys
 import tempfile
-from typing import Any, Callable, Dict, Iterator, Optional
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+from typing import Any, Callable, Dict, Optional
 
 from slowbook.worker import patching
 from slowbook.worker.process import sockets
@@ -94,7 +94,7 @@ def _os_functions(mirror: Mirror) -> Dict[str, Any]:
     def scandir(path: Any = ".") -> Any:
         if mirror.is_untouched(os.fsdecode(_named(path))):
             return real.scandir(path)
-        return _Entries(path, functions["listdir"](path))
+        return _Entries(functools.partial(_Entry, path), functions["listdir"](path))
 
     functions["read"] = _redirected("open", mirror.to_read)
     return dict(
@@ -206,44 +206,32 @@ class _Entry:
     def __fspath__(self) -> Any:
         return self.path
 
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self._whole, follow_symlinks=follow_symlinks)
-
     def inode(self) -> int:
         return self.stat(follow_symlinks=False).st_ino
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return self._is(stat.S_ISDIR, follow_symlinks)
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return self._is(stat.S_ISREG, follow_symlinks)
-
-    def is_symlink(self) -> bool:
-        return self._is(stat.S_ISLNK, False)
 
     def is_junction(self) -> bool:
         return False
 
-    def _is(self, kind: Any, follow: bool) -> bool:
+    def _is(self, kind: Callable[[int], bool], *, follow_symlinks: bool = True) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            return kind(self.stat(follow_symlinks=follow).st_mode)
+            return kind(self.stat(follow_symlinks=follow_symlinks).st_mode)
         return False
 
+    is_dir = functools.partialmethod(_is, S_ISDIR)
+    is_file = functools.partialmethod(_is, S_ISREG)
+    is_symlink = functools.partialmethod(_is, S_ISLNK, follow_symlinks=False)
 
-class _Entries:
-    def __init__(self, folder: Any, names: Any) -> None:
-        self._entries = iter([_Entry(folder, name) for name in names])
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._whole, follow_symlinks=follow_symlinks)
 
-    def __iter__(self) -> Iterator[_Entry]:
-        return self
 
-    def __next__(self) -> _Entry:
-        return next(self._entries)
+class _Entries(map):
+    """An iterator that can be closed, as the result of `os.scandir` can."""
 
     def close(self, *error: Any) -> None:
         pass
 
-    __enter__, __exit__ = __iter__, close
+    __enter__, __exit__ = map.__iter__, close
 
 
 def _replace_everywhere(replacements: Dict[Any, Any]) -> None:

@@ -120,7 +120,6 @@ def refuse(calls: Sequence[Call]) -> None:
 
 def is_available() -> bool:
     try:
-        _machine()
         kernel.call("syscall", _SECCOMP[_machine()[0]], 1, _KEEP_SPECULATING, None)
     except OSError as error:
         return error.errno == errno.EFAULT  # it got as far as reading the filter

@@ -31,14 +31,13 @@ def switch_off() -> None:
     os.environ.update(VARIABLES, MLFLOW_TRACKING_URI=store)
     # An argument wins over a variable, and scripts often pass these.
     patching.wrap("wandb:init", _starting_wandb)
-    patching.wrap("wandb:login", lambda *_, **__: False)
+    patching.wrap(["wandb:login", PUSHED_TO_HUB], lambda *_, **__: False)
     patching.wrap("mlflow:set_tracking_uri", lambda original, *_, **__: original(store))
     patching.wrap(
         "mlflow:MlflowClient.__init__",
         lambda original, client, *_, **__: original(client, store, store),
     )
     patching.wrap(TRAINING_ARGUMENTS_MADE, _not_pushing)
-    patching.wrap(PUSHED_TO_HUB, lambda *_, **__: None)
 
 
 def _not_pushing(complete: Any, arguments: Any) -> None:

@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import tempfile
-from typing import Dict, List, Optional
+from typing import Dict, Iterable, List, Optional
 
 from slowbook.worker.process import mps, scratch, shared_memory
 from slowbook.worker.process.shared_memory import FOLDER as SHARED_MEMORY
@@ -50,12 +50,8 @@ class View:
         self._options = _OVERLAY_OPTIONS[1:2] if as_user else _OVERLAY_OPTIONS
         self._folder = tempfile.mkdtemp(dir=scratch.folder())
         # An overlay's changes cannot be kept on another overlay, or on NFS, as TMPDIR may be.
-        below = max(
-            (each for each in self._mounts if _holds(each, self._folder)), key=len, default=""
-        )
-        is_unfit = self._mounts.get(below, "").startswith(
-            ("overlay", "nfs", "lustre", "gpfs", "fuse")
-        )
+        file_system = self._mounts.get(_deepest(self._mounts, self._folder), "")
+        is_unfit = file_system.startswith(("overlay", "nfs", "lustre", "gpfs", "fuse"))
         self._needs_memory = is_unfit and not landlock.is_available()
         self._top = self._new_folder("root")
         self._uppers: Dict[str, str] = {}  # where the changes below each overlaid folder go
@@ -81,7 +77,7 @@ class View:
 
     def changes_in(self, folder: str) -> str:
         """Return the real folder that holds what was written in this one."""
-        overlaid = max((path for path in self._uppers if _holds(path, folder)), key=len, default="")
+        overlaid = _deepest(self._uppers, folder)
         return overlaid and os.path.join(self._uppers[overlaid], os.path.relpath(folder, overlaid))
 
     def _show(self, path: str) -> None:
@@ -158,12 +154,8 @@ class View:
 
     def _copy_ancestors(self, path: str, upper: str) -> None:
         """The kernel cannot copy root's folders for a user, as a write below them would need."""
-        folders = {
-            folder
-            for place in self._places
-            for folder in _ancestors(place)
-            if _holds(path, folder) and folder != path and os.path.isdir(folder)
-        }
+        ancestors = {folder for place in self._places for folder in _ancestors(place)} - {path}
+        folders = [folder for folder in ancestors if _holds(path, folder) and os.path.isdir(folder)]
         copies = [(f, os.path.join(upper, os.path.relpath(f, path))) for f in sorted(folders)]
         for _, copy in copies:
             os.mkdir(copy)
@@ -189,6 +181,11 @@ class View:
 
 def _holds(folder: str, path: str) -> bool:
     return (path + "/").startswith(folder.rstrip("/") + "/")
+
+
+def _deepest(folders: Iterable[str], path: str) -> str:
+    """Return the deepest of the folders that contains `path`, or an empty string."""
+    return max((folder for folder in folders if _holds(folder, path)), key=len, default="")
 
 
 def _ancestors(path: str) -> List[str]:
@@ -220,10 +217,8 @@ def _is_shared_with_a_group(place: str) -> bool:
 
 
 def _has_automounts() -> bool:
-    return any(
-        kind == "autofs" and not path.startswith(("/proc/", "/boot", "/efi"))
-        for path, kind in kernel.mount_table().items()
-    )
+    automounts = [path for path, kind in kernel.mount_table().items() if kind == "autofs"]
+    return any(not path.startswith(("/proc/", "/boot", "/efi")) for path in automounts)
 
 
 def _sockets() -> List[str]:

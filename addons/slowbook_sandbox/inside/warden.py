@@ -50,12 +50,9 @@ def note_shared_memory() -> None:
 
 def line() -> Optional[Location]:
     """Return the user's line that is running or else, as in a library's thread, its outermost."""
-    others = [
-        frame
-        for frame in stacks.frames(sys._getframe())
-        if not frame.f_code.co_filename.startswith((*stacks.OURS, "<"))
-        if "-packages" in frame.f_code.co_filename
-    ]
+    frames = stacks.frames(sys._getframe())
+    installed = [frame for frame in frames if "-packages" in frame.f_code.co_filename]
+    others = [f for f in installed if not f.f_code.co_filename.startswith((*stacks.OURS, "<"))]
     outermost = stacks.location(others[-1].f_code, others[-1].f_lineno) if others else None
     return stacks.caller() or outermost
 

@@ -80,9 +80,8 @@ def judge(destination: Destination, call: Call, family: families.Family) -> int 
 
 def _is_of_mps(address: str, call: Call) -> bool:
     with suppress(psutil.Error):
-        return address.startswith("/") and mps.is_its_own(
-            address, psutil.Process(call.pid).environ()
-        )
+        variables = psutil.Process(call.pid).environ()
+        return address.startswith("/") and mps.is_its_own(address, variables)
     return False
 
 

@@ -90,11 +90,8 @@ class Family:
             return False
         # A view's root is itself in our folder, and shows the machine's sockets too.
         root = os.readlink(f"/proc/{asker}/root").rstrip("/")
-        if (
-            os.path.realpath(wanted)
-            .removeprefix(root)
-            .startswith(os.path.dirname(self._folder) + "/")
-        ):
+        real_path = os.path.realpath(wanted).removeprefix(root)
+        if real_path.startswith(os.path.dirname(self._folder) + "/"):
             return True
         for pid, each in self._sockets("unix"):
             with suppress(OSError):

@@ -22,11 +22,8 @@ class Call:
     arguments: list[int]
 
     def read(self, address: int, size: int) -> bytes:
-        memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
-        try:
-            return os.pread(memory, size, address)
-        finally:
-            os.close(memory)
+        with open(f"/proc/{self.pid}/mem", "rb", buffering=0) as memory:
+            return os.pread(memory.fileno(), size, address)
 
     def path(self, argument: int) -> str:
         address = self.arguments[argument]

@@ -16,9 +16,7 @@ class Events:
         self.after_update: List[Callable[[Any], object]] = []
         # These two come only in steps that an add-on follows call by call.
         self.before_model: List[Callable[[Any], object]] = []  # with the model's input
-        self.after_torch_call: List[
-            Callable[..., object]
-        ] = []  # with the function and its arguments
+        self.after_torch_call: List[Callable[..., object]] = []  # with its function and arguments
         self.step_returns: List[Callable[[Any], object]] = []  # with what a `build`'s step returned
         self.after_step: List[Callable[[int], object]] = []  # with the number of steps so far
         self.job_ends: List[Callable[[Optional[BaseException]], object]] = []  # with its error

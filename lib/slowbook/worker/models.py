@@ -8,9 +8,6 @@ from typing import Any, Callable, ContextManager, Iterator, List
 from slowbook.worker import patching, stacks
 from slowbook.worker.process import identity
 
-
-
-
 _wrappers: List[Callable[[Any, Any, Any, Any], Any]] = []
 _patch = contextlib.ExitStack()
 

@@ -63,9 +63,11 @@ class NoTidying(NamedTuple):
         def elsewhere(tidy: Any) -> Any:
             return lambda *a, **k: 0 if stacks.caller() in self.lines else tidy(*a, **k)
 
-        with patching.replaced(gc, "collect", elsewhere(gc.collect)):  # noqa: SIM117
-            with patching.replaced(torch.cuda, "empty_cache", elsewhere(torch.cuda.empty_cache)):
-                yield
+        with (
+            patching.replaced(gc, "collect", elsewhere(gc.collect)),
+            patching.replaced(torch.cuda, "empty_cache", elsewhere(torch.cuda.empty_cache)),
+        ):
+            yield
 
 
 class NoArgumentChecks(NamedTuple):

@@ -117,7 +117,7 @@ class JobRunner:
 
     def run(self) -> Routine:
         job, asked = self._job, self._asked
-        StepCounter().note_final_command()
+        StepCounter.open().has_final_command = True
         job.recorder.heartbeat = bool  # the thread below sends them
         job.events.job_ends.append(self._on_end)
         # Not one of threading's, which Python waits for at a script's end.

@@ -139,6 +139,8 @@ class RepeatedCalls(Probe):
                 len(calls.results),
             )
             for (_, line), calls in self._calls.items()
+            # A call that the first step lacks is too rare for its share to be measured here.
+            if calls.count > calls.later
             if whole > 0 and calls.is_pure and calls.repeats >= max(2, MOSTLY * calls.later)
         ]
         # A function of the user's is easier to change, so it is preferred

@@ -3,14 +3,14 @@
 import os
 
 from slowbook.worker.process.job import Guard
-from slowbook_sandbox.inside import COPY_ON_WRITE, caches, mirror, smooth_over
+from slowbook_sandbox.inside import COPY_ON_WRITE, caches, compat, mirror
 from slowbook_sandbox.inside.messages import Guarded
 
 
 class RankGuard(Guard):
     def __init__(self, guarded: Guarded) -> None:
         self.level, self._guarded = guarded.level, guarded
-        smooth_over(guarded.began)
+        compat.install(guarded.began)
 
     def keep_caches(self) -> None:
         for folder, changes in self._guarded.changes.items():
