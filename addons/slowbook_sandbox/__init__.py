@@ -1,12 +1,14 @@
 """Keeps a job from changing files or services. docs/safety.md says what it promises.
 
-`inside/` runs in the job's process, on Python 3.6 or later. `warden/` watches that from outside.
+`inside/` runs in the job's process, on Python 3.6 or later. `warden/` watches it from
+slowbook's process.
 """
 
 from typing import Dict, List
 
 
 def extensions() -> List[Dict[str, Dict[str, str]]]:
+    """Return the sandbox's entries for the library's extension points."""
     return [
         {
             "services": {"sandbox": "slowbook_sandbox.inside.change:Sandboxed"},

@@ -27,11 +27,13 @@ class SandboxObserver(Observer):
     _told_during: object = ()  # the command during which the job was told that it is stopped
 
     def begin(self, trial: TrialProcess, process: psutil.Process, folder: str) -> None:
+        """Start the supervisor for this trial."""
         self._trial, self._counter = trial, StepCounter.open(folder)
         self._warden = Warden(process, folder)
         self.attempts = self._warden.attempts
 
     def on_poll(self) -> None:
+        """Stop the trial, or tell it, if it is blocked at an attempt to send."""
         attempt, command = self._warden and self._warden.stopped_for, self._trial.command
         # One that has been measured can still say what it used, though a thread of it stands.
         if not attempt or isinstance(command, Finish) or command is self._told_during:
@@ -42,10 +44,12 @@ class SandboxObserver(Observer):
         self._trial.send(attempt)  # it then replies with what it has so far
 
     def on_failure(self, failure: Failure) -> None:
+        """Raise a clearer error if the job failed because its connection was refused."""
         if self.attempts and REFUSED in failure.text:
             raise self._stopped(self.attempts[-1])
 
     def remark(self) -> str:
+        """Return a note about a refused connection, for any error message."""
         return f"\n{NOT_SENT.format(self.attempts[-1])}" if self.attempts else ""
 
     def close(self) -> None:
@@ -53,6 +57,7 @@ class SandboxObserver(Observer):
             self._warden.close()
 
     def _stopped(self, attempt: Attempt) -> Exception:
+        """Return the exception for a stopped job: an early end, or a refusal if too soon."""
         steps, seconds = self._counter.steps, time.monotonic() - self._counter.first_step_time
         if steps >= ENOUGH_STEPS or (steps >= ENOUGH_SLOW_STEPS and seconds >= ENOUGH_SECONDS):
             return self._trial.start_ended(steps)

@@ -1,4 +1,4 @@
-"""How well this machine can guard the user's files from their job, in words."""
+"""Find out, and describe, how well this machine can protect the user's files from their job."""
 
 import os
 import subprocess
@@ -31,7 +31,7 @@ PROMISES = {
 
 
 def level() -> str:
-    """Return the level that a job would get here."""
+    """Return the level of sandbox that a job would get here."""
     asked = os.environ.get(guard.VARIABLE)
     if asked and asked not in guard.LEVELS:
         raise BadInput(f"{guard.VARIABLE} cannot be {asked!r}. {nearest(asked, guard.LEVELS)}")
@@ -63,18 +63,20 @@ def warn_early(run: Run, rules: Named, values: Named) -> None:
 
 
 def add_level(finding: Finding, state: State, markdown: str) -> None:
-    """Add the weakest level that a job has run under."""
+    """Add the weakest sandbox level that any trial ran under to the finding."""
     levels = [trial.facts.guard for each in state.experiments for trial in each.trials]
     finding["guard"] = max(filter(None, levels), key=guard.LEVELS.index, default=None)
     finding["caveats"][:0] = _caveats(finding["guard"])
 
 
 def _caveats(level: str | None) -> list[Caveat]:
+    """Return a caveat if the level is the weakest one."""
     return [{"code": "unprotected", "text": PROMISES[level]}] if level == guard.PYTHON else []
 
 
 @cache
 def _tried(*circumstances: str | None) -> str:
+    """Start a process to find the best level. The arguments only key the cache."""
     folder = tempfile.mkdtemp(dir=temporary.folder().path)
     command = [sys.executable, "-I", "-S", "-B", str(WORKER), _PRINT_LEVEL]
     env = os.environ | {scratch.VARIABLE: folder}

@@ -39,7 +39,8 @@ _PORTABLE = ("BadInput", "SlowbookError", "WorkloadError", "load_runs")
 
 
 def __getattr__(name: str) -> Any:
-    if sys.version_info < (3, 11):  # a measured job's, in which pickle may look through all modules
+    """Import a public name when it is first used."""
+    if sys.version_info < (3, 11):  # pickle may search this module in a measured job's older Python
         raise AttributeError(f"slowbook.{name} needs Python 3.11 or later")
     if name == "__all__":
         return __dir__()
@@ -61,6 +62,6 @@ def __dir__() -> List[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext slowbook` gives any notebook `%%workload`, and the add-ons' magics."""
+    """Register `%%workload` and the add-ons' magics. `%load_ext slowbook` calls this."""
     importlib.import_module("slowbook.errors").require_linux("Measuring a cell")
     importlib.import_module("slowbook.book.session").load_extension(shell)

@@ -34,6 +34,7 @@ Extensions = dict[Point, dict[str, str]]
 
 @cache
 def _entries() -> Extensions:
+    """Collect the entries of all installed add-ons, by extension point."""
     packages.make_importable()
     entries: Extensions = {point: {} for point in get_args(Point)}
     for name in filter(packages.FOLDERS.__contains__, packages.ADDONS):
@@ -44,6 +45,7 @@ def _entries() -> Extensions:
 
 
 def names(point: Point) -> list[str]:
+    """Return the names of the entries at an extension point."""
     return list(_entries()[point])
 
 
@@ -54,11 +56,12 @@ def get(point: Point, name: str) -> Any:
 
 
 def every(point: Point) -> list[Any]:
+    """Import and return all entries at an extension point."""
     return [get(point, name) for name in names(point)]
 
 
 def service(name: str, needed_for: str) -> Any:
-    """Return a service, or refuse what it is `needed_for`."""
+    """Return an add-on's service. If it is missing, raise an error that says what needed it."""
     if found := get("services", name):
         return found
     raise BadInput(

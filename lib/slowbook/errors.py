@@ -1,4 +1,4 @@
-"""The errors that slowbook raises on purpose. Each names a cause and a remedy."""
+"""The errors that slowbook raises on purpose. Each says what is wrong, and what to do."""
 
 import difflib
 import errno
@@ -39,7 +39,7 @@ class SendingRefused(WorkloadError):
 
 
 class OutOfTime(SlowbookError):
-    """The budget has no room for an exploratory experiment. `run.explore` notes that."""
+    """The budget has no room for an exploratory experiment. `run.explore` catches this."""
 
 
 class Unmeasured(SlowbookError):
@@ -51,6 +51,7 @@ def is_linux() -> bool:
 
 
 def require_linux(what: str) -> None:
+    """Raise BadInput on any system but Linux. `what` names the feature that needs it."""
     if not is_linux():
         raise BadInput(
             f"{what} needs Linux, or WSL 2 on Windows. On this system, slowbook can read a "
@@ -59,20 +60,21 @@ def require_linux(what: str) -> None:
 
 
 def described(error: BaseException) -> str:
+    """Return a one-line message for an error, with advice if the disk is full."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
         return f"{error.strerror}. Make room, or name other folders with --runs and --reports."
     return str(error) if isinstance(error, SlowbookError) else f"{type(error).__name__}: {error}"
 
 
 def last_line(error: Exception) -> str:
-    """Return the error that ends a traceback, or else slowbook's own account of the failure."""
+    """Return the one line of an error's message that best says what went wrong."""
     first, *rest = str(error).splitlines()
     has_traceback = "Traceback (most recent call last):" in rest
     return rest[-1] if has_traceback or (rest and rest[-1].startswith("slowbook's own")) else first
 
 
 def lack_of_temporary_room(folder: str) -> str:
-    """Return a message if the disk of this temporary folder is full, and else nothing."""
+    """Return a message if this temporary folder's disk is full, or an empty string."""
     with suppress(OSError):
         room = os.statvfs(folder)
         if room.f_blocks and room.f_bavail * room.f_frsize < LEAST_ROOM_BYTES:

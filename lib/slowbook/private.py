@@ -10,7 +10,10 @@ from slowbook.worker import packages
 
 
 def words(run_folder: Path) -> dict[str, str]:
-    """Return stand-ins to store with a run, as another machine may be the one to publish it."""
+    """Return a placeholder for each private name and path of this machine.
+
+    They are stored with a run, since another machine may publish it.
+    """
     found = {
         str(Path.cwd()): ".",
         str(Path.home()): "~",

@@ -103,7 +103,7 @@ def redacted(value: Any, redact: Callable[[str], str] | None = None, name: str =
 
 
 def tail(text: str, characters: int) -> str:
-    """Return its end. It is cut only afterwards, since half of a secret would not be known."""
+    """Return the end of a text. Secrets are removed first, since half of one is not recognized."""
     return redactor()(text[-characters - LONGEST_SECRET :])[-characters:]
 
 
@@ -121,11 +121,12 @@ def restored(command: str, typed: Iterable[str]) -> str:
 
 
 def _as_a_word(text: str) -> str:
-    """A target is a command line itself. Its quotes around a secret go with the secret."""
+    """Remove the secrets from one word of a command, with any quotes around them."""
     return re.sub(rf"""(["']){re.escape(SECRET)}\1""", SECRET, redactor()(text))
 
 
 def _within_quotes(text: str) -> str:
+    """Return a text as it appears between a shell's single quotes."""
     return shlex.quote(text + " ")[1:-2]
 
 
@@ -142,10 +143,12 @@ def _options(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _remember(values: Iterable[str]) -> None:
+    """Add these values to the known secrets, if they are long enough to search for."""
     _known.update(value for value in values if len(value) >= SHORTEST_SOUGHT)
 
 
 def _redact(sought: re.Pattern[str], text: str) -> str:
+    """Replace every known or recognized secret in a text."""
     spans = sorted([*(found.span() for found in sought.finditer(text)), *_spans(text)])
     pieces, done = [], 0
     for start, end in spans:
@@ -155,6 +158,7 @@ def _redact(sought: re.Pattern[str], text: str) -> str:
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of everything in a text that looks like a secret."""
     for pair in filter(_holds_a_secret, _PAIR.finditer(text)):
         yield pair.span("quoted" if pair["quoted"] else "bare")
     for found in (*_IN_ADDRESS.finditer(text), *_SIGNATURE.finditer(text)):
@@ -166,6 +170,7 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _holds_a_secret(pair: re.Match[str]) -> bool:
+    """Say whether a matched name and value, such as `token=abc`, is a secret."""
     name, between, bare = pair["name"], pair["between"], pair["bare"]
     if not set(between) & set(":="):  # an option and its value, on a command line or in a list
         return (
@@ -180,6 +185,7 @@ def _holds_a_secret(pair: re.Match[str]) -> bool:
 
 
 def _is_secret(name: str, value: str) -> bool:
+    """Say whether a value is a secret, judging mainly by its name."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).strip("_").lower()
     if not name or not value or _NO_VALUE.fullmatch(value):
         return False
@@ -189,11 +195,12 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def _is_plain(value: str) -> bool:
-    """Tell names such as pixel_values or val/top1 from random text."""
+    """Say whether a value looks like a name, such as pixel_values, and not like random text."""
     return all(re.fullmatch(r"[A-Za-z]{0,15}\d{0,4}", word) for word in re.split(r"[_./-]", value))
 
 
 def _secrets_of_variable(name: str, value: str) -> set[str]:
+    """Return the secrets in one environment variable."""
     found = {each for each in _IN_ADDRESS.findall(value) if len(each) >= 4}
     found |= {each for each in _SIGNATURE.findall(value) if len(each) >= SHORTEST_SOUGHT}
     # The shell's PWD is the working folder.
@@ -205,6 +212,7 @@ def _secrets_of_variable(name: str, value: str) -> set[str]:
 
 @functools.lru_cache(maxsize=1)
 def _sought(known: frozenset[str], variables: frozenset[tuple[str, str]]) -> re.Pattern[str]:
+    """Return a pattern that matches each known secret, in every escaped form."""
     secrets = known.union(*(_secrets_of_variable(*each) for each in variables))
     # As the job itself may have printed it.
     forms: list[Callable[[str], str]] = [str, html.escape, quote_plus, lambda s: quote(s, safe="")]
@@ -218,6 +226,7 @@ def _sought(known: frozenset[str], variables: frozenset[tuple[str, str]]) -> re.
 
 @functools.cache
 def _vendors_patterns() -> list[re.Pattern[str]]:
+    """Return the patterns of well-known services' tokens, from detect-secrets."""
     modules = [importlib.import_module(f"detect_secrets.plugins.{name}") for name in _DETECTORS]
     return [re.compile(_JSON_WEB_TOKEN)] + [
         pattern

@@ -37,7 +37,7 @@ def workloads(notebook: str) -> dict[str, str]:
 
 
 def is_a_workload(source: str) -> bool:
-    """Say whether a file holds one of the bundled `%%workload` cells or parts, unedited."""
+    """Say whether this text is one of the bundled `%%workload` cells or parts, unedited."""
     text = re.sub(r"\A# %%workload .*", "", source).strip()
     shipped = [each for book in notebooks().values() for each in book.workloads.values()]
     return text in map(str.strip, [*shipped, *parts.sources().values()])

@@ -24,7 +24,7 @@ RESERVE_BYTES = 128 * 1024
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """Write aside, then move into place: a reader sees the old file or the new, never a part."""
+    """Write a temporary file and rename it, so that no reader sees half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
@@ -35,12 +35,12 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def project_folder() -> Path:
-    """Return the user's folder. JupyterLab starts a kernel in the notebook's own, one below."""
+    """Return the user's project folder, which is one up from a notebooks/ folder."""
     return Path("..") if Path.cwd().name == "notebooks" else Path()
 
 
 def require_writable(folder: Path, option: str) -> None:
-    """Check without creating anything."""
+    """Raise BadInput unless this folder can be written or created. Nothing is created."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise BadInput(
@@ -50,7 +50,7 @@ def require_writable(folder: Path, option: str) -> None:
 
 
 def blank_finding(notebook: str, parameters: Named) -> Finding:
-    """What a run says until it concludes, so that a killed run never passes for a finished one."""
+    """Return the finding that a run has until it concludes, which marks it as interrupted."""
     return {
         "format": FORMAT,
         "notebook": notebook,
@@ -77,12 +77,15 @@ def blank_finding(notebook: str, parameters: Named) -> Finding:
 
 @dataclass(frozen=True)
 class Run:
+    """The folder of one run."""
+
     folder: Path
 
     @classmethod
     def create(
         cls, runs_dir: Path, notebook: str, parameters: Named, grid: GridPlace | None = None
     ) -> "Run":
+        """Create a run's folder, with its first files."""
         redaction.learn(parameters)
         run = cls(runs_dir.absolute() / new_name(notebook))
         started, words = datetime.now(UTC).isoformat(), private.words(run.folder)
@@ -99,12 +102,13 @@ class Run:
         return run
 
     def add_private_words(self, more: Mapping[str, str] | None = None) -> None:
-        """Call this on the machine that measures, which may not be the one that made the run."""
+        """Store this machine's private names in the run, so that its report can hide them."""
         opened = self.opening()
         words = opened["private"] | private.words(self.folder) | dict(more or {})
         self.write("run.json", opened | {"private": words})
 
     def release_reserve(self) -> None:
+        """Delete the file that reserves disk space for writing the final status."""
         (self.folder / ".reserve").unlink(missing_ok=True)
 
     @property
@@ -131,13 +135,14 @@ class Run:
         return self.folder / "workloads" / f"{name}.py"
 
     def new_experiment(self, name: str) -> str:
-        """Return a new folder's path within the run; earlier attempts keep theirs."""
+        """Create a numbered folder for an experiment, and return its path within the run."""
         number = len(list(self.folder.glob("experiments/*"))) + 1
         relative = f"experiments/{number:03}-{_slug(redaction.redactor()(name))}"
         (self.folder / relative).mkdir(parents=True)
         return relative
 
     def write(self, relative: str, content: Mapping[str, Any]) -> None:
+        """Write a JSON file in the run, with its format number and without secrets."""
         indent = None if "/" in relative else 2  # raw trials are bulky, and not read by eye
         text = json.dumps(
             redaction.redacted(_portable({"format": FORMAT, **content})), indent=indent
@@ -153,12 +158,15 @@ class Run:
         return self.folder / "fixed.ipynb"
 
     def opening(self) -> Opening:
+        """Read run.json."""
         return self.read("run.json")
 
     def finding(self) -> Finding:
+        """Read finding.json."""
         return self.read("finding.json")
 
     def read(self, relative: str) -> Any:
+        """Read one of the run's JSON files. Raise BadInput if it is damaged or too new."""
         path = self.folder / relative
         try:
             content = json.loads(path.read_bytes())
@@ -173,20 +181,23 @@ class Run:
         return content
 
     def has_results(self) -> bool:
+        """Say whether any experiment has a counted trial."""
         stored = self.folder.glob("experiments/*/experiment.json")
         return any(self.read(str(path))["counted_rounds"] for path in stored)
 
     def amend_finding(self, **fields: Any) -> None:
+        """Change these fields of the stored finding."""
         self.write("finding.json", self.read("finding.json") | fields)
 
     def export_comparisons(self) -> None:
-        """Write them where a test harness collects results, if it has asked for that."""
+        """Write the comparisons where a test harness collects results, if one asked for that."""
         if prefix := os.environ.get(REPORT_PREFIX_VARIABLE):
             finding = self.read("finding.json")
             kept = {name: finding[name] for name in ("format", "notebook", "device", "comparisons")}
             write_atomically(Path(f"{prefix}{self.name}.json"), json.dumps(kept, indent=2) + "\n")
 
     def mark_stopped(self, status: str, error: str) -> None:
+        """Record that the run failed or was interrupted."""
         headline = f"No finding: the run {'failed' if status == 'failed' else 'was interrupted'}."
         if self.finding().get("time"):
             headline = f"The run stopped early ({status}), after it had examined the job."
@@ -203,10 +214,12 @@ def find_runs(path: Path) -> list[Run]:
 
 
 def new_name(notebook: str) -> str:
+    """Return a unique name for a run, from the time and the notebook's name."""
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{_slug(notebook)}-{secrets.token_hex(3)}"
 
 
 def _slug(text: str) -> str:
+    """Reduce a text to characters that are safe in a file name."""
     return re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")[:60]
 
 

@@ -1,4 +1,4 @@
-"""One temporary folder for each of our processes, which goes however that process ends.
+"""A temporary folder for each of our processes, which is removed however that process ends.
 
 Whoever uses the folder holds a lease: a lock that the kernel drops when its last holder ends. A
 janitor process waits for that. If the janitor is killed too, the next command sweeps up.
@@ -34,6 +34,7 @@ class Folder:
     janitor: subprocess.Popen[bytes]
 
     def remove(self) -> None:
+        """Delete the folder, and stop its janitor process."""
         scratch.remove(str(self.path))
         self.janitor.kill()
         self.janitor.wait()
@@ -44,6 +45,7 @@ _folders: dict[str, Folder] = {}
 
 
 def folder(within: str | None = None) -> Folder:
+    """Return this process's temporary folder, creating it if needed."""
     within = os.path.realpath(within or tempfile.gettempdir())
     if within in _folders and not _folders[within].path.is_dir():
         _folders.pop(within).remove()
@@ -54,6 +56,7 @@ def folder(within: str | None = None) -> Folder:
 
 
 def _new(within: str) -> Folder:
+    """Create a temporary folder, lock it, and start the janitor that will remove it."""
     path = Path(tempfile.mkdtemp(prefix=PREFIX, dir=within))
     # Locked before it has its name, so that no sweep finds it free.
     lease = os.open(path / "new", os.O_RDWR | os.O_CREAT, 0o600)
@@ -70,6 +73,7 @@ def _new(within: str) -> Folder:
 
 
 def _sweep(within: Path) -> None:
+    """Remove the temporary folders that killed commands have left behind."""
     for path in within.glob(f"{PREFIX}*"):
         with suppress(OSError), (path / LEASE).open("r+b") as lease:
             if path.lstat().st_uid == os.geteuid() and not path.is_symlink():
@@ -79,5 +83,6 @@ def _sweep(within: Path) -> None:
 
 @atexit.register
 def _remove_all(owner: int = os.getpid()) -> None:
+    """Remove this process's temporary folders at exit. A fork leaves them alone."""
     while _folders and os.getpid() == owner:
         _folders.popitem()[1].remove()

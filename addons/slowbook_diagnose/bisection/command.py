@@ -8,6 +8,7 @@ from slowbook_diagnose.scripts.command import tidy as tidy
 
 
 def add_to(commands: Any) -> None:
+    """Add the `bisect` command to the argument parser."""
     bisect = commands.add_parser(
         "bisect", help="find the first slow commit or release", allow_abbrev=False
     )

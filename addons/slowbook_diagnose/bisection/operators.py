@@ -1,4 +1,4 @@
-"""Between two releases: the operator that got slower, its calls, and a script that makes them."""
+"""Find the operator that got slower between two releases, and write a script that calls it."""
 
 import pandas as pd
 
@@ -42,7 +42,7 @@ if __name__ == "__main__":
 
 
 class SlowOperator:
-    """Two passes, neither timed for a ratio: the profiler's, and one that notes each call."""
+    """The operator that gained most time, found by profiling both releases."""
 
     def __init__(self, search: Search) -> None:
         pair, steps = search.pair, min(MOST_PROFILED_STEPS, search.pair_steps)
@@ -62,6 +62,7 @@ class SlowOperator:
         self.steps = round(len(self.calls) * len(own) / own.arguments.nunique())
 
     def script(self, device: str) -> str:
+        """Return the source of a stand-alone script that repeats the operator's slowest calls."""
         build = self.profile.builds.iloc[-1]
         return SCRIPT.format(
             distinct=len(self.calls),
@@ -75,5 +76,6 @@ class SlowOperator:
 
 
 def _added(frame: pd.DataFrame, by: list[str], labels: list[str]) -> pd.Series:
+    """Return how much more time the second variant takes than the first, for each group."""
     times = frame.pivot_table("seconds", by, "arm", "sum").fillna(0)
     return (times[labels[1]] - times[labels[0]]).rename("added_seconds")

@@ -10,7 +10,9 @@ from slowbook_diagnose.scripts.command import require_one_python
 
 
 def revision(value: Any) -> str:
-    """A release of torch, or a commit. papermill reads a hash that is all digits as a number."""
+    """Check that a value names a release or a commit. papermill reads an all-digit hash as a
+    number.
+    """
     if isinstance(value, int) and not isinstance(value, bool):
         return str(value)
     if not (isinstance(value, str) and value):
@@ -19,13 +21,14 @@ def revision(value: Any) -> str:
 
 
 def check(values: Named) -> None:
-    """A user's own notebook may be called bisect too, and have other parameters."""
+    """Check a bisection's parameters together. A user's own `bisect` notebook may have others."""
     if {"good", "bad", "interpreters"} <= values.keys():
         _check_ends(values)
     require_one_python("bisect", values)
 
 
 def _check_ends(values: Named) -> None:
+    """Raise BadInput unless `good` and `bad` are of one kind, and in the right order."""
     good, bad = values["good"], values["bad"]
     if releases.is_a_version(good) != releases.is_a_version(bad):
         raise BadInput(

@@ -21,7 +21,7 @@ WARMUP_STEPS = 2
 
 
 class Search:
-    """A version is a release of torch, or a commit's short hash."""
+    """A binary search over versions: releases of torch, or commits by short hash."""
 
     def __init__(self, job: Arm, good: str, bad: str, steps: int | None) -> None:
         state, self._run = active()
@@ -42,6 +42,7 @@ class Search:
         self._seconds: dict[str, float] = {}  # of a step
 
     def compare_ends(self) -> Comparison:
+        """Compare the good and bad versions, and decide whether there is a slowdown to find."""
         pilot = experiments.trace(self.arms[self.bad], steps=5, warmup=WARMUP_STEPS, name="pilot")
         self._count = self._steps_for(pilot.frame.seconds[0])
         pair = self.arms[self.good], self.arms[self.bad]
@@ -56,6 +57,7 @@ class Search:
         return self.ends
 
     def narrow(self) -> None:
+        """Bisect the versions between the ends, until one good and one slow version are left."""
         known = (self.subjects or self._run.releases()) if self.differ else []
         self.between = remaining = [v for v in known if self.lies_between(self.good, v, self.bad)]
         self.last_good, self.first_slow = self.good, self.bad
@@ -70,6 +72,7 @@ class Search:
                 self.last_good, remaining = version, remaining[middle + 1 :]
 
     def confirm(self) -> Comparison | None:
+        """Measure the final pair again in fresh processes, if the ends differed."""
         if self.differ:
             self.confirmation = self.gate(*self.pair, "the final pair", self.pair_steps, share=0.7)
             self.found = self._quick or self.confirmation.gate == "tripped"
@@ -80,6 +83,7 @@ class Search:
     def gate(
         self, first: Arm, second: Arm, name: str, steps: int, share: float, limit: float = 0.0
     ) -> Comparison:
+        """Compare two variants against a slowdown limit, in percent."""
         amounts: dict = {"steps": steps, "warmup": WARMUP_STEPS, "share": share, "unit": "step"}
         return experiments.compare(
             first, second, name=name, limit=limit or self.precision, **amounts
@@ -87,14 +91,17 @@ class Search:
 
     @property
     def pair(self) -> tuple[Arm, Arm]:
+        """The variants for the last good and the first slow version."""
         return self.arms[self.last_good], self.arms[self.first_slow]
 
     @property
     def pair_steps(self) -> int:
+        """The number of steps in each trial of the final pair."""
         return self._steps_for(self._seconds[self.first_slow])
 
     @property
     def measured(self) -> list[str]:
+        """The versions that have been measured, oldest first."""
         return sorted(self.ratios, key=self._order)
 
     @property
@@ -103,7 +110,7 @@ class Search:
         return self.measured[self.measured.index(self.first_slow) :] if self.found else []
 
     def turns(self) -> list[str]:
-        """Say where the time changed again, after the first slow version."""
+        """Return a phrase for each change in time after the first slow version."""
         beyond = self.margin**2  # two probes are compared, and each has its own noise
         changes = {
             (a, b): self.ratios[b] / self.ratios[a] for a, b in itertools.pairwise(self.later)
@@ -119,10 +126,12 @@ class Search:
 
     @property
     def _order(self) -> Callable[[str], tuple[int, ...]]:
+        """A sort key that puts versions in order."""
         commits = list(self.subjects)
         return (lambda commit: (commits.index(commit),)) if commits else builds.parse_version
 
     def _arm(self, version: str) -> Arm:
+        """Return the job as a variant in this version, installing or checking it out."""
         job = self._job.but(self.prefix + version)
         if self.by_commit:
             return at_commit(self._run, job, version)
@@ -137,9 +146,9 @@ class Search:
         return self._steps or max(3, min(50 * math.ceil(0.002 / seconds), int(0.5 / seconds)))
 
     def _probe(self, version: str) -> bool:
-        """Time it beside the good one, and say whether that could be done."""
+        """Time a version against the good one. Return False if it had to be skipped."""
         good, name = self.arms[self.good], f"probe of {version}"
-        # Twice over, which leaves as much again for the final pair.
+        # Ask for twice the time, which leaves as much again for the final pair.
         ends = good, self.arms[self.bad]
         if not (allowed := self._run.time_for(self.prefix + version, *ends, points=2, share=0.05)):
             return False
@@ -160,6 +169,7 @@ class Search:
         return True
 
     def _note(self, version: str, result: Result) -> None:
+        """Record a version's ratio, step time and build."""
         (row,) = result.rows()
         self.ratios[version], self._seconds[version] = row["time_ratio"], row["candidate_seconds"]
         self.builds.append(result.builds)

@@ -20,7 +20,7 @@ HELD = ("python", "numpy", "blas", "mkl")  # the same in every release, where th
 
 
 class Bisection:
-    """Call its stages in order. One that has nothing to work on returns nothing."""
+    """A bisection, run by calling its stages in order. A stage with nothing to do returns None."""
 
     def __init__(self, job: Arm, good: str, bad: str, steps: int | None = None) -> None:
         check_arms([job])
@@ -33,6 +33,7 @@ class Bisection:
         self._alone: Comparison | None = None
 
     def compare_ends(self) -> Comparison:
+        """Compare the good version with the bad one."""
         return self._search.compare_ends()
 
     def narrow(self) -> Comparison | None:
@@ -41,6 +42,7 @@ class Bisection:
         return self._search.confirm()
 
     def show_history(self) -> None:
+        """Plot each measured version's time against the good one's."""
         search, history = self._search, self._history()
         axes = sns.lineplot(history, x="release", y="time_ratio", marker="o", linestyle=":")
         axes.set(yscale="log", xlabel=f"each {search.kind} measured")
@@ -70,6 +72,7 @@ class Bisection:
             self._run.answer("Which operator?", text, why=True)
 
     def compare_builds(self) -> pd.DataFrame | None:
+        """Report what else differs between the versions' builds. Return a table for releases."""
         search = self._search
         known = pd.concat(search.builds).drop_duplicates("arm")
         labels = [search.arms[version].label for version in search.measured]
@@ -83,7 +86,7 @@ class Bisection:
         return None if search.by_commit else builds.table(known, labels)
 
     def isolate(self) -> Comparison | None:
-        """Write the slow calls to a script, and put that to the same test."""
+        """Write the slow operator's calls to a script, and test whether that is slower too."""
         if not self._operator:
             return None
         self._script = self._operator.script(self._run.device)
@@ -117,6 +120,7 @@ class Bisection:
         )
 
     def conclude(self) -> Shown:
+        """Save the bisection's finding."""
         search, operator = self._search, self._operator
         if search.found and (gaps := self._gaps()):
             text = f"The change may be anywhere after {search.last_good}: {'; '.join(gaps)}."
@@ -142,19 +146,23 @@ class Bisection:
         )
 
     def _history(self) -> pd.DataFrame:
+        """Return each measured version with its time ratio."""
         versions, ratios = self._search.measured, self._search.ratios
         return pd.DataFrame({"release": versions, "time_ratio": [ratios[v] for v in versions]})
 
     @property
     def _changed(self) -> str:
+        """What changed in the build between the final pair, in words."""
         return builds.in_words(self._changes)
 
     @property
     def _reproduces(self) -> bool:
+        """Whether the stand-alone script showed the slowdown."""
         return self._alone is not None and self._alone.gate == "tripped"
 
     @property
     def _script_result(self) -> str:
+        """The stand-alone script's result, as part of a sentence."""
         if self._alone and self._reproduces:
             return f"reproduces it, at {_ratio(self._alone)} the time"
         return "was not shown to reproduce it"
@@ -178,6 +186,7 @@ class Bisection:
         )
 
     def _listing(self) -> dict[str, str]:
+        """Return the labelled facts that are shown with the headline."""
         search = self._search
         good, bad = (
             version
@@ -199,6 +208,7 @@ class Bisection:
         return listing
 
     def _advice(self) -> str | tuple[str, str]:
+        """Return the advice, and a command: a diff to read, or a release to install."""
         search = self._search
         if search.by_commit:
             return "See what it changed.", f"git diff {search.last_good} {search.first_slow}"
@@ -216,7 +226,7 @@ class Bisection:
         return f"{words} {script}", f"pip install torch=={best}"
 
     def _gaps(self) -> list[str]:
-        """Say which versions between the final pair were not measured."""
+        """Return a phrase for each version between the final pair that was not measured."""
         search, first, last = self._search, self._search.last_good, self._search.first_slow
         gaps = [f"{v} was skipped" for v in search.skipped if search.lies_between(first, v, last)]
         if search.by_commit:
@@ -229,4 +239,5 @@ class Bisection:
 
 
 def _ratio(result: Comparison) -> str:
+    """Format a comparison's ratio with its interval."""
     return wording.ratio_with_interval(result.rows()[0])

@@ -1,4 +1,4 @@
-"""How the rules in causes/ are registered, and what they share."""
+"""Register the rules in kinds/, each of which looks for one cause."""
 
 import importlib
 import pkgutil
@@ -27,6 +27,7 @@ class Rule(NamedTuple):
     see_also: tuple[str, ...] = ()  # notebooks of the workbook
 
     def __call__(self, finder: Finder) -> Finder:
+        """Register a function as the one that looks for this kind of cause."""
         _rules[finder] = self
         return finder
 
@@ -35,13 +36,14 @@ _rules: dict[Finder, Rule] = {}
 
 
 def all_rules() -> dict[Finder, Rule]:
-    """Return the rules of all the files in causes/, in the order of their kinds."""
+    """Import every file in kinds/, and return their rules, sorted by kind."""
     for module in pkgutil.iter_modules(kinds.__path__):
         importlib.import_module(f"{kinds.__name__}.{module.name}")
     return dict(sorted(_rules.items(), key=lambda each: each[1].kind))
 
 
 def largest(*found: Found | None) -> Found | None:
+    """Return the cause with the largest share, ignoring None."""
     return max(filter(None, found), key=lambda each: each.share, default=None)
 
 

@@ -1,4 +1,4 @@
-"""From measurements to their causes. docs/diagnose.md gives the rules."""
+"""Find a job's causes in its measurements, and divide the time among them."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 from slowbook_diagnose.traces.causes import WITHIN_COMPUTING
 from slowbook_diagnose.training.inside.outline import STARTUP
 
-COMPUTE = "compute"  # the verdict on a job that has earned it, and no cause of its own
+COMPUTE = "compute"  # the verdict on a job that is mostly arithmetic. It has no rule
 
 
 def weighed(measured: Measurements) -> tuple[list[Found], dict[str, str]]:
@@ -39,7 +39,7 @@ def weighed(measured: Measurements) -> tuple[list[Found], dict[str, str]]:
 
 
 def _without_overlap(measured: Measurements, causes: dict[Rule, Found]) -> Iterator[Found]:
-    """Share the measured time out among the causes, so that none of it is counted twice.
+    """Divide the measured time among the causes, so that none of it is counted twice.
 
     Each takes its time from its own phases. The specific causes go first. Two of those in one
     phase multiply, so the second gets its part of what is left. A general one gets the rest.
@@ -50,6 +50,7 @@ def _without_overlap(measured: Measurements, causes: dict[Rule, Found]) -> Itera
     left = dict(whole)
 
     def turn(rule: Rule) -> tuple[bool, bool, bool, float]:
+        """Return a sort key for the order in which causes take their time."""
         found = causes[rule]
         return not found.is_traced, _is_a_symptom(found), rule.is_general, -found.share
 
@@ -83,11 +84,12 @@ def _take(left: dict[str, float], phases: list[str], share: float) -> float:
 
 
 def _is_a_symptom(found: Found) -> bool:
-    """Page faults come from whatever makes large tensors, so they never lead."""
+    """Say whether a cause is only page faults, which follow from another line's large tensors."""
     return found.kind == "allocator" and not found.is_traced
 
 
 def _with_its_lines_share(measured: Measurements, found: Found) -> Found:
+    """Add the line's own share to a cause, if that is much smaller than the cause's."""
     own = measured.account.own_share(found.where)
     is_known = found.where and measured.account.step_seconds and not found.sentence
     is_part = is_known and found.share - own >= thresholds.SURPRISE
@@ -95,7 +97,10 @@ def _with_its_lines_share(measured: Measurements, found: Found) -> Found:
 
 
 def judged(measured: Measurements, causes: list[Found], confirmed: bool = False) -> list[Found]:
-    """Put `compute` first if the job has earned it. With no cause and no such proof, give none."""
+    """Return the causes to report, with `compute` first if the job is mostly arithmetic.
+
+    With no cause, and too little arithmetic, the list is empty.
+    """
     share = arithmetic_share(measured)
     part_of_computing = WITHIN_COMPUTING if measured.account.traced else ()
     losses = [each for each in causes if each.kind not in part_of_computing]
@@ -129,6 +134,7 @@ def judged(measured: Measurements, causes: list[Found], confirmed: bool = False)
 
 
 def arithmetic_share(measured: Measurements) -> float:
+    """Return the share of the time in which the model computes on large tensors."""
     account = measured.account
     if measured.recording.on_gpu and not account.traced:
         return 0.0  # the host's times say nothing of it
@@ -144,6 +150,7 @@ def arithmetic_share(measured: Measurements) -> float:
 
 
 def account_in_words(measured: Measurements) -> str:
+    """Describe a step's time by phase, for each rank."""
     opening = f"A step takes {seconds(measured.whole)}"
     if len(measured.ranks) == 1:
         return f"{opening}: {_phases_in_words(measured)}."
@@ -152,5 +159,6 @@ def account_in_words(measured: Measurements) -> str:
 
 
 def _phases_in_words(measured: Measurements) -> str:
+    """List one rank's phases with their shares."""
     shares = measured.account.shares_by(lambda place: place.phase)
     return ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items() if share >= 0.005)

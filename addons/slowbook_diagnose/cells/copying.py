@@ -32,7 +32,7 @@ ROOM = 2.5  # times its size: the file, which may be in memory too, and a trial 
 
 
 class Copying(Change):
-    """`target` names the job. Its variables are on disk only within `measuring`."""
+    """Runs a cell or function on a copy of the kernel's variables, saved during `measuring`."""
 
     allows_forks = False
 
@@ -48,6 +48,7 @@ class Copying(Change):
         return "a copy of the notebook's variables"
 
     def located(self, target: Target) -> Target:
+        """Point the target at the copied variables."""
         function = "build" if callable(self._job) else None
         return target.replace(function=function, copy=self._copy, folder=str(Path.cwd()))
 
@@ -69,6 +70,7 @@ class Copying(Change):
                 path.unlink(missing_ok=True)
 
     def _write(self, path: Path) -> None:
+        """Save the variables that the job uses, with torch's settings and the random state."""
         import torch
 
         history = History()
@@ -102,6 +104,7 @@ class Copying(Change):
         self._write_notebook(history)
 
     def _variables(self, history: History) -> Named:
+        """Return the kernel's variables that the cell names, or else the function to measure."""
         names = ["torch"] * ("torch" in history.variables)
         if isinstance(self._job, str):
             names += filter(history.is_the_users, sorted(names_in(self._tree(), ast.Load)))
@@ -113,13 +116,14 @@ class Copying(Change):
         return names_in(self._tree(), ast.Store) if isinstance(self._job, str) else set()
 
     def _tree(self) -> ast.Module:
+        """Parse the cell."""
         try:
             return ast.parse(as_python(f"\n{self._job}"))
         except SyntaxError as error:
             raise BadInput(f"Line {error.lineno} of the cell: {error.msg}.") from None
 
     def _submodules(self, variables: Named) -> list[str]:
-        """After `import a.b`, only `a` is a variable."""
+        """Return the submodules that the cell uses. After `import a.b`, only `a` is a variable."""
         if not isinstance(self._job, str):
             return []
         words = {each.attr for each in ast.walk(self._tree()) if isinstance(each, ast.Attribute)}
@@ -128,7 +132,7 @@ class Copying(Change):
         return [".".join(p) for p in parts if p[0] in packages and p[1:] and set(p[1:]) <= words]
 
     def _write_notebook(self, history: History) -> None:
-        """It has only the cells that the job refers to, each in the place of its number."""
+        """Write a notebook with only the cells that the job refers to, each at its own number."""
         numbers = range(1, len(history.cells))
         sources = [history.cells[n] if n in history.used else "" for n in numbers]
         if isinstance(self._job, str):
@@ -146,7 +150,7 @@ class Copying(Change):
 
 
 class _Survey:
-    """Goes through what is to be copied, and keeps none of its bytes."""
+    """Pickles values without keeping the bytes, to find their size and what they contain."""
 
     def __init__(self) -> None:
         self.bytes = Counter[Any]()  # by the GPU's index, or by None for the host
@@ -156,15 +160,20 @@ class _Survey:
         self._storages: set[int] = set()
 
     def write(self, data: Any) -> None:
+        """Count pickled bytes, as a file's `write` would receive them."""
         self.bytes[None] += memoryview(data).nbytes
 
     def through(self, value: Any, history: History) -> None:
+        """Pickle a value, and note its tensors' sizes and the objects in it."""
         import torch
 
         survey, named = self, set(map(id, history.variables.values()))
 
         class Surveying(pickling.module_for(history).Pickler):  # type: ignore[misc]
             def persistent_id(self, each: Any) -> Any:
+                """Note each object as it is pickled, and count a storage's bytes without copying
+                it.
+                """
                 survey.latest = each
                 if id(each) in named:
                     survey.seen.add(id(each))
@@ -184,7 +193,10 @@ class _Survey:
 
 
 def _surveyed(variables: Named, history: History, assigned: set[str]) -> _Survey:
-    """Refuse a variable that cannot be copied. If the cell assigns it, refuse only its use."""
+    """Inspect the variables, and raise BadInput for one that cannot be copied.
+
+    If the cell assigns that variable, only its use is refused.
+    """
     survey = _Survey()
     with suppress(Exception):
         survey.through(variables, history)
@@ -202,6 +214,7 @@ def _surveyed(variables: Named, history: History, assigned: set[str]) -> _Survey
 
 
 def _not_copied(name: str, value: Any, part: Any, error: Exception, history: History) -> str:
+    """Return the error message for a variable that cannot be copied."""
     name = getattr(value, "__name__", "the function") if name == copied.FUNCTION else name
     own = next((n for n, each in history.variables.items() if each is part and n[0] != "_"), "")
     what = f"{name} cannot be copied"
@@ -214,6 +227,7 @@ def _not_copied(name: str, value: Any, part: Any, error: Exception, history: His
 
 
 def _require_room(survey: _Survey, folder: Path) -> None:
+    """Raise BadInput if the copy would not fit in memory, on disk or on the GPU."""
     import torch
 
     whole, on_host = survey.bytes.total(), survey.bytes[None]
@@ -236,7 +250,7 @@ def _require_room(survey: _Survey, folder: Path) -> None:
 
 
 def _make_way_on_the_gpu() -> None:
-    """Give back the memory that the kernel has cached for activations, which a trial needs."""
+    """Free the kernel's cached GPU memory, and check that a trial can share the GPU."""
     import torch
 
     gc.collect()

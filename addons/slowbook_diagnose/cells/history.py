@@ -15,7 +15,7 @@ from slowbook_diagnose.scripts.cells import as_python
 
 
 class History:
-    """Outside IPython it is empty. `used` collects the cells that have been referred to."""
+    """The kernel's cells and variables. `used` collects the cells that have been referred to."""
 
     def __init__(self) -> None:
         self._shell = get_ipython()
@@ -24,6 +24,7 @@ class History:
         self.used: set[int] = set()
 
     def is_the_users(self, name: str) -> bool:
+        """Say whether a variable exists and is the user's, not one of IPython's own."""
         hidden = self._shell.user_ns_hidden
         return name in self.variables and hidden.get(name, self) is not self.variables[name]
 
@@ -58,7 +59,7 @@ class History:
         return None, set()
 
     def call(self, function: str) -> Line:
-        """Return the latest line that is a call of a function with that name."""
+        """Return the latest top-level line that calls a function with that name."""
         for number, statement in self._statements:
             called = getattr(getattr(statement, "value", None), "func", None)
             if getattr(called, "attr", getattr(called, "id", None)) == function:
@@ -74,14 +75,17 @@ class History:
 
     @cached_property
     def _statements(self) -> list[tuple[int, ast.stmt]]:
+        """Every cell's top-level statements, the latest first."""
         return list(self._each_statement())[::-1]
 
     def _each_statement(self) -> Iterator[tuple[int, ast.stmt]]:
+        """Yield each top-level statement with its cell's number."""
         for number, cell in enumerate(self.cells):
             with suppress(SyntaxError, ValueError):
                 yield from ((number, each) for each in ast.parse(as_python(cell)).body)
 
 
 def names_in(node: ast.AST, use: type) -> set[str]:
+    """Return the names that a syntax tree loads or stores, as `use` says."""
     names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
     return {each.id for each in names if isinstance(each.ctx, use)}

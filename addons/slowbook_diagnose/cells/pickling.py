@@ -19,7 +19,7 @@ class _Globals(dict):
 
 
 def module_for(history: History) -> Any:
-    """Return a pickling module for `torch.save`, which keeps tensors that share memory so."""
+    """Return a pickling module for `torch.save`, which preserves tensors that share memory."""
 
     class Pickler(cloudpickle.Pickler):
         def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -27,6 +27,7 @@ def module_for(history: History) -> Any:
             self.globals_ref[id(history.variables)] = _Globals()
 
         def reducer_override(self, value: Any) -> Any:
+            """Use our own way to rebuild a value, if there is one."""
             return _reduced(value, history) or super().reducer_override(value)
 
     module = types.ModuleType("pickle")

@@ -1,4 +1,4 @@
-"""What of torch's own state goes with a copy of a notebook's variables."""
+"""Collect torch's global settings, to go with a copy of a notebook's variables."""
 
 import sys
 from contextlib import suppress
@@ -38,6 +38,7 @@ _ATTRIBUTES = (
 
 
 def constructor_of(value: Any) -> str | None:
+    """Return the name of the watched constructor that makes such an object, if there is one."""
     kinds = (
         (str(each.__module__).partition(".")[0], each.__name__) for each in type(value).__mro__
     )

@@ -1,4 +1,4 @@
-"""Warn where arms that should differ in the user's files imported the same ones."""
+"""Warn when variants that should differ in the user's files imported the same ones."""
 
 from pathlib import Path
 
@@ -11,17 +11,19 @@ _OWN_COPY = "one of them has its own copy"
 
 
 def caveats(experiment: Experiment) -> list[Caveat]:
+    """Return a caveat for each candidate that ran the same code as the baseline."""
     baseline, *candidates = experiment.arms
     texts = [_warning(experiment, baseline, arm) for arm in candidates]
     return [{"code": "same_code", "text": text} for text in texts if text]
 
 
 def wrongly_shared(experiment: Experiment) -> list[str]:
-    """Return the caveats of arms that have a copy of their own, and ran the other's."""
+    """Return the caveats for variants that have their own copy of a file, but ran another's."""
     return [each["text"] for each in caveats(experiment) if _OWN_COPY in each["text"]]
 
 
 def _warning(experiment: Experiment, first: Arm, second: Arm) -> str:
+    """Return a warning if two variants ran the same code, or an empty string."""
     ours, theirs = experiment.code(first), experiment.code(second)
     if not (ours and theirs and _differ_only_in_files(first, second, ours, theirs)):
         return ""
@@ -41,6 +43,7 @@ def _warning(experiment: Experiment, first: Arm, second: Arm) -> str:
 
 
 def _differ_only_in_files(first: Arm, second: Arm, *codes: dict[str, str]) -> bool:
+    """Say whether two variants can differ only through their source files."""
     if checkout_of(first) or checkout_of(second):
         return checkout_of(first) != checkout_of(second) or first.label != second.label
     names = ("python", "env", "outside", "settings", "job_changes")

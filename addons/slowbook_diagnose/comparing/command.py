@@ -11,6 +11,7 @@ from slowbook_diagnose.traces.command import publish_traces
 
 
 def add_to(commands: Any) -> None:
+    """Add the `compare` command to the argument parser."""
     compare = commands.add_parser("compare", help="time your own code", allow_abbrev=False)
     add = compare.add_argument
     add("targets", nargs="+", metavar="TARGET", help=f"{TARGET}{TRACE}. The first is the baseline")
@@ -28,6 +29,7 @@ def add_to(commands: Any) -> None:
 
 
 def obey(options: argparse.Namespace) -> int:
+    """Run `slowbook compare`, on traces or on jobs."""
     if any(map(reading.is_a_trace, filter(None, options.targets))):
         return publish_traces(options, options.targets)
     return run_notebook(options)

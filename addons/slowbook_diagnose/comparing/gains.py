@@ -29,10 +29,10 @@ BLOCKS, ERRORS = 6, 3  # of the samples, and the standard errors by which a line
 
 
 class Gains(Result):
-    """`phases` and `by_line` say what each `added`, as a share of the baseline's time.
+    """The phases and lines that got slower, each with the share of the baseline's time `added`.
 
-    The machine's speed drifts between the two passes. So only their shares are used, and the
-    candidate's are scaled by the ratio that was measured in pairs.
+    The machine's speed drifts between the two profiling runs. So only their shares are used, and
+    the candidate's are scaled by the ratio that was measured in pairs.
     """
 
     def __init__(self, bench: Bench, comparison: Comparison) -> None:
@@ -65,6 +65,7 @@ class Gains(Result):
         noises = [_noises(measured) for measured in arms]
 
         def is_beyond_noise(gain: Named) -> bool:
+            """Say whether a line's added time exceeds the errors of the ratio and of sampling."""
             before = _total([each for each in own_lines[0] if each["source"] == gain["source"]])
             sampling = (n[gain["source"]] * scale for n, scale in zip(noises, scales, strict=True))
             return gain["added"] > error * before + ERRORS * math.hypot(*sampling)
@@ -74,9 +75,11 @@ class Gains(Result):
 
     @property
     def frame(self) -> pd.DataFrame:
+        """A row for each line that got slower."""
         return pd.DataFrame(self.by_line)
 
     def details(self) -> Named:
+        """Return the phases and lines, for the finding's `details`."""
         return {"phases": self.phases, "lines": self.by_line, "rank": self.rank}
 
     def lines(self) -> list[str]:
@@ -90,6 +93,7 @@ class Gains(Result):
         ]
 
     def markdown(self) -> str:
+        """Return the phases and lines as Markdown, for a pull request."""
         rows = [
             [gate.code(_place(each)), each["phase"], self._added(each), gate.code(each["source"])]
             for each in self.by_line
@@ -98,15 +102,16 @@ class Gains(Result):
         return self.lines()[0] + f"\n\n{table}" * bool(rows)
 
     def _added(self, row: Named) -> str:
+        """Format a row's added time, in seconds and in percent."""
         seconds = wording.seconds(row["added"] * self._row["baseline_seconds"])
         return f"{seconds} (+{row['added']:.0%})"
 
 
 def line_gains(old: list[LineRow], new: list[LineRow]) -> list[Named]:
-    """Lines move between commits, so they are matched by their text.
+    """Return the time that each line of the new version added.
 
-    What an old line with no match took is set against the unmatched new lines of its function,
-    which most likely replaced it.
+    Lines move between commits, so they are matched by their text. The time of an old line with no
+    match is subtracted from the unmatched new lines of its function, which probably replaced it.
     """
     before, after = _by_text(old), _by_text(new)
     removed: dict[str, float] = defaultdict(float)
@@ -125,7 +130,7 @@ def line_gains(old: list[LineRow], new: list[LineRow]) -> list[Named]:
 
 
 def _noises(measured: Measurements) -> dict[str, float]:
-    """Return the standard error of each line's share, by its text, from stretch to stretch."""
+    """Return the standard error of each line's share, by its text, over six blocks of samples."""
     moments = [m for m in measured.recording.timeline.moments if m.place.phase not in APART]
     shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * BLOCKS)
     for number in range(BLOCKS):
@@ -138,6 +143,7 @@ def _noises(measured: Measurements) -> dict[str, float]:
 
 
 def _by_text(rows: list[LineRow]) -> dict[tuple[str, str], list[LineRow]]:
+    """Group rows by their function and source text, without validation and checkpoints."""
     grouped = defaultdict(list)
     for row in rows:
         if row["phase"] not in APART:
@@ -146,23 +152,28 @@ def _by_text(rows: list[LineRow]) -> dict[tuple[str, str], list[LineRow]]:
 
 
 def _total(rows: list[LineRow], phase: str | None = None) -> float:
+    """Return the total share of these rows, in one phase or in all."""
     return sum(row["share"] for row in rows if phase in (None, row["phase"]))
 
 
 def _timed_share(measured: Measurements) -> float:
-    """A comparison leaves validation and checkpoints out."""
+    """Return the share of the time that a comparison times: all but validation and checkpoints."""
     return max(1 - measured.account.share(*APART, HELD_OUT), 1e-6)
 
 
 def _largest(rows: list[Named]) -> list[Named]:
+    """Return the rows that added most, and leave out those that are small beside the first."""
     rows = sorted(rows, key=lambda row: -row["added"])
     return [row for row in rows if row["added"] >= max(LEAST_GAIN, rows[0]["added"] / 5)]
 
 
 def _place(row: Named) -> str:
+    """Format a row's file and line."""
     return f"{row['file']}:{row['line']}" + f" in cell {row['cell']}" * bool(row["cell"])
 
 
 def gains(comparison: Comparison) -> Gains:
-    """Sample the baseline and the slowest candidate, in a pass apart from the timed ones."""
+    """Profile the baseline and the slowest candidate, and return the phases and lines that got
+    slower.
+    """
     return experiments.kept(Gains(active()[0].bench, comparison))

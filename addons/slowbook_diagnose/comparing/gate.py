@@ -15,6 +15,7 @@ STATES = wording.CHECK_STATES | {"undecided": "is undecided"}
 
 
 def markdown(finding: Finding, gained: str = "") -> str:
+    """Return a regression check's summary in Markdown."""
     rows = [row for row in finding["comparisons"] if row["role"] == "user"]
     limit, device = 100 * ((rows[0]["threshold"] or 1) - 1), wording.device(finding["device"])
     state = STATES[finding["details"]["gate"]]
@@ -44,18 +45,19 @@ def markdown(finding: Finding, gained: str = "") -> str:
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Format a Markdown table."""
     lines = [headings, ["---"] * len(headings), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def text(words: str) -> str:
-    """Keep sentences, which may quote the user, from being read as Markdown or HTML."""
+    """Escape a sentence for Markdown, and remove its secrets."""
     escaped = html.escape(" ".join(redaction.redactor()(words).split()), quote=False)
     return re.sub(r"[\\`*_\[\]~|$]", r"\\\g<0>", escaped)
 
 
 def code(text: str) -> str:
-    """Keep the user's text as text, within a cell."""
+    """Format the user's text as inline code for a Markdown table, without its secrets."""
     text = redaction.redactor()(text).replace("\n", " ")
     fence = "`" * (1 + text.count("`"))
     padding = " " * ("`" in text)

@@ -1,4 +1,4 @@
-"""Check that the arms of a comparison train the same, and time what lies beyond their steps."""
+"""Check that a comparison's variants train the same, and time what lies outside their steps."""
 
 import math
 
@@ -27,7 +27,7 @@ NEGLIGIBLE_SHARE = 0.005  # of the steps' time. If all else takes less, it is no
 
 
 def referee(comparison: Comparison) -> Ruling:
-    """Say whether its arms train the same, by full runs if they fit the budget.
+    """Check whether a comparison's variants train the same, by full runs if they fit the budget.
 
     If the comparison has a limit, the result's `gate` is decided on as much as could be run.
     """
@@ -70,6 +70,7 @@ def referee(comparison: Comparison) -> Ruling:
 def _estimated_times(
     comparison: Comparison, arm: Arm, row: ComparisonRow, judged: Judged, reached: int
 ) -> EstimatedTimes:
+    """Set up the estimate of a long job's time from its steps and from shorter runs."""
     experiment = comparison.experiment
     ours, theirs = (experiment.counted(each)[0].epoch_steps for each in (experiment.arms[0], arm))
     is_known = all(map(whole_run.has_known_length, (judged.original, judged.changed)))
@@ -78,6 +79,7 @@ def _estimated_times(
 
 
 def _has_more_than_steps(judged: Judged) -> bool:
+    """Say whether either run spent noticeable time outside its steps and start-up."""
     for run in (judged.original, judged.changed):
         if outline := whole_run.outline_of(run):
             rest = sum(part.seconds for part in outline.parts if part.kind != STARTUP)
@@ -87,7 +89,7 @@ def _has_more_than_steps(judged: Judged) -> bool:
 
 
 def _time(check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, RunTimes]) -> None:
-    """Time pairs of runs. After those that an interval needs, go on for as long as the budget."""
+    """Time pairs of full or dry runs, until each candidate is decided or the time is up."""
     baseline, *candidates = arms
     if not (undecided := [arm for arm in candidates if arm.label in times]):
         return
@@ -111,7 +113,7 @@ def _time(check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, 
 
 
 def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], times: RunTimes) -> bool:
-    """A candidate that runs out of time in a full run still gives a lower bound."""
+    """Say whether a pair of runs can count. A candidate that timed out gives a lower bound."""
     baseline, candidate = pair
     if isinstance(times, EstimatedTimes):
         return not times.is_length_known or (baseline.reached_end and candidate.reached_end)
@@ -119,7 +121,7 @@ def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], times: RunTimes) -> 
 
 
 def _doubt(judged: Judged) -> str:
-    """Return why a gate cannot pass this candidate without full runs, or nothing if it can."""
+    """Return why a candidate cannot pass the check without full runs, or an empty string."""
     original, changed = judged.original, judged.changed
     for run in (original, changed):
         if not run.coverage:
@@ -133,7 +135,7 @@ def _doubt(judged: Judged) -> str:
 
 
 def _rising_cost(check: TrainingCheck, arm: Arm, judged: Judged, reached: int) -> str:
-    """Time the changed lines in one more run. Return which of them cost more as it goes on."""
+    """Time the changed lines in one more run. Return a message if their cost rises."""
     pieces, lines = dict[str, coverage.Piece](), dict[str, list[int]]()
     for piece in coverage.differing(judged.changed.coverage, judged.original.coverage):
         for line in range(piece.where.line, piece.last_line + 1):

@@ -10,7 +10,7 @@ LEAST_STEADY_RISE, LEAST_LATER_COST = 0.001, 0.01
 
 
 def rising_lines(run: TrainingRun, timed_steps: int) -> list[str]:
-    """Return them as "path:line". They are judged by their share, which drift does not move."""
+    """Return the lines whose share of a step rises, as "path:line". Drift does not move a share."""
     steps = np.array(
         [
             n
@@ -35,7 +35,7 @@ def rising_lines(run: TrainingRun, timed_steps: int) -> list[str]:
 
 
 def _is_larger(before: float, after: float, least: float) -> bool:
-    """Compare the line's time with that of the rest of the step."""
+    """Say whether a line's share has grown by `least`, and by half against the rest of the step."""
     return bool(
         after - before > least and after * (1 - before) > RISING_RATIO * before * (1 - after)
     )

@@ -14,9 +14,10 @@ from slowbook_diagnose.training.verdicts import SameTraining
 
 
 class Ruling(Result):
-    """`is_same`, `gate`, and a frame with a row for each candidate whose whole run was timed.
+    """The result of `referee`: `is_same`, `gate`, and a frame of the whole runs' times.
 
-    `times` and `doubts` are by the candidate's label. A doubt is why it cannot pass the gate.
+    `times` and `doubts` are keyed by the candidate's label. A doubt is a reason why it cannot pass
+    the regression check.
     """
 
     def __init__(
@@ -37,6 +38,10 @@ class Ruling(Result):
 
     @property
     def gate(self) -> str | None:
+        """The state of the regression check: "passed", "tripped" or "undecided".
+
+        None with no limit.
+        """
         rows = self._comparison.rows()
         if not (limit := rows[0].get("threshold")):
             return None
@@ -46,7 +51,7 @@ class Ruling(Result):
         return "passed" if outcomes == {"not reproduced"} and not self._doubts else "undecided"
 
     def _estimates(self, row: ComparisonRow) -> list[Estimate]:
-        """The time of the whole command decides alone. Short of that, the steps count too."""
+        """Return the ratios that decide a candidate's check. A full run's ratio decides alone."""
         steps = Estimate(row["time_ratio"], row["low"], row["high"])
         if (times := self._times.get(row["candidate"])) is None:
             return [steps]
@@ -54,10 +59,12 @@ class Ruling(Result):
 
     @property
     def frame(self) -> pd.DataFrame:
+        """A row for each candidate whose whole run was timed."""
         return pd.DataFrame(times.as_row() for times in self._times.values())
 
     @property
     def headline(self) -> str | None:
+        """A headline about the whole run, or None if its ratio is close to that of the steps."""
         sentence = self._headline_sentence()
         return sentence[0].lower() + sentence[1:] if sentence else None
 
@@ -69,6 +76,7 @@ class Ruling(Result):
         return max(timed, key=lambda times: times.estimate.time_ratio).sentence()
 
     def details(self) -> Named:
+        """Return the entries for the finding's `details`."""
         found: Named = {"training": self._checked.checks(), "same_training": self.is_same}
         found["whole_run"] = [times.as_row() for times in self._times.values()]
         return found | ({"scope": self._scope()} if self.gate else {})
@@ -84,6 +92,7 @@ class Ruling(Result):
         return [line for line in rest if line]
 
     def markdown(self) -> str:
+        """Return the result and its caveats as Markdown."""
         return "\n\n".join(map(gate.text, [*self.lines(), *(c["text"] for c in self.caveats())]))
 
     def caveats(self) -> list[Caveat]:
@@ -93,6 +102,7 @@ class Ruling(Result):
         ]
 
     def _scope(self) -> str:
+        """Describe what the regression check timed, and what it left out."""
         experiment, judged = self._comparison.experiment, self._checked.judged
         timed = [self._times.get(each.candidate) for each in judged]
         if not all(timed):

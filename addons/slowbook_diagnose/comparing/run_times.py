@@ -25,11 +25,13 @@ class RunTimes:
         self.covers, self.is_length_known = "the whole command", True
 
     def add(self, baseline: TrainingRun, candidate: TrainingRun) -> None:
+        """Add a pair of full runs."""
         self.runs.append((baseline, candidate))
         self._parts.append((_full_parts(baseline), _full_parts(candidate)))
 
     @property
     def estimate(self) -> Estimate:
+        """The ratio of the whole command's times, with its interval."""
         baseline, candidate = ([pair[n].seconds for pair in self.runs] for n in (0, 1))
         found = estimate(baseline, candidate, self._candidates)
         if found.low and not all(run.reached_end for _, run in self.runs):
@@ -38,13 +40,14 @@ class RunTimes:
 
     @property
     def parts(self) -> list[whole_run.Seconds]:
-        """The mean parts of the baseline, and of the candidate."""
+        """The mean time in each part of the run, for the baseline and for the candidate."""
         return [
             {k: statistics.fmean(pair[n][k] for pair in self._parts) for k in whole_run.NAMES}
             for n in (0, 1)
         ]
 
     def as_row(self) -> Named:
+        """Return the entry for the finding's `details.whole_run`."""
         found, (ours, theirs) = self.estimate, self.parts
         return {
             "baseline": self.row["baseline"],
@@ -61,6 +64,7 @@ class RunTimes:
         }
 
     def sentence(self) -> str:
+        """Describe the whole run's ratio, and that of the timed steps."""
         found, row = self.estimate, self.row
         before, after = (rough(sum(parts.values())) for parts in self.parts)
         ratio = wording.ratio_with_interval(
@@ -77,6 +81,7 @@ class RunTimes:
         )
 
     def largest_other_change(self) -> str:
+        """Name the part outside the steps that changed most, if the change is notable."""
         ours, theirs = self.parts
         kind = max(ours.keys() - {STEPS}, key=lambda kind: abs(theirs[kind] - ours[kind]))
         if abs(theirs[kind] - ours[kind]) < NOTABLE * sum(ours.values()) + 0.2 * ours[kind]:
@@ -86,7 +91,7 @@ class RunTimes:
 
 
 class EstimatedTimes(RunTimes):
-    """The steps' time comes from the paired trials, and the rest from pairs of shorter runs."""
+    """Estimates a long run's time: the steps from the paired trials, the rest from short runs."""
 
     def __init__(
         self,
@@ -112,6 +117,7 @@ class EstimatedTimes(RunTimes):
             self._steps, self.covers = (epoch_steps[0], epoch_steps[1]), "an epoch"
 
     def add(self, baseline: TrainingRun, candidate: TrainingRun) -> None:
+        """Add a pair of short runs, scaled to the length that is being estimated."""
         ours, theirs = (
             whole_run.outline_of(r, self.is_length_known) for r in (baseline, candidate)
         )
@@ -120,6 +126,7 @@ class EstimatedTimes(RunTimes):
             self._parts.append((self._scaled(ours, 0), self._scaled(theirs, 1)))
 
     def _scaled(self, outline: Outline, arm: int) -> whole_run.Seconds:
+        """Scale a short run's parts to the whole run, an epoch or 1,000 steps."""
         outline = outline._replace(parts=[part for part in outline.parts if part.kind != STEPS])
         parts = whole_run.estimated(outline, self._step_seconds[arm], self._reached)
         scale = 1 if self.is_length_known else self._steps[arm] / outline.steps
@@ -127,6 +134,7 @@ class EstimatedTimes(RunTimes):
 
     @property
     def estimate(self) -> Estimate:
+        """The estimated ratio, with an interval that covers the steps and the other parts."""
         from scipy.stats import t
 
         row, (ours, theirs) = self.row, self.parts
@@ -145,6 +153,7 @@ class EstimatedTimes(RunTimes):
 
 
 def _full_parts(run: TrainingRun) -> whole_run.Seconds:
+    """Return the time in each part of a full run."""
     outline = whole_run.outline_of(run._replace(ending="finished"))
     if outline is None:
         return dict.fromkeys(whole_run.NAMES, 0.0) | {STEPS: run.seconds}

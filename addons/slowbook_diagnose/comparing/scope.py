@@ -1,4 +1,4 @@
-"""How much of a job a gate has seen, and what it has left out."""
+"""Describe how much of a job a regression check timed, and refuse to pass what it did not."""
 
 import re
 from collections.abc import Sequence
@@ -23,13 +23,14 @@ _DEPENDENCIES = re.compile(
 
 
 def steps_reached(experiment: Experiment) -> int:
+    """Return how many of the job's steps every trial ran, warm-up included."""
     trials = [trial for arm in experiment.arms for trial in experiment.counted(arm)]
     reached = min(trial.warmup_steps + trial.steps + 1 for trial in trials)
     return min(reached, experiment.most_steps or reached)
 
 
 def in_words(experiment: Experiment, also_timed: str = "", has_ended: bool = False) -> str:
-    """`also_timed` names the run in which more than the steps was timed, if there was one."""
+    """Describe what a check timed and left out. `also_timed` names a run that covered more."""
     trials = [trial for arm in experiment.arms for trial in experiment.counted(arm)]
     said = f"It timed {wording.count(min(trial.steps for trial in trials), 'step')} in each run"
     later = f"the time of any step after step {steps_reached(experiment):,}"
@@ -43,11 +44,13 @@ def in_words(experiment: Experiment, also_timed: str = "", has_ended: bool = Fal
 
 
 def of_whole_command(experiment: Experiment, pairs: int) -> str:
+    """Describe a check that timed the whole command."""
     said = f"It timed the whole command, in {wording.count(pairs, 'pair')} of full runs"
     return _with_left_out(said, [], experiment)
 
 
 def _with_left_out(said: str, left_out: list[str], experiment: Experiment) -> str:
+    """Complete a description with what was left out, including changed dependencies."""
     first, *others = map(checkout_of, experiment.arms)
     changed = [n for c in others if first and c for n in copies.changed_files(first, c)]
     if listed := sorted(set(filter(_DEPENDENCIES.search, changed))):
@@ -56,9 +59,10 @@ def _with_left_out(said: str, left_out: list[str], experiment: Experiment) -> st
 
 
 def require_all_measured(experiment: Experiment, checked: Sequence[Trial] = ()) -> None:
-    """Call it before a gate passes."""
+    """Raise if a candidate's change did not run, because of blocked sending or shared code."""
 
     def addresses(arm: Arm) -> dict[tuple[str, str], str]:
+        """Return what a variant tried to send, keyed by its kind and address."""
         trials = (trial for trial in (*experiment.trials, *checked) if trial.arm == arm.label)
         return {(each.what, each.address): str(each) for t in trials for each in t.unsent}
 

@@ -1,4 +1,4 @@
-"""From the options of `slowbook compare` to the arms that it measures."""
+"""Turn the options of `slowbook compare` into the variants to measure."""
 
 import re
 from collections.abc import Sequence
@@ -30,10 +30,12 @@ class Variants:
 
     @property
     def are_scripts(self) -> bool:
+        """Whether every target is a script, and not a `build` function."""
         return bool(self.targets) and not any(re.search(r"\.py:\w+$", t) for t in self.targets)
 
     @property
     def differ_in_code(self) -> bool:
+        """Whether the variants are different files or commits."""
         return len(self.targets) > 1 or bool(self.git)
 
     def check(self) -> None:
@@ -65,7 +67,7 @@ class Variants:
                     repository.commit(name)
 
     def arms(self, run: "Session") -> list[Arm]:
-        """Return an arm for each variant. The run installs releases, and checks commits out."""
+        """Return an `Arm` for each variant. The run installs releases, and checks out commits."""
         from slowbook_diagnose.git.arms import at_commit
 
         arms: list[Arm] = []
@@ -77,6 +79,7 @@ class Variants:
         return arms
 
     def _unnumbered_arms(self, run: "Session") -> list[Arm]:
+        """Return the variants, whose labels may still repeat."""
         shared = dict(text.split("=", 1) for text in self.settings)
         python = self.interpreters[0] if len(self.interpreters) == 1 else None
         if self.targets[1:]:
@@ -97,6 +100,7 @@ class Variants:
 
 
 def check_parameters(values: Named) -> None:
+    """Check the parameters of the `compare` notebook together."""
     names = [field.name for field in fields(Variants)]
     if all(name in values for name in names):  # a user's own notebook may be called compare too
         Variants(*(values[name] for name in names)).check()
@@ -113,6 +117,7 @@ def _alternatives(text: str | None) -> list[tuple[str, str]]:
 
 
 def _commit_label(name: str) -> str:
+    """Return a commit's label: its name, or a shortened hash."""
     if name == commits.WORKING_TREE:
         return "the working tree"
     return name[:10] if re.fullmatch("[0-9a-f]{32,}", name) else name

@@ -12,16 +12,19 @@ from slowbook_diagnose.traces.command import publish_traces
 
 
 def add_to(commands: Any) -> None:
+    """Add the `diagnose` command to the argument parser."""
     diagnose = commands.add_parser("diagnose", help="find why a job is slow", allow_abbrev=False)
     diagnose.add_argument("target", metavar="TARGET", help=TARGET + TRACE)
     add_job_options(diagnose)
 
 
 def obey(options: argparse.Namespace) -> int:
+    """Run `slowbook diagnose`, on a trace or on a job."""
     if options.target and reading.is_a_trace(options.target):
         return publish_traces(options, [options.target])
     return run_notebook(options)
 
 
 def check_parameters(values: Named) -> None:
+    """Check the parameters of the `diagnose` notebook together."""
     require_one_python("diagnose", values)

@@ -17,18 +17,19 @@ from slowbook_diagnose.diagnosis.whole import run_diagnosis
 
 class _Options(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        """Raise BadInput, where argparse would exit the kernel."""
         raise BadInput(f"{message}. {' '.join(self.format_usage().split())}")
 
 
 def register(shell: Any) -> None:
-    """Give the shell `%%diagnose`."""
+    """Register `%%diagnose` with the IPython shell."""
     shell.register_magic_function(diagnose, "cell")
     if _allow_an_empty_cell not in shell.input_transformers_cleanup:
         shell.input_transformers_cleanup.append(_allow_an_empty_cell)
 
 
 def _allow_an_empty_cell(lines: list[str]) -> list[str]:
-    """IPython refuses a cell magic with no body, which is how one asks for `--help`."""
+    """Add a blank line to a bare `%%diagnose --help`, since IPython refuses an empty cell."""
     return [*lines, "\n"] if len(lines) == 1 and lines[0].startswith("%%diagnose") else lines
 
 
@@ -63,6 +64,7 @@ def diagnose(line: str, cell: str) -> None:
 
 
 def _parsed(line: str) -> dict:
+    """Parse the options of `%%diagnose`."""
     parser = _Options("%%diagnose", add_help=False, allow_abbrev=False)
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("-o", dest="name", metavar="NAME")

@@ -1,4 +1,4 @@
-"""What a notebook calls. Only this file knows of the open run, from which it makes a context."""
+"""`Diagnosis`, through which a notebook runs a diagnosis stage by stage."""
 
 import pandas as pd
 
@@ -15,7 +15,7 @@ from slowbook_diagnose.profile.context import Context
 
 
 class Diagnosis:
-    """Call its stages in order. Each returns what it found, and keeps it for the next."""
+    """A diagnosis, run by calling its stages in order. Each returns what it found."""
 
     def __init__(self, job: Arm) -> None:
         check_arms([job])
@@ -23,13 +23,14 @@ class Diagnosis:
         self._begun: Pipeline | None = None
 
     def examine(self, seconds: float | None = None) -> Examination:
-        """Time the job for `seconds`, intervene in it, and name its causes."""
+        """Profile the job for `seconds`, run the probes, and name its causes."""
         experiments.check_amounts(seconds, None, None)
         state, run = self._state, self._run
         self._forget_earlier_diagnosis()
         told: list[str] = []
 
         def tell_what_is_new(lines: list[str]) -> None:
+            """Print the lines that have not been printed yet."""
             if new := [line for line in lines if line not in told]:
                 state.tell(new)
                 told.extend(new)
@@ -48,16 +49,17 @@ class Diagnosis:
         return self._begun.examination
 
     def show_time(self) -> None:
+        """Plot a step's time by phase."""
         figures.show_time(self._pipeline.examination)
 
     def screen(self) -> pd.DataFrame | None:
-        """Switch each fix on and off in the running job, and return its gain."""
+        """Run a quick A/B test of each fix in the running job, and return the gains."""
         self._pipeline.screen()
         gains = self._gains()
         return gains.add_suffix(", times faster").round(2) if len(gains) else None
 
     def check(self) -> Shown | None:
-        """Write the winners into the source, and keep those in which no difference is found."""
+        """Write the fixes that gained into the source, and keep those that train the same."""
         checks = [each.checked for each in self._pipeline.check()]
         lines = [line for each in checks for line in each.lines()]
         return Shown(*lines) if checks[1:] else next(iter(checks), None)
@@ -71,9 +73,11 @@ class Diagnosis:
         return self._confirmation
 
     def show_steps(self) -> None:
+        """Plot a few steps, with and without the patch."""
         figures.show_steps(self._pipeline.examination, self._confirmation)
 
     def show_gains(self) -> None:
+        """Plot each fix's gain."""
         if self._pipeline.screened.results:
             figures.show_gains(self._gains())
 
@@ -84,16 +88,18 @@ class Diagnosis:
 
     @property
     def _pipeline(self) -> Pipeline:
+        """The diagnosis that `examine` began."""
         if self._begun is None:
             raise BadInput("The job has not been examined yet. Call examine() first.")
         return self._begun
 
     @property
     def _confirmation(self) -> Comparison | None:
+        """The first final benchmark, if there was one."""
         return next((each.comparison for each in self._pipeline.tried), None)
 
     def _forget_earlier_diagnosis(self) -> None:
-        """Its fixes were for the job as it was then."""
+        """Drop the results of an earlier diagnosis in this run, since the job may have changed."""
         state, names = self._state, list(self._state.results)
         if EXAMINATION in names:
             state.reopen()
@@ -103,6 +109,7 @@ class Diagnosis:
                 remarks.clear()
 
     def _gains(self) -> pd.DataFrame:
+        """Return each fix's speed-up in the quick test and in the final benchmark."""
         results = self._pipeline.screened.results
         ratios = {"in a quick test": {change: each.time_ratio for change, each in results.items()}}
         for tried in self._pipeline.tried:

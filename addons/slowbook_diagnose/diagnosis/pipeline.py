@@ -1,4 +1,4 @@
-"""A diagnosis from end to end: record, run to the end, analyse, screen, check and confirm."""
+"""The stages of a diagnosis: profile, analyse, test the fixes, check them and benchmark them."""
 
 import math
 
@@ -31,11 +31,12 @@ RUN_SHARE = 0.15  # of the budget, that one full or dry run may take
 
 
 def stretch_seconds(budget: float) -> float:
+    """Return how long to time the job's steps for, given the budget."""
     return min(max(5.0, budget / 60), budget / 12)
 
 
 class Pipeline:
-    """Making one records the job for `seconds`, and analyses that. Then call the rest in order."""
+    """Runs a diagnosis. Creating it profiles the job. Then call its other stages in order."""
 
     def __init__(self, context: Context, job: Arm, seconds: float) -> None:
         self._context, self._seconds = context, seconds
@@ -47,7 +48,7 @@ class Pipeline:
         )
         self._tell_early(job, Analysis(recordings))
         job = job.but(job.label)
-        # No later start has to find out again whether it trains, or only infers.
+        # No later launch has to find out again whether the job trains or only infers.
         job.span = experiment.spans[job.label]._replace(marked_by=recordings[0].marked_by)
         self._check = TrainingCheck(context.bench, job, RUN_SHARE, sampling=Sampling())
         run, has_an_end = self._check.original, not context.bench.locate(job).function
@@ -66,6 +67,7 @@ class Pipeline:
         self._tell_early(job, self.examination)
 
     def screen(self) -> None:
+        """Run a quick A/B test of each proposed fix."""
         self.screened = Screening(self._fixing, self._seconds).of(self.fixes)
         self.screened.unsafe += self._unsafe
         first_changes = {why: fix.change for fix, why in reversed(self._unsafe)}
@@ -73,10 +75,12 @@ class Pipeline:
             self._context.note(f"unsafe_{number}", f"{change} is not safe here: {why}.")
 
     def check(self) -> list[Chosen]:
+        """Check the training with the fixes that gained, and choose the patch and suggestions."""
         self._chosen = Checker(self._fixing, self.screened, self._check, self.fixes).choose()
         return self._chosen
 
     def confirm(self) -> None:
+        """Benchmark the chosen fixes against the original, in fresh processes."""
         context, self.tried = self._context, []
         trial = (self._check.trials or self.examination.experiment.trials)[0]
         for chosen in self._chosen:
@@ -94,9 +98,11 @@ class Pipeline:
             self.tried.append(Tried(self._fixing, self.screened, chosen, comparison, is_faster))
 
     def changed_cells(self) -> dict[int, str]:
+        """Return the new text of each notebook cell that the patch changes."""
         return {n: text for each in self.tried for n, text in each.changed_cells().items()}
 
     def code(self) -> str:
+        """Return the patch as code that a running notebook can execute."""
         return "".join(each.code() for each in self.tried)
 
     def finding(self) -> Named:
@@ -107,6 +113,7 @@ class Pipeline:
         )
 
     def _tell_the_slowest_line(self, recordings: list[Recording]) -> None:
+        """Print the slowest line as soon as the steps have been timed."""
         measured = least_waiting(recordings)
         # A host that waits for its GPU is at any line, so that takes the trace to tell.
         line = None if measured.recording.on_gpu else measured.account.hottest()
@@ -114,7 +121,7 @@ class Pipeline:
             self._context.tell([heading])
 
     def _tell_early(self, job: Arm, examined: Analysis) -> None:
-        """Store and print the account and the causes, so that they outlast an interrupted run."""
+        """Store and print the time breakdown and causes, so that an interrupted run keeps them."""
         bench = self._context.bench
         fixing = Fixing(self._context, job, examined.measured)
         said = conclusion.first_words(fixing, examined)

@@ -34,7 +34,7 @@ def run_diagnosis(
     runs_dir: str | os.PathLike[str] | None = None,
     reports_dir: str | os.PathLike[str] | None = None,
 ) -> "Diagnosed":
-    """Diagnose a target, an arm, or a function that takes one step, in a run of its own."""
+    """Diagnose a target, an `Arm` or a function that takes one step, in a separate run."""
     arm = job if isinstance(job, Arm) else Arm(job, "as it is")
     copying = arm.change(Copying)
     if copying and device == "auto" and "torch" in sys.modules and devices.in_use() != "cpu":
@@ -70,7 +70,7 @@ def run_diagnosis(
 
 
 def _early_words() -> Callable[[list[str]], None]:
-    """Show the causes under the cell, until the whole answer takes their place."""
+    """Return a function that shows early results under the cell, until the answer replaces them."""
     if get_ipython() is None:
         return lambda lines: None
     handle = display(Shown(), display_id=True)
@@ -78,7 +78,7 @@ def _early_words() -> Callable[[list[str]], None]:
 
 
 class Diagnosed:
-    """A diagnosis, with its `finding` as the run stores it.
+    """The result of a diagnosis, with its `finding` as the run stores it.
 
     `cells` has each cell that the patch changes, by number. `code` is the whole fix as one cell,
     which a running notebook can run without losing what its variables hold.
@@ -91,18 +91,22 @@ class Diagnosed:
 
     @property
     def phases(self) -> pd.DataFrame:
+        """A row for each phase, with its share of the time."""
         return pd.DataFrame(self.finding.get("time"))
 
     @property
     def lines(self) -> pd.DataFrame:
+        """A row for each slow line, with its share of the time."""
         return pd.DataFrame(self.finding.get("lines"))
 
     @property
     def causes(self) -> pd.DataFrame:
+        """A row for each cause."""
         return pd.DataFrame(self.finding["causes"])
 
     @property
     def levers(self) -> pd.DataFrame:
+        """A row for each fix that was considered, with its outcome."""
         return pd.DataFrame(self.finding.get("tried"))
 
     def __repr__(self) -> str:

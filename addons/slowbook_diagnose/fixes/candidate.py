@@ -1,4 +1,4 @@
-"""What a fix is, and how the files beside this one are found."""
+"""The record of a proposed fix, and the collection of proposals from kinds/."""
 
 import importlib
 import pkgutil
@@ -18,25 +18,25 @@ from slowbook_diagnose.profile.measurements import Measurements
 CHANGES = ("nothing", "rounding", "sample order", "precision", "behaviour")
 COMPILING = "torch.compile"  # the group that is tried last, and only on a large budget
 LOADER = "loader"  # the group of loader settings and threads, which are chosen together
-AS_IT_IS = Settings({})  # the job's own loader, but started afresh
+AS_IT_IS = Settings({})  # the job's own loader settings, with a new iterator
 Causes = Mapping[str, Found]  # by their kind
 
 
 class Candidate(NamedTuple):
-    """A fix, as it is proposed for this job. It has a `switch`, an edit to `write`, or both."""
+    """A fix that is proposed for this job. It has a `switch`, an edit to `write`, or both."""
 
     change: str
     share: float  # the most of the job's time that it could save
     advice: str  # what the user should write, once it is confirmed
     switch: Switch | None = None  # from inside/switches.py
     write: Callable[[Patch], None] | None = None  # it raises `Unwritable` where it cannot
-    mends: tuple[str, ...] = ()  # kinds of cause
+    mends: tuple[str, ...] = ()  # the kinds of cause that it fixes
     changes: str = "nothing"  # one of CHANGES
     preconditions: tuple[Precondition, ...] = ()
     risk: str = ""  # in sentences: why it is only suggested, and never in the patch
     group: str = ""  # fixes that share it are alternatives, the simplest first
     # How it is measured.
-    ratios: Sequence[float] = ()  # in rounds that a probe has run, so that it needs no screening
+    ratios: Sequence[float] = ()  # measured by a probe, so that it needs no quick test
     against: Switch | None = None  # the switch of its baseline, if that needs one
     needs_new_process: bool = False
     needs_whole_epochs: bool = False
@@ -44,11 +44,12 @@ class Candidate(NamedTuple):
 
     @property
     def is_apart(self) -> bool:
+        """Whether it changes the precision or the training, and so is never in a patch."""
         return self.changes in CHANGES[-2:]
 
     @property
     def outside(self) -> dict[str, Any] | None:
-        """Its switch as an arm takes it, from the job's start."""
+        """The overrides that apply this fix from the job's start, if it is only settings."""
         return self.switch.outside if isinstance(self.switch, Settings) else None
 
 

@@ -10,7 +10,7 @@ from slowbook_diagnose.training.inside.records import LoaderUse, TrainingRun
 
 
 class Precondition(NamedTuple):
-    """Whatever this does not catch shows when the patched job is run against the original."""
+    """Something that must hold for a fix to be safe. The training check catches the rest."""
 
     risk: str  # how the fix could change the job if this does not hold, beginning with "if"
     names: str = ""  # a pattern. Code that did not run could break it, if it uses such a name
@@ -18,10 +18,11 @@ class Precondition(NamedTuple):
     broken_by: Callable[[LoaderUse], str] = lambda use: ""  # why such a loader breaks it
 
     def loaders(self, run: TrainingRun) -> list[LoaderUse]:
-        """An edit to a line reaches every loader that the line makes, whoever calls it."""
+        """Return every loader that the edited line makes, since the edit changes all of them."""
         return [use for use in run.loaders if self.loader_at and use.made_at == self.loader_at]
 
     def could_be_broken_by(self, piece: Piece, run: TrainingRun) -> bool:
+        """Say whether a piece of code that did not run could break this precondition."""
         if self.names and any(re.search(self.names, name, re.I) for name in piece.names):
             return True
         if self.loader_at and self.loader_at.function in piece.names:  # it makes another loader

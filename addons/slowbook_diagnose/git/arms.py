@@ -20,7 +20,7 @@ _repositories = weakref.WeakKeyDictionary[Session, Repository]()
 
 
 def at_commit(run: Session, arm: Arm, commit: str) -> Arm:
-    """Return the arm as it is in that commit, checked out aside. "." is the working tree."""
+    """Return the variant as it is in a commit, checked out separately. "." is the working tree."""
     moved, checkout = arm.but(arm.label), _repository(run).checkout(commit)
     others = (change for change in arm.changes if not isinstance(change, InCommit))
     moved.changes = (InCommit(checkout), *others)
@@ -35,11 +35,14 @@ def commits(run: Session, good: str, bad: str) -> dict[str, str]:
 
 
 def checkout_of(arm: Arm) -> Checkout | None:
+    """Return the checkout that a variant runs in, if any."""
     change = arm.change(InCommit)
     return change.checkout if change else None
 
 
 class InCommit(Change):
+    """Runs a variant in a commit's checkout."""
+
     allows_forks = False
 
     def __init__(self, checkout: Checkout) -> None:
@@ -50,6 +53,7 @@ class InCommit(Change):
         return _in_checkout(JobTarget.of(target), self.checkout)
 
     def check_modules(self, arms: Sequence[Arm], arm: Arm, modules: Mapping[str, str]) -> None:
+        """Raise if this variant imported a copy of code that differs between the commits."""
         for other in arms:
             if (theirs := checkout_of(other)) and theirs != self.checkout:
                 copies.require_own_code((arm.label, other.label), self.checkout, theirs, modules)
@@ -69,8 +73,10 @@ def _repository(run: Session) -> Repository:
 
 
 def _in_checkout(target: JobTarget, checkout: Checkout) -> JobTarget:
+    """Return the target with its paths moved into a checkout."""
+
     def moved(word: str) -> str:
-        """An argument may be a path, or NAME=PATH. The path may hold an equals sign too."""
+        """Move an argument that is a path, or NAME=PATH, into the checkout."""
         found = re.fullmatch(r"(?s)(|.*?=)(/.*)", word)
         return found[1] + checkout.counterpart(found[2]) if found else word
 

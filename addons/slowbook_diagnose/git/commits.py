@@ -1,4 +1,4 @@
-"""Check commits out aside. The user's tree, index and repository are only read."""
+"""Check out commits in a temporary folder. The user's tree, index and repository are only read."""
 
 import os
 import subprocess
@@ -28,6 +28,7 @@ class Repository:
         self._checkouts: dict[str, Checkout] = {}
 
     def commit(self, name: str) -> str:
+        """Return the full hash of a branch, tag or hash, or raise BadInput."""
         try:
             return _git(self.root, "rev-parse", "--verify", "--end-of-options", name + "^{commit}")
         except BadInput:
@@ -57,7 +58,7 @@ class Repository:
         return [commit for commit in line if commit in descendants]
 
     def checkout(self, name: str) -> Checkout:
-        """It lasts as long as this object does."""
+        """Check out a commit in a temporary folder, which lasts as long as this object."""
         if name == WORKING_TREE:
             return Checkout(str(self.root), str(self.root))
         if (commit := self.commit(name)) not in self._checkouts:
@@ -81,9 +82,10 @@ def repository_for(target: object) -> Repository:
 
 
 def tracked(checkout: Checkout) -> list[str]:
-    """Return its files, and those of its submodules, named from its root."""
+    """Return the paths of a checkout's tracked files, including those of submodules."""
 
     def within(folder: Path) -> Iterator[Path]:
+        """Yield the tracked files in a repository and its submodules."""
         for name in filter(None, _git(folder, "ls-files", "-z").split("\0")):
             is_a_submodule = (folder / name / ".git").exists() and not (folder / name).is_symlink()
             yield from within(folder / name) if is_a_submodule else [folder / name]
@@ -92,7 +94,10 @@ def tracked(checkout: Checkout) -> list[str]:
 
 
 def _write(tree: Path, commit: str, folder: Path) -> None:
-    """Make the folder a repository of its own, since many a script asks git for its commit."""
+    """Write a commit's files into a folder, with links to the tree's untracked files.
+
+    The folder becomes a repository of its own, since many scripts ask git for their commit.
+    """
     objects = (tree / _git(tree, "rev-parse", "--git-path", "objects")).resolve()
     _git(folder, "init", "--quiet", "--template=")
     (folder / ".git/objects/info/alternates").write_text(f"{objects}\n")
@@ -112,6 +117,7 @@ def _write(tree: Path, commit: str, folder: Path) -> None:
 
 
 def _require_submodule(tree: Path, its_commit: str, commit: str) -> None:
+    """Raise BadInput unless the clone has the submodule's commit."""
     with suppress(BadInput):
         if (tree / ".git").exists():
             _git(tree, "cat-file", "-e", its_commit)
@@ -124,6 +130,7 @@ def _require_submodule(tree: Path, its_commit: str, commit: str) -> None:
 
 
 def _link(own: Path, aside: Path) -> None:
+    """Link an untracked file or folder into the checkout, without hiding the commit's own."""
     if "__pycache__" in own.parts:  # which was compiled from other code
         return
     if not os.path.lexists(aside):
@@ -135,12 +142,14 @@ def _link(own: Path, aside: Path) -> None:
 
 
 def _link_missing(own: Path, aside: Path, but: str = "") -> None:
+    """Link each entry of a folder that the checkout lacks."""
     for entry in own.iterdir() if os.access(own, os.R_OK) else ():
         if entry.name != but and not aside.is_relative_to(entry):
             _link(entry, aside / entry.name)
 
 
 def _git(folder: Path, *arguments: str, **variables: str) -> str:
+    """Run git in a folder, and return its output. A failure raises BadInput."""
     # A hook's variables would point every command at the user's own index.
     ours = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
     env = {name: value for name, value in os.environ.items() if name not in ours} | variables

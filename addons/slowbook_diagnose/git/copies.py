@@ -19,7 +19,10 @@ _DOCUMENTS = (".md", ".rst", ".pyi", ".ipynb")
 def require_own_code(
     labels: tuple[str, str], own: Checkout, other: Checkout, modules: Mapping[str, str]
 ) -> None:
-    """`modules` has the file of each module that a trial in the checkout `own` imported."""
+    """Raise if a trial imported an installed copy of a file that differs between two commits.
+
+    `modules` has the file of each module that a trial in the checkout `own` imported.
+    """
     changed = changed_files(*sorted([own, other], key=str))
     if found := _unmeasured(changed, own, other, modules):
         raise Unmeasured(
@@ -33,11 +36,13 @@ def require_own_code(
 
 @lru_cache(maxsize=8)
 def changed_files(first: Checkout, second: Checkout) -> list[str]:
+    """Return the tracked files that differ between two checkouts."""
     names = sorted({*commits.tracked(first), *commits.tracked(second)})
     return [name for name in names if _differ(Path(first.folder, name), Path(second.folder, name))]
 
 
 def _differ(first: Path, second: Path) -> bool:
+    """Say whether two files differ, or only one of them exists."""
     if first.is_file() and second.is_file():
         return not filecmp.cmp(first, second, shallow=False)
     return first.is_file() or second.is_file()
@@ -46,7 +51,7 @@ def _differ(first: Path, second: Path) -> bool:
 def _unmeasured(
     changed: list[str], own: Checkout, other: Checkout, modules: Mapping[str, str]
 ) -> tuple[str, str] | None:
-    """Return a changed file, and what was run in its stead."""
+    """Return a changed file that did not run, and the copy that ran instead."""
     compiled = next((name for name in changed if name.endswith(_COMPILED_SOURCES)), None)
     packages: dict[str, dict[str, str]] = {}  # their files, by the path from the package's root
     for name, path in modules.items():
@@ -74,15 +79,17 @@ def _unmeasured(
 
 
 def _is_standard(path: str) -> bool:
+    """Say whether a file is in the standard library."""
     return "/lib/python3" in path and "-packages/" not in path
 
 
 def _is_built_in(repository: str, path: str) -> bool:
+    """Say whether a file was built inside the working tree."""
     return path.startswith(repository + os.sep) and "/lib/python3" not in path
 
 
 def _is_a_copy(files: Mapping[str, str], roots: list[Path]) -> bool:
-    """A project may have a folder, or a file, that is only named like a library."""
+    """Say whether an imported package is a copy of the project's, and not just named like it."""
     sources = [within for within in files if within.endswith(".py")]
     found = [(w, root / w) for w in sources for root in roots if (root / w).is_file()]
     if not found or 2 * len(dict(found)) < len(sources):

@@ -32,7 +32,7 @@ class SlowLine(TypedDict):
 
 class Lever(TypedDict):
     change: str
-    time_ratio: float | None  # of a step, in screening. None if it was not measured
+    time_ratio: float | None  # of a step, in the quick test. None if it was not measured
     low: float | None
     high: float | None
     outcome: str

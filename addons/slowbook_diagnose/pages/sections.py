@@ -17,6 +17,7 @@ from slowbook.store import EXPLORER, TIMELINE, Run
 
 
 def of_a_report(run: Run, finding: Finding, scrub: Callable[[str], str]) -> dict[str, Markup]:
+    """Render the sections that a diagnosis adds to its report, by their place."""
     macros, explorer = (
         _templates().get_template("sections.html.j2").module,
         _explorer(run, finding, scrub),
@@ -25,14 +26,17 @@ def of_a_report(run: Run, finding: Finding, scrub: Callable[[str], str]) -> dict
 
 
 def under_a_cell(run: Run, report_path: str) -> str:
-    """Return a diagnosis as a notebook shows it. Its reader is its owner, so paths stay."""
+    """Render a diagnosis for a notebook's cell. Paths stay, since its reader is their owner."""
     finding, template = run.finding(), _templates().get_template("cell.html.j2")
     explorer, caveats = _explorer(run, finding, str), pages.caveats(finding)
     return template.render(finding=finding, explorer=explorer, caveats=caveats, report=report_path)
 
 
 def _explorer(run: Run, finding: Finding, scrub: Callable[[str], str]) -> Named:
+    """Load the source view and call tree, and encode the files that the page offers to download."""
+
     def stored(name: str) -> Named:
+        """Read one of the run's files without secrets or private names, if it exists."""
         is_there = (run.folder / name).is_file()
         return scrubbed(redaction.redacted(run.read(name)), scrub) if is_there else {}
 
@@ -52,6 +56,7 @@ def _explorer(run: Run, finding: Finding, scrub: Callable[[str], str]) -> Named:
 
 @cache
 def _templates() -> jinja2.Environment:
+    """Return the Jinja environment with the diagnosis's templates."""
     templates = pages.new_templates(jinja2.PackageLoader("slowbook_diagnose.pages"))
     templates.filters["percent"] = lambda share: (
         f"{share:.0%}" if share >= 0.0095 else f"{share:.1%}"

@@ -1,4 +1,4 @@
-"""The account of a job's steady time, by phase and by line. Seconds are for one step."""
+"""The time breakdown of a job's steady steps, by phase and by line. Seconds are for one step."""
 
 import itertools
 import re
@@ -35,6 +35,8 @@ class Rare(NamedTuple):
 
 
 class Account:
+    """The seconds that a step spends at each place."""
+
     def __init__(
         self,
         timeline: Timeline,
@@ -67,6 +69,7 @@ class Account:
         self.step_seconds = sum(self.seconds.values())
 
     def share(self, *phases: str) -> float:
+        """Return the share of the time in these phases."""
         return self.share_of(lambda place: place.phase in phases)
 
     def own_share(self, line: Location | None) -> float:
@@ -92,11 +95,12 @@ class Account:
         return sum(share for stack, share in self.timeline.stacks if wanted.intersection(stack))
 
     def share_of(self, is_wanted: Callable[[Place], object]) -> float:
+        """Return the share of the time at the places that pass a test."""
         wanted = sum(seconds for place, seconds in self.seconds.items() if is_wanted(place))
         return wanted / self.step_seconds if self.step_seconds else 0.0
 
     def shares_by(self, key: Callable[[Place], K], *phases: str) -> dict[K, float]:
-        """Return the shares of these phases, or of all, by each key but an empty one."""
+        """Return the shares of the time by `key`, largest first, in these phases or in all."""
         found: dict[K, float] = defaultdict(float)
         for place, seconds in self.seconds.items():
             if key(place) and seconds and (not phases or place.phase in phases):
@@ -104,16 +108,18 @@ class Account:
         return dict(sorted(found.items(), key=lambda item: -item[1]))
 
     def hottest(self, *phases: str) -> Location | None:
+        """Return the line that takes most time, in these phases or in all."""
         return next(iter(self.shares_by(lambda place: place.location, *phases)), None)
 
     def leading_part(self, line: Location | None, *phases: str) -> str:
-        """Name the module, transform or callback of a library in which that line's time goes."""
+        """Return the library function or module that takes over a quarter of a line's time."""
         inside = self.shares_by(lambda place: place.location == line and place.within, *phases)
         own = self.share_of(lambda place: place.location == line and place.phase in phases)
         name, share = next(iter(inside.items()), ("", 0.0))
         return name if name and share > own / 4 else ""
 
     def within(self, line: Location | None, *phases: str) -> str:
+        """Return a sentence that names the largest part of a line, or an empty string."""
         part = self.leading_part(line, *phases)
         return f" The largest part of that line is {part}." if part else ""
 
@@ -134,16 +140,17 @@ class Account:
         return min(sum(own) / self.step_seconds, self.share(*MODEL)) if self.step_seconds else 0.0
 
     def _add(self, moments: Iterable[Moment], steps: float) -> None:
+        """Add samples to the breakdown, divided by a number of steps."""
         for moment in moments:
             self.seconds[moment.place] += moment.seconds / steps
 
     def _add_rollouts(self) -> None:
-        """Many updates may follow one rollout, so the stretch holds only a few of those."""
+        """Add the rollouts at their true rate. The timed steps may hold only a few of them."""
         moments = [each for each in self.timeline.moments if each.place.phase == ROLLOUT]
         counts, steps = Counter(each.step for each in moments), len(self.timeline.numbers)
         starts = sorted(step for step in counts if counts[step] >= SAMPLES_OF_A_LONG_ROLLOUT)
         if sum(counts[step] for step in starts) > 0.8 * len(moments):
-            # The one before the first step counts, if the stretch holds just one more.
+            # The rollout before the first step counts, if the timed steps hold just one more.
             gaps = [later - earlier for earlier, later in itertools.pairwise(starts)] or starts
             self.rollout_steps = statistics.mode(gaps)
             if gaps.count(self.rollout_steps) == len(gaps):
@@ -151,7 +158,7 @@ class Account:
         self._add(moments, steps)
 
     def _add_rare(self, phase: str, seen_later: Rare | None) -> None:
-        """Count a phase at the rate at which the job does it, however the stretch cut its cycle."""
+        """Add validation or checkpoints at their true rate, however many the timed steps held."""
         numbers = self.timeline.numbers
         moments = [each for each in self.timeline.moments if each.place.phase == phase]
         times = sorted({moment.step for moment in moments})
@@ -168,6 +175,7 @@ class Account:
             self._add(moments, period * len(times))
 
     def _rescale(self, is_wanted: Callable[[Place], bool], total: float) -> None:
+        """Scale the places that pass a test, so that they add up to `total`."""
         places = [place for place in self.seconds if is_wanted(place)]
         sampled = sum(self.seconds[place] for place in places)
         for place in places:
@@ -182,12 +190,14 @@ class Account:
             self._spread(sum(self.seconds.pop(place) for place in callers), weights)
 
     def _spread(self, seconds: float, weights: dict[Place, float]) -> None:
+        """Divide some seconds among places, in proportion to their weights."""
         total = sum(weights.values())
         for place, weight in weights.items() if total else ():
             self.seconds[place] += seconds * weight / total
 
 
 def _backward_weights(operations: list[Operation]) -> dict[Place, float]:
+    """Return each forward line's time in the backward pass."""
     weights: dict[Place, float] = defaultdict(float)
     for each in operations:
         if each.backward_seconds:

@@ -32,7 +32,7 @@ class AttemptFailed(Exception):
 
 
 def ask(running: Running, command: Command) -> list[Any]:
-    """Return each rank's reply."""
+    """Send a command, and return each rank's reply. A failure during a probe or switch names it."""
     try:
         return running.ask(command)
     except WorkloadError as error:

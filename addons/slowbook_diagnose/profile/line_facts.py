@@ -40,7 +40,7 @@ def slowest_lines(measured: Measurements) -> list[Location]:
 
 
 def heading(measured: Measurements, line: Location) -> str:
-    """Return a sentence with the line's time, or nothing if it takes little time itself."""
+    """Return a sentence with the line's time, or an empty string if it takes little itself."""
     share, background = measured.account.own_share(line), _background_shares(measured)
     repeated = measured.evidence.repeated
     if repeated and repeated.defined_at and line == repeated.called_at and repeated.share > share:
@@ -58,7 +58,7 @@ def heading(measured: Measurements, line: Location) -> str:
 
 
 def facts(measured: Measurements, line: Location) -> list[str]:
-    """Return what was observed at the line, a sentence each."""
+    """Return a sentence for each thing that was observed at the line."""
     if _waiting_share(measured, line) > measured.account.own_share(line) / 2:
         parts = _shares((each.within, each.seconds) for each in _background(measured))
         largest = [f"{part:.0%} in {name}" for name, part in parts.items() if name][:MOST_CALLEES]
@@ -76,6 +76,7 @@ class LineFacts:
         self._watched = next((w for w in measured.evidence.lines if w.location == line), unseen)
 
     def sentences(self) -> Iterator[str]:
+        """Yield how often the line runs, what it calls, what it makes, and what else was seen."""
         watched = self._watched
         caller = f"called from {watched.called_from.short}" if watched.called_from else ""
         if watched.runs >= 2:
@@ -93,7 +94,9 @@ class LineFacts:
         yield from self._observations()
 
     def _callees(self) -> Iterator[str]:
-        """Give the operators and the library functions that take the line's time."""
+        """Yield a sentence for each operator or library function that takes much of the line's
+        time.
+        """
         direct = [each for each in self._watched.operators if not each.within]
         for operator in sorted(direct, key=lambda each: -each.seconds)[:MOST_CALLEES]:
             if operator.seconds * operator.share_of_steps >= LEAST_PART * self._running_seconds():
@@ -115,6 +118,7 @@ class LineFacts:
                 yield f"{part:.0%} of its time is {phase}{inside if name else ''}."
 
     def _function(self, name: str, suffix: str = "") -> str:
+        """Name a library function, with its calls if they were counted."""
         seen = [each for each in self._watched.functions if each.name == name]
         return f"{name}{suffix}: {self._calls(seen[0])}" if seen else f"{name}{suffix}"
 
@@ -141,16 +145,19 @@ class LineFacts:
         return _background_shares(measured)[self._line] * statistics.fmean(batches)
 
     def _calls(self, callee: Callee) -> str:
+        """Describe how often a function is called, and what it makes."""
         calls = "1 call" if round(callee.calls) == 1 else f"{callee.calls:,.0f} calls"
         said = f"{calls} {self._per(callee.share_of_steps)}"
         return f"{said}, making {_made(callee.results)}" if callee.results else said
 
     def _per(self, share_of_steps: float, every_step: str = "a step") -> str:
+        """Return the unit for a count, such as "a step" or "a batch"."""
         if self._is_in_background:
             return "a batch"
         return every_step if share_of_steps >= 1 else "in each step that has any"
 
     def _observations(self) -> Iterator[str]:
+        """Yield sentences on repeated calls, unused results, zero gradients and page faults."""
         line, measured, account = self._line, self._measured, self._account
         repeated = measured.evidence.repeated
         if repeated and line == repeated.called_at:
@@ -178,6 +185,7 @@ class LineFacts:
 
 
 def _made(results: ResultHistory) -> str:
+    """Describe what a line or a call makes, such as "[64, 3] float32 (768 bytes)"."""
     first, last, largest, calls, _ = results
     if not largest.shape and calls >= MANY_CALLS:
         return "a single value each time"
@@ -187,6 +195,7 @@ def _made(results: ResultHistory) -> str:
 
 
 def _array(made: ArrayInfo) -> str:
+    """Describe an array's shape, dtype and size."""
     return f"{made.shape} {made.dtype} ({size(made.nbytes)})"
 
 
@@ -196,11 +205,12 @@ def _background(measured: Measurements) -> list[LineTime]:
 
 
 def _background_shares(measured: Measurements) -> dict[Location, float]:
-    """Return each line's share of those samples."""
+    """Return each line's share of the time in which batches are made in the background."""
     return _shares((sample.location, sample.seconds) for sample in _background(measured))
 
 
 def _shares(amounts: Iterable[tuple[K, float]]) -> dict[K, float]:
+    """Total the amounts by key, and return each key's share, largest first."""
     totals: dict[K, float] = defaultdict(float)
     for key, amount in amounts:
         totals[key] += amount

@@ -1,4 +1,4 @@
-"""What follows from one rank's recording, for any cause to weigh."""
+"""Quantities that follow from one rank's recording, for the rules to use."""
 
 import math
 import re
@@ -28,7 +28,7 @@ from slowbook_diagnose.training.whole_run import Seconds, estimated, is_timed
 
 
 class Measurements:
-    """Seconds are for one step, unless a name says otherwise."""
+    """One rank's measurements. Seconds are for one step, unless a name says otherwise."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording, self.evidence, self.loader = recording, recording.evidence, recording.loader
@@ -50,10 +50,12 @@ class Measurements:
 
     @cached_property
     def step(self) -> float:
+        """The mean time of a step, without the wait for its batch."""
         return statistics.fmean(step.step for step in self.steps)
 
     @cached_property
     def ordinary_wait(self) -> float:
+        """The mean wait for a batch, in steps where no epoch starts or ends."""
         waits = [step.wait for step in self.steps if not step.restart]
         return statistics.fmean(waits) if waits else 0.0
 
@@ -70,27 +72,29 @@ class Measurements:
 
     @property
     def wait(self) -> float:
+        """The mean wait for data, including a step's share of starting an epoch."""
         return self.ordinary_wait + self.epoch_start
 
     @cached_property
     def wait_that_costs(self) -> float:
-        """The part of the wait that replay removes. A GPU may be busy during the rest."""
+        """The part of the wait that preloaded batches remove. A GPU may be busy in the rest."""
         saved = self.wait + self.step - self.replayed + self.drift * self.total
         return min(self.wait, max(saved, 0.0))
 
     @property
     def restart_that_costs(self) -> float:
-        """The part of that wait which is for starting the loader again."""
+        """The part of the avoidable wait that is for starting the loader again."""
         return min(self.restart, self.wait_that_costs)
 
     @property
     def restarts_every_step(self) -> bool:
+        """Whether the job makes a new loader iterator for every step."""
         batches = (self.loader and self.loader.batches) or 0
         return self.recording.epoch_steps == 1 and batches > 2 * self.recording.batches_a_step
 
     @cached_property
     def restart(self) -> float:
-        """The part of an epoch's start that is gone when the loader has no worker to start."""
+        """The part of an epoch's start that goes to starting workers, spread over its steps."""
         if self.restarts_every_step:
             own = self.in_process
             loading = statistics.median(own.seconds) if own else 0.0
@@ -105,10 +109,12 @@ class Measurements:
 
     @property
     def recompiles(self) -> int:
+        """The number of graphs that were compiled after the first step."""
         return self.recording.compiles[-1] - self.recording.compiles[0]
 
     @cached_property
     def compiling(self) -> float:
+        """The mean time that a step loses to recompiling."""
         counts, steps = self.recording.compiles, self.recording.warmup + self.recording.steps
         extra = [step.step - self.step for n, step in enumerate(steps) if counts[n] < counts[n + 1]]
         # One recompilation is how torch.compile learns that a size varies, and is warm-up.
@@ -116,13 +122,18 @@ class Measurements:
 
     @property
     def total(self) -> float:
+        """A step's time, with its wait for data and its recompiling."""
         return self.wait + self.step + self.compiling
 
     @cached_property
     def account(self) -> Account:
+        """The time breakdown, by phase and by line."""
         return Account(self.recording.timeline, self.wait, self.recording.traced, self._rare())
 
     def _rare(self) -> dict[str, Rare]:
+        """Return the rate and lines of validation and checkpoints, as a full or dry run showed
+        them.
+        """
         outline, found = self.recording.outline, {}
         for kind in (VALIDATION, CHECKPOINT):
             parts = [part for part in outline.parts if part.kind == kind] if outline else []
@@ -137,15 +148,16 @@ class Measurements:
 
     @property
     def reached(self) -> int:
-        """The last step that was timed."""
+        """The number of the last step that was timed."""
         return 1 + len(self.recording.warmup) + len(self.recording.steps)
 
     @cached_property
     def whole_run(self) -> Seconds | None:
+        """The estimated time in each part of the whole run, if that is known."""
         return self.recording.outline and self.run_of(self.recording.outline, 1.0)
 
     def run_of(self, outline: Outline, step_ratio: float) -> Seconds:
-        """Return the time of a run with that outline, whose steps take that ratio of this one's."""
+        """Estimate the parts of a run with this outline, with its steps scaled by `step_ratio`."""
         # An epoch's start is counted with the outline, unless the timed steps held some.
         between = [part for part in outline.parts if part.kind == BETWEEN_EPOCHS]
         is_counted = any(not is_timed(outline, part, self.reached) for part in between)
@@ -161,13 +173,13 @@ class Measurements:
 
     @property
     def steady_part(self) -> float:
-        """Of the whole run, the share that is neither its start-up nor its end."""
+        """The share of the whole run that is neither its start-up nor its end."""
         whole = self.whole_run
         return 1 - (whole[STARTUP] + whole[END]) / (sum(whole.values()) or 1) if whole else 1.0
 
     @cached_property
     def whole(self) -> float:
-        """A step with its part of validation and checkpoints."""
+        """A step's time, including its share of validation and checkpoints."""
         return self.account.step_seconds or self.total
 
     @property
@@ -180,15 +192,17 @@ class Measurements:
         return self.share(self.recording.traced.collective_seconds - least)
 
     def share(self, seconds: float) -> float:
+        """Convert seconds in a step to a share of the step, from 0 to 1."""
         return min(1.0, max(0.0, seconds / self.whole))
 
     @cached_property
     def replayed(self) -> float:
-        """The step as it is, if it was not replayed."""
+        """A step's time on preloaded batches, or its usual time if it was not replayed."""
         return statistics.fmean([each.first for each in self.evidence.replay] or [self.step])
 
     @property
     def replay_in_words(self) -> str:
+        """A sentence on how the step ran on preloaded batches."""
         if not self.evidence.replay:
             return "The step was not run on batches that were loaded beforehand"
         ratio = self.replayed / (self.wait + self.step)
@@ -203,7 +217,7 @@ class Measurements:
 
     @property
     def quiet_step(self) -> float:
-        """The step with no loader at work beside it."""
+        """A step's time with no loader at work beside it."""
         # A progress bar has a thread too, so a DataLoader with no workers needs more evidence.
         # And where no batch is ever waited for, replay has stopped nothing: any gain is drift.
         beside = self.workers or (self.wait and not self.loader) or self.lines("thread")
@@ -213,13 +227,13 @@ class Measurements:
 
     @property
     def loading(self) -> float:
-        """The most that a loader could take from a step: twice the processor time that it uses."""
+        """The most that a loader could slow a step by: twice the CPU time that it uses."""
         own = self.in_process
         return 2 * own.cpu_seconds * self.recording.batches_a_step if own else math.inf
 
     @cached_property
     def planning(self) -> float:
-        """What a step gains when the very same one has just run."""
+        """The time that a step saves when the same shapes have just run."""
         gains = [(first - again) / self.replayed for first, again in self.evidence.replay]
         error = statistics.stdev(gains) / math.sqrt(len(gains)) if len(gains) > 2 else 0.15
         gain = statistics.fmean(gains or [0.0])
@@ -242,12 +256,13 @@ class Measurements:
         if not self.evidence.fewer_threads:
             return {}
         own, *fewer = self.evidence.fewer_threads
-        # Changing the count may upset the next turn's threads.
+        # Changing the count may disturb the threads in the next measurement.
         usual = min(own.seconds, (1 + thresholds.CPU_DRIFT) * self.replayed)
         return {each.threads: each.seconds / usual for each in fewer}
 
     @property
     def busy_threads(self) -> int:
+        """How many threads compute. A GPU job counts as one, unless they outnumber the cores."""
         return (
             1
             if self.recording.on_gpu and self.recording.threads <= self.recording.cores
@@ -256,15 +271,16 @@ class Measurements:
 
     @property
     def has_too_many_threads(self) -> bool:
-        """Many workers on few cores take turns with the step too, but that is the input's cost."""
+        """Whether compute threads and workers together outnumber the cores."""
         return self.busy_threads > 1 and self.busy_threads + self.workers > self.recording.cores
 
     @cached_property
     def crowding(self) -> float:
-        """What the step loses to a loader that runs beside it."""
+        """The time that a step loses to a loader that runs beside it."""
         return self.beyond_drift(min(self.step - self.quiet_step, self.loading))
 
     def beyond_drift(self, lost: float) -> float:
+        """Return a lost time if the machine's drift cannot explain it, and otherwise 0."""
         return lost if lost > self.drift * self.total else 0.0
 
     @property
@@ -283,25 +299,28 @@ class Measurements:
 
     @property
     def has_room_for_activations(self) -> bool:
+        """Whether the activations would fit easily without gradient checkpointing."""
         saved = self.evidence.calls.saved_bytes
         return 0 < thresholds.ACTIVATIONS_MARGIN * saved <= self.recording.free_bytes
 
     @property
     def checkpointing_lines(self) -> list[Location]:
-        """The user's own that call torch's `checkpoint`."""
+        """The user's lines that call torch's `checkpoint`."""
         lines = self.account.shares_by(lambda place: place.location, "forward")
         return [at for at in lines if at and re.search(r"\bcheckpoint\(", self.source(at))]
 
     def rate_of(self, phase: str) -> Rate | None:
+        """Return the trainer's setting for how often a phase happens, if it has one."""
         return next((each for each in self.evidence.rates if each.phase == phase), None)
 
     def source(self, line: Location | None) -> str:
+        """Return the text of one of the user's lines."""
         timelines = (self.recording.timeline, self.recording.rest)
         texts = (each.sources.get(f"{line.path}:{line.line}") for each in timelines if line)
         return next(filter(None, texts), "")
 
     def lines(self, during: str) -> list[LineTime]:
-        """Return the lines of the training process by phase, and the others by what they did."""
+        """Return the lines' times in a phase, or in background work such as "worker"."""
         own = [
             LineTime(during, place.location._replace(in_library=_is_idle(place)), s, place.within)
             for place, s in self.account.seconds.items()
@@ -313,7 +332,7 @@ class Measurements:
 
 
 def least_waiting(recordings: Sequence[Recording]) -> Measurements:
-    """Return the rank that sets the job's pace, whose time is the one to account for."""
+    """Return the measurements of the rank that waits least, and so sets the job's pace."""
     ranks = list(map(Measurements, recordings))
     for each in ranks:
         each.ranks = ranks
@@ -321,6 +340,7 @@ def least_waiting(recordings: Sequence[Recording]) -> Measurements:
 
 
 def _gpu_operators(traced: Traced) -> list[Operator]:
+    """Total a trace's kernels by the operator that launched them."""
     by_name: dict[str, list[Kernel]] = defaultdict(list)
     for kernel in traced.kernels:
         by_name[kernel.operator or kernel.name].append(kernel)

@@ -1,4 +1,4 @@
-"""Have the probe record a job, and store what it returns."""
+"""Profile a job, and store the recording."""
 
 from collections.abc import Callable, Mapping
 
@@ -22,7 +22,7 @@ def record(
     asked: Record,
     on_timed: Callable[[list[Recording]], None] | None = None,
 ) -> tuple[Experiment, list[Recording]]:
-    """Return a recording of each rank. A probe that fails is undone by starting the job again.
+    """Profile a job, and return a recording of each rank. After a failed probe, it is relaunched.
 
     `on_timed` is given the recordings as soon as the job has been timed, before any probe.
     """
@@ -49,6 +49,7 @@ def record(
 
 
 def _with_its_trace(recording: Recording) -> Recording:
+    """Read a recording's GPU trace into it, or note why that failed."""
     if not (path := recording.evidence.gpu_trace):
         return recording
     recording = recording._replace(evidence=recording.evidence._replace(gpu_trace=""))
@@ -63,9 +64,9 @@ def _with_its_trace(recording: Recording) -> Recording:
 
 
 def _without_secrets(recording: Recording) -> Recording:
-    """As it arrives, so that whatever later escapes, cuts or draws a line has none to leak.
+    """Remove secrets from a recording's source lines, before anything escapes or shortens them.
 
-    Its paths and settings stay whole, since a patch is made from them.
+    Its paths and settings stay as they are, since a patch is made from them.
     """
     timeline = recording.timeline
     return recording._replace(
@@ -75,5 +76,6 @@ def _without_secrets(recording: Recording) -> Recording:
 
 
 def _redacted(texts: Mapping[str, str]) -> dict[str, str]:
+    """Return these texts without their secrets."""
     redact = redaction.redactor()
     return {name: redact(text) for name, text in texts.items()}

@@ -1,4 +1,4 @@
-"""The account of a job's time, in the forms in which a run stores it."""
+"""Convert the time breakdown to the rows that a run stores."""
 
 import collections
 import itertools
@@ -20,6 +20,7 @@ STARTUP_LINES = 5
 
 
 def phases(measured: Measurements) -> list[PhaseRow]:
+    """Return each phase with its share, for the finding's `time`."""
     if not measured.account.step_seconds:
         return [{"phase": "unexplained", "share": 1.0}]
     shares = measured.account.shares_by(lambda place: reported_phase(place.phase))
@@ -27,7 +28,7 @@ def phases(measured: Measurements) -> list[PhaseRow]:
 
 
 def ranks(measured: Measurements) -> list[Named]:
-    """Return each rank's account, in which waiting is a phase of its own. One process has none."""
+    """Return each rank's time by phase, with waiting as a phase. A single process has no rows."""
     return [
         {
             "rank": each.recording.rank,
@@ -62,6 +63,7 @@ def whole_run(measured: Measurements) -> Named | None:
 
 
 def reported_phase(phase: str) -> str:
+    """Map an internal phase to the one that a finding shows."""
     return {WAITING: "other", HELD_OUT: "data"}.get(phase, phase)
 
 
@@ -100,12 +102,13 @@ def _parts(measured: Measurements, at: Location, phase: str) -> list[Named]:
 
 
 def trace(measured: Measurements) -> Named:
-    """Return the timed stretch in the Trace Event format, which Perfetto opens."""
+    """Return the timed steps in the Trace Event format, which Perfetto opens."""
     origin = min(each.recording.steps[0].start for each in measured.ranks)
     return trace_events({f"rank {r.recording.rank}": _bars(r, origin) for r in measured.ranks})
 
 
 def _bars(measured: Measurements, origin: float) -> list[Bar]:
+    """Return one rank's steps, phases and lines as bars on a timeline."""
     bars = []
     for number, step in enumerate(measured.recording.steps, start=1):
         seconds = step.wait + step.step + step.validation + step.checkpoint

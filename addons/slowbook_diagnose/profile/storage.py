@@ -26,11 +26,12 @@ _REMOVED_FIELDS = {
 
 
 def save(run: Run, experiment_folder: str, ranks: list[Recording]) -> None:
+    """Write the ranks' recordings to an experiment's folder."""
     run.write(f"{experiment_folder}/{NAME}", {"version": VERSION, "ranks": ranks})
 
 
 def load(path: Path) -> list[Recording]:
-    """Return each rank's, from that file, or from the latest diagnosis in a run's folder."""
+    """Read each rank's recording, from a file or from the latest diagnosis in a run's folder."""
     import pydantic
 
     if path.is_dir():

@@ -5,7 +5,7 @@ from slowbook_diagnose.traces.causes import MOSTLY_ARITHMETIC as MOSTLY_ARITHMET
 
 LONG_CALL_SECONDS = 30e-6  # an operator that takes longer does more than be dispatched
 
-# Replay runs some seconds after the timed stretch, and a shared processor's speed drifts.
+# Replay runs some seconds after the timed steps, and a shared processor's speed drifts.
 CPU_DRIFT, GPU_DRIFT = 0.15, 0.03
 SURPRISE = 0.05  # of a step, between a replay and the wait, beyond which the words give both
 REPLAY_ERRORS = 2.5  # standard errors, by which a repeated step must be faster
@@ -18,7 +18,7 @@ RARE_SLOWNESS = 5  # times the usual batch, which a prefetch of two cannot hide
 # that the job holds must grow.
 GROWTH_ERRORS = 4  # standard errors, by which a line's share of the samples must have grown
 PLAIN_SLOWDOWN = 1.8  # with only a line that grows, or only an autograd graph
-LEAST_SLOWDOWN = 1.15  # with a line that grows, and a pile
+LEAST_SLOWDOWN = 1.15  # with a line that grows, and a value that grows
 COPYING_SLOWDOWN = 1.05  # with a line that is known to copy more in every step
 LARGE_SHARE = 0.4  # a line that takes this much has little room for its share to grow
 LEAST_BYTES_A_SECOND = 2 << 20  # which is 7 GiB in an hour
@@ -34,4 +34,4 @@ ACTIVATIONS_MARGIN = 4  # times their size must be free, as a later batch may be
 USUAL_LOG_STEPS = 50  # Lightning's default
 LEAST_STATEMENT_SHARE = 0.03  # every loop has a little bookkeeping on many lines
 LEAST_OPTIMIZER_GAIN = 0.08  # of the job's time; less could hardly be confirmed at 5%
-MOST_OF_THE_WEIGHTS = 0.75  # in tables; below that, a slow update is the optimizer's to answer for
+MOST_OF_THE_WEIGHTS = 0.75  # in embeddings. Below that, a slow update is put down to the optimizer

@@ -12,7 +12,10 @@ _SLOWED = ("small_operators", "host_work")  # by the profiler, far more than wai
 
 
 def joined(traced: Traced, timeline: Timeline, step_seconds: float) -> tuple[Traced, Weights]:
-    """Return the trace with running lines and the job's own pace, and its seconds by place."""
+    """Assign a trace's time to running lines, at the job's unprofiled pace.
+
+    Also return it by place.
+    """
     lines, charges, seconds = _Lines(timeline), [], defaultdict[Place, float](float)
     for charge in _at_its_own_pace(traced, step_seconds):
         weights = lines.of(charge)
@@ -26,7 +29,10 @@ def joined(traced: Traced, timeline: Timeline, step_seconds: float) -> tuple[Tra
 
 
 def _at_its_own_pace(traced: Traced, step_seconds: float) -> Iterator[Charge]:
-    """Kernels take as long with a profiler as without, so the idle time makes up the difference."""
+    """Scale a trace's charges to the unprofiled step time.
+
+    Kernels take as long with a profiler as without, so the idle time absorbs the difference.
+    """
     charges = [each for each in traced.charges if each.phase not in APART]
     groups: list[list[Charge]] = [[], [], []]  # in the order in which they are believed
     for each in charges:
@@ -50,7 +56,9 @@ class _Lines:
             self._calls[each.name][each.place] += each.calls
 
     def of(self, charge: Charge) -> Weights:
-        """Prefer the lines that call its operator, and then those sampled in its phase."""
+        """Return the lines to charge, with weights: those that call the operator, or else its
+        phase's.
+        """
         phase = "forward" if charge.phase == "backward" else charge.phase
         calling = self._calls.get(charge.operator.removeprefix("aten::").strip("_"), {})
         sampled = {p: s for p, s in self._sampled.items() if p.phase == charge.phase}
@@ -75,6 +83,7 @@ class _Lines:
 
 
 def _in_its_function(weights: Weights, charge: Charge) -> Weights:
+    """Keep only the places in the function that the trace names for this charge."""
     at = charge.location
     named = at and (PurePath(at.path).name, at.function)
     return {

@@ -12,6 +12,7 @@ _AROUND_CODE = re.compile(r"\A%%(time|timeit|capture|prun)\b.*")  # the cell run
 
 
 def read(path: str) -> Any:
+    """Read a notebook file, or raise BadInput."""
     import nbformat
 
     try:
@@ -21,13 +22,14 @@ def read(path: str) -> Any:
 
 
 def to_run(notebook: Any) -> list[str]:
-    """A cell that is not code is empty. So is each statement that calls slowbook."""
+    """Return each cell as Python. Text cells, and statements that use slowbook, become empty."""
     ours: set[str] = set()
     sources = (cell.source if cell.cell_type == "code" else "" for cell in notebook.cells)
     return [_without_slowbook(as_python(source), ours) for source in sources]
 
 
 def as_python(cell: str) -> str:
+    """Convert a cell's magics to plain Python, keeping its line numbers."""
     from IPython.core.inputtransformer2 import TransformerManager
 
     transformer = TransformerManager()
@@ -47,7 +49,7 @@ def with_its_magics(cell: str, python: str, edited: str) -> str:
 
 
 def _without_slowbook(cell: str, ours: set[str]) -> str:
-    """`ours` gathers the names that come from slowbook, or from what was done with it."""
+    """Blank the statements that use slowbook. `ours` collects the names that come from it."""
     try:
         statements = ast.parse(cell).body if ours or "slowbook" in cell else []
     except (SyntaxError, ValueError):  # the trial says what is wrong
@@ -67,6 +69,7 @@ def _without_slowbook(cell: str, ours: set[str]) -> str:
 
 
 def _imported_from_slowbook(statement: ast.stmt) -> set[str]:
+    """Return the names that a statement imports from slowbook."""
     if isinstance(statement, ast.ImportFrom) and statement.module == "slowbook":
         import slowbook
 

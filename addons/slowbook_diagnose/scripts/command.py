@@ -22,7 +22,7 @@ def add_job_options(command: argparse.ArgumentParser, python: str = "the job's o
 
 
 def tidy(words: list[str]) -> list[str]:
-    """Make one target of all that follows `--`, and of "-m pkg ...", which looks like an option."""
+    """Join all that follows `--` into one target, and let a target start with "-m"."""
     if "--" in words:
         at = words.index("--")
         command, words = words[at + 1 :], words[:at]
@@ -33,5 +33,6 @@ def tidy(words: list[str]) -> list[str]:
 
 
 def require_one_python(notebook: str, values: Named) -> None:
+    """Raise BadInput if more than one --python was given."""
     if values.get("interpreters", [])[1:]:
         raise BadInput(f"{notebook} takes one --python. To compare two, use `slowbook compare`.")

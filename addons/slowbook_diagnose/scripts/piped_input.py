@@ -19,6 +19,7 @@ REFUSAL = (
 
 
 def is_given() -> bool:
+    """Say whether input was piped or redirected to slowbook."""
     if VARIABLE in os.environ:
         return bool(os.environ[VARIABLE])
     with suppress(OSError):
@@ -35,7 +36,7 @@ def tell_the_kernels(*_: object) -> None:
 
 
 class InputObserver(Observer):
-    """If input was piped to us, it gives the trial one byte, and refuses a job that reads it."""
+    """Gives a trial one byte of input, if any was piped to us, and refuses a job that reads it."""
 
     def __init__(self) -> None:
         if is_given():
@@ -44,6 +45,7 @@ class InputObserver(Observer):
             os.close(writing)
 
     def on_message(self) -> None:
+        """Raise BadInput if the job has read its standard input."""
         if self.standard_input and not _waiting(self.standard_input):
             raise BadInput(REFUSAL)
 
@@ -53,4 +55,5 @@ class InputObserver(Observer):
 
 
 def _waiting(descriptor: int) -> int:
+    """Return how many bytes are waiting in a pipe."""
     return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), "little")

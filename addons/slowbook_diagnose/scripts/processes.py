@@ -22,20 +22,21 @@ FRAMES_SHOWN = 5
 
 
 class ScriptProcess(TrialProcess):
-    """Each rank connects to a socket in the trial's folder, and is a member from then on."""
+    """A handle on a script's trial. Each rank connects to a socket in the trial's folder."""
 
     def __init__(self, *arguments: Any) -> None:
-        self._joined: set[Member] = set()  # a member's place is then its rank
+        self._joined: set[Member] = set()  # a process's `place` is then its rank
         self._helpers: list[Member] = []
         self._listeners: list[socket.socket] = []
         super().__init__(*arguments)
 
     @property
     def exits_when_finished(self) -> bool:
+        """Whether it exits by itself. A rank does not, as its launcher would see a failure."""
         return not self._ranks  # whose launcher would take that for a failure
 
     def merged(self, replies: list[Any]) -> Any:
-        """Ranks step together, so the first one's times are the job's. Their work adds up."""
+        """Merge the ranks' replies: the first one's times, with everyone's samples and memory."""
         first, *others = replies
         if others and isinstance(first, Windows):
             return Windows(*map(_with_all_samples, zip(*replies, strict=True)))
@@ -51,12 +52,15 @@ class ScriptProcess(TrialProcess):
 
     @property
     def _ranks(self) -> list[Member]:
+        """The connected ranks, in order."""
         return sorted(self._joined.intersection(self._members), key=lambda member: member.place)
 
     def _replying(self) -> list[Member]:
+        """Return the ranks, or the script's own process if it has none."""
         return self._ranks or [self._own]
 
     def _prepare(self, start: Start, folder: str) -> None:
+        """Set up the trial, and listen for its ranks."""
         super()._prepare(start, folder)
         self._start = start
         self._listeners.append(sockets.listen(folder, sockets.TO_SLOWBOOK))
@@ -64,12 +68,14 @@ class ScriptProcess(TrialProcess):
             self._subject = "The cell"
 
     def _wait(self, more_sockets: list[socket.socket]) -> list[socket.socket]:
+        """Wait for messages, and accept any rank that connects."""
         ready = super()._wait(more_sockets + self._listeners)
         for listener in set(self._listeners).intersection(ready):
             self._members.append(Member(Channel(listener.accept()[0])))
         return ready
 
     def _receive(self, member: Member, message: object, replies: dict[int, Any]) -> None:
+        """Handle a process's message: a rank joining, a helper leaving, or a reply."""
         if isinstance(message, Joined):
             self._admit(member, message)
         elif isinstance(message, Left):
@@ -82,6 +88,7 @@ class ScriptProcess(TrialProcess):
             replies[member.place] = message
 
     def _admit(self, member: Member, joined: Joined) -> None:
+        """Register a rank, and send it the job."""
         member.place, self._size = joined.rank, joined.size
         self._joined.add(member)
         if member is not self._own:
@@ -90,10 +97,12 @@ class ScriptProcess(TrialProcess):
                 member.channel.send(self._start)
 
     def _dismiss(self, members: list[Member]) -> None:
+        """Stop waiting for these processes, which are only helpers."""
         self._helpers += members  # closing their channels would end them
         self._members = [each for each in self._members if each not in members]
 
     def _ask_where_it_is(self, member: Member) -> str:
+        """Have a stuck process print its stacks. For a rank, return its main thread's."""
         self._output.read()
         before = len(self._output.data)
         super()._ask_where_it_is(member)
@@ -105,6 +114,7 @@ class ScriptProcess(TrialProcess):
         return f"\nRank {member.place} was at, innermost first:\n{stack}"
 
     def _failed(self, member: Member, failure: Failure) -> WorkloadError:
+        """Return the error for a failure, naming the rank, or a rank that died first."""
         if self._ranks:
             time.sleep(POLL_SECONDS)  # the others fail at once when a rank dies
             if dead := next((each for each in self._ranks if each.has_died), None):
@@ -113,6 +123,7 @@ class ScriptProcess(TrialProcess):
         return self._failure(f"failed{where}.\n{failure.text}", crowded=failure.crowded)
 
     def _death(self, member: Member) -> WorkloadError:
+        """End the trial, and return the error for a process or rank that died."""
         if member is self._own:
             return super()._death(member)
         self.end()
@@ -138,6 +149,7 @@ def _main_stack(dump: str) -> str:
 
 
 def _with_all_samples(windows: Any) -> Any:
+    """Return the first rank's window, with batch sizes summed over all ranks."""
     if windows[0] is None:
         return None
     sizes = zip(*(window.size for window in windows), strict=True)

@@ -1,4 +1,4 @@
-"""From the text of a command to the script, module or notebook that it runs."""
+"""Find the script, module or notebook that a command's text runs."""
 
 import os
 import re
@@ -27,6 +27,7 @@ _PYTHON = r"python[\d.]*"
 
 
 def locate(text: str, run: Run | None) -> JobTarget:
+    """Return the target for a command. A `%%workload` cell runs in its own folder."""
     target = _locate(text, run)
     path = Path(os.path.normpath(target.path))
     if run and path.is_relative_to(run.folder.resolve()) and not target.launcher:
@@ -35,6 +36,7 @@ def locate(text: str, run: Run | None) -> JobTarget:
 
 
 def _locate(text: str, run: Run | None) -> JobTarget:
+    """Parse a command into a target, or raise BadInput."""
     try:
         words = [text] if not _is_no_file(text) and Path(text).is_file() else shlex.split(text)
     except ValueError as error:
@@ -62,11 +64,13 @@ def _locate(text: str, run: Run | None) -> JobTarget:
 
 
 def _launched(launcher: str, program: str, words: list[str], run: Run | None) -> JobTarget:
+    """Parse a launcher's options, script and arguments into a target."""
     python = Path(program).with_name("python")
     if "/" in program and python.absolute().parent != Path(sys.executable).parent:
         raise BadInput(f"Give its Python as --python {python}, and name the launcher alone.")
 
     def is_an_option(word: str) -> bool:
+        """Say whether a word belongs to the launcher, and is not yet the script."""
         is_a_cell = run and word.isidentifier() and run.workload_path(word).is_file()
         return not (word.endswith(".py") or word in ("-m", "--module") or is_a_cell)
 
@@ -85,11 +89,12 @@ def _launched(launcher: str, program: str, words: list[str], run: Run | None) ->
 
 
 def _is_no_file(word: str) -> bool:
+    """Say whether a word names neither a Python file nor a notebook."""
     return not word.endswith((".py", ".ipynb"))
 
 
 def _module_file(name: str) -> str:
-    """Return nothing for one that is not here: only the job's Python knows what is installed."""
+    """Return a module's file in this folder, or an empty string if it may be installed."""
     if not all(part.isidentifier() for part in name.split(".")):
         raise BadInput(f"{name} is not a module's name. Write one such as -m package.train.")
     stem = Path(*name.split("."))

@@ -1,4 +1,4 @@
-"""Account for every moment of a trace's steps.
+"""Assign every moment of a trace's steps to a cause and to code.
 
 Kernels are charged to the code that launched them. Idle time is charged to what the thread that
 launched the next kernel was doing meanwhile. So a host that waits for a busy GPU costs nothing.
@@ -35,11 +35,13 @@ _UNRECORDED = Launch(0, -np.inf, -np.inf, 0, -1)  # it was launched before the t
 
 
 def account(path: Path, whole: bool = False) -> Traced:
-    """Read a trace. With `whole`, a trace with no step marks is never divided into steps."""
+    """Read a trace, and divide up its time. With `whole`, steps are never inferred."""
     return Accounting(reading.read(path), path.name, whole).traced()
 
 
 class Accounting:
+    """Divides a trace's time among kernels, idle time and their causes."""
+
     def __init__(self, events: Events, name: str, whole: bool) -> None:
         self._facts, self._lacks = events.facts, ["end"] * events.is_cut_off
         self._steps, threads = steps.marked(events)
@@ -85,6 +87,7 @@ class Accounting:
         self._counts: dict[str, float] = defaultdict(float)
 
     def traced(self) -> Traced:
+        """Return the trace's time breakdown, kernels, counts and timeline."""
         parts = np.array([_part_of(event[2], event[3]) for event in self._work], object)
         busy, exposed = Spans([], []), {}
         for part in (COMPUTING, COMMUNICATING, COPYING):
@@ -122,7 +125,10 @@ class Accounting:
         )
 
     def _charge_work(self, part: str, places: np.ndarray, exposed: Spans) -> None:
-        """Streams overlap, so their kernels share each moment out."""
+        """Charge one kind of GPU work to the code that launched it.
+
+        Overlapping kernels share time.
+        """
         shown = exposed.between(self._starts[places], self._ends[places])
         shown *= exposed.total / (shown.sum() or 1)
         attention = self._host.in_attention() if part == COMPUTING else set()
@@ -140,6 +146,7 @@ class Accounting:
                 self._counts[names.without_folders(name)] += 1e6 * self._per_step
 
     def _charge_idle(self, pieces: Pieces, busy: Spans) -> None:
+        """Charge the GPU's idle time to what the host was doing, or to the wait before it."""
         host, waits = self._host, self._waits()
         copying = {launch.doing for launch, _, is_a_copy in waits if is_a_copy}
         kinds = np.array(
@@ -197,6 +204,7 @@ class Accounting:
         return sorted(found, key=lambda each: each[0].end)
 
     def _cause_of_idling(self, doing: Doing, is_copying: bool) -> str:
+        """Return the kind of cause for idle time, from what the host was doing."""
         if doing.is_compiling:
             return "shapes"
         if names.ALLOCATES.match(doing.call):
@@ -208,6 +216,7 @@ class Accounting:
         return own.get(doing.phase, LAUNCHING)
 
     def _merged_charges(self) -> list[Charge]:
+        """Total the charges by part, cause, phase and code, for one step."""
         merged: dict[tuple[Any, ...], float] = defaultdict(float)
         for (part, cause, place), time in self._charges.items():
             doing = self._host.doings[place]
@@ -224,6 +233,7 @@ class Accounting:
         return sorted(rows, key=lambda row: -row.seconds)
 
     def _kernels(self, pieces: Pieces) -> list[Kernel]:
+        """Return each kernel's calls and time in a step, or each operator's on a CPU."""
         doings, calls, times = self._host.doings, Counter[Any](), defaultdict[Any, float](float)
         within = self._window.between(self._starts, self._ends).tolist()
         for event, launch, time in zip(self._work, self._launches, within, strict=True):
@@ -248,6 +258,7 @@ class Accounting:
         return sorted(rows, key=lambda row: -row.seconds)
 
     def _other_counts(self, is_computing: np.ndarray) -> dict[str, float]:
+        """Count the launches, allocations and compiled regions, for use as evidence."""
         is_counted = is_computing.astype(bool) & self._window.hold(self._starts)
         lengths, host = (self._ends - self._starts)[is_counted], self._host
         allocating = {n for n, each in enumerate(host.doings) if names.ALLOCATES.match(each.call)}
@@ -263,10 +274,12 @@ class Accounting:
         }
 
     def _usual_step(self) -> tuple[float, float]:
+        """Return the start and end of the step with the median length."""
         spans = sorted(self._steps, key=lambda step: step[1] - step[0])
         return spans[len(spans) // 2] if spans else (self._window.starts[0], self._window.ends[-1])
 
     def _card(self) -> dict[str, Any]:
+        """Return the GPU's properties, as the trace records them."""
         cards = self._facts.get("deviceProperties")
         cards = (
             [each for each in cards if isinstance(each, dict)] if isinstance(cards, list) else []
@@ -276,6 +289,7 @@ class Accounting:
         )
 
     def _what_it_lacks(self) -> list[str]:
+        """Return what the trace lacks, such as step marks or stacks."""
         is_unlaunched = sum(each is _UNRECORDED for each in self._launches) > len(self._work) / 2
         lacks = {
             "steps": not self._steps,
@@ -297,17 +311,20 @@ def _uses_a_device(events: Events, threads: list[list[Any]]) -> bool:
 
 
 def _whole_span(work: list[GpuEvent], main: list[Any]) -> tuple[float, float]:
+    """Return the start and end of all the trace's work."""
     spans = [e[:2] for e in work] or [(e[0], -e[1]) for e in main if e[2] != FRAME] or [(0.0, 0.0)]
     return min(start for start, _ in spans), max(end for _, end in spans)
 
 
 def _part_of(kind: str, name: str) -> str:
+    """Say whether a GPU event is computing, communicating or copying."""
     if kind != KERNEL:
         return COPYING
     return COMMUNICATING if names.COLLECTIVE.match(name) else COMPUTING
 
 
 def _cause_of_work(part: str, name: str, has_tensor_cores: bool) -> str:
+    """Return the kind of cause that a kernel or copy counts towards, if any."""
     if part == COMPUTING:
         return "precision" * bool(has_tensor_cores and names.FLOAT32_PRODUCT.search(name))
     if part == COPYING and names.BETWEEN_GPUS in name:

@@ -11,7 +11,7 @@ Call = tuple[str, str]  # a name, and where it is or what it says
 
 
 def tree(stacks: Iterable[tuple[Sequence[Call], float]]) -> list[Named]:
-    """Each stack has its outermost call first. A node has its `calls`, `share` and `children`."""
+    """Merge stacks, outermost call first, into nodes with `calls`, `share` and `children`."""
     below: dict[Call, list[tuple[Sequence[Call], float]]] = defaultdict(list)
     for stack, share in stacks:
         if stack:

@@ -10,6 +10,8 @@ NOTABLE_DIFFERENCE = 0.05  # between a share of the steps and a share of the who
 
 
 class Found(NamedTuple):
+    """One cause of slowness, with its share of the time, its line and its evidence."""
+
     share: float  # of the job's steady time
     where: Location | None
     what: str  # a sentence's subject, which "takes 40% of the time" can follow
@@ -26,6 +28,7 @@ class Found(NamedTuple):
 
     @property
     def share_of_run(self) -> float:
+        """The cause's share of the whole run, including start-up and the end."""
         return self.share * (1.0 if self.part_of_run is None else self.part_of_run)
 
     def in_words(self, with_line: bool = True) -> str:
@@ -44,7 +47,7 @@ class Found(NamedTuple):
         return said
 
     def as_row(self) -> CauseRow:
-        """Return it as an entry of a finding's `causes`."""
+        """Return the cause as an entry of a finding's `causes`."""
         where = str(self.where) if self.where else None
         row = CauseRow(kind=self.kind, share=self.share_of_run, where=where, evidence=self.evidence)
         if self.rank is not None:

@@ -1,4 +1,4 @@
-"""Name the causes in a trace's account, each with its evidence and what to do."""
+"""Name the causes in a trace, each with its evidence and advice."""
 
 import statistics
 from collections import defaultdict
@@ -94,7 +94,7 @@ _ON_A_CPU = {
 def shares_by(
     charges: Iterable[Charge], key: Callable[[Charge], K], whole: float
 ) -> dict[K, float]:
-    """Return the shares by each key but an empty one, the largest first."""
+    """Return the charges' shares of `whole` by `key`, largest first, leaving out empty keys."""
     found: dict[K, float] = defaultdict(float)
     for each in charges:
         if key(each):
@@ -103,6 +103,7 @@ def shares_by(
 
 
 def cause_of(traced: Traced, kind: str) -> Found | None:
+    """Return a trace's cause of one kind, or None if no time is charged to it."""
     own, whole = [each for each in traced.charges if each.cause == kind], traced.step_seconds
     if not own:
         return None
@@ -120,7 +121,7 @@ def cause_of(traced: Traced, kind: str) -> Found | None:
 
 
 def causes(traced: Traced, ranks: Sequence[Traced] = ()) -> list[Found]:
-    """`compute` comes first if no large loss stands beside it. Ways to shorten it come last."""
+    """Return a trace's causes. `compute` comes first if there is no large loss beside it."""
     if "kernels" in traced.lacks:
         return []
     found = [cause for kind in _WORDS if (cause := cause_of(traced, kind))]
@@ -140,12 +141,12 @@ def causes(traced: Traced, ranks: Sequence[Traced] = ()) -> list[Found]:
 
 
 def pace_setter(ranks: Sequence[Traced]) -> Traced:
-    """The rank that comes last to a collective spends the least time in it."""
+    """Return the rank that spends least time in collectives, since it arrives last."""
     return min(ranks, key=lambda each: each.collective_seconds)
 
 
 def _straggler(ranks: Sequence[Traced]) -> Found | None:
-    """Name a rank only if the others wait for it in most steps, and in two at least.
+    """Find a rank that the others wait for in most steps, and in at least two.
 
     The ranks' profilers start at different moments, so in the first step a rank that started early
     waits, whatever the others do.
@@ -177,21 +178,24 @@ def _straggler(ranks: Sequence[Traced]) -> Found | None:
 
 
 def _busiest(charges: Sequence[Charge]) -> Location | None:
-    """A line that has only a sliver of the time is not where that time goes."""
+    """Return the line with most of these charges' time, unless little of it has any line."""
     lines = shares_by(charges, lambda each: each.location, sum(c.seconds for c in charges) or 1)
     return next(iter(lines)) if sum(lines.values()) > 0.25 else None
 
 
 def _largest_part(charges: Sequence[Charge], whole: float) -> str:
+    """Return a sentence that names the operator with most of these charges' time."""
     operators = shares_by(charges, lambda each: each.operator, whole)
     name, share = next(iter(operators.items()), ("", 0.0))
     return f"Its largest part is {name}, with {share:.0%} of the time." if share >= 0.01 else ""
 
 
 def _evidence(traced: Traced, kind: str, own: Sequence[Charge]) -> str:
+    """Return the sentences that back up a cause."""
     counts, whole = traced.counts, traced.step_seconds
 
     def share(part: str) -> str:
+        """Format the cause's share of the time in one part, such as idling."""
         return f"{sum(each.seconds for each in own if each.part == part) / whole:.0%}"
 
     if not traced.device:

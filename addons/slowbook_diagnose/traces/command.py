@@ -12,6 +12,7 @@ from slowbook_diagnose.traces import reading
 
 
 def publish_traces(options: argparse.Namespace, paths: list[str]) -> int:
+    """Diagnose one trace or compare two, write the report, and return the exit code."""
     if not all(map(reading.is_a_trace, paths)) or len(paths) != 1 + (options.command == "compare"):
         raise BadInput("Give compare just two traces, and no job; or give diagnose one.")
     own = {"command", "target", "targets", "json", *parameters.COMMON_RULES}

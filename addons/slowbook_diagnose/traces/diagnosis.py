@@ -65,7 +65,7 @@ def read_trace(path: str | os.PathLike[str]) -> "TraceDiagnosis":
 
 
 class TraceDiagnosis(Shown):
-    """`gpu` and `causes`, and frames whose seconds are for one step."""
+    """The diagnosis of a trace: `gpu`, `causes`, and frames whose seconds are for one step."""
 
     def __init__(self, name: str, ranks: list[Traced], skipped: list[str]) -> None:
         self.skipped = skipped  # the files in its folder that are not traces
@@ -75,6 +75,7 @@ class TraceDiagnosis(Shown):
 
     @property
     def causes(self) -> pd.DataFrame:
+        """A row for each cause."""
         return pd.DataFrame(list(map(_with_its_ceiling, self.found)))
 
     @property
@@ -85,26 +86,32 @@ class TraceDiagnosis(Shown):
 
     @property
     def phases(self) -> pd.DataFrame:
+        """The time by phase."""
         return self._by("phase")
 
     @property
     def code(self) -> pd.DataFrame:
+        """The time by the user's line."""
         return self._by("location")
 
     @property
     def modules(self) -> pd.DataFrame:
+        """The time by module."""
         return self._by("module")
 
     @property
     def operators(self) -> pd.DataFrame:
+        """The time by operator."""
         return self._by("operator")
 
     @property
     def kernels(self) -> pd.DataFrame:
+        """A row for each kernel, with its calls and time."""
         return pd.DataFrame(self.traced.kernels, columns=["name", "operator", "calls", "seconds"])
 
     @property
     def device(self) -> DeviceName:
+        """The device that the trace was recorded on."""
         if self.traced.device or "kernels" in self.traced.lacks:
             return {"type": "cuda", "name": self.traced.device or "the trace's GPU"}
         return {"type": "cpu", "name": "the trace's processor"}
@@ -158,9 +165,10 @@ class TraceDiagnosis(Shown):
         }
 
     def explorer(self) -> Named:
-        """A trace has no source, so its tree goes from the phase to the line and the operator."""
+        """Return the call tree for the report: from phase to line, module and operator."""
 
         def calls(each: Charge) -> list[call_tree.Call]:
+            """Return a charge's path in the call tree."""
             named = (each.phase, ""), (str(each.location or ""), ""), (each.module, "module")
             return [call for call in (*named, (each.operator, each.part)) if call[0]]
 
@@ -168,6 +176,7 @@ class TraceDiagnosis(Shown):
         return {"tree": call_tree.tree((calls(c), c.seconds / whole) for c in self.traced.charges)}
 
     def caveats(self) -> list[Caveat]:
+        """Return what the trace lacks, and what else could make its diagnosis misleading."""
         said = {
             "unconfirmed": "This was read from a trace, and nothing was confirmed by experiment. "
             "The profiler slows the host, so the time that is charged to the host is overstated."
@@ -210,6 +219,7 @@ class TraceDiagnosis(Shown):
         return [each.in_words() for each in self.found] or [unknown]
 
     def _listing(self) -> dict[str, str]:
+        """Return labelled facts about the trace, such as a step's time."""
         traced, steps = self.traced, sorted(self.traced.steps)
         listing = {"The whole trace": f"{seconds(traced.step_seconds)}."}
         if steps:
@@ -228,6 +238,7 @@ class TraceDiagnosis(Shown):
         return listing
 
     def _line_rows(self) -> list[LineRow]:
+        """Return the rows for the finding's `lines`, largest first."""
         by_line, rows = defaultdict(list), []
         for each in self.traced.charges:
             by_line[each.location, each.phase].append(each)
@@ -252,10 +263,11 @@ class TraceDiagnosis(Shown):
         return sorted(rows, key=lambda row: -row["share"])
 
     def _shares(self, key: Callable[[Charge], Any]) -> dict[Any, float]:
+        """Return the shares of a step by `key`, largest first."""
         return causes.shares_by(self.traced.charges, key, self.traced.step_seconds)
 
     def _by(self, column: str) -> pd.DataFrame:
-        """One row for each value, the largest first, and one column for each part."""
+        """Return the time by one column, largest first, with a column for each part."""
         frame = self.frame[self.frame[column] != ""]
         table = frame.pivot_table("seconds", column, "part", "sum", fill_value=0.0)
         table = table.reindex(columns=[part for part in PARTS if part in table], fill_value=0.0)
@@ -265,19 +277,22 @@ class TraceDiagnosis(Shown):
 
 
 def shares_of_the_gpu(traced: Traced) -> dict[str, float] | None:
+    """Return the GPU's shares of computing, communicating, copying and idling, or None."""
     shares = {part: traced.seconds_in(part) / traced.step_seconds for part in PARTS}
     return shares if traced.device else None
 
 
 def in_words(shares: dict[str, float]) -> str:
+    """Describe the GPU's shares in a sentence."""
     return ", ".join(f"{part} {share:.0%}" for part, share in shares.items()).capitalize() + "."
 
 
 def _with_its_ceiling(cause: Found) -> CauseRow:
-    """Return the cause's row, with the time ratio if all of its time went."""
+    """Return a cause's row, with the time ratio that removing it entirely would give."""
     return cause.as_row() | {"ceiling": None if cause.kind == "compute" else 1 - cause.share}
 
 
 def _advice(cause: Found) -> str:
+    """Return the sentence of advice for a cause."""
     opening = f"At {cause.where}" if cause.where else f"For {cause.what.partition(',')[0]}"
     return f"{opening}: {cause.remedy}."

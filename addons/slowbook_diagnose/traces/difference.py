@@ -16,7 +16,7 @@ LEAST_CHANGE = 0.01  # of the first trace's step
 
 
 class TraceDifference(Shown):
-    """Its frames have the seconds of a step `before` and `after`, and what was `added`."""
+    """The changes between two traces, as frames of seconds `before`, `after` and `added`."""
 
     def __init__(self, before: TraceDiagnosis, after: TraceDiagnosis) -> None:
         self.before, self.after = both = before, after
@@ -100,6 +100,7 @@ class TraceDifference(Shown):
         )
 
     def _listing(self) -> dict[str, str]:
+        """Return the largest changes in phases, operators and kernels, as labelled sentences."""
         both = zip(self._names, (self.before, self.after), strict=True)
         listing = {f"The GPU in {name}": in_words(each.gpu) for name, each in both if each.gpu}
         frames = {"Phases": self.phases, "Operators": self.operators}
@@ -115,6 +116,7 @@ class TraceDifference(Shown):
         return listing
 
     def _caveats(self) -> list[Caveat]:
+        """Return what could make the comparison of two traces misleading."""
         said = {
             "no_interval": "Each trace is one run of a few steps, so chance and the machine's "
             "state are in the difference. To get an interval, compare the jobs themselves."
@@ -133,5 +135,6 @@ class TraceDifference(Shown):
 
 
 def _changes(before: pd.Series, after: pd.Series) -> pd.DataFrame:
+    """Join two series of times into a frame of changes, largest first."""
     frame = pd.DataFrame({"before": before, "after": after}, dtype=float).fillna(0.0)
     return frame.eval("added = after - before").sort_values("added", key=abs, ascending=False)

@@ -15,6 +15,8 @@ ATTENTION_WITHIN = 8  # operators, on either side of a softmax, among which its 
 
 
 class Doing(NamedTuple):
+    """What a host thread is doing at one moment."""
+
     phase: str = ""
     location: Location | None = None
     module: str = ""
@@ -26,6 +28,8 @@ class Doing(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """A call of the GPU's runtime, such as a kernel launch or a synchronization."""
+
     thread: int
     start: float
     end: float
@@ -38,11 +42,15 @@ class Timeline(NamedTuple):
     doings: np.ndarray  # from each edge to the next
 
     def at(self, moments: np.ndarray) -> np.ndarray:
+        """Return the index of the interval that holds each moment."""
         return np.searchsorted(self.edges, moments, "right") - 1
 
 
 class Host:
-    """`doings` lists each state once, and all else refers to them by their place."""
+    """The host's activity over time.
+
+    `doings` lists each activity once, and the rest refer to its index.
+    """
 
     def __init__(self, threads: Iterable[list[HostEvent]]) -> None:
         self.doings, self._places = [Doing()], {Doing(): 0}
@@ -60,7 +68,7 @@ class Host:
             self._add_operators(event for event in events if event[2] != FRAME)
 
     def doing_at(self, thread: int, moments: np.ndarray) -> np.ndarray:
-        """An annotation opens and closes inside frames, so the two are nested apart."""
+        """Return the index of a thread's activity at each moment, from its operators and frames."""
         both = (self.operators[thread], self.frames[thread])
         outer, inner = (each.doings[each.at(moments)] for each in both)
         pairs, places = np.unique(outer * len(self.doings) + inner, return_inverse=True)
@@ -69,7 +77,7 @@ class Host:
         return np.array(joined, int)[places]
 
     def launching(self, doing: int, kernel: str) -> int:
-        """Return `doing`, with the kernel's name as its operator if it was launched directly."""
+        """Return the activity to charge a kernel to. A direct launch is named for the kernel."""
         own = self.doings[doing]
         if own.innermost or not own.call:
             return doing
@@ -92,6 +100,7 @@ class Host:
         return found
 
     def _add_frames(self, events: Iterator[HostEvent]) -> None:
+        """Build a thread's timeline of Python frames."""
         nesting = _Nesting()
         for start, minus_end, _, name, _, _ in events:
             key = nesting.outside(start), name
@@ -101,6 +110,7 @@ class Host:
         self.frames.append(nesting.timeline())
 
     def _add_operators(self, events: Iterator[HostEvent]) -> None:
+        """Build a thread's timeline of operators, and note its launches and waits."""
         nesting, thread, derived = _Nesting(), len(self.operators), self._derived
         frame_edges, in_frames = (each.tolist() for each in self.frames[thread])
         operation, outermost_end = -1, -math.inf
@@ -139,6 +149,7 @@ class Host:
     def _in_an_event(
         self, outer: int, kind: int, name: str, stack: str, forward: int | None, is_unlinked: bool
     ) -> Doing:
+        """Return the activity inside an event, given the activity around it."""
         doing, name = self.doings[outer], names.without_folders(name)
         if stack and not doing.operator:
             for each in reversed(stack.split(";")):
@@ -159,6 +170,7 @@ class Host:
         return doing._replace(operator=doing.operator or called, innermost=called)
 
     def _joined(self, of_operators: int, of_frames: int) -> int:
+        """Combine an activity from the operators with one from the frames. Return its index."""
         if not of_frames or self.doings[of_operators].operator:
             return of_operators
         key = "joined", of_operators, of_frames
@@ -174,6 +186,7 @@ class Host:
         return self._derived[key]
 
     def _place(self, doing: Doing) -> int:
+        """Return an activity's index, adding it if it is new."""
         if doing not in self._places:
             self._places[doing] = len(self.doings)
             self.doings.append(doing)
@@ -181,12 +194,16 @@ class Host:
 
 
 class _Nesting:
+    """Turns nested events into a flat timeline."""
+
     def __init__(self) -> None:
         self._edges, self._doings = [-math.inf], [0]
         self._open = [(math.inf, 0)]
 
     def outside(self, moment: float) -> int:
-        """Close what has ended by then, and return what is still open."""
+        """Close the events that have ended by this moment, and return the activity that is still
+        open.
+        """
         opened = self._open
         while opened[-1][0] <= moment and opened[1:2]:
             self._edges.append(opened.pop()[0])
@@ -194,16 +211,19 @@ class _Nesting:
         return opened[-1][1]
 
     def enter(self, start: float, end: float, doing: int) -> None:
+        """Open an event."""
         self._edges.append(start)
         self._doings.append(doing)
         self._open.append((min(end, self._open[-1][0]), doing))
 
     def timeline(self) -> Timeline:
+        """Close all events, and return the timeline."""
         self.outside(math.inf)
         return Timeline(np.array(self._edges), np.array(self._doings))
 
 
 def _in_a_frame(doing: Doing, name: str) -> Doing:
+    """Return the activity inside a Python frame, given the activity around it."""
     if name.startswith("nn.Module: "):
         return _with_phase(doing, name)._replace(module=name.removeprefix("nn.Module: "))
     line, library = names.frame(name)
@@ -213,7 +233,7 @@ def _in_a_frame(doing: Doing, name: str) -> Doing:
 
 
 def _with_phase(doing: Doing, name: str) -> Doing:
-    """A model that runs within a loader, a validation or a backward pass belongs to that."""
+    """Update an activity's phase from an event's name. Data loading and validation stay."""
     phase = names.phase(name)
     is_kept = doing.phase in ("data", "validation") or (
         phase == "forward" and doing.phase == "backward"

@@ -27,7 +27,7 @@ class Pieces(NamedTuple):
 
 
 def idle_pieces(host: Host, idle: Spans, work_starts: np.ndarray, launches: list[Launch]) -> Pieces:
-    """Each gap belongs to the thread that launches the work which ends it."""
+    """Split the GPU's idle time by the activity of the thread that launches the next work."""
     padded = [*launches, _NOT_LAUNCHED]
     following = [padded[n] for n in np.searchsorted(work_starts, idle.ends).tolist()]
     threads, launched, next_doings = (
@@ -62,6 +62,7 @@ def computes_on_the_cpu(host: Host, pieces: Pieces) -> np.ndarray:
     launchers = {each.innermost for each in host.doings if "Launch" in each.call}
 
     def least(doing: Doing) -> float:
+        """Return how long an operator must run before it counts as computing on the CPU."""
         if doing.call or not doing.innermost.startswith("aten::"):
             return np.inf
         return LONG_PREPARATION if doing.innermost in launchers else LONG_COMPUTATION
@@ -70,11 +71,13 @@ def computes_on_the_cpu(host: Host, pieces: Pieces) -> np.ndarray:
 
 
 def _stretches(host: Host, thread: int, moments: np.ndarray) -> np.ndarray:
+    """Return the length of the thread's uninterrupted activity at each moment."""
     timeline = host.operators[thread]
     return np.diff(timeline.edges, append=np.inf)[timeline.at(moments)]
 
 
 def _is_paused(host: Host, thread: int, moments: np.ndarray) -> np.ndarray:
+    """Say for each moment whether the thread is in a long gap between operators."""
     timeline = host.operators[thread]
     is_an_operator = np.array([bool(each.operator) for each in host.doings])
     is_long = np.diff(timeline.edges, append=np.inf) > LONG_PAUSE

@@ -17,7 +17,7 @@ IDLE_LANE = "GPU idle, for"
 def bars(
     host: Host, step: tuple[float, float], threads: list[int], parts: dict[str, Spans], idle: Pieces
 ) -> list[Bar]:
-    """It is looked at in evenly spaced moments, so the number of bars is bounded."""
+    """Return one step's bars for the host's threads and the GPU, sampled at even intervals."""
     moments, tick = np.linspace(*step, POINTS, endpoint=False), 1e-6 * (step[1] - step[0]) / POINTS
     lanes: dict[str, list[str]] = {}
     for place, thread in enumerate(threads[:MOST_THREADS]):
@@ -54,12 +54,14 @@ def bars(
 
 
 def _phase(doing: Doing, is_the_main_thread: bool) -> str:
+    """Return the label for a host thread's activity."""
     if names.WAITS.match(doing.call):
         return "waits for the GPU"
     return doing.phase or ("other" if doing.operator or is_the_main_thread else "")
 
 
 def _why_idle(doing: Doing, is_host_work: bool, is_stalled: bool) -> str:
+    """Return the label for a moment in which the GPU is idle."""
     reasons = {
         "copying": "Memcpy" in doing.call,
         "no known reason": is_stalled,

@@ -83,10 +83,12 @@ def frame(name: str) -> tuple[Location | None, str]:
 
 @lru_cache(maxsize=1 << 16)
 def phase(name: str) -> str:
+    """Return the phase that an event's name implies, or an empty string."""
     return next((each for each, pattern in _PHASE_PATTERNS.items() if pattern.search(name)), "")
 
 
 def without_folders(text: str) -> str:
+    """Remove the folders from any absolute paths in a text."""
     return _FOLDERS.sub("", text)
 
 

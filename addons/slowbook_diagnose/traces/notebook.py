@@ -7,13 +7,13 @@ from slowbook_diagnose.traces.difference import TraceDifference
 
 
 def compare_traces(before: TraceDiagnosis, after: TraceDiagnosis) -> TraceDifference:
-    """Say which phases, operators and kernels changed."""
+    """Return the phases, operators and kernels that changed between two traces."""
     _require_traces(before, after)
     return TraceDifference(before, after)
 
 
 def show_timeline(*traces: TraceDiagnosis, opening: bool = False) -> None:
-    """Show the host and the GPU in a usual step of each, with the reasons for idle time."""
+    """Plot the host and the GPU in a typical step of each trace, with why the GPU was idle."""
     _require_traces(*traces)
     titles = tuple(each.name for each in traces) if traces[1:] else ()
     axes = figures.timeline(*(each.traced for each in traces), titles=titles)
@@ -25,5 +25,6 @@ def show_timeline(*traces: TraceDiagnosis, opening: bool = False) -> None:
 
 
 def _require_traces(*traces: object) -> None:
+    """Raise BadInput unless every argument came from `read_trace`."""
     if not (traces and all(isinstance(each, TraceDiagnosis) for each in traces)):
         raise BadInput("Pass what read_trace() returned.")

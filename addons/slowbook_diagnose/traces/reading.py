@@ -94,6 +94,7 @@ def read(path: Path) -> Events:
 
 
 def _events(stream: "_Stream") -> Events:
+    """Sort a trace's events by host thread and by GPU."""
     found = Events({}, defaultdict(list), defaultdict(list), False, set())
     texts: dict[str, str] = {}  # so that each is held once
     for event in stream.events():
@@ -136,6 +137,7 @@ class _Stream:
         self._decoder = json.JSONDecoder(strict=False)  # a name may hold a raw tab
 
     def events(self) -> Iterator[Any]:
+        """Yield each event of the file, and note whether the file is cut off."""
         with _opened(self.path) as file:
             blocks = self._blocks(file)
             text = next(blocks, "")
@@ -175,7 +177,7 @@ class _Stream:
             )
 
     def _blocks(self, file: BinaryIO) -> Iterator[str]:
-        """Yield the text in blocks that end between two events' names, so none is split."""
+        """Yield the file's text in large blocks, without splitting an event's name."""
         pieces, size = [], 0
         # In small pieces, as a read that meets the end of a cut-off archive returns nothing.
         with suppress(EOFError, zlib.error, gzip.BadGzipFile):
@@ -193,6 +195,7 @@ class _Stream:
         yield _repaired("".join(pieces)) if self._repairs_names else "".join(pieces)
 
     def _note_facts(self, text: str) -> None:
+        """Parse the trace's fields outside its list of events."""
         for attempt in (text, _repaired(text)):
             with suppress(ValueError, RecursionError):
                 self.facts |= self._decoder.decode(attempt)
@@ -200,10 +203,12 @@ class _Stream:
 
 
 def _repaired(text: str) -> str:
+    """Replace the unescaped backslashes and quotes that some releases of torch write."""
     return _UNESCAPED.sub(lambda found: found[1] + found[2].translate(_HARMLESS), text)
 
 
 def _opened(path: Path) -> BinaryIO:
+    """Open a trace, unpacking it if it is gzipped."""
     try:
         with open(path, "rb") as file:  # a browser may unpack a download, and keep its name
             is_packed = file.read(2) == b"\x1f\x8b"
@@ -213,6 +218,7 @@ def _opened(path: Path) -> BinaryIO:
 
 
 def _require_size(path: Path) -> None:
+    """Raise BadInput if a trace is too large when unpacked."""
     with _opened(path) as file, suppress(EOFError, zlib.error, gzip.BadGzipFile):
         size = path.stat().st_size
         # An archive states its size only up to 4 GiB, and packs at most about a thousand to one.

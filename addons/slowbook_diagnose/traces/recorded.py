@@ -11,7 +11,7 @@ from slowbook_diagnose.traces.inside.traced import COMPUTING, Traced
 
 
 def taken(path: str, whole: bool = False) -> Traced:
-    """It is large, and holds the job's paths, so it is removed."""
+    """Analyse a trace, and delete its file, which is large and holds the job's paths."""
     try:
         return account(Path(path), whole)
     finally:
@@ -19,7 +19,7 @@ def taken(path: str, whole: bool = False) -> Traced:
 
 
 def with_gpu_times(found: PassResult) -> PassResult:
-    """Give each profiled operator the time of its kernels. The trace has no marks of its steps."""
+    """Add its kernels' time to each profiled operator, from the pass's trace."""
     traced, by_operator = None, defaultdict[str, float](float)
     with suppress(BadInput):  # it is empty if the step calls no operator
         traced = taken(found.trace, whole=True)

@@ -20,7 +20,7 @@ _EMPTY |= {"time": [], "lines": []}
 
 
 def publish(paths: list[str], parameters: Named, runs_dir: Path, reports_dir: Path) -> Finding:
-    """Return the finding, with the paths of its run and its report."""
+    """Store and publish a run for these traces. Return its finding, with its paths."""
     require_writable(runs_dir, "--runs")
     require_writable(reports_dir, "--reports")
     require_own_page(reports_dir / "index.html")

@@ -17,21 +17,28 @@ class Spans:
 
     @property
     def total(self) -> float:
+        """The total length of the spans."""
         return float(self._before[-1])
 
     def __or__(self, other: "Spans") -> "Spans":
+        """Return the union of two sets of spans."""
         return Spans(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
 
     def __sub__(self, other: "Spans") -> "Spans":
+        """Return the parts of these spans that the others do not cover."""
         cuts = np.unique(np.concatenate([self.starts, self.ends, other.starts, other.ends]))
         is_kept = self.hold(cuts[:-1]) & ~other.hold(cuts[:-1])
         return Spans(cuts[:-1][is_kept], cuts[1:][is_kept])
 
     def __and__(self, other: "Spans") -> "Spans":
+        """Return the intersection of two sets of spans."""
         return self - (self - other)
 
     def hold(self, moments: np.ndarray) -> np.ndarray:
-        """A span holds its start, and not its end."""
+        """Say for each moment whether it is in a span.
+
+        A span includes its start, but not its end.
+        """
         return np.searchsorted(self.starts, moments, "right") > np.searchsorted(
             self.ends, moments, "right"
         )
@@ -41,6 +48,7 @@ class Spans:
         return self._until(ends) - self._until(starts)
 
     def _until(self, moments: np.ndarray) -> np.ndarray:
+        """Return the total length of the spans before each moment."""
         begun = np.searchsorted(self.starts, moments, "right")
         unspent = np.concatenate([[-np.inf], self.ends])[begun] - moments
         return self._before[begun] - np.maximum(unspent, 0)

@@ -22,13 +22,14 @@ class Marked(NamedTuple):
 
 
 def marked(events: Events) -> Marked:
-    """Return the steps that the profiler or slowbook marked. It takes the threads from `events`."""
+    """Return the marked steps and the host's threads, which it removes from `events`."""
     marks = {
         thread: [e for e in own if e[3].startswith(("ProfilerStep#", STEP_MARK))]
         for thread, own in events.threads.items()
     }
 
     def main_first(thread: Any) -> tuple[int, bool, int]:
+        """Return a sort key that puts the training thread first."""
         own = events.threads[thread][:20000]
         forward_calls = sum(e[2] != FRAME and (e[4] or 0) >= 0 for e in own)
         return -len(marks[thread]), str(thread[0]) != str(thread[1]), -forward_calls

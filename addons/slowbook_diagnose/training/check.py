@@ -1,4 +1,4 @@
-"""Check that arms train like a baseline, on the strongest kind of run that fits the time."""
+"""Check that variants train like a baseline, on the longest kind of run that fits the time."""
 
 import itertools
 import math
@@ -35,7 +35,10 @@ RUNAWAY_BYTES = 1 << 30
 
 
 def why_only_first_steps(bench: Bench) -> str:
-    """Full and dry runs reach a script's last lines, which may upload or overwrite its results."""
+    """Return why only the first steps may be run, or an empty string.
+
+    Full and dry runs reach a script's last lines, which may upload or overwrite its results.
+    """
     if bench.allow_network:
         return "--allow-network allows only the first steps to be checked"
     if protection.level() == PYTHON:
@@ -49,9 +52,10 @@ def check_first_steps(bench: Bench, arms: Sequence[Arm], steps: int) -> SameTrai
 
 
 class TrainingCheck:
-    """Runs the baseline once, however many arms it checks. Each run may take `share` of the budget.
+    """Checks variants against one run of a baseline. Each run may take `share` of the budget.
 
-    `first_steps` checks only so many. `safe_steps` are checked where the job has no sandbox.
+    `first_steps` limits the check to that many steps. `safe_steps` is the limit where the job has
+    no sandbox.
     """
 
     def __init__(
@@ -95,18 +99,20 @@ class TrainingCheck:
         return max(as_it_is, dry, key=lambda run: (run.reached_end, _code_covered(run)))
 
     def of(self, *arms: Arm) -> SameTraining:
+        """Check each of these variants against the baseline."""
         judged = list(map(self._judged, arms))
         return SameTraining(
             self._latest, self._baseline.label, judged, self._how_to_get_full_runs()
         )
 
     def timed(self, arm: Arm, lines: dict[str, list[int]] | None = None) -> TrainingRun:
-        """Run the arm as far as it was checked, and record only its times, and those of `lines`."""
+        """Run a variant as far as it was checked, and time only its steps and `lines`."""
         asked = self._like_the_original.replace(is_only_timed=True, timed_lines=lines)
         return self._launch(arm, asked)
 
     @cached_property
     def _like_the_original(self) -> RunJob:
+        """The command that runs a variant as far as the baseline ran."""
         original, most_steps = self.original, math.inf
         if not original.reached_end and original.ending != FAILED:
             elapsed = itertools.accumulate(step.seconds for step in original.times[1:])
@@ -117,6 +123,7 @@ class TrainingCheck:
         return RunJob(SLOWEST_RATIO * self.seconds, most_steps, most_bytes, is_dry)
 
     def _how_to_get_full_runs(self) -> str:
+        """Return a sentence on how to get full runs, if more time would give them."""
         if self._limit or self._bench.locate(self._baseline).function:
             return ""
         if self.original.kind != DRY_RUN and self.original.ending != OUT_OF_TIME:
@@ -131,6 +138,10 @@ class TrainingCheck:
         )
 
     def _judged(self, arm: Arm) -> Judged:
+        """Check one variant.
+
+        If it only draws other random numbers, check again with fixed seeds.
+        """
         judged = self._pair(arm, self.original, self._like_the_original)
         if judged.verdict.same is False and _draw_differently(judged):
             fixed = self._like_the_original.replace(fixes_randomness=True)
@@ -144,6 +155,7 @@ class TrainingCheck:
         return judged
 
     def _pair(self, arm: Arm, original: TrainingRun, asked: RunJob) -> Judged:
+        """Run a variant, and compare it with a run of the baseline."""
         changed = self._run(arm, asked)
         judge = Judge(
             original,
@@ -159,11 +171,13 @@ class TrainingCheck:
         return Judged(arm.label, verdict, original, changed)
 
     def _run(self, arm: Arm, asked: RunJob) -> TrainingRun:
+        """Return a variant's run for this command, making it only once."""
         if (arm.label, asked) not in self._done:
             self._done[arm.label, asked] = self._launch(arm, asked)
         return self._done[arm.label, asked]
 
     def _launch(self, arm: Arm, asked: RunJob) -> TrainingRun:
+        """Make one full run, dry run or run of the first steps."""
         try:
             opened = self._bench.opened(_name(arm, asked), "training", arm, asked, 3.0)
             with opened as (experiment, running):
@@ -191,6 +205,7 @@ def _of_all_ranks(runs: list[TrainingRun]) -> TrainingRun:
 
 
 def _name(arm: Arm, asked: RunJob) -> str:
+    """Return the name of a run's experiment, such as "dry run of X, repeated"."""
     kind = DRY_RUN if asked.is_dry else FULL_RUN if asked.most_steps == math.inf else "first steps"
     purposes = {
         "timed": asked.is_only_timed,
@@ -202,6 +217,7 @@ def _name(arm: Arm, asked: RunJob) -> str:
 
 
 def _code_covered(run: TrainingRun) -> int:
+    """Count the pieces of code that ran."""
     return sum(len(file.ran) for file in run.coverage.values())
 
 

@@ -37,6 +37,7 @@ class Piece(NamedTuple):
 
 
 def pieces(coverage: Coverage) -> list[Piece]:
+    """Split every covered file into pieces."""
     return [piece for path in sorted(coverage) for piece in _File(path, coverage[path]).pieces()]
 
 
@@ -71,6 +72,7 @@ def could_act_later(piece: Piece, step: int) -> bool:
 
 
 def in_words(found: Iterable[Piece]) -> str:
+    """List the first few pieces' lines, for a sentence."""
     places = list(dict.fromkeys(str(piece.where) for piece in found))
     if more := places[PLACES_NAMED:]:
         places[PLACES_NAMED:] = [wording.count(len(more), "more line")]
@@ -86,6 +88,7 @@ class _File:
         self._constants: dict[str, str] = defaultdict(str)
 
     def pieces(self) -> Iterator[Piece]:
+        """Yield every piece of the file."""
         try:
             tree = ast.parse(self._source)
         except (SyntaxError, ValueError):  # as for a later Python's, so nothing is known of it
@@ -102,6 +105,7 @@ class _File:
     def _pieces_of(
         self, node: Any, outer_line: int, function: str, conditions: str, is_passed_by: bool
     ) -> Iterator[Piece]:
+        """Yield the piece for a syntax node, and those nested in it."""
         is_a_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
         is_only_a_type = isinstance(node, ast.AnnAssign) and node.value is None
         if is_a_docstring or is_only_a_type or isinstance(node, _WITHOUT_CODE):
@@ -130,6 +134,7 @@ class _File:
             yield from self._pieces_of(child, node.lineno, function, path, is_passed_by)
 
     def _positions_in(self, node: Any, outer_line: int) -> list[list[int]]:
+        """Return the positions that ran within a node."""
         start, end = [node.lineno, node.col_offset], [node.end_lineno, node.end_col_offset]
         found = [each for line in range(start[0], end[0] + 1) for each in self._ran.get(line, ())]
         if found and found[0][1] < 0:  # only lines are known, so not a branch within a line
@@ -169,12 +174,16 @@ def _branches(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
 
 
 def _names(nodes: Iterable[ast.AST]) -> frozenset[str]:
+    """Return every variable and attribute name in these nodes."""
     parts = (part for node in nodes for part in ast.walk(node))
     return frozenset(getattr(part, "id", "") or getattr(part, "attr", "") for part in parts) - {""}
 
 
 def _may_change(nodes: Iterable[ast.AST]) -> frozenset[str]:
+    """Return the names that these nodes assign, or pass to a call that is made for its effect."""
+
     def has_an_effect(part: Any) -> bool:
+        """Say whether a node assigns, deletes, or is a call whose result is unused."""
         if isinstance(part, ast.Expr) and isinstance(part.value, ast.Call):
             return getattr(part.value.func, "id", "") != "print"
         return isinstance(getattr(part, "ctx", None), ast.Store | ast.Del)

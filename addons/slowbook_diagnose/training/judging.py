@@ -40,17 +40,22 @@ class Verdict(NamedTuple):
 
 
 class Unchecked(Exception):
-    """The runs give nothing to judge by. Its text says why."""
+    """The runs give nothing to judge by. The message says why."""
 
 
 class Difference(Exception):
+    """The two runs differ. `verdict` says how."""
+
     def __init__(self, what: str, why: str, step: int | None = None) -> None:
         self.verdict = Verdict(False, why, what, step)
 
 
 class Judge:
-    """`perturbed` runs the original with rounding errors from the given step on, and `repeated`
-    runs it again as it is. Each is called only if it is needed."""
+    """Compares a changed run with the original.
+
+    `perturbed` runs the original with rounding errors from a given step on, and `repeated` runs it
+    again as it is. Each is called only if it is needed.
+    """
 
     def __init__(
         self,
@@ -67,6 +72,7 @@ class Judge:
         self._chaotic_from: int | None = None
 
     def verdict(self) -> Verdict:
+        """Compare the runs in every respect, and return the first difference, if any."""
         try:
             self._compare_endings()
             self._compare_snapshots()
@@ -83,13 +89,16 @@ class Judge:
 
     @property
     def _is_exact(self) -> bool:
+        """Whether the two runs have agreed bit for bit so far."""
         return self._perturbed is self._original
 
     @property
     def _is_unseeded(self) -> bool:
+        """Whether the job makes a random generator with no seed."""
         return not all(seed.value for seed in self._original.outputs.seeds)
 
     def _compare_endings(self) -> None:
+        """Raise if the changed run failed, or if either run gives nothing to compare."""
         original, changed = self._original, self._changed
         for run in (original, changed):
             _require_a_record(run, may_have_failed=run is changed)
@@ -105,11 +114,15 @@ class Judge:
             raise Unchecked("it has no weights, losses, outputs or batches to compare")
 
     def _compare_snapshots(self) -> None:
+        """Raise if the weights, settings or batches differ by more than rounding explains."""
         original, changed = self._original, self._changed
         places = _matching_weights(original, changed)
         trains = any(np.any(each.changes) for each in original.outputs.snapshots)
 
         def values(snapshot: Snapshot, order: Sequence[int | None]) -> np.ndarray:
+            """Return a snapshot's weight changes in this order, or its result if the job does not
+            train.
+            """
             if not trains:
                 return np.array([snapshot.result], dtype=float)
             known = dict(enumerate(snapshot.changes))
@@ -170,6 +183,7 @@ class Judge:
         theirs: Snapshot,
         previous: int,
     ) -> None:
+        """Raise the difference in a weight or result, with the step at which it began."""
         original, changed = self._original, self._changed
         losses = zip(original.outputs.losses, changed.outputs.losses, strict=False)
         began = next((n for n, (a, b) in enumerate(losses, start=1) if a != b), 0)
@@ -188,6 +202,7 @@ class Judge:
         raise Difference(what, f"{when}, {said}", step)
 
     def _require_repeatable(self, at: Snapshot) -> None:
+        """Raise unless a second run of the original agrees with the first at this snapshot."""
         again = _require_a_record(self._run_repeated())
         # Two draws of an unseeded generator can be close by chance, so then only equality counts.
         agree = _are_equal if self._is_unseeded else _are_close
@@ -208,6 +223,7 @@ class Judge:
         raise Unchecked(f"the original does not repeat itself. {remedy}")
 
     def _compare_counts(self) -> None:
+        """Raise if the runs differ in their numbers of steps, or the changed one validates less."""
         original, changed, last = self._original, self._changed, self._last_step
         for name, own in original.shortening.planned.items():
             if (other := changed.shortening.planned.get(name, own)) != own:
@@ -231,6 +247,7 @@ class Judge:
             raise Difference("evaluation", f"it validates {counts}: not after step {step:,}", step)
 
     def _compare_saves(self) -> None:
+        """Raise if the runs save at other times, or save other tensors."""
         ours, theirs, noisy = (
             [save for save in run.outputs.saves if save.step < self._last_step]
             for run in (self._original, self._changed, self._perturbed)
@@ -255,10 +272,14 @@ class Judge:
                 raise Difference("checkpoint", f"{said} differs {_by(apart[1])}", own.step)
 
     def _compare_printed(self) -> None:
+        """Raise if the runs print different numbers."""
+
         def table(run: TrainingRun) -> printed.Table:
+            """Return a run's printed lines, grouped by their words."""
             return printed.table(run.outputs.printed, self._last_step)
 
         def repeated() -> printed.Table:
+            """Return the printed lines of a second run of the original."""
             again = _require_a_record(self._run_repeated())
             if _last_comparable_step(self._original, again) < self._last_step:
                 raise Unchecked("a second run of the original did not come as far as the first")
@@ -269,7 +290,7 @@ class Judge:
             raise Difference("printed", why, step)
 
     def _require_changes_seen(self) -> None:
-        """Chaotic training is compared closely only at first, so every change must act there."""
+        """Raise if changed code could first act only after rounding hides small changes."""
         if step := self._chaotic_from:
             changed = coverage.differing(self._changed.coverage, self._original.coverage)
             if later := [piece for piece in changed if coverage.could_act_later(piece, step)]:
@@ -280,14 +301,17 @@ class Judge:
 
     @property
     def _allowed_share(self) -> float:
+        """How far a saved tensor or printed number may be off, as a fraction of its size."""
         return self._margin * max(self._noise, self._weights_apart) + ALLOWED_IN_RESULTS
 
     @property
     def _margin(self) -> float:
+        """How many times the effect of a rounding error is allowed."""
         return CHAOTIC_MARGIN if self._chaotic_from else MARGIN
 
 
 def _require_a_record(run: TrainingRun, may_have_failed: bool = False) -> TrainingRun:
+    """Return a run, or raise if it recorded nothing that can be compared."""
     if run.ending == OUR_FAILURE:
         raise Unchecked(f"slowbook's own code failed, with {run.why}")
     if not (run.steps or may_have_failed):
@@ -296,7 +320,7 @@ def _require_a_record(run: TrainingRun, may_have_failed: bool = False) -> Traini
 
 
 def _last_comparable_step(first: TrainingRun, second: TrainingRun) -> float:
-    """Two dry runs can be compared only for as long as their loaders were cut alike."""
+    """Return the last step up to which two runs can be compared. Dry runs must be cut alike."""
     last = math.inf if first.reached_end and second.reached_end else min(first.steps, second.steps)
     cuts = ([tuple(cut) for cut in run.shortening.cuts] for run in (first, second))
     for ours, theirs in itertools.zip_longest(*cuts, fillvalue=(math.inf,)):
@@ -325,10 +349,12 @@ def _matching_weights(
 
 
 def _start(shape: list[int], start: list[float]) -> str:
+    """Return a key for a weight's shape and first values."""
     return repr((shape, [f"{value:.5g}" for value in start]))
 
 
 def _compare_settings(ours: Snapshot, theirs: Snapshot) -> None:
+    """Raise if the optimizers' settings differ between two snapshots."""
     if len(ours.settings) == len(theirs.settings):
         for own, other in zip(ours.settings, theirs.settings, strict=True):
             for name in (name for name in own if own[name] != other.get(name, own[name])):
@@ -345,16 +371,21 @@ def _distances(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _typical_distance(first: np.ndarray, second: np.ndarray) -> float:
-    """Use the median, since a tensor such as a bias before a batch norm learns only noise."""
+    """Return the median relative distance between two sets of tensors.
+
+    The median ignores a tensor that learns only noise, such as a bias before a batch norm.
+    """
     distances, sizes = _distances(first, second)
     return float(np.median(distances[sizes > 0] / sizes[sizes > 0])) if sizes.any() else 0.0
 
 
 def _are_equal(ours: list[list[float]], theirs: list[list[float]]) -> bool:
+    """Say whether two lists of fingerprints are exactly equal."""
     return np.array_equal(ours, theirs, equal_nan=True)
 
 
 def _are_close(ours: list[list[float]], theirs: list[list[float]]) -> bool:
+    """Say whether two lists of fingerprints agree up to rounding."""
     first, second = np.array(ours), np.array(theirs)
     if first.shape != second.shape:
         return False
@@ -364,6 +395,7 @@ def _are_close(ours: list[list[float]], theirs: list[list[float]]) -> bool:
 def _furthest_off(
     first: np.ndarray, second: np.ndarray, noisy: np.ndarray, margin: float, allowed_share: float
 ) -> tuple[int, float] | None:
+    """Return the index and distance of the tensor that is most over its allowance, if any is."""
     distances, sizes = _distances(first, second)
     # A tensor that is tiny beside the typical one holds only rounding errors.
     own = np.linalg.norm(np.nan_to_num(first), axis=1)
@@ -374,8 +406,10 @@ def _furthest_off(
 
 
 def _by(share: float) -> str:
+    """Return a phrase such as "by about 3%"."""
     return f"by about {percent(share)}" if math.isfinite(share) else "by being NaN"
 
 
 def percent(share: float) -> str:
+    """Format a fraction as a percentage with two significant digits."""
     return np.format_float_positional(100 * share, 2, fractional=False, trim="-") + "%"

@@ -25,6 +25,7 @@ Table = dict[tuple[str, int], list[Line]]  # the lines that have the same words 
 
 
 def table(printed: Sequence[Sequence], before_step: float) -> Table:
+    """Group the printed lines that have the same words and as many numbers."""
     found: Table = defaultdict(list)
     for step, text in printed:
         text = _STYLE.sub("", text).strip()
@@ -43,7 +44,7 @@ def differences(
     allowed_share: float,
     is_exact: bool,
 ) -> Iterator[tuple[int, str]]:
-    """Yield each difference, with its step. Lines that only the changed version prints are none.
+    """Yield each difference, with its step. Extra lines in the changed run do not count.
 
     A number that differs in a repeat of the original, such as a time, is left out. Any other may
     differ by `margin` times what rounding does to it, by `allowed_share` of its size, and by one in
@@ -77,9 +78,11 @@ def differences(
 
 
 def _values(lines: list[Line]) -> np.ndarray:
+    """Return the lines' numbers as an array."""
     return np.array([line.numbers for line in lines], dtype=float)
 
 
 def _last_digit(number: str, is_exact: bool) -> float:
+    """Return the value of one unit in a printed number's last digit."""
     exponent = int(Decimal(number).as_tuple().exponent)
     return 0.0 if is_exact and exponent == 0 else float(f"1e{exponent}")

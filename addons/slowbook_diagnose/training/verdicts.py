@@ -20,6 +20,8 @@ from slowbook_diagnose.training.judging import Verdict, percent
 
 
 class Judged(NamedTuple):
+    """A candidate's run, the original's, and the verdict on whether they agree."""
+
     candidate: str
     verdict: Verdict
     original: TrainingRun
@@ -39,12 +41,13 @@ class Judged(NamedTuple):
 
     @property
     def changed_but_not_run(self) -> list[coverage.Piece]:
+        """The pieces of code that differ between the two, and did not run."""
         differing = coverage.differing(self.changed.coverage, self.original.coverage)
         return [piece for piece in differing if not piece.has_run]
 
 
 class SameTraining(Checked):
-    """`stronger` is a sentence on how to get full runs."""
+    """The result of a training check. `stronger` is a sentence on how to get full runs."""
 
     def __init__(
         self, experiment: Experiment, baseline: str, judged: list[Judged], stronger: str = ""
@@ -59,6 +62,7 @@ class SameTraining(Checked):
         return [in_words(check) for check in self.checks()]
 
     def _check(self, judged: Judged) -> Check:
+        """Convert one pair of runs to a stored check."""
         verdict, is_reordered = judged.verdict, judged.has_fixed_randomness
         changes = None if verdict.same is None else "behaviour"
         if verdict.same:
@@ -83,6 +87,7 @@ class SameTraining(Checked):
         )
 
     def _agreement(self, judged: Judged, unseen: list[coverage.Piece]) -> str:
+        """Describe what agreed between two runs, and how much of the job they covered."""
         verdict, outputs = judged.verdict, judged.original.outputs
         compared = ["the weights"] if outputs.weights else ["the batches and outputs"]
         if saves := sum(save.step < verdict.last_step for save in outputs.saves):
@@ -115,7 +120,7 @@ class SameTraining(Checked):
 
 
 def covered(run: TrainingRun, last_step: float = math.inf) -> str:
-    """Return what a run went through, such as "a dry run of 36 steps, to the script's end"."""
+    """Describe how much of the job a run covered, such as "a dry run of 36 steps"."""
     steps = int(min(run.steps, last_step))
     counted = f"{steps:,} step" + ("" if steps == 1 else "s")
     if run.kind == FULL_RUN and steps == run.steps:
@@ -138,6 +143,7 @@ def why_it_ended(run: TrainingRun) -> str:
 
 
 def in_words(check: Check) -> str:
+    """Describe a check's result in a sentence."""
     candidate, baseline = f"“{check['candidate']}”", f"“{check['baseline']}”"
     if check["changes"] == "behaviour":
         return f"{candidate} does NOT train like {baseline}: {check['why']}."

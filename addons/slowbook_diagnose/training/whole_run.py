@@ -30,7 +30,10 @@ Seconds = dict[str, float]  # by the kind of part
 
 
 def has_known_length(run: TrainingRun) -> bool:
-    """A dry run shows how many epochs there are, unless a count of steps would end them sooner."""
+    """Say whether a run shows how long the whole job is.
+
+    A dry run shows the number of epochs, unless a limit on steps would end them sooner.
+    """
     if not run.reached_end or run.kind == FULL_RUN:
         return run.reached_end
     if any(use.fetch_changes for use in run.loaders):
@@ -99,7 +102,7 @@ def is_timed(outline: Outline, part: Part, reached: int) -> bool:
 
 
 def estimated(outline: Outline, step_seconds: float, reached: int) -> Seconds:
-    """Add up the parts. `step_seconds` was measured on the job's steps up to `reached`."""
+    """Return the time in each part of a run. `step_seconds` was measured up to step `reached`."""
     found: Seconds = defaultdict(float, dict.fromkeys(NAMES, 0.0))
     for part in outline.parts:
         happens_once = part.kind in (STARTUP, END)
@@ -110,6 +113,7 @@ def estimated(outline: Outline, step_seconds: float, reached: int) -> Seconds:
 
 
 def in_words(outline: Outline, parts: Seconds) -> str:
+    """Describe the whole run's time, and its parts."""
     total = sum(parts.values())
     names = NAMES | {STEPS: f"{outline.steps:,} steps"}
     if outline.is_endless:

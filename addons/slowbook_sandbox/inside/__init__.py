@@ -26,7 +26,7 @@ NOT_CHOSEN = (
 
 
 class Sandbox(Guard):
-    """Protects for the rest of this process, which must have one thread so far.
+    """Protects files for the rest of this process, which must still have only one thread.
 
     `hints` are texts, such as its arguments, that may name places where the script will write.
     """
@@ -56,7 +56,7 @@ class Sandbox(Guard):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
 
     def call_the_warden(self, allow_network: bool) -> None:
-        """Guard all that a view or a mirror does not: connections, signals and shared memory."""
+        """Restrict connections, signals and shared memory, with the supervisor's help."""
         if self.level != PYTHON:
             landlock.forbid_signals_to_others()
         calls = [] if allow_network else list(seccomp.SENDING)
@@ -65,7 +65,7 @@ class Sandbox(Guard):
         if self.level == LANDLOCK:
             # A DataLoader removes a file for each tensor, so that is held only if it could harm.
             calls += seccomp.ALTERING + seccomp.REMOVING * shared_memory.has_others_files()
-        if not allow_network:  # first, since the warden is reached by a connection too
+        if not allow_network:  # first, since the supervisor is reached by a connection too
             connections.install(connections.PYTHON_ALONE)
         if calls and warden.can_hold(self.level == LANDLOCK):
             with contextlib.suppress(OSError):
@@ -78,16 +78,18 @@ class Sandbox(Guard):
         _complete(self._files)
 
     def for_ranks(self) -> Guarded:
+        """Return what the job's ranks need to share this sandbox."""
         changes = {folder: self._files.changes_in(folder) for folder in self._caches}
         return Guarded(self.level, self._began, changes)
 
     def keep_caches(self) -> None:
+        """Keep what the job has downloaded or compiled, for later trials."""
         for folder in self._caches:
             caches.keep(folder, self._files.changes_in(folder))
 
 
 def join() -> None:
-    """Guard a Python that the job has started, as far as the kernel does not do so already."""
+    """Apply the sandbox's Python hooks in a Python that the job has started."""
     if connections.how():
         connections.install(connections.how())
     mirror = Mirror(os.environ[ROOT_VARIABLE]) if ROOT_VARIABLE in os.environ else None
@@ -108,6 +110,7 @@ def call_in_new_pythons(function: Callable[[], None]) -> None:
 
 
 def _complete(files: Any) -> None:
+    """Install the hooks that must come last: reports to the supervisor, and socket paths."""
     warden.keep_informed()
     if isinstance(files, Mirror):
         redirect.install_for_sockets(files)
@@ -115,7 +118,7 @@ def _complete(files: Any) -> None:
 
 
 def print_best_level() -> None:
-    """Try out which level this machine allows. The process is of no use afterwards."""
+    """Print the strongest level that this machine allows. The process is unusable afterwards."""
     allowed = _allowed_levels()
     if COPY_ON_WRITE in allowed and View.enter(_likely_places([])):
         print(COPY_ON_WRITE)
@@ -124,6 +127,7 @@ def print_best_level() -> None:
 
 
 def _allowed_levels() -> Any:
+    """Return the levels that the user's setting and the kernel allow, strongest first."""
     best = os.environ.get(VARIABLE) or COPY_ON_WRITE
     if best not in LEVELS:
         raise BadSetting("{} cannot be {!r}. Use {}.".format(VARIABLE, best, ", ".join(LEVELS)))
@@ -131,6 +135,7 @@ def _allowed_levels() -> Any:
 
 
 def _likely_places(hints: List[str]) -> List[str]:
+    """Return the paths where the job is likely to write."""
     paths = [".", os.path.expanduser("~"), tempfile.gettempdir(), "/var/tmp"]
     paths += [path for hint in hints for path in re.findall(r"[\w.~-]*/[^\s\"',:={}]+", hint)]
     paths += [hint for hint in hints if os.path.lexists(hint.replace("\0", ""))]

@@ -24,7 +24,7 @@ def folders() -> List[str]:
 
 
 def keep(folder: str, changes: str) -> None:
-    """Add to the command's store what is in `changes`, the real home of this folder's new files."""
+    """Add a cache folder's new files, which are really in `changes`, to the command's store."""
     if not (changes and mode_at(changes)):
         return
     kept, mode = _store() + folder, mode_at(changes)
@@ -57,7 +57,7 @@ def restore() -> None:
 
 
 def relocate() -> None:
-    """With no view, native code needs caches that are really writable: give it linked copies."""
+    """Point the caches of native code at writable copies, for use without an overlay."""
     variables = {}
     for name, path in _used_natively().items():
         path = os.path.realpath(os.path.expanduser(path))
@@ -72,7 +72,7 @@ def relocate() -> None:
 
 
 def _link_or_copy(source: str, copy: str) -> None:
-    """A lock file is opened for writing, and never through a link. Most of them are empty."""
+    """Link a cached file, or copy it if it is a lock or empty, since those get written."""
     if source.endswith(".lock") or not os.path.getsize(source):
         shutil.copyfile(source, copy)
     else:
@@ -80,6 +80,7 @@ def _link_or_copy(source: str, copy: str) -> None:
 
 
 def _used_natively() -> Dict[str, str]:
+    """Return the cache folders that native code uses, by their variables."""
     cache = os.getenv("XDG_CACHE_HOME") or "~/.cache"
     try:
         user = getpass.getuser()
@@ -97,11 +98,12 @@ def _used_natively() -> Dict[str, str]:
 
 
 def _has_its_data(path: str) -> bool:
-    """An overlay stores a file that was only renamed with none."""
+    """Say whether a file has its own data. An overlay stores a renamed file with none."""
     with contextlib.suppress(OSError):
         return "trusted.overlay.metacopy" not in real.listxattr(path)
     return True
 
 
 def _store() -> str:
+    """Return the folder in which the command keeps its trials' caches."""
     return os.path.join(scratch.command_folder(), "kept")

@@ -14,10 +14,12 @@ class Sandboxed(JobChange):
         self.is_a_workload_cell = is_a_workload_cell  # which runs at whatever level there is
 
     def before_start(self, job: Job) -> None:
+        """Start counting steps, and switch trackers off."""
         job.events.after_step.append(StepCounter.open().note)
         trackers.switch_off()
 
     def before_users_code(self, job: Job, arguments: List[str]) -> None:
+        """Enter the sandbox, or refuse to run if it is too weak."""
         target = job.start.target
         job.guard = sandbox = Sandbox([target.path, target.source(), *arguments])
         is_accepted = self.is_a_workload_cell or os.environ.get(VARIABLE) == PYTHON

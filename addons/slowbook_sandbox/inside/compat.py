@@ -16,7 +16,7 @@ LARGEST_MAPPED_COPY_BYTES = 16 << 20
 
 
 def install(began: float) -> None:
-    """Keep working what a view or a mirror would otherwise break, in this process."""
+    """Wrap renames and NumPy's memory maps, which the sandbox would otherwise break."""
     patching.wrap(["os:rename", "os:replace"], _renaming)
     patching.wrap("numpy:memmap.__new__", functools.partial(_mapping, began))
 
@@ -24,7 +24,7 @@ def install(began: float) -> None:
 def _mapping(
     began: float, original: Any, kind: Any, filename: Any, *rest: Any, **options: Any
 ) -> Any:
-    """NumPy maps for writing by default, which would have a whole dataset copied."""
+    """Create a NumPy memory map. A large existing file is mapped copy-on-write, to avoid a copy."""
     given = dict(zip(("dtype", "mode", "offset", "shape", "order"), rest), **options)
     named = isinstance(filename, (str, os.PathLike))
     if named and given.get("mode", "r+") in ("r+", "readwrite"):
@@ -35,6 +35,7 @@ def _mapping(
 
 
 def _renaming(original: Any, src: Any, dst: Any, **options: Any) -> None:
+    """Rename a file or folder, by copying it if the sandbox has put a boundary in between."""
     try:
         return original(src, dst, **options)
     except OSError as error:

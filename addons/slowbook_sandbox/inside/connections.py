@@ -21,7 +21,7 @@ from slowbook.worker.process import scratch
 from slowbook_sandbox.inside import reads, seccomp, warden
 from slowbook_sandbox.inside.messages import OUTSIDE, OWN, REFUSED, LookUp, Reaching
 
-VARIABLE = "SLOWBOOK_CONNECTIONS"  # tells the job's own Pythons how this one is guarded
+VARIABLE = "SLOWBOOK_CONNECTIONS"  # tells the job's own Pythons how connections are handled
 HELD, KERNEL_REFUSES, PYTHON_ALONE = "held", "refused", "python"
 # Loops that write through Python's sockets. uvloop does not, so its writes could not be checked.
 _EVENT_LOOPS = ("asyncio.selector_events", "tornado.iostream", "trio._socket")
@@ -33,16 +33,18 @@ _before_encryption: Any = weakref.WeakKeyDictionary()
 
 
 def how() -> str:
-    """Return what the kernel does with other connections; nothing, if the network is allowed."""
+    """Return how other connections are handled, or an empty string if the network is allowed."""
     return _how[0]
 
 
 def note(arrangement: str) -> None:
+    """Record how connections are handled, for this process and its children."""
     if how():
         os.environ[VARIABLE] = _how[0] = arrangement
 
 
 def install(arrangement: str) -> None:
+    """Wrap Python's socket and TLS functions."""
     os.environ[VARIABLE] = _how[0] = arrangement
     os.environ["HF_HUB_DISABLE_XET"] = "1"  # Hugging Face's native downloaders
     os.environ.pop("HF_HUB_ENABLE_HF_TRANSFER", None)
@@ -68,6 +70,7 @@ def install(arrangement: str) -> None:
 
 
 def _connecting(connect: Any, sock: socket.socket, address: Any) -> None:
+    """Connect a socket, if it leads to the job's own process or is for an HTTP client."""
     if sock.family not in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
         return connect(sock, address)
     exact, shown = _resolved(sock, address)
@@ -83,6 +86,7 @@ def _connecting(connect: Any, sock: socket.socket, address: Any) -> None:
 
 
 def _connecting_quietly(connect_ex: Any, sock: socket.socket, address: Any) -> int:
+    """Stand in for `connect_ex`, which returns an error number."""
     try:
         sock.connect(address)
     except socket.gaierror:
@@ -93,7 +97,7 @@ def _connecting_quietly(connect_ex: Any, sock: socket.socket, address: Any) -> i
 
 
 def _resolved(sock: socket.socket, address: Any) -> Tuple[Any, str]:
-    """Return the address in numbers, and as the user would know it."""
+    """Return an address in numbers, and in the form that the user would recognize."""
     if sock.family == socket.AF_UNIX:
         return os.fsdecode(address), os.fsdecode(address).replace("\0", "@")
     host, port = address[:2]
@@ -102,6 +106,7 @@ def _resolved(sock: socket.socket, address: Any) -> Tuple[Any, str]:
 
 
 def _whose(sock: socket.socket, address: Any) -> str:
+    """Say whether an address is the job's own, or an external one."""
     # A DataLoader connects here for every tensor, and so do we to ask.
     if sock.family == socket.AF_UNIX and _is_in_our_folder(address):
         return OWN
@@ -110,13 +115,14 @@ def _whose(sock: socket.socket, address: Any) -> str:
 
 
 def _is_in_our_folder(path: str) -> bool:
+    """Say whether a socket's path is in a trial's folder."""
     folder = os.path.dirname(path)
     folder = os.readlink(folder) if folder.startswith("/proc/self/fd/") else folder
     return os.path.dirname(folder) == scratch.command_folder()
 
 
 def _is_for_http(sock: socket.socket) -> bool:
-    """Any other connection fails, so a script that asks if it is online sees that it is not."""
+    """Say whether an HTTP client or a known event loop is making this connection."""
     callers = [name for name in stacks.modules() if name.split(".")[0] not in packages.FOLDERS]
     if sock.gettimeout() == 0:
         return any(name in _EVENT_LOOPS for name in callers[:2])
@@ -124,6 +130,7 @@ def _is_for_http(sock: socket.socket) -> bool:
 
 
 def _connect_past_the_kernel(sock: socket.socket, address: Any) -> None:
+    """Connect with a system call that the seccomp filter lets through."""
     packed = struct.pack("H", sock.family)
     if sock.family == socket.AF_UNIX:
         packed += os.fsencode(address)
@@ -154,6 +161,7 @@ def _connect_past_the_kernel(sock: socket.socket, address: Any) -> None:
 
 
 def _writing(write: Any, sock: socket.socket, data: Any, *rest: Any) -> Any:
+    """Write to a socket, if it is the job's own or the data is part of a reading request."""
     inode = _inode_if_outside(sock)
     if not inode:
         return write(sock, data, *rest)
@@ -166,6 +174,7 @@ def _writing(write: Any, sock: socket.socket, data: Any, *rest: Any) -> Any:
 
 
 def _encrypting(write: Any, channel: Any, data: Any, *rest: Any, **options: Any) -> Any:
+    """Check data for an external TLS connection before it is encrypted, and write it."""
     if hasattr(channel, "fileno"):
         inode = _inode_if_outside(channel)
         address = _outside[inode][0] if inode else ""
@@ -182,7 +191,7 @@ def _encrypting(write: Any, channel: Any, data: Any, *rest: Any, **options: Any)
 
 
 def _checked(address: str, stream: reads.Stream, data: Any, write: Callable[[], Any]) -> Any:
-    """Return what the write returns, and the stream after as much as it took."""
+    """Check and write data. Return the write's result, and the stream's new state."""
     data = bytes(data)
     try:
         stream.after(data)
@@ -193,6 +202,7 @@ def _checked(address: str, stream: reads.Stream, data: Any, write: Callable[[], 
 
 
 def _sending_to(send: Any, sock: socket.socket, data: Any, *rest: Any) -> int:
+    """Send a datagram, if its address is the job's own."""
     *flags, address = rest
     _require_own(sock, address)
     return send(sock, data, sum(flags) | seccomp.CHECKED_FLAG, address)
@@ -201,6 +211,7 @@ def _sending_to(send: Any, sock: socket.socket, data: Any, *rest: Any) -> int:
 def _sending_message(
     send: Any, sock: socket.socket, buffers: Any, extra: Any = (), flags: int = 0, to: Any = None
 ) -> int:
+    """Stand in for `sendmsg`, with the same checks as other writes."""
     if to is not None:
         _require_own(sock, to)
     elif _inode_if_outside(sock):
@@ -209,6 +220,7 @@ def _sending_message(
 
 
 def _sending_file(send: Any, sock: socket.socket, *arguments: Any, **options: Any) -> int:
+    """Send a file, unless the socket is an external one."""
     inode = _inode_if_outside(sock)
     if inode:
         _stop("a file", _outside[inode][0])
@@ -216,6 +228,7 @@ def _sending_file(send: Any, sock: socket.socket, *arguments: Any, **options: An
 
 
 def _require_own(sock: socket.socket, address: Any) -> None:
+    """Stop the job unless this address is one of its own."""
     if sock.family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
         exact, shown = _resolved(sock, address)
         if _whose(sock, exact) == OUTSIDE:
@@ -225,21 +238,27 @@ def _require_own(sock: socket.socket, address: Any) -> None:
 
 
 def _inode_if_outside(sock: Any) -> int:
+    """Return a socket's inode if it is an external connection, and otherwise 0."""
     inode = os.fstat(sock.fileno()).st_ino if _outside and sock.fileno() >= 0 else 0
     return inode if inode in _outside else 0
 
 
 def _stop(what: str, address: str) -> None:
-    """It never returns. An exception could be caught, and would run the script's clean-up."""
+    """Report an attempt to send, and block for ever.
+
+    An exception would run the script's clean-up.
+    """
     warden.ask(Attempt(what, address, warden.line()))
     threading.Event().wait()
 
 
 def _without_http_2(choose: Any, context: Any, protocols: Any) -> None:
+    """Set a TLS context's protocols without HTTP/2, whose requests cannot be checked."""
     choose(context, [name for name in protocols if name != "h2"] or protocols)
 
 
 def _looking_up(look_up: Any, host: Any, *rest: Any, **options: Any) -> Any:
+    """Resolve a host name, through the supervisor if needed, and remember it for messages."""
     try:
         found = look_up(host, *rest, **options)
     except socket.gaierror:

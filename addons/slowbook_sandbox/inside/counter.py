@@ -24,6 +24,7 @@ class StepCounter(ctypes.Structure):
             return cls.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(cls)))
 
     def note(self, steps: int) -> None:
+        """Record the number of steps so far, and when the first one ended."""
         if steps == 1:
             self.first_step_time = time.monotonic()
         self.steps = steps

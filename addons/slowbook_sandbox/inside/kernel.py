@@ -16,6 +16,7 @@ _library = ctypes.CDLL(None, use_errno=True)
 
 
 def call(name: str, *arguments: Any) -> int:
+    """Call a function of the C library, and raise OSError if it fails."""
     if not hasattr(_library, name):
         raise OSError("this system has no " + name)
     converted = [
@@ -31,10 +32,12 @@ def call(name: str, *arguments: Any) -> int:
 def mount(
     source: Optional[str], target: str, flags: int, kind: Optional[str] = None, options: str = ""
 ) -> None:
+    """Call mount(2)."""
     call("mount", source, target, kind, flags, options or None)
 
 
 def bind_read_only(source: str, target: str) -> None:
+    """Show a file or folder at another path, read-only."""
     mount(source, target, BIND)
     try:
         mount(None, target, REMOUNT | BIND | READ_ONLY | os.statvfs(source).f_flag & _LOCKED_FLAGS)
@@ -44,10 +47,12 @@ def bind_read_only(source: str, target: str) -> None:
 
 
 def unmount(target: str) -> None:
+    """Detach a mount."""
     call("umount2", target, _DETACH)
 
 
 def exchange(first: str, second: str) -> None:
+    """Swap two paths atomically."""
     call("renameat2", _HERE, first, _HERE, second, _EXCHANGE)
 
 
@@ -62,15 +67,17 @@ def mount_table() -> Dict[str, str]:
 
 
 def forgo_new_privileges() -> None:
-    """Without privileges, a process may restrict itself only after this."""
+    """Set no_new_privs, which an unprivileged process needs before restricting itself."""
     call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
 
 
 def take_own_mounts() -> None:
+    """Enter a new mount namespace."""
     call("unshare", _NEW_MOUNTS)
 
 
 def take_own_mounts_as_user() -> None:
+    """Enter new user and mount namespaces, keeping the same user and group ids."""
     user, group = os.geteuid(), os.getegid()
     # Root would lose its rights over other users' files.
     if user == 0 or _users_are_restricted():
@@ -83,12 +90,12 @@ def take_own_mounts_as_user() -> None:
 
 
 def drop_capabilities() -> None:
-    """A user's namespace brings powers, such as writing read-only files, that a script lacks."""
+    """Drop the capabilities that a user namespace grants, such as writing read-only files."""
     call("capset", (ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION, 0), (ctypes.c_uint32 * 6)())
 
 
 def _users_are_restricted() -> bool:
-    """Ubuntu lets a process enter a namespace of users, and then leaves it there with no name."""
+    """Say whether AppArmor restricts user namespaces, as Ubuntu does."""
     try:
         with open("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") as file:
             return file.read().strip() == "1"

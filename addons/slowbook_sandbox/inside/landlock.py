@@ -13,11 +13,12 @@ _MAKE_AND_REMOVE = sum(1 << bit for bit in range(4, 13))
 
 
 def is_available() -> bool:
+    """Say whether this kernel has Landlock."""
     return _version() > 0
 
 
 def forbid_writing(but: str) -> bool:
-    """Devices and shared memory stay writable too. Return whether the kernel agreed."""
+    """Forbid writes outside `but`, devices and shared memory. Return whether that worked."""
     version = _version()
     if not version:
         return False
@@ -41,18 +42,20 @@ def can_forbid_signals() -> bool:
 
 
 def forbid_signals_to_others() -> None:
-    """Keep a script's `pkill python` from the user's other jobs."""
+    """Keep the job from signalling other processes, as with `pkill python`."""
     if can_forbid_signals():
         _restrict(kernel.call("syscall", _CREATE_RULESET, struct.pack("3Q", 0, 0, _SIGNALS), 24, 0))
 
 
 def _restrict(rules: int) -> None:
+    """Apply a Landlock ruleset to this process."""
     kernel.forgo_new_privileges()
     kernel.call("syscall", _RESTRICT_SELF, rules, 0)
     os.close(rules)
 
 
 def _version() -> int:
+    """Return the kernel's Landlock version, or 0."""
     try:
         return kernel.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
     except OSError:

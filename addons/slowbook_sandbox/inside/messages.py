@@ -1,4 +1,4 @@
-"""What a guarded job says to the warden that watches it."""
+"""The messages from a sandboxed job to its supervisor."""
 
 from typing import Any, Dict, NamedTuple, Optional
 
@@ -9,14 +9,14 @@ REFUSED = "Network is unreachable (slowbook lets a job only read, by HTTP)"
 
 
 class Held(NamedTuple):
-    """It comes with the descriptor of the held calls; or with none, to ask if they can be read."""
+    """Passes the seccomp listener's descriptor. With none, it asks if our memory can be read."""
 
     pid: int
     protects_files: bool
 
 
 class Reaching(NamedTuple):
-    """Asks whether an address is the job's `OWN`, or `OUTSIDE`."""
+    """Asks whether an address is the job's own or external."""
 
     pid: int
     address: Any  # a path, or a host's number and a port

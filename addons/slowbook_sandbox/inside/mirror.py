@@ -1,8 +1,8 @@
-"""Where a script's changes go when there is no view: a folder that mirrors the file system.
+"""Path redirection: a folder tree that receives a job's changes when there is no overlay.
 
-A folder is mirrored when something in it is first changed. Its copy holds a placeholder, a link,
-for each real entry. So the kernel itself renames, removes and lists there, no data is copied
-until a file is written, and every process of the job sees the same.
+A folder is shadowed when something in it is first changed. Its copy holds a placeholder, a link,
+for each real entry. So the kernel itself renames, removes and lists there, no data is copied until
+a file is written, and every process of the job sees the same files.
 """
 
 import contextlib
@@ -30,10 +30,11 @@ _ENTRIES_SEARCHED_FOR_LINKS = 1000
 
 
 class Mirror:
-    """A *name* is a path as the script knows it, and a *place* is where that really is."""
+    """Maps a *name*, a path as the job knows it, to the *place* where it really is."""
 
     @classmethod
     def create(cls, folder: str) -> "Mirror":
+        """Create a new, empty tree in this folder."""
         for name, size in (("/began", 0), ("/changes", 8)):
             with open(folder + name, "wb") as file:
                 file.write(bytes(size))
@@ -46,19 +47,22 @@ class Mirror:
         self._changes_path = os.path.dirname(root) + "/changes"
         self._began = real.stat(os.path.dirname(root) + "/began").st_ctime
         with open(self._changes_path, "r+b") as file:
-            # Any process that moves or mirrors a folder changes this, and all then look again.
+            # Any process that moves or shadows a folder changes this, and all then look again.
             self.changes = memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
         self.changes_seen = self.changes[0]
         self.untouched: Set[str] = set()  # folders, as they were spelt, that can be read directly
         self._has_links: Dict[str, bool] = {}
 
     def changes_in(self, folder: str) -> str:
+        """Return the place that holds a folder's changes, or an empty string if it has none."""
         return self.root + folder if self.locate(folder, True)[1] == self.root + folder else ""
 
     def is_users(self, place: str) -> bool:
+        """Say whether a place is one of the user's real files, which must not change."""
         return not ((place + "/").startswith(self._own) or self._is_kernels(place))
 
     def name_of(self, place: str) -> str:
+        """Return the path by which the job knows a place."""
         is_inside = (place + "/").startswith(self.root + "/")
         return (place[len(self.root) :] or "/") if is_inside else place
 
@@ -87,6 +91,7 @@ class Mirror:
         return trail[-1][0] or "/", trail[-1][1]
 
     def to_read(self, path: str, follow: bool = True) -> str:
+        """Return the place from which to read a path."""
         if self.changes[0] != self.changes_seen:
             self.changes_seen = self.changes[0]
             self.untouched.clear()
@@ -117,7 +122,10 @@ class Mirror:
         return own
 
     def to_change(self, path: str, follow: bool = True, keep: bool = True) -> str:
-        """Return the place of our own copy. Unless it is to `keep` its content, that is empty."""
+        """Return the place of our own copy of a file, making it if needed.
+
+        Without `keep` it is empty.
+        """
         name, place = self.locate(path, follow=follow)
         mode = mode_at(place)
         if stat.S_ISDIR(mode):
@@ -132,6 +140,7 @@ class Mirror:
         return own
 
     def to_open(self, path: str, flags: int) -> str:
+        """Return the place to open for a path, with these flags."""
         exclusive = flags & os.O_EXCL and flags & os.O_CREAT
         name, place = self.locate(path, follow=not (exclusive or flags & os.O_NOFOLLOW))
         mode, writes = mode_at(place), flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
@@ -150,7 +159,7 @@ class Mirror:
         return self.to_change(name, keep=not flags & os.O_TRUNC)
 
     def own_folder(self, path: str) -> str:
-        """Mirror a folder, and return its place."""
+        """Shadow a folder, and return its place."""
         name, place = self.locate(path)
         if not (self.is_users(place) and stat.S_ISDIR(mode_at(place))):
             return place
@@ -166,6 +175,7 @@ class Mirror:
         return own
 
     def _own_entry(self, name: str, place: str) -> str:
+        """Return the place for an entry that may be changed, shadowing its folder if needed."""
         if not self.is_users(place):
             entry = shared_memory.entry_of(place)
             if entry and not mode_at(shared_memory.FOLDER + "/" + entry):
@@ -192,7 +202,9 @@ class Mirror:
         return place, target
 
     def _is_kernels(self, name: str) -> bool:
-        """Devices and new shared memory are used as they are."""
+        """Say whether a path is a device, a kernel file or new shared memory, which are used
+        directly.
+        """
         if (name + "/").startswith(self._own) or self._own.startswith(name + "/"):
             return False
         if name.startswith("/dev/shm/"):
@@ -203,7 +215,7 @@ class Mirror:
         return name.startswith(("/proc/", "/sys/", "/dev/")) and name != "/dev/shm"
 
     def is_untouched(self, folder: str) -> bool:
-        """Say whether it can be read directly. A link in it could lead to something changed."""
+        """Say whether a folder can be read directly: it is unchanged, and has no links."""
         with contextlib.suppress(OSError):
             place = self.locate(folder)[1]
             if self.is_users(place) and os.path.samestat(real.stat(place), real.stat(folder)):
@@ -215,11 +227,12 @@ class Mirror:
         return False
 
     def _note_change(self) -> None:
+        """Tell every process that folders have moved, so that they look paths up again."""
         self.changes[0] = int.from_bytes(real.urandom(8), "little")
 
     @contextlib.contextmanager
     def _changing(self, folder: str) -> Iterator[None]:
-        """One process at a time may put a copy in a placeholder's stead, whatever the rights."""
+        """Lock the tree, and make a folder writable, for the length of the block."""
         with contextlib.ExitStack() as undo:
             lock = real.open(self._changes_path, os.O_RDONLY)
             undo.callback(real.close, lock)
@@ -232,6 +245,7 @@ class Mirror:
 
 
 def mode_at(place: str) -> int:
+    """Return a place's file mode without following links, or 0 if it is missing."""
     try:
         return real.lstat(place).st_mode
     except OSError:
@@ -239,14 +253,17 @@ def mode_at(place: str) -> int:
 
 
 def _is_beyond_us(folder: str) -> bool:
+    """Say whether a real folder exists, but we may not both read and write it."""
     return stat.S_ISDIR(mode_at(folder)) and not real.access(folder, os.R_OK | os.W_OK)
 
 
 def _beside(place: str) -> str:
+    """Return an unused temporary name in the same folder."""
     return "{}/.slowbook-{}".format(os.path.dirname(place), real.urandom(6).hex())
 
 
 def _fill(copy: str, folder: str) -> None:
+    """Create a folder's copy, with a placeholder for each entry."""
     real.mkdir(copy)
     for entry in real.scandir(folder) if real.access(folder, os.R_OK) else ():
         with contextlib.suppress(FileNotFoundError, PermissionError):
@@ -256,6 +273,7 @@ def _fill(copy: str, folder: str) -> None:
 
 
 def _copy_file(place: str, own: str, keep: bool) -> None:
+    """Copy a real file over its placeholder. Without `keep`, the copy is empty."""
     if not stat.S_ISREG(mode_at(place)):
         raise OSError(errno.EPERM, "slowbook protects this special file")
     if keep and real.stat(place).st_size > LARGEST_COPY_BYTES:
@@ -274,6 +292,7 @@ def _copy_file(place: str, own: str, keep: bool) -> None:
 
 
 def _copy_status(place: str, copy: str) -> None:
+    """Give a copy the times of the original, and the permissions that we really have."""
     status = real.stat(place)
     mode = stat.S_IMODE(status.st_mode)
     if status.st_uid != real.geteuid() and real.geteuid():  # the copy is ours, and the real is not
@@ -283,7 +302,7 @@ def _copy_status(place: str, copy: str) -> None:
 
 
 def _swap(new: str, old: str) -> None:
-    """Where the kernel can, at once: another thread may be reading through the old one."""
+    """Swap two paths, atomically if the kernel can, since another thread may be reading."""
     try:
         kernel.exchange(new, old)
     except OSError:

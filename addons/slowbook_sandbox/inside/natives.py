@@ -34,6 +34,7 @@ _KEYWORDS = ("f", "filename", "path", "database")
 
 
 def redirect(mirror: Mirror) -> None:
+    """Wrap the libraries' native functions that take a path, so that it is redirected."""
     uses: Tuple[Any, ...] = (
         (SAVERS, 1, _REPLACING),
         (_LOADERS, 0, os.O_RDONLY),
@@ -47,7 +48,10 @@ def redirect(mirror: Mirror) -> None:
 def _with_place(
     mirror: Mirror, position: int, flags: int, original: Any, *arguments: Any, **options: Any
 ) -> Any:
+    """Call a native function with its path redirected."""
+
     def place(path: Any) -> Any:
+        """Return where a native function should really open this path."""
         if not isinstance(path, (str, os.PathLike)):
             return path
         text = os.fsdecode(path)

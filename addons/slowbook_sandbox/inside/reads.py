@@ -16,7 +16,7 @@ _END_OF_HEAD = b"\r\n\r\n"
 
 
 class NotARead(Exception):
-    """Says what it is instead, and never quotes it."""
+    """The data is not a reading request. The message says what it is, and never quotes it."""
 
 
 class Stream(NamedTuple):
@@ -39,6 +39,7 @@ class Stream(NamedTuple):
 
 
 def _check(head: bytes, is_whole: bool) -> None:
+    """Raise NotARead unless this is the start of a request that only reads."""
     named = _header(head, b"host") + b" " + head
     is_a_read = head.startswith(_READS) or any(re.match(each, named) for each in _OTHER_READS)
     may_become_one = not is_whole and any(each.startswith(head) for each in _READS)
@@ -48,5 +49,6 @@ def _check(head: bytes, is_whole: bool) -> None:
 
 
 def _header(head: bytes, name: bytes) -> bytes:
+    """Return the value of an HTTP header, or empty bytes."""
     found = re.search(rb"(?i)\r\n" + name + rb":[ \t]*([^\r]*)", head)
     return found.group(1) if found else b""

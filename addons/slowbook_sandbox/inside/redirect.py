@@ -1,4 +1,4 @@
-"""Send Python's file functions to the mirror, in this process and in any Python that it starts."""
+"""Redirect Python's file functions to the shadow tree, in the job and its Python children."""
 
 import builtins
 import contextlib
@@ -18,7 +18,7 @@ from slowbook.worker.process import sockets
 from slowbook_sandbox.inside import kernel, natives
 from slowbook_sandbox.inside.mirror import TOO_LARGE, Mirror, mode_at, real
 
-ALONE_VARIABLE = "SLOWBOOK_MIRROR_ALONE"  # set where no kernel stands behind it
+ALONE_VARIABLE = "SLOWBOOK_MIRROR_ALONE"  # set where Landlock does not back it up
 LONGEST_SOCKET_PATH = 100
 _READING = frozenset(("r", "rb", "rt"))
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
@@ -29,6 +29,7 @@ Finder = Callable[[str, bool], str]  # from a path, and whether to follow a last
 
 
 def install(mirror: Mirror) -> None:
+    """Replace Python's file functions with redirected ones."""
     replacements = {
         getattr(real, name): functools.wraps(getattr(real, name))(replacement)
         for name, replacement in _os_functions(mirror).items()
@@ -44,19 +45,27 @@ def install(mirror: Mirror) -> None:
 
 
 def install_for_sockets(mirror: Mirror) -> None:
-    """Call it after the guard on connections, which must see where a socket really is."""
+    """Redirect Unix sockets' paths.
+
+    Call it after `connections.install`, which needs the real ones.
+    """
     for name in ("bind", "connect"):
         patching.wrap("socket:socket." + name, functools.partial(_with_socket, mirror, name))
 
 
 def _os_functions(mirror: Mirror) -> Dict[str, Any]:
+    """Return the redirected version of each `os` function, by name."""
+
     def added(path: str, follow: bool) -> str:
+        """Return the place for a new entry."""
         return mirror.to_add(path)
 
     def moved(path: str, follow: bool) -> str:
+        """Return the place of an entry that is being removed or renamed."""
         return mirror.to_move(path)
 
     def described(path: str, follow: bool) -> str:
+        """Return the place of a file whose attributes are being changed."""
         os.stat(path, follow_symlinks=follow)  # which raises as the call itself would
         return mirror.to_change(path, follow)
 
@@ -75,11 +84,13 @@ def _os_functions(mirror: Mirror) -> Dict[str, Any]:
     exists = _redirected("access", mirror.to_read)
 
     def access(*arguments: Any, **options: Any) -> bool:
+        """Stand in for `os.access`."""
         with contextlib.suppress(OSError):
             return exists(*arguments, **options)
         return False
 
     def open_descriptor(path: Any, flags: int, *rest: Any, **options: Any) -> int:
+        """Stand in for `os.open`."""
         plain = not flags & (_WRITING | os.O_CREAT | os.O_NOFOLLOW)
         if plain and not options and not os.path.isdir(path):
             return functions["read"](path, flags, *rest)
@@ -87,11 +98,13 @@ def _os_functions(mirror: Mirror) -> Dict[str, Any]:
         return opening(path, flags, *rest, **options)
 
     def chdir(path: Any) -> None:
-        # In its mirror, native code can use relative paths too.
+        """Stand in for `os.chdir`, and move into the folder's shadow."""
+        # In its shadow folder, native code can use relative paths too.
         _redirected("chdir", lambda path, follow: mirror.own_folder(path))(_named(path))
         mirror.untouched.clear()
 
     def scandir(path: Any = ".") -> Any:
+        """Stand in for `os.scandir`."""
         if mirror.is_untouched(os.fsdecode(_named(path))):
             return real.scandir(path)
         return _Entries(functools.partial(_Entry, path), functions["listdir"](path))
@@ -118,6 +131,7 @@ def _redirected(name: str, *finders: Optional[Finder]) -> Callable[..., Any]:
     changes = name in ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr")
 
     def redirected(*arguments: Any, **options: Any) -> Any:
+        """Call the original function with its paths redirected."""
         given = list(arguments) + [options.pop(key) for key in keywords if key in options]
         given = given or ["."] * (name == "listdir")
         follow = options.get("follow_symlinks", name not in ("lstat", "readlink", "lchown"))
@@ -142,6 +156,7 @@ def _redirected(name: str, *finders: Optional[Finder]) -> Callable[..., Any]:
 
 
 def _place(path: Any, folder: Optional[int], finder: Finder, follow: bool) -> Any:
+    """Redirect one path argument, which may be bytes, a descriptor or relative to one."""
     named = _named(path)
     text = os.fsdecode(named)
     if not text or isinstance(path, int) and (text[0] != "/" or text.endswith(" (deleted)")):
@@ -154,18 +169,22 @@ def _place(path: Any, folder: Optional[int], finder: Finder, follow: bool) -> An
 
 
 def _named(path: Any) -> Any:
+    """Return the path of a path-like object or a descriptor."""
     if isinstance(path, int):
         return real.readlink("/proc/self/fd/{}".format(path))
     return "." if path is None else os.fspath(path)
 
 
 def _opening(mirror: Mirror) -> Callable[..., Any]:
+    """Return a redirected version of the built-in `open`."""
     untouched, changes = mirror.untouched, mirror.changes
 
     def opener(path: Any, flags: int) -> int:
+        """Open a descriptor through the redirected `os.open`."""
         return os.open(path, flags, 0o666)
 
     def opening(file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
+        """Stand in for `open`."""
         # Reading a dataset takes this path, so it is kept short.
         if mode in _READING and str(file).rpartition("/")[0] in untouched:  # noqa: SIM102
             if changes[0] == mirror.changes_seen:
@@ -178,12 +197,14 @@ def _opening(mirror: Mirror) -> Callable[..., Any]:
 
 
 def _starting(mirror: Mirror, original: Any, *arguments: Any, **options: Any) -> Any:
+    """Start a subprocess, with its working folder redirected."""
     if options.get("cwd") is not None and os.path.isdir(options["cwd"]):
         options["cwd"] = mirror.own_folder(os.fsdecode(options["cwd"]))
     return original(*arguments, **options)
 
 
 def _with_socket(mirror: Mirror, name: str, original: Any, sock: Any, address: Any) -> None:
+    """Bind or connect a socket, with a Unix socket's path redirected."""
     path = os.fsdecode(address) if sock.family == socket.AF_UNIX else ""
     if not path or path.startswith(("\0", "/proc/")):
         return original(sock, address)
@@ -213,6 +234,7 @@ class _Entry:
         return False
 
     def _is(self, kind: Callable[[int], bool], *, follow_symlinks: bool = True) -> bool:
+        """Say whether the entry is of this kind, such as a folder."""
         with contextlib.suppress(FileNotFoundError):
             return kind(self.stat(follow_symlinks=follow_symlinks).st_mode)
         return False
@@ -229,17 +251,18 @@ class _Entries(map):
     """An iterator that can be closed, as the result of `os.scandir` can."""
 
     def close(self, *error: Any) -> None:
-        pass
+        """Do nothing, since no descriptor is open."""
 
     __enter__, __exit__ = map.__iter__, close
 
 
 def _replace_everywhere(replacements: Dict[Any, Any]) -> None:
-    """Modules that were imported earlier, such as tarfile, have kept their own references."""
+    """Replace functions in every loaded module, since some keep their own references."""
 
     by_identity = {id(old): replacement for old, replacement in replacements.items()}
 
     def new(value: Any) -> Any:
+        """Return a value's replacement, or the value itself."""
         return by_identity.get(id(value), value)
 
     modules = [m for name, m in sys.modules.items() if isinstance(m, type(os)) and name != __name__]
@@ -259,7 +282,7 @@ def _replace_everywhere(replacements: Dict[Any, Any]) -> None:
 
 
 def _refuse_what_got_past(mirror: Mirror, event: str, arguments: Any) -> None:
-    """With no kernel behind us, stop a call that came by another way, such as `io.FileIO`."""
+    """Audit hook that refuses a write which bypassed the redirection, as by `io.FileIO`."""
     if event == "open" and not arguments[2] & _WRITING or event not in _REMOVING + _CHANGING:
         return
     if sys._getframe(1).f_globals.get("__package__") == __package__:

@@ -1,7 +1,7 @@
-"""Have the kernel hold certain system calls, of this process and all that it starts.
+"""Have the kernel pause certain system calls, of this process and all that it starts.
 
-slowbook's warden, which is outside, then allows or refuses each. That needs no privilege, so it
-works in Docker too. Our own Python marks the calls that it has checked, and those go straight on.
+slowbook's supervisor then allows or refuses each. That needs no privilege, so it works in Docker
+too. Our own Python marks the calls that it has checked, and those go straight on.
 """
 
 import ctypes
@@ -99,12 +99,16 @@ _WITHHELD += [Call("kexec_file_load", (320, 294))]
 
 
 def by_number(calls: Sequence[Call]) -> Dict[int, Call]:
+    """Return these system calls by their numbers on this processor."""
     column = _machine()[0]
     return {call.numbers[column] or 0: call for call in calls if call.numbers[column]}
 
 
 def hold(calls: Sequence[Call]) -> int:
-    """Return the descriptor from which the held calls are read. It needs Linux 5.5."""
+    """Have these calls wait for the supervisor.
+
+    Return the listener's descriptor. It needs Linux 5.5.
+    """
     if tuple(map(int, os.uname().release.split("-")[0].split(".")[:2])) < (5, 5):
         raise OSError("this kernel cannot let a held call go on")
     try:
@@ -114,11 +118,12 @@ def hold(calls: Sequence[Call]) -> int:
 
 
 def refuse(calls: Sequence[Call]) -> None:
-    """For where nobody can be asked: a process may have one listener, and WSL 2 may have it."""
+    """Make these calls fail. It is used where no listener can be had, as under WSL 2."""
     _install(calls, _FAIL | errno.ENETUNREACH, _KEEP_SPECULATING)
 
 
 def is_available() -> bool:
+    """Say whether seccomp filters can be installed here."""
     try:
         kernel.call("syscall", _SECCOMP[_machine()[0]], 1, _KEEP_SPECULATING, None)
     except OSError as error:
@@ -127,17 +132,20 @@ def is_available() -> bool:
 
 
 def connect_checked(descriptor: int, address: bytes) -> None:
+    """Call connect(2) with the marker that the filter lets through."""
     (number,) = by_number(SENDING[:1])
     kernel.call("syscall", number, descriptor, address, len(address), *[CHECKED] * 3)
 
 
 def _machine() -> Tuple[int, int]:
+    """Return this processor's column in the tables of calls, and its audit architecture."""
     if os.uname().machine not in _MACHINES:
         raise OSError("its system calls are not known")
     return _MACHINES[os.uname().machine]
 
 
 def _install(calls: Sequence[Call], action: int, flags: int) -> int:
+    """Install a seccomp filter that applies `action` to these calls."""
     absent = (_RETURN, 0, 0, _FAIL | errno.ENOSYS)
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _machine()[1]), absent, (_LOAD, 0, 0, 0)]
     for number, call in by_number([*calls, *_WITHHELD]).items():
@@ -155,13 +163,16 @@ def _exemption(call: Call, is_held: bool) -> List[Instruction]:
     """Return instructions that allow the call if its arguments say so, and else fall through."""
 
     def load(argument: int, high_half: bool = False) -> Instruction:
+        """Return the instruction that loads half of a call's argument."""
         return _LOAD, 0, 0, 16 + 8 * argument + 4 * high_half
 
     def if_all_are(value: int, *loads: Instruction) -> List[Instruction]:
+        """Return instructions that allow the call if every loaded word has this value."""
         tests = [(_IF_EQUAL, 0, 2 * (len(loads) - n) - 1, value) for n in range(len(loads))]
         return [each for pair in zip(loads, tests) for each in pair] + [allow]
 
     def if_marked(argument: int) -> List[Instruction]:
+        """Return instructions that allow the call if this argument has our flag."""
         return [load(argument), (_IF_ANY_BIT, 0, 1, CHECKED_FLAG), allow]
 
     allow = (_RETURN, 0, 0, _ALLOW)

@@ -1,4 +1,4 @@
-"""Switch off trackers and the trainers' own uploads, so that the guard need not stop the job."""
+"""Switch off trackers and the trainers' own uploads, so that the sandbox need not stop the job."""
 
 import glob
 import os
@@ -27,6 +27,7 @@ VARIABLES = {
 
 
 def switch_off() -> None:
+    """Disable experiment trackers, or point them at the trial's temporary folder."""
     store = "file:" + os.path.join(scratch.folder(), "mlruns")
     os.environ.update(VARIABLES, MLFLOW_TRACKING_URI=store)
     # An argument wins over a variable, and scripts often pass these.
@@ -41,11 +42,13 @@ def switch_off() -> None:
 
 
 def _not_pushing(complete: Any, arguments: Any) -> None:
+    """Finish creating TrainingArguments, with `push_to_hub` off."""
     arguments.push_to_hub = False
     complete(arguments)
 
 
 def _starting_wandb(init: Any, *arguments: Any, **options: Any) -> Any:
+    """Call `wandb.init` in disabled mode, with artifacts read from the local disk."""
     run = init(*arguments, **dict(options, mode="disabled"))
     run.use_artifact = vars(sys.modules["wandb"])["use_artifact"] = _LocalArtifact
     return run
@@ -59,6 +62,7 @@ class _LocalArtifact:
         self.metadata: Any = {}
 
     def download(self, root: Any = None, *_: Any, **__: Any) -> str:
+        """Return the folder of the artifact's local copy."""
         folder = os.environ.get("WANDB_ARTIFACT_DIR", "artifacts")
         named = os.path.abspath(os.path.join(folder, self.name))
         # An alias, such as latest, is downloaded under the version that it stood for.
@@ -67,5 +71,6 @@ class _LocalArtifact:
         return os.fspath(root or (named if os.path.isdir(named) else newest))
 
     def file(self, root: Any = None) -> str:
+        """Return the path of the artifact's one file."""
         folder = self.download(root)
         return os.path.join(folder, os.listdir(folder)[0])

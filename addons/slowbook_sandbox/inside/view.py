@@ -1,4 +1,4 @@
-"""A copy-on-write view of the whole file system, which becomes this process's root."""
+"""A copy-on-write overlay of the whole file system, which becomes this process's root."""
 
 import contextlib
 import os
@@ -20,10 +20,13 @@ _LARGEST_COPY_BYTES = 1 << 20
 class View:
     @classmethod
     def enter(cls, places: List[str]) -> Optional["View"]:
-        """Return None where there can be no view in which `places` work as they really do."""
+        """Move this process into an overlay.
+
+        Return None if `places` could not work normally in one.
+        """
         start = os.getcwd()
         try:
-            # What is mounted on demand would be missing from a view made beforehand, and so would
+            # What is mounted on demand would be missing from an earlier overlay, and so would
             # the shared memory of an MPS server, which starts with its first client.
             if (_has_automounts() or mps.pipe_folder()) and landlock.is_available():
                 return None
@@ -57,6 +60,7 @@ class View:
         self._uppers: Dict[str, str] = {}  # where the changes below each overlaid folder go
 
     def _move_in(self) -> None:
+        """Mount everything below a new root, and chroot into it."""
         try:
             kernel.mount(self._top, self._top, kernel.BIND)
             kernel.mount(None, self._top, kernel.UNBINDABLE)
@@ -81,6 +85,7 @@ class View:
         return overlaid and os.path.join(self._uppers[overlaid], os.path.relpath(folder, overlaid))
 
     def _show(self, path: str) -> None:
+        """Make a path, and the mounts below it, appear in the new root."""
         target, below = self._top + path, self._mounts_below(path)
         if path in _KERNELS_OWN:
             kernel.mount(path, target, kernel.BIND | kernel.RECURSIVE)
@@ -99,12 +104,14 @@ class View:
             self._show(mounted)
 
     def _show_file(self, path: str) -> None:
+        """Make one file appear in the new root. A regular file is read-only."""
         if os.path.isfile(path):
             kernel.bind_read_only(path, self._top + path)
         elif os.path.exists(path):
             kernel.mount(path, self._top + path, kernel.BIND)
 
     def _show_each_entry(self, path: str) -> None:
+        """Show a folder that cannot be overlaid, by showing each of its entries."""
         copy = self._new_folder("entries")
         kernel.mount(copy, self._top + path, kernel.BIND)
         for entry in os.scandir(path):
@@ -124,6 +131,7 @@ class View:
         _copy_rights(path, copy)
 
     def _overlay(self, path: str) -> bool:
+        """Mount an overlay of a folder in the new root. Return whether that worked."""
         if self._as_user and self._mounts_below(path):
             return False
         layers = self._new_folder("layers")
@@ -153,7 +161,7 @@ class View:
                 os.close(descriptor)
 
     def _copy_ancestors(self, path: str, upper: str) -> None:
-        """The kernel cannot copy root's folders for a user, as a write below them would need."""
+        """Copy the parents of the likely places now, since the kernel does so only for root."""
         ancestors = {folder for place in self._places for folder in _ancestors(place)} - {path}
         folders = [folder for folder in ancestors if _holds(path, folder) and os.path.isdir(folder)]
         copies = [(f, os.path.join(upper, os.path.relpath(f, path))) for f in sorted(folders)]
@@ -163,14 +171,16 @@ class View:
             _copy_rights(folder, copy)
 
     def _mounts_below(self, path: str) -> List[str]:
-        """Return the nearest ones: each shows its own."""
+        """Return the nearest mount points below a path."""
         below = [each for each in self._mounts if _holds(path, each) and each != path]
         return [each for each in below if not set(_ancestors(each)[1:]).intersection(below)]
 
     def _new_folder(self, purpose: str) -> str:
+        """Create a folder for the overlay's own use."""
         return tempfile.mkdtemp(prefix=purpose + "-", dir=self._folder)
 
     def _discard(self) -> None:
+        """Unmount and remove an overlay that could not be finished."""
         # Every mount goes first: removing files below one would remove the real ones.
         while True:
             own = [each for each in kernel.mount_table() if _holds(self._folder, each)]
@@ -180,6 +190,7 @@ class View:
 
 
 def _holds(folder: str, path: str) -> bool:
+    """Say whether a path is in this folder."""
     return (path + "/").startswith(folder.rstrip("/") + "/")
 
 
@@ -194,6 +205,7 @@ def _ancestors(path: str) -> List[str]:
 
 
 def _copy_rights(real: str, copy: str) -> None:
+    """Give a copy the original's owner, permissions and times, as far as we may."""
     status = os.stat(real)
     mode = stat.S_IMODE(status.st_mode)
     try:
@@ -210,6 +222,7 @@ def _is_small_and_writable(path: str) -> bool:
 
 
 def _is_shared_with_a_group(place: str) -> bool:
+    """Say whether we can write in a folder that another user or group owns."""
     folder = next(filter(os.path.isdir, _ancestors(place)))
     status = os.stat(folder)
     foreign = (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
@@ -217,11 +230,13 @@ def _is_shared_with_a_group(place: str) -> bool:
 
 
 def _has_automounts() -> bool:
+    """Say whether any ordinary folder is mounted on demand."""
     automounts = [path for path, kind in kernel.mount_table().items() if kind == "autofs"]
     return any(not path.startswith(("/proc/", "/boot", "/efi")) for path in automounts)
 
 
 def _sockets() -> List[str]:
+    """Return the paths of the machine's Unix sockets."""
     with contextlib.suppress(OSError), open("/proc/net/unix", errors="surrogateescape") as file:
         named = {"/" + line.rstrip("\n").partition(" /")[2] for line in file}
         found = map(os.path.realpath, filter(os.path.exists, named))

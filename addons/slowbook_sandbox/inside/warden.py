@@ -1,4 +1,4 @@
-"""The job's side of its talk with the warden, which watches the trial from slowbook's process."""
+"""The job's side of the connection to the supervisor, which runs in slowbook's process."""
 
 import contextlib
 import faulthandler
@@ -19,7 +19,7 @@ _told: Set[Tuple[str, str]] = set()
 
 
 def ask(request: Any, descriptors: Sequence[int] = ()) -> Any:
-    """Each request has a connection of its own, so any thread or fork may ask."""
+    """Send the supervisor a request on a new connection, and return its reply."""
     with sockets.connect(scratch.trial_folder(), SOCKET) as connection:
         channel = Channel(connection)
         channel.send(request, descriptors)
@@ -27,17 +27,18 @@ def ask(request: Any, descriptors: Sequence[int] = ()) -> Any:
 
 
 def can_hold(protects_files: bool) -> bool:
-    """Say whether it may read this process's memory, where a held call's arguments are."""
+    """Say whether the supervisor can read this process's memory, where a call's arguments are."""
     return ask(Held(os.getpid(), protects_files))
 
 
 def hand_over(listener: int, protects_files: bool) -> None:
+    """Give the seccomp listener to the supervisor."""
     ask(Held(os.getpid(), protects_files), [listener])
     os.close(listener)
 
 
 def keep_informed() -> None:
-    """Let it learn the job's secrets, and the line that a native call or a program comes from."""
+    """Report new variables and programs to the supervisor, and let it ask for our stack."""
     path = os.path.join(scratch.trial_folder(), STACKS)
     faulthandler.register(STACK_SIGNAL, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     patching.wrap("os:_Environ.__setitem__", _setting_variable)
@@ -45,11 +46,12 @@ def keep_informed() -> None:
 
 
 def note_shared_memory() -> None:
+    """Record the shared memory that the job creates, so that it can be removed."""
     patching.wrap("_posixshmem:shm_open", _opening_shared_memory)
 
 
 def line() -> Optional[Location]:
-    """Return the user's line that is running or else, as in a library's thread, its outermost."""
+    """Return the user's running line, or the outermost library line in a library's thread."""
     frames = stacks.frames(sys._getframe())
     installed = [frame for frame in frames if "-packages" in frame.f_code.co_filename]
     others = [f for f in installed if not f.f_code.co_filename.startswith((*stacks.OURS, "<"))]
@@ -58,6 +60,7 @@ def line() -> Optional[Location]:
 
 
 def _setting_variable(assign: Any, variables: Any, name: Any, value: Any) -> None:
+    """Set an environment variable, and report it, since it may be a secret."""
     assign(variables, name, value)
     pair = os.fsdecode(name), os.fsdecode(value)
     is_new = pair not in _told and not pair[0].startswith(scratch.OWN_VARIABLES)
@@ -67,16 +70,19 @@ def _setting_variable(assign: Any, variables: Any, name: Any, value: Any) -> Non
 
 
 def _starting_program(construct: Any, program: Any, *arguments: Any, **options: Any) -> None:
+    """Start a subprocess, and report the line that did so."""
     construct(program, *arguments, **options)
     _tell(Program(program.pid, line()))
 
 
 def _tell(news: Any) -> None:
+    """Send the supervisor a message, ignoring any failure."""
     with contextlib.suppress(OSError):  # the job's own call must not fail for it
         ask(news)
 
 
 def _opening_shared_memory(original: Any, name: str, flags: int, *rest: Any, **options: Any) -> int:
+    """Open shared memory, and record it if it is new."""
     descriptor = original(name, flags, *rest, **options)
     if flags & os.O_EXCL:
         shared_memory.claim(name.lstrip("/"), scratch.trial_folder())

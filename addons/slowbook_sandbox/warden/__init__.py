@@ -1,4 +1,4 @@
-"""Watches one trial from outside, and decides on what its guard cannot. See docs/safety.md."""
+"""The seccomp supervisor: allows or refuses the system calls of one trial. See docs/safety.md."""
 
 import errno
 import os
@@ -22,7 +22,7 @@ from slowbook_sandbox.warden.family import Family
 
 
 class Warden:
-    """It has threads of its own, since a held call must not wait for another arm's turn."""
+    """Answers a trial's requests and paused system calls, in threads of its own."""
 
     def __init__(self, trial: psutil.Process, folder: str) -> None:
         self.attempts: list[Attempt] = []
@@ -34,10 +34,11 @@ class Warden:
 
     @property
     def stopped_for(self) -> Attempt | None:
-        """The attempt at which a process of the job stands, and will stand until it is ended."""
+        """The attempt to send at which the job is blocked, if any."""
         return next((each for each in self.attempts if each.stops), None)
 
     def close(self) -> None:
+        """Stop the threads, and close the sockets."""
         os.close(self._closing)
         for thread in self._threads:
             thread.join()
@@ -45,7 +46,10 @@ class Warden:
         self._reception.close()
 
     def _serve(self, descriptor: int, answer: Any, closes: bool = False) -> None:
+        """Start a thread that calls `answer` whenever a descriptor is readable."""
+
         def serving() -> None:
+            """Answer until the supervisor is closed."""
             waiting = select.poll()
             for each in (descriptor, self._closed):
                 waiting.register(each, select.POLLIN)
@@ -61,17 +65,20 @@ class Warden:
         self._threads[-1].start()
 
     def _admit(self) -> None:
+        """Accept a connection from the job, and answer it in a new thread."""
         # One that is suspended as it asks must not keep the others waiting.
         connection = self._reception.accept()[0]
         threading.Thread(target=self._converse, args=[connection], daemon=True).start()
 
     def _converse(self, connection: socket.socket) -> None:
+        """Read one request from a connection, and reply."""
         with connection, suppress(OSError):
             channel = Channel(connection)
             request = channel.receive()
             channel.send(self._answer(request, channel.received_descriptors))
 
     def _answer(self, request: Any, descriptors: list[int]) -> Any:
+        """Carry out one request, and return the reply."""
         if isinstance(request, Reaching):
             is_own = self._family.listens_at(request.pid, request.address, request.is_stream)
             return OWN if is_own else OUTSIDE
@@ -93,10 +100,12 @@ class Warden:
         return True
 
     def _note(self, attempt: Attempt) -> None:
+        """Record an attempt to send, once."""
         if attempt not in self.attempts:
             self.attempts.append(attempt)
 
     def _judge(self, listener: int, protects_files: bool) -> None:
+        """Receive one paused system call, and allow it, refuse it or leave it blocked."""
         call = held.receive(listener)
         try:
             if call.kind in seccomp.SENDING:
@@ -109,7 +118,7 @@ class Warden:
             held.answer(listener, call, error)
 
     def _judge_sending(self, listener: int, call: held.Call) -> int | None:
-        """Return 0 to allow it, an error to refuse it, or None to leave it standing."""
+        """Return 0 to allow a send, an error number to refuse it, or None to leave it blocked."""
         for destination in addresses.of_call(call):
             error = addresses.judge(destination, call, self._family)
             if error is None and not self.stopped_for:

@@ -43,6 +43,7 @@ class Destination:
 
 
 def of_call(call: Call) -> Iterator[Destination]:
+    """Yield the destinations of a paused system call."""
     given = call.arguments
     if call.kind.name in ("connect", "sendto"):
         places = [given[1:3] if call.kind.name == "connect" else given[4:6]]
@@ -56,7 +57,7 @@ def of_call(call: Call) -> Iterator[Destination]:
 
 
 def judge(destination: Destination, call: Call, family: families.Family) -> int | None:
-    """Return 0 to allow it, an error to refuse it quietly, or None if the job must be stopped."""
+    """Return 0 to allow a destination, an error to refuse it quietly, or None to stop the job."""
     address, is_stream = destination.address, destination.is_stream
     if destination.family in (socket.AF_UNSPEC, socket.AF_NETLINK):
         return 0
@@ -79,6 +80,7 @@ def judge(destination: Destination, call: Call, family: families.Family) -> int 
 
 
 def _is_of_mps(address: str, call: Call) -> bool:
+    """Say whether an address is a socket of NVIDIA's Multi-Process Service."""
     with suppress(psutil.Error):
         variables = psutil.Process(call.pid).environ()
         return address.startswith("/") and mps.is_its_own(address, variables)
@@ -86,7 +88,10 @@ def _is_of_mps(address: str, call: Call) -> bool:
 
 
 def _is_anothers(address: Any, is_stream: bool, call: Call, family: families.Family) -> bool:
-    """The job's own listener may open or close while we look, so we look before and after."""
+    """Say whether another program listens there.
+
+    We look twice, as the job's own may open or close.
+    """
     return (
         families.is_served(call.pid, address, is_stream)
         and not family.listens_at(call.pid, address, is_stream)
@@ -95,6 +100,7 @@ def _is_anothers(address: Any, is_stream: bool, call: Call, family: families.Fam
 
 
 def _destination(call: Call, packed: bytes) -> Destination:
+    """Parse a packed socket address."""
     (family,), rest = struct.unpack_from("H", packed), packed[2:].ljust(26, b"\0")
     protocol = os.getxattr(call.descriptor(0), "system.sockprotoname")
     is_stream = b"TCP" in protocol or b"STREAM" in protocol
@@ -108,6 +114,7 @@ def _destination(call: Call, packed: bytes) -> Destination:
 
 
 def _name_servers() -> list[str]:
+    """Return the addresses of the machine's DNS servers."""
     with suppress(OSError):
         listed = Path("/etc/resolv.conf").read_text(errors="replace")
         return re.findall(r"(?m)^nameserver\s+([^\s%]+)", listed) or ["127.0.0.1"]

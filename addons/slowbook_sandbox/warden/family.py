@@ -28,6 +28,7 @@ class Family:
         self.started_at: dict[int, Location | None] = {}  # by the id of a program
 
     def listens_at(self, asker: int, address: Any, is_stream: bool) -> bool:
+        """Say whether one of the trial's own processes listens at this address."""
         if isinstance(address, str):
             return self._has_bound(asker, address)
         if not is_local(address[0]):
@@ -60,6 +61,7 @@ class Family:
         return "", None
 
     def _members(self) -> Iterator[psutil.Process]:
+        """Yield every process of the trial, including daemons."""
         with suppress(psutil.Error):
             yield self._trial
             own = self._trial.children(recursive=True)
@@ -71,24 +73,27 @@ class Family:
                         yield each
 
     def _is_ours(self, process: psutil.Process) -> bool:
+        """Say whether an adopted process came from this trial."""
         inherited = process.environ().get(scratch.TRIAL_VARIABLE) == self._folder
         with suppress(OSError):
             return inherited or os.getsid(process.pid) == self._trial.pid
         return False
 
     def _sockets(self, kind: str) -> Iterator[tuple[int, Any]]:
+        """Yield each socket of this kind that the trial's processes have, with its process's id."""
         for member in self._members():
             with suppress(psutil.Error):
                 yield from ((member.pid, each) for each in member.net_connections(kind))
 
     def _has_bound(self, asker: int, path: str) -> bool:
+        """Say whether a Unix socket belongs to the trial."""
         if path.startswith("\0"):
             shown = path.replace("\0", "@")
             return any(each.laddr == shown for _, each in self._sockets("unix"))
         wanted = _as_seen_by(asker, path)
         if not os.path.exists(wanted):
             return False
-        # A view's root is itself in our folder, and shows the machine's sockets too.
+        # An overlay's root is itself in our folder, and shows the machine's sockets too.
         root = os.readlink(f"/proc/{asker}/root").rstrip("/")
         real_path = os.path.realpath(wanted).removeprefix(root)
         if real_path.startswith(os.path.dirname(self._folder) + "/"):
@@ -100,6 +105,7 @@ class Family:
         return False
 
     def _line_after(self, earlier_bytes: int) -> Location | None:
+        """Return the user's line in the stack dump that follows this offset."""
         time.sleep(STACK_SECONDS)
         dump = Path(self._folder, STACKS).read_bytes()[earlier_bytes:]
         threads = dump.decode(errors="replace").split("\n\n")
@@ -111,7 +117,7 @@ class Family:
 
 
 def is_local(host: str) -> bool:
-    """Say whether it is one of this machine's own addresses: only those can be bound."""
+    """Say whether an address is one of this machine's own, by trying to bind it."""
     number = _number(host)
     family = socket.AF_INET if number.version == 4 else socket.AF_INET6
     with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -132,6 +138,7 @@ def is_served(asker: int, address: Any, is_stream: bool) -> bool:
 
 
 def _receives(listed: Any, address: Any) -> bool:
+    """Say whether a listed socket would receive what is sent to this address."""
     is_waiting = listed.status in (psutil.CONN_LISTEN, psutil.CONN_NONE)
     if not (is_waiting and listed.laddr and listed.laddr.port == address[1]):
         return False
@@ -142,25 +149,29 @@ def _receives(listed: Any, address: Any) -> bool:
 
 
 def _number(host: str) -> Any:
+    """Parse an IP address, unwrapping an IPv4 address that is written as IPv6."""
     number = ip_address(host.partition("%")[0])
     return getattr(number, "ipv4_mapped", None) or number
 
 
 def _as_seen_by(pid: int, path: str) -> str:
+    """Return a path that reaches the file which another process knows by this path."""
     if path.startswith("/proc/self/"):
         return path.replace("self", str(pid), 1)
     return f"/proc/{pid}/root{path}" if path.startswith("/") else f"/proc/{pid}/cwd/{path}"
 
 
 def _status(pid: int, field: str) -> str:
+    """Return one field of a process's /proc status."""
     return Path(f"/proc/{pid}/status").read_text().partition(f"\n{field}:")[2].split()[0]
 
 
 def _has_stack_signal(pid: int, field: str) -> bool:
+    """Say whether our stack signal is in one of a process's signal masks."""
     return bool(int(_status(pid, field), 16) >> (STACK_SIGNAL - 1) & 1)
 
 
 def _tells_its_stack(pid: int) -> bool:
-    """Programs in Go catch every signal, so it must be a Python too."""
+    """Say whether a process is a Python that prints its stack on our signal."""
     is_python = "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
     return is_python and _has_stack_signal(pid, "SigCgt")

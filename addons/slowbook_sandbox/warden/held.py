@@ -22,10 +22,12 @@ class Call:
     arguments: list[int]
 
     def read(self, address: int, size: int) -> bytes:
+        """Read bytes from the calling process's memory."""
         with open(f"/proc/{self.pid}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), size, address)
 
     def path(self, argument: int) -> str:
+        """Return the path that one argument points to."""
         address = self.arguments[argument]
         return os.fsdecode(self.read(address, LONGEST_PATH).partition(b"\0")[0]) if address else ""
 
@@ -36,6 +38,7 @@ class Call:
 
 
 def can_read(pid: int) -> bool:
+    """Say whether we may read a process's memory."""
     try:
         os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
     except OSError:
@@ -44,6 +47,7 @@ def can_read(pid: int) -> bool:
 
 
 def receive(listener: int) -> Call:
+    """Receive the next paused system call."""
     notice = bytearray(_NOTICE.size)
     fcntl.ioctl(listener, _RECEIVE, notice)
     identity, pid, _, number, _, _, *arguments = _NOTICE.unpack(notice)
@@ -51,7 +55,7 @@ def receive(listener: int) -> Call:
 
 
 def answer(listener: int, call: Call, error: int) -> None:
-    """With no error, the call goes on as it was made."""
+    """Make a paused call fail with this error, or let it go on if that is 0."""
     fcntl.ioctl(listener, _SEND, _ANSWER.pack(call.identity, 0, -error, 0 if error else _GO_ON))
 
 
@@ -62,4 +66,5 @@ def repeat(listener: int, call: Call) -> None:
 
 @cache
 def _kinds() -> dict[int, seccomp.Call]:
+    """Return the system calls that can be paused, by number."""
     return seccomp.by_number(seccomp.SENDING + seccomp.MAKING + seccomp.REMOVING + seccomp.ALTERING)

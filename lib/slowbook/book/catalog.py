@@ -20,6 +20,8 @@ BUNDLED = (_PACKAGE if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent.pa
 
 @dataclass(frozen=True)
 class Notebook:
+    """A slowbook notebook on disk, with its parameters' defaults and rules."""
+
     path: Path
     name: str
     summary: str
@@ -31,6 +33,7 @@ class Notebook:
 
 
 def read(path: Path) -> Notebook:
+    """Read a notebook's parameters, rules and budgets without running it."""
     try:
         content = json.loads(path.read_bytes())
         cells = [(cell, "".join(cell["source"])) for cell in content["cells"]]
@@ -81,6 +84,7 @@ def available() -> dict[str, Notebook]:
 
 
 def select(names: list[str]) -> list[Notebook]:
+    """Return the notebooks with these names or paths, or the default ones if there are none."""
     known = available()
     if not names:
         return [notebook for notebook in known.values() if not notebook.opt_in]
@@ -105,7 +109,7 @@ def workloads(notebook: Notebook) -> dict[str, str]:
 
 
 def copy_out(folder: Path) -> dict[Path, bool]:
-    """Return, for each notebook, whether it was written. One that is already there is kept."""
+    """Copy the bundled notebooks to a folder. Return whether each was written or already there."""
     require_writable(folder, "slowbook init DIR")
     folder.mkdir(parents=True, exist_ok=True)
     written = {}
@@ -118,7 +122,9 @@ def copy_out(folder: Path) -> dict[Path, bool]:
 
 
 def declared_calls(source: str, functions: tuple[str, ...]) -> list[Named]:
-    """Return the arguments of a cell's calls of these functions, the first under the name "".
+    """Return the arguments of each call of these functions in a cell.
+
+    The first positional argument has the name "".
 
     Each must be a plain value, or a name to which the cell assigns one.
     """

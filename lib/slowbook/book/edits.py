@@ -1,4 +1,4 @@
-"""Tell a run of edited workload cells from one of the notebook as it was shipped."""
+"""Detect whether a run's workload cells differ from those of the bundled notebook."""
 
 import difflib
 import hashlib
@@ -15,14 +15,14 @@ from slowbook.store import Run
 def described(
     notebook: str, run: Run, experiments: Iterable[Experiment]
 ) -> tuple[list[Edit], str | None]:
-    """Return a finding's `edits`, and a digest that runs of the same workloads share."""
+    """Return a diff of each edited workload, and a digest of the edited workloads."""
     shipped = {name: _lines(text) for name, text in stock.workloads(notebook).items()}
     measured = {
         Path(path).stem: lines
         for experiment in experiments
         for path, text in experiment.sources.items()
         if Path(path).parent == run.workload_path("_").parent
-        # One experiment on edited text is enough, whatever the others ran.
+        # A workload counts as edited if any experiment ran edited text.
         if (lines := _lines(text.partition("\n")[2])) != shipped.get(Path(path).stem, lines)
         or not shipped
     }

@@ -23,7 +23,10 @@ from slowbook.store import RUN_VARIABLE, Run, write_atomically
 
 
 def run_all(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> Iterator[Finding]:
-    """Yield each finding as its report is written. A failure does not stop the others."""
+    """Execute the planned runs in order, and yield each finding.
+
+    A failure does not stop the rest.
+    """
     for prepare in addons.every("before_runs"):
         prepare(plans, say)
     for number, planned in enumerate(plans, start=1):
@@ -50,7 +53,7 @@ def run_all(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> Iterator
 
 
 def published(planned: PlannedRun, run: Run, say: Callable[[str], None]) -> Finding:
-    """Write the run's report, and return its finding with the paths of both."""
+    """Write a run's report. Return its finding, with the paths of the run and the report."""
     from slowbook.publish import site
 
     try:
@@ -62,9 +65,10 @@ def published(planned: PlannedRun, run: Run, say: Callable[[str], None]) -> Find
 
 
 def execute(planned: PlannedRun, run: Run, alone: bool, time_limit: float | None = None) -> None:
-    """Leave the run finished or failed. If it is `alone`, bad input that it finds is raised.
+    """Execute one notebook with papermill, and mark its run as finished or failed.
 
-    A notebook that is still running after `time_limit` seconds is stopped, and has failed.
+    If the notebook is the only one (`alone`), bad input is raised instead. A notebook that is still
+    running after `time_limit` seconds is stopped, and has failed.
     """
     import nbformat
     import papermill
@@ -73,6 +77,7 @@ def execute(planned: PlannedRun, run: Run, alone: bool, time_limit: float | None
     began = time.monotonic()
 
     def seconds_for_cell(cell: object) -> int | None:
+        """Return how long the next cell may run, or None if there is no limit."""
         return None if time_limit is None else max(1, int(began + time_limit - time.monotonic()))
 
     # Failures are reported below. After an interrupt, the task that waited for the cell may see
@@ -102,7 +107,8 @@ def execute(planned: PlannedRun, run: Run, alone: bool, time_limit: float | None
             took = duration(time.monotonic() - began)
             crashed, problem = True, f"It ran out of time after {took}. Raise --budget."
         except papermill.PapermillExecutionError as error:
-            # Only a worker can check a target's settings. At most a pilot has run by then.
+            # Only the measured process can check a target's settings. At most a calibration run has
+            # been made by then.
             if error.ename == BadInput.__name__ and alone and not run.has_results():
                 raise BadInput(error.evalue) from None
             crashed, problem = True, f"{error.ename}: {error.evalue}"
@@ -114,7 +120,8 @@ def execute(planned: PlannedRun, run: Run, alone: bool, time_limit: float | None
         finally:
             del os.environ[RUN_VARIABLE]
             try:
-                executed = json.loads(output.read_bytes())  # a stopped papermill leaves a part
+                # An interrupted papermill leaves half a file.
+                executed = json.loads(output.read_bytes())
                 write_atomically(
                     run.notebook_path, json.dumps(_redacted(executed, planned), indent=1)
                 )
@@ -128,7 +135,10 @@ def execute(planned: PlannedRun, run: Run, alone: bool, time_limit: float | None
 
 
 def _redacted(executed: Any, planned: PlannedRun) -> Any:
-    """The parameters are written again, since papermill's escaping may have disguised a secret."""
+    """Return the executed notebook with its secrets removed.
+
+    The injected parameters are written again, because papermill's escaping can disguise a secret.
+    """
     from papermill.translators import PythonTranslator
 
     for cell in executed["cells"]:
@@ -138,16 +148,18 @@ def _redacted(executed: Any, planned: PlannedRun) -> Any:
 
 
 def _short_folder() -> str:
+    """Return a temporary folder whose path is short enough to hold a Unix socket."""
     usual = tempfile.gettempdir()
     return usual if len(usual) < 45 and not set("{}") & set(usual) else "/tmp"
 
 
 def _kernel_manager(scratch: str) -> type:
+    """Return the class with which papermill starts the kernel."""
     from jupyter_client import AsyncKernelManager
     from jupyter_client.kernelspec import KernelSpec
 
     class OwnKernel(AsyncKernelManager):
-        """This interpreter, whatever `python3` names, on sockets that no other user can reach."""
+        """Starts a kernel in this interpreter, on sockets that no other user can reach."""
 
         def __init__(self, **options: object) -> None:
             super().__init__(**options, transport="ipc", ip=os.path.join(scratch, "kernel"))

@@ -1,4 +1,4 @@
-"""The instruments that a notebook's cells call. Each records into the open run.
+"""The measuring functions that a notebook's cells call. Each stores its result in the open run.
 
 An experiment's `name` identifies it: measured again, its new result replaces the old one in
 the finding, and the earlier trials stay in the run's folder.
@@ -27,7 +27,8 @@ from slowbook.measure.stopping import Allowance
 from slowbook.measure.trials import Experiment
 from slowbook.worker import commands
 
-PLANNED_SHARE = 1 / 3  # of a notebook's time, each for its comparison, its analogue and its fixes
+# Of a notebook's time, for each of its main comparison, related case and fixes.
+PLANNED_SHARE = 1 / 3
 LATER_SHARE, EXPLORING_SHARE = 0.25, 0.15  # of the time that is left
 USUAL_WHY_LIMIT = 10.0  # percent
 SHORTEST_PLAN_SECONDS = 1.0
@@ -52,21 +53,23 @@ def compare(
     subject: str = "",
     share: float | None = None,
 ) -> Comparison:
-    """Compare each arm with the first, until the result is decided or the run's time is up.
+    """Time each variant against the first, until the result is decided or the time is up.
 
-    A plain function that takes one step will do for an arm.
+    A variant is an `Arm`, or a plain function that takes one step.
 
-    `budget` caps it at so many seconds instead. `share` is the most that it may take of the time
-    that the run has left, where other comparisons follow.
+    `budget` limits the comparison to that many seconds. `share` limits it to that fraction of the
+    run's remaining time, to leave some for later comparisons.
 
-    `role` is "reported", "analogue", "why", "fix" or "user". The first two are decided against
-    the prediction's threshold. A test of the cause, "why", is decided against `limit`, which is
-    then 10 unless it is given. In the answer, `about` names the workload and `subject` the
-    change, as in "varying the height".
-    `unit` is "step", or a name for what the workload's `size` counts. A pilot
-    chooses `steps` and `warmup` for each trial, unless they are given. `precision` is in
-    percent, as is `limit`, the slowdown against which the result's `gate` is decided.
-    A negative limit is a gain that is asked for.
+    `role` is "reported" (the original issue's comparison), "analogue" (a related case), "why" (a
+    test of the cause), "fix" or "user". The first two are decided against the prediction's
+    threshold. "why" is decided against `limit`, which then defaults to 10. In the answer, `about`
+    names the workload and `subject` names the change, as in "varying the height".
+
+    `unit` is "step", or a name for what the workload's `size` counts. A calibration run chooses
+    `steps` and `warmup` for each trial, unless they are given.
+
+    `precision` and `limit` are in percent. `limit` is the slowdown at which the result's regression
+    check, `gate`, fails. A negative limit asks for a gain.
     """
     check_arms(arms := as_arms(given), fewest=2)
     rules = {
@@ -151,7 +154,7 @@ def fit(arm: Arm, setting: str, *, seconds: tuple[float, float], limits: tuple[i
 
 
 def _next_guess(misses: dict[int, float]) -> int:
-    """Take time to grow as a power of the size, which the last two trials give."""
+    """Choose the next size to try, assuming that time grows as a power of the size."""
     *earlier, (size, miss) = misses.items()
     power = (miss - earlier[-1][1]) / math.log(size / earlier[-1][0]) if earlier else 1.5
     factor = math.exp(-miss / min(max(power, 0.5), 3))
@@ -168,7 +171,7 @@ def sweep(
     steps: int | None = None,
     warmup: int | None = None,
 ) -> Sweep:
-    """Explore the arms at every combination of the settings in `over`, with no intervals.
+    """Time the variants a few times at every combination of the settings in `over`.
 
     A point that a comparison of this run has already measured is given that comparison's trials.
     """
@@ -179,7 +182,8 @@ def sweep(
     groups = [[_at_point(arm, point) for arm in arms] for point in points]
     sources, others = state.bench.sources(arms), [r for n, r in state.results.items() if n != name]
     earlier = [repeats.earlier_trials(each, sources, (steps, warmup), others) for each in groups]
-    earlier = [None] * len(earlier) if all(earlier) else earlier  # it is then meant as a repeat
+    # The user is repeating them on purpose.
+    earlier = [None] * len(earlier) if all(earlier) else earlier
     new = [arm for group, known in zip(groups, earlier, strict=True) if not known for arm in group]
     usual = max(min(state.progress.budget, _seconds_left(state, name)), SHORTEST_PLAN_SECONDS)
     if state.exploring:
@@ -196,11 +200,12 @@ def sweep(
 
 
 def _at_point(arm: Arm, point: Mapping[str, Any]) -> Arm:
+    """Return a copy of the variant with the settings of one point of a sweep."""
     return arm.but(", ".join([arm.label, *(f"{k}={value}" for k, value in point.items())]), **point)
 
 
 def trace(*arms: Arm, steps: int, warmup: int = 0, name: str | None = None) -> Trace:
-    """Run each arm alone, once, to see what happens step by step."""
+    """Run each variant once, by itself, and record every step."""
     check_arms(arms)
     check_amounts(None, steps, warmup)
     name = name or _default_name("trace", arms)
@@ -210,7 +215,7 @@ def trace(*arms: Arm, steps: int, warmup: int = 0, name: str | None = None) -> T
 def profile(
     *arms: Arm, steps: int = 5, warmup: int = 2, name: str | None = None, calls: bool = False
 ) -> Profile:
-    """Time each arm's operators, in a pass apart from any timed one.
+    """Time each variant's operators with the PyTorch profiler, in a separate run.
 
     With `calls`, the frame has a row for every call from Python, with its arguments.
     """
@@ -229,7 +234,7 @@ def profile(
 def same_work(
     *arms: Arm, steps: int = 5, tolerance: float | None = None, epoch: bool = False
 ) -> Checked:
-    """Check that each arm's steps get the first arm's batches, and return its tensors.
+    """Check that each variant gets the same batches and returns the same tensors as the first.
 
     `tolerance` is how far two outputs may be apart, as a share of their norm.
     A script's step returns nothing, so its losses, gradients and updates are compared.
@@ -272,6 +277,7 @@ def show(plot: Any, alt: str, opening: bool = False) -> None:
 def _allowance(
     state: State, question: Question, budget: float | None, share: float | None
 ) -> Allowance:
+    """Work out how much of the run's remaining time a comparison may use."""
     if budget:
         return Allowance(budget, budget, budget)
     state.progress.more_follows |= share is not None
@@ -283,11 +289,13 @@ def _allowance(
 
 
 def _seconds_left(state: State, name: str) -> float:
+    """Return how long the experiment with this name may still measure for."""
     # Without `start` there is no notebook to share the time, so each call has all of it.
     return state.progress.ceiling if state.implicit else state.progress.seconds_left(name)
 
 
 def kept(result: R) -> R:
+    """Store a result in the open run, and return it."""
     state, session = active()
     state.keep(result)
     edited, _ = edits.described(state.run.finding()["notebook"], state.run, [result.experiment])
@@ -300,11 +308,13 @@ def kept(result: R) -> R:
 
 
 def once(name: str, kind: str, arms: Sequence[Arm], warmup: int = 0, **asked: Any) -> Experiment:
+    """Run each variant once, by itself, and return the experiment."""
     _require_time(arms)
     return active()[0].bench.once(name, kind, arms, warmup, **asked)
 
 
 def _require_time(arms: Sequence[Arm]) -> None:
+    """Raise OutOfTime inside `run.explore` if these variants no longer fit in the budget."""
     state, _ = active()
     fits = state.bench.least_seconds(arms) < state.progress.seconds_left()
     if state.exploring and not (fits or state.values["quick"]):
@@ -316,6 +326,7 @@ def _default_name(kind: str, arms: Sequence[Arm]) -> str:
 
 
 def check_amounts(budget: float | None, steps: int | None, warmup: int | None) -> None:
+    """Raise BadInput unless the budget, steps and warm-up are valid or None."""
     if budget is not None and not (isinstance(budget, int | float) and budget > 0):
         raise BadInput(f"budget cannot be {budget!r}. Give a number of seconds above 0.")
     for name, count, least in (("steps", steps, 1), ("warmup", warmup, 0)):

@@ -48,4 +48,5 @@ def main_workload_digest(results: Iterable[Result], fitted: Collection[str]) -> 
 
 
 def _digest(value: object) -> str:
+    """Return the SHA-256 of a value's JSON."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

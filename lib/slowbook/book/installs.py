@@ -13,14 +13,18 @@ from slowbook.measure.interpreters import SHARED
 
 
 class Installs:
+    """The methods of a run that find or install other releases of torch."""
+
     device: str
     on_gpu: bool
     _state: State
 
     def note(self, code: str, text: str) -> None:
+        """Add a caveat to the finding. `Session` implements this."""
         raise NotImplementedError
 
     def not_run(self, what: str, why: str) -> None:
+        """Record an experiment that could not run. `Session` implements this."""
         raise NotImplementedError
 
     def interpreters(
@@ -79,7 +83,9 @@ class Installs:
         return chosen
 
     def install(self, name: str, *, conda: Sequence[str], pip: Sequence[str]) -> str | None:
-        """Return the Python of a cached environment with these packages; None if it is not run."""
+        """Return the Python of a cached environment with these packages, or None if installing
+        fails.
+        """
         try:
             with self._state.progress.task(name):
                 return releases.with_packages(name, conda, pip, self._state.progress.say)
@@ -99,11 +105,13 @@ class Installs:
         return bool(found)
 
     def _with_release(self, version: str, job: str | None, wheels: bool) -> str:
+        """Return a Python that has this release of torch, installing it if needed."""
         if job:
             return beside.interpreter(job, version, self._gpu(), self._state.progress.say)
         return releases.interpreter(version, self._gpu(), self._state.progress.say, wheels)
 
     def _gpu(self) -> builds.Gpu | None:
+        """Return the GPU for which torch must be installed, or None on a CPU."""
         try:
             gpu = builds.find_gpu(self._state.facts.device) if self.on_gpu else None
         except builds.CannotInstall as error:

@@ -1,4 +1,4 @@
-"""What ties a run to the kernel that it lives in: the magic, progress, and what cells do."""
+"""Connect a run to its Jupyter kernel: the `%%workload` magic, progress, and cell events."""
 
 import keyword
 import sys
@@ -28,7 +28,7 @@ def attach(
     on_error: Callable[[BaseException], None],
     remarks: Sequence[dict[str, Any]],
 ) -> None:
-    """Tell the run of each `%%workload`, of the parameters cell, and of any cell's failure.
+    """Register `%%workload`, and callbacks for the parameters cell and for a cell's failure.
 
     What a cell adds to `remarks` is taken out again when that cell is next run.
     """
@@ -43,11 +43,13 @@ def attach(
         on_workload(line.strip(), cell)
 
     def before_cell(cell: Any) -> None:
+        """Remove what this cell added to the finding when it last ran."""
         for remark, key in added_by.pop(cell.cell_id or cell.raw_cell, ()):
             remark.pop(key, None)
         before[:] = map(dict, remarks)
 
     def after_cell(result: Any) -> None:
+        """Note what the cell added to the finding, and report an error or changed parameters."""
         if result is None:
             return
         added_by[result.info.cell_id or result.info.raw_cell] = [
@@ -71,7 +73,7 @@ def attach(
 
 
 def _show_interrupt(shell: Any, kind: type, error: Any, frames: Any, tb_offset: Any = None) -> None:
-    """Give one line if slowbook was at work. In a loop of their own, users want the traceback."""
+    """Show an interrupt as one line if slowbook was running, and otherwise as a traceback."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(frames))
     if any(name.partition(".")[0] in packages.FOLDERS for name in modules):
         error._render_traceback_ = lambda: [INTERRUPTED]
@@ -79,6 +81,7 @@ def _show_interrupt(shell: Any, kind: type, error: Any, frames: Any, tb_offset: 
 
 
 def write_workload(run: Run, name: str, source: str) -> None:
+    """Save a `%%workload` cell as a file in the run, with the bundled parts that it imports."""
     if not name.isidentifier() or keyword.iskeyword(name):
         raise BadInput("Give the workload a one-word name, as in `%%workload training`.")
     if name in sys.stdlib_module_names or name in ("torch", "numpy", "PIL"):
@@ -90,12 +93,15 @@ def write_workload(run: Run, name: str, source: str) -> None:
 
 
 def as_file(name: str, source: str) -> str:
-    """A comment takes the magic's place, so that a traceback's line numbers are the cell's."""
+    """Return the text of a `%%workload` cell's file.
+
+    A comment replaces the magic, so that a traceback's line numbers match the cell's.
+    """
     return f"# %%workload {name}\n{source}"
 
 
 def progress_line(run: Run, watched: bool) -> Show:
-    """Return a way to show one changing line: to the watching command, or under the cell."""
+    """Return a function that shows one line of progress, in the terminal or under the cell."""
     if watched:
         return lambda text: write_atomically(run.progress_path, redaction.redactor()(text))
     if get_ipython() is None:

@@ -17,20 +17,24 @@ _REMEDY = "Write one `name: value` on each line, and save it as UTF-8."
 
 @dataclass
 class Given:
-    """Values stay text, or YAML would make 2.10 into 2.1 and `no` into False."""
+    """The parameters and grid that a user gave.
+
+    Values stay text, because YAML would turn 2.10 into 2.1 and `no` into False.
+    """
 
     values: Named = field(default_factory=dict)
     grid: dict[str, list[Any]] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)  # the file and line of each name
 
     def set(self, name: str, value: Any, place: str = "", in_grid: bool = False) -> None:
-        """A later setting wins over an earlier one, in the grid or out of it."""
+        """Set a parameter or a grid axis, replacing any earlier setting of that name."""
         (self.values if in_grid else self.grid).pop(name, None)
         (self.grid if in_grid else self.values)[name] = value
         self.places[name] = place
 
 
 def read(path: Path, given: Given | None = None) -> Given:
+    """Read a parameter file, and add its values and grid to `given`."""
     given, root, seen = given or Given(), _parse(path), set()
     if root is None:
         return given
@@ -55,6 +59,7 @@ def read(path: Path, given: Given | None = None) -> Given:
 
 
 def _value(path: Path, node: yaml.Node, lists: int) -> Any:
+    """Convert a YAML node to text or a list. `lists` is how deeply lists may still nest."""
     if isinstance(node, yaml.ScalarNode):
         return node.value
     if not (lists and isinstance(node, yaml.SequenceNode)):
@@ -63,6 +68,7 @@ def _value(path: Path, node: yaml.Node, lists: int) -> Any:
 
 
 def _parse(path: Path) -> yaml.Node | None:
+    """Parse a YAML or JSON file into nodes, or raise BadInput with the line at fault."""
     try:
         with open(path, "rb") as file:
             content = file.read(LARGEST_BYTES + 1)
@@ -84,7 +90,7 @@ def _parse(path: Path) -> yaml.Node | None:
 
 
 def _check_limits(path: Path, text: str) -> None:
-    """Count from the stream of events, so that nothing too large is ever built."""
+    """Refuse YAML that is too deep or has too many values, without building it."""
     count, opened, sizes = 0, [], {}
     for event in yaml.parse(text, yaml.BaseLoader):
         if isinstance(event, yaml.CollectionStartEvent):
@@ -102,4 +108,5 @@ def _check_limits(path: Path, text: str) -> None:
 
 
 def _place(path: Path, item: Any) -> str:
+    """Return the file and line of a YAML node, for an error message."""
     return f"{path}, line {item.start_mark.line + 1}"

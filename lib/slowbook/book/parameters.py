@@ -39,7 +39,7 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 def check(notebook: str, rules: Named, given: Mapping[str, Any]) -> Named:
-    """Return the given values in their proper types. Text is read as a person would mean it."""
+    """Check parameters against their rules, and return them converted to their types."""
     check_names(notebook, rules, given)
     checked = {}
     for name, value in given.items():
@@ -57,17 +57,19 @@ def check_together(notebook: str, values: Named) -> None:
 
 
 def names_a_target(rules: Named, values: Named) -> bool:
+    """Say whether the parameters name a job of the user's own."""
     return any(values[name] for name, rule in rules.items() if rule in ("target", "targets"))
 
 
 def check_names(notebook: str, rules: Named, names: Iterable[str]) -> None:
+    """Raise BadInput for a name that is not one of the notebook's parameters."""
     for name in names:
         if name not in rules:
             raise BadInput(f"{notebook} has no parameter {name}. {nearest(name, rules)}")
 
 
 def assignments(source: str) -> dict[str, ast.expr]:
-    """Return what a cell assigns to plain names."""
+    """Return the expression that a cell assigns to each plain name."""
     try:
         statements = ast.parse(source).body
     except SyntaxError:
@@ -82,6 +84,7 @@ def assignments(source: str) -> dict[str, ast.expr]:
 
 
 def _convert(rule: Any, value: Any) -> Any:
+    """Convert one value by its rule, or raise BadInput."""
     value = value.strip() if isinstance(value, str) else value
     if isinstance(rule, tuple):
         return _number(value, rule[0], rule[1], optional=len(rule) > 2)
@@ -93,10 +96,12 @@ def _convert(rule: Any, value: Any) -> Any:
 
 
 def _is_nothing(value: Any) -> bool:
+    """Say whether a value is None, or text that means None."""
     return value is None or (isinstance(value, str) and value.lower() in _NOTHING)
 
 
 def _number(value: Any, lowest: float, highest: float, optional: bool) -> float | None:
+    """Convert a value to a number within the limits, or raise BadInput."""
     if optional and _is_nothing(value):
         return None
     whole = isinstance(lowest, int) and isinstance(highest, int)
@@ -115,6 +120,7 @@ def _number(value: Any, lowest: float, highest: float, optional: bool) -> float 
 
 
 def _flag(value: Any) -> bool:
+    """Convert text such as "yes" or "0" to a bool."""
     word = str(value).lower()
     if word not in (*_FLAGS, "0", "1"):
         raise BadInput(nearest(word, ["true", "false"]))
@@ -122,11 +128,13 @@ def _flag(value: Any) -> bool:
 
 
 def _device(value: Any) -> str:
+    """Check a device's name, and return it."""
     check_device_name(str(value))
     return value
 
 
 def _folder(value: Any) -> str | None:
+    """Convert a value to a folder's path, or to None."""
     if value is None or value in ("", "None", "null"):
         return None
     if not isinstance(value, str | os.PathLike):
@@ -135,12 +143,14 @@ def _folder(value: Any) -> str | None:
 
 
 def text_or_none(value: Any) -> str | None:
+    """Return the text, or None if it is empty or spells None. Refuse other types."""
     if not (value is None or isinstance(value, str)):
         raise BadInput("It takes a text, in quotes.")
     return None if _is_nothing(value) else value
 
 
 def _texts(value: Any, example: str = "first,second") -> list[str]:
+    """Convert a list, or comma-separated text, to a list of strings."""
     if _is_nothing(value):
         return []
     if isinstance(value, str) and value.startswith('["'):  # its items may hold commas
@@ -154,6 +164,7 @@ def _texts(value: Any, example: str = "first,second") -> list[str]:
 
 
 def _settings(value: Any) -> list[str]:
+    """Convert a value to a list of NAME=VALUE strings."""
     pairs = [text.partition("=") for text in _texts(value, "batch_size=32,num_workers=2")]
     if not all(equals and name.strip().isidentifier() for name, equals, _ in pairs):
         raise BadInput("Write each as NAME=VALUE.")
@@ -161,6 +172,7 @@ def _settings(value: Any) -> list[str]:
 
 
 def _target(value: Any) -> str | None:
+    """Check that a target exists, and return its text."""
     if text := text_or_none(value):
         from slowbook.measure import targets  # which needs Linux, as `slowbook list` must not
 
@@ -169,6 +181,7 @@ def _target(value: Any) -> str | None:
 
 
 def _version(value: Any) -> str:
+    """Check that a value names a release of torch, and return it."""
     from slowbook.environments.releases import check_version  # as for a target
 
     check_version(value)
@@ -176,6 +189,7 @@ def _version(value: Any) -> str:
 
 
 def _versions(value: Any) -> list[str]:
+    """Convert a value to a list of distinct releases of torch."""
     versions = [_version(each) for each in _texts(value, "2.1.2,2.10.0")]
     if len(set(versions)) < len(versions):
         raise BadInput("A release is named twice. Name each once.")
@@ -183,6 +197,7 @@ def _versions(value: Any) -> list[str]:
 
 
 def _interpreters(value: Any) -> list[str]:
+    """Convert a value to a list of the absolute paths of Python interpreters."""
     found = []
     for name in _texts(value, "old/bin/python,new/bin/python"):
         path = shutil.which(os.path.expanduser(name))

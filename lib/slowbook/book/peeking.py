@@ -39,7 +39,10 @@ def peek(arm: Arm) -> ModelAndBatch:
 
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    """The model's classes are defined there. They are forgotten again, in case they are edited."""
+    """Allow imports from this folder, where the model's classes are defined.
+
+    Its modules are unloaded afterwards, in case the user edits them.
+    """
     new = {path.stem for path in folder.glob("*.py")} - set(sys.modules)
     sys.path.insert(0, str(folder))
     writes_bytecode, sys.dont_write_bytecode = not sys.dont_write_bytecode, True

@@ -1,4 +1,4 @@
-"""From notebooks, parameters and a grid to the runs that are to be made. Nothing is measured."""
+"""Work out which runs to make from notebooks, parameters and a grid. Nothing is measured."""
 
 import hashlib
 import itertools
@@ -23,6 +23,8 @@ LARGEST_GRID = 1000
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """One notebook with one set of parameters, ready to be executed."""
+
     notebook: Notebook
     given: Named
     values: Named
@@ -34,6 +36,7 @@ class PlannedRun:
 
     @property
     def title(self) -> str:
+        """The notebook's name, with this run's point in the grid."""
         point = self.grid["point"] if self.grid else {}
         return " ".join([self.notebook.name, *(f"{name}={v}" for name, v in point.items())])
 
@@ -42,7 +45,7 @@ class PlannedRun:
 
 
 def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> list[PlannedRun]:
-    """Check everything for every notebook and point, so that bad input measures nothing."""
+    """Return a run for each notebook and grid point, after checking all their parameters."""
     count = len(notebooks) * math.prod(map(len, given.grid.values()))
     if count > LARGEST_GRID:
         raise BadInput(f"The grid has {count:,} runs, and the limit is {LARGEST_GRID:,}. Split it.")
@@ -76,7 +79,7 @@ def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> lis
 
 
 def resumed(plans: Sequence[PlannedRun]) -> tuple[list[PlannedRun], list[Run]]:
-    """Return what the latest attempt at each grid lacks, and the runs that it finished."""
+    """Split a grid's runs into those still to be made and those that its last attempt finished."""
     if not all(planned.grid for planned in plans):
         raise BadInput("--resume goes on with a grid. Give the same --grid or -f as before.")
     latest: dict[str, str] = {}
@@ -99,11 +102,13 @@ def resumed(plans: Sequence[PlannedRun]) -> tuple[list[PlannedRun], list[Run]]:
 
 
 def _values(book: Notebook, given: Given) -> Named:
+    """Return a notebook's checked parameters: its defaults, overridden by the user's."""
     values = book.defaults | given.values
     return {name: _checked(book, given, name, value) for name, value in values.items()}
 
 
 def _axes(book: Notebook, given: Given) -> dict[str, list[Any]]:
+    """Return the checked values of each of the grid's axes."""
     axes = {n: [_checked(book, given, n, v) for v in listed] for n, listed in given.grid.items()}
     for name, listed in axes.items():
         where = f"{given.places[name]}: " if given.places[name] else ""
@@ -115,6 +120,7 @@ def _axes(book: Notebook, given: Given) -> dict[str, list[Any]]:
 
 
 def _checked(book: Notebook, given: Given, name: str, value: Any) -> Any:
+    """Check one parameter. An error names the file and line that set it."""
     try:
         return parameters.check(book.name, book.rules, {name: value})[name]
     except BadInput as error:

@@ -1,4 +1,4 @@
-"""What is settled before anything is measured: folders, device, interpreters and budget."""
+"""Settle the folders, device, interpreters and budget before anything is measured."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ CEILING_FACTOR = 5  # times the usual budget, which a slow or busy machine may n
 
 
 def folders(values: Named) -> tuple[Path, Path]:
-    """Return where runs and reports go."""
+    """Return the folders for runs and reports, after checking that both can be written."""
     home = project_folder()
     runs = Path(values.get("runs_dir") or home / "runs")
     reports = Path(values.get("reports_dir") or home / "reports")
@@ -51,7 +51,11 @@ def check_machine(interpreters: Interpreters, rules: Named, values: Named) -> tu
 
 
 def likely_device(interpreters: Interpreters | None, rules: Named, values: Named) -> str:
-    """Import torch only if that could show bad input. With no interpreters, it runs elsewhere."""
+    """Return the device that a run will probably use.
+
+    This imports torch only if that could reveal bad input. `interpreters` is None for a run on
+    another machine.
+    """
     named = any(values[name] for name, rule in rules.items() if rule == "interpreters")
     if interpreters and (named or values["device"].startswith("cuda")):
         return check_machine(interpreters, rules, values)[0]
@@ -61,6 +65,7 @@ def likely_device(interpreters: Interpreters | None, rules: Named, values: Named
 
 
 def budget_seconds(values: Named, budgets: Named, device_type: str) -> float:
+    """Return a run's budget: the user's, or else the notebook's default for the device."""
     usual = budgets.get(device_type, DEFAULT_BUDGET_SECONDS)
     return values.get("budget") or (QUICK_BUDGET_SECONDS if values.get("quick") else usual)
 

@@ -1,4 +1,4 @@
-"""Recognize arms that a run has measured before, so that one thing gets one number."""
+"""Recognize variants that a run has already measured, so that each gets only one figure."""
 
 import ast
 import itertools
@@ -25,7 +25,7 @@ def earlier_trials(
     amounts: tuple[int | None, int | None],
     results: Iterable[Result],
 ) -> tuple[str, list[list[Trial]]] | None:
-    """Return the name and trials of a comparison that had all these arms, steps and warm-up."""
+    """Find a comparison with the same variants, steps and warm-up. Return its name and trials."""
     wanted = [_identity(arm, sources) for arm in arms]
     for result in results:
         if isinstance(result, Comparison) and result.amounts == amounts:
@@ -36,6 +36,7 @@ def earlier_trials(
 
 
 def disagreements(experiments: Iterable[Experiment]) -> Iterator[Caveat]:
+    """Yield a caveat for each pair of variants that two experiments timed differently."""
     timed = [(each, _by_identity(each)) for each in experiments if each.kind in _TIMED]
     for (first, ours), (second, theirs) in itertools.combinations(timed, 2):
         shared = [identity for identity in ours if identity in theirs]
@@ -67,11 +68,12 @@ def _ratio(experiment: Experiment, *arms: Arm) -> tuple[float, float, float]:
 
 
 def _by_identity(experiment: Experiment) -> dict[str, Arm]:
+    """Return an experiment's variants, keyed by what they run."""
     return {_identity(arm, experiment.sources): arm for arm in experiment.arms}
 
 
 def _identity(arm: Arm, sources: Mapping[str, str]) -> str:
-    """All that decides what an arm runs. Its label does not."""
+    """Return a key for everything that decides what a variant runs. Its label is not part of it."""
     settings = _defaults(arm, sources) | arm.settings
     how = [arm.python, arm.env, arm.outside, arm.job_changes]
     parts = [arm.workload, sorted(sources.values()), settings, how]
@@ -79,7 +81,7 @@ def _identity(arm: Arm, sources: Mapping[str, str]) -> str:
 
 
 def _defaults(arm: Arm, sources: Mapping[str, str]) -> Named:
-    """Return the plain defaults of its `build`, as giving one is the same as leaving it out."""
+    """Return the literal defaults of a variant's `build`, since passing one changes nothing."""
     file, _, function = arm.workload.partition(":")
     text = next((text for path, text in sources.items() if Path(path).stem == Path(file).stem), "")
     found = {}

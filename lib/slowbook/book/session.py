@@ -61,9 +61,11 @@ def _start(
     budgets: Named,
     session: "Session | None" = None,
 ) -> "Session":
+    """Open a run with the notebook's current parameters, reusing `session` if it is given."""
     values = _parameters(notebook, namespace, rules)
 
     def follow_parameters() -> None:
+        """Open a new run if the notebook's parameters have changed."""
         if _parameters(notebook, namespace, rules) != values:
             old = _active[0][0]
             _start(notebook, namespace, rules, budgets, opened)
@@ -77,6 +79,7 @@ def _start(
 
 
 def _parameters(notebook: str, namespace: dict[str, Any], rules: Named) -> Named:
+    """Read the parameters from a notebook's variables, and check them."""
     cells = [cell for cell in namespace.get("In", []) if cell.startswith(kernel.PARAMETERS)]
     parameters.check_names(notebook, rules, parameters.assignments("".join(cells[-1:])))
     if missing := [name for name in rules if name not in namespace]:
@@ -87,7 +90,7 @@ def _parameters(notebook: str, namespace: dict[str, Any], rules: Named) -> Named
 
 
 def active(device: str | None = None) -> tuple[State, "Session"]:
-    """Return the open run. Without `start`, one is opened that saves each result as it comes."""
+    """Return the open run. If `start` was not called, open one that saves after each result."""
     state = _active[0][0] if _active else None
     if not state or (state.implicit and device not in (None, state.values["device"])):
         values = parameters.COMMON_DEFAULTS | {"device": device or "auto"}
@@ -151,7 +154,7 @@ def _open(
 
 @contextmanager
 def apart(notebook: str, rules: Named, given: Named, budgets: Named) -> Iterator[State]:
-    """Open a run for one call. Any run that the notebook has open goes on afterwards."""
+    """Open a separate run for the length of a block, and then return to the notebook's own."""
     rules, earlier = parameters.COMMON_RULES | rules, list(_active)
     values = parameters.check(notebook, rules, parameters.COMMON_DEFAULTS | given)
     _active.clear()
@@ -177,6 +180,7 @@ def load_extension(shell: Any) -> None:
 
 
 def _attach(state: State | None) -> None:
+    """Send the kernel's cell events to this run, or to none."""
     if state is None:
         kernel.attach(_write_workload, lambda: None, lambda error: None, ())
         return
@@ -185,6 +189,7 @@ def _attach(state: State | None) -> None:
 
 
 def _write_workload(name: str, source: str) -> None:
+    """Save a `%%workload` cell in the open run, unless its text is unchanged."""
     state, _ = active()
     path = state.run.workload_path(name)
     if not (
@@ -198,6 +203,7 @@ class Session(Installs):
     """What `start` returns. Its public attributes describe the machine and the budget."""
 
     def attach(self, state: State) -> None:
+        """Point this session at a newly opened run."""
         self._state, self.device = state, state.bench.device
         self.on_gpu = self.device != "cpu"
         self.cores = max(1, int(state.facts.usable_cores))
@@ -246,7 +252,9 @@ class Session(Installs):
         report: Named | None = None,
         fitted: Named | None = None,
     ) -> SimpleNamespace:
-        """Choose and print sizes. Each dict holds only what differs from the one before it.
+        """Choose the workload's sizes for this machine, and print them.
+
+        Each dict holds only what differs from the one before it.
 
         `quick` applies to a smoke run, and `report` when the parameter `size` is "report".
         A parameter with the name of a size overrides it, unless it is None. `fitted` holds sizes
@@ -296,6 +304,7 @@ class Session(Installs):
         display(Shown(f"Caveat: {text}"))
 
     def not_run(self, what: str, why: str) -> None:
+        """Record that an experiment could not run, and why."""
         self._state.not_run[what] = why
         display(Shown(f"Not run: {what}. {why}"))
 
@@ -344,7 +353,7 @@ class Session(Installs):
         self.answer(prediction, f"We predicted that {prediction}. That {verdict}. {seen}")
 
     def mechanism(self, claim: str, holds: bool | None, seen: str, related: bool = False) -> None:
-        """Give the cause that the original issue names a verdict, apart from its symptom's.
+        """Record whether the cause that the original issue names holds here.
 
         With `related`, it was tested on a related case, and not on the issue's own.
         """
@@ -355,12 +364,16 @@ class Session(Installs):
         display(Answer(wording.mechanism(self._state.mechanism)))
 
     def answer(self, question: str, text: str, why: bool = False) -> None:
-        """End an experiment with what it showed. With `why`, the first screen says it too."""
+        """Record what an experiment showed.
+
+        With `why`, it also appears at the top of the report.
+        """
         self._state.answers[question] = text, why
         display(Answer(text))
 
     def decide(self, question: str, result: Comparison, *, above: str, below: str) -> bool | None:
-        """Answer under "Why", with what it means for the ratio to lie above its limit, or below.
+        """Answer a question under "Why", by whether a comparison's ratio is above or below its
+        limit.
 
         Return True if it lies above, False if below, and None if the comparison did not decide.
         """
@@ -479,6 +492,7 @@ class Session(Installs):
 
     @property
     def environment(self) -> dict[str, str]:
+        """The machine's hardware and software versions, by name."""
         return wording.facts(self._state.environment())
 
     if not TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Send each run to Slurm as one job, through submitit, and follow the jobs to their ends."""
+"""Submit each run to Slurm as one job, through submitit, and wait for the jobs to end."""
 
 import importlib.util
 import math
@@ -36,12 +36,15 @@ _NEVER = re.compile(
 
 @dataclass(frozen=True)
 class Resources:
+    """What to request for each Slurm job."""
+
     partition: str | None = None
     gpus: int | None = None
     cpus: int | None = None
     time_limit: int | None = None  # minutes
 
     def check(self) -> None:
+        """Raise BadInput if the request is invalid, or if Slurm cannot be used here."""
         # These go into a shell script.
         if self.partition and not re.fullmatch(r"\w[\w.,-]*", self.partition):
             raise BadInput(f"{self.partition!r} is not a partition's name. `sinfo` lists them.")
@@ -58,7 +61,7 @@ class Resources:
 def run_all(
     jobs: Sequence[PlannedRun], asked: Resources, say: Callable[[str], None]
 ) -> Iterator[Finding]:
-    """Yield each finding as its job ends. If we are stopped, the rest are cancelled."""
+    """Submit every run, and yield each finding as its job ends. An interrupt cancels the rest."""
     if any(job.values["device"].startswith("cuda") for job in jobs) and _torch_is_cpu_only():
         raise BadInput(
             "The torch here is a CPU-only build, so a job could not use its node's GPU. In a "
@@ -101,12 +104,13 @@ def run_all(
 
 
 def _drop_secrets(run: Run) -> None:
-    """submitit hands a job its parameters in a file, just as they were typed."""
+    """Delete the file in which submitit stored the job's parameters, secrets included."""
     for path in run.folder.glob("slurm/*_submitted.pkl"):
         path.unlink(missing_ok=True)
 
 
 def on_node(job: PlannedRun, run: Run) -> None:
+    """Execute one run. This is the function that the Slurm job calls."""
     _drop_secrets(run)
     redaction.learn(job.values)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # which submitit would ignore
@@ -115,7 +119,10 @@ def on_node(job: PlannedRun, run: Run) -> None:
 
 
 def _torch_is_cpu_only() -> bool:
-    """Read the build's own record: a login node has no GPU to try, and importing torch is slow."""
+    """Say whether the installed torch lacks GPU support.
+
+    It reads torch's version file, because a login node has no GPU and importing torch is slow.
+    """
     spec = importlib.util.find_spec("torch")
     if not (spec and spec.origin and (path := Path(spec.origin).with_name("version.py")).exists()):
         return False
@@ -124,6 +131,7 @@ def _torch_is_cpu_only() -> bool:
 
 
 def _default_minutes(job: PlannedRun) -> int:
+    """Return a job's default time limit: twice its longest budget, plus time to set up."""
     # The node's device is not known here, so the longest of the usual budgets counts.
     usual = max([preflight.DEFAULT_BUDGET_SECONDS, *job.notebook.budgets.values()])
     longest_seconds = job.values["budget"] or preflight.CEILING_FACTOR * usual
@@ -131,6 +139,7 @@ def _default_minutes(job: PlannedRun) -> int:
 
 
 def _submit(job: PlannedRun, run: Run, asked: Resources) -> str:
+    """Submit one run to Slurm, and return the job's number."""
     import submitit
 
     gpus = int(job.values["device"].startswith("cuda")) if asked.gpus is None else asked.gpus
@@ -157,7 +166,10 @@ def _submit(job: PlannedRun, run: Run, asked: Resources) -> str:
 
 
 def _endings(numbers: list[str], say: Callable[[str], None]) -> Iterator[tuple[str, str]]:
-    """Ask squeue, not submitit: with no accounting, it would wait for a dead job for ever."""
+    """Yield each job's number and final state as it ends.
+
+    This polls squeue. Without Slurm's accounting, submitit would wait for a dead job for ever.
+    """
     pause, answered = POLL_SECONDS[0], time.monotonic()
     shown: dict[str, tuple[str, str]] = {}
     while numbers:
@@ -182,6 +194,7 @@ def _endings(numbers: list[str], say: Callable[[str], None]) -> Iterator[tuple[s
 
 
 def _states(numbers: Sequence[str]) -> dict[str, tuple[str, str]] | None:
+    """Return each job's state and reason from squeue, or None if Slurm does not answer."""
     ask = ["squeue", "--noheader", "--states=all", "--format=%i|%T|%r", "--jobs", ",".join(numbers)]
     try:
         done = subprocess.run(ask, capture_output=True, text=True, timeout=60)
@@ -194,6 +207,7 @@ def _states(numbers: Sequence[str]) -> dict[str, tuple[str, str]] | None:
 
 
 def _explained(number: str, ending: str, run: Run) -> str:
+    """Return the error message for a job that ended before its run finished."""
     remedy = (
         "Raise --time-limit." if "TIME" in ending.upper() else "Its log is in slurm/ in the run."
     )

@@ -1,4 +1,4 @@
-"""What an open run has so far. The instruments and the notebook's `run` both work on it."""
+"""The results and notes of an open run, shared by the measuring functions and `run`."""
 
 import shutil
 from collections.abc import Callable, Iterable
@@ -46,7 +46,8 @@ class State:
     results: dict[str, Result] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     not_run: dict[str, str] = field(default_factory=dict)
-    answers: dict[str, tuple[str, bool]] = field(default_factory=dict)  # with whether it is a why
+    # And whether each goes under "Why".
+    answers: dict[str, tuple[str, bool]] = field(default_factory=dict)
     builds: dict[str, Build] = field(default_factory=dict)  # by the interpreters of the arms
     sizes: Named = field(default_factory=dict)
     fitted: set[str] = field(default_factory=set)  # the settings that follow the machine
@@ -58,7 +59,7 @@ class State:
     concluded: bool = False
     # Set when the parameters cell is run again. It opens a new run if they have changed.
     follow_parameters: Callable[[], None] | None = None
-    on_parameters: Callable[[], None] = lambda: None  # which sets that
+    on_parameters: Callable[[], None] = lambda: None  # sets `follow_parameters`
 
     @property
     def device(self) -> DeviceName:
@@ -66,14 +67,16 @@ class State:
 
     @property
     def experiments(self) -> list[Experiment]:
+        """The distinct experiments behind the current results."""
         return list(
             {id(each.experiment): each.experiment for each in self.results.values()}.values()
         )
 
     def keep(self, result: Result) -> None:
+        """Store a result, replacing any earlier one of the same name."""
         self._note_what_was_used(result.experiment)
         name = result.experiment.name
-        # Second readings came from the trials that have now been replaced.
+        # Results from `per` and `as_fix` used the trials that have now been replaced.
         for key, earlier in list(self.results.items()):
             if key != name and earlier.experiment.name == name:
                 del self.results[key]
@@ -84,7 +87,9 @@ class State:
             self.run.amend_finding(comparisons=[r for e in self.results.values() for r in e.rows()])
 
     def reopen(self) -> None:
-        """Leave a run that has been published as it is, and go on in a copy of it."""
+        """Continue in a copy of the run if it has been published, so that its report stays as it
+        is.
+        """
         if not (self.concluded and self.reports_dir):
             return
         old = self.run
@@ -101,15 +106,16 @@ class State:
         self.concluded = False
 
     def tell(self, lines: list[str]) -> None:
-        """Have a command that is watching this run print these now."""
+        """Have the command that is watching this run print these lines now."""
         if self.bench.has_device:
             write_atomically(self.run.news_path, redaction.redactor()("\n".join(lines)))
 
     def scrub(self, text: str) -> str:
-        """For figures, whose words cannot be changed when the run is published."""
+        """Remove secrets and private names from a figure's text, which cannot be changed later."""
         return privacy.scrubber(private.words(self.run.folder))(redaction.redactor()(text))
 
     def caveats(self) -> list[Caveat]:
+        """Return all of the run's caveats, the most important first."""
         notes = dict(self.notes)
         if self.values["quick"]:
             notes["quick"] = (
@@ -129,7 +135,7 @@ class State:
             )
         listed = [Caveat(code=code, text=text) for code, text in notes.items()]
         listed += repeats.disagreements(self.experiments)
-        # Beside a report's own comparison, the notebook's plain ones are side issues.
+        # When there is a main comparison, the caveats of other plain comparisons come last.
         aside = {
             name: result
             for name, result in self.results.items()
@@ -140,6 +146,7 @@ class State:
         return finding.most_important_first(listed + first) + finding.most_important_first(rest)
 
     def cell_failed(self, error: BaseException) -> None:
+        """Mark the run as failed or interrupted, unless it has already concluded."""
         if isinstance(error, KeyboardInterrupt):
             status, text = "interrupted", "A cell was interrupted."
         else:
@@ -148,6 +155,7 @@ class State:
             self.run.mark_stopped(status, text)
 
     def environment(self) -> Named:
+        """Return the contents of environment.json."""
         return environment_of(self.facts, self.builds.values())
 
     def record_environment(self) -> None:
@@ -155,7 +163,7 @@ class State:
         self.run.amend_finding(device=self.device)
 
     def _note_what_was_used(self, experiment: Experiment) -> None:
-        """A script chooses its device, and an arm its interpreter."""
+        """Record the device and the builds of torch that an experiment really used."""
         trials = experiment.trials
         used = next((trial for trial in trials if trial.on_gpu), trials[0]).facts.device
         if used.name != self.facts.device.name:
@@ -180,6 +188,7 @@ def environment_of(facts: Facts, arms_builds: Iterable[Build] = ()) -> Named:
 
 
 def _is_alike(first: Result, second: Result) -> bool:
+    """Say whether two results come from the same kind of experiment on the same variants."""
     labels = [[arm.label for arm in each.experiment.arms] for each in (first, second)]
     return first.experiment.kind == second.experiment.kind and labels[0] == labels[1]
 

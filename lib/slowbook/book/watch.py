@@ -15,6 +15,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 @contextmanager
 def watching(path: Path, news: Path) -> Iterator[None]:
+    """Print a run's progress and news from a background thread, for the length of the block."""
     stop = threading.Event()
     thread = threading.Thread(target=_follow, args=(path, news, stop), daemon=True)
     thread.start()
@@ -28,6 +29,7 @@ def watching(path: Path, news: Path) -> Iterator[None]:
 
 
 def _follow(path: Path, news: Path, stop: threading.Event) -> None:
+    """Poll the two files, and print what is new until `stop` is set."""
     terminal, shown, shown_at = sys.stderr.isatty(), "", 0.0
     while not stop.wait(POLL_SECONDS):
         with suppress(OSError):

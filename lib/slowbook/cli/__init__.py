@@ -1,4 +1,4 @@
-"""Arguments in, exit code out."""
+"""The `slowbook` command line."""
 
 import io
 import signal
@@ -8,13 +8,15 @@ from contextlib import suppress
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code. Ctrl-C and termination signals end it cleanly."""
     try:
         for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
             if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
                 signal.signal(number, signal.default_int_handler)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        from slowbook.cli import commands  # slow, and so within reach of the handler below
+        # Imported here, so that Ctrl-C during this slow import is caught.
+        from slowbook.cli import commands
 
         return commands.obey(argv)
     except KeyboardInterrupt:

@@ -18,6 +18,7 @@ GATE_CODES = {"tripped": 3, "undecided": 4}
 
 
 def obey(argv: Sequence[str] | None = None) -> int:
+    """Parse the arguments, run the command, and return its exit code."""
     words = list(sys.argv[1:] if argv is None else argv)
     added = addons.get("commands", words[0]) if words else None
     commands = [command.add_to for command in addons.every("commands")]
@@ -35,6 +36,7 @@ def obey(argv: Sequence[str] | None = None) -> int:
 
 
 def _list(options: argparse.Namespace) -> int:
+    """Run `slowbook list`."""
     for notebook in catalog.available().values():
         own = (f"{n}={v}" for n, v in notebook.defaults.items() if n not in parameters.COMMON_RULES)
         print(f"{notebook.name:28}{notebook.summary}")
@@ -45,6 +47,7 @@ def _list(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
+    """Run `slowbook run`."""
     require_linux("`slowbook run`")
     from slowbook.book import execute, planned_runs, slurm
 
@@ -101,10 +104,12 @@ def run_notebook(options: argparse.Namespace) -> int:
 
 
 def set_options(options: argparse.Namespace, names: Iterable[str]) -> Named:
+    """Return those of the named options that the user set."""
     return {name: value for name, value in vars(options).items() if name in names and value}
 
 
 def announce(options: argparse.Namespace, findings: Iterable[Finding]) -> int:
+    """Print each finding, and return the exit code for all of them."""
     code = FINISHED
     for finding in findings:
         if finding["status"] != "finished":
@@ -125,12 +130,14 @@ def announce(options: argparse.Namespace, findings: Iterable[Finding]) -> int:
 
 
 def _typed(options: argparse.Namespace) -> list[str]:
+    """Return the target, settings and parameters as the user typed them."""
     given = vars(options)
     texts = [given.get("target"), *(given.get("settings") or ())]
     return [text for text in texts + [v for _, v in given.get("parameters", ())] if text]
 
 
 def _survey(options: argparse.Namespace) -> int:
+    """Run `slowbook survey`."""
     require_linux("`slowbook survey`")
     from slowbook.surveys import printing, record, running
 
@@ -149,6 +156,7 @@ def _survey(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
+    """Run `slowbook report`."""
     from slowbook.publish import site
 
     pages, problems = site.rebuild(options.runs, options.runs_dir, options.reports_dir)
@@ -159,6 +167,7 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _environments(options: argparse.Namespace) -> int:
+    """Run `slowbook environments`."""
     require_linux("`slowbook environments`")
     from slowbook.environments import cache
 
@@ -175,14 +184,17 @@ def _environments(options: argparse.Namespace) -> int:
 
 
 def _init(options: argparse.Namespace) -> int:
+    """Run `slowbook init`."""
     for path, written in catalog.copy_out(options.folder).items():
         print(f"Wrote {path}" if written else f"Kept {path}, which was already there")
     return FINISHED
 
 
 def _say(text: str) -> None:
+    """Print a message on standard error."""
     print(text, file=sys.stderr, flush=True)
 
 
 def _tell(options: argparse.Namespace, text: str) -> None:
+    """Print a result on standard output, or on standard error if that is reserved for `--json`."""
     print(text, file=sys.stderr if options.json else sys.stdout, flush=True)

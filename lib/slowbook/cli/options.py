@@ -11,7 +11,7 @@ REPEATED: Named = {"action": "append", "default": []}
 
 
 def parser(added: Sequence[Callable[[Any], None]] = ()) -> argparse.ArgumentParser:
-    """Return the parser. Each of `added` adds an add-on's command to it."""
+    """Build the argument parser. Each function in `added` adds an add-on's command."""
     top = argparse.ArgumentParser(
         prog="slowbook", description="Reproduce, explain and publish PyTorch slowdowns."
     )
@@ -65,6 +65,7 @@ def parser(added: Sequence[Callable[[Any], None]] = ()) -> argparse.ArgumentPars
 
 
 def add_measuring_options(command: argparse.ArgumentParser) -> None:
+    """Add the options that every measuring command has."""
     add = command.add_argument
     add("--device", metavar="auto|cpu|cuda|cuda:N", help="auto takes a GPU if there is one")
     add(

@@ -1,4 +1,4 @@
-"""A release of torch in front of the other packages of a job's own Python."""
+"""Build an environment that has one release of torch, and a job's other packages."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ pathlib.Path(site.getsitepackages()[0], "the_job.pth").write_text("".join(lines)
 
 
 def interpreter(job: str, version: str, gpu: builds.Gpu | None, say: Callable[[str], None]) -> str:
-    """Return a Python that has this release, and sees all else that `job` has."""
+    """Return a Python that has this release of torch, and can import all else that `job` can."""
     python, sites, installed = json.loads(cache.run([job, "-c", _SURVEY]).splitlines()[-1])
     companions = [name for name in COMPANIONS if name in installed]
     numpy = installed.get("numpy", "")
@@ -33,6 +33,7 @@ def interpreter(job: str, version: str, gpu: builds.Gpu | None, say: Callable[[s
     others = [*companions, *["numpy<2" if is_too_new else f"numpy=={numpy}"] * bool(numpy)]
 
     def recipes(prefix: Path) -> list[cache.Recipe]:
+        """Return the ways to install it, to be tried in order."""
         own, installs = str(prefix / "bin/python"), []
         if conda := builds.find_conda():
             specs = [f"python {python}.*", *builds.conda_torch(f"{version}.*", gpu), *others]

@@ -40,7 +40,7 @@ _PIP_WITH_PYTHON_OPTION = (22, 3)
 
 
 class CannotInstall(Exception):
-    """Its text gives the cause and the remedy."""
+    """No suitable build can be installed. The message says why, and what to do."""
 
 
 class Gpu(NamedTuple):
@@ -57,7 +57,10 @@ class Gpu(NamedTuple):
         return oldest, (major, 99)
 
     def oldest_torch(self, wheel: bool = False) -> Version:
-        """A default wheel may be built with an older CUDA than its release supports."""
+        """Return the oldest release of torch that has kernels for this card.
+
+        With `wheel`, only default wheels count, which may be built with an older CUDA.
+        """
         _, needed, torch = next(row for row in _FIRST_SUPPORT if self.capability >= row[0])
         if wheel and not os.environ.get("SLOWBOOK_TORCH_INDEX"):
             return max(torch, min(first for first, cuda in _WHEEL_CUDA if cuda >= needed))
@@ -74,15 +77,20 @@ class Gpu(NamedTuple):
 
 
 def parse_version(text: str) -> Version:
+    """Return up to three numbers of a version, as a tuple."""
     return tuple(int(part) for part in re.findall(r"\d+", text)[:3])
 
 
 def dotted(version: Version) -> str:
+    """Format a version tuple as text, such as "2.1"."""
     return ".".join(map(str, version))
 
 
 def find_gpu(card: Any = None) -> Optional[Gpu]:
-    """Ask the driver, as no torch may be installed yet. Without `card`, the first counts."""
+    """Ask nvidia-smi about the GPU, and return None if there is none.
+
+    This needs no torch. It describes `card`, or else the first GPU.
+    """
     try:
         banner = _output("nvidia-smi")
         row = _output("nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader")
@@ -130,6 +138,7 @@ def slurm_gpu() -> Optional[Gpu]:
 
 
 def _slurm_resources() -> str:
+    """Return the generic resources, such as GPUs, that sinfo lists."""
     try:
         return _output("sinfo", "--noheader", "--format=%G", seconds=10)
     except (OSError, subprocess.SubprocessError):
@@ -137,7 +146,7 @@ def _slurm_resources() -> str:
 
 
 def _assumed_capability(cuda: Version, listed: str) -> Version:
-    """Return that of the oldest card that the nodes may have."""
+    """Return the compute capability of the oldest card that the nodes may have."""
     # A driver before 12.8 runs no card too new for the builds that still suit the oldest.
     if cuda < (12, 8) or re.search(r"\b(p100|p40|gtx_?10)", listed, re.IGNORECASE):
         return (6, 0)
@@ -155,12 +164,13 @@ def find_conda() -> Optional[str]:
 
 
 def conda_create(conda: str, prefix: str, specs: List[str]) -> List[str]:
+    """Return the command that creates an environment from conda-forge."""
     options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
     return [conda, "create", "--prefix", prefix, *options, *specs]
 
 
 def conda_torch(version: str, gpu: Optional[Gpu]) -> List[str]:
-    """Return specs that name the kind of build, so that the solver cannot swap in the other."""
+    """Return the conda specs for a release. They name the CPU or CUDA build explicitly."""
     if gpu is None:
         return ["pytorch {} cpu*".format(version)]
     oldest, newest = gpu.cuda_range()
@@ -177,7 +187,7 @@ def venv_commands(base: str, prefix: str) -> List[List[str]]:
     """Return commands that make a virtual environment with pip in it, from the Python `base`."""
     if _answer(base, "import ensurepip; print(ensurepip.version())"):
         return [[base, "-m", "venv", prefix]]
-    # Debian and Colab ship Python without ensurepip, so a pip from outside installs the first.
+    # Debian and Colab ship Python without ensurepip, so another Python's pip installs the first.
     for python in (base, sys.executable):
         if _answer(python, "import pip; print(pip.__version__)") >= _PIP_WITH_PYTHON_OPTION:
             into = ["--python", os.path.join(prefix, "bin", "python")]
@@ -193,13 +203,14 @@ def venv_commands(base: str, prefix: str) -> List[List[str]]:
 
 
 def pip_torch(python: str, version: str) -> List[str]:
+    """Return the command that installs a release of torch with pip."""
     index = os.environ.get("SLOWBOOK_TORCH_INDEX")
     options = ["--quiet", "--only-binary=:all:", *(["--index-url", index] if index else [])]
     return [python, "-m", "pip", "install", *options, "torch==" + version]
 
 
 def why_wheel_cannot_run(version: str, gpu: Optional[Gpu]) -> Optional[str]:
-    """Check the default wheel against the GPU before gigabytes are downloaded."""
+    """Return why a release's default wheel cannot run on this GPU, or None if it can."""
     if gpu is None or os.environ.get("SLOWBOOK_TORCH_INDEX"):
         return None
     release = parse_version(version)
@@ -228,7 +239,7 @@ def check_command(python: str, gpu: Optional[Gpu]) -> List[str]:
 
 
 def _answer(python: str, code: str) -> Version:
-    """Return the version that the code prints; an empty one if it fails."""
+    """Run code in a Python, and return the version that it prints, or () if it fails."""
     try:
         return parse_version(_output(python, "-c", code))
     except (OSError, subprocess.SubprocessError):
@@ -236,5 +247,6 @@ def _answer(python: str, code: str) -> Version:
 
 
 def _output(*command: str, seconds: float = 60) -> str:
+    """Run a command, and return its standard output."""
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=seconds)
     return done.stdout

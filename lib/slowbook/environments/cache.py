@@ -1,4 +1,4 @@
-"""The folder of environments: each is built once, under a lock, and is whole or absent."""
+"""The cache of environments. Each is built once, under a lock, and is complete or absent."""
 
 import ctypes
 import fcntl
@@ -25,15 +25,18 @@ _in_use: dict[Path, IO[str]] = {}  # shared locks, held until this process ends
 
 
 def folder() -> Path:
+    """Return the folder that holds the cached environments."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slowbook"
     return Path(os.environ.get("SLOWBOOK_CACHE") or default).absolute() / "environments"
 
 
 def names() -> list[str]:
+    """Return the names of the cached environments."""
     return sorted(path.name for path in folder().glob("*/"))
 
 
 def is_whole(name: str) -> bool:
+    """Say whether an environment was built to the end."""
     return (folder() / name / READY).exists() and (folder() / name / "bin/python").exists()
 
 
@@ -63,7 +66,7 @@ def python(name: str, recipes: Callable[[Path], list[Recipe]], say: Callable[[st
 
 
 def disk_bytes(*chosen: str) -> int:
-    """Return the space that these take together. Conda links one file into many of them."""
+    """Return the disk space of these environments, counting hard-linked files once."""
     files = {}
     for name in chosen:
         for parent, _, listed in os.walk(folder() / name):
@@ -75,7 +78,7 @@ def disk_bytes(*chosen: str) -> int:
 
 
 def remove(chosen: Sequence[str]) -> None:
-    """Remove all of these or none."""
+    """Remove these environments. If any is unknown or in use, remove none."""
     with ExitStack() as locks:
         for name in dict.fromkeys(chosen):
             if name not in names():
@@ -125,6 +128,7 @@ def run(command: list[str], lock: int | None = None) -> str:
 
 
 def _die_with_us() -> Callable[[], None] | None:
+    """Return a `preexec_fn` that has the child killed when this process ends."""
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl
@@ -132,6 +136,7 @@ def _die_with_us() -> Callable[[], None] | None:
 
 
 def _build(prefix: Path, recipes: list[Recipe], lock: int) -> None:
+    """Build an environment with the first recipe that works."""
     # An environment cannot be moved into place, so a marker says when it is whole.
     failure = ""
     for recipe in recipes:

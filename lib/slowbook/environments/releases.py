@@ -18,10 +18,12 @@ _RELEASE = r"[0-9]+\.[0-9]+(\.[0-9]+)?"
 
 
 def is_a_version(text: object) -> bool:
+    """Say whether a value is text such as "2.3" or "2.3.1"."""
     return isinstance(text, str) and bool(re.fullmatch(_RELEASE, text))
 
 
 def check_version(version: object) -> None:
+    """Raise BadInput unless the value looks like a release of torch."""
     if not is_a_version(version):
         raise BadInput(f"{version!r} is not a PyTorch release. Write one as text, such as 2.3.1.")
 
@@ -36,6 +38,7 @@ def interpreter(
     check_version(version)
 
     def recipes(prefix: Path) -> list[cache.Recipe]:
+        """Return the ways to install the release, each followed by a check that it runs."""
         check = builds.check_command(str(prefix / "bin/python"), gpu)
         return [[*commands, check] for commands in _torch_recipes(prefix, version, gpu, wheels)]
 
@@ -55,6 +58,7 @@ def with_packages(
     """Return the Python of an environment with exactly these packages."""
 
     def recipes(prefix: Path) -> list[cache.Recipe]:
+        """Return the one way to install the packages, which needs conda."""
         if not (installer := builds.find_conda()):
             raise Unavailable("It needs micromamba, mamba or conda. Install one of them.")
         install = [str(prefix / "bin/python"), "-m", "pip", "install", "--quiet", *pip]
@@ -98,6 +102,7 @@ def nearest_two(older: str, newer: str, gpu: builds.Gpu | None) -> list[str]:
 
 
 def _why_it_cannot_run(version: str, gpu: builds.Gpu | None, wheels: bool = False) -> str | None:
+    """Return why a release cannot run on this GPU, or None if it can."""
     has_conda = builds.find_conda() is not None and not wheels
     if gpu and builds.parse_version(version) < (oldest := gpu.oldest_torch(wheel=not has_conda)):
         return f"It has no kernels for that card. Choose {builds.dotted(oldest)} or later."
@@ -105,13 +110,14 @@ def _why_it_cannot_run(version: str, gpu: builds.Gpu | None, wheels: bool = Fals
 
 
 def cached(gpu: builds.Gpu | None) -> list[str]:
+    """Return the releases in the cache for this kind of device, oldest first."""
     pattern = rf"torch-(\d+\.\d+\.\d+)-{re.escape(_kind(gpu))}"
     matches = (re.fullmatch(pattern, name) for name in cache.names() if cache.is_whole(name))
     return sorted((match[1] for match in matches if match), key=builds.parse_version)
 
 
 def _packages(answer: Any) -> Iterator[tuple[str, str]]:
-    """Yield versions and builds. conda and mamba nest them differently."""
+    """Yield each version and build in the JSON from `conda search` or `mamba search`."""
     if isinstance(answer, dict) and {"version", "build"} <= set(answer):
         yield answer["version"], answer["build"]
     elif isinstance(answer, dict | list):
@@ -120,6 +126,7 @@ def _packages(answer: Any) -> Iterator[tuple[str, str]]:
 
 
 def _kind(gpu: builds.Gpu | None) -> str:
+    """Return the part of an environment's name that says which device it is for."""
     if gpu is None:
         return "cpu"
     oldest, newest = gpu.cuda_range()
@@ -127,7 +134,10 @@ def _kind(gpu: builds.Gpu | None) -> str:
 
 
 def _base_pythons() -> dict[str, str]:
-    """Old releases have no wheels for new Pythons. Older ones come first, for arms to share."""
+    """Return the installed Pythons from which an environment can be made, by version.
+
+    Older ones come first, since old releases of torch have no wheels for new Pythons.
+    """
     found = {version: shutil.which(f"python{version}") for version in ("3.11", "3.10")}
     found["{}.{}".format(*sys.version_info)] = sys.executable
     return {version: path for version, path in found.items() if path}
@@ -136,7 +146,10 @@ def _base_pythons() -> dict[str, str]:
 def _torch_recipes(
     prefix: Path, version: str, gpu: builds.Gpu | None, wheels: bool = False
 ) -> list[cache.Recipe]:
-    """Return ways to build it. The first holds Python, NumPy and the BLAS the same across arms."""
+    """Return the ways to install a release of torch, best first.
+
+    The first keeps Python, NumPy and the BLAS the same for all variants.
+    """
     release = builds.parse_version(version)
     if problem := _why_it_cannot_run(version, gpu, wheels):
         raise Unavailable(problem)

@@ -1,4 +1,4 @@
-"""What differs between the builds of torch that arms ran in."""
+"""Find what differs between the variants' builds of torch."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,11 +17,12 @@ def table(builds: pd.DataFrame, labels: Sequence[str]) -> pd.DataFrame:
 
 
 def differences(builds: pd.DataFrame, labels: Sequence[str]) -> dict[str, list[str]]:
-    """Return each arm's value of all that differs, apart from torch itself."""
+    """Return each variant's value of every build fact that differs, apart from torch's version."""
     facts = table(builds, labels).drop(index="torch", errors="ignore")
     return {str(name): list(values) for name, values in facts.iterrows() if values.nunique() > 1}
 
 
 def in_words(changes: Mapping[str, Sequence[str]]) -> str:
+    """Describe the differences between two builds in a sentence."""
     said = [f"{_NAMES.get(n, n)} went from {v[0]} to {v[-1]}" for n, v in changes.items()]
     return wording.listed(said) or "nothing that we record changed in the build, apart from torch"

@@ -1,4 +1,4 @@
-"""What could make a result mislead, each with what to do about it."""
+"""Find what could make a result misleading, and say what to do about it."""
 
 import math
 import re
@@ -18,7 +18,7 @@ from slowbook.records.steps import PAUSES, Window
 ATTEMPTS_SHOWN = 3
 BUSY_SHARE = 0.15  # of our cores, taken by other processes
 EXPLAINED_SHARE = 0.5  # of a difference, spent in the operating system
-TOTALS_MARGIN = 0.15  # a reader who divides the times in the table would notice that much
+TOTALS_MARGIN = 0.15  # a reader who divides the table's times would notice a gap this large
 LEAST_FAULT_SHIFT = 0.05  # of a ratio
 DEAREST_FAULT_SECONDS = 10e-6
 TREND_P_VALUE = 0.005
@@ -27,6 +27,7 @@ STILL_WARMING = 1.1  # a trial's first steps over its last
 
 
 def of_experiment(experiment: Experiment, checked: Sequence[Trial] = ()) -> list[Caveat]:
+    """Return the caveats about a whole experiment, such as a busy machine or a throttled GPU."""
     found = {}
     if experiment.others_share > BUSY_SHARE:
         found["busy_machine"] = (
@@ -72,6 +73,7 @@ def of_experiment(experiment: Experiment, checked: Sequence[Trial] = ()) -> list
 def of_pair(
     row: ComparisonRow, baseline: Sequence[Trial], candidate: Sequence[Trial], precision: float
 ) -> list[Caveat]:
+    """Return the caveats about one variant against the baseline, such as drift or page faults."""
     found = {}
     totals = row["candidate_seconds"] / row["baseline_seconds"]
     low, high = row["low"], row["high"]
@@ -88,7 +90,7 @@ def of_pair(
     before, after = _page_faults(baseline), _page_faults(candidate)
     # Page faults that a fix saves are a real part of its gain, so they need no caveat.
     if before and after and row["role"] != "fix" and not is_allocator_tuned:
-        # They can make a difference, or hide one, from either side.
+        # Page faults in either variant can create a difference, or hide one.
         shift = abs(math.log((1 - after.most_share) / (1 - before.most_share)))
         if shift > max(EXPLAINED_SHARE * abs(math.log(totals)), LEAST_FAULT_SHIFT):
             found["page_faults"] = (
@@ -134,11 +136,13 @@ def of_pair(
 
 
 def throttle_reasons(trials: Sequence[Trial]) -> list[str]:
+    """Return the reasons for which the GPU lowered its clocks during these trials."""
     readings = (window.sensors for trial in trials for window in trial.windows)
     return sorted({reason for reading in readings for reason in reading.throttled or ()})
 
 
 def _drifts(values: np.ndarray, tolerance: float) -> bool:
+    """Say whether the values trend up or down by more than `tolerance`, by Kendall's tau."""
     from scipy.stats import kendalltau
 
     third = len(values) // 3
@@ -148,6 +152,7 @@ def _drifts(values: np.ndarray, tolerance: float) -> bool:
 
 
 def _still_warming(trials: Sequence[Trial]) -> bool:
+    """Say whether most trials were clearly slower in their first steps than in their last."""
     if len(trials) < 3 or trials[0].steps < 8:
         return False
     # Medians, so that a recurring stall which happens to come early does not count.
@@ -158,7 +163,7 @@ def _still_warming(trials: Sequence[Trial]) -> bool:
 
 class _PageFaults(NamedTuple):
     per_step: float
-    most_share: float  # of a step's time, that they can have taken
+    most_share: float  # the largest share of a step's time that they can have taken
 
 
 def _page_faults(trials: Sequence[Trial]) -> _PageFaults | None:
@@ -175,12 +180,15 @@ def _page_faults(trials: Sequence[Trial]) -> _PageFaults | None:
 
 
 def _holds_only_steps(window: Window) -> bool:
-    """Say whether it has no validation or checkpoint, whose page faults would be counted too."""
+    """Say whether a window has no validation or checkpoint, which cause page faults too."""
     return not any(signals.get(name) for signals in window.signals if signals for name in PAUSES)
 
 
 def _lacks_kernels(device: Hardware) -> bool:
-    """A kernel runs on cards of its own major version, from its own minor one on."""
+    """Say whether this build of torch has no compiled kernels for the card.
+
+    A kernel runs on cards of its own major version, from its own minor version on.
+    """
     if not (device.capability and device.architectures):
         return False
     major, minor = device.capability
@@ -189,4 +197,5 @@ def _lacks_kernels(device: Hardware) -> bool:
 
 
 def _listed(found: dict[str, str]) -> list[Caveat]:
+    """Convert a dict of texts by code to a list of caveats."""
     return [{"code": code, "text": text} for code, text in found.items()]

@@ -1,4 +1,4 @@
-"""Paired trials as ratios, intervals and verdicts."""
+"""Turn paired trials into ratios, intervals and verdicts."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -39,12 +39,14 @@ class Question:
     device: str = ""
     quick: bool = False
     subject: str = ""
-    second_reading: bool = False  # of trials that were measured to answer another question
+    second_reading: bool = False  # the trials were measured to answer another question
     is_reversed: bool = False  # the last arm is the baseline
     amounts: tuple[int | None, int | None] = (None, None)  # the steps and warm-up asked for
 
 
 class Comparison(Result):
+    """The result of `compare`: each candidate's time over the baseline's, with an interval."""
+
     def __init__(
         self,
         experiment: Experiment,
@@ -70,12 +72,15 @@ class Comparison(Result):
 
     @property
     def frame(self) -> pd.DataFrame:
-        """One row a candidate, with the fields of a finding's `comparisons`."""
+        """A row for each candidate, with the fields of a finding's `comparisons`."""
         return pd.DataFrame(self.rows())
 
     @property
     def gate(self) -> str | None:
-        """Given a limit: "passed", "tripped" if any candidate is past it, or "undecided"."""
+        """The state of the regression check, or None if no limit was given.
+
+        It is "tripped" if any candidate is past the limit, "passed" if none is, or "undecided".
+        """
         limit = self._question.threshold
         if limit is None:
             return None
@@ -116,6 +121,7 @@ class Comparison(Result):
         return figures.pairs(self.rows(), ratios)
 
     def _ipython_display_(self) -> None:
+        """Show the plot and the table in a notebook."""
         with plt.rc_context():  # in a user's own notebook, the theme is theirs
             figures.set_theme()
             png = figures.to_png(cast(Figure, self.plot().figure), self._scrub)
@@ -139,16 +145,18 @@ class Comparison(Result):
         return self._reading(name=name, role="fix", subject="", is_reversed=True)
 
     def of(self, experiment: Experiment) -> "Comparison":
-        """Put the same question to newer trials."""
+        """Return the same comparison, worked out from another experiment's trials."""
         return Comparison(experiment, self._question, self._keep, self._scrub)
 
     def _reading(self, **changes: Any) -> "Comparison":
+        """Store and return another result from the same trials, with a changed question."""
         question = replace(self._question, threshold=None, second_reading=True, **changes)
         again = Comparison(self.experiment, question, self._keep, self._scrub)
         self._keep(question.name, again)
         return again
 
     def standing(self) -> Standing:
+        """Say whether the result is decided and precise yet, and how many pairs that needs."""
         asked, estimates = self._question, self._estimates
         if estimates[0].low is None:
             return Standing()
@@ -163,6 +171,7 @@ class Comparison(Result):
         has_pairs = asked.role == "user" or len(self._baseline) >= PAIRS_TO_PUBLISH
 
         def pairs_for(half_width: Callable[[statistics.Estimate], float]) -> int:
+            """Estimate the pairs needed to narrow every interval to the given half-width."""
             candidates = len(self._candidates)
             return max(
                 statistics.pairs_needed(e.spread, half_width(e), candidates) for e in estimates
@@ -170,7 +179,7 @@ class Comparison(Result):
 
         return Standing(
             decided=any(one_is_enough) or all(decided),
-            # A gate needs no more than its answer.
+            # A regression check needs no more than its answer.
             precise=is_gate or (has_pairs and all(each.precise(precision) for each in estimates)),
             pairs_to_decide=pairs_for(lambda each: _half_width_to_decide(each, asked)),
             pairs_to_be_precise=0
@@ -179,6 +188,7 @@ class Comparison(Result):
         )
 
     def rows(self) -> list[ComparisonRow]:
+        """Return each candidate's entry for the finding's `comparisons`."""
         asked, rows = self._question, list[ComparisonRow]()
         for candidate, estimate in zip(self._candidates, self._estimates, strict=True):
             label, verdict = candidate[0].arm, estimate.verdict(asked.precision)
@@ -209,7 +219,8 @@ class Comparison(Result):
         return rows
 
     def caveats(self) -> list[Caveat]:
-        if self._question.is_reversed:  # the first reading has them
+        """Return what could make this result misleading."""
+        if self._question.is_reversed:  # the original comparison has them
             return []
         found = caveats.of_experiment(self.experiment)
         for more_caveats in addons.every("caveats"):
@@ -229,7 +240,7 @@ class Comparison(Result):
         return all(is_clear_gain(row, threshold) for row in self.rows())
 
     def _unsettled(self) -> list[Caveat]:
-        """Say how much measuring would give an interval, or a verdict."""
+        """Return a caveat with the time that an undecided result would need."""
         pairs, standing = len(self._baseline), self.standing()
         if standing.decided or self._has_confirmed_a_gain():
             return []
@@ -278,6 +289,7 @@ class Comparison(Result):
 
 
 def _imported(experiment: Experiment, arm: Arm) -> dict[str, str]:
+    """Return a digest of each of the user's files that a variant imported, by path."""
     digests = dict(sorted(experiment.code(arm).items()))
     for change in arm.changes:
         digests = {change.shown_path(path): digest for path, digest in digests.items()}
@@ -285,6 +297,7 @@ def _imported(experiment: Experiment, arm: Arm) -> dict[str, str]:
 
 
 def _is_decided(estimate: statistics.Estimate, asked: Question) -> bool:
+    """Say whether one candidate's interval answers the question."""
     if asked.threshold is not None:
         return estimate.outcome(asked.threshold) != "inconclusive"
     if asked.role == "fix" and estimate.outcome(1 - asked.precision) == "reproduced":
@@ -302,15 +315,18 @@ def _is_enough_alone(estimate: statistics.Estimate, asked: Question) -> bool:
 
 
 def _size_of_effect(estimate: statistics.Estimate, asked: Question) -> float:
+    """Return a fix's gain, or any other candidate's slowdown, as a fraction."""
     return 1 - estimate.time_ratio if asked.role == "fix" else estimate.time_ratio - 1
 
 
 def _half_width_to_decide(estimate: statistics.Estimate, asked: Question) -> float:
+    """Return how narrow the interval must be to decide the question, in log ratio."""
     gap = abs(math.log(estimate.time_ratio / (asked.threshold or 1)))
     return max(gap, asked.precision / 2 if asked.threshold else asked.precision - gap)
 
 
 def _natural_unit(arms: Sequence[Sequence[Trial]]) -> str:
+    """Return "sample" if the variants' batch sizes differ, and otherwise "step"."""
     if not all(trial.is_sized for arm in arms for trial in arm):
         return "step"
     sizes = [sum(t.size for t in arm) / sum(t.steps for t in arm) for arm in arms]
@@ -319,5 +335,6 @@ def _natural_unit(arms: Sequence[Sequence[Trial]]) -> str:
 
 
 def _first_step_seconds(trials: Sequence[Trial]) -> float:
+    """Return the mean time of the trials' very first step."""
     firsts = [trial.warmup or trial.windows[0] for trial in trials]
     return sum(first.wait_seconds[0] + first.step_seconds[0] for first in firsts) / len(firsts)

@@ -1,4 +1,4 @@
-"""One look for all figures, and the figure that opens a report."""
+"""Draw the figures of results and reports, in one style."""
 
 import base64
 import io
@@ -25,6 +25,7 @@ VERDICT_COLOURS = {"slower": "#d55e00", "faster": "#029e73"}
 
 
 def set_theme() -> None:
+    """Set matplotlib's style and default figure size."""
     # Narrow enough to be read on a phone. A dollar sign in a label stays a dollar sign.
     settings = {
         "figure.figsize": (6.4, 3.3),
@@ -36,7 +37,7 @@ def set_theme() -> None:
 
 
 def to_png(figure: Figure, scrub: Callable[[str], str] = str) -> bytes:
-    """Render and close it. A palette image is a third of the size, and looks the same."""
+    """Render a figure as a PNG, and close it. A 256-colour palette cuts the size to a third."""
     for axes in figure.axes:
         _plain_log_ticks(axes)
     for text in figure.findobj(Text):
@@ -50,10 +51,12 @@ def to_png(figure: Figure, scrub: Callable[[str], str] = str) -> bytes:
 
 
 def legend_above(axes: plt.Axes) -> None:
+    """Put the legend above the axes."""
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
 
 
 def show_png(png: bytes, alt: str) -> None:
+    """Display a PNG in the notebook, with alternative text."""
     described = {"image/png": {"alt": alt, "width": 640}}
     image = base64.b64encode(png).decode()
     display({"image/png": image, "text/plain": alt}, raw=True, metadata=described)
@@ -113,6 +116,7 @@ def swept(points: pd.DataFrame, settings: Sequence[str], baseline: str) -> plt.A
 def _forest(
     reported: Reported | None, rows: list[ComparisonRow], scrub: Callable[[str], str]
 ) -> Figure:
+    """Draw a forest plot of the comparisons, below the original issue's ratio."""
     marks: list[tuple[str, Any]] = [(_caption(row, reported), row) for row in rows]
     if reported and reported["time_ratio"]:
         where = f", on {reported['device']}" if reported["device"] else ""
@@ -137,6 +141,7 @@ def _mark(axes: plt.Axes, place: int, caption: str, row: Any) -> None:
 
 
 def _finish(axes: plt.Axes, marks: int, limit: float | None) -> None:
+    """Add the lines at 1 and at the limit to a plot of ratios, and set its log scale."""
     axes.axvline(1, color="0.2", linewidth=1)
     if limit and limit != 1:
         axes.axvline(limit, color="#b3261e", linewidth=1, linestyle="--")
@@ -148,6 +153,7 @@ def _finish(axes: plt.Axes, marks: int, limit: float | None) -> None:
 
 
 def _caption(row: ComparisonRow, reported: Reported | None) -> str:
+    """Return the label of one comparison in the forest plot."""
     per = "" if row["unit"] == "step" else f" per {row['unit']}"
     ratio = f"{wording.ratio(row['time_ratio'], row)}× the time{per}"
     name = wording.role(row["role"], reported)
@@ -157,7 +163,7 @@ def _caption(row: ComparisonRow, reported: Reported | None) -> str:
 
 
 def _plain_log_ticks(axes: plt.Axes) -> None:
-    """Matplotlib labels a log axis in TeX, which the theme turns off."""
+    """Label log axes with plain numbers, since the theme turns off matplotlib's TeX labels."""
     for axis in (axes.xaxis, axes.yaxis):
         if axis.get_scale() == "log":
             low, high = sorted(axis.get_view_interval())

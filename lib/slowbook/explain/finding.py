@@ -1,4 +1,4 @@
-"""From a notebook's results to its outcome, headline, fixes and caveats."""
+"""Work out a finding's outcome, headline, fixes and caveats from a notebook's results."""
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
@@ -42,7 +42,10 @@ def with_role(comparisons: Iterable[ComparisonRow], role: str) -> list[Compariso
 
 
 def outcome(comparisons: Sequence[ComparisonRow], threshold: float) -> str:
-    """Only the report's own comparison decides. One slow candidate among several is enough."""
+    """Return whether the original issue was reproduced.
+
+    Only the main comparison counts. One slow candidate among several is enough.
+    """
     outcomes = {
         Estimate(row["time_ratio"], row["low"], row["high"]).outcome(threshold)
         for row in with_role(comparisons, "reported")
@@ -54,7 +57,7 @@ def outcome(comparisons: Sequence[ComparisonRow], threshold: float) -> str:
 def headline(
     finding: Finding, fell_back: bool, why_not_run: str = "", own: str | None = None
 ) -> str:
-    """Name the outcome and the device, then give the notebook's `own` words or its comparison."""
+    """Return the headline: the outcome and device, then the `own` text or the main comparison."""
     where = wording.device(finding["device"], fell_back)
     result = finding["outcome"] and wording.outcome(finding["outcome"], finding["reported"])
     comparisons = finding["comparisons"]
@@ -71,10 +74,10 @@ def headline(
 
 
 def fixes(results: Sequence[Result], least_gain: float = 0.0) -> list[Fix]:
-    """Return the changes that are confirmed, best first. This is the one definition of that.
+    """Return the confirmed fixes, best first.
 
-    The whole interval is on the faster side, the gain is `least_gain` or more, and no check has
-    seen the work change.
+    A fix is confirmed if its whole interval is on the faster side, its gain is at least
+    `least_gain`, and no check found that it changes the work.
     """
     found = [
         Fix(
@@ -95,7 +98,7 @@ def fixes(results: Sequence[Result], least_gain: float = 0.0) -> list[Fix]:
 
 
 def ruled_out(comparisons: Sequence[ComparisonRow]) -> str:
-    """Say what a report's comparison excludes, when it was not reproduced."""
+    """Return a sentence with the largest slowdown that the main comparison leaves possible."""
     row = with_role(comparisons, "reported")[0]
     change = row.get("subject") or f"“{row['candidate']}”"
     about = f"for {row['about']}, " if row.get("about") else ""
@@ -111,11 +114,13 @@ def advice(by_fix: Mapping[str, Advice], confirmed: Sequence[Fix]) -> tuple[str,
 
 
 def words_and_code(given: Advice) -> tuple[str, str]:
+    """Split advice into its text and its code, which may be empty."""
     words, code = (given, "") if isinstance(given, str) else given
     return words, textwrap.dedent(code).strip()
 
 
 def most_important_first(caveats: Sequence[Caveat]) -> list[Caveat]:
+    """Sort caveats by how much they change the reading of a result."""
     ranks = {code: rank for rank, code in enumerate(_FIRST_CAVEATS)}
     return sorted(caveats, key=lambda caveat: ranks.get(caveat["code"], len(ranks)))
 
@@ -138,6 +143,7 @@ def gathered_caveats(results: Mapping[str, Result], named: bool) -> list[Caveat]
 
 
 def _experiments(names: list[str]) -> str:
+    """Return a phrase that names these experiments."""
     kind = "experiments" if names[1:] else "experiment"
     return f"the {kind} {wording.listed([f'“{name}”' for name in names])}"
 
@@ -148,6 +154,7 @@ def resources(experiments: Iterable[Experiment]) -> list[Resources]:
 
 
 def _used(experiment: Experiment, arm: Arm) -> Resources:
+    """Return one variant's threads, memory, page faults and GPU clocks."""
     pilot = next(trial for trial in experiment.trials if trial.arm == arm.label)
     trials = experiment.counted(arm)
     windows = [window for trial in trials for window in trial.windows]
@@ -170,6 +177,7 @@ def _used(experiment: Experiment, arm: Arm) -> Resources:
 
 
 def _checked_fixes(results: Sequence[Result]) -> list[tuple[ComparisonRow, Check | None]]:
+    """Return each fix's comparison, with the result of its `same_work` check if it had one."""
     checks = {
         (check["baseline"], check["candidate"]): check
         for result in results
@@ -181,4 +189,5 @@ def _checked_fixes(results: Sequence[Result]) -> list[tuple[ComparisonRow, Check
 
 
 def _changes_the_work(check: Check | None) -> bool:
+    """Say whether a check found different samples or outputs."""
     return check is not None and False in (check["same_samples"], check["same_outputs"])

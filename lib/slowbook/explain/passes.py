@@ -20,9 +20,11 @@ OPERATORS_SHOWN = 5
 
 
 class Trace(Result):
+    """The result of `trace`: every step of one run of each variant."""
+
     @property
     def frame(self) -> pd.DataFrame:
-        """One row an arm, with the last 20,000 characters that it printed."""
+        """A row for each variant, with the last 20,000 characters that it printed."""
         return pd.DataFrame(
             {
                 "arm": trial.arm,
@@ -73,9 +75,11 @@ class Trace(Result):
 
 
 class Profile(Result):
+    """The result of `profile`: the time in each operator, for each variant."""
+
     @property
     def frame(self) -> pd.DataFrame:
-        """One row an operator and arm: its own time a step, without that of its callees."""
+        """A row for each operator and variant, with the operator's self time in a step."""
         return pd.DataFrame(
             # Host and device work at once, so an operator costs the longer of the two.
             {"arm": trial.arm, "seconds": max(entry.host_seconds, entry.device_seconds)}
@@ -85,6 +89,7 @@ class Profile(Result):
         )
 
     def _by_arm(self) -> pd.DataFrame:
+        """Return the self times as a table of operators by variants."""
         table = self.frame.pivot_table("seconds", "name", "arm", "sum", fill_value=0.0)
         return table[[arm.label for arm in self.experiment.arms]]
 
@@ -128,9 +133,11 @@ class Profile(Result):
 
 
 class Calls(Profile):
+    """The result of `profile(calls=True)`: every operator call, with its arguments."""
+
     @property
     def frame(self) -> pd.DataFrame:
-        """One row a call, in order. `seconds` is its time over the number of steps."""
+        """A row for each call, in order. `seconds` is its time divided by the number of steps."""
         return pd.DataFrame(
             {"arm": trial.arm} | call._asdict()
             for trial in self.counted()
@@ -139,16 +146,21 @@ class Calls(Profile):
 
 
 class Checked(Result):
+    """The base class of results that say whether variants do the same work."""
+
     @property
     def frame(self) -> pd.DataFrame:
-        """One row a candidate. A check is None where there was nothing to compare."""
+        """A row for each candidate. A check is None where there was nothing to compare."""
         return pd.DataFrame(self.checks())
 
     def checks(self) -> list[Check]:
+        """Return one check for each candidate."""
         raise NotImplementedError
 
 
 class SameWork(Checked):
+    """The result of `same_work`: whether the batches and outputs match the baseline's."""
+
     def __init__(self, experiment: Experiment, tolerance: float) -> None:
         super().__init__(experiment)
         self._tolerance = tolerance
@@ -178,6 +190,8 @@ class SameWork(Checked):
 
 
 class SameSamples(Checked):
+    """The result of `same_work(epoch=True)`: whether the loaders give the same samples."""
+
     def checks(self) -> list[Check]:
         baseline, *candidates = self.counted()
         found = [
@@ -216,12 +230,13 @@ def compared_samples(first: Samples | None, second: Samples | None) -> tuple[boo
         return same, first.epochs == second.epochs
     if first.complete and second.complete:
         return Counter(first.content) == Counter(second.content), first.content == second.content
-    # Of a part of an epoch, the most that can be said is that the one began like the other.
+    # With only part of an epoch, we can only check that both loaders began with the same samples.
     shorter, longer = sorted((first.content, second.content), key=len)
     return set(shorter[: count // 2]) <= set(longer) or None, ours == theirs
 
 
 def _same_samples(first: Sequence[Checksum], second: Sequence[Checksum]) -> bool | None:
+    """Say whether two runs got identical batches, or return None if they had none."""
     ours, theirs = ([step.batch for step in steps] for steps in (first, second))
     return ours == theirs if any(ours + theirs) else None
 
@@ -229,6 +244,7 @@ def _same_samples(first: Sequence[Checksum], second: Sequence[Checksum]) -> bool
 def _same_outputs(
     first: Sequence[Checksum], second: Sequence[Checksum], tolerance: float
 ) -> bool | None:
+    """Say whether two runs' outputs agree within `tolerance`, or return None if they had none."""
     ours, theirs = ([out for step in steps for out in step.output] for steps in (first, second))
     if not ours + theirs:
         return None

@@ -1,4 +1,4 @@
-"""What every result has: tidy frames, and a way to show itself."""
+"""The base classes of results, which give them data frames and show them in a notebook."""
 
 import textwrap
 from collections.abc import Sequence
@@ -16,19 +16,21 @@ _STEP_FIELDS = ("start", "wait_seconds", "step_seconds", "device_seconds", "size
 
 
 class Shown:
-    """Sentences and perhaps a table. All of it is shown as text, never as markup."""
+    """Sentences and an optional table, shown as text and never as markup."""
 
     def __init__(self, *lines: str) -> None:
         self.given = list(lines)
 
     def lines(self) -> list[str]:
+        """Return the sentences that come before the table."""
         return self.given
 
     def table(self) -> pd.DataFrame | None:
+        """Return the table to show, if there is one."""
         return None
 
     def answers(self) -> list[str]:
-        """Return the sentences that it ends with."""
+        """Return the concluding sentences, which are shown in bold."""
         return []
 
     def __repr__(self) -> str:
@@ -40,7 +42,7 @@ class Shown:
         return self.html()
 
     def _without_secrets(self) -> tuple[list[str], pd.DataFrame | None, list[str]]:
-        """Once text is escaped or cut short, a secret in it can no longer be recognized."""
+        """Return the lines, table and answers without secrets, before any HTML escaping."""
         table = self.table()
         table = None if table is None else table.map(redaction.redacted).map(wording.yes_or_no)
         return redaction.redacted(self.lines()), table, redaction.redacted(self.answers())
@@ -55,12 +57,14 @@ class Shown:
 
 
 def _paragraph(line: str) -> str:
-    """Code is indented, as it is in a terminal."""
+    """Return a line as HTML. An indented line is shown as code."""
     is_code = line.startswith("    ")
     return f"<pre>{escape(textwrap.dedent(line))}</pre>" if is_code else f"<p>{escape(line)}</p>"
 
 
 class Answer(Shown):
+    """Concluding sentences, shown in bold."""
+
     def lines(self) -> list[str]:
         return []
 
@@ -69,7 +73,7 @@ class Answer(Shown):
 
 
 class Published(Shown):
-    """Sentences, and a link to the page that has the rest."""
+    """Sentences, and a link to the full report."""
 
     def __init__(self, page: str, *lines: str) -> None:
         super().__init__(*lines)
@@ -87,19 +91,21 @@ _NUMBERS: Named = {"float_format": wording.significant, "na_rep": ""}
 
 
 class Result(Shown):
+    """The base class of an experiment's result."""
+
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
 
     @property
     def steps(self) -> pd.DataFrame:
-        """One row a step, warm-up included, with the plain values of a dict that it returned."""
+        """A row for each step, warm-up included, with the plain values that it returned."""
         return pd.DataFrame(
             row for trial in self.counted() for row in _step_rows(trial, self.tags(trial))
         ).astype({"device_seconds": float})
 
     @property
     def trials(self) -> pd.DataFrame:
-        """One row a counted trial, with its mean time for a step."""
+        """A row for each counted trial, with its mean step time."""
         return pd.DataFrame(
             self.tags(trial)
             | {"round": trial.round, "steps": trial.steps, "seconds": trial.seconds_per()}
@@ -108,14 +114,16 @@ class Result(Shown):
 
     @property
     def builds(self) -> pd.DataFrame:
-        """One row an arm: versions, libraries, threads and precision settings."""
+        """A row for each variant, with its versions, libraries, threads and precision settings."""
         latest = {trial.arm: trial.facts.build for trial in self.experiment.trials}
         return pd.DataFrame({"arm": arm} | build._asdict() for arm, build in latest.items())
 
     def counted(self) -> list[Trial]:
+        """Return the trials that the result is based on."""
         return [trial for arm in self.experiment.arms for trial in self.experiment.counted(arm)]
 
     def tags(self, trial: Trial) -> Named:
+        """Return the columns that identify a trial in the frames."""
         return {"arm": trial.arm}
 
     def rows(self) -> list[ComparisonRow]:
@@ -123,20 +131,23 @@ class Result(Shown):
         return []
 
     def caveats(self) -> list[Caveat]:
+        """Return what could make this result misleading."""
         return []
 
 
 def wait_share(trials: Sequence[Trial]) -> float:
+    """Return the fraction of the trials' time that was spent waiting for data."""
     return sum(t.wait_seconds for t in trials) / sum(t.seconds for t in trials)
 
 
 def seconds_per(trials: Sequence[Trial], unit: str) -> float:
-    """Return total time over total work: a median would hide stalls."""
+    """Return the mean time per step or other unit. A median would hide stalls."""
     work = sum(trial.steps if unit == "step" else trial.size for trial in trials)
     return sum(trial.seconds for trial in trials) / work
 
 
 def _step_rows(trial: Trial, tags: Named) -> list[Named]:
+    """Return a trial's rows for the `steps` frame."""
     rows: list[Named] = []
     windows = [("warmup", trial.warmup)] if trial.warmup else []
     for phase, window in [*windows, *(("timed", window) for window in trial.windows)]:

@@ -1,4 +1,4 @@
-"""Stored runs as one tidy frame."""
+"""Load stored runs into one data frame."""
 
 import os
 import warnings
@@ -29,6 +29,7 @@ def load_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
 
 
 def _rows(run: Run) -> list[Named]:
+    """Return a row for each of a run's comparisons, or one row if it has none."""
     opened, finding = run.opening(), run.finding()
     grid = opened.get("grid")
     shared = {

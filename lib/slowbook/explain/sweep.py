@@ -1,4 +1,4 @@
-"""A few trials of many arms: exploratory, with no interval."""
+"""The result of a sweep: a few trials at many settings, with no intervals."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -16,13 +16,15 @@ from slowbook.records.findings import ComparisonRow, Named
 
 
 class Point(NamedTuple):
+    """The trials of every variant at one combination of settings."""
+
     settings: Named
     trials: list[list[Trial]]  # of each arm, the baseline first
     taken_from: str = ""  # the comparison that had already measured it
 
 
 class Sweep(Result):
-    """Its table, its plot and its words all come from `points`, so they cannot disagree."""
+    """The result of `sweep`. Its table, plot and text all come from `points`, so they agree."""
 
     def __init__(
         self, experiment: Experiment, labels: Sequence[str], points: Sequence[Point], unit: str
@@ -33,7 +35,10 @@ class Sweep(Result):
 
     @property
     def frame(self) -> pd.DataFrame:
-        """One row a trial. `time_ratio` is against the first arm, at the same point and round."""
+        """A row for each trial.
+
+        `time_ratio` is against the first variant, at the same point and round.
+        """
         return pd.DataFrame(
             tags
             | {
@@ -48,7 +53,10 @@ class Sweep(Result):
 
     @property
     def points(self) -> pd.DataFrame:
-        """One row an arm and point. `lowest` and `highest` are the ratios of single runs."""
+        """A row for each variant and point.
+
+        `lowest` and `highest` are the ratios of single runs.
+        """
         return pd.DataFrame(
             tags
             | {
@@ -66,7 +74,7 @@ class Sweep(Result):
         return figures.swept(self._candidates, list(self._points[0].settings), self._labels[0])
 
     def in_words(self) -> str:
-        """Give each arm's ratio to the first, at every point."""
+        """Return a sentence with each variant's ratio to the first, at every point."""
         names, said = list(self._points[0].settings), []
         for arm, own in self._candidates.groupby("arm", sort=False):
             ratios = [
@@ -86,11 +94,15 @@ class Sweep(Result):
         return _rises(self._last_arm[["lowest", "time_ratio", "highest"]].to_numpy())
 
     def falls(self) -> bool | None:
-        """Say whether the ratio falls, as `rises` says whether it rises."""
+        """Say whether the ratio falls from the first point to the last.
+
+        It is the reverse of `rises`.
+        """
         return _rises(-self._last_arm[["highest", "time_ratio", "lowest"]].to_numpy())
 
     @property
     def _last_arm(self) -> pd.DataFrame:
+        """The rows of `points` for the last variant."""
         return self.points[self.points.arm == self._labels[-1]]
 
     def counted(self) -> list[Trial]:
@@ -148,6 +160,7 @@ class Sweep(Result):
 
     @property
     def _candidates(self) -> pd.DataFrame:
+        """The rows of `points` for every variant but the baseline."""
         points = self.points
         return points[points.arm != self._labels[0]] if self._labels[1:] else points
 
@@ -158,16 +171,18 @@ class Sweep(Result):
                 yield point.settings | {"arm": label}, point.trials[0], trials
 
     def _ratios(self, baseline: list[Trial], trials: list[Trial]) -> list[float]:
+        """Return the ratio of each trial to the baseline's trial in the same round."""
         pairs = zip(baseline, trials, strict=True)
         return [own.seconds_per(self._unit) / first.seconds_per(self._unit) for first, own in pairs]
 
     def _ratio(self, baseline: list[Trial], trials: list[Trial]) -> float:
+        """Return the Hodges-Lehmann estimate of the trials' ratio to the baseline's."""
         ratios = self._ratios(baseline, trials)
         return statistics.estimate([1.0] * len(ratios), ratios).time_ratio
 
 
 def _rises(points: np.ndarray) -> bool | None:
-    """Each row has a point's lowest, central and highest ratio."""
+    """Say whether a series rises. Each row has a point's lowest, central and highest ratio."""
     falls_somewhere = any(later[2] < first[0] for first, later in itertools.combinations(points, 2))
     if falls_somewhere or points[-1][1] <= points[0][1]:
         return False

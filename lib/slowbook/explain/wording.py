@@ -1,4 +1,4 @@
-"""Numbers and comparisons in words, the same in a cell, a headline and a page."""
+"""Put numbers and comparisons into words, for cells, headlines and pages."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -35,28 +35,30 @@ R = TypeVar("R", bound=Ratio)
 
 
 def listed(items: Sequence[str]) -> str:
+    """Join items as in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def is_a_report(reported: Reported | None) -> bool:
-    """Say whether the claim is someone else's. If not, it is the notebook's own prediction."""
+    """Say whether a claim comes from someone's issue, and is not the notebook's own prediction."""
     return bool(reported and (reported["device"] or reported["url"] or reported["time_ratio"]))
 
 
 def outcome(word: str, reported: Reported | None) -> str:
-    """Only a report can be reproduced. A prediction of one's own is confirmed."""
+    """Word an outcome. An issue is "reproduced", but one's own prediction is "confirmed"."""
     is_own = reported and not is_a_report(reported)
     return word.replace("reproduced", "confirmed") if is_own else word
 
 
 def role(name: str, reported: Reported | None) -> str:
+    """Return the heading for a comparison's role."""
     if name == "reported" and not is_a_report(reported):
         return "The prediction"
     return ROLE_NAMES.get(name, name)
 
 
 def ratio(value: float, row: Ratio | None = None) -> str:
-    """Give digits enough that a bound which excludes 1 does not print as 1."""
+    """Format a ratio, with enough digits that a bound which excludes 1 does not print as 1."""
     bounds = list(filter(None, (row["low"], row["high"]))) if row else [value]
     if value >= 10:
         return f"{value:.{1 if value < 100 else 0}f}"
@@ -66,21 +68,25 @@ def ratio(value: float, row: Ratio | None = None) -> str:
 
 
 def interval(row: Ratio) -> str:
+    """Format a row's interval, as in "1.27 to 1.35"."""
     if row["low"] is None or row["high"] is None:
         return "no interval"
     return f"{ratio(row['low'], row)} to {ratio(row['high'], row)}"
 
 
 def ratio_with_interval(row: Ratio) -> str:
+    """Format a row's ratio, as in "1.31× (1.27 to 1.35)"."""
     return f"{ratio(row['time_ratio'], row)}× ({interval(row)})"
 
 
 def device(described: DeviceName, fell_back: bool = False) -> str:
+    """Return a device's name, with a note if it is a CPU."""
     kind = " (CPU; no GPU was found)" if fell_back else " (CPU)"
     return described["name"] + (kind if described["type"] == "cpu" else "")
 
 
 def device_name(hardware: Hardware) -> DeviceName:
+    """Return the type and name of a device, as a finding stores them."""
     return {"type": hardware.type, "name": hardware.name}
 
 
@@ -91,6 +97,7 @@ def oriented(row: R) -> R:
 
 
 def _inverted(row: R) -> R:
+    """Return a row with the reciprocal of its ratio and interval."""
     low, high = (end and 1 / end for end in (row["high"], row["low"]))
     return cast(R, {**row, "time_ratio": 1 / row["time_ratio"], "low": low, "high": high})
 
@@ -111,6 +118,7 @@ def measured(row: ComparisonRow) -> str:
 
 
 def verdict(row: ComparisonRow, reported: Reported | None = None) -> str:
+    """Return a comparison's verdict for a table, such as "slower" or "above 1.1×"."""
     if (threshold := row.get("threshold")) and row["role"] != "fix":
         word = _outcome(row, threshold)
         if row["role"] == "reported" or word == "inconclusive":
@@ -122,6 +130,7 @@ def verdict(row: ComparisonRow, reported: Reported | None = None) -> str:
 
 
 def _outcome(row: Ratio, threshold: float) -> str:
+    """Return "reproduced", "not reproduced" or "inconclusive" for a row against a threshold."""
     return Estimate(row["time_ratio"], row["low"], row["high"]).outcome(threshold)
 
 
@@ -136,7 +145,7 @@ def sentence(row: ComparisonRow, joint: str = ": ") -> str:
 
 
 def related(row: ComparisonRow, reported: Reported) -> str:
-    """A related case shows the effect only if it passes the report's own threshold."""
+    """Describe a related case. It shows the effect only if it passes the issue's threshold."""
     opening = {
         "reproduced": "The effect appears in a related case.",
         "not reproduced": "A related case stayed under the threshold.",
@@ -146,6 +155,7 @@ def related(row: ComparisonRow, reported: Reported) -> str:
 
 
 def _found(row: ComparisonRow) -> str:
+    """Return the part of a sentence that gives a comparison's verdict, such as "was slower"."""
     if row["low"] is None:
         return f"was timed on {count(row['pairs'], 'pair')} of runs, too few to decide"
     if row["role"] == "fix" and row["verdict"] != "faster":
@@ -159,6 +169,7 @@ def _found(row: ComparisonRow) -> str:
 
 
 def _against_threshold(row: ComparisonRow, threshold: float) -> str:
+    """Return the verdict phrase for a comparison that has a threshold."""
     outcome, bar = _outcome(row, threshold), f"the {threshold:g}× that we set"
     if outcome == "reproduced":
         return "was slower"
@@ -195,18 +206,20 @@ def fix(row: Fix) -> str:
 
 
 def mechanism(verdict: Named) -> str:
+    """Return the sentences about the suspected mechanism, and whether it holds."""
     said = {"reproduced": "That holds here", "not reproduced": "That does not hold here"}
     answer = said.get(verdict["outcome"], "This run did not decide that")
     return f"The suspected mechanism is that {verdict['claim']}. {answer}. {verdict['seen']}"
 
 
 def headline_first(finding: Finding) -> list[str]:
+    """Return a finding's summary, with the headline as its first line."""
     headline = finding["headline"]
     return [headline, *(line for line in summary(finding) if line != headline)]
 
 
 def slow_lines(lines: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Return each line of code with its facts. The first one's heading is the headline."""
+    """Format each slow line of code with its facts. The first line's heading is the headline."""
     said = []
     for number, line in enumerate(lines):
         said += [line["heading"]] if number else []
@@ -253,6 +266,7 @@ def summary(finding: Finding) -> list[str]:
 
 
 def _shown(suggestion: Named) -> list[str]:
+    """Return a suggested fix's text and diff, as lines to print."""
     diff = suggestion["diff"]
     return [suggestion["text"], *([textwrap.indent(diff.rstrip("\n"), "    ")] if diff else [])]
 
@@ -300,8 +314,10 @@ def facts(environment: Named) -> dict[str, str]:
 
 
 def yes_or_no(value: object) -> object:
+    """Convert a bool to "yes" or "no", and leave other values as they are."""
     return ("yes" if value else "no") if isinstance(value, bool) else value
 
 
 def _gibibytes(count: int | None) -> str | None:
+    """Format a number of bytes in GiB."""
     return None if count is None else f"{count / 2**30:.2f} GiB"

@@ -1,1 +1,1 @@
-"""Arms, launching, scheduling and statistics."""
+"""Variants, and the launching, scheduling and statistics of their trials."""

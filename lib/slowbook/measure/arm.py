@@ -1,4 +1,4 @@
-"""An arm: a workload with its settings, interpreter and environment variables."""
+"""`Arm`, which is one variant of a workload: its settings, interpreter and variables."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Change:
         self.in_job = in_job
 
     def located(self, target: Target) -> Target:
-        """Return what is to be run in that target's place."""
+        """Return the target to run instead of this one."""
         return target
 
     def measuring(self) -> AbstractContextManager[None]:
@@ -44,6 +44,7 @@ class Change:
         """Raise if a trial of `arm`, which imported these files, cannot be compared with `arms`."""
 
     def shown_path(self, path: str) -> str:
+        """Return how a file's path should be shown to the user."""
         return path
 
     def __str__(self) -> str:
@@ -54,7 +55,7 @@ C = TypeVar("C", bound=Change)
 
 
 class Arm:
-    """A workload with its settings, interpreter and environment variables.
+    """One variant to measure: a workload with its settings, interpreter and variables.
 
     `workload` is the name of a `%%workload` cell, `path/to/file.py:build`, or a script with its
     arguments. Keyword arguments go to `build`, or fill a script's braces; pass one that has the
@@ -97,7 +98,7 @@ class Arm:
             name: _plain(name, value)
             for name, value in {**(settings or {}), **more_settings}.items()
         }
-        self.span = Span()  # what is known of how soon it ends
+        self.span = Span()  # how many steps the job has, once that is known
         described = ", ".join(f"{name}={value}" for name, value in self.settings.items())
         self.label = str(label or described or os.path.basename(self.workload))
 
@@ -124,11 +125,12 @@ class Arm:
         return changed
 
     def change(self, kind: type[C]) -> C | None:
-        """Return its change of that class, if it has one."""
+        """Return this variant's change of the given class, if it has one."""
         return next((change for change in self.changes if isinstance(change, kind)), None)
 
     @property
     def job_changes(self) -> list[JobChange]:
+        """The changes that are applied inside the measured process."""
         return [change.in_job for change in self.changes if change.in_job]
 
     def __repr__(self) -> str:
@@ -136,7 +138,7 @@ class Arm:
 
 
 def as_arms(given: Sequence[Any]) -> list[Arm]:
-    """A plain function stands for an arm. Lambdas, which share a name, are numbered."""
+    """Wrap plain functions as variants. Lambdas, which share a name, are numbered."""
     names = [getattr(each, "__name__", "a function") for each in given]
     return [
         Arm(each, name if names.count(name) == 1 else f"{name.strip('<>')} {number}")
@@ -147,6 +149,7 @@ def as_arms(given: Sequence[Any]) -> list[Arm]:
 
 
 def check_arms(arms: Sequence[Arm], fewest: int = 1) -> None:
+    """Raise BadInput unless there are enough variants, each with its own label."""
     if len(arms) < fewest or not all(isinstance(arm, Arm) for arm in arms):
         raise BadInput(
             f'Pass {fewest} or more variants, each as one argument, like Arm("workload", "label").'
@@ -157,19 +160,23 @@ def check_arms(arms: Sequence[Arm], fewest: int = 1) -> None:
 
 
 def check_device_name(device: str) -> None:
+    """Raise BadInput unless the name is auto, cpu, cuda or cuda:N."""
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         advice = nearest(device.lower().replace("gpu", "cuda"), ["auto", "cpu", "cuda", "cuda:N"])
         raise BadInput(f"There is no device {device!r}. {advice}")
 
 
 def describe(arm: Arm) -> Named:
-    """Return what is stored of an arm. A variable's value may be a secret, so few are kept."""
+    """Return the fields of a variant to store. Most variables' values are left out, as secrets."""
     env = {n: v if n in PERFORMANCE_VARIABLES else "(set)" for n, v in arm.env.items()}
     return vars(arm) | {"env": env, "changes": list(map(str, arm.changes))}
 
 
 def _plain(name: str, value: Any) -> Any:
+    """Convert a setting to plain JSON values, or raise BadInput."""
+
     def convert(item: Any) -> Any:
+        """Convert an array to a list, or a path to text."""
         return item.tolist() if hasattr(item, "tolist") else os.fspath(item)
 
     try:

@@ -1,4 +1,4 @@
-"""Runs experiments on one device, and stores each trial as it ends."""
+"""Run experiments on one device, and store each trial as it ends."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,12 +26,14 @@ PILOT_SHARE = 0.05  # of the budget, at most, for each arm
 PILOT_STEPS = 110  # enough to meet a cost on every 50th step twice
 PILOT_SECONDS = 0.3
 GPU_BUSY_STEPS = 5
-LONGER_TRIALS_AFTER = (20, 40)  # pairs; their number is limited, so their length takes over
+LONGER_TRIALS_AFTER = (20, 40)  # pairs. Their number is limited, so trials get longer instead
 # A comparison's first starts of new interpreters are not charged to its budget, up to these.
 MOST_SET_UP_SECONDS, MOST_SET_UP_BUDGETS = 60.0, 3
 
 
 class Bench:
+    """Runs the experiments of one run."""
+
     def __init__(
         self,
         run: Run,
@@ -68,10 +70,11 @@ class Bench:
         limit: float = 0.0,
         separately: str = "",
     ) -> Experiment:
-        """Measure pairs until the result stands, or the allowance will not pay for another.
+        """Measure pairs of trials until the result is settled, or there is no time for another.
 
-        `limit` is the slowdown that a gate asks about, as a share. `separately` says why the arms
-        are known not to take turns. It needs `steps`, and lets the pilot count as the first pair.
+        `limit` is the slowdown that a regression check asks about, as a fraction. `separately` is a
+        reason why the variants cannot be interleaved. It needs `steps`, and lets the calibration
+        run count as the first pair.
         """
         with self._experiment(name, "compare", arms, allowance.planned) as experiment:
             # Forked processes inherit one memory layout, which biases them all alike. So arms
@@ -89,12 +92,14 @@ class Bench:
             began += self._grant_set_up(experiment, allowance)
 
             def planned() -> planning.Plan:
+                """Plan the trials for the time that is left."""
                 left = began + allowance.planned - self.clock()
                 plan = planning.for_comparison(pilots, left, extra_seconds, steps, warmup)
                 experiment.partial_epoch |= plan.partial_epoch
                 return planning.with_short_turns(plan, pilots) if limit else plan
 
             def fitted(plan: planning.Plan) -> planning.Plan:
+                """Shorten a plan to fit a script that ends early, unless `steps` was given."""
                 return plan if steps else plan.within(experiment.most_steps)
 
             plan, rounds = fitted(planned()), experiment.counted_rounds
@@ -102,7 +107,7 @@ class Bench:
             if self.quick and rounds:
                 return experiment
             if not self.quick and self.clock() + cost > began + allowance.cap:
-                experiment.method, rounds[:] = "whole", [0]  # the pilot is all that fits
+                experiment.method, rounds[:] = "whole", [0]  # only the calibration fits
                 return experiment
             loop, costs = PairLoop(allowance, self.clock, began, cost, len(rounds)), list[float]()
             for _ in loop:
@@ -152,7 +157,7 @@ class Bench:
                 self._go_whole(experiment, "a variant has background threads or workers")
             rounds, number = experiment.counted_rounds, 0
             if experiment.method == "whole" or trials == 1:
-                rounds.append(0)  # the pilot was a whole run like any other
+                rounds.append(0)  # the calibration run was a sequential run like any other
             while len(rounds) < trials:
                 if self.clock() + (self.clock() - began) / (number + 1) > deadline:
                     break
@@ -185,7 +190,7 @@ class Bench:
     def opened(
         self, name: str, kind: str, arm: Arm, planned: Command, expected_seconds: float
     ) -> Iterator[tuple[Experiment, Running]]:
-        """Run one arm, for the caller to give commands like `planned` one after another."""
+        """Start one variant, and yield it so that the caller can send commands like `planned`."""
         expected_seconds += self.least_seconds([arm])
         with self._experiment(name, kind, [arm], expected_seconds) as experiment:
             with self._round(experiment, 0).opened(arm, planned) as running:
@@ -193,7 +198,7 @@ class Bench:
             experiment.counted_rounds.append(0)
 
     def least_seconds(self, arms: Sequence[Arm]) -> float:
-        """Return what the shortest trial of each arm would cost, by the trials so far."""
+        """Estimate the total time of the shortest possible trial of each variant."""
         known = self._least_trial_seconds
         return sum(known.get(arm.workload, min(known.values(), default=0.0)) for arm in arms)
 
@@ -210,12 +215,14 @@ class Bench:
         return sources
 
     def edited_since(self, experiment: Experiment) -> bool:
+        """Say whether any workload file has changed since the experiment ran."""
         return any(
             not Path(path).is_file() or targets.read_source(path) != text
             for path, text in experiment.sources.items()
         )
 
     def locate(self, arm: Arm) -> Target:
+        """Return the file, function and arguments that a variant runs."""
         target = targets.locate_with_folder(arm.workload, self.run, arm.settings)
         for change in arm.changes:
             target = change.located(target)
@@ -226,7 +233,10 @@ class Bench:
         return commands.ProfileOperators(steps, "GPU times" in addons.names("services"))
 
     def _grant_set_up(self, experiment: Experiment, allowance: Allowance) -> float:
-        """Return the time that the pairs of a first interval take to start new interpreters."""
+        """Return the time for starting new interpreters that the budget is not charged for.
+
+        That covers the pairs which a first interval needs.
+        """
         starting = 0.0 if experiment.forks else sum(t.startup_seconds for t in experiment.trials)
         wanted = (statistics.FEWEST_PAIRS + 1) * starting
         most = min(MOST_SET_UP_BUDGETS * allowance.cap, MOST_SET_UP_SECONDS)
@@ -234,6 +244,7 @@ class Bench:
         return experiment.set_up_seconds
 
     def _start(self, arm: Arm, seed: int) -> Start:
+        """Return the message that tells a new process how to run this variant."""
         sources = self.sources([arm])
         in_the_run = [Path(path).is_relative_to(self.run.folder) for path in sources]
         is_a_cell = bool(in_the_run) and all(in_the_run)
@@ -256,7 +267,8 @@ class Bench:
     def _comparison_pilot(
         self, experiment: Experiment, seconds: float, steps: int | None, warmup: int | None
     ) -> list[Trial]:
-        # Given the steps, a pilot has no cycles to look for.
+        """Make a comparison's calibration run of each variant, and return the trials."""
+        # Given the steps, the calibration has no cycles to look for.
         limit = min(PILOT_SHARE * seconds, PILOT_SECONDS if steps else seconds)
         timed = Amount(PILOT_STEPS, PILOT_SECONDS, limit)
         busy = self.profiling(GPU_BUSY_STEPS) if self.device != "cpu" else None
@@ -269,6 +281,7 @@ class Bench:
         timed: Amount | None,
         then: Command | None = None,
     ) -> list[Trial]:
+        """Run each variant once by itself, and decide whether they can be interleaved."""
         self.progress.say("pilot")
         lead_in = amount(1, PILOT_WARMUP_SECONDS) if warmup is None else amount(warmup)
         watched = timed and timed._replace(watch=True)
@@ -282,6 +295,7 @@ class Bench:
         return pilots
 
     def _next_round(self, experiment: Experiment, plan: planning.Plan, limit: float = 0.0) -> int:
+        """Run one more trial of each variant, and return the round's number."""
         number = max(trial.round for trial in experiment.trials) + 1
         this = self._round(experiment, number)
         if experiment.method == "whole":
@@ -292,11 +306,12 @@ class Bench:
             except WorkloadError as error:
                 if not error.crowded:
                     raise
-                # Each ran alone in the pilot.
+                # Each ran alone in the calibration.
                 self._go_whole(experiment, "the variants could not share the device or its memory")
                 return self._next_round(experiment, plan)
             if not experiment.counted_rounds and not self._turns_agree(experiment, plan, limit):
-                # Whole runs seldom decide a gate, so one disturbed trial must not bring them on.
+                # Sequential runs seldom decide a regression check, so one disturbed trial gets a
+                # second try.
                 if not limit or number > 1:
                     why = "a variant's loader ran differently in turns than alone"
                     self._go_whole(experiment, why)
@@ -305,7 +320,7 @@ class Bench:
         return number
 
     def _turns_agree(self, experiment: Experiment, plan: planning.Plan, limit: float) -> bool:
-        """Run each arm that has a background loader alone, on the steps of its latest turns."""
+        """Check that each variant with a background loader runs alone as it did interleaved."""
         background = {trial.arm for trial in experiment.trials if trial.background}
         in_turns = {trial.arm: trial for trial in experiment.trials}
         check = replace(self._round(experiment, 0), seed=self.seed + experiment.trials[-1].round)
@@ -318,11 +333,15 @@ class Bench:
         )
 
     def _go_whole(self, experiment: Experiment, why: str) -> None:
+        """Run the variants sequentially from now on, and discard the interleaved pairs."""
         experiment.method, experiment.reason_to_run_separately = "whole", why
         experiment.counted_rounds.clear()  # pairs of the two methods are never mixed
 
     def _round(self, experiment: Experiment, number: int) -> Round:
+        """Return the object that runs the round with this number."""
+
         def keep(trial: Trial) -> None:
+            """Add a finished trial to the experiment, and store it."""
             experiment.trials.append(trial)
             stored = vars(trial) | trial.found._asdict()
             del stored["found"], stored["modules"], stored["trace"], stored["steps"]
@@ -349,6 +368,7 @@ class Bench:
     def _experiment(
         self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float
     ) -> Iterator[Experiment]:
+        """Open an experiment, with the variants' changes, such as checkouts, in place."""
         check_arms(arms)
         with ExitStack() as held:
             for change in (change for arm in arms for change in arm.changes):
@@ -360,13 +380,14 @@ class Bench:
     def _begun(
         self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float
     ) -> Iterator[Experiment]:
+        """Create an experiment, hold the device while it runs, and then store it."""
         self.before_measuring()
         sources = self.sources(arms)
         redaction.learn([[arm.workload, arm.settings, arm.env] for arm in arms])
         for source in sources.values():
             redaction.learn_from_source(source)
         experiment = Experiment(name, kind, tuple(arms), sources, self.run.new_experiment(name))
-        # All its arms start in one way, so that the way cannot pass for a difference between them.
+        # All variants are launched in the same way, so that the launch cannot cause a difference.
         allowed = all(change.allows_forks for arm in arms for change in arm.changes)
         experiment.forks = allowed and all(openings.is_only_torch(self.locate(arm)) for arm in arms)
         self._store(experiment)
@@ -395,6 +416,7 @@ class Bench:
         self._store(experiment)
 
     def _store(self, experiment: Experiment) -> None:
+        """Write experiment.json."""
         stored = vars(experiment) | {"arms": [describe(arm) for arm in experiment.arms]}
         stored["why_whole"] = stored.pop("reason_to_run_separately")  # its name in format 1
         del stored["trials"]

@@ -13,7 +13,7 @@ LONGEST_PERIOD = 2000
 
 
 def period(seconds: Sequence[float]) -> int:
-    """Return the period of a stall that came at least twice and never failed to, or 1."""
+    """Return the period of a stall that came at least twice and never skipped a cycle, or 1."""
     times = np.asarray(seconds)
     usual, excess = np.median(times), {}
     for length in range(2, min(len(times) // 2, LONGEST_PERIOD) + 1):

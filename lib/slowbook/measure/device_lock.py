@@ -16,7 +16,7 @@ SLOT_BYTES = 200  # each core has a part of the lock file, which holds the name 
 
 @contextmanager
 def held(device: str, what: str, say: Callable[[str], None]) -> Iterator[None]:
-    """Wait for the device. The kernel frees it when its holder ends, however that happens."""
+    """Wait for the device, and lock it for the block. The lock goes when its process ends."""
     with ExitStack() as stack:
         try:
             lock = _open(_path(device))
@@ -41,11 +41,13 @@ def held(device: str, what: str, say: Callable[[str], None]) -> Iterator[None]:
 
 
 def _holder(lock: int, slot: int) -> str:
+    """Return the name of whoever holds a part of the lock file."""
     said = os.pread(lock, SLOT_BYTES, slot * SLOT_BYTES).decode(errors="replace")
     return "".join(filter(str.isprintable, said)).strip() or "another slowbook"
 
 
 def _path(device: str) -> Path:
+    """Return the path of a device's lock file."""
     if device == "cpu":
         name = "cpu"
     else:
@@ -59,6 +61,7 @@ def _path(device: str) -> Path:
 
 
 def _open(path: Path) -> int:
+    """Open or create a lock file that every user can write."""
     # Linux refuses O_CREAT on another user's file in /tmp, even one that anyone may write.
     with suppress(FileExistsError):
         lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)

@@ -1,4 +1,4 @@
-"""Starts trials, through the parents that it keeps, and finds the device."""
+"""Launch trials through long-lived parent processes, and find the device."""
 
 import atexit
 import os
@@ -25,15 +25,18 @@ _OWN: ParentKey = (sys.executable, ())
 
 
 def parent_key(arm: Arm) -> ParentKey:
+    """Return the interpreter and variables that decide which parent can fork this variant."""
     return arm.python, tuple(sorted(arm.env.items()))
 
 
 class Interpreters:
+    """The parent processes, one for each interpreter and set of variables."""
+
     def __init__(self) -> None:
         self._parents: dict[ParentKey | None, Parent] = {}  # None starts the new interpreters
 
     def prepare(self, arms: Iterable[Arm]) -> None:
-        """Warm the parents side by side, and wait: an import must not run into a timed window."""
+        """Start the variants' parents, and wait, so that no import overlaps a timed window."""
         for parent in [self._parent(parent_key(arm)) for arm in arms]:
             parent.wait_until_ready()
 
@@ -42,6 +45,7 @@ class Interpreters:
         self._parent(_OWN)
 
     def launch(self, arm: Arm, start: Start, is_forked: bool) -> TrialProcess:
+        """Start a trial's process, as a fork or as a new interpreter, and send it the job."""
         parent = self._parent(parent_key(arm) if is_forked else None)
         env = variables(arm.env) | {scratch.VARIABLE: parent.scratch}
         if is_forked:
@@ -84,11 +88,13 @@ class Interpreters:
         return total
 
     def close(self, keep_own: bool = False) -> None:
+        """End the parent processes. With `keep_own`, keep those of this interpreter."""
         kept = {_OWN, None} if keep_own else set()
         for key in [key for key in self._parents if key not in kept]:
             self._parents.pop(key).close()
 
     def _parent(self, key: ParentKey | None) -> Parent:
+        """Return the parent for this key, starting a new one if it is missing or out of date."""
         python, env = (key[0], variables(dict(key[1]))) if key else (sys.executable, {})
         if parent := self._parents.get(key):
             # torch read its variables when it was imported, and a notebook may have set one since.
@@ -105,14 +111,17 @@ atexit.register(SHARED.close)
 
 
 def _program(python: str) -> str:
+    """Return the absolute path of a Python interpreter."""
     if not (found := shutil.which(python)):
         raise WorkloadError(f"Cannot start {python}. Give the path of a Python interpreter.")
     return os.path.abspath(found)
 
 
 def _own(env: dict[str, str]) -> dict[str, str]:
+    """Return only the SLOWBOOK_ variables."""
     return {name: value for name, value in env.items() if name.startswith(scratch.OWN_VARIABLES)}
 
 
 def _others(env: dict[str, str]) -> set[tuple[str, str]]:
+    """Return all variables but the SLOWBOOK_ ones."""
     return set(env.items() - _own(env).items())

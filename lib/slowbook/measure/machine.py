@@ -1,4 +1,4 @@
-"""What else the machine is doing, and how much room it has."""
+"""Read the machine's load and free memory."""
 
 import os
 from contextlib import suppress
@@ -10,6 +10,7 @@ from slowbook.worker.machine.facts import cgroup_folders
 
 
 def allowed_cores() -> list[int]:
+    """Return the numbers of the cores that this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
@@ -27,6 +28,7 @@ def busy_seconds() -> float:
 
 
 def available_bytes() -> int:
+    """Return the free memory, within any cgroup limit."""
     limits = [psutil.virtual_memory().available]
     for folder in cgroup_folders("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):

@@ -1,4 +1,6 @@
-"""Whether a fork of a warm parent is the process that Python would have come to by itself.
+"""Decide whether a workload can run in a fork of a process that has imported torch.
+
+It can if, before it imports torch, it only imports what torch itself imports.
 
 It is, if the file does nothing before it imports torch but import what torch imports too.
 """
@@ -14,17 +16,20 @@ _WITH_TORCH = {*sys.stdlib_module_names, "numpy"}
 
 
 def is_only_torch(target: Target) -> bool:
+    """Say whether a target is a `build` whose file begins by importing torch."""
     path = Path(target.path)
     return bool(target.function) and not _hides_a_module(path.parent) and _reaches_torch(path, [])
 
 
 def _hides_a_module(folder: Path) -> bool:
+    """Say whether a folder has a file that would shadow torch, NumPy or a standard module."""
     names = {entry.name.partition(".")[0] for entry in folder.iterdir()} & {*_WITH_TORCH, "torch"}
     found = (importlib.machinery.PathFinder.find_spec(name, [str(folder)]) for name in names)
     return any(spec and spec.has_location for spec in found)
 
 
 def _reaches_torch(path: Path, importers: list[Path]) -> bool:
+    """Say whether a file imports torch before it does anything else."""
     try:
         statements = ast.parse(path.read_bytes()).body
     except (OSError, SyntaxError, ValueError):  # the trial says what is wrong

@@ -9,7 +9,7 @@ PIPE_BYTES = 1 << 20
 
 
 class Output:
-    """A pipe for a trial's output, and the end of what has come through it.
+    """A pipe for a trial's output, which keeps the last few megabytes.
 
     A reader that wakes for every write takes a core from the job, so that one `print` costs more
     than a millisecond. So the pipe is made large, and read a few times a second. It is waited on
@@ -26,7 +26,7 @@ class Output:
             self.could_fill_up = False
 
     def read(self) -> None:
-        """Take what is in the pipe now."""
+        """Read what is in the pipe now, without waiting."""
         try:
             data = os.read(self.read_end, PIPE_BYTES)
         except BlockingIOError:

@@ -1,4 +1,4 @@
-"""The interpreters that start trials, and outlive them."""
+"""The long-lived parent processes that start trials."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ IMPORT_PATIENCE_SECONDS = 300  # torch on a cold network file system
 
 
 def variables(changes: dict[str, str]) -> dict[str, str]:
-    """Return those that a job gets."""
+    """Return the environment variables for a job: ours, with these changes."""
     inherited = dict(os.environ)
     if "inline" in inherited.get("MPLBACKEND", ""):  # that backend exists only in a kernel
         del inherited["MPLBACKEND"]
@@ -29,7 +29,7 @@ def variables(changes: dict[str, str]) -> dict[str, str]:
 
 
 class Parent:
-    """See worker/process/parent.py."""
+    """A handle on one parent process, whose own code is in worker/process/parent.py."""
 
     def __init__(self, python: str, env: dict[str, str], is_warm: bool) -> None:
         self.python, self.env, self.ready = python, env, False
@@ -67,13 +67,14 @@ class Parent:
             self.ready = True
 
     def ask(self, request: Fork | End, descriptors: tuple[int, ...] = ()) -> Any:
+        """Send the parent a request, and return its reply."""
         self.wait_until_ready()
         with suppress(ConnectionError):  # the missing reply explains more
             self._control.send(request, descriptors)
         return self._reply()
 
     def close(self) -> None:
-        """It then ends every trial, and exits."""
+        """Close the connection, upon which the parent ends its trials and exits."""
         self._control.connection.close()
         try:
             self.process.wait(3 if self.ready else 0)
@@ -83,6 +84,7 @@ class Parent:
         self._log.close()
 
     def _reply(self) -> Any:
+        """Wait for the parent's reply. If none comes, raise with what it printed."""
         with suppress(TimeoutError):
             if (reply := self._control.receive()) is not None:
                 return reply

@@ -1,4 +1,4 @@
-"""Size the trials to the budget, and choose between turns and whole runs, from a pilot."""
+"""Use a calibration run to size the trials, and to choose interleaved or sequential runs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,22 +7,23 @@ from dataclasses import dataclass, replace
 from slowbook.measure import cycles, statistics
 from slowbook.measure.trials import Trial
 
-# Short turns share the machine's noise best, but cold caches and a GPU's drained queue must
-# stay a small part of one.
+# Short slices share the machine's noise best. But cold caches and a GPU's empty queue must stay a
+# small part of each.
 TURN_SECONDS = {"cpu": 0.01, "cuda": 0.1}
-# A read that is under way ends for free while its arm waits, once a turn; so turns are fewer.
+# A background read can finish while its variant is paused, once in each slice. So such variants get
+# fewer slices.
 BACKGROUND_TURN_SECONDS = 0.1
 FEWEST_TURNS = 4
-ROUND_STEPS = 50  # jobs log and save at round numbers, which a pilot may be too short to see
+ROUND_STEPS = 50  # jobs log and save at round numbers, which the calibration may not reach
 SLOW_STEP_SECONDS = 0.5
-AGREEMENT = 0.015  # between an arm in turns and the same arm alone
+AGREEMENT = 0.015  # between a variant's interleaved run and its run alone
 LITTLE_WAITING = 0.15
-WIDEST_AGREEMENT = 0.04  # for a gate, whose limit is far from where so small a bias would matter
+WIDEST_AGREEMENT = 0.04  # for a regression check, whose limit is far larger than this bias
 LONGEST_TRIAL_SECONDS = 2.0  # in a sweep
 USUAL_TRIAL_SECONDS = 1.0  # unless starting one takes longer, more pairs help more than longer ones
 PLANNED_PAIRS = (4, 12, 28)  # enough for a large effect, a moderate one and a small one
 FEWEST_STEPS = 5
-BUFFER_DRAIN_STEPS = 8  # uses up what a loader stocked during the slow first step
+BUFFER_DRAIN_STEPS = 8  # uses up what a loader prefetched during the slow first step
 BUDGET_MARGIN = 0.85
 MEMORY_MARGIN = 0.8
 GPU_CONTEXT_BYTES = 1 << 30  # a generous allowance for a process's context and kernels
@@ -30,16 +31,19 @@ GPU_CONTEXT_BYTES = 1 << 30  # a generous allowance for a process's context and 
 
 @dataclass(frozen=True)
 class Plan:
+    """The warm-up, steps and number of interleaved slices for each trial."""
+
     warmup: int
     steps: tuple[int, ...]  # for each arm
     turns: int
     partial_epoch: bool = False
 
     def doubled(self) -> "Plan":
+        """Return the plan with twice the steps."""
         return replace(self, steps=tuple(2 * steps for steps in self.steps), turns=2 * self.turns)
 
     def within(self, most_steps: int | None) -> "Plan":
-        """Fit each trial into one start of a script that ends after so many steps."""
+        """Shorten the trials to fit a script that ends after `most_steps` steps."""
         if most_steps is None:
             return self
         warmup = min(self.warmup, longest_warmup(most_steps))
@@ -54,12 +58,12 @@ class Plan:
 
 
 def longest_warmup(most_steps: int) -> int:
-    """Most of a short script's steps are left to be timed. Its first never is."""
+    """Return the longest warm-up for a short script, which leaves most steps to be timed."""
     return (most_steps - 1) // 3
 
 
 def reason_to_run_separately(pilots: Sequence[Trial], available_bytes: int) -> str | None:
-    """Return the reason that these arms cannot take turns, if there is one."""
+    """Return why these variants cannot be interleaved, or None if they can."""
     if sum(pilot.usage.peak_bytes for pilot in pilots) > MEMORY_MARGIN * available_bytes:
         return "the variants do not fit in memory together"
     on_gpu = [pilot for pilot in pilots if pilot.on_gpu]  # a script chooses its own device
@@ -76,11 +80,11 @@ def reason_to_run_separately(pilots: Sequence[Trial], available_bytes: int) -> s
 
 
 def turns_agree(alone: Trial, in_turns: Trial, limit: float = 0.0) -> bool:
-    """Say whether an arm with a background loader ran in turns as it does alone.
+    """Say whether a variant with a background loader ran interleaved as it does alone.
 
-    Pauses can only help a loader by shortening the wait for it. The share of time spent waiting
-    is steady when the machine's speed is not, so it is compared first. Where it is large, it
-    could agree by chance, and the step time must agree too. `limit` is a gate's, as a share.
+    A pause can only help a loader, by shortening the wait for it. So we compare the share of time
+    spent waiting, which is steady even when the machine's speed is not. A large share could agree
+    by chance, so then the step time must agree too. `limit` is a regression check's, as a fraction.
     """
     shares = [t.wait_seconds / t.seconds for t in (alone, in_turns)]
     same_time = abs(in_turns.seconds_per() / alone.seconds_per() - 1) <= AGREEMENT
@@ -91,7 +95,7 @@ def turns_agree(alone: Trial, in_turns: Trial, limit: float = 0.0) -> bool:
 
 
 def with_short_turns(plan: Plan, pilots: Sequence[Trial]) -> Plan:
-    """Loaders that are seldom waited for have little to gain from pauses, however many."""
+    """Use short slices if no variant waits much for data, since pauses then cause no bias."""
     if any(pilot.wait_seconds > LITTLE_WAITING * pilot.seconds for pilot in pilots):
         return plan
     plain = [replace(pilot, background=False) for pilot in pilots]
@@ -105,9 +109,9 @@ def for_comparison(
     steps: int | None = None,
     warmup: int | None = None,
 ) -> Plan:
-    """Plan for many pairs if their trials would be worth starting, else for fewer.
+    """Plan a comparison's trials: many pairs if each is long enough, and otherwise fewer.
 
-    `extra_seconds` is what a pair costs beyond anything that its pilots show.
+    `extra_seconds` is what a pair costs beyond anything that its calibration runs show.
     """
     warmup = _warmup(pilots) if warmup is None else warmup
     if steps is not None:
@@ -116,6 +120,7 @@ def for_comparison(
     overhead = extra_seconds + _fixed_seconds(pilots, warmup)
 
     def room_for(pairs: int) -> float:
+        """Return the seconds that each pair can spend on timed steps, given this many pairs."""
         return BUDGET_MARGIN * seconds_left / pairs - overhead
 
     rooms = [room_for(pairs) for pairs in PLANNED_PAIRS]
@@ -142,7 +147,7 @@ def _whole_cycles(pilots: Sequence[Trial], steps: int) -> Iterator[list[int]]:
     found = list(map(math.lcm, epochs, stalls))
     if (shared := math.lcm(*found)) <= max(*found, steps):
         found = [shared] * len(pilots)  # so that both arms meet the same batches
-    # Where even the pilot could not run a round number of steps, trials cannot afford to.
+    # Where even the calibration could not run a round number of steps, trials cannot afford to.
     quick_steps = min(pilot.steps for pilot in pilots) >= ROUND_STEPS
     for lengths in (found, epochs, [math.lcm(*stalls)] * len(pilots)):
         if quick_steps:
@@ -152,16 +157,17 @@ def _whole_cycles(pilots: Sequence[Trial], steps: int) -> Iterator[list[int]]:
 
 
 def for_sweep(pilots: Sequence[Trial], warmup: int | None = None) -> Plan:
-    """Repeat the pilot: each arm runs for as many steps as it did there."""
+    """Plan a sweep's trials, with as many steps as each variant's calibration run had."""
     return _plan(pilots, _warmup(pilots) if warmup is None else warmup, [p.steps for p in pilots])
 
 
 def share(steps: int, turns: int, turn: int) -> int:
-    """Return how many of an arm's steps fall in this turn."""
+    """Return how many of a variant's steps fall in one interleaved slice."""
     return steps * (turn + 1) // turns - steps * turn // turns
 
 
 def _fixed_seconds(pilots: Sequence[Trial], warmup: int) -> float:
+    """Estimate the start-up and warm-up time of one trial of each variant."""
     return sum(
         pilot.fixed_seconds + max(0, warmup - pilot.warmup_steps) * pilot.seconds_per()
         for pilot in pilots
@@ -169,6 +175,7 @@ def _fixed_seconds(pilots: Sequence[Trial], warmup: int) -> float:
 
 
 def _warmup(pilots: Sequence[Trial]) -> int:
+    """Choose the number of warm-up steps."""
     taken = min(pilot.warmup_steps for pilot in pilots)
     if any(pilot.background for pilot in pilots):
         return max(taken, BUFFER_DRAIN_STEPS)
@@ -176,6 +183,7 @@ def _warmup(pilots: Sequence[Trial]) -> int:
 
 
 def _plan(pilots: Sequence[Trial], warmup: int, steps: list[int], partial: bool = False) -> Plan:
+    """Make a plan for these step counts, and choose how many slices to interleave them in."""
     shortest = min(n * pilot.seconds_per() for n, pilot in zip(steps, pilots, strict=True))
     background = any(pilot.background for pilot in pilots)
     usual = TURN_SECONDS["cuda" if any(pilot.on_gpu for pilot in pilots) else "cpu"]

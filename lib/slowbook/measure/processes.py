@@ -40,7 +40,7 @@ _NO_SHARED_MEMORY = re.compile(rb"</torch_\w+>: No space left|(out of|insufficie
 
 @dataclass
 class StartEnded(Exception):
-    """The job has ended, or has come to send something, before a command was done."""
+    """The job ended, or was stopped for sending something, before a command was done."""
 
     steps: int
     marked_by: str | None = None
@@ -57,6 +57,7 @@ class Member:
 
     @property
     def has_died(self) -> bool:
+        """Whether the process has ended."""
         with suppress(psutil.Error):
             return bool(self.process and self.process.status() == psutil.STATUS_ZOMBIE)
         return True
@@ -85,11 +86,11 @@ class Observer:
         return ""
 
     def close(self) -> None:
-        pass
+        """Called when the trial has ended."""
 
 
 class TrialProcess:
-    """One child of a parent, leading a process group that holds its workers too."""
+    """A handle on a trial's process, which leads a process group with its workers."""
 
     def __init__(
         self,
@@ -101,7 +102,7 @@ class TrialProcess:
     ) -> None:
         self.parent, self.label, self.patience_seconds = parent, label, patience_seconds
         self.command: Command | None = None  # the latest
-        self.progress: dict[int, list[dict[str, Any]]] = {}  # saved by each member, in any start
+        self.progress: dict[int, list[dict[str, Any]]] = {}  # saved by each process, in any launch
         self._ended, self._was_full, self._saved_before = False, "", 0
         self._subject, self._observers = f'The variant "{label}"', observers
         self._attempting: dict[int, str] = {}
@@ -126,22 +127,26 @@ class TrialProcess:
 
     @property
     def output(self) -> str:
+        """The end of what the trial has printed."""
         return self._output.data.decode(errors="replace")
 
     @property
     def attempts(self) -> list[Attempt]:
+        """What the job tried to send, and the sandbox stopped."""
         return [attempt for observer in self._observers for attempt in observer.attempts]
 
     @property
     def attempting(self) -> str:
-        """The intervention of ours that the job is in the middle of."""
+        """The name of the probe or fix that is being applied to the job, if any."""
         return next(filter(None, self._attempting.values()), "")
 
     @property
     def exits_when_finished(self) -> bool:
+        """Whether the process exits by itself after the last command."""
         return True
 
     def begin(self, start: Start) -> None:
+        """Set up the observers, and tell the process what to run."""
         try:
             self._prepare(start, os.path.join(self.parent.scratch, str(self.pid)))
         except BaseException:
@@ -150,11 +155,13 @@ class TrialProcess:
         self.send(start)
 
     def send(self, message: object) -> None:
+        """Send a message to each of the trial's processes."""
         for member in self._replying():
             with suppress(ConnectionError):  # `replies` says how it died
                 member.channel.send(message)
 
     def ask(self, command: Command) -> Any:
+        """Send a command, and return the processes' replies merged into one."""
         return self.merged(self.ask_each(command))
 
     def merged(self, replies: list[Any]) -> Any:
@@ -162,7 +169,10 @@ class TrialProcess:
         return replies[0]
 
     def ask_each(self, command: Command, with_progress: bool = False) -> list[Any]:
-        """`with_progress` has it go on from the last point that every member has saved."""
+        """Send a command, and return each process's reply.
+
+        With `with_progress`, the command resumes from the last point that all of them saved.
+        """
         self.command, self._saved_before = command, self._saved
         for member in self._replying():
             saved = self.progress.setdefault(member.place, [])
@@ -173,7 +183,7 @@ class TrialProcess:
         return self.replies()
 
     def replies(self) -> list[Any]:
-        """Wait for every member's."""
+        """Wait for a reply from each process, and raise if the job fails or ends."""
         replies: dict[int, Any] = {}
         while len(replies) < self._size:
             member, message = self._next_message()
@@ -193,15 +203,19 @@ class TrialProcess:
         return [replies[place] for place in sorted(replies)]
 
     def start_ended(self, steps: int, marked_by: str | None = None) -> StartEnded:
+        """Return the exception for a job that ended after this many steps."""
         return StartEnded(steps, marked_by, self._saved > self._saved_before)
 
     def suspend(self) -> None:
+        """Pause the trial's process group with SIGSTOP."""
         self._signal(signal.SIGSTOP)
 
     def resume(self) -> None:
+        """Continue the trial's process group with SIGCONT."""
         self._signal(signal.SIGCONT)
 
     def has_workers(self) -> bool:
+        """Say whether the job has child processes other than its ranks."""
         processes = [member.process for member in self._replying() if member.process]
         with suppress(psutil.Error):
             return any(child not in processes for each in processes for child in each.children())
@@ -231,25 +245,31 @@ class TrialProcess:
 
     @property
     def _saved(self) -> int:
+        """How many progress points all of the processes have saved."""
         return min(map(len, self.progress.values()), default=0)
 
     def _replying(self) -> list[Member]:
+        """Return the processes that answer commands."""
         return [self._own]
 
     def _prepare(self, start: Start, folder: str) -> None:
+        """Create the trial's folder, and start the observers."""
         os.makedirs(folder, exist_ok=True)
         for observer in self._observers:
             observer.begin(self, self._process, folder)
 
     def _receive(self, member: Member, message: object, replies: dict[int, Any]) -> None:
+        """Store one process's reply."""
         replies[member.place] = message
 
     def _signal(self, number: int) -> None:
+        """Send a signal to the trial's process group, if it is still running."""
         # psutil compares start times, so an id that has been reused is left alone.
         if not self._ended and self._process.is_running():
             signal_group(self.pid, number)
 
     def _next_message(self) -> tuple[Member, Any]:
+        """Wait for the next message, and return it with its sender."""
         deadline = time.monotonic() + self.patience_seconds
         while True:
             for member in self._members:
@@ -276,6 +296,7 @@ class TrialProcess:
         return [each for each in sockets if each in ready]
 
     def _check_progress(self, deadline: float) -> None:
+        """Raise if a process has died, shared memory has run out, or the job seems stuck."""
         for member in self._members:
             if member.has_died:  # its loader workers keep the socket open
                 raise self._death(member)
@@ -291,13 +312,14 @@ class TrialProcess:
             )
 
     def _ask_where_it_is(self, member: Member) -> str:
-        """Have it print each thread's stack. Return any text to add to the failure's."""
+        """Have a stuck process print its stacks. Return any text to add to the error."""
         with suppress(psutil.Error):
             (member.process or self._process).send_signal(signal.SIGUSR1)
         time.sleep(POLL_SECONDS)
         return ""
 
     def _reported(self, member: Member, failure: Failure) -> Exception:
+        """Return the exception to raise for a failure that the job reported."""
         self._output.read()
         if failure.bad_input:
             return BadInput(redaction.redactor()(failure.text + self._remarks()))
@@ -306,9 +328,11 @@ class TrialProcess:
         return self._failed(member, failure)
 
     def _failed(self, member: Member, failure: Failure) -> WorkloadError:
+        """Return the error for a job that raised an exception."""
         return self._failure(f"failed.\n{failure.text}", crowded=failure.crowded)
 
     def _death(self, member: Member) -> WorkloadError:
+        """End the trial, and return the error for a process that died."""
         status = self.end(grace_seconds=1)
         if status == -signal.SIGKILL:
             return self._failure(
@@ -319,6 +343,7 @@ class TrialProcess:
         return self._failure(f"exited with code {status}. It must not end its process.")
 
     def _failure(self, what: str, crowded: bool = False) -> WorkloadError:
+        """Return a WorkloadError with this description and the job's last output."""
         what = redaction.redactor()(what + self._remarks())
         output = redaction.tail(self.output, 4000)
         lines = [line for line in output.splitlines() if not stacks.OUR_FOLDER.search(line)]
@@ -336,6 +361,7 @@ class TrialProcess:
         return WorkloadError(said, crowded=crowded)
 
     def _remarks(self) -> str:
+        """Return what the observers want to add to an error message."""
         return "".join(observer.remark() for observer in self._observers)
 
     def _close_descriptors(self) -> None:

@@ -14,7 +14,7 @@ REMINDER_SECONDS = 4.0
 
 
 class Progress:
-    """`budget` is what the run usually takes, and `ceiling` the most that it may."""
+    """Tracks a run's time. `budget` is what it usually takes, and `ceiling` is the most it may."""
 
     def __init__(
         self,
@@ -35,12 +35,15 @@ class Progress:
         return self.budget - sum(self.spent.values())
 
     def seconds_left(self, name: str = "") -> float:
-        """Return what the ceiling leaves. An experiment that is run again gets its time back."""
+        """Return the seconds left before the ceiling. A repeated experiment gets its time back."""
         return max(0.0, self.ceiling - sum(s for n, s in self.spent.items() if n != name))
 
     @contextmanager
     def task(self, name: str, expected_seconds: float | None = None) -> Iterator[None]:
-        """With no expected time it is not a measurement, and no estimate is shown."""
+        """Show progress under this name during the block.
+
+        With no expected time, show no estimate.
+        """
         self._name, self._began = name, self._clock()
         self._expected = -1.0 if expected_seconds is None else expected_seconds
         self._show("")  # any line about waiting
@@ -62,7 +65,9 @@ class Progress:
         self._show(text)
 
     def _remind(self, ended: threading.Event) -> None:
-        """A slow start, or a slow step, must not look like a hang."""
+        """Say every few seconds that a silent task is still running, so that it does not look
+        stuck.
+        """
         said = self._said
         while not ended.wait(REMINDER_SECONDS):
             if said is self._said:
@@ -72,6 +77,7 @@ class Progress:
             said = self._said
 
     def say(self, detail: str, seconds_to_go: float | None = None) -> None:
+        """Update the progress line with this detail, and an estimate of the time left."""
         self._said = object()
         if self._expected < 0:
             self._show(f"{self._name}: {detail}")
@@ -92,6 +98,7 @@ class Progress:
 
 
 def time_allowed(budget: float, ceiling: float) -> str:
+    """Return a phrase that says how long a run may measure for."""
     if ceiling > budget:
         return f"until it has its answers, about {duration(budget)} and at most {duration(ceiling)}"
     return f"for up to {duration(ceiling)}"

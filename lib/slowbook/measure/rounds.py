@@ -1,4 +1,4 @@
-"""One trial of each arm: taking turns, or one whole run after another."""
+"""Run one trial of each variant, either interleaved or sequentially."""
 
 import random
 import time
@@ -25,22 +25,25 @@ STORED_OUTPUT_CHARACTERS = 20_000
 
 @dataclass
 class Round:
+    """Runs one trial of each variant, all with the same seed."""
+
     interpreters: Interpreters
     number: int
     seed: int
     forks: bool  # whether its trials are forks of warm parents, or new interpreters
     describe: Callable[[Arm, int], Start]  # given the seed
-    spans: dict[str, Span]  # by the arm's label; what its starts show is added
+    spans: dict[str, Span]  # updated when a script is seen to end
     keep: Callable[[Trial], None]
     on_cpu: bool = True
 
     def prepare(self, arms: Sequence[Arm]) -> None:
+        """Wait for the variants' parent processes, if the trials will be forks."""
         self.interpreters.prepare(arms if self.forks else ())
 
     def alone(
         self, arm: Arm, warmup: Amount | None, timed: Amount | None, then: Command | None = None
     ) -> Trial:
-        """Run one whole trial. `then` is an untimed command, whose reply the trial keeps."""
+        """Run one trial by itself. `then` is an untimed command, whose reply the trial keeps."""
         self.prepare([arm])
         with self._started(arm, then) as running:
             running.await_start()
@@ -52,7 +55,7 @@ class Round:
 
     @contextmanager
     def opened(self, arm: Arm, planned: Command) -> Iterator[Running]:
-        """Start one trial, for the caller to give commands like `planned`."""
+        """Start one trial, and yield it so that the caller can send commands like `planned`."""
         self.prepare([arm])
         with self._started(arm, planned) as running:
             running.await_start()
@@ -60,11 +63,13 @@ class Round:
             self._finish(running, "whole", PassResult())
 
     def whole(self, arms: Sequence[Arm], plan: planning.Plan) -> None:
+        """Run the variants' trials one after another, in a random order."""
         self.prepare(arms)
         for arm, steps in shuffled(list(zip(arms, plan.steps, strict=True))):
             self.alone(arm, amount(plan.warmup), amount(steps))
 
     def turns(self, arms: Sequence[Arm], plan: planning.Plan) -> None:
+        """Run the variants' trials in alternating slices, while the others are suspended."""
         self.prepare(arms)
         with ExitStack() as stack:
             order = shuffled(list(zip(arms, plan.steps, strict=True)))
@@ -88,7 +93,10 @@ class Round:
 
     @contextmanager
     def _started(self, arm: Arm, planned: Command | None = None) -> Iterator[Running]:
+        """Launch a variant's process, and end it after the block."""
+
         def launch(span: Span, planned: Command | None) -> TrialProcess:
+            """Launch the process, or launch it again after the script has ended."""
             start = self.describe(arm, self.seed)._replace(span=span, planned=planned)
             return self.interpreters.launch(arm, start, self.forks)
 
@@ -100,6 +108,7 @@ class Round:
             self.spans[arm.label] = running.span
 
     def _finish(self, running: Running, method: str, found: PassResult) -> Trial:
+        """End a running trial, and store and return its record."""
         process, began = running.process, time.monotonic()
         has_children = process.has_workers()
         ending: Ending = process.ask(commands.Finish())
@@ -123,11 +132,12 @@ class Round:
 
 
 def amount(steps: int, seconds: float = 0.0) -> Amount | None:
+    """Return an amount of steps to run, or None for no steps."""
     return Amount(steps, seconds) if steps else None
 
 
 def _without_secrets(call: Call) -> Call:
-    """As it arrives, so that whatever later escapes, cuts or draws it has none to leak."""
+    """Remove secrets from a call's arguments, before anything escapes or shortens them."""
     return call._replace(arguments=redaction.redactor()(call.arguments))
 
 

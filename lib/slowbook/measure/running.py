@@ -1,4 +1,4 @@
-"""One trial as it runs. If its script ends, or comes to send something, a new start takes over."""
+"""Drive one trial. If its script ends or is stopped, launch it again to finish the command."""
 
 import time
 from collections.abc import Callable
@@ -15,28 +15,33 @@ from slowbook.worker.process.job import Command
 TOO_SHORT = (
     'The variant "{}" ends after {} steps, which is too few for this. Give it more epochs or steps.'
 )
-STARTS_IN_VAIN = 3  # in a row, after which a job is taken to end wherever it likes
+STARTS_IN_VAIN = 3  # launches in a row with no progress, after which we give up
 Launch = Callable[[Span, Command | None], TrialProcess]
 
 
 class Running:
-    """`launch` starts a process, given its span and the untimed command that will follow."""
+    """A trial in progress.
+
+    `launch` starts its process, given its length and the planned command.
+    """
 
     def __init__(self, launch: Launch, span: Span, planned: Command | None = None) -> None:
         self._launch, self.span, self._planned = launch, span, planned
-        self.startup_seconds = 0.0  # of the latest start
+        self.startup_seconds = 0.0  # of the latest launch
         self.warmup: Window | None = None
         self.windows: list[Window] = []
         self._earlier_attempts: list[Attempt] = []
-        self._lead_in: Amount | None = None  # that a later start needs before it is timed
+        self._lead_in: Amount | None = None  # the warm-up that a later launch needs
         self._in_vain = 0
         self._start()
 
     @property
     def attempts(self) -> list[Attempt]:
+        """What the job tried to send, in any of its launches."""
         return list(dict.fromkeys([*self._earlier_attempts, *self.process.attempts]))
 
     def await_start(self) -> None:
+        """Wait until the job is ready for commands."""
         while True:
             try:
                 self.process.replies()
@@ -47,7 +52,11 @@ class Running:
         self.startup_seconds = time.monotonic() - self._launched
 
     def run(self, warmup: Amount | None, timed: Amount | None) -> None:
-        """A number of steps may be spread over starts. A length of time ends with the script."""
+        """Run warm-up steps and then timed steps, and keep their windows.
+
+        A number of steps may be spread over several launches. A length of time ends with the
+        script.
+        """
         while warmup or timed:
             if self._room < 1:
                 self.start_again()
@@ -70,12 +79,16 @@ class Running:
             warmup, timed = None, Amount(int(owed)) if owed > 0 else None
 
     def take_turn(self, warmup: Amount | None, timed: Amount | None) -> None:
+        """Resume the job, run one slice of steps, and suspend it again."""
         self.process.resume()
         self.run(warmup, timed)
         self.process.suspend()
 
     def ask(self, command: Command) -> list[Any]:
-        """Return each rank's reply to an untimed command, which goes on from its saved progress."""
+        """Send an untimed command, and return each rank's reply.
+
+        It resumes if the job ends early.
+        """
         while True:
             try:
                 replies = self.process.ask_each(self.fitted(command), with_progress=True)
@@ -87,7 +100,10 @@ class Running:
                 return replies
 
     def start_again(self, planned: Command | None = None) -> None:
-        """`planned` replaces the command for which a start prepares."""
+        """End the process, and launch a new one.
+
+        `planned` replaces the command that it prepares for.
+        """
         self._planned = planned or self._planned
         self._earlier_attempts = self.attempts
         progress = self.process.progress
@@ -98,16 +114,20 @@ class Running:
 
     @property
     def _room(self) -> float:
+        """How many more steps this launch can take before the script ends."""
         return (self.span.most_steps or float("inf")) - self._taken
 
     def fitted(self, command: Command) -> Command:
+        """Shorten a command to fit the script's length, if that is known."""
         return command.within(self.span.most_steps) if self.span.most_steps else command
 
     def _start(self) -> None:
+        """Launch the job's process."""
         self._launched, self._taken = time.monotonic(), 1
         self.process = self._launch(self.span, self._planned)
 
     def _learn(self, ended: StartEnded) -> None:
+        """Note how soon the job ended. Raise if it keeps ending before it makes progress."""
         self._earlier_attempts = self.attempts
         self.process.end()
         self._in_vain = 0 if ended.made_progress else self._in_vain + 1
@@ -118,4 +138,5 @@ class Running:
 
 
 def _within(amount: Amount | None, most_steps: float) -> Amount | None:
+    """Limit an amount to `most_steps`, or return None if no step fits."""
     return amount._replace(most_steps=most_steps) if amount and most_steps >= 1 else None

@@ -1,4 +1,4 @@
-"""From paired trials to a ratio, an interval and a verdict. docs/method.md has the reasons."""
+"""Estimate a ratio and its interval from paired trials. docs/method.md has the reasons."""
 
 import bisect
 import math
@@ -21,12 +21,15 @@ LARGE_RATIO = 2.0  # and none, once its whole interval lies beyond this
 
 @dataclass(frozen=True)
 class Estimate:
+    """A time ratio with its 95% interval. There is no interval with too few pairs."""
+
     time_ratio: float
     low: float | None = None
     high: float | None = None
     spread: float = field(default=0.0, compare=False)  # of one pair's log ratio
 
     def verdict(self, precision: float) -> str:
+        """Return "slower", "faster", "equivalent" or "inconclusive"."""
         if self.low is None or self.high is None:
             return "inconclusive"
         if self.low > 1:
@@ -36,11 +39,16 @@ class Estimate:
         return "equivalent" if self.within(precision) else "inconclusive"
 
     def within(self, precision: float) -> bool:
+        """Say whether the whole interval is within `precision` of 1."""
         if self.low is None or self.high is None:
             return False
         return 1 - precision <= self.low and self.high <= 1 + precision
 
     def outcome(self, threshold: float) -> str:
+        """Return "reproduced" if the interval is above the threshold, or "not reproduced" if below.
+
+        Otherwise it is "inconclusive".
+        """
         if self.low is not None and self.low > threshold:
             return "reproduced"
         if self.high is not None and self.high < threshold:
@@ -54,6 +62,7 @@ class Estimate:
         return math.log(self.high / self.low) / 2
 
     def wanted_half_width(self, precision: float) -> float:
+        """Return the half-width that is precise enough. A larger effect allows a wider one."""
         effect = abs(math.log(self.time_ratio))
         return max(precision, EFFECT_FRACTION * effect, effect - math.log(LARGE_RATIO))
 
@@ -87,7 +96,7 @@ def estimate(
 
 
 def ranked_pairs(candidates: int = 1) -> int:
-    """Return the fewest pairs for a signed-rank interval: all agreeing must be rare enough."""
+    """Return the fewest pairs with which a signed-rank interval exists at our confidence level."""
     return math.ceil(math.log2(2 * candidates / ALPHA_PER_LOOK))
 
 
@@ -101,6 +110,7 @@ def pairs_needed(spread: float, half_width: float, candidates: int = 1) -> int:
 
 
 def _student_half_width(pairs: int, spread: float, candidates: int) -> float:
+    """Return the half-width of Student's t interval for the mean log ratio."""
     from scipy.stats import t  # slow to import, and a quick run never needs it
 
     if pairs < ranked_pairs(candidates):
@@ -114,6 +124,7 @@ def _critical_rank_sum(pairs: int, alpha: float) -> int:
     from scipy.stats import wilcoxon
 
     def p_value(rank_sum: int) -> float:
+        """Return the exact p-value of a signed-rank statistic."""
         # SciPy tests samples, not statistics, so make a sample that has this one.
         sample = []
         for rank in range(pairs, 0, -1):

@@ -1,4 +1,4 @@
-"""The loop of every comparison across processes, and when it has measured enough."""
+"""The loop of every comparison across processes, and its stopping rule."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from slowbook.measure.statistics import FEWEST_PAIRS, MOST_PAIRS
 
 @dataclass(frozen=True)
 class Standing:
-    """How far the pairs so far answer the question, and about how many would."""
+    """Whether the pairs so far answer the question, and about how many would."""
 
     decided: bool = False
     precise: bool = False
@@ -18,7 +18,7 @@ class Standing:
 
 @dataclass(frozen=True)
 class Allowance:
-    """A comparison's seconds, each counted from its start."""
+    """A comparison's time limits, in seconds from its start."""
 
     planned: float  # trials are sized to this, and until then a decided result is made more precise
     fair_share: (
@@ -30,7 +30,7 @@ class Allowance:
 
 @dataclass
 class PairLoop:
-    """Iterates until the result stands, or the allowance will not pay for another pair.
+    """Iterates until the result is settled, or there is no time for another pair.
 
     In each iteration the caller measures one pair, and updates the last three fields.
     """
@@ -51,12 +51,14 @@ class PairLoop:
 
     @property
     def elapsed(self) -> float:
+        """The seconds since the comparison began."""
         return self.clock() - self.began
 
     def seconds_left(self) -> float:
         """Estimate how much longer the comparison will take, given that it goes on."""
 
         def until(wanted: int, limit: float) -> float:
+            """Estimate the time to reach this many pairs, within a time limit."""
             pairs_left = min(wanted, MOST_PAIRS) - self.pairs
             return min(pairs_left * self.pair_seconds, limit - self.elapsed)
 
@@ -66,6 +68,7 @@ class PairLoop:
 
     @property
     def _limit(self) -> float:
+        """The time limit that applies, given the result so far."""
         if self.standing.decided:
             return self.allowance.planned
         has_enough = self.pairs >= self.allowance.fewest_pairs

@@ -1,4 +1,4 @@
-"""From the text that names a workload to its file, with its function or its arguments."""
+"""Find the file, and the function or arguments, that a target's text names."""
 
 import ast
 import os
@@ -19,7 +19,7 @@ _IMPORTING_CALLS = ("import_module", "__import__")
 
 
 def locate(text: str, run: Run | None = None) -> Target:
-    """Return the file, with its function or a script's arguments. A run adds its own cells."""
+    """Return the target that this text names. With `run`, it may name a `%%workload` cell."""
     try:
         return _locate_here(text, run)
     except BadInput:
@@ -28,7 +28,7 @@ def locate(text: str, run: Run | None = None) -> Target:
 
 
 def locate_with_folder(text: str, run: Run, settings: Named) -> Target:
-    """Add the `folder` to run it in: the project's, unless it was written for this one."""
+    """Return the target with its working folder: the project's, or else the current one."""
     found, here, project = locate(text, run), Path.cwd(), project_folder().resolve()
     if found.folder:
         return found
@@ -40,6 +40,7 @@ def locate_with_folder(text: str, run: Run, settings: Named) -> Target:
 
 
 def read_source(path: str) -> str:
+    """Return a Python file's text, or raise BadInput if it cannot be decoded."""
     try:
         return Target(path).source()
     except (SyntaxError, UnicodeDecodeError) as error:
@@ -64,6 +65,7 @@ def imported_modules(source: str) -> set[str]:
 
 
 def _locate_here(text: str, run: Run | None) -> Target:
+    """Look for a target relative to the current folder."""
     name, colon, function = text.rpartition(":")
     if not (colon and function.isidentifier()):
         name, function = text, ""
@@ -75,12 +77,14 @@ def _locate_here(text: str, run: Run | None) -> Target:
 
 
 def existing_file(name: str) -> str:
+    """Return a file's absolute path, or raise BadInput if it is missing."""
     if not Path(name).is_file():
         raise BadInput(f"There is no Python file {name}. {FORMS}")
     return str(Path(name).absolute())
 
 
 def cell_file(name: str, run: Run) -> Path:
+    """Return the file of a `%%workload` cell, or raise BadInput if the cell has not run."""
     if not run.workload_path(name).is_file():
         written = sorted(cell.stem for cell in run.workload_path("_").parent.glob("*.py"))
         raise BadInput(

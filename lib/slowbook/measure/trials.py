@@ -1,4 +1,4 @@
-"""What was recorded: trials, and the experiment that they belong to."""
+"""The records of trials and experiments."""
 
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ class Trial:
     """One process running one arm."""
 
     arm: str
-    round: int  # 0 is the pilot and any check; the trials of one round form a pair
+    round: int  # 0 is the calibration and any check; the trials of one round form a pair
     seed: int
     method: str
     facts: Facts
@@ -36,18 +36,22 @@ class Trial:
 
     @property
     def seconds(self) -> float:
+        """The total time of the timed steps."""
         return sum(window.seconds for window in self.windows)
 
     @property
     def wait_seconds(self) -> float:
+        """The part of that time that was spent waiting for data."""
         return sum(sum(window.wait_seconds) for window in self.windows)
 
     @property
     def steps(self) -> int:
+        """The number of timed steps."""
         return sum(len(window.start) for window in self.windows)
 
     @property
     def size(self) -> float:
+        """The total size of the timed steps' batches."""
         return sum(sum(window.size) for window in self.windows)
 
     @property
@@ -62,7 +66,7 @@ class Trial:
 
     @property
     def fixed_seconds(self) -> float:
-        """What it cost before and after its timed steps. A first step loads and tunes kernels."""
+        """The time outside the timed steps: start-up, warm-up and exit."""
         return self.startup_seconds + (self.warmup.seconds if self.warmup else 0.0)
 
     @property
@@ -76,6 +80,8 @@ class Trial:
 
 @dataclass
 class Experiment:
+    """All the trials of one comparison, sweep or other measurement."""
+
     name: str
     kind: str
     arms: tuple[Arm, ...]
@@ -83,19 +89,19 @@ class Experiment:
     folder: str
     method: str = "whole"
     reason_to_run_separately: str | None = None
-    trials: list[Trial] = field(default_factory=list)  # all of them, the pilot's too
+    trials: list[Trial] = field(default_factory=list)  # all of them, the calibration's too
     counted_rounds: list[int] = field(default_factory=list)
     partial_epoch: bool = False
     seconds: float = 0.0
     seconds_per_round: float = 0.0
-    set_up_seconds: float = 0.0  # of those, in starting scripts; the budget is not charged
+    set_up_seconds: float = 0.0  # spent on launching scripts, and not charged to the budget
     forks: bool = False  # whether its trials were forks of warm parents
     spans: dict[str, Span] = field(default_factory=dict)  # by the arm's label
     others_share: float = 0.0  # of our cores, taken by processes that are not ours
 
     @property
     def most_steps(self) -> int | None:
-        """Those of the shortest script, if any has been seen to end."""
+        """The number of steps in the shortest script, if any has been seen to end."""
         return min(filter(None, (span.most_steps for span in self.spans.values())), default=None)
 
     def code(self, arm: Arm) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""Runs as HTML pages."""
+"""Render runs as HTML pages."""

@@ -31,6 +31,8 @@ class Cell:
 
 @dataclass
 class Row:
+    """One machine's results for the four notebooks."""
+
     machine: Machine
     source: str  # "survey" or "full runs"
     is_published: bool
@@ -41,11 +43,14 @@ class Row:
 
 @dataclass
 class Table:
+    """The rows that ran the same workloads on the same kind of device."""
+
     device_type: str
     digests: dict[str, str] = field(default_factory=dict)  # by notebook
     rows: list[Row] = field(default_factory=list)
 
     def accepts(self, row: Row) -> bool:
+        """Say whether a row ran the same workloads as this table, on the same kind of device."""
         return row.machine.device_type == self.device_type and all(
             self.digests.get(notebook, cell.digest) == cell.digest
             for notebook, cell in row.cells.items()
@@ -83,12 +88,14 @@ class Table:
 
 
 def survey_row(survey: Survey, is_published: bool) -> Row:
+    """Return a table row for a survey."""
     cells = {n: _survey_cell(survey.notebooks[n]) for n in NOTEBOOKS if n in survey.notebooks}
     source = "quick survey" if survey.quick else "survey"
     return Row(survey.machine, source, is_published, survey.started, cells, survey.doctor.problems)
 
 
 def _survey_cell(result: NotebookResult) -> Cell:
+    """Return the table cell for one notebook of a survey."""
     if result.status != "finished" or not (result.main and result.workload_digest):
         lines = (result.error or "").strip().splitlines()
         verdict = "not run" if result.status == "finished" else result.status

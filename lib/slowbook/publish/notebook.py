@@ -1,4 +1,4 @@
-"""An executed notebook as a fragment of HTML that runs nothing and loads nothing."""
+"""Render an executed notebook as HTML that runs no script and loads nothing."""
 
 import re
 import sys
@@ -21,6 +21,7 @@ _KEPT_TYPES = ("text/html", "image/png", "image/jpeg", "text/plain")
 
 
 def render(path: Path, private: Mapping[str, str], parameters: Mapping[str, Any]) -> str:
+    """Return a notebook as an HTML fragment, without secrets or private names."""
     try:
         notebook = nbformat.from_dict(redaction.redacted(nbformat.read(path, as_version=4)))
     except (OSError, ValueError, AttributeError, nbformat.ValidationError) as error:
@@ -53,7 +54,7 @@ def _sections(cells: list[Any]) -> list[list[Any]]:
 
 
 def _has_run(section: list[Any]) -> bool:
-    """Return False for a section whose code showed nothing: its prose is about what did not run."""
+    """Say whether a section showed any output, or has no code that should."""
     code = [cell for cell in section if cell.cell_type == "code"]
     return not code or any(
         cell.outputs or cell.source.startswith(("%%workload", "# Parameters")) for cell in code
@@ -61,10 +62,12 @@ def _has_run(section: list[Any]) -> bool:
 
 
 def _tagged(cell: Any, tag: str) -> bool:
+    """Say whether a cell has this tag."""
     return tag in cell.metadata.get("tags", [])
 
 
 def _make_safe(output: Any, private: Mapping[str, str]) -> None:
+    """Sanitize a cell's output in place, and replace private names in it."""
     for field in {"text", "traceback", "evalue"} & set(output):
         output[field] = scrubbed(output[field], scrubber(private))
     data = output.get("data", {})
@@ -80,6 +83,7 @@ def _make_safe(output: Any, private: Mapping[str, str]) -> None:
 
 @cache
 def _exporter() -> HTMLExporter:
+    """Return the nbconvert exporter, with our template."""
     # A venv may inherit nbconvert from its base, as on a cluster, and then misses its templates.
     inherited = str(Path(sys.base_prefix, "share/jupyter/nbconvert/templates"))
     return HTMLExporter(

@@ -28,10 +28,12 @@ class Entry:
 
     @property
     def anchor(self) -> str:
+        """The id of this entry's element on the index page."""
         return f"{self.notebook}-edited-{self.edit[:8]}" if self.edit else self.notebook
 
     @property
     def shipped(self) -> stock.Notebook | None:
+        """The bundled notebook, unless this entry is for an edited one."""
         return None if self.edit else stock.notebooks().get(self.notebook)
 
     @property
@@ -40,6 +42,7 @@ class Entry:
 
     @property
     def reported(self) -> Reported | None:
+        """The claim that this notebook tests, if it has one."""
         shipped = self.shipped.reported if self.shipped else None
         claims = [shipped, *(run["reported"] for run in self.all_runs)]
         return next(filter(None, claims), None)
@@ -51,7 +54,7 @@ def index(
     surveys: Sequence[machines.Row] = (),
     runs_are_published: bool = False,
 ) -> str:
-    """Lay out machines against notebooks, and then each notebook's runs on each machine.
+    """Render the index page: machines against notebooks, and then each notebook's runs.
 
     `copy_of` gives a report's text from its link, for JupyterLab's viewer.
     """
@@ -94,7 +97,7 @@ def index(
 
 
 def grid(summaries: Sequence[Summary]) -> str:
-    """Show each point's best run: its latest finished one, if it has one."""
+    """Render a grid's page, with the latest finished run at each point."""
     ordered = sorted(summaries, key=lambda s: (s["status"] == "finished", s["started"]))
     runs = [run for _, run in sorted({_place(s)["number"]: s for s in ordered}.items())]
     measured = [run for run in runs if run["leading"]["main"]]
@@ -103,7 +106,7 @@ def grid(summaries: Sequence[Summary]) -> str:
 
 
 def _edit(summary: Summary) -> str | None:
-    """Return what tells this edit of a bundled notebook from others, if the run was of one."""
+    """Return the digest of a run's edits to a bundled notebook, or None if it has none."""
     digest = summary.get("workloads_digest")
     if summary.get("edited") or (digest and summary["notebook"] in _WORKBOOK):
         return digest or "unknown"
@@ -119,29 +122,35 @@ def _machine_name(run: Summary) -> str:
 
 
 def _place(run: Summary) -> GridPlace:
+    """Return a run's place in its grid."""
     return cast(GridPlace, run["grid"])
 
 
 def _main(run: Summary) -> ComparisonRow:
+    """Return a run's main comparison."""
     return cast(ComparisonRow, run["leading"]["main"])
 
 
 def _is_full(run: Summary) -> bool:
+    """Say whether a run finished, and was not a quick one."""
     return run["status"] == "finished" and not run["quick"]
 
 
 def _rank(summary: Summary) -> tuple[bool, ...]:
+    """Return a sort key that puts finished, full, single runs first."""
     return summary["status"] != "finished", summary["quick"], bool(summary["grid"])
 
 
 def _is_of_a_fix(run: Summary) -> bool:
+    """Say whether a run's main comparison measures a fix."""
     return bool(run["leading"]["main"]) and _main(run)["role"] == "fix"
 
 
 def _history(runs: Sequence[Summary]) -> Named | None:
-    """Place the runs that asked the leading one's question in a unit square, oldest first."""
+    """Return the points of a small plot of the runs that asked the same question as the first."""
 
     def question(run: Summary) -> tuple[Any, ...]:
+        """Return what must match for two runs to share a history."""
         asked = {name: v for name, v in run["parameters"].items() if name not in _SAME_QUESTION}
         return asked, run.get("workloads_digest"), _is_of_a_fix(run)
 
@@ -158,6 +167,7 @@ def _history(runs: Sequence[Summary]) -> Named | None:
     low, high = min(1, *map(min, ratios)), max(1, *map(max, ratios))
 
     def height(ratio: float) -> float:
+        """Return a ratio's height in the plot, from 0 to 1."""
         return math.log(ratio / low) / (math.log(high / low) or 1)
 
     across = [(time - times[0]) / (times[-1] - times[0] or 1) for time in times]
@@ -166,6 +176,7 @@ def _history(runs: Sequence[Summary]) -> Named | None:
 
 
 def _grid_figure(runs: Sequence[Summary]) -> bytes:
+    """Plot each grid point's ratio and interval, and return the PNG."""
     import matplotlib.pyplot as plt
     import pandas as pd
     import seaborn as sns

@@ -10,7 +10,7 @@ _OUR_TITLE = re.compile(rb"<title>(slowbook reports|[^<]* \xc2\xb7 slowbook)</ti
 
 
 def require_own_page(page: Path) -> None:
-    """Raise unless it is absent, or is a page that slowbook wrote."""
+    """Raise BadInput if this file exists and slowbook did not write it."""
     if page.is_file():
         with open(page, "rb") as file:
             if _OUR_TITLE.search(file.read(_HEAD_BYTES)):

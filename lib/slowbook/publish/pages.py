@@ -1,4 +1,4 @@
-"""A run's report and the index, as self-contained HTML."""
+"""Render a run's report as self-contained HTML."""
 
 import base64
 import hashlib
@@ -30,6 +30,7 @@ _ROLES = ("reported", "user", "analogue", "fix")  # a run's main ratio is of the
 
 
 def report(run: Run) -> str:
+    """Render the report of one run."""
     opened = run.opening()
     private, scrub = opened["private"], scrubber(opened["private"])
     stored = run.finding()
@@ -104,6 +105,7 @@ def fingerprint(run: Run) -> str:
 
 @cache
 def _renderer() -> bytes:
+    """Return the bytes of the code and templates that render pages."""
     here = Path(__file__).parent
     paths = [*here.glob("*.py"), *here.glob("templates/*"), Path(wording.__file__)]
     paths.append(Path(quantities.__file__))
@@ -136,15 +138,18 @@ def _machine(environment: Named) -> Named | None:
 
 
 def _is_advised(fix: Fix) -> bool:
+    """Say whether a fix was benchmarked in full, and is more than a suggestion."""
     return fix.get("measured") != wording.QUICKLY_TESTED and not fix.get("risk")
 
 
 def caveats(finding: Finding) -> list[str]:
+    """Return the texts of a finding's caveats, and of its experiments that did not run."""
     skipped = (f"Not run: {each['what']}. {each['why']}" for each in finding.get("not_run", []))
     return [*(caveat["text"] for caveat in finding["caveats"]), *skipped]
 
 
 def _command(finding: Finding) -> str:
+    """Return the `slowbook run` command that repeats a run."""
     words = ["slowbook", "run", finding["notebook"]]
     for name, value in finding["parameters"].items():
         if name == "device" and value == "auto" and finding["device"]["type"] != "unknown":
@@ -157,6 +162,7 @@ def _command(finding: Finding) -> str:
 
 
 def _for_every_screen(body: str) -> Markup:
+    """Add a table of contents to a page, and adapt it to phones and JupyterLab's viewer."""
     page = BeautifulSoup(body, "html.parser")
     _list_contents(page)
     tables.label_wide(page)
@@ -165,6 +171,7 @@ def _for_every_screen(body: str) -> Markup:
 
 
 def _list_contents(page: BeautifulSoup) -> None:
+    """Fill a page's table of contents from its headings."""
     for contents in page.select("nav.contents"):
         for number, heading in enumerate(page.select("main h2"), start=1):
             heading["id"] = f"section-{number}"
@@ -175,10 +182,12 @@ def _list_contents(page: BeautifulSoup) -> None:
 
 @cache
 def templates() -> jinja2.Environment:
+    """Return the library's Jinja environment."""
     return new_templates()
 
 
 def new_templates(*more: jinja2.BaseLoader) -> jinja2.Environment:
+    """Return a Jinja environment with the library's templates and filters, and any others."""
     loaded = jinja2.Environment(
         loader=jinja2.ChoiceLoader([jinja2.PackageLoader("slowbook.publish"), *more]),
         autoescape=True,

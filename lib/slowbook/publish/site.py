@@ -29,6 +29,7 @@ _DAMAGE += (jinja2.UndefinedError,)
 
 
 def publish(run: Run, reports_dir: Path) -> Path:
+    """Write a run's report and update the index. Return the report's path."""
     require_own_page(reports_dir / "index.html")
     page = _write_page(run, reports_dir)
     _write_overviews(reports_dir, [page])
@@ -101,6 +102,7 @@ def _survey_rows(reports_dir: Path) -> tuple[list[machines.Row], list[str]]:
 
 
 def _write_page(run: Run, reports_dir: Path) -> Path:
+    """Write a run's report unless it is up to date, and return its path."""
     # By the name that it was given: folders from two machines may have been renamed alike.
     page = reports_dir / _file_name(run.opening().get("name", run.name))
     summary = _summary(page)
@@ -140,17 +142,19 @@ def _write_overviews(reports_dir: Path, changed: Iterable[Path]) -> list[str]:
 
 
 def _write_own(page: Path, text: str) -> None:
+    """Write a page, unless that would replace a file that slowbook did not write."""
     require_own_page(page)
     write_atomically(page, text)
 
 
 def _try_out(summary: Summary) -> None:
-    """Raise if this run would break an index, in which it may have a history too."""
+    """Raise if this run's summary would break the index."""
     datetime.fromisoformat(summary["started"])
     overviews.index([summary, summary])
 
 
 def _is_sound(summary: Summary) -> bool:
+    """Say whether a run's summary can be put in the index."""
     with suppress(*_DAMAGE):
         _try_out(summary)
         return True
@@ -158,6 +162,7 @@ def _is_sound(summary: Summary) -> bool:
 
 
 def _summary(page: Path) -> Summary | None:
+    """Read the summary in a report's head. Return None for any other page."""
     # The folder may hold other people's pages too.
     with suppress(OSError, *_DAMAGE), open(page, encoding="utf-8") as file:
         summary = _parsed("".join(file.readline() for _ in range(_HEAD_LINES)), page)
@@ -166,8 +171,10 @@ def _summary(page: Path) -> Summary | None:
 
 
 def _parsed(text: str, page: Path) -> Summary:
+    """Return the summary in a report's text, with a link to its page."""
     return json.loads(html.unescape(_SUMMARY.findall(text)[0])) | {"link": quote(page.name)}
 
 
 def _file_name(name: str) -> str:
+    """Return a safe file name for the page of a run or grid."""
     return re.sub(r"[^\w-]|^index$", "_", name) + ".html"

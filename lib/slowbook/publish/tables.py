@@ -49,11 +49,13 @@ def _by_column(rows: list[Tag]) -> list[list[Tag]]:
 
 
 def _span(cell: Tag, name: str) -> int:
+    """Return a cell's rowspan or colspan."""
     text = str(cell.get(name, ""))
     return min(max(int(text), 1), 1000) if text.isdecimal() else 1  # the limits are a browser's
 
 
 def _is_wide(grid: list[list[Tag]]) -> bool:
+    """Say whether a table is too wide for a phone's screen."""
     longest: dict[int, int] = {}
     for row in grid:
         for place, cell in enumerate(row):

@@ -16,7 +16,7 @@ EMBEDDED_BYTES = 1_500_000  # of reports in one index
 
 
 def name_link_targets(page: BeautifulSoup) -> None:
-    """Follow each link with a text for the viewer, which says where the link leads."""
+    """Add a text after each link that names its target, to be shown in the viewer."""
     for link in page.select("a[href]:not(.has-copy, .contents a, [download])"):
         target = unquote(str(link["href"]).partition("#")[0]).removeprefix("./")
         text = page.new_tag("span", attrs={"class": "in-viewer"})
@@ -25,7 +25,7 @@ def name_link_targets(page: BeautifulSoup) -> None:
 
 
 class Copies:
-    """Gives the first screen of each report that is asked for, while the index has room."""
+    """Returns the top of each report that is asked for, until the index is full."""
 
     def __init__(self, reports_dir: Path) -> None:
         self._reports_dir, self._bytes_left = reports_dir, EMBEDDED_BYTES

@@ -16,16 +16,19 @@ class Message:
     """
 
     def replace(self: R, **changes: Any) -> R:
+        """Return a copy with these attributes changed."""
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
 
 
 def encode(value: Any) -> str:
+    """Convert a record, or any value that holds records, to JSON text."""
     return json.dumps(_tagged(value))
 
 
 def decode(text: str) -> Any:
+    """Convert JSON text back to records."""
     return json.loads(text, object_hook=_restored)
 
 
@@ -36,6 +39,7 @@ def from_stored(kind: Type[R], stored: Mapping[str, Any]) -> R:
 
 
 def _tagged(value: Any) -> Any:
+    """Convert records to dicts, each tagged with its module and class."""
     if isinstance(value, dict):
         return {key: _tagged(item) for key, item in value.items()}
     if isinstance(value, Message) or hasattr(value, "_asdict"):
@@ -47,6 +51,7 @@ def _tagged(value: Any) -> Any:
 
 
 def _restored(fields: Dict[str, Any]) -> Any:
+    """Convert a tagged dict back to its record."""
     if _TAG not in fields:
         return fields
     module, name = fields.pop(_TAG)

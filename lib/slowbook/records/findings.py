@@ -33,7 +33,7 @@ class ComparisonRow(Ratio):
     negligible: NotRequired[bool]
     baseline_wait_share: NotRequired[float]
     candidate_wait_share: NotRequired[float]
-    same_trials_as: NotRequired[str | None]  # the comparison of which it is a second reading
+    same_trials_as: NotRequired[str | None]  # the comparison whose trials it reuses
 
 
 class Check(TypedDict):
@@ -76,7 +76,7 @@ class CauseRow(TypedDict):
     where: str | None
     evidence: NotRequired[str]
     rank: NotRequired[int]  # of a straggler
-    ceiling: NotRequired[float | None]  # the least time ratio that mending it could give
+    ceiling: NotRequired[float | None]  # the lowest time ratio that fixing it could give
 
 
 class OperatorRow(TypedDict):
@@ -179,7 +179,7 @@ class GridPlace(TypedDict):
 
 
 class Opening(TypedDict):
-    """What run.json holds."""
+    """The contents of run.json."""
 
     name: str
     started: str
@@ -188,7 +188,7 @@ class Opening(TypedDict):
 
 
 class Summary(TypedDict):
-    """What a report's head says of its run, for the index."""
+    """The summary of a run in its report's head, from which the index is built."""
 
     notebook: str
     status: str

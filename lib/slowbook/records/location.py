@@ -24,11 +24,11 @@ class Location(NamedTuple):
 
     @property
     def short(self) -> str:
-        """The same without the function, as in `train.py:42`."""
+        """The file and line without the function, as in `train.py:42`."""
         return str(self).replace(" " + self.function, "", 1)
 
 
 def with_cell_numbers(traceback: str) -> str:
-    """Name a running notebook's cells as they are on screen, and not by our temporary file."""
+    """Replace our temporary file's name in a traceback with the notebook's cell numbers."""
     traceback = re.sub(r'File "[^"]*/{}{}(\d+)"'.format(KERNEL, CELL), r"Cell [\1]", traceback)
     return re.sub(r"\S*/{}{}(\d+)".format(KERNEL, CELL), r"cell [\1]", traceback)

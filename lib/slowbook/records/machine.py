@@ -1,4 +1,4 @@
-"""The device, the build of torch and the machine. None stands for what is unknown or absent."""
+"""Records of the device, the build of torch and the machine. None means unknown or absent."""
 
 from typing import Dict, List, NamedTuple, Optional
 

@@ -1,4 +1,4 @@
-"""What slowbook and its processes say to each other. A job's commands are in worker/commands.py."""
+"""The messages between slowbook and its processes. A job's commands are in worker/commands.py."""
 
 from typing import Any, Dict, List, NamedTuple, Optional
 
@@ -9,40 +9,51 @@ from slowbook.records.steps import Window
 
 # To a parent.
 class Fork(NamedTuple):
+    """Asks a parent to start a trial's process."""
+
     folder: str
     variables: Dict[str, str]  # for a fork of a warm parent, only slowbook's own
     command: Optional[List[str]] = None  # of a new interpreter
 
 
 class End(NamedTuple):
+    """Asks a parent to end a trial's process group."""
+
     pid: int
     grace_seconds: float
 
 
 # To a new trial.
 class Probe(NamedTuple):
+    """Asks a new process to find a device and describe it."""
+
     device: str
 
 
 class Span(NamedTuple):
-    """What an earlier start has shown of a script that ends, or sends, before we are done."""
+    """What an earlier launch showed about a script that ends, or is stopped, before we are done."""
 
     most_steps: Optional[int] = None
-    marked_by: Optional[str] = None  # a short job that only infers shows that by ending
+    # What ends a step. A short inference job shows this only by ending.
+    marked_by: Optional[str] = None
 
 
 # Replies.
 class Ended(NamedTuple):
+    """Says that the script has ended, after this many steps."""
+
     steps: int
     marked_by: Optional[str]
 
 
 class Progress(NamedTuple):
+    """Lets a new launch resume the running command from this point."""
+
     changes: Dict[str, Any]  # to the fields of the running command
 
 
 class Attempting(NamedTuple):
-    """If the job fails from here on, it may be for this intervention of ours."""
+    """Says that a probe or fix is being applied, so that a failure can be blamed on it."""
 
     name: str  # empty once that is over
 
@@ -61,11 +72,15 @@ class Child(NamedTuple):
 
 
 class Windows(NamedTuple):
+    """The steps that were recorded for one command."""
+
     warmup: Optional[Window]
     timed: Optional[Window]
 
 
 class Ending(NamedTuple):
+    """What a trial reports as it finishes."""
+
     facts: Facts
     usage: Usage
     background: bool

@@ -1,4 +1,4 @@
-"""What the untimed passes find. Times and counts are for one step."""
+"""The results of the untimed passes. Times and counts are for one step."""
 
 from typing import List, NamedTuple, Optional, Sequence
 

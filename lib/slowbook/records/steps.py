@@ -1,4 +1,4 @@
-"""What the recorder is asked for, and what it notes. Times are in seconds."""
+"""The records of steps. Times are in seconds."""
 
 from typing import Any, Dict, List, NamedTuple, Optional
 
@@ -9,7 +9,7 @@ PAUSES = ("validation_seconds", "checkpoint_seconds")  # the signals of a script
 
 
 class Amount(NamedTuple):
-    """At least this many steps and seconds, unless `limit_seconds` comes first."""
+    """How long to run: at least this many steps and seconds, unless `limit_seconds` comes first."""
 
     steps: int
     seconds: float = 0.0
@@ -22,7 +22,7 @@ class Step(NamedTuple):
     start: float
     wait: float  # for training batches
     restart: float  # the part of that wait in which an epoch ended or began
-    step: float  # all else, but for the next two
+    step: float  # the rest of the step, without validation and checkpoints
     validation: float
     checkpoint: float
     size: float

@@ -43,15 +43,18 @@ def notebook_result(run: Run) -> record.NotebookResult:
 
 
 def doctor_result(run: Run) -> record.DoctorResult:
+    """Return the results of the `doctor` notebook's checks."""
     checks = run.finding()["details"].get("checks", [])
     return record.DoctorResult.model_validate({"error": _traceback(run), "checks": checks})
 
 
 def name(original: str) -> str:
+    """Make a name anonymous, and cut it to the survey's limit."""
     return text(original)[: record.LONGEST_NAME]
 
 
 def text(original: str) -> str:
+    """Make a text anonymous, and cut it to one line within the survey's limit."""
     return " ".join(anonymous(original).split())[: record.LONGEST_TEXT]
 
 
@@ -66,6 +69,7 @@ def anonymous(original: str, private_words: Mapping[str, str] | None = None) -> 
 
 
 def _without_folders(path: re.Match[str]) -> str:
+    """Replace a matched path with its source file's name, or with a placeholder."""
     if re.fullmatch(r"[\d.]*/=?[\d.]*|//|\w/\w?", path[0]):  # such as 1/16, I/O or w/
         return path[0]
     source_file = _SOURCE_FILE.match(path[0].rpartition("/")[2])

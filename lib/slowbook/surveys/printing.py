@@ -12,6 +12,7 @@ ERROR_LINES_SHOWN = 6
 
 
 def summary(survey: Survey, published: Sequence[Survey], path: Path) -> str:
+    """Return the text to print at the end of a survey."""
     problems = "; ".join(survey.doctor.problems) or "all checks passed"
     lines = ["", f"doctor: {problems}.", *_last_lines(survey.doctor.error)]
     for notebook in NOTEBOOKS:
@@ -29,6 +30,7 @@ def summary(survey: Survey, published: Sequence[Survey], path: Path) -> str:
 
 
 def _own_lines(result: NotebookResult) -> list[str]:
+    """Return the lines with this machine's result for one notebook."""
     lines = []
     if main := result.main:
         lines.append(f"  “{main.candidate}” against “{main.baseline}”")
@@ -37,6 +39,7 @@ def _own_lines(result: NotebookResult) -> list[str]:
 
 
 def _explanation_lines(result: NotebookResult) -> list[str]:
+    """Return the lines with a notebook's tests of the cause, caveats and error."""
     texts = [
         f"A test of the cause, “{row.candidate}” against “{row.baseline}”: {_ratio(row)}."
         for row in result.comparisons
@@ -70,23 +73,28 @@ def _published_lines(notebook: str, survey: Survey, published: Sequence[Survey])
 
 
 def _workload(survey: Survey, notebook: str) -> tuple[str, str | None]:
+    """Return the device type and workload digest, which must match for results to be comparable."""
     return survey.machine.device_type, survey.notebooks[notebook].workload_digest
 
 
 def _described(survey: Survey) -> str:
+    """Describe a survey's machine in one line."""
     machine = survey.machine
     return f"{machine.device}, {machine.cores:g} cores, torch {machine.torch}"
 
 
 def _measured(row: TimeRatio) -> str:
+    """Format a ratio and its verdict as two columns."""
     return f"{_ratio(row):24} {row.verdict:14}"
 
 
 def _ratio(row: TimeRatio) -> str:
+    """Format a ratio with its interval."""
     return wording.ratio_with_interval(row.ratio)
 
 
 def _last_lines(error: str | None) -> list[str]:
+    """Return the last few lines of an error, or none if there was no error."""
     if error is None:
         return []
     ending = error.strip().splitlines()[-ERROR_LINES_SHOWN:]

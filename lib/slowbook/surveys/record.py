@@ -36,7 +36,10 @@ Positive = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
 class Record(pydantic.BaseModel):
-    """Unknown fields are ignored, so that a later release may add some."""
+    """The base class of a survey's parts.
+
+    Unknown fields are ignored, so later releases may add some.
+    """
 
     model_config = pydantic.ConfigDict(strict=True, frozen=True)
 
@@ -55,6 +58,7 @@ class TimeRatio(Record):
 
     @pydantic.model_validator(mode="after")
     def check_interval(self) -> Self:
+        """Refuse an interval that does not contain its ratio."""
         if self.low is None and self.high is None:
             return self
         if self.low is None or self.high is None or not self.low <= self.time_ratio <= self.high:
@@ -107,6 +111,7 @@ class DoctorResult(Record):
 
     @property
     def problems(self) -> list[str]:
+        """The checks that failed or were undecided, in words."""
         if not self.checks:
             return ["it did not finish"]
         troubled = (check for check in self.checks if check.result != "passed")
@@ -167,4 +172,5 @@ def read_all(paths: list[Path]) -> tuple[list[Survey], list[str]]:
 
 
 def files_in(folder: Path) -> list[Path]:
+    """Return the JSON files in a folder."""
     return sorted(folder.glob("*.json"))

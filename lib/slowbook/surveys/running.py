@@ -58,6 +58,7 @@ def run_survey(
         spent = time.monotonic() - began
 
         def write() -> record.Survey:
+            """Write the survey file from the runs so far, and return the survey."""
             survey = _gathered(runs, facts, started, time.monotonic() - began, values["quick"])
             write_atomically(output, survey.as_json())
             say(f"Wrote {output}")
@@ -75,6 +76,7 @@ def run_survey(
 
 
 def _require_no_other_file(output: Path) -> None:
+    """Raise BadInput if the output cannot be written, or would replace some other file."""
     require_writable(output.parent, "--output")
     try:
         if output.exists():
@@ -105,7 +107,7 @@ def _run_each(
     runs: dict[str, Run],
     say: Callable[[str], None],
 ) -> None:
-    """Run the notebooks in turn, and add each one's run to `runs` as it starts."""
+    """Run the notebooks one after another, and add each one's run to `runs` as it starts."""
     for number, notebook in enumerate(notebooks):
         now, notebooks_left = time.monotonic(), len(notebooks) - number
         planned = _planned(notebook, given, budget_of_next(planned_end - now, notebooks_left))
@@ -119,16 +121,17 @@ def _run_each(
 
 
 def budget_of_next(seconds_left: float, notebooks_left: int) -> float:
-    """Share the time equally. What one notebook does not use goes to those after it."""
+    """Return the next notebook's budget: an equal share of the time that is left."""
     return max(1.0, round(seconds_left / notebooks_left - OVERHEAD_SECONDS, 0))
 
 
 def time_limit_of_next(seconds_left: float, notebooks_left: int) -> float:
-    """Return when to stop a notebook that is too slow: at twice the share of each later one."""
+    """Return the next notebook's time limit: twice the share of each later notebook."""
     return 2 * seconds_left / (notebooks_left + 1) - STOPPING_SECONDS
 
 
 def _planned(notebook: catalog.Notebook, given: Named, budget: float) -> PlannedRun:
+    """Plan the run of one notebook, with this budget."""
     given = given | {"budget": budget}
     if "interpreters" in notebook.rules:  # so that it installs no other release of torch
         given["interpreters"] = [sys.executable]
@@ -141,6 +144,7 @@ def _planned(notebook: catalog.Notebook, given: Named, budget: float) -> Planned
 def _gathered(
     runs: dict[str, Run], facts: Facts, started: datetime, seconds: float, quick: bool
 ) -> record.Survey:
+    """Build the survey from the notebooks' runs."""
     environment = environment_of(facts)
     # Environment variables may hold anything, so they stay out.
     described = wording.facts(environment | {"variables": {}})

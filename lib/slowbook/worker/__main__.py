@@ -6,6 +6,7 @@ from typing import Any, Dict
 
 
 def main() -> None:
+    """Make slowbook importable, and call the function that the first argument names."""
     folder = os.path.dirname(os.path.abspath(__file__))
     # Off the path, our modules cannot shadow the user's.
     sys.path[:] = [path for path in sys.path if os.path.realpath(path) != os.path.realpath(folder)]

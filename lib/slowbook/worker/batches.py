@@ -1,4 +1,4 @@
-"""Small questions about a batch or a loader, whatever its type."""
+"""Inspect batches and loaders of any type, and seed random generators."""
 
 import random
 import sys
@@ -7,7 +7,7 @@ from typing import Any, Iterator, Optional
 from slowbook.worker import patching
 
 PLAIN_TYPES = (bool, int, float, str)
-RANK_SEED = 1000003  # times its number: ranks that set no seed do not draw the same numbers
+RANK_SEED = 1000003  # times the rank, so that ranks with no seed draw different numbers
 MOST_FIELDS = 12  # of a batch; a longer list is more likely one of samples
 
 
@@ -36,7 +36,7 @@ def local(tensor: Any) -> Any:
 
 
 def leading_dimension(batch: Any) -> Optional[float]:
-    """Return None where that would be a guess, as for plain numbers or a list of images."""
+    """Return a batch's size from its first tensor, or None if that would be a guess."""
     # This runs in every step, so the usual batch is spared the search.
     first = batch[0] if type(batch) in (list, tuple) and 0 < len(batch) <= MOST_FIELDS else batch
     shape: Any = getattr(first, "shape", None)
@@ -48,6 +48,7 @@ def leading_dimension(batch: Any) -> Optional[float]:
 
 
 def length(loader: Any) -> Optional[int]:
+    """Return a loader's length, or None if it has none."""
     try:
         return len(loader)
     except (TypeError, NotImplementedError):
@@ -55,6 +56,7 @@ def length(loader: Any) -> Optional[int]:
 
 
 def seed_all(seed: int) -> None:
+    """Seed Python's random generator, and those of NumPy and torch if they are imported."""
     random.seed(seed)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(seed)
@@ -63,7 +65,7 @@ def seed_all(seed: int) -> None:
 
 
 def seed_on_import(seed: int) -> None:
-    """A seed that the job sets comes later, and so wins."""
+    """Seed each random generator as its library is imported. A job's own seed overrides this."""
     random.seed(seed)
     patching.after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))
     patching.after_import("torch", lambda: sys.modules["torch"].manual_seed(seed))

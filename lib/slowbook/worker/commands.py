@@ -1,4 +1,4 @@
-"""What the library asks a running job to do."""
+"""The commands that the library sends to a running job."""
 
 import os
 from typing import Any, Callable, Dict, Optional
@@ -14,11 +14,13 @@ from slowbook.worker.recorder import Routine
 
 
 class Run(Command):
+    """Run warm-up steps and then timed steps."""
+
     def __init__(self, warmup: Optional[Amount], timed: Optional[Amount]) -> None:
         self.warmup, self.timed = warmup, timed
 
     def run(self, job: Job) -> Routine:
-        # Back to back: a pause between the two would let a loader stock up for free.
+        # No pause between the two, since a loader would prefetch during it.
         warmup = timed = None
         if self.warmup:
             _, warmup = yield from _window(job, self.warmup._replace(watch=True))
@@ -28,11 +30,14 @@ class Run(Command):
 
 
 def _window(job: Job, amount: Amount) -> Routine:
+    """Run an amount of steps on every rank, and return them with their window."""
     with job.recorder.team.in_strides(1 if amount.seconds else amount.steps):
         return (yield from job.recorder.window(amount))
 
 
 class ProfileOperators(Command):
+    """Run some steps under the PyTorch profiler."""
+
     def __init__(self, steps: int, with_trace: bool = False) -> None:
         self.steps, self.with_trace = steps, with_trace
 
@@ -49,6 +54,8 @@ class ProfileOperators(Command):
 
 
 class RecordCalls(Command):
+    """Record every operator call in some steps."""
+
     def __init__(self, steps: int) -> None:
         self.steps = steps
 
@@ -62,6 +69,8 @@ class RecordCalls(Command):
 
 
 class TakeChecksums(Command):
+    """Take fingerprints of the batches and outputs of some steps."""
+
     def __init__(self, steps: int) -> None:
         self.steps = steps
 
@@ -71,6 +80,8 @@ class TakeChecksums(Command):
 
 
 class ListSamples(Command):
+    """List the samples that the job's DataLoader gives."""
+
     needs_torch = True
 
     def __init__(self, seconds: float) -> None:
@@ -95,6 +106,7 @@ class SaveModelAndBatch(Command):
         found: Dict[str, Any] = {}
 
         def noting(model: Any, call: Callable[[], Any]) -> Any:
+            """Remember the first model that is called."""
             found.setdefault("model", getattr(model, "_orig_mod", model))
             return call()
 
@@ -107,4 +119,4 @@ class SaveModelAndBatch(Command):
 
 
 class Finish(Command):
-    pass
+    """Report the trial's summary, and exit."""

@@ -1,4 +1,4 @@
-"""The one source of events in a measured process. To hear one, add a function to its list."""
+"""The events in a measured process. To listen to one, add a function to its list."""
 
 from typing import Any, Callable, List, Optional
 
@@ -23,5 +23,6 @@ class Events:
 
 
 def announce(listeners: List[Any], *details: Any) -> None:
+    """Call each listener with these arguments."""
     for listener in listeners:
         listener(*details)

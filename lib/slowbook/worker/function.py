@@ -20,12 +20,15 @@ _ENDED = object()
 
 
 class Function(Runner):
+    """Runs a `build` target's steps."""
+
     step: Callable[[Any], Any]
 
     def __init__(self, job: Job) -> None:
         self._job = job
 
     def run(self, routine: Routine) -> None:
+        """Load the file, call its `build`, and run steps for as long as the routine wants them."""
         recorder, start = self._job.recorder, self._job.start
         self._job.before_users_code([str(value) for value in start.settings.values()])
         seed_on_import(start.seed)
@@ -38,9 +41,11 @@ class Function(Runner):
         loop(recorder, batches, self.step, routine)
 
     def _load(self) -> Any:
+        """Import the target's file."""
         return _load_file(self._job.start.target.path)
 
     def _connect(self) -> None:
+        """Select the device, once torch has been imported."""
         self._job.recorder.device = devices.connect(self._job.start.device, make_current=True)
 
 
@@ -67,6 +72,7 @@ def loop(recorder: Recorder, batches: Any, step: Callable[[Any], Any], routine: 
 
 
 def _first_batch(iterator: Any, steps_so_far: int) -> Any:
+    """Return the first batch of an epoch, or raise if there is none."""
     for batch in iterator:
         return batch
     raise Misuse(
@@ -78,6 +84,7 @@ def _first_batch(iterator: Any, steps_so_far: int) -> Any:
 
 
 def _build(module: Any, start: Start) -> Any:
+    """Call the target's `build`. Return its batches, its step and its size function."""
     path, function = start.target.path, str(start.target.function)
     where = "{}() in {}".format(function, os.path.basename(path))
     builder = getattr(module, function, None)
@@ -96,6 +103,7 @@ def _build(module: Any, start: Start) -> Any:
 
 
 def _load_file(path: str) -> Any:
+    """Import a Python file as a module, from its source."""
     folder, filename = os.path.split(path)
     name = os.path.splitext(filename)[0]
     sys.path.insert(0, folder)

@@ -1,4 +1,4 @@
-"""Stand between the job and its models: the modules that no other module calls."""
+"""Intercept the job's calls of its models. A model is a module that no other module calls."""
 
 import contextlib
 import functools
@@ -30,12 +30,14 @@ def module_calls_through(wrapper: Callable[[Any, Any, Any, Any], Any]) -> Iterat
 
 
 def _patch_module_calls() -> ContextManager[None]:
+    """Replace `Module.__call__` with a function that goes through the wrappers."""
     import torch
 
     original = torch.nn.Module.__call__
     is_compiling = compiling_check()
 
     def calling(_module: Any, *arguments: Any, **options: Any) -> Any:
+        """Call a module through every wrapper, unless Dynamo is tracing it."""
         if is_compiling():
             return original(_module, *arguments, **options)
         call: Any = functools.partial(original, _module)
@@ -47,14 +49,19 @@ def _patch_module_calls() -> ContextManager[None]:
 
 
 def _wrapped(call: Any, wrapper: Any, module: Any) -> Any:
+    """Return a function that makes `call` through one wrapper."""
     return lambda *arguments, **options: wrapper(call, module, arguments, options)
 
 
 def calls_through(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> ContextManager[None]:
-    """`wrapper` gets the model, and a function that makes the call. Losses are not models."""
+    """Pass every call of a model to `wrapper(model, call)`.
+
+    A module with no parameters, such as a loss, is not a model.
+    """
     running: List[Any] = []
 
     def calling(call: Any, module: Any, arguments: Any, options: Any) -> Any:
+        """Call the wrapper for an outermost model, and call any other module directly."""
         if running or not _is_a_model(module):
             return call(*arguments, **options)
         running.append(module)
@@ -78,10 +85,12 @@ def compiling_check() -> Callable[[], bool]:
 
 
 def _keep_dynamo_out() -> None:
+    """Tell an old Dynamo not to compile slowbook's own files."""
     skipfiles = sys.modules["torch._dynamo.skipfiles"]
     skipfiles.SKIP_DIRS.extend(stacks.OURS)
     skipfiles._recompile_re()  # noqa: SLF001
 
 
 def _is_a_model(module: Any) -> bool:
+    """Say whether a module has parameters, and is being called by the training thread."""
     return identity.is_the_loop() and next(module.parameters(), None) is not None

@@ -1,4 +1,4 @@
-"""Change a job's loaders, threads and autotuning from outside, and note where it set them."""
+"""Override a job's loader settings, threads and autotuning, and note where it set them."""
 
 import copy
 import linecache
@@ -16,12 +16,14 @@ NAMES = LOADER_SETTINGS + ("threads", "cudnn_benchmark")
 
 
 class Origin(NamedTuple):
+    """Where a DataLoader was created."""
+
     made_at: Optional[Location] = None
     by_trainer: bool = False
 
 
 class FilteredIterator:
-    """Gives other batches than a loader's own iterator, and has its length and attributes."""
+    """Yields changed batches, but has the length and attributes of the loader's iterator."""
 
     def __init__(self, original: Any, batches: Iterator[Any]) -> None:
         self._original, self._batches = original, batches
@@ -41,7 +43,10 @@ class FilteredIterator:
 
 class Overrides:
     def __init__(self, changes: Dict[str, Any], follow: Callable[[Any, Any], Any]) -> None:
-        """`follow` is given each loader that is iterated, and a function that begins its pass."""
+        """Patch torch.
+
+        `follow` is called with each iterated loader and a function that starts it.
+        """
         import torch
 
         self._changes, self._follow = changes, follow
@@ -58,7 +63,10 @@ class Overrides:
         patching.wrap(hooks.THREADS_SET, self._setting_threads)
 
     def apply(self) -> None:
-        """Call it before the job starts, and again once the job has made its own choices."""
+        """Set the overridden threads and cuDNN autotuning.
+
+        Call it again after the job has set its own.
+        """
         import torch
 
         if "threads" in self._changes:
@@ -74,9 +82,11 @@ class Overrides:
         return batches if isinstance(batches, DataLoader) else self.latest_loader
 
     def origin(self, loader: Any) -> Origin:
+        """Return where a loader was created."""
         return self._origins.get(loader, Origin())
 
     def _constructing(self, construct: Any, loader: Any, *arguments: Any, **options: Any) -> None:
+        """Construct a DataLoader, and note the line that did so."""
         construct(loader, *arguments, **options)
         self._follow_its_class(type(loader))
         origin = Origin(stacks.caller(), "transformers.trainer" in stacks.modules())
@@ -84,13 +94,13 @@ class Overrides:
         self._origins[loader] = self._being_rebuilt(loader) or origin
 
     def _follow_its_class(self, kind: Any) -> None:
-        """A subclass may give its batches without torch's own `__iter__`."""
+        """Wrap a DataLoader subclass's own `__iter__`, which may never call torch's."""
         iterate = kind.__iter__
         if not hasattr(iterate, "_slowbook_wrapper"):
             kind.__iter__ = patching.wrapped(iterate, self._iterating_a_wrapper)
 
     def _being_rebuilt(self, loader: Any) -> Optional[Origin]:
-        """Look for a loader of the same dataset in the library's calls that led here."""
+        """Return the origin of the loader that a library is rebuilding as this one, if any."""
         for frame in stacks.frames(sys._getframe()):
             if stacks.is_users(frame.f_code):
                 break
@@ -101,6 +111,7 @@ class Overrides:
         return None
 
     def _iterating(self, iterate: Any, loader: Any) -> Any:
+        """Apply the overrides to a DataLoader, and start a timed pass over it."""
         if identity.is_a_worker() or vars(loader).get("slowbook_copy"):
             return iterate(loader)
         self.latest_loader = loader
@@ -109,6 +120,7 @@ class Overrides:
         return self._follow(loader, lambda: self._filtered(loader, iterate(loader)))
 
     def _filtered(self, loader: Any, iterator: Any) -> Any:
+        """Pass a loader's batches through the batch filters, if there are any."""
         if not self.batch_filters:
             return iterator
         batches = iterator
@@ -117,11 +129,13 @@ class Overrides:
         return FilteredIterator(iterator, batches)
 
     def _iterating_a_wrapper(self, iterate: Any, loader: Any) -> Any:
+        """Start a timed pass over a loader that wraps or subclasses torch's."""
         if identity.is_a_worker() or vars(loader).get("slowbook_copy"):
             return iterate(loader)
         return self._follow(loader, lambda: iterate(loader))
 
     def _setting_threads(self, set_threads: Any, count: int) -> None:
+        """Handle the job's `set_num_threads`: note its line, and apply any override."""
         wanted = self._changes.get("threads", count)
         if not identity.is_the_loop():  # a loader's threads set theirs
             return set_threads(min(count, wanted))
@@ -140,7 +154,7 @@ def _constant_passed(frame: Any) -> str:
 
 
 def changed_copy(loader: Any, **changes: Any) -> Any:
-    """Return a copy for our own use, which is neither followed nor overridden."""
+    """Return a copy of a loader with these settings, which is neither timed nor overridden."""
     copied = copy.copy(loader)
     vars(copied).update(_iterator=None, slowbook_copy=True)
     change(copied, changes)
@@ -148,6 +162,7 @@ def changed_copy(loader: Any, **changes: Any) -> Any:
 
 
 def change(loader: Any, changes: Dict[str, Any]) -> None:
+    """Change a DataLoader's settings in place."""
     # Through its dict, since a DataLoader refuses some changes once it is made.
     own = vars(loader)
     own.update({name: changes[name] for name in LOADER_SETTINGS if name in changes})

@@ -13,6 +13,7 @@ LIBRARY, ADDONS = "slowbook", ("slowbook_sandbox", "slowbook_diagnose")
 
 
 def _find_folders() -> Dict[str, str]:
+    """Return the folder of each installed slowbook package, by name."""
     library = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     # The add-ons lie beside the library in a wheel, and in addons/ in a checkout.
     in_wheel = os.path.dirname(library)
@@ -29,8 +30,11 @@ FOLDERS = _find_folders()  # by the package's name, for those that are there
 
 
 class _Finder:
+    """An import finder for slowbook's packages."""
+
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        """Return the import spec for one of slowbook's packages."""
         if name not in FOLDERS:
             return None
         opening = os.path.join(FOLDERS[name], "__init__.py")
@@ -38,4 +42,5 @@ class _Finder:
 
 
 def make_importable() -> None:
+    """Let this Python import slowbook's packages, even if they are not installed in it."""
     sys.meta_path.insert(0, _Finder)

@@ -12,23 +12,29 @@ _executed: Set[str] = set()
 
 
 def wrap(names: Union[str, Sequence[str]], wrapper: Callable[..., Any]) -> None:
-    """A name is "module:function" or "module:Class.method". `wrapper` gets the original first."""
+    """Wrap functions, now or when their module is imported.
+
+    A name is "module:function" or "module:Class.method". `wrapper` is called with the original
+    function, and then with its arguments.
+    """
     for name in [names] if isinstance(names, str) else names:
         _wrappers.setdefault(name, []).append(wrapper)
         _wrap(name, wrapper)
 
 
 def announce(name: str, made: Any) -> None:
-    """Show the wrappers of a constructor an object that was made without it."""
+    """Run a constructor's wrappers on an object that was made without calling it."""
     for wrapper in _wrappers.get(name, ()):
         wrapper(lambda *_: None, made)
 
 
 def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
+    """Wrap one function as soon as its module has been imported."""
     module_name, _, attributes = name.partition(":")
     *classes, function = attributes.split(".")
 
     def apply() -> None:
+        """Replace the function with its wrapped form, unless it is missing or already wrapped."""
         owner: Any = sys.modules[module_name]
         for each in classes:
             owner = getattr(owner, each, None)
@@ -47,6 +53,8 @@ def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
+    """Return a function that looks like `original`, and calls `wrapper(original, ...)`."""
+
     @functools.wraps(original, updated=())
     def wrapped(*arguments: Any, **options: Any) -> Any:
         return wrapper(original, *arguments, **options)
@@ -56,7 +64,7 @@ def wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
 
 
 def after_import(module_name: str, action: Callable[[], None]) -> None:
-    """Act now, or as soon as the job has imported it. To import it ourselves would be too early."""
+    """Call `action` as soon as the job has imported a module, which may be now."""
     spec = getattr(sys.modules.get(module_name), "__spec__", None)
     is_half_done = getattr(spec, "_initializing", False) and module_name not in _executed
     if module_name in sys.modules and not is_half_done:
@@ -71,6 +79,7 @@ def after_import(module_name: str, action: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for the length of the block, and then restore it."""
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -80,16 +89,21 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def _act(module_name: str) -> None:
+    """Run the actions that were waiting for this module's import."""
     _executed.add(module_name)
     for action in _waiting.pop(module_name, []):
         action()
 
 
 def _watch_its_end(spec: Any) -> None:
-    """An import that has begun has no hook, but Python notes its end on the module's spec."""
+    """Run the waiting actions when an import that is in progress ends.
+
+    Such an import has no hook, but Python sets an attribute on the module's spec at its end.
+    """
     kind = type(spec)
 
     def noting(_: Any, name: str, value: Any) -> None:
+        """Set an attribute of the spec, and run the actions if that marks the import's end."""
         object.__setattr__(spec, name, value)
         if name == "_initializing" and not value:
             object.__setattr__(spec, "__class__", kind)
@@ -101,8 +115,11 @@ def _watch_its_end(spec: Any) -> None:
 
 
 class _Watcher:
+    """An import finder that runs the waiting actions after a module's code."""
+
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        """Find a module in the usual way, and arrange for its waiting actions to run."""
         if name not in _waiting:
             return None
         others = [f for f in sys.meta_path if f is not _Watcher and hasattr(f, "find_spec")]
@@ -111,6 +128,7 @@ class _Watcher:
             execute = spec.loader.exec_module
 
             def execute_and_wrap(module: Any) -> None:
+                """Execute the module, and then run its waiting actions."""
                 execute(module)
                 _act(module.__name__)
 

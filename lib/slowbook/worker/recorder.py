@@ -1,4 +1,4 @@
-"""The one recorder. It sees each batch being fetched, and is told when a step ends.
+"""Record the time of each batch fetch and each step.
 
 A script runs its own loop, so whatever wants steps is a generator, which waits for each with
 `step = yield`. A `build` target's loop resumes the same generators.
@@ -25,7 +25,7 @@ Routine = Generator[None, Step, Any]
 
 
 class Pass:
-    """What is known of one pass over a loader. It may outlive the iterator."""
+    """One pass over a loader. This record may outlive the iterator."""
 
     def __init__(self, loader: Any, iterator: Any, training: bool) -> None:
         self.loader, self._iterator, self.training = loader, weakref.ref(iterator), training
@@ -38,11 +38,12 @@ class Pass:
         self.batches = length(loader) if self.batch_size and has_indices else None
 
     def could_be_training(self) -> bool:
+        """Say whether the pass is still going, and has not been used under `no_grad`."""
         return not (self.ended or self.without_gradients or self._iterator() is None)
 
 
 class Fetch:
-    """One is made in every step, and this is quicker to make than a NamedTuple."""
+    """One fetch from a loader. It uses slots, which are quicker to create than a NamedTuple."""
 
     __slots__ = ("source", "asked", "seconds", "size", "is_first", "mark")
 
@@ -55,7 +56,7 @@ class Fetch:
 
 
 class Followed:
-    """Stands in for a loader's iterator."""
+    """Wraps a loader's iterator, and times each fetch."""
 
     def __init__(
         self, recorder: "Recorder", loader: Any, begin: Callable[[], Any], training: bool = False
@@ -82,20 +83,24 @@ class Followed:
         return self._recorder.fetch(self._pass, self._from_feed if self._is_fed() else self._next)
 
     def _is_fed(self) -> bool:
+        """Say whether the recorder's `feed` supplies this loader's batches."""
         return self._recorder.feed is not None and self._pass.loader is self._recorder.loader
 
     def _next(self) -> Any:
+        """Return the loader's real next batch."""
         if self._real is None:
             self._real = self._begin()
         return next(self._real)
 
     def _from_feed(self) -> Any:
+        """Return the next batch from the recorder's `feed`, keeping the epoch's length."""
         if self._pass.count == length(self._pass.loader):  # schedules count on the epoch's length
             self._recorder.fed_epoch_ended_at = self._recorder.count
             raise StopIteration
         return self._recorder.feed(self._next_of_any_epoch)
 
     def _next_of_any_epoch(self) -> Any:
+        """Return the loader's real next batch, starting a new epoch if needed."""
         try:
             return self._next()
         except StopIteration:
@@ -104,7 +109,7 @@ class Followed:
 
 
 class FollowedIfItTrains(Followed):
-    """An iterator of another thread or process, which may turn out to be the one that trains."""
+    """An iterator in another thread or process. It is timed if that turns out to train."""
 
     def __init__(self, recorder: "Recorder", loader: Any, begin: Callable[[], Any]) -> None:
         self._recorder, self._begin, self._real = recorder, begin, begin()
@@ -118,26 +123,30 @@ class FollowedIfItTrains(Followed):
 
 
 class Recorder:
+    """Splits the job's time into steps, and each step into waiting, computing and pauses."""
+
     def __init__(self, device: Device, heartbeat: Callable[[], object]) -> None:
         self.device, self.heartbeat, self.clock = device, heartbeat, time.perf_counter
         self.team, self.events = Team(), Events()
         self.size: Callable[[Any], Optional[float]] = leading_dimension
         self.is_sized = True  # until a step's size is unknown, which is then recorded as 1
         self.input_size: Optional[float] = None  # of the models in this step, where no loader says
-        # The seconds that a step takes the job by itself. If it is set, a window has no more steps
-        # than the job would take in its time. If it is kept, we wait so as never to be ahead.
+        # The job's own step time, without our measuring. If it is set, a window has no more steps
+        # than the job would take in that time. With `keeps_pace`, we wait so as never to run ahead.
         self.own_pace, self.keeps_pace, self._first_step_at = 0.0, False, 0.0
-        # If set, it gives the training batches instead. It is passed the way to fetch a real one.
+        # If set, this function supplies the training batches. It is given a function that fetches a
+        # real one.
         self.feed: Any = None
-        self.fed_epoch_ended_at = -1  # the count of steps, when an epoch of those last ran out
+        self.fed_epoch_ended_at = -1  # the step count when an epoch from `feed` last ended
         self.times_pauses = False  # whether validation and saving count as part of their step
         self.fetching: Optional[Pass] = None
         self.loader: Any = None  # of the training loaders, the one that is waited for most
         self.background = False
         self.count, self.epoch = 0, -1
         self.saves: List[Tuple[float, float]] = []  # each one's start and end
-        self.validations: Optional[List[Tuple[float, float]]] = None  # the same, if they are wanted
-        self.began = self._last_heartbeat = self.clock()  # when this step did
+        # The same, if they are being recorded.
+        self.validations: Optional[List[Tuple[float, float]]] = None
+        self.began = self._last_heartbeat = self.clock()  # when this step began
         self._fetches: List[Fetch] = []
         self._epoch_starts: List[int] = []
         self._epoch_pass: Optional[Pass] = None  # the pass over a loader that began this epoch
@@ -145,11 +154,13 @@ class Recorder:
         self._marks: Tuple[Any, Any] = (None, None)  # of the latest step
 
     def follow(self, loader: Any, begin: Callable[[], Any]) -> Any:
+        """Start a pass over a loader, and return an iterator that times its fetches."""
         if self.fetching or (self.count and not identity.is_the_loop()):
             return begin()  # it feeds another loader
         return (Followed if identity.is_the_loop() else FollowedIfItTrains)(self, loader, begin)
 
     def fetch(self, source: Pass, produce: Callable[[], Any], is_batch: bool = True) -> Any:
+        """Call `produce` to fetch a batch or to create an iterator, and record its time."""
         batch = size = None
         self.fetching, asked = source, self.clock()
         try:
@@ -175,7 +186,7 @@ class Recorder:
             self.beat()
 
     def note_training(self, infers: bool = False) -> bool:
-        """Note a backward pass, an update or an inference. Return whether it had a new batch."""
+        """Mark the current loaders as training ones. Return whether this step had a new batch."""
         passes = [fetch.source for fetch in self._fetches if fetch.size is not None]
         if not infers:
             passes = [each for each in passes if each.training or not each.without_gradients]
@@ -184,6 +195,7 @@ class Recorder:
         return bool(passes)
 
     def end_step(self, signals: Signals = None) -> Step:
+        """End the running step, and return its record."""
         last_mark, now = self.device.mark(), self.clock()
         wait = restart = validation = size = 0.0
         batches: List[Fetch] = []
@@ -250,16 +262,17 @@ class Recorder:
 
     @property
     def fetching_since(self) -> float:
-        """When the running step first asked a loader. The start-up before that may be long."""
+        """The time of the running step's first fetch, which leaves out the job's start-up."""
         return self._fetches[0].asked
 
     @property
     def batches_a_step(self) -> int:
-        """The usual number: a step that a GradScaler skips, for one, runs into the next."""
+        """The usual number of batches in a step. A step that a GradScaler skips has more."""
         counts = self._steps_by_batches
         return max(counts, key=counts.__getitem__, default=1) or 1
 
     def epoch_steps(self) -> Optional[int]:
+        """Return the number of steps in an epoch, or None if that is unknown."""
         if len(self._epoch_starts) == 2:
             return self._epoch_starts[1] - self._epoch_starts[0]
         return -(-(length(self.loader) or 0) // self.batches_a_step) or None
@@ -310,12 +323,16 @@ class Recorder:
         )
 
     def beat(self) -> None:
+        """Tell slowbook that the job is alive, at most once a second."""
         if self.clock() - self._last_heartbeat > HEARTBEAT_SECONDS:
             self.heartbeat()
             self._last_heartbeat = self.clock()
 
     def _size_of(self, batch: Any, source: Pass) -> float:
-        """A DataLoader's own batch size is a fact, where the batch's shape would be a guess."""
+        """Return a batch's size.
+
+        The DataLoader's `batch_size` is preferred to the batch's shape.
+        """
         size = self.size(batch)
         if source.batch_size and self.size is leading_dimension:
             may_be_short = source.count + 1 >= (source.batches or 0)
@@ -323,13 +340,16 @@ class Recorder:
         return float(size or 0)
 
     def _wait_until(self, moment: float) -> None:
+        """Sleep until this time, and keep telling slowbook that the job is alive."""
         while time.monotonic() < moment:
             time.sleep(max(0.0, min(moment - time.monotonic(), HEARTBEAT_SECONDS)))
             self.heartbeat()
 
     def _look_for_background(self) -> None:
+        """Note whether the job has other threads or worker processes."""
         if threading.active_count() > 1 or multiprocessing.active_children():
             self.background = True
 
     def _saving(self, start: float, end: float) -> float:
+        """Return how much of this interval was spent saving checkpoints."""
         return sum(max(0.0, min(end, last) - max(start, first)) for first, last in self.saves)

@@ -26,6 +26,7 @@ def fill(arguments: List[str], settings: Dict[str, Any]) -> List[str]:
 
 
 def bind(builder: Callable[..., Any], settings: Dict[str, Any], where: str) -> Dict[str, Any]:
+    """Check settings against a `build`'s signature, and convert them to its defaults' types."""
     listed = list(inspect.signature(builder).parameters.values())
     if not listed:
         raise BadSetting("{} takes no device. Make that its first argument.".format(where))
@@ -46,6 +47,7 @@ def bind(builder: Callable[..., Any], settings: Dict[str, Any], where: str) -> D
 
 
 def _typed(name: str, value: Any, parameter: Any, where: str) -> Any:
+    """Convert a setting's text to the type of the parameter's default."""
     kind: Any = type(getattr(parameter, "default", None))
     if (
         not isinstance(value, str)

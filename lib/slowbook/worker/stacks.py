@@ -22,10 +22,12 @@ def frames(frame: Any) -> Iterator[Any]:
 
 
 def is_users(code: Any) -> bool:
+    """Say whether a code object is the user's, and not a library's."""
     return is_users_file(code.co_filename)
 
 
 def is_users_file(path: str) -> bool:
+    """Say whether a file is the user's, and not a library's or slowbook's."""
     in_library = path.startswith((*OURS, STANDARD, "<")) or "-packages" + os.sep in path
     return not in_library or path.startswith(tuple(_claimed))
 
@@ -36,6 +38,7 @@ def claim(paths: Iterable[str]) -> None:
 
 
 def location(code: Any, line: int) -> Location:
+    """Return the location of a line in a code object."""
     return Location(code.co_filename, line, code.co_name, not is_users(code))
 
 

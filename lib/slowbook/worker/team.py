@@ -12,11 +12,11 @@ class Team:
     _stride = 1
 
     def goes_on(self, wish: bool, most_steps: float = math.inf) -> bool:
-        """Say whether to take another step. No stride is longer than `most_steps`."""
+        """Say whether to take another step. Ranks do so if any of them wishes to."""
         return wish
 
     def note_step(self) -> None:
-        pass
+        """Called at the end of each step."""
 
     def gather(self, value: Any = None) -> Generator[None, Any, List[Any]]:
         """Take steps until every rank has come here, and return their values.
@@ -27,7 +27,7 @@ class Team:
         return [value]
 
     def agree(self, value: Any) -> Generator[None, Any, Any]:
-        """Return rank 0's value, for a decision that a clock or chance has a say in."""
+        """Return rank 0's value on every rank, for a decision that ranks could differ on."""
         return (yield from self.gather(value))[0]
 
     def least(self, value: float) -> float:
@@ -36,7 +36,7 @@ class Team:
 
     @contextlib.contextmanager
     def in_strides(self, steps: int) -> Iterator[None]:
-        """Vote only once in so many steps, since each vote makes the ranks wait for each other."""
+        """Have the ranks vote only once in this many steps, since each vote makes them wait."""
         self._stride = steps
         try:
             yield

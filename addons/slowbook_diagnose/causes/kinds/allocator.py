@@ -6,10 +6,12 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 @Rule("allocator")
 def allocator(measured: Measurements) -> Found | None:
+    """Find time that is lost to the GPU's allocator, or to page faults."""
     return traced_cause(measured, "allocator") or page_faults(measured)
 
 
 def page_faults(measured: Measurements) -> Found | None:
+    """Find time in page faults that stop once glibc keeps freed memory."""
     faults = measured.evidence.faults
     if not faults or faults.counts[1] > faults.counts[0] / 2:
         return None

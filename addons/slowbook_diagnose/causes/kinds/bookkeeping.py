@@ -9,6 +9,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 @Rule("bookkeeping", least_share=0.1, is_general=True, phases=("other",))
 def bookkeeping(measured: Measurements) -> Found | None:
+    """Find slow statements in the loop that are not data loading, the model or the update."""
     account = measured.account
     by_statement = account.shares_by(lambda place: place.loop_line or place.within, "other")
     heavy = [at for at, share in by_statement.items() if share >= thresholds.LEAST_STATEMENT_SHARE]

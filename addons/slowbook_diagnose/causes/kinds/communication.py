@@ -7,6 +7,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 @Rule("communication", phases=("communication",))
 def communication(measured: Measurements) -> Found | None:
+    """Find needless work by DistributedDataParallel, or collectives that the GPU waits for."""
     traced = traced_cause(measured, "communication")
     needless = largest(_accumulation(measured, traced), _search(measured))
     if needless and needless.share >= LEAST_SHARE:
@@ -15,6 +16,7 @@ def communication(measured: Measurements) -> Found | None:
 
 
 def _accumulation(measured: Measurements, traced: Found | None) -> Found | None:
+    """Find all-reduces of gradients that are still being accumulated."""
     accumulation = measured.evidence.ddp and measured.evidence.ddp.accumulation
     if not accumulation:
         return None
@@ -29,6 +31,7 @@ def _accumulation(measured: Measurements, traced: Found | None) -> Found | None:
 
 
 def _search(measured: Measurements) -> Found | None:
+    """Find the time that `find_unused_parameters=True` costs."""
     if not (search := measured.evidence.ddp and measured.evidence.ddp.search):
         return None
     what, evidence = "searching for unused parameters", "That is find_unused_parameters=True."

@@ -8,10 +8,12 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 @Rule("debugging", phases=(*MODEL, "other"))
 def debugging(measured: Measurements) -> Found | None:
+    """Find the most costly debugging tool that was left on."""
     return largest(*(cost_of(measured, mode) for mode in measured.evidence.debugging))
 
 
 def cost_of(measured: Measurements, mode: Mode) -> Found:
+    """Return the cause for one debugging tool, with the share of the time that it costs."""
     if mode.ratio_without is None:
         share = measured.share(measured.step - (measured.gpu_busy_seconds or measured.step))
         told = "The host waits for each kernel, and the GPU is idle for that share of the time."

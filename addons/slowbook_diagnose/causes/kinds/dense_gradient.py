@@ -1,4 +1,4 @@
-"""A large table gets a full gradient, though a batch uses only a few of its rows."""
+"""A large embedding gets a full gradient, though a batch uses only a few of its rows."""
 
 from slowbook_diagnose.causes.cause import Found, Rule
 from slowbook_diagnose.profile import thresholds
@@ -7,6 +7,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 @Rule("dense_gradient", least_share=0.15, phases=("backward", "optimizer"))
 def dense_gradient(measured: Measurements) -> Found | None:
+    """Find the time spent on the dense gradient and update of a sparsely used embedding."""
     if not (evidence := measured.evidence.tables):
         return None
     account, table = measured.account, max(evidence, key=lambda each: each.share_of_weights)

@@ -21,6 +21,7 @@ BLOCKS = 5
 # It has no least share, since growing memory costs no time until it runs out.
 @Rule("growth", least_share=0.0, see_also=("slower_every_step",))
 def growth(measured: Measurements) -> Found | None:
+    """Find growth in the step time, in a line's result, in memory or in the number of hooks."""
     evidence = measured.evidence.growth
     if not evidence or len(measured.steps) < 2 * BLOCKS:
         return None
@@ -30,6 +31,7 @@ def growth(measured: Measurements) -> Found | None:
 
 
 def _in_time(measured: Measurements, piles: list[Pile]) -> Found | None:
+    """Find steps that get steadily slower, with evidence that the machine's drift cannot give."""
     times = [statistics.median(b) for b in _blocks([s.wait + s.step for s in measured.steps])]
     rises = sum(later > earlier for earlier, later in itertools.pairwise(times))
     line = _growing_line(measured.recording.timeline.moments) or _line_full_of(piles, measured)
@@ -78,6 +80,7 @@ def _in_a_result(measured: Measurements) -> Found | None:
 
 
 def _in_memory(measured: Measurements, evidence: Piles) -> Found | None:
+    """Find memory that grows steadily, along with a container of tensors."""
     piles = [each for each in evidence.piles if each.has_tensors]
     if not (piles and measured.recording.timeline.trains) or len(evidence.memory) < 2 * BLOCKS:
         return None
@@ -94,7 +97,7 @@ def _in_memory(measured: Measurements, evidence: Piles) -> Found | None:
 
 
 def _in_hooks(measured: Measurements, piles: list[Pile]) -> Found | None:
-    """Every hook runs in every later step, so they are a fault before their cost shows."""
+    """Find hooks that are added in every step, even if their cost does not show yet."""
     pile = next((each for each in piles if each.unit == "hooks" and each.where), None)
     if pile is None:
         return None
@@ -104,6 +107,7 @@ def _in_hooks(measured: Measurements, piles: list[Pile]) -> Found | None:
 
 
 def _blocks(values: list[Any]) -> list[list[Any]]:
+    """Split a list into five consecutive blocks."""
     return [
         values[n * len(values) // BLOCKS : (n + 1) * len(values) // BLOCKS] for n in range(BLOCKS)
     ]
@@ -129,7 +133,7 @@ def _growing_line(moments: list[Moment]) -> Location | None:
 
 
 def _line_full_of(piles: list[Pile], measured: Measurements) -> Location | None:
-    """Return a line that goes through a pile, and already takes too much for its share to grow."""
+    """Return a line that uses a growing value, and whose share is too large to grow further."""
     for line, share in measured.account.shares_by(lambda place: place.location).items():
         if share >= thresholds.LARGE_SHARE and any(
             _is_used_at(measured, pile, line) for pile in piles
@@ -139,25 +143,32 @@ def _line_full_of(piles: list[Pile], measured: Measurements) -> Location | None:
 
 
 def _copies_a_pile(line: Location | None, piles: list[Pile]) -> bool:
-    """An array is copied whole to grow. The longer it already is, the less a step seems to slow."""
+    """Say whether this line makes an array longer, which copies all of it.
+
+    The longer the array already is, the smaller the slowdown from step to step looks.
+    """
     return any(pile.unit == "values" and _grows_at(pile, line) for pile in piles)
 
 
 def _grows_at(pile: Pile, line: Location | None) -> bool:
+    """Say whether this is the line that makes the value grow."""
     return bool(pile.where and line and pile.where[:2] == line[:2])
 
 
 def _is_used_at(measured: Measurements, pile: Pile, line: Location | None) -> bool:
+    """Say whether a line makes the value grow, or mentions it."""
     return _grows_at(pile, line) or pile.what in re.findall(r"\w+", measured.source(line))
 
 
 def _suspicion(
     measured: Measurements, pile: Pile, growing_line: Location | None
 ) -> tuple[bool, ...]:
+    """Return a sort key for how likely a growing value is to be the cause."""
     is_used_there = _is_used_at(measured, pile, growing_line)
     return pile.unit == "hooks", is_used_there, "graph" in pile.unit, pile.has_tensors
 
 
 def _in_words(pile: Pile) -> str:
+    """Describe a growing value in a sentence."""
     gained = f"{significant(pile.a_step)} {pile.unit}"
     return f"With each step, {pile.what} gains {gained}, at {pile.where}."

@@ -24,6 +24,7 @@ def lost_to_loading(measured: Measurements) -> float:
     see_also=("missing_prefetch", "queue_starvation"),
 )
 def waiting_for_data(measured: Measurements) -> Found:
+    """Find the time spent waiting for batches, or making them in the loop."""
     waiting = lost_to_loading(measured)
     held_out = measured.account.share(HELD_OUT) - measured.held_out_restart
     making = measured.account.share_of(lambda place: place.phase == "data" and not place.is_fetch)
@@ -50,6 +51,7 @@ def waiting_for_data(measured: Measurements) -> Found:
 
 
 def _made_in_the_loop(measured: Measurements, share: float) -> Found:
+    """Describe data preparation that happens in the training loop itself."""
     lines = measured.account.shares_by(lambda place: not place.is_fetch and place.location, "data")
     where = next(iter(lines), None) or None
     calls = sum(o.small_calls for o in measured.account.operations if o.place.location == where)
@@ -92,6 +94,7 @@ def _mechanism(measured: Measurements) -> tuple[Location | None, str]:
 
 
 def _are_pinned(measured: Measurements) -> bool:
+    """Say whether the workers are pinned to fewer cores than they could use."""
     return (
         0
         < (measured.evidence.loading.worker_cores or 0)
@@ -100,6 +103,7 @@ def _are_pinned(measured: Measurements) -> bool:
 
 
 def has_rare_slow_batches(measured: Measurements) -> bool:
+    """Say whether a few slow batches take over half of the loading time."""
     times = measured.in_process.seconds if measured.in_process else []
     slowest = [each for each in times if each > thresholds.RARE_SLOWNESS * statistics.median(times)]
     return sum(slowest) > sum(times) / 2

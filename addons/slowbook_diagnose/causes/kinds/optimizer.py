@@ -7,6 +7,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 @Rule("optimizer", phases=("optimizer",))
 def optimizer(measured: Measurements) -> Found | None:
+    """Find an optimizer whose fused or foreach form would save a noticeable share of a step."""
     form, share = measured.evidence.optimizer, measured.account.share("optimizer")
     if not form or share * (1 - form.time_ratio) < thresholds.LEAST_OPTIMIZER_GAIN:
         return None

@@ -1,4 +1,4 @@
-"""Much of each batch is filler, which the model computes on like the rest."""
+"""Much of each batch is padding, which the model computes on like the rest."""
 
 from slowbook_diagnose.causes.cause import Found, Rule
 from slowbook_diagnose.profile.measurements import Measurements
@@ -6,6 +6,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 @Rule("padding", phases=("forward", "backward"), see_also=("wasted_padding",))
 def padding(measured: Measurements) -> Found | None:
+    """Estimate the share of the time that the model spends on padding."""
     if not (filler := measured.evidence.padding):
         return None
     wasted = (1 - filler.mean_length / filler.width) * filler.part

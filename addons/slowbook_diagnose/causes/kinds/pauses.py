@@ -8,6 +8,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 # Most jobs mean to spend a tenth or so of their time on validation.
 @Rule("validation", least_share=0.2, is_general=True, phases=("validation",))
 def validation(measured: Measurements) -> Found | None:
+    """Find validation that takes a large share of the run, and the line that sets its rate."""
     if not (found := _pause(measured, "validation", "validation")):
         return None
     # The loop's own statement is the one that says how often.
@@ -22,10 +23,12 @@ def validation(measured: Measurements) -> Found | None:
 
 @Rule("checkpoint", least_share=0.1, is_general=True, phases=("checkpoint",))
 def checkpoint(measured: Measurements) -> Found | None:
+    """Find checkpoints that take a large share of the run."""
     return _pause(measured, "checkpoint", "saving checkpoints")
 
 
 def _pause(measured: Measurements, phase: str, what: str) -> Found | None:
+    """Describe a phase that recurs between steps: how long it takes, and how often."""
     account = measured.account
     if not (period := account.periods.get(phase)):
         return None

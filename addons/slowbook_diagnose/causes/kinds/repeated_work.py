@@ -9,10 +9,12 @@ RECOMPUTING = r"^torch/utils/checkpoint.py:.*(recompute_fn|CheckpointFunction.fo
 
 @Rule("repeated_work")
 def repeated_work(measured: Measurements) -> Found | None:
+    """Find the largest piece of work that is done again on the same inputs."""
     return largest(_of_calls(measured), _of_a_prefix(measured), _of_checkpoints(measured))
 
 
 def _of_checkpoints(measured: Measurements) -> Found | None:
+    """Find recomputation by gradient checkpointing, where the activations would fit anyway."""
     if not measured.has_room_for_activations:  # it is then the price of fitting at all
         return None
     recording = measured.recording
@@ -28,6 +30,7 @@ def _of_checkpoints(measured: Measurements) -> Found | None:
 
 
 def _of_calls(measured: Measurements) -> Found | None:
+    """Find a function or module that is called again with the same inputs."""
     if not (calls := measured.evidence.repeated):
         return None
     phases = measured.account.shares_by(lambda p: p.phase if calls.includes(p.location) else "")
@@ -42,6 +45,7 @@ def _of_calls(measured: Measurements) -> Found | None:
 
 
 def _of_a_prefix(measured: Measurements) -> Found | None:
+    """Find a model that is run again on a prefix of its input, as with no key-value cache."""
     if not (prefix := measured.evidence.prefix):
         return None
     return Found(

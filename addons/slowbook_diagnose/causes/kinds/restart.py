@@ -8,6 +8,7 @@ from slowbook_diagnose.profile.measurements import Measurements, busiest
 
 @Rule("restart", phases=("data", HELD_OUT), see_also=("slower_with_workers",))
 def restart(measured: Measurements) -> Found:
+    """Find the time spent starting the loader's workers again."""
     lost = measured.restart_that_costs
     if measured.restarts_every_step:
         return _for_every_step(measured, lost)
@@ -27,6 +28,7 @@ def restart(measured: Measurements) -> Found:
 
 
 def _for_every_step(measured: Measurements, lost: float) -> Found:
+    """Describe a job that makes a new loader iterator for every batch."""
     asking = measured.account.shares_by(lambda place: place.is_fetch and place.loop_line, "data")
     where = next(iter(asking), None) or measured.made_at
     # That line also ends the last iterator, which waits for its workers.

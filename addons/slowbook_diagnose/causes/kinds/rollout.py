@@ -1,4 +1,4 @@
-"""The model's own acting, and its environment, take much of the time."""
+"""Collecting experience, by running the model in its environment, takes much of the time."""
 
 from slowbook.quantities import every
 from slowbook_diagnose.causes.cause import Found, Rule
@@ -8,6 +8,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 @Rule(ROLLOUT, least_share=0.3, is_general=True, phases=(ROLLOUT,))
 def rollout(measured: Measurements) -> Found:
+    """Find the share of the time that is spent collecting experience."""
     account = measured.account
     where, steps = account.hottest(ROLLOUT), account.rollout_steps
     told = (

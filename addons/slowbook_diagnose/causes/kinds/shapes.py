@@ -13,6 +13,7 @@ from slowbook_diagnose.profile.measurements import Measurements, busiest
     see_also=("variable_size_convolution", "compile_recompiles"),
 )
 def shapes(measured: Measurements) -> Found | None:
+    """Find the time spent planning or compiling for new input shapes."""
     if not measured.evidence.replay:
         return None
     again = statistics.fmean(each.again for each in measured.evidence.replay) / measured.replayed

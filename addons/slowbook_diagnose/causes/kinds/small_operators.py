@@ -20,6 +20,7 @@ MOST_CALL_SECONDS = 100e-6  # for one small call, with its Python and its backwa
     see_also=("operator_rewrites",),
 )
 def small_operators(measured: Measurements) -> Found | None:
+    """Find the overhead of calling many operators on small tensors."""
     account = measured.account
     if account.traced:
         return traced_cause(measured, "small_operators")

@@ -11,6 +11,7 @@ LEAST_SECONDS = 3.0  # nobody waits for less, however short the run
 
 @Rule(STARTUP, least_share=0.2)
 def startup(measured: Measurements) -> Found | None:
+    """Find the user's own work before the first step, if it is much of the whole run."""
     moments, whole = measured.recording.rest.moments, measured.whole_run
     sampled = sum(m.seconds for m in moments if m.place.phase in (STARTUP, IMPORTING))
     if not (whole and sampled):

@@ -13,6 +13,7 @@ from slowbook_diagnose.profile.measurements import Measurements, busiest
 
 @Rule("straggler", least_share=0.1, see_also=("rank_straggler",))
 def straggler(measured: Measurements) -> Found | None:
+    """Find a rank that keeps the others waiting, and the line where it is slower."""
     others = [each for each in measured.ranks if each is not measured]
     if not others:
         return None

@@ -8,6 +8,7 @@ from slowbook_diagnose.profile.measurements import Measurements, busiest
 
 @Rule("threads", phases=MODEL)
 def threads(measured: Measurements) -> Found:
+    """Find the time lost because threads and workers outnumber the cores."""
     recording, ratios = measured.recording, measured.thread_ratios
     lost = measured.crowding if measured.has_too_many_threads else 0.0
     if measured.busy_threads > recording.cores:

@@ -13,10 +13,12 @@ MOST_ROWS = 0.5  # of a layer's, that must have no gradient
 
 @Rule("unused_work", phases=("forward", "backward"))
 def unused_work(measured: Measurements) -> Found | None:
+    """Find the largest computation whose result is not used."""
     return largest(_attention_weights(measured), _unread(measured), _ungraded(measured))
 
 
 def _attention_weights(measured: Measurements) -> Found | None:
+    """Find attention weights that are computed and then dropped."""
     ratio, lines = measured.evidence.unweighed_ratio, measured.evidence.calls.weighing_lines
     if ratio is None or not lines:
         return None
@@ -29,6 +31,7 @@ def _attention_weights(measured: Measurements) -> Found | None:
 
 
 def _unread(measured: Measurements) -> Found | None:
+    """Find results that nothing reads."""
     share, where = _by_line(measured, lambda each: each.unread_seconds)
     return Found(
         share,
@@ -40,7 +43,10 @@ def _unread(measured: Measurements) -> Found | None:
 
 
 def _ungraded(measured: Measurements) -> Found | None:
+    """Find a layer most of whose output rows get a gradient of zero."""
+
     def seconds(each: Operation) -> float:
+        """Return an operation's time on rows with no gradient, if those are most of its rows."""
         is_most = each.ungraded_seconds >= MOST_ROWS * each.arithmetic_seconds
         return each.ungraded_seconds * is_most
 
@@ -56,7 +62,10 @@ def _ungraded(measured: Measurements) -> Found | None:
 def _by_line(
     measured: Measurements, seconds: Callable[[Operation], float]
 ) -> tuple[float, Location | None]:
-    """The model's own calls only: outside it, such work is `bookkeeping`."""
+    """Return the total share of some wasted time in the forward pass, and its largest line.
+
+    Outside the model, such work counts as `bookkeeping`.
+    """
     account, lines = measured.account, defaultdict[Location | None, float](float)
     for each in () if measured.recording.on_gpu else account.operations:
         if each.place.phase == "forward":

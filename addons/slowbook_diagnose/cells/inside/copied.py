@@ -33,6 +33,7 @@ _namespaces: list[dict[str, Any]] = []
 
 class CopiedVariables(Copy):
     def restore(self, target: JobTarget, variables: dict[str, Any]) -> None:
+        """Load the copied variables, settings and random state into this process."""
         sys.path[:] = self.search_path
         import torch
 
@@ -50,16 +51,22 @@ class CopiedVariables(Copy):
         random_state.set_state(stored["random"])
 
     def function_runner(self, job: Job) -> Function:
+        """Return the runner for a job that is a function."""
         return CopiedFunction(job, self)
 
 
 class CopiedFunction(Function):
+    """Runs a function that was copied from a notebook."""
+
     def __init__(self, job: Job, copy: Copy) -> None:
         super().__init__(job)
         self._copy = copy
 
     def _load(self) -> Any:
-        """A function that takes the device first is a `build`. Any other is one step."""
+        """Load the function.
+
+        If its first argument is `device` it is a `build`, and otherwise a step.
+        """
         variables: dict[str, Any] = {"__name__": "__main__"}
         target = JobTarget.of(self._job.start.target)
         self._copy.restore(target, variables)
@@ -69,13 +76,15 @@ class CopiedFunction(Function):
             return types.SimpleNamespace(build=function)
 
         def build(device: str, **settings: Any) -> Any:
-            random_state.set_state(state)  # as the trial's own seed has come between
+            """Return endless batches, and a step that calls the function."""
+            random_state.set_state(state)  # since the trial has set its own seed meanwhile
             return itertools.count(), lambda _: function(**settings)
 
         state = random_state.get_state(with_gpus=True)
         return types.SimpleNamespace(build=build)
 
     def _connect(self) -> None:
+        """Use the GPU that the copied variables are on, or else the requested device."""
         if self._job.start.device == "cpu" or devices.in_use() == "cpu":
             super()._connect()
         else:  # the notebook's variables are on their GPU already
@@ -83,6 +92,7 @@ class CopiedFunction(Function):
 
 
 def namespace() -> dict[str, Any]:
+    """Return the trial's global variables, which the copied functions share."""
     return _namespaces[0]
 
 
@@ -96,6 +106,7 @@ class NotCopied:
         return NotCopied, (self.refusal,)
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
+        """Raise the error that says why this variable was not copied."""
         raise BadSetting(self.refusal)
 
     def __getattr__(self, name: str) -> Any:
@@ -112,7 +123,7 @@ def compiled(compiler: Any, function: Any) -> Any:
 
 
 def batches_of(loader: Any) -> Iterator[Any]:
-    """Stand for an iterator of that loader. It begins a new epoch, when it is first used."""
+    """Replace an iterator of a loader. It starts a new epoch when it is first used."""
     yield from loader
 
 
@@ -122,7 +133,7 @@ def progress_bar(iterable: Any, total: Any) -> Any:
 
 
 def sharing(kind: Any, state: dict[str, Any]) -> Any:
-    """Return an object whose attributes are those of all others of its class."""
+    """Rebuild an object that shares its attributes with all others of its class."""
     made = object.__new__(kind)
     made.__dict__ = kind._shared_state  # noqa: SLF001
     vars(made).update(state)
@@ -135,6 +146,7 @@ def code_of(cell: int, name: str, place: int) -> Any:
 
 
 def nested_code(code: Any) -> Iterator[Any]:
+    """Yield the code objects of all functions that are defined within this code."""
     for each in code.co_consts:
         if isinstance(each, types.CodeType):
             yield each
@@ -153,10 +165,12 @@ def _set(setter: str, value: Any) -> None:
 
 @functools.cache
 def _compiled(cell: int) -> list[Any]:
+    """Compile a cell, and return the code of its functions."""
     return list(nested_code(compile(_text(cell), _cells[cell][0], "exec")))
 
 
 def _text(cell: int) -> str:
+    """Return a cell's text, with any patch applied, and register it for tracebacks."""
     path = _cells[cell][0]
     text = sources.of_a_cell(*_cells[cell])
     linecache.cache[path] = len(text), None, text.splitlines(True), path
@@ -164,7 +178,7 @@ def _text(cell: int) -> str:
 
 
 def _as_if_at(line: Line, act: Callable[[], object]) -> None:
-    """Our hooks note the user's line that makes or sets a thing, and so does a patch."""
+    """Call `act` as if from a line of a cell, so that our hooks note that line."""
     if line is None:
         act()
         return

@@ -19,7 +19,7 @@ class Answer(NamedTuple):
 
 
 def answer(measured: Measurements, causes: list[Found], texts: Texts) -> Answer:
-    """Lead with the first cause's line, and go on with the slowest others."""
+    """Choose the headline and the lines to show: the first cause's line, then the slowest."""
     account, first = measured.account, causes[0].where if causes else None
     least = LEAST_PART_OF_THE_SLOWEST * account.own_share(account.hottest())
     slowest = [

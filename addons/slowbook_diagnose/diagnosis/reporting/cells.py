@@ -12,6 +12,7 @@ Changed = dict[int, tuple[str, str]]  # by a cell's number: its text before, and
 
 
 def diff(target: JobTarget, changed: Changed) -> str:
+    """Return a unified diff of the changed cells."""
     lines: list[str] = []
     for number, texts in changed.items():
         old, new = (text.splitlines() for text in texts)
@@ -21,7 +22,7 @@ def diff(target: JobTarget, changed: Changed) -> str:
 
 
 def save_copy(target: JobTarget, changed: Changed, run: Run) -> None:
-    """It has the user's own text, secrets and all, so only they can read it."""
+    """Save a patched copy of the notebook. Only its owner can read it, as it may hold secrets."""
     if target.copy or not changed:
         return
     notebook = cells.read(target.path)
@@ -32,6 +33,7 @@ def save_copy(target: JobTarget, changed: Changed, run: Run) -> None:
 
 
 def applying(target: JobTarget, changed: Changed, copy_path: str) -> list[str]:
+    """Return the sentences that say how to apply a patch to a notebook."""
     if not target.copy:
         names = " and ".join(_name(target, number) for number in changed)
         return [f"A copy of the notebook, with {names} changed, is {copy_path}"] * bool(changed)
@@ -46,6 +48,7 @@ def applying(target: JobTarget, changed: Changed, copy_path: str) -> list[str]:
 
 
 def _name(target: JobTarget, number: int) -> str:
+    """Return a cell's name as the user sees it, such as "cell [3]"."""
     if target.copy:
         return f"cell [{number}]"
     shown = cells.read(target.path).cells[number - 1].get("execution_count")

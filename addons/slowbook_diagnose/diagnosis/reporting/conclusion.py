@@ -31,7 +31,7 @@ from slowbook_diagnose.training import verdicts, whole_run
 
 
 def account(fixing: Fixing) -> Named:
-    """Return the finding's `gpu`, `time` and `lines`. Files are named from where the job runs."""
+    """Return the finding's `gpu`, `time` and `lines`, with paths relative to the job's folder."""
     folder = Path(fixing.target.folder).resolve()
     measured, traced = fixing.measured, fixing.measured.account.traced
     gpu = traced and shares_of_the_gpu(traced)
@@ -52,7 +52,7 @@ def concluded(
     screened: Screened,
     tried: list[Tried],
 ) -> Named:
-    """Save the patch and note the caveats. Return the arguments for a run's `conclude`."""
+    """Save the patch, note the caveats, and return the arguments for the run's `conclude`."""
     measured, bench = examined.measured, fixing.context.bench
     mended = {kind for each in tried if each.gain for f in each.chosen.fixes for kind in f.mends}
     causes = judged(measured, examined.found, any(c.kind in mended for c in examined.found))
@@ -105,6 +105,7 @@ def concluded(
 
 
 def _how_to_check_an_edit(fixing: Fixing) -> str:
+    """Return the sentence with the command that checks the user's own edit."""
     job = fixing.job
     if fixing.target.copy:
         return "To time an edit of your own, call compare(old_step, new_step) on two functions."
@@ -123,11 +124,13 @@ def _how_to_check_an_edit(fixing: Fixing) -> str:
 
 
 def _is_in_git(path: Path) -> bool:
+    """Say whether git tracks this file."""
     listing = ["git", "-C", str(path.parent), "ls-files", "--error-unmatch", "--", path.name]
     return bool(shutil.which("git")) and not subprocess.run(listing, capture_output=True).returncode
 
 
 def _candidate(fix: Candidate, result: Estimate | None) -> Named:
+    """Return a fix's entry for the finding's `details.candidates`."""
     return {
         "change": fix.change,
         "outside": fix.outside,
@@ -137,6 +140,7 @@ def _candidate(fix: Candidate, result: Estimate | None) -> Named:
 
 
 def _caveats(examined: Examination, fixes: list[Candidate]) -> dict[str, str]:
+    """Return the diagnosis's own caveats, by code."""
     recording = examined.measured.recording
     caveats = {}
     if not recording.timeline.trains and recording.marked_by != "build":
@@ -164,6 +168,7 @@ def _caveats(examined: Examination, fixes: list[Candidate]) -> dict[str, str]:
 
 
 def _listing(examined: Examination) -> dict[str, str]:
+    """Return labelled facts about the job, such as the length of a step and of an epoch."""
     measured, facts = examined.measured, examined.facts
     batches = wording.count(measured.recording.batches_a_step, "batch", "batches")
     steps, epoch = (
@@ -210,6 +215,7 @@ def _listing(examined: Examination) -> dict[str, str]:
 
 
 def _ranks_in_words(examined: Examination) -> str:
+    """Describe how long each rank waits for the others."""
     measured = examined.measured
     waits = ", ".join(f"rank {each.recording.rank} {each.waiting:.0%}" for each in measured.ranks)
     text = f"Time spent waiting for the others: {waits}. The lines and causes are those of rank "
@@ -220,6 +226,7 @@ def _ranks_in_words(examined: Examination) -> str:
 
 
 def left_out_in_words(left_out: Mapping[str, str]) -> str:
+    """Describe which probes and rules were left out, and why."""
     names: dict[str, list[str]] = defaultdict(list)
     for name, why in left_out.items():
         names[why].append(name.replace("_", " "))

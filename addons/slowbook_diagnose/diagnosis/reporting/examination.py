@@ -1,4 +1,4 @@
-"""What a recording shows: its time, its causes and its operators."""
+"""Analyse a recording: its time breakdown, its causes and its operators."""
 
 import os
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def analyse(path: str | os.PathLike[str]) -> "Analysis":
 
 
 class Analysis(Shown):
-    """`causes`, and `facts` about the job. Its frame is of operators."""
+    """The `causes` in a recording, with `facts` about the job and a frame of its operators."""
 
     def __init__(self, recordings: Sequence[Recording]) -> None:
         self.measured = least_waiting(recordings)
@@ -40,7 +40,7 @@ class Analysis(Shown):
 
     @property
     def frame(self) -> pd.DataFrame:
-        """One row an operator. Host and device work at once, so it costs the longer of the two."""
+        """A row for each operator. Its `seconds` is the longer of its host and device times."""
         return pd.DataFrame(
             {"seconds": max(each.host_seconds, each.device_seconds)} | each._asdict()
             for each in self.measured.operators
@@ -48,12 +48,13 @@ class Analysis(Shown):
 
     @property
     def steps(self) -> pd.DataFrame:
-        """One row a timed step."""
+        """A row for each timed step."""
         names = {name: f"{name}_seconds" for name in ("wait", "step", "validation", "checkpoint")}
         steps = pd.DataFrame(self.measured.recording.steps)
         return steps[["start", "epoch", "size", *names]].rename(columns=names)
 
     def gained(self) -> list[OperatorRow]:
+        """Return the operators that take longest, for the finding's `operators`."""
         frame = self.frame
         top = frame.nlargest(OPERATORS_SHOWN, "seconds") if len(frame) else frame
         return [{"name": row.name, "added_seconds": row.seconds} for row in top.itertuples()]
@@ -62,7 +63,7 @@ class Analysis(Shown):
         return account_in_words(self.measured).splitlines()
 
     def table(self) -> pd.DataFrame | None:
-        """Give each cause's share as its sentence does: without start-up and the job's end."""
+        """Return the causes, each with its share of the steps' time."""
         causes = judged(self.measured, self.found)
         rows = [{**cause.as_row(), "share": f"{cause.share:.0%}"} for cause in causes]
         return pd.DataFrame(rows) if rows else None
@@ -87,6 +88,7 @@ class Examination(Analysis, Result):
 
 
 def _facts(measured: Measurements) -> Named:
+    """Return the facts about the job that go into the finding's `details`."""
     recording, loader = measured.recording, None
     if recording.loader:
         loader = recording.loader._asdict() | {

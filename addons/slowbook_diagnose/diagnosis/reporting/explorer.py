@@ -1,4 +1,4 @@
-"""What a reader can open in a diagnosis: the source with its times, the calls, the whole run."""
+"""Save the data for a report's source view, call tree and chart of the whole run."""
 
 import difflib
 import os
@@ -26,6 +26,7 @@ AROUND, LEAST_SHARE, MOST_FILES, DEEPEST = 3, 0.005, 8, 100
 
 
 def save(fixing: Fixing, examined: Examination, tried: list[Tried]) -> None:
+    """Write explorer.json in the run."""
     measured, texts = examined.measured, Texts(fixing)
     timeline, outline = measured.recording.timeline, measured.recording.outline
     calls = [texts.call(frame) for frame in timeline.frames]
@@ -43,12 +44,13 @@ def save(fixing: Fixing, examined: Examination, tried: list[Tried]) -> None:
 
 
 class Texts:
-    """The lines of the user's files and cells, from which secrets go before any is cut off."""
+    """Reads the user's files and cells, and removes secrets before any line is shortened."""
 
     def __init__(self, fixing: Fixing) -> None:
         self._folder, self._known = Path(fixing.target.folder), dict[str, list[str]]()
 
     def lines(self, path: str) -> list[str]:
+        """Return the lines of a file or cell."""
         if path not in self._known:
             (name, _, cell), text = path.partition(CELL), ""
             with suppress(OSError, BadInput, IndexError):  # the job may have written it itself
@@ -59,6 +61,7 @@ class Texts:
         return self._known[path]
 
     def title(self, path: str) -> str:
+        """Return the heading for a file or cell."""
         name, _, cell = path.partition(CELL)
         if Path(name).name == KERNEL:
             return f"Cell [{cell}]"
@@ -68,12 +71,14 @@ class Texts:
         )
 
     def call(self, frame: Frame) -> call_tree.Call:
+        """Return a frame's label and location, for the call tree."""
         if not frame.line:
             return frame.name, frame.file.partition("/")[0].removesuffix(".py")
         line = Location(frame.file, frame.line, frame.name)
         return self.source(line), str(line)
 
     def source(self, line: Location) -> str:
+        """Return the text of one line, shortened."""
         return "".join(self.lines(line.path)[line.line - 1 : line.line]).strip()[:120]
 
 
@@ -91,6 +96,7 @@ def _to_change(fixing: Fixing, examined: Examination, tried: list[Tried]) -> set
 
 
 def _sources(examined: Examination, marked: set[tuple[str, int]], texts: Texts) -> list[Named]:
+    """Return each important file's lines, with their shares of the time."""
     shares: dict[str, dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
     by_line = examined.measured.account.shares_by(lambda p: (p.location, reported_phase(p.phase)))
     for (at, phase), share in by_line.items():
@@ -113,4 +119,5 @@ def _sources(examined: Examination, marked: set[tuple[str, int]], texts: Texts) 
 
 
 def _real(path: str) -> str:
+    """Resolve the links in an absolute path."""
     return os.path.realpath(path) if os.path.isabs(path) else path

@@ -12,6 +12,7 @@ from slowbook_diagnose.traces.figures import timeline
 
 
 def show_time(examined: Examination) -> None:
+    """Plot a step's time by phase, after a GPU's timeline if there is one."""
     if traced := examined.measured.recording.traced:
         show(timeline(traced), "The host and the GPU in one step, which the profiler has slowed.")
     shares = examined.measured.account.shares_by(lambda place: place.phase)
@@ -29,6 +30,7 @@ def show_time(examined: Examination) -> None:
 
 
 def show_steps(examined: Examination, confirmation: Comparison | None) -> None:
+    """Plot the first steps as waiting and computing, with and without the change."""
     lanes = {"as it is": examined.steps}
     if confirmation:
         steps = confirmation.steps.query("phase == 'timed' and round == round.max()")
@@ -52,7 +54,7 @@ def show_steps(examined: Examination, confirmation: Comparison | None) -> None:
 
 
 def show_gains(gains: pd.DataFrame) -> None:
-    """`gains` has a row for each change, and a column for each source of a figure."""
+    """Plot the speed-ups. `gains` has a row for each change, and a column for each test."""
     tidy = gains.rename_axis("change").reset_index().melt("change").dropna()
     changes = tidy.change.str.wrap(32)
     axes = sns.barplot(x=tidy.value, y=changes, hue=tidy.variable)

@@ -15,6 +15,7 @@ CANNOT_WRITE = "No patch, because slowbook cannot write the fix that it confirme
 
 
 def rows(fixes: list[Candidate], screened: Screened, tried: list[Tried]) -> list[Lever]:
+    """Return a row for each fix that was considered, with its ratio and outcome, best first."""
     found = []
     for change, fix in {f.change: f for f in [*fixes, *(f for f, _ in screened.unsafe)]}.items():
         result, outcome = screened.results.get(change), _outcome(fix, screened, tried)
@@ -54,10 +55,12 @@ def other_gains(rows: list[Lever]) -> list[str]:
 
 
 def _name(row: Lever) -> str:
+    """Return a fix's name, for use in a sentence."""
     return row["change"].replace("; ", " with ")
 
 
 def _outcome(fix: Candidate, screened: Screened, tried: list[Tried]) -> str:
+    """Return what became of a fix, such as "in the patch" or "no gain"."""
     for each in tried:
         for suggested in (own for own in each.suggested if own.change == fix.change):
             return f"suggested: {suggested.risk}"

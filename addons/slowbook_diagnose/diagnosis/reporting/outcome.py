@@ -27,7 +27,7 @@ _WHAT_CHANGES = {"precision": "the precision", "behaviour": "the training"}
 
 
 class Tried(NamedTuple):
-    """The fixes that were checked together, and then measured against the original."""
+    """Fixes that were checked together, and then benchmarked against the original."""
 
     fixing: Fixing
     screened: Screened
@@ -37,7 +37,10 @@ class Tried(NamedTuple):
 
     @property
     def confirmed(self) -> bool:
-        """The start-up is set aside here: a job is often diagnosed on a short run of a long one."""
+        """Whether the fixes gained enough over the run.
+
+        Start-up does not count, since a long job is often diagnosed on a short run.
+        """
         if not self.is_faster:
             return False
         if not (runs := self._runs(self.comparison.rows()[0]["time_ratio"])):
@@ -47,7 +50,10 @@ class Tried(NamedTuple):
 
     @property
     def over_the_run(self) -> Ratio | None:
+        """The fixes' time ratio over the whole run, or None if its length is unknown."""
+
         def ratio(of_steps: float | None, error: float = 0.0) -> float | None:
+            """Convert a ratio of the steps to one of the whole run."""
             runs = self._runs(of_steps, error) if of_steps else None
             return runs and sum(runs[1].values()) / sum(runs[0].values())
 
@@ -84,10 +90,12 @@ class Tried(NamedTuple):
 
     @property
     def has_risk(self) -> bool:
+        """Whether these fixes are suggestions, and not the patch."""
         return bool(self.chosen.fixes[0].risk)
 
     @property
     def check(self) -> Check:
+        """The result of the training check."""
         return self.chosen.checked.checks()[0]
 
     @property
@@ -97,20 +105,23 @@ class Tried(NamedTuple):
 
     @property
     def untimed_share(self) -> float:
-        """Of validation and checkpoints that came too rarely to be timed with the steps."""
+        """The share of validation and checkpoints that were too rare to time with the steps."""
         share = self.fixing.measured.account.share(*APART, HELD_OUT)
         return 0.0 if self.fixing.counts_everything else share
 
     @property
     def flags(self) -> list[str]:
+        """The command-line flags that the patch adds to the job."""
         return self.fixing.patch(self.chosen.fixes).flags if self.is_advised else []
 
     @property
     def is_advised(self) -> bool:
+        """Whether these fixes are confirmed, and make up the patch."""
         return self.confirmed and not self.has_risk
 
     @property
     def is_undecided(self) -> bool:
+        """Whether the benchmark neither confirmed nor ruled out a gain."""
         return self.comparison.gate == "undecided" and not self.is_faster
 
     @property
@@ -129,7 +140,7 @@ class Tried(NamedTuple):
         return self.chosen.fixes if self.confirmed and self.has_risk else []
 
     def fixes(self) -> list[Fix]:
-        """If they are confirmed: all of them together, and then, of several, each one's part."""
+        """Return the finding's entries for confirmed fixes: all together, and then each alone."""
         if not self.confirmed:
             return []
         fixes, row = self.chosen.fixes, self.comparison.rows()[0]
@@ -159,6 +170,10 @@ class Tried(NamedTuple):
         return found
 
     def save_patch(self) -> str | None:
+        """Write fix.patch, and any patched notebook.
+
+        Return the diff, or None if there is no patch.
+        """
         patch = self.fixing.patch(self.chosen.fixes) if self.is_advised else None
         if not (patch and patch.sources()):
             return None
@@ -178,13 +193,16 @@ class Tried(NamedTuple):
         return cells.diff(self.fixing.target, changed) + text
 
     def changed_cells(self) -> dict[int, str]:
+        """Return the new text of each notebook cell that the patch changes."""
         changed = self.fixing.patch(self.chosen.fixes).cells() if self.is_advised else {}
         return {number: text.strip("\n") for number, (_, text) in changed.items()}
 
     def code(self) -> str:
+        """Return the patch as code that a running notebook can execute."""
         return self.fixing.patch(self.chosen.fixes).code() if self.is_advised else ""
 
     def applying(self) -> list[str]:
+        """Return the sentences that say how to apply the patch."""
         if not self.is_advised:
             return []
         patch, target = self.fixing.patch(self.chosen.fixes), self.fixing.target
@@ -205,10 +223,11 @@ class Tried(NamedTuple):
 
     @property
     def whole_runs(self) -> tuple[Seconds, Seconds] | None:
-        """The parts of the run without the patch, and with it."""
+        """The time in each part of the run, without the patch and with it."""
         return self._runs(self.comparison.rows()[0]["time_ratio"]) if self.is_advised else None
 
     def in_words(self) -> str:
+        """Describe the benchmark's result, and what the training check found."""
         context, fixes, row = self.fixing.context, self.chosen.fixes, self.comparison.rows()[0]
         names = row["candidate"].replace("; ", " and ")
         words = f"Over the job's first steps, with {names}: {wording.speed_up(row)}."
@@ -238,6 +257,7 @@ class Tried(NamedTuple):
         return f"{words} {self.screened.compiling}" if compiles else words
 
     def advice(self) -> list[str]:
+        """Return the advice: what to change and how, or how to get a gain confirmed."""
         if self.may_gain:
             is_quick = self.fixing.context.bench.quick
             how = "run this again without quick" if is_quick else "raise the budget"
@@ -251,7 +271,7 @@ class Tried(NamedTuple):
         return advice + self.applying()
 
     def _changes(self, fixes: list[Candidate]) -> str:
-        """What a fix was said to change, unless the check saw more, or no rounding at all."""
+        """Return what these fixes change in the training, by their own claim and by the check."""
         seen, declared = self.check["changes"] or "nothing", [fix.changes for fix in fixes]
         if seen == "nothing":
             declared = [each for each in declared if each != "rounding"]
@@ -261,6 +281,7 @@ class Tried(NamedTuple):
         return max(declared, key=CHANGES.index, default="nothing")
 
     def _row(self, change: str, ratio: Ratio, fixes: list[Candidate]) -> Fix:
+        """Return one entry for the finding's `fixes`."""
         row = _fix(self.fixing, change, ratio, self._changes(fixes))
         row["same_samples"], row["same_outputs"] = (
             self.check["same_samples"],
@@ -280,11 +301,12 @@ class Tried(NamedTuple):
 
 
 def risks(fixes: list[Candidate]) -> str:
+    """Return the fixes' distinct risks, as one text."""
     return " ".join(dict.fromkeys(fix.risk for fix in fixes if fix.risk))
 
 
 def offered(fixing: Fixing, screened: Screened) -> list[tuple[Fix, str]]:
-    """Return the gains that would change the training, each with its sentence."""
+    """Return the fixes that gained but change the precision or training, each with a sentence."""
     offers = []
     for fix in screened.gaining_apart:
         result = screened.results[fix.change]
@@ -298,6 +320,7 @@ def offered(fixing: Fixing, screened: Screened) -> list[tuple[Fix, str]]:
 
 
 def _fix(fixing: Fixing, change: str, ratio: Ratio, changes: str) -> Fix:
+    """Return a basic entry for the finding's `fixes`, measured in a quick test."""
     return Fix(
         change=change,
         baseline=fixing.job.label,

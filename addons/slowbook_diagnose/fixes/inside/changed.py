@@ -1,4 +1,4 @@
-"""How an arm of a diagnosis differs from the job as it is. No file is written."""
+"""The changes that apply fixes to a measured job. No file is written."""
 
 import contextlib
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from slowbook_diagnose.scripts.inside.target import JobTarget
 
 @dataclass(frozen=True)
 class Patched(JobChange):
-    """Python reads the patched text wherever it would read one of these files."""
+    """Has Python read the patched text in place of these files, and adds flags to the command."""
 
     sources: dict[str, str]  # the bytes as Latin-1, by the real path
     flags: list[str]
@@ -27,7 +27,7 @@ class Patched(JobChange):
 
 @dataclass(frozen=True)
 class HeldOn(JobChange):
-    """A fix that could not be written is switched on after the first step."""
+    """Turns a fix's switch on after the first step. It is for a fix that could not be written."""
 
     needs_torch = True
 
@@ -38,6 +38,7 @@ class HeldOn(JobChange):
         held.enter_context(lab.noting_models())
 
         def switch_on(steps: int) -> None:
+            """Turn the switch on, once the first step has shown which models the job has."""
             if steps == 1:
                 held.close()
                 held.enter_context(self.switch.on(lab))
@@ -47,7 +48,7 @@ class HeldOn(JobChange):
 
 @dataclass(frozen=True)
 class WholeTime(JobChange):
-    """Validation and checkpoints count as part of the step in which they fall."""
+    """Counts validation and checkpoints as part of the step in which they happen."""
 
     def before_start(self, job: Job) -> None:
         job.recorder.times_pauses = True

@@ -1,4 +1,4 @@
-"""Changes to a running job. Each is a record whose `on(lab)` is a context manager."""
+"""Switches: changes to a running job. Each has a context manager, `on`, that applies it."""
 
 import contextlib
 import gc
@@ -13,12 +13,13 @@ from slowbook_diagnose.profile.inside.replay import converted
 
 
 class Settings(NamedTuple):
-    """Loader settings and threads. An arm takes these, and autotuning, from its start too."""
+    """Overrides loader settings and threads. A variant can also take these from its start."""
 
     outside: dict[str, Any]  # as `Arm.outside` names them
 
     @contextlib.contextmanager
     def on(self, lab: Lab) -> Iterator[None]:
+        """Apply the loader settings and thread count for the length of the block."""
         import torch
 
         attributes, threads = dict(self.outside), torch.get_num_threads()
@@ -33,6 +34,7 @@ class Settings(NamedTuple):
 
 class WholeBatches(NamedTuple):
     def on(self, lab: Lab) -> Any:
+        """Have the loader fetch each batch with one indexing of the dataset."""
         from torch.utils.data import default_convert
 
         rows = lab.job.data_loader().batch_sampler
@@ -41,11 +43,12 @@ class WholeBatches(NamedTuple):
 
 
 class KeptSamples(NamedTuple):
-    """Only for timing: a part of the samples is made, and stands for all of them."""
+    """Serves samples from memory. It is only for timing: a few samples stand in for all."""
 
     made: int
 
     def on(self, lab: Lab) -> Any:
+        """Have the loader read from a list of samples that were made once."""
         dataset = lab.job.data_loader().dataset
         if not lab.kept_samples:
             some = [dataset[index] for index in range(self.made)]
@@ -58,9 +61,11 @@ class NoTidying(NamedTuple):
 
     @contextlib.contextmanager
     def on(self, lab: Lab) -> Iterator[None]:
+        """Skip `gc.collect` and `torch.cuda.empty_cache` on these lines."""
         import torch
 
         def elsewhere(tidy: Any) -> Any:
+            """Wrap a function so that it does nothing when these lines call it."""
             return lambda *a, **k: 0 if stacks.caller() in self.lines else tidy(*a, **k)
 
         with (
@@ -72,6 +77,7 @@ class NoTidying(NamedTuple):
 
 class NoArgumentChecks(NamedTuple):
     def on(self, lab: Lab) -> Any:
+        """Turn off the validation of distributions' arguments."""
         import torch
 
         return patching.replaced(torch.distributions.Distribution, "_validate_args", False)
@@ -82,6 +88,7 @@ class NoCheckpointing(NamedTuple):
 
     @contextlib.contextmanager
     def on(self, lab: Lab) -> Iterator[None]:
+        """Turn gradient checkpointing off in every module that has a flag for it."""
         with contextlib.ExitStack() as held:
             for module in (each for model in lab.models for each in model.modules()):
                 if getattr(module, "gradient_checkpointing", None) is True:
@@ -95,6 +102,7 @@ class InForm(NamedTuple):
 
     @contextlib.contextmanager
     def on(self, lab: Lab) -> Iterator[None]:
+        """Switch the optimizer to its fused or foreach form."""
         own = [each for each in lab.optimizers if type(each).__name__ == self.name]
         optimizer = max(own, key=size_of)
         before = [{n: g[n] for n in ("fused", "foreach") if n in g} for g in optimizer.param_groups]
@@ -110,6 +118,7 @@ class InForm(NamedTuple):
 class ChannelsLast(NamedTuple):
     @contextlib.contextmanager
     def on(self, lab: Lab) -> Iterator[None]:
+        """Store the models' 4-D weights with their channels last."""
         import torch
 
         _lay_out(lab, torch.channels_last)
@@ -121,11 +130,13 @@ class Autocast(NamedTuple):
     dtype: str
 
     def on(self, lab: Lab) -> Any:
+        """Run each model under `torch.autocast`."""
         import torch
 
         dtype = getattr(torch, self.dtype)
 
         def calling(model: Any, call: Any) -> Any:
+            """Call a model under autocast, and convert its outputs back to float32."""
             with torch.autocast(lab.recorder.device.type, dtype):
                 output = call()
             widened = lambda t: t.float() if t.dtype == dtype else t  # noqa: E731
@@ -136,6 +147,7 @@ class Autocast(NamedTuple):
 
 class Tf32(NamedTuple):
     def on(self, lab: Lab) -> Any:
+        """Allow TF32 in matrix products."""
         import torch
 
         products = torch.backends.cuda.matmul
@@ -146,7 +158,7 @@ class Tf32(NamedTuple):
 
 @contextlib.contextmanager
 def loading_with(lab: Lab, **attributes: Any) -> Iterator[None]:
-    """Feed the job from a new iterator, so that no batch was stocked under other settings."""
+    """Feed the job from a new iterator with these settings, so that no old batch is used."""
     source, loader = lab.recorder.loader, lab.job.data_loader()
     if source is None or loader is None:
         yield
@@ -166,12 +178,13 @@ def loading_with(lab: Lab, **attributes: Any) -> Iterator[None]:
 
 
 def _endless(source: Any) -> Any:
+    """Yield a loader's batches, epoch after epoch."""
     while True:
         yield from source
 
 
 def _move_counters(optimizer: Any) -> None:
-    """A fused update keeps its count of steps beside the weight, and the others on the host."""
+    """Move an optimizer's step counts to where its form needs them: the device or the host."""
     for group in optimizer.param_groups:
         is_beside = group.get("fused") or group.get("capturable")
         for weight in group["params"]:
@@ -181,7 +194,7 @@ def _move_counters(optimizer: Any) -> None:
 
 
 def _lay_out(lab: Lab, layout: Any) -> None:
-    """An optimizer's state goes along: a fused one takes it to be stored as its weight is."""
+    """Convert 4-D weights to a memory format, with their gradients and optimizer state."""
     for weight in (weight for model in lab.models for weight in model.parameters()):
         states = [each.state[weight] for each in lab.optimizers if weight in each.state]
         for tensor in (weight, weight.grad, *(t for state in states for t in state.values())):

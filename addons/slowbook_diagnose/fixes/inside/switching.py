@@ -1,4 +1,4 @@
-"""The command that runs some steps with each of some switches on. slowbook chooses and judges."""
+"""The command that times a few steps under each of several switches."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from slowbook_diagnose.fixes.inside import (
 from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.switches import Switch
 
-OPENING_STEPS = 3  # of each start, before the first turn
+OPENING_STEPS = 3  # of each launch, before the first round
 
 
 class Turn(NamedTuple):
@@ -25,7 +25,7 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class TakeTurns(Command):
-    """Runs one round. Its reply has a list with a step's seconds, by the change."""
+    """Times one round of switches. The reply has each change's step time, in a list."""
 
     needs_torch = True
 
@@ -43,11 +43,14 @@ class TakeTurns(Command):
 
 
 class Switchboard:
+    """Keeps the earlier winners' switches on, and times others on top of them."""
+
     def __init__(self, lab: Lab) -> None:
         self._lab, self._has_opened = lab, False
         self._holding, self._held = contextlib.ExitStack(), 0
 
     def run(self, asked: TakeTurns) -> Routine:
+        """Time one round, and return the step times by change."""
         lab = self._lab
         if not self._has_opened:
             self._has_opened = True
@@ -61,6 +64,7 @@ class Switchboard:
         self._held = len(asked.held)
 
         def measure(change: str) -> Routine:
+            """Time a few steps with one switch on."""
             yield from lab.recorder.team.gather()  # so that every rank switches at the same step
             with lab.attempting(change):
                 variant = functools.partial(_on, dict(asked.turns)[change], lab)
@@ -71,4 +75,5 @@ class Switchboard:
 
 
 def _on(switch: Switch | None, lab: Lab) -> contextlib.AbstractContextManager[object]:
+    """Return a context manager that turns a switch on, or does nothing for None."""
     return contextlib.nullcontext() if switch is None else switch.on(lab)

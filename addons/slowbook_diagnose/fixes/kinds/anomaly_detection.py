@@ -12,6 +12,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose turning anomaly detection off, if it is on."""
     return [
         Candidate(
             "anomaly detection off",
@@ -27,6 +28,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def write(turned_on_at: Location | None, patch: Patch) -> None:
+    """Edit the call or the trainer setting that turns anomaly detection on."""
     if patch.calls(turned_on_at, "set_detect_anomaly|set_anomaly_enabled"):
         patch.call(turned_on_at, r"set_\w*anomaly\w*").set("mode", True, False, position=0)
     elif patch.calls(turned_on_at, "detect_anomaly"):

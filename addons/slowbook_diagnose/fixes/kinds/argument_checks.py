@@ -1,4 +1,4 @@
-"""Do not check a distribution's arguments each time that one is made, or asked."""
+"""Turn off the validation of distributions' arguments."""
 
 from slowbook_diagnose.fixes.candidate import Candidate, Causes
 from slowbook_diagnose.fixes.inside import switches
@@ -10,6 +10,7 @@ LEAST_SHARE = 0.01
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose turning the validation off, if it takes 1% of the time or more."""
     if (share := measured.account.share_under(CHECKS)) < LEAST_SHARE:
         return []
     return [

@@ -14,6 +14,7 @@ RISK = "if later code reads those weights through a hook"
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose `need_weights=False` where attention weights are dropped."""
     if not (lines := measured.evidence.calls.weighing_lines):
         return []
     return [
@@ -31,6 +32,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def write(lines: list[Location], patch: Patch) -> None:
+    """Add `need_weights=False` to the attention call on each line."""
     for line in lines:
         calls = [each for each in patch.calls(line, r"[\w\]]+") if each.gives_several_results]
         if len(calls) != 1:

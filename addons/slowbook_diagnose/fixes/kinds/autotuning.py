@@ -1,4 +1,4 @@
-"""Have cuDNN choose its kernels by timing them where shapes are few, and not where they vary."""
+"""Turn cuDNN's autotuning on where shapes are few, and off where they vary."""
 
 import functools
 
@@ -10,6 +10,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose the opposite of the job's `cudnn.benchmark`, if its shapes call for that."""
     if not measured.recording.on_gpu:
         return []
     found, on = causes.get("shapes"), not measured.evidence.calls.autotunes
@@ -31,6 +32,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def write(on: bool, line: str, patch: Patch) -> None:
+    """Set `cudnn.benchmark` where the script assigns it, or after the imports."""
     source = patch.source()
     if source.assign_again(r"(.*\.)?cudnn\.benchmark", repr(on)):
         return

@@ -12,6 +12,7 @@ LEAST_SHARE = 0.15  # in convolutions, of which it saves only a part
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose channels_last, if much of the time is in channels-first convolutions."""
     share = measured.account.operator_share(CONVOLUTIONS)
     if share < LEAST_SHARE or not measured.evidence.calls.has_channels_first:
         return []
@@ -29,5 +30,6 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def write(patch: Patch) -> None:
+    """Pass the job's own flag for channels_last, or convert each model where it is made."""
     if not patch.pass_flag("(use_)?channels_last", False, True):
         patch.add_after_models("{}.to(memory_format=torch.channels_last)")

@@ -6,6 +6,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose `torch.compile`, if small operators are a cause."""
     if not (found := causes.get("small_operators")):
         return []
     # CUDA graphs launch all of a compiled region's kernels at once.

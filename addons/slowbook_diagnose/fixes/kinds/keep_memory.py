@@ -11,6 +11,7 @@ CODE = """if platform.libc_ver()[0] == "glibc":  # keep freed memory, for the ne
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose keeping freed memory, if that removed most page faults."""
     if not (found := page_faults(measured)):
         return []
     return [
@@ -26,6 +27,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def write(patch: Patch) -> None:
+    """Add the `mallopt` calls after the script's imports."""
     source = patch.source()
     source.need_import("ctypes")
     source.need_import("platform")

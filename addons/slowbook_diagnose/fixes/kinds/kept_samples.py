@@ -14,10 +14,11 @@ from slowbook_diagnose.training.inside.records import LoaderUse
 RISK = "if the dataset or its transforms change later, or that line makes a loader that augments"
 MOST_BYTES, MOST_MEMORY_SHARE = 1 << 30, 0.1  # the second is of the host's free memory
 MOST_SECONDS = 30.0  # to make them all, which every trial has to wait for
-TIMED_SECONDS = 1.0  # of those, for the part with which it is screened
+TIMED_SECONDS = 1.0  # of those, for the samples that the quick test uses
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose caching the samples, if they never change and fit in memory."""
     samples, recording = measured.evidence.steady_samples, measured.recording
     if not (samples and measured.loader) or measured.epochs < 2 or measured.restarts_every_step:
         return []
@@ -45,11 +46,13 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def _is_unsteady(loader: LoaderUse) -> str:
+    """Return why this loader's samples cannot be cached, or an empty string."""
     changed = loader.changed_by_the_job
     return loader.fetch_changes or (changed and f"the job changes {changed} between epochs")
 
 
 def write(measured: Measurements, patch: Patch) -> None:
+    """Give the DataLoader a list of all samples, and remove its workers."""
     call = patch.call(measured.made_at, "DataLoader")
     dataset = call.named("dataset", 0, replace=False)
     call.write("dataset", f"[{dataset}[index] for index in range(len({dataset}))]", 0)

@@ -1,4 +1,4 @@
-"""Loader settings and thread counts, which are chosen together. Screening picks among a few."""
+"""Change loader settings and thread counts together. The quick test picks among a few."""
 
 import functools
 import math
@@ -50,6 +50,7 @@ RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose a few combinations of loader settings, if loading is a cause."""
     kinds = {"threads", "restart"} if measured.restarts_every_step else set(MENDS)
     if not measured.workers:  # its threads then have a fix of their own
         kinds.remove("threads")
@@ -67,7 +68,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def _of_validation(measured: Measurements) -> list[Candidate]:
-    """Where one line makes both loaders, the edit for the training's reaches this one too."""
+    """Propose persistent workers for a validation loader that is made on its own line."""
     held, kept = measured.recording.held_out, {"persistent_workers": True}
     if not held or held.loader.made_at == measured.made_at or not measured.held_out_restart:
         return []
@@ -86,6 +87,7 @@ def _of_validation(measured: Measurements) -> list[Candidate]:
 
 
 def _of_workers(measured: Measurements) -> Iterator[dict[str, Any]]:
+    """Yield the combinations of loader settings and threads that are worth trying."""
     loader, recording = measured.loader, measured.recording
     if measured.workers and measured.has_too_many_threads:
         yield {"threads": _threads_beside(measured, measured.workers)}
@@ -112,6 +114,7 @@ def _of_workers(measured: Measurements) -> Iterator[dict[str, Any]]:
 
 
 def _workers_to_keep_up(measured: Measurements, alone: LoaderTimes) -> int:
+    """Estimate how many workers would load batches as fast as the step uses them."""
     each, cores = statistics.fmean(alone.seconds), measured.recording.cores
     # The job's own wait, where it is the loading, was timed beside the step and at the same speed.
     loading = each * measured.recording.batches_a_step if measured.workers else measured.wait
@@ -122,7 +125,7 @@ def _workers_to_keep_up(measured: Measurements, alone: LoaderTimes) -> int:
 
 
 def _threads_beside(measured: Measurements, workers: int) -> int:
-    """A team of threads stands still while any one of them has lost its core."""
+    """Return a thread count that leaves each worker a core, since one stalled thread stalls all."""
     recording = measured.recording
     if measured.busy_threads == 1:
         return recording.threads
@@ -130,7 +133,7 @@ def _threads_beside(measured: Measurements, workers: int) -> int:
 
 
 def candidate(measured: Measurements, outside: dict[str, Any], share: float) -> Candidate:
-    """Put a change of loader settings or threads into words."""
+    """Return the fix for one change of loader settings or threads."""
     options = [f"{name}={outside[name]}" for name in LOADER_SETTINGS if name in outside]
     changes, advice = [], []
     if options and measured.loader:
@@ -172,6 +175,7 @@ def candidate(measured: Measurements, outside: dict[str, Any], share: float) -> 
 
 
 def write(measured: Measurements, outside: dict[str, Any], patch: Patch) -> None:
+    """Write loader settings and a thread count into the source."""
     settings = {name: outside[name] for name in LOADER_SETTINGS if name in outside}
     if settings and measured.loader:
         _write_settings(measured.loader._asdict(), settings, patch)
@@ -186,6 +190,7 @@ def write(measured: Measurements, outside: dict[str, Any], patch: Patch) -> None
 
 
 def _write_settings(now: dict[str, Any], settings: dict[str, Any], patch: Patch) -> None:
+    """Write loader settings where they come from: a trainer, a flag or the DataLoader call."""
     if now["by_trainer"]:
         for name, value in settings.items():
             if name == "in_order":

@@ -1,4 +1,4 @@
-"""Never in the patch: what a 16-bit type or TF32 would gain."""
+"""Measure what a 16-bit type or TF32 would gain. These are never in the patch."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ LEAST_SHARE = 0.2  # in products, of which it saves only a part
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose lower precisions, if much of the time is in float32 matrix products."""
     share = measured.account.operator_share(PRODUCTS)
     if share < LEAST_SHARE or measured.evidence.calls.product_types != ["float32"]:
         return []

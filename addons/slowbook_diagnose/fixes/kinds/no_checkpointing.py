@@ -15,6 +15,7 @@ _ITS_OWN_OPTIONS = ("use_reentrant", "preserve_rng_state")
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose turning gradient checkpointing off, if the activations would fit."""
     share = measured.account.share_under(RECOMPUTING)
     if not (share and measured.has_room_for_activations):
         return []
@@ -33,6 +34,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def write(lines: list[Location], patch: Patch) -> None:
+    """Replace `checkpoint` calls with plain ones, or remove the setting that enables it."""
     for call in (call for line in lines for call in patch.calls(line, "checkpoint")):
         given = [
             each

@@ -15,6 +15,7 @@ USUAL_SAVING = 0.4  # of the update. It is tried even if a few calls on copies s
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose the optimizer's fastest other form, if it has one."""
     form = measured.evidence.optimizer
     if not form:
         return []
@@ -35,6 +36,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def write(form: FasterForm, patch: Patch) -> None:
+    """Set `fused` or `foreach` wherever the optimizer is configured."""
     name, made_at, option, _, held_as = form
     configured = [
         each.flag.replace("_target_=", option)

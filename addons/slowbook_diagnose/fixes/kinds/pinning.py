@@ -10,6 +10,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose pinned memory, if copies to the GPU are a cause."""
     found, traced = causes.get("transfer"), measured.account.traced
     if not (found and traced and measured.loader) or measured.loader.pin_memory:
         return []
@@ -21,6 +22,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def write(measured: Measurements, lines: list[Location], patch: Patch) -> None:
+    """Add `pin_memory=True` to the loader, and `non_blocking=True` to the copies."""
     loader_settings.write(measured, {"pin_memory": True}, patch)
     for at in (each for each in lines if not each.in_library):
         for call in patch.calls(at, "to|cuda"):

@@ -1,4 +1,4 @@
-"""Fewer threads, or more, whatever cause was named."""
+"""Try fewer or more threads, whichever cause was found."""
 
 from slowbook_diagnose.fixes.candidate import Candidate, Causes
 from slowbook_diagnose.fixes.kinds import loader_settings
@@ -9,6 +9,7 @@ CLEARLY_SLOWER = 1.25  # than the job's own number, in the probe's few rounds
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose the best smaller thread count, and one thread for each core."""
     recording, ratios, found = measured.recording, measured.thread_ratios, causes.get("threads")
     if recording.on_gpu and not found:
         return []

@@ -16,6 +16,7 @@ RISK = "if that call is what keeps its memory from growing"
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose removing slow calls of `gc.collect` or `empty_cache` from the loop."""
     shares = measured.account.shares_by(lambda place: place.location)
     lines = [at for at in shares if at and re.search(TIDYING, measured.source(at))]
     lines = [at for at in lines if shares[at] >= 0.005]
@@ -37,6 +38,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def write(lines: list[Location], patch: Patch) -> None:
+    """Remove those calls, and `import gc` if nothing else uses it."""
     for path in dict.fromkeys(at.path for at in lines):
         own = [at for at in lines if at.path == path]
         source = patch.source(own[0])

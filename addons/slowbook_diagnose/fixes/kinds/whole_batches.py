@@ -15,6 +15,7 @@ RISK = "if anything reads the loader's batch_size, or its sampler's length"
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+    """Propose fetching whole batches, if a TensorDataset is being read row by row."""
     found, loading = causes.get("input"), measured.evidence.loading
     if (
         not (found and loading.can_index_batches)
@@ -41,11 +42,13 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
 
 
 def _is_inspected(loader: LoaderUse) -> str:
+    """Return a reason if the job reads this loader's sampler or batch size, or an empty string."""
     said = f"{loader.inspected_at} reads the loader's sampler or batch size, which would change"
     return said if loader.inspected_at else ""
 
 
 def write(made_at: Location | None, patch: Patch) -> None:
+    """Give the DataLoader a BatchSampler as its sampler, with `batch_size=None`."""
     call = patch.call(made_at, "DataLoader")
     size, shuffle = call.code("batch_size", 1), call.code("shuffle", 2) or "False"
     if not size or call.code("batch_sampler", 4) or call.unpacks:

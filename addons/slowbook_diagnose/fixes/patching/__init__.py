@@ -2,4 +2,4 @@
 
 
 class Unwritable(Exception):
-    """Says why a fix cannot be written into the source, in words that "since" can lead into."""
+    """A fix cannot be written into the source. The message is a clause that can follow "since"."""

@@ -32,7 +32,10 @@ def statements_to_run(before: str, after: str) -> list[str]:
 def _keeping_its_state(
     replaced: ast.Assign | ast.AnnAssign, cell: str, code: list[str]
 ) -> list[str]:
-    """Let only a loader be made again, and have it take the dataset that it has now."""
+    """Return the code for a changed assignment, or raise if rerunning it would lose state.
+
+    Only a loader may be made again, and it keeps the dataset that it has now.
+    """
     target = replaced.targets[0] if isinstance(replaced, ast.Assign) else replaced.target
     name, call = ast.unparse(target), replaced.value
     if isinstance(call, ast.Constant):
@@ -47,6 +50,7 @@ def _keeping_its_state(
 
 
 def _changed_methods(new: ast.ClassDef, replaced: list[ast.stmt], lines: list[str]) -> list[str]:
+    """Return code that puts each changed method on the class that already exists."""
     classes = (each for each in replaced if isinstance(each, ast.ClassDef))
     known = {ast.dump(part) for each in classes if each.name == new.name for part in each.body}
     code = []
@@ -61,5 +65,6 @@ def _changed_methods(new: ast.ClassDef, replaced: list[ast.stmt], lines: list[st
 
 
 def _text(statement: ast.stmt, lines: list[str]) -> str:
+    """Return a statement's source, with its decorators."""
     first = min(each.lineno for each in [statement, *getattr(statement, "decorator_list", ())])
     return "\n".join(lines[first - 1 : statement.end_lineno])

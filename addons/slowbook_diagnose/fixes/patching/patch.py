@@ -1,4 +1,4 @@
-"""What a fix writes itself into: edits to the user's files, and flags to pass. Nothing is saved."""
+"""A patch: edits to the user's files, and flags for their command. Nothing is saved."""
 
 import difflib
 import io
@@ -20,13 +20,15 @@ from slowbook_diagnose.scripts.inside.target import JobTarget
 
 
 class Patch:
+    """The edits and flags that one or more fixes make."""
+
     def __init__(self, target: JobTarget, origins: Origins, run_folder: Path) -> None:
         self.origins, self.flags = origins, list[str]()
         self._target, self._folder = target, Path(target.folder).resolve()
         self._run_folder, self._sources = run_folder.resolve(), dict[Path, Source]()
 
     def source(self, at: Location | None = None) -> Source:
-        """Return that line's file, or else the one that is run."""
+        """Return the editable source of a line's file, or of the script that is run."""
         path = (self._folder / (at.path if at else self._target.path)).resolve()
         if self._target.cells is not None and (not at or _is_of(at, self._target)):
             return self._cell(int(at.path.partition(CELL)[2] or 0) if at else self._first_cell())
@@ -46,12 +48,13 @@ class Patch:
         return [Call(self, self.source(at), node) for node in nodes]
 
     def call(self, at: Location | None, name: str) -> "Call":
+        """Return the first matching call on a line, or raise Unwritable."""
         for found in self.calls(at, name):
             return found
         raise Unwritable("that call is made by other code than yours, or under another name")
 
     def pass_flag(self, names: str, now: Any, value: Any) -> bool:
-        """If just one of the job's options has such a name and the value `now`, pass it."""
+        """Add the job's own flag for a setting, if exactly one matches. Return whether one did."""
         named = [each for each in self.origins.options if re.fullmatch(names, each.name)]
         named = [each for each in named if each.sets in (None, repr(value))]
         options = [each for each in named if each.value == now or not (each.value or now)]
@@ -69,7 +72,7 @@ class Patch:
         return True
 
     def set_for_trainer(self, kind: str, name: str, now: Any, value: Any) -> None:
-        """`kind` is "TrainingArguments", or "Trainer" for Lightning's."""
+        """Change a trainer's setting. `kind` is "TrainingArguments", or "Trainer" for Lightning."""
         made_at = self.origins.settings.get(kind)
         if kind == "TrainingArguments" and made_at and self.has_run(made_at):
             source, statement, owner = self.assignment([made_at])  # its Trainer holds this object
@@ -78,7 +81,10 @@ class Patch:
             self.call(made_at, rf"\w*{kind}|\w+Config").set(name, now, value)
 
     def add_after_models(self, code: str) -> None:
-        """Follow the statement that makes each model with a line, in which {} is its name."""
+        """Add a line after the statement that makes each model.
+
+        In `code`, {} is the model's name.
+        """
         if not self.origins.models:
             raise Unwritable("no model was seen")
         for lines in self.origins.models:
@@ -88,17 +94,19 @@ class Patch:
             source.add_after(statement, code.format(name))
 
     def unused_name(self, source: Source, wanted: str) -> str:
+        """Return `wanted`, with a number added if that name is already in use."""
         names = (wanted + f"_{number}" * (number > 1) for number in itertools.count(1))
         in_the_kernel = self._target.copy.names if self._target.copy else []
         texts = "\n".join([*(self._target.cells or ()), *in_the_kernel])
         return next(n for n in names if not (source.uses(n) or re.search(rf"\b{n}\b", texts)))
 
     def sources(self) -> dict[str, bytes]:
+        """Return the edited text of each changed file, by path."""
         edited = {path: each.edited() for path, each in self._sources.items()}
         return {str(p): text for p, text in edited.items() if text != self._sources[p].original}
 
     def diff(self, context: int = 3) -> bytes:
-        """Return it as `git apply` takes it, in the working folder."""
+        """Return the patch as a diff that `git apply` takes in the job's folder."""
         lines: list[bytes] = []
         for path, edited in (each for each in self.sources().items() if CELL not in each[0]):
             name = bytes(Path(path).relative_to(self._folder)) + b"\t" * (" " in path)
@@ -157,6 +165,7 @@ class Patch:
         return 0 if self._target.function else len(self._target.cells or ())
 
     def _earlier_statements(self) -> str:
+        """Return the code that applies the edits to earlier cells, without running them again."""
         numbered = {int(str(p).partition(CELL)[2] or 0): each for p, each in self._sources.items()}
         return "".join(
             f"{statement}\n"
@@ -166,7 +175,7 @@ class Patch:
         )
 
     def _first_cell(self) -> int:
-        """Return the one for a line that has to run before the loop."""
+        """Return the number of the cell that should hold a line which must run before the loop."""
         texts = self._target.cells or []
         if self._target.copy and self._target.function:
             raise Unwritable("it belongs in a cell that you run before that function")
@@ -176,6 +185,7 @@ class Patch:
         return len(texts) if self._target.copy else next(importing, 1)
 
     def _cell(self, number: int) -> Source:
+        """Return the editable source of a notebook's cell."""
         path, texts = Path(f"{self._target.path}{CELL}{number}").resolve(), self._target.cells or []
         earlier, copy = "\n".join(texts[: number - 1]), self._target.copy
         if not (0 < number <= len(texts) and texts[number - 1].strip()):
@@ -186,6 +196,10 @@ class Patch:
         return self._sources[path]
 
     def assignment(self, lines: list[Location]) -> tuple[Source, cst.CSTNode, str]:
+        """Find the first of these lines that assigns to a name.
+
+        Return its source, statement and name.
+        """
         named = matchers.Name() | matchers.Attribute()
         assigning = matchers.Assign([matchers.AssignTarget(named)]) | matchers.AnnAssign(named)
         for at in lines:
@@ -206,18 +220,19 @@ class Call:
 
     @property
     def unpacks(self) -> bool:
+        """Whether the call has `*args` or `**kwargs`."""
         return any(each.star for each in self.node.args)
 
     @property
     def gives_several_results(self) -> bool:
-        """Whether its result is at once indexed, or unpacked."""
+        """Whether the call's result is immediately indexed or unpacked."""
         owner = next(self.source.around(self.node))
         if isinstance(owner, cst.Assign):
             return isinstance(owner.targets[0].target, cst.Tuple)
         return isinstance(owner, cst.Subscript) and len(self.node.args) >= 3
 
     def named(self, name: str, position: int, replace: bool = True) -> str:
-        """Return a name for an argument. One that is made in the call is first given a name."""
+        """Return a variable that holds an argument, adding an assignment if it is an expression."""
         given = self._argument(name, position)
         if given is None:
             raise Unwritable(f"that call's {name} comes from elsewhere")
@@ -255,7 +270,7 @@ class Call:
             raise Unwritable(f"{name} comes from {written}, which is what to set")
 
     def write(self, name: str, code: str, position: int | None = None) -> None:
-        """Give the argument as this code, whatever it was."""
+        """Set an argument to this code, replacing or adding it."""
         unpacked = [each for each in self.node.args if each.star == "**"]
         if given := self._argument(name, position):
             self.source.replace(given.value, code)
@@ -265,21 +280,25 @@ class Call:
             self.source.add_argument(self.node, name, code)
 
     def _argument(self, name: str, position: int | None) -> cst.Arg | None:
+        """Return the argument with this keyword or position, if it is given."""
         for place, each in enumerate(self.node.args):
             if each.keyword.value == name if each.keyword else place == position and not each.star:
                 return each
         return None
 
     def _is_literal(self, node: cst.CSTNode) -> bool:
+        """Say whether a node is a literal number, string, bool or None."""
         is_a_word = self.source.text(node) in ("True", "False", "None")
         return is_a_word or isinstance(node, cst.BaseNumber | cst.SimpleString)
 
 
 def _is_of(line: Location, notebook: JobTarget) -> bool:
+    """Say whether a line belongs to this notebook."""
     return Path(line.path.partition(CELL)[0]).resolve() == Path(notebook.path).resolve()
 
 
 def _words(option: Option, value: Any) -> list[str]:
+    """Return the command-line words that set an option to a value."""
     if option.flag.endswith("="):  # Hydra's
         return [f"{option.flag}{value}"]
     return [option.flag] if option.sets else [option.flag, str(value)]

@@ -16,7 +16,7 @@ from slowbook_diagnose.fixes.patching import Unwritable
 
 
 class Source:
-    """For a notebook's cell, give its text, and the code of all that has run before it."""
+    """An editable file or cell. For a cell, pass its text and the code that ran before it."""
 
     def __init__(self, path: Path, cell: str | None = None, earlier: str = "") -> None:
         self.path, self.original = path, path.read_bytes() if cell is None else cell.encode()
@@ -33,6 +33,7 @@ class Source:
         self._edits: list[tuple[int, int, str]] = []
 
     def edited(self) -> bytes:
+        """Return the text with all edits applied, or raise Unwritable if they conflict."""
         parts, done = [], 0
         for start, end, new in sorted(dict.fromkeys(self._edits), key=lambda edit: edit[:2]):
             if start < done:
@@ -58,6 +59,7 @@ class Source:
         return sorted(found, key=lambda node: len(self.text(node)))
 
     def statement(self, line: int) -> cst.SimpleStatementLine:
+        """Return the simple statement on a line."""
         for node, place in self._places.items():
             is_there = place.start.line <= line <= place.end.line
             if is_there and isinstance(node, cst.SimpleStatementLine):
@@ -65,17 +67,21 @@ class Source:
         raise Unwritable(f"{self.path.name}:{line} is not a statement of its own")
 
     def around(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+        """Yield the nodes that enclose this one, the innermost first."""
         while node in self._parents:
             node = self._parents[node]
             yield node
 
     def text(self, node: cst.CSTNode) -> str:
+        """Return a node's original text."""
         return self._text[slice(*self._span(node))]
 
     def line(self, node: cst.CSTNode) -> int:
+        """Return a node's first line number."""
         return self._places[node].start.line
 
     def uses(self, name: str) -> int:
+        """Count how often a name appears in the file."""
         return len(matchers.findall(self.module, matchers.Name(name)))
 
     def constant(self, name: str) -> cst.BaseExpression | None:
@@ -88,14 +94,19 @@ class Source:
         return getattr(found[0], "value", None) if is_its_own and not self._is_a_cell else None
 
     def quoted(self, text: str) -> str:
+        """Put a text in the kind of quotes that the file mostly uses."""
         mark = "'" if self._text.count("'") > self._text.count('"') else '"'
         return f"{mark}{text}{mark}"
 
     def replace(self, node: cst.CSTNode, code: str) -> None:
+        """Replace a node with this code."""
         self._edits.append((*self._span(node), code))
 
     def assign_again(self, target: str, code: str) -> bool:
-        """Give this value to each assignment whose target matches. Say whether there was one."""
+        """Change the value of each assignment whose target matches.
+
+        Return whether there was one.
+        """
         found = [
             node
             for node in self._places
@@ -107,6 +118,7 @@ class Source:
         return bool(found)
 
     def add_argument(self, call: cst.Call, name: str, code: str) -> None:
+        """Add a keyword argument to a call, following the call's layout."""
         named = next((each for each in call.args if each.keyword), None)
         equals = self.module.code_for_node(named.equal) if named else "="  # type: ignore[arg-type]
         new = f"{name}{equals}{code}"
@@ -135,15 +147,17 @@ class Source:
         self._insert(end, "}")
 
     def add_before(self, statement: cst.CSTNode, code: str, is_indented: bool = False) -> None:
-        """If `is_indented`, its later lines already stand where they should."""
+        """Insert code before a statement. With `is_indented`, only its first line is indented."""
         indent = self._indent(statement)
         code = indent + code if is_indented else textwrap.indent(code, indent)
         self._insert(self._lines(statement)[0], code.replace("\r\n", "\n") + "\n")
 
     def remove(self, statement: cst.CSTNode) -> None:
+        """Delete a statement's lines."""
         self._edits.append((*self._lines(statement), ""))
 
     def add_after(self, statement: cst.CSTNode, code: str) -> None:
+        """Insert code after a statement, with the same indentation."""
         end = self._lines(statement)[1]
         is_unfinished = not self._text[:end].endswith(("\n", "\r"))
         self._insert(
@@ -151,6 +165,7 @@ class Source:
         )
 
     def add_after_imports(self, code: str) -> None:
+        """Insert code after the block of imports that includes torch."""
         imports = self._imports()
         of_torch = [each for each in imports if re.search(r"\btorch\b", self.text(each))]
         if not imports and self._is_a_cell:
@@ -169,6 +184,7 @@ class Source:
         self.add_after(last, code)
 
     def need_import(self, name: str) -> None:
+        """Add `import name`, unless the module is already imported."""
         if not self._has_imported(name):
             ordinary = [each for each in self._imports() if "__future__" not in self.text(each)]
             ordinary = ordinary or list[cst.CSTNode](self.module.body if self._is_a_cell else ())
@@ -177,13 +193,13 @@ class Source:
             self.add_before(ordinary[0], f"import {name}")
 
     def remove_import(self, name: str, uses: int) -> None:
-        """Take out `import name`, if these were all of its uses."""
+        """Remove `import name`, if the removed `uses` were its only ones."""
         for each in () if self._is_a_cell else self._imports():  # another cell may use it
             if self.text(each) == f"import {name}" and self.uses(name) == uses + 1:
                 self.remove(each)
 
     def remove_calls(self, calls: list[cst.Call]) -> None:
-        """Take out statements that are just these calls, and an `if` that held nothing else."""
+        """Remove the statements that are just these calls, and any `if` that is left empty."""
         doomed: list[cst.CSTNode] = []
         for call in calls:
             expression, line, *_ = self.around(call)
@@ -206,29 +222,36 @@ class Source:
                 self._edits.append((*self._lines(each), filler))
 
     def _is_plain_if(self, node: cst.CSTNode | None) -> bool:
+        """Say whether a node is an `if` with no `else`, whose test has no side effects."""
         if not (isinstance(node, cst.If) and self.text(node).startswith("if")) or node.orelse:
             return False
         return "(" not in self.text(node.test).replace("is_available()", "")
 
     def _imports(self) -> list[cst.CSTNode]:
+        """Return the file's top-level import statements."""
         importing = matchers.SimpleStatementLine([matchers.Import() | matchers.ImportFrom()])
         return [each for each in self.module.body if matchers.matches(each, importing)]
 
     def _has_imported(self, name: str) -> bool:
+        """Say whether this file, or an earlier cell, imports the module under its own name."""
         binding = re.compile(rf"^import (.*, *)?{name}(\.[\w.]+)? *(,|$)")
         return any(map(binding.search, [*map(self.text, self._imports()), *self._earlier]))
 
     def _span(self, node: cst.CSTNode) -> tuple[int, int]:
+        """Return the offsets at which a node starts and ends."""
         start, end = self._places[node].start, self._places[node].end
         starts = self._line_starts
         return starts[start.line - 1] + start.column, starts[end.line - 1] + end.column
 
     def _lines(self, node: cst.CSTNode) -> tuple[int, int]:
+        """Return the offsets of the whole lines that hold a node."""
         place = self._places[node]
         return self._line_starts[place.start.line - 1], self._line_starts[place.end.line]
 
     def _indent(self, node: cst.CSTNode) -> str:
+        """Return the whitespace before a statement."""
         return self._text[self._lines(node)[0] : self._span(node)[0]]
 
     def _insert(self, offset: int, code: str) -> None:
+        """Insert code at an offset of the original text."""
         self._edits.append((offset, offset, code))

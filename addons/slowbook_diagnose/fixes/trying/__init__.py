@@ -1,1 +1,1 @@
-"""Measures the proposed fixes: screens them, checks their training, and confirms their gain."""
+"""Measures the proposed fixes: a quick A/B test, a training check and a final benchmark."""

@@ -1,4 +1,4 @@
-"""Run the fixes that gained against the original, and sort them into a patch and suggestions."""
+"""Check the training with the fixes that gained, and sort them into a patch and suggestions."""
 
 import math
 from typing import NamedTuple
@@ -27,6 +27,8 @@ class Chosen(NamedTuple):
 
 
 class Checker:
+    """Chooses the fixes for the patch and the suggestions, by training checks."""
+
     def __init__(
         self, fixing: Fixing, screened: Screened, check: TrainingCheck, proposed: list[Candidate]
     ) -> None:
@@ -53,7 +55,11 @@ class Checker:
         return [chosen for chosen in (patch, suggestions) if chosen]
 
     def _choose(self, winners: list[Candidate], on_top_of: list[Candidate]) -> Chosen | None:
-        """Mostly they pass together. If not, each is added in turn, or else its next rival."""
+        """Return the largest set of these fixes that passes the training check.
+
+        They usually pass together. If not, each is added in turn, or its best alternative that
+        passes.
+        """
         if self._screened.saved_by(winners) < self._screened.precision:
             return None
         chosen, _, _ = self._checked(winners, on_top_of)
@@ -75,6 +81,7 @@ class Checker:
         return chosen
 
     def _refuse(self, fix: Candidate, why: str) -> None:
+        """Record that a fix is unsafe, and add a caveat that says why."""
         self._screened.unsafe.append((fix, why))
         gain = wording.speed_up(self._screened.ratio(fix))
         text = f"{fix.change} was {gain} in a quick test, but is not advised: {why}."
@@ -83,7 +90,7 @@ class Checker:
     def _checked(
         self, fixes: list[Candidate], on_top_of: list[Candidate]
     ) -> tuple[Chosen | None, str, str]:
-        """Return the fixes if they pass; or why they are unsafe; or a risk that they now have."""
+        """Check fixes together. Return them if they pass, or why they are unsafe, or a new risk."""
         try:
             checked = self._check.of(self._fixing.arm([*on_top_of, *fixes]))
         except Unwritable as error:
@@ -98,6 +105,7 @@ class Checker:
         return Chosen(fixes, on_top_of, checked), "", ""
 
     def _rivals(self, winner: Candidate) -> list[Candidate]:
+        """Return the other fixes in a winner's group that also gained, best first."""
         ratios = {change: each.time_ratio for change, each in self._screened.results.items()}
         rivals = [
             f for f in self._proposed if f.group == winner.group != "" and f.change != winner.change

@@ -1,4 +1,4 @@
-"""Measure chosen fixes against the original, on fresh pairs of processes."""
+"""The final benchmark: time chosen fixes against the original, in fresh pairs of processes."""
 
 from slowbook.explain import finding, wording
 from slowbook.explain.comparison import Comparison, Question
@@ -14,9 +14,10 @@ USUAL_PAIRS, FEWEST_PAIRS, LEAST_SECONDS = 8, 4, 35
 def compared(
     fixing: Fixing, chosen: list[Candidate], earlier: list[Candidate], trial: Trial, part: float
 ) -> Comparison:
-    """Both arms have the `earlier` fixes. It gets this `part` of the time for confirming.
+    """Benchmark the chosen fixes, using this `part` of the remaining time.
 
-    `trial` is an earlier one of the job, which shows how long it takes to start.
+    Both variants have the `earlier` fixes. `trial` is an earlier trial of the job, which shows how
+    long it takes to start.
     """
     context, bench, fixes = fixing.context, fixing.context.bench, [*earlier, *chosen]
     steps, warmup = fixing.amounts(fixes, trial.startup_seconds)
@@ -36,8 +37,9 @@ def compared(
     )
 
     def standing(so_far: Experiment) -> Standing:
+        """Say whether the benchmark can stop: it is decided, or 8 pairs confirm a gain."""
         comparison = Comparison(so_far, question)
-        # A small gain may never be clear of the precision, though it is clear of none at all.
+        # A small gain's interval may exclude 1, yet never exclude the precision.
         is_confirmed = finding.fixes([comparison], context.precision)
         if is_confirmed and len(so_far.counted_rounds) >= USUAL_PAIRS:
             return Standing(decided=True, precise=True)
@@ -45,7 +47,8 @@ def compared(
 
     separately = ""
     if fixing.measured.workers or any((fix.outside or {}).get("num_workers") for fix in fixes):
-        separately = "a loader has workers"  # the check for turns would fail, and cost six starts
+        # The check for interleaving would fail, and cost six launches.
+        separately = "a loader has workers"
     experiment = bench.compare(
         question.name, arms, allowance, standing, steps, warmup, separately=separately
     )
@@ -53,7 +56,7 @@ def compared(
 
 
 def allowed(context: Context, pair_seconds: float, part: float) -> Allowance:
-    """While it is undecided, it may have all that is left of the time that was promised."""
+    """Return a benchmark's time limits. While undecided, it may use the rest of the budget."""
     progress = context.bench.progress
     left = max(progress.budget_left(), 0.1 * progress.budget) * part
     usual = min(max(USUAL_PAIRS * pair_seconds, LEAST_SECONDS), left)

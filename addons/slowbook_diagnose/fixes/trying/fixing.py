@@ -1,4 +1,4 @@
-"""From a choice of fixes to their patch, and to the arm that runs it."""
+"""Turn a choice of fixes into a patch, and into the variant that runs it."""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ LONGEST_CYCLE_SECONDS = 2.0
 
 
 class Fixing:
+    """Builds patches and patched variants for one job."""
+
     def __init__(self, context: Context, job: Arm, measured: Measurements) -> None:
         self.context, self.job, self.measured = context, job, measured
         self.target = JobTarget.of(context.bench.locate(job))
@@ -45,12 +47,13 @@ class Fixing:
 
     @cached_property
     def original(self) -> Arm:
+        """The job with no fix, timed in the same way as the patched variants."""
         arm = self.job.but(self.job.label)
         arm.changes += (Change(WholeTime()),) if self.counts_everything else ()
         return arm
 
     def obstacle(self, fix: Candidate) -> str:
-        """Return why the fix cannot be written into the source, or nothing if it can."""
+        """Return why a fix cannot be written into the source, or an empty string if it can."""
         if fix.change not in self._obstacles:
             try:
                 patch = self._empty_patch()
@@ -64,15 +67,17 @@ class Fixing:
         return self._obstacles[fix.change]
 
     def with_its_risk(self, fix: Candidate) -> Candidate:
-        """In a running notebook, what is handed back is the whole patch: all else is suggested."""
+        """In a running notebook, mark a fix that cannot be written as a suggestion."""
         if not (self.target.copy and self.obstacle(fix)) or fix.risk or fix.is_apart:
             return fix
         return fix._replace(risk=f"It is not in the code for this kernel: {self.obstacle(fix)}.")
 
     def can_apply(self, fix: Candidate) -> bool:
+        """Say whether a fix can be tried, by its switch or by its edit."""
         return fix.switch is not None or not self.obstacle(fix)
 
     def patch(self, fixes: Sequence[Candidate]) -> Patch:
+        """Return the patch with every one of these fixes that can be written."""
         patch = self._empty_patch()
         for place, fix in enumerate(fixes):
             if fix.write and not (self.obstacle(fix) or _is_overruled(fix, fixes[place + 1 :])):
@@ -80,7 +85,10 @@ class Fixing:
         return patch
 
     def arm(self, fixes: Sequence[Candidate]) -> Arm:
-        """Run the patched source. What could not be written is applied from outside."""
+        """Return the variant that runs these fixes.
+
+        One that cannot be written is switched on instead.
+        """
         if not fixes:
             return self.original
         unwritten = [fix for fix in fixes if self.obstacle(fix)]
@@ -103,15 +111,16 @@ class Fixing:
             cycle = cycle or measured.recording.epoch_steps or 0
         if cycle:
             steps = max(1, round(steps / cycle)) * cycle
-        # Enough to use up what a loader stocks during the slow first step.
+        # Enough to use up what a loader prefetches during the slow first step.
         warmup = max(2, min(16, int(0.4 / measured.whole)))
         plan = Plan(warmup, (steps,), 1).within(self.job.span.most_steps)
         return plan.steps[0], plan.warmup
 
     def _empty_patch(self) -> Patch:
+        """Return a patch for this job with no edits."""
         return Patch(self.target, self.measured.recording.origins, self.context.bench.run.folder)
 
 
 def _is_overruled(fix: Candidate, later: Sequence[Candidate]) -> bool:
-    """A later fix may set the threads too."""
+    """Say whether a later fix sets all of the same settings as this one."""
     return any(fix.outside and fix.outside.keys() <= (each.outside or {}).keys() for each in later)

@@ -9,6 +9,7 @@ MOST_RISE_BYTES = 32 << 20
 
 
 def in_words(original: TrainingRun, changed: TrainingRun, changes: str) -> str:
+    """Describe how the peak memory changed with a fix."""
     ours, theirs = original.outputs, changed.outputs
     if not (ours.peak_bytes and theirs.peak_bytes):
         return ""
@@ -37,7 +38,7 @@ def risk(original: TrainingRun, changed: TrainingRun, is_only_fix: bool) -> str:
 
 
 def _rise(run: TrainingRun, field: str, steps: int) -> int:
-    """Use the lowest reading of each third, so that a brief peak counts for nothing."""
+    """Return how much the lowest memory use rose from the run's middle third to its last."""
     middle, last = (
         [
             getattr(s, field)
@@ -50,4 +51,5 @@ def _rise(run: TrainingRun, field: str, steps: int) -> int:
 
 
 def _mib(count: int) -> str:
+    """Format a number of bytes in MiB."""
     return f"{count / 2**20:,.0f} MiB"

@@ -1,4 +1,4 @@
-"""Try the proposed fixes on top of one another, and keep those that gain."""
+"""Quick A/B tests: try the proposed fixes on top of one another, and keep those that gain."""
 
 import math
 from dataclasses import dataclass, field
@@ -19,9 +19,9 @@ from slowbook_diagnose.profile.context import AttemptFailed, ask
 
 # Time ratios.
 WORTH_KEEPING = 0.97
-CLEAR_GAIN = 0.8  # kept even if time ran out before its interval was narrow: confirming decides
+CLEAR_GAIN = 0.8  # kept even with a wide interval, since the final benchmark decides
 HOPELESS = 2.0  # not tried again. One round can be that far off by chance, so it takes twice this
-SIMPLER_FIRST = 1.07  # screening is too short to rank two similar fixes, so the earlier is favoured
+SIMPLER_FIRST = 1.07  # a quick test cannot rank two similar fixes, so the earlier is favoured
 MOST_ROUNDS = 40
 ROUNDS_TO_GIVE_UP = 6  # on one that has shown no gain so far
 LONGER = 3  # times the usual time, for one that seems to gain
@@ -33,6 +33,8 @@ LEAST_BUDGET_TO_COMPILE = 600
 
 @dataclass
 class Screened:
+    """The results of the quick A/B tests."""
+
     precision: float
     results: dict[str, Estimate] = field(default_factory=dict)  # by the change
     winners: list[Candidate] = field(default_factory=list)  # in the order in which they won
@@ -42,26 +44,28 @@ class Screened:
     compiling: str = ""  # what that cost, in words
 
     def ratio(self, fix: Candidate) -> Ratio:
+        """Return a fix's time ratio and interval."""
         result = self.results[fix.change]
         return Ratio(time_ratio=result.time_ratio, low=result.low, high=result.high)
 
     def least_ratio(self, fix: Candidate) -> float:
-        """Return the low end of its interval, if that reaches up to no gain. Otherwise 1."""
+        """Return the best ratio that an undecided fix could have, or 1 for any other."""
         result = self.results.get(fix.change)
         return result.low if result and result.low and (result.high or 0) >= 1 else 1.0
 
     def has_a_winner(self, fix: Candidate) -> bool:
-        """Say whether it has won, or another change to the same thing has."""
+        """Say whether this fix has won, or an alternative to it has."""
         sets_threads = any((winner.outside or {}).get("threads") for winner in self.winners)
         groups = set(map(_group_of, self.winners))
         return _group_of(fix) in groups or (fix.group == "threads" and sets_threads)
 
     def saved_by(self, fixes: list[Candidate]) -> float:
+        """Return the share of the time that these fixes save together."""
         return 1 - math.prod(self.results[fix.change].time_ratio for fix in fixes)
 
 
 class Screening:
-    """`seconds` is about how long each group of alternatives may take."""
+    """Runs the quick A/B tests. `seconds` is about how long each group of alternatives gets."""
 
     def __init__(self, fixing: Fixing, seconds: float) -> None:
         self._fixing, self._context, self._seconds = fixing, fixing.context, seconds
@@ -72,6 +76,7 @@ class Screening:
         self._deadline = self._context.bench.clock() + allowed
 
     def of(self, fixes: list[Candidate]) -> Screened:
+        """Test these fixes, by switching where possible and otherwise in new processes."""
         known, fixes = [fix for fix in fixes if fix.ratios], [f for f in fixes if not f.ratios]
         switched = [fix for fix in fixes if fix.switch is not None and not fix.needs_new_process]
         groups = [each for each in _grouped(switched) if self._room_for_a_turn(each) >= 2]
@@ -106,22 +111,28 @@ class Screening:
         return self._screened
 
     def _leave(self, fixes: list[Candidate], why: str) -> None:
+        """Record why these fixes are not tried."""
         self._screened.untried |= {fix.change: why for fix in fixes}
 
     def _fail(self, change: str, why: str) -> None:
+        """Record that a fix failed, and why."""
         self._context.not_run(change, why)
         self._screened.untried[change] = why[0].lower() + why[1:].rstrip(".")
 
     def _keep(self, fix: Candidate) -> None:
+        """Add a fix to the winners, or to the gains that stay out of the patch."""
         kept = self._screened.gaining_apart if fix.is_apart else self._screened.winners
         if fix.change not in [each.change for each in kept]:  # two groups may hold one change
             kept.append(fix)
 
     def _could_gain(self, alternatives: list[Candidate]) -> bool:
-        """A small share is a larger part of what the winners so far have left."""
+        """Say whether a group is worth testing, given its share and the time left.
+
+        Record why not.
+        """
         remaining = 1 - self._screened.saved_by(self._screened.winners)
         bench, share = self._context.bench, _share(alternatives)
-        # The fewest rounds, each with a lead-in and a timed step in each turn.
+        # The fewest rounds, each with a lead-in and a timed step for each switch.
         least = FEWEST_PAIRS * 2 * (len(alternatives) + 1) * self._fixing.measured.total
         if 1 - share / remaining >= WORTH_KEEPING:
             self._leave(alternatives, f"it could save {share:.0%} at most")
@@ -134,6 +145,7 @@ class Screening:
         return False
 
     def _by_switching(self, groups: list[list[Candidate]]) -> None:
+        """Test each group of alternatives by switching them on and off in one running job."""
         if not list(filter(self._could_gain, groups)):
             return
         bench, arm, planned = self._context.bench, self._fixing.original, self._round(groups[0], [])
@@ -168,6 +180,7 @@ class Screening:
     def _try(
         self, running: Running, alternatives: list[Candidate], is_second_look: bool = False
     ) -> None:
+        """Test one group of alternatives, and relaunch the job if it fails."""
         try:
             self._run_rounds(running, alternatives, is_second_look)
         except WorkloadError as error:
@@ -178,7 +191,10 @@ class Screening:
     def _run_rounds(
         self, running: Running, alternatives: list[Candidate], is_second_look: bool
     ) -> None:
-        """Each round is a pair for every alternative. After two, only the best goes on."""
+        """Run rounds until the best alternative is decided, and keep it if it gains.
+
+        Each round is a pair for every alternative. After two rounds, only the best goes on.
+        """
         screened, bench = self._screened, self._context.bench
         began, usual = bench.clock(), self._seconds * math.sqrt(len(alternatives))
         going_on = alternatives
@@ -206,7 +222,7 @@ class Screening:
     def _run_round(
         self, running: Running, alternatives: list[Candidate], going_on: list[Candidate]
     ) -> list[Candidate]:
-        """Return those that were measured. One that fails is dropped, and the round begun again."""
+        """Time one round, and return the fixes that were measured. One that fails is dropped."""
         while going_on:
             try:
                 times = ask(running, self._round(alternatives, going_on))[0]
@@ -226,17 +242,19 @@ class Screening:
         return going_on
 
     def _best(self, fixes: list[Candidate]) -> Candidate:
+        """Return the fastest fix, preferring an earlier and simpler one when they are close."""
         ratios = [self._screened.results[fix.change].time_ratio for fix in fixes]
         return fixes[min(range(len(fixes)), key=lambda n: ratios[n] * SIMPLER_FIRST**n)]
 
     def _round(self, alternatives: list[Candidate], going_on: list[Candidate]) -> TakeTurns:
+        """Return the command that times these fixes against the baseline, in a random order."""
         turns = [Turn("", alternatives[0].against), *(Turn(f.change, f.switch) for f in going_on)]
         held = [Turn(fix.change, fix.switch) for fix in self._screened.winners]
         amounts = self._amounts(alternatives)
         return TakeTurns(shuffled(turns), held, *amounts, self._fixing.measured.whole)
 
     def _amounts(self, alternatives: list[Candidate]) -> tuple[Amount, Amount]:
-        """Return a turn's untimed lead-in, and the steps that follow it."""
+        """Return the untimed lead-in, and the timed steps, for each switch in a round."""
         seconds, cycle = self._seconds, self._fixing.cycle_steps
         lead_in, timed = Amount(1, seconds / 250), Amount(2, seconds / 40, seconds / 4)
         if renews_loader := alternatives[0].against is not None:
@@ -255,11 +273,12 @@ class Screening:
         return lead_in, timed
 
     def _room_for_a_turn(self, alternatives: list[Candidate]) -> float:
-        """A whole round must fit into one start of the script. The lead-in counts too."""
+        """Return how many steps each switch can have, if a round is to fit in one launch."""
         most_steps = self._fixing.job.span.most_steps
         return (most_steps - OPENING_STEPS) // (len(alternatives) + 1) if most_steps else math.inf
 
     def _in_new_processes(self, alternatives: list[Candidate]) -> None:
+        """Test fixes that cannot be switched, with one pair of new processes each."""
         screened, gaining = self._screened, []
         for fix in alternatives:
             try:
@@ -300,14 +319,17 @@ def _grouped(fixes: list[Candidate]) -> list[list[Candidate]]:
     Those for the patch come before the rest, so that their gain rests on nothing outside it.
     """
     groups: dict[tuple[str, bool], list[Candidate]] = {}
-    for fix in sorted(fixes, key=lambda fix: fix.outside is not None):  # aimed ones before settings
+    # Specific fixes before settings.
+    for fix in sorted(fixes, key=lambda fix: fix.outside is not None):
         groups.setdefault(_group_of(fix), []).append(fix)
     return sorted(groups.values(), key=lambda g: (g[0].is_apart, bool(g[0].risk), -_share(g)))
 
 
 def _group_of(fix: Candidate) -> tuple[str, bool]:
+    """Return the key that a fix shares with its alternatives."""
     return fix.group or fix.change, bool(fix.risk)
 
 
 def _share(alternatives: list[Candidate]) -> float:
+    """Return the largest share of the time that any of these fixes could save."""
     return max(fix.share for fix in alternatives)

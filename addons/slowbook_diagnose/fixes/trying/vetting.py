@@ -8,7 +8,7 @@ from slowbook_diagnose.training.inside.records import FULL_RUN, TrainingRun
 def vetted(
     fixes: list[Candidate], run: TrainingRun
 ) -> tuple[list[Candidate], list[tuple[Candidate, str]]]:
-    """Return the fixes to try, each with any risk; and why each of the others is unsafe."""
+    """Return the fixes to try, each with any risk, and why each of the others is unsafe."""
     kept, unsafe = [], []
     not_run = coverage.not_run(coverage.pieces(run.coverage))
     for fix in fixes:
@@ -21,12 +21,14 @@ def vetted(
 
 
 def unchecked(risks: list[str], because: str) -> str:
+    """Return the sentences for risks that could not be checked."""
     return (
         f"It could change the job {'; or '.join(risks)}. That was not checked, because {because}."
     )
 
 
 def _risk(fix: Candidate, run: TrainingRun, not_run: list[coverage.Piece]) -> str:
+    """Return why a fix's preconditions could not be checked, or an empty string."""
     if fix.preconditions and not run.reached_end:
         ended = f"the job's end was not reached in {verdicts.covered(run)}"
         risks = [each.risk for each in fix.preconditions]

@@ -27,6 +27,7 @@ class Checkout(JobChange):
         return path if os.path.realpath(moved) == real else moved
 
     def before_start(self, job: Job) -> None:
+        """Redirect `sys.path`, PYTHONPATH and imports to the checkout."""
         sys.path[:] = map(self.counterpart, sys.path)
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         paths = [self.counterpart(path) for path in inherited]
@@ -40,16 +41,18 @@ class Checkout(JobChange):
 
 
 def _holds(folder: str, path: str) -> bool:
+    """Say whether a path is in this folder."""
     return (path + os.sep).startswith(folder + os.sep)
 
 
 class _Finder:
-    """An editable install may have a finder of its own, and a script may add to the path."""
+    """An import finder that moves the working tree's modules to the checkout."""
 
     def __init__(self, checkout: Checkout) -> None:
         self._checkout, self._is_searching = checkout, False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        """Find a module in the usual way, and return its counterpart in the checkout."""
         if self._is_searching:  # another finder is asking the rest too
             return None
         self._is_searching = True

@@ -35,6 +35,7 @@ def sampled_stacks(samples: list[Sample]) -> tuple[list[Frame], list[tuple[list[
 
 
 def _frame(code: Code, line: int) -> Frame | None:
+    """Convert a frame for the call tree, or return None for one that only passes a call on."""
     path = code.co_filename
     if stacks.is_users(code):
         return Frame(code.co_qualname, path, line)

@@ -18,7 +18,7 @@ from slowbook_diagnose.scripts.inside import hooks
 
 
 class Collectives:
-    """The stack shows a call of torch.distributed, but not the wait at a backward pass's end."""
+    """Finds the time in collectives, including the all-reduce at the end of a backward pass."""
 
     def __init__(self, lab: Lab) -> None:
         self._lab, self._recorder = lab, lab.recorder
@@ -30,10 +30,11 @@ class Collectives:
         patching.wrap(hooks.COLLECTIVE_AWAITED, _awaiting_work)
 
     def forget(self) -> None:
+        """Drop the all-reduces that have been recorded so far."""
         self._tails = []
 
     def told_apart(self, moments: list[Moment]) -> Routine:
-        """Return the moments, cut wherever communication or waiting begins or ends."""
+        """Return the samples, split wherever communication or waiting for a rank begins or ends."""
         if self._recorder.team.size == 1:
             return moments
         places = [[(n, self._place(each.place, n)) for n in _ticks(each)] for each in moments]
@@ -42,6 +43,7 @@ class Collectives:
         return _cut(moments, places, set().union(*everyone))
 
     def _place(self, place: Place, tick: int) -> Place:
+        """Return a place, changed to communication if this tick fell in a gradient all-reduce."""
         at = tick * TICK_SECONDS
         latest = bisect.bisect(self._tails, (at, at)) - 1
         if place.phase == "backward" and latest >= 0 and at <= self._tails[latest][1]:
@@ -49,11 +51,13 @@ class Collectives:
         return place
 
     def _before_backward(self, loss: Any) -> None:
+        """Hook the first node of the backward pass, if there are several ranks."""
         if self._recorder.team.size > 1:
             nodes = [each.grad_fn for each in tensors(loss)][:1]
             self._hooks = [node.register_prehook(self._on_first_node) for node in nodes if node]
 
     def _after_backward(self) -> None:
+        """Record the time from the last gradient to the return of `backward`."""
         while self._hooks:
             self._hooks.pop().remove()
         if self._graph_ended is not None:
@@ -61,22 +65,25 @@ class Collectives:
             self._graph_ended = None
 
     def _on_first_node(self, gradients: Any) -> None:
+        """Ask autograd to call us when the graph is done."""
         import torch
 
         # Callbacks run in order when the graph is done, and DDP queues its own later than this.
         torch.autograd.Variable._execution_engine.queue_callback(self._on_end)  # noqa: SLF001
 
     def _on_end(self) -> None:
+        """Note when the last gradient was computed."""
         self._graph_ended = self._recorder.clock()
         self._lab.dataflow.note_end_of_graph()
 
 
 def _awaiting_work(wait: Any, *arguments: Any, **options: Any) -> Any:
-    """It only puts a frame of its name on the stack."""
+    """Call `Work.wait`. This wrapper exists to put a recognizable frame on the stack."""
     return wait(*arguments, **options)
 
 
 def _ticks(moment: Moment) -> range:
+    """Return the ticks of the shared clock that a sample covers."""
     first = round(moment.start / TICK_SECONDS) + 1
     return range(first, first + round(moment.seconds / TICK_SECONDS))
 
@@ -84,7 +91,10 @@ def _ticks(moment: Moment) -> range:
 def _cut(
     moments: list[Moment], places: list[list[tuple[int, Place]]], working: set[int]
 ) -> list[Moment]:
+    """Split samples into runs of ticks that have the same place."""
+
     def placed(sample: tuple[int, Place]) -> Place:
+        """Return a tick's place, changed to waiting if another rank was still working."""
         tick, place = sample
         is_waiting = place.phase == "communication" and tick in working
         return (

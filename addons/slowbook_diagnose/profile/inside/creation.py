@@ -30,10 +30,12 @@ def lines_of(made: Any) -> list[Location]:
 
 
 def line_of(made: Any) -> Location | None:
+    """Return the user's innermost line that created an object."""
     return next(iter(lines_of(made)), None)
 
 
 def _constructing(kind: str, construct: Any, made: Any, *arguments: Any, **options: Any) -> None:
+    """Construct an object, and note the user's lines on the stack."""
     construct(made, *arguments, **options)
     _lines[id(made)] = [
         stacks.location(frame.f_code, frame.f_lineno)

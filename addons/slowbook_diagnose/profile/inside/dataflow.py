@@ -23,6 +23,8 @@ _ASKING = ("size", "dim", "numel", "len", "stride", "is_floating_point", "is_con
 
 
 class Call:
+    """One call of a torch function, with its times in the forward and backward passes."""
+
     __slots__ = ("at", "stack", "name", "is_large", "span", "backward_spans", "zero_rows")
 
     def __init__(self, at: float, stack: Stack, name: str, is_large: bool, span: Any) -> None:
@@ -32,6 +34,8 @@ class Call:
 
 
 class Dataflow:
+    """Records torch's calls, and which of them feed the loss, the input or the update."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.calls: list[Call] = []
@@ -52,6 +56,7 @@ class Dataflow:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
+        """Record every torch call and model call for the length of the block."""
         import torch
 
         flow = self
@@ -63,6 +68,7 @@ class Dataflow:
                 return flow.call(function, args, kwargs or {})
 
         def calling(call: Any, module: Any, arguments: Any, options: Any) -> Any:
+            """Call a module, and note it if it is an outermost model."""
             if not (self._depth or self._recorder.fetching or _is_within_a_module()):
                 self._note_model_call(module, [arguments, options])
             self._depth += 1
@@ -80,6 +86,7 @@ class Dataflow:
             self._last_input = None
 
     def call(self, function: Any, arguments: Any, options: Any) -> Any:
+        """Call a torch function, and record its time, stack, inputs and results."""
         name = getattr(function, "__name__", "").strip("_")
         if name in ("get", "set") or self._recorder.fetching or len(self.calls) > MOST_CALLS:
             result = function(*arguments, **options)
@@ -107,7 +114,10 @@ class Dataflow:
         return result
 
     def _note_writes(self, given: list[Any], results: list[Any], is_in_place: bool) -> None:
-        """Note what the latest call wrote to. A view, or a `.to()` that is not needed, does not."""
+        """Note which memory the latest call wrote to.
+
+        A view or a needless `.to()` writes nothing.
+        """
         stack, read = self.calls[-1].stack, set(map(_address, given))
         for address in filter(None, map(_address, results)):
             if is_in_place or address not in read:
@@ -116,10 +126,12 @@ class Dataflow:
                 self.update_stacks.add(stack)
 
     def _stack(self) -> Stack:
+        """Return the current stack, sharing one object among equal stacks."""
         stack = snapshot(sys._getframe(2))
         return self._stacks.setdefault(stack, stack)
 
     def _note_model_call(self, module: Any, given: Any) -> None:
+        """Record a call of a model, with its weights and the call that made its input."""
         import torch
 
         if next(module.parameters(), None) is None:  # a loss, a metric or a transform
@@ -136,6 +148,7 @@ class Dataflow:
             announce(self._recorder.events.before_model, given)
 
     def _hook_new_nodes(self, waiting: list[Any], call: Call) -> None:
+        """Hook the autograd nodes that a call created, to time them in the backward pass."""
         hook = functools.partial(self._on_node, call)
         while waiting and len(self._nodes) < MOST_CALLS:
             node = waiting.pop()
@@ -144,18 +157,19 @@ class Dataflow:
                 waiting += [earlier for earlier, _ in node.next_functions]
 
     def _on_node(self, call: Call, gradients: Any) -> None:
+        """Note when an autograd node starts, and how many rows of its gradient are zero."""
         is_its_first = not self._in_backward or self._in_backward[-1][1] is not call
         if is_its_first and call.is_large and call.name in _BY_ROWS:
             call.zero_rows = _zero_rows(gradients[0])
         self._in_backward.append((self._recorder.clock(), call))
 
     def note_end_of_graph(self) -> None:
-        """What is left of a backward pass is communication, and no forward line's."""
+        """Note that the graph is done. The rest of the backward pass is communication."""
         if self._in_backward:
             self._graph_ended = self._recorder.clock()
 
     def _end_backward(self, last: Any) -> None:
-        """A node runs until the next one starts."""
+        """Give each call its backward time. A node runs until the next one starts."""
         ends = [stamp for stamp, _ in self._in_backward[1:]] + [self._graph_ended or last]
         for (stamp, call), end in zip(self._in_backward, ends):
             call.backward_spans.append((stamp, end))
@@ -163,13 +177,14 @@ class Dataflow:
         self.backward_stacks.append(self._stack())
 
     def forget_nodes(self) -> None:
+        """Remove our hooks from the autograd nodes."""
         for handle in self._nodes.values():
             handle.remove()
         self._nodes = {}
 
 
 def _is_within_a_module() -> bool:
-    """A step of inference ends as the model is called, so following begins within that call."""
+    """Say whether a module's call is on the stack, as it is when an inference step ends."""
     return any(each.f_code.co_name == "_call_impl" for each in stacks.frames(sys._getframe(2)))
 
 
@@ -183,7 +198,10 @@ def _address(tensor: Any) -> tuple[int, int] | None:
 
 
 def _zero_rows(gradient: Any) -> float:
-    """A few columns stand for a row. A GPU is not asked, as it would have to be waited for."""
+    """Estimate the share of a gradient's rows that are zero, from a few columns.
+
+    A GPU's gradient is not read, since that would make the host wait.
+    """
     if type(gradient) is not sys.modules["torch"].Tensor or gradient.is_cuda or gradient.is_nested:
         return 0.0
     if gradient.dim() < 2 or gradient.is_sparse:
@@ -193,6 +211,7 @@ def _zero_rows(gradient: Any) -> float:
 
 
 def _elements(value: Any) -> float:
+    """Return a tensor's number of elements, or the mean for a list of tensors."""
     if isinstance(value, (list, tuple)):  # as a foreach operator takes
         return sum(map(_elements, value[:100])) / max(1, len(value[:100]))
     return value.numel() if isinstance(value, sys.modules["torch"].Tensor) else 0

@@ -93,7 +93,7 @@ class ThreadTime(NamedTuple):
 
 
 class Calls(NamedTuple):
-    """Of the steps that were followed call by call."""
+    """A summary of the steps that were followed call by call."""
 
     input_elements: int = 0  # that the models were given
     has_channels_first: bool = False  # in any convolution

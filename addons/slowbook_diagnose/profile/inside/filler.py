@@ -1,4 +1,4 @@
-"""Find the filler with which a batch's rows are padded."""
+"""Find the padding in a batch's rows."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,7 @@ from slowbook_diagnose.profile.inside.evidence import Filler
 
 
 def first_filler(given: Any) -> Filler | None:
-    """Of the first tensor with rows of several lengths. Labels are often masked too."""
+    """Measure the padding of the first input whose rows vary in length."""
     shaped = [t for t in tensors(given) if hasattr(t, "grad_fn") and 2 <= t.dim() <= 4]
     found = (_filler(tensor, axis) for tensor in shaped[:2] for axis in _axes(tensor))
     return next(filter(None, found), None)
@@ -31,6 +31,7 @@ def _axes(tensor: Any) -> list[tuple[int, int]]:
 
 
 def _filler(tensor: Any, axes: tuple[int, int]) -> Filler | None:
+    """Measure a tensor's padding along one axis, or return None if it is not padded."""
     if tensor.is_sparse or tensor.shape[axes[0]] < 2 or tensor.shape[axes[1]] < 8:
         return None
     rows = tensor.detach().movedim(axes, (0, 1))

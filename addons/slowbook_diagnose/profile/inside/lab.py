@@ -1,4 +1,4 @@
-"""The running job, as a probe or a switch gets it."""
+"""The interface through which probes and switches use the running job."""
 
 import contextlib
 import math
@@ -27,28 +27,32 @@ K = TypeVar("K")
 
 
 def weights_of(optimizer: Any) -> list[Any]:
+    """Return the weights that an optimizer trains."""
     return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
 
 
 def size_of(optimizer: Any) -> int:
+    """Return the number of elements that an optimizer trains."""
     return sum(weight.numel() for weight in weights_of(optimizer))
 
 
 class Lab:
+    """The running job, with the means to run, time and sample its steps."""
+
     timeline: Timeline  # these three are there once the job has been timed
     step_seconds: float
     origins: Origins
 
     def __init__(self, job: Job, seconds: float) -> None:
         self.job, self.recorder, self.overrides = job, job.recorder, job.overrides
-        self.seconds = seconds  # the length of the timed stretch; a probe takes a part of that
+        self.seconds = seconds  # how long the steps are timed for. A probe takes a part of that
         self.dataflow = Dataflow(job.recorder)
         self.models = self.dataflow.models
         self.sampler = Sampler(job.recorder)
         self.evidence: dict[str, Any] = {}  # so far, by the name of the probe
         self.has_own_profiler = False
-        self.samples: list[Sample] = []  # of the timed stretch
-        self.kept_samples: list[Any] = []  # they outlast a switch's turn
+        self.samples: list[Sample] = []  # of the timed steps
+        self.kept_samples: list[Any] = []  # they are kept from one round to the next
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # that have stepped
         updates.connect(job.events).after_update.append(self.optimizers.add)
 
@@ -58,7 +62,7 @@ class Lab:
 
     @property
     def spare_bytes(self) -> int:
-        """The most that a probe may hold on the job's device."""
+        """The most memory that a probe may use on the job's device."""
         if not self.on_gpu:
             return MOST_HOST_BYTES
         peak = self.recorder.device.usage(0).gpu_peak_bytes or 0
@@ -66,7 +70,7 @@ class Lab:
 
     @property
     def cores(self) -> int:
-        """This rank's part of them."""
+        """This rank's share of the usable cores."""
         return max(1, int(facts.usable_cores() / self.recorder.team.size))
 
     @property
@@ -76,16 +80,16 @@ class Lab:
 
     @property
     def steps_left(self) -> float:
-        """Before the script is known to end."""
+        """How many steps are left before the script is known to end."""
         return (self.job.start.span.most_steps or math.inf) - self.recorder.count
 
     @property
     def is_slow(self) -> bool:
-        """Whether even a few steps take longer than a pass is meant to."""
+        """Whether even a few steps take longer than a probe is meant to."""
         return self.step_seconds > self.seconds / 5
 
     def go_at(self, step_seconds: float) -> None:
-        """Give it the job's own pace, before anything is done that could make the job faster."""
+        """Record the job's own step time, before anything is done that could make it faster."""
         start, self.step_seconds = self.job.start, step_seconds
         if start.span.most_steps:
             self.seconds = min(self.seconds, start.span.most_steps * step_seconds)
@@ -96,7 +100,9 @@ class Lab:
 
     @contextlib.contextmanager
     def attempting(self, name: str) -> Iterator[None]:
-        """If the process fails meanwhile, slowbook goes on in a new one, without what is named.
+        """Name the probe or switch that runs in this block, so that a failure is blamed on it.
+
+        slowbook then relaunches the job without it.
 
         The job's own errors never pass through here, as it runs while this generator waits.
         """
@@ -138,7 +144,10 @@ class Lab:
         return results
 
     def block(self, variant: Variant, lead_in: Amount, timed: Amount) -> Routine:
-        """Return some steps that are run within that context manager, after an untimed lead-in."""
+        """Run an untimed lead-in and then timed steps within a context manager.
+
+        Return the latter.
+        """
         with variant():
             yield from self._window(lead_in)
             return (yield from self._window(timed))
@@ -149,21 +158,24 @@ class Lab:
         timed = Amount(4 if self.on_gpu else 1, self.seconds / 200)
 
         def measure(name: K) -> Routine:
+            """Return the mean step time under one variant."""
             steps = yield from self.block(variants[name], lead_in, timed)
             return statistics.fmean(s.wait + s.step if with_wait else s.step for s in steps)
 
         return self.interleave(variants, measure, 0.4 * self.seconds, 1 if self.is_slow else 2)
 
     def _window(self, amount: Amount) -> Routine:
+        """Run some steps, and return them. The last includes the wait for the device to finish."""
         steps, window = yield from self.recorder.window(amount)
         # The last step waits for all the work that the device still has.
         draining = max(0.0, window.seconds - sum(step.wait + step.step for step in steps))
         return [*steps[:-1], steps[-1]._replace(step=steps[-1].step + draining)]
 
     def noting_models(self) -> contextlib.AbstractContextManager[None]:
-        """Fill in `models`, where no step has been followed call by call."""
+        """Return a context manager that adds each model that is called to `models`."""
 
         def noting(model: Any, call: Callable[[], Any]) -> Any:
+            """Note a model, and call it."""
             self.models.add(model)
             return call()
 

@@ -32,6 +32,7 @@ class Tally:
         self._by_kind: dict[tuple[str, int], ResultHistory] = {}  # by the dtype and the rank
 
     def note_result(self, result: Any) -> None:
+        """Record the shape and size of a result, and whether it is larger than the last."""
         if not (made := _largest_array(result)):
             return
         kind = made.dtype, len(made.shape)
@@ -42,9 +43,11 @@ class Tally:
 
     @property
     def results(self) -> ResultHistory | None:
+        """The history of the results whose dtype and rank had the most bytes."""
         return max(self._by_kind.values(), key=lambda r: r.largest.nbytes, default=None)
 
     def as_callee(self, name: str, all_steps: int, within: str = "") -> Callee:
+        """Summarize these calls as a `Callee`."""
         # The median leaves out a validation that fell into one of the few steps.
         steps, calls = len(self.calls), statistics.median_low(self.calls.values())
         return Callee(name, calls, steps / all_steps, self.results, within, self.seconds / steps)
@@ -75,6 +78,7 @@ class Line:
         ]
 
     def summary(self, all_steps: int) -> WatchedLine:
+        """Summarize what was seen of this line."""
         return WatchedLine(
             self.location,
             statistics.median_low(self.own.calls[step] for step in self.steps),
@@ -95,7 +99,7 @@ class Line:
 
 
 class LineWatch:
-    """`wanted` has each line, with the library functions whose calls from it are counted.
+    """Watches the lines in `wanted`, and counts their calls of the listed library functions.
 
     Python's trace function sees the lines and functions, and a torch function mode the operators.
     """
@@ -108,10 +112,12 @@ class LineWatch:
         self._function_names = {name.rpartition(".")[2] for name in names}
 
     def summaries(self) -> list[WatchedLine]:
+        """Return a summary of each line that ran."""
         return [line.summary(self.step) for line in self.lines.values() if line.steps]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Trace the lines, functions and operators for the length of the block."""
         import torch
 
         watch, earlier = self, sys.gettrace()
@@ -135,6 +141,7 @@ class LineWatch:
                     frame.f_trace = None
 
     def call_operator(self, function: Any, arguments: Any, options: Any) -> Any:
+        """Call a torch function, and time it if a watched line is running."""
         name = getattr(function, "__name__", "").strip("_")
         line = self._running_line() if name not in _NOT_OPERATORS else None
         if line is None:
@@ -150,6 +157,7 @@ class LineWatch:
         return result
 
     def _running_line(self) -> Line | None:
+        """Return the watched line that is running, if any."""
         location = stacks.caller() if identity.is_the_loop() else None
         line = self.lines.get(location) if location else None
         if line:
@@ -157,6 +165,7 @@ class LineWatch:
         return line
 
     def _on_call(self, frame: Any, event: str, argument: Any) -> Any:
+        """Handle a Python call: count it if it is a watched function, or trace its lines."""
         if identity.is_a_fork():  # a worker that started meanwhile
             sys.settrace(None)
             return None
@@ -171,6 +180,7 @@ class LineWatch:
         frame.f_trace_lines = False
 
         def on_return(frame: Any, event: str, result: Any) -> None:
+            """Record a watched function's result."""
             if event == "return":
                 tally.note_result(result)
 
@@ -188,6 +198,7 @@ class LineWatch:
         counted: set[Line] = set()
 
         def on_event(frame: Any, event: str, result: Any) -> Any:
+            """Count a watched line as it starts, and record what it made as it ends."""
             nonlocal running
             if running and (event == "return" or not running.holds(frame.f_lineno)):
                 made = running.assigned(frame.f_locals)

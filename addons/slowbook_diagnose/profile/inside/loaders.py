@@ -21,6 +21,7 @@ class BatchWatch:
         recorder.events.after_fetch.append(self._fetched)
 
     def held_out(self, overrides: Overrides) -> HeldOut | None:
+        """Describe the loader, other than the training one, that the job waits for most."""
         others = [each for each in self._waits.values() if each[0] is not self._recorder.loader]
         others = [each for each in others if hasattr(each[0], "num_workers") and each[1]]
         if not others:
@@ -29,6 +30,7 @@ class BatchWatch:
         return HeldOut(describe(loader, overrides), min(1.0, starting / waited))
 
     def _fetched(self, source: Pass, batch: Any) -> None:
+        """Note a training batch's shapes, or the wait for another loader."""
         if source.loader is not self._recorder.loader:
             if not source.training and len(self._waits) < MOST_LOADERS:
                 self._note_wait(source, is_start=batch is None or source.count == 1)
@@ -37,12 +39,14 @@ class BatchWatch:
             self.shapes.add(tuple(tuple(tensor.shape) for tensor in tensors(batch)))
 
     def _note_wait(self, source: Pass, is_start: bool) -> None:
+        """Add one fetch to a loader's total wait, and to its wait for starting a pass."""
         waits = self._waits.setdefault(id(source.loader), [source.loader, 0.0, 0.0])
         seconds = max(0.0, source.waited - (self._waited if source.count else 0.0))
         self._waited, waits[1:] = source.waited, [waits[1] + seconds, waits[2] + seconds * is_start]
 
 
 def describe(loader: Any, overrides: Overrides) -> Loader:
+    """Return a DataLoader's settings, and where it was made."""
     from torch.utils.data import BatchSampler, IterableDataset
 
     return Loader(

@@ -19,10 +19,12 @@ class OriginWatch:
         creation.watch()
 
     def found(self, models: Iterable[Any]) -> Origins:
+        """Return the job's options, and the lines that made its trainer and these models."""
         settings = {kind: at for kind, at in creation.latest.items() if kind in creation.TRAINERS}
         return Origins(list(self._options.values()), settings, list(map(creation.lines_of, models)))
 
     def _parsing(self, parse: Any, parser: Any, *arguments: Any, **options: Any) -> Any:
+        """Parse arguments with argparse, and note each option's flag and value."""
         values, rest = parse(parser, *arguments, **options)
         for action in parser._actions:  # noqa: SLF001
             value = getattr(values, action.dest, ())
@@ -34,6 +36,7 @@ class OriginWatch:
         return values, rest
 
     def _running_hydra(self, run: Any, *arguments: Any, **options: Any) -> Any:
+        """Run a Hydra job, and note each value in its config."""
         plain = sys.modules["omegaconf"].OmegaConf.to_container(options["config"])
         for path, value in _leaves({name: plain[name] for name in plain if name != "hydra"}):
             flag = ".".join(path) + "="
@@ -42,11 +45,12 @@ class OriginWatch:
 
 
 def _kept(value: Any) -> Any:
-    """Text may be a secret, and only an optimizer's name is of use."""
+    """Return a value that is safe to store. Text is dropped, unless it names an optimizer."""
     return value if not isinstance(value, str) or value.startswith(("torch.optim", "adam")) else ""
 
 
 def _leaves(config: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield each plain value in a nested config, with its path."""
     if isinstance(config, dict):
         for name, inner in config.items():
             yield from _leaves(inner, (*path, str(name)))

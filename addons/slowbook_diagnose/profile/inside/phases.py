@@ -1,4 +1,4 @@
-"""From a stack to the phase that the job is in, and the line to charge."""
+"""Work out from a stack which phase the job is in, and which line to charge."""
 
 import ast
 import functools
@@ -41,6 +41,7 @@ _NAMED_PARTS = re.compile(r"forward|__call__|__getitems?__|on_\w+|\w*collate\w*"
 
 @functools.cache
 def role(code: Any) -> str:
+    """Return what a function is for, such as "user", "fetch" or "backward"."""
     if stacks.is_users(code):
         return "user"
     name = stacks.OUR_FOLDER.sub("slowbook/", f"{code.co_filename}:{code.co_name}")
@@ -73,6 +74,8 @@ def library_name(code: Any) -> str:
 
 
 class Phases:
+    """Assigns stacks to phases, using the stacks that are known to train."""
+
     def __init__(
         self,
         forward: Iterable[Stack],  # that compute the loss
@@ -98,11 +101,13 @@ class Phases:
         self._places: dict[tuple[Stack, bool], Place] = {}
 
     def place(self, stack: Stack, validating: bool = False) -> Place:
+        """Return the phase and line of a stack, from a cache if possible."""
         if (stack, validating) not in self._places:
             self._places[stack, validating] = self._place(stack, validating)
         return self._places[stack, validating]
 
     def _place(self, stack: Stack, validating: bool) -> Place:
+        """Work out the phase and line of a stack."""
         roles = [role(code) for code, _ in stack]
         is_fetch = "fetch" in roles
         # A wait for a batch is within the user's loop, whose line says little.
@@ -161,6 +166,7 @@ class Phases:
         return None
 
     def _computes_the_loss(self, stack: Stack, within: str) -> bool:
+        """Say whether a stack is computing something that the loss depends on."""
         if self._forward_points.intersection(_from_its_caller(stack)[:1]):
             return True
         # A line such as trainer.train() leads to the loss, but does much else in its library.
@@ -168,6 +174,7 @@ class Phases:
         return last in self._forward and not (within and last in self._spine)
 
     def _is_in_closure(self, stack: Stack, roles: list[str]) -> bool:
+        """Say whether a stack within an optimizer's step is running the job's closure."""
         depth = roles.index("optimizer")
         inner, computing = _statements(stack[:depth]), {each.scope for each in self._forward}
         return "closure" in roles[:depth] or any(each.scope in computing for each in inner)
@@ -190,6 +197,7 @@ class Phases:
         return "validation" if runs_the_model and statement not in self._repeats else "other"
 
     def _feeding_in(self, statement: Statement, stack: Stack) -> set[Statement]:
+        """Return the statements in this one's function that the training depends on."""
         scope = statement.scope
         if scope not in self._feeding:
             seeds = [each for each in scope.statements if each in self._forward | self._spine]
@@ -230,6 +238,7 @@ def _writes_weights(statement: Statement) -> bool:
     """Say whether it saves the model's state by other means than torch's, such as NumPy's."""
 
     def calls(each: Statement, names: Any) -> bool:
+        """Say whether a statement calls a method whose name matches."""
         return any(names.fullmatch(getattr(call.func, "attr", "")) for call in each.calls)
 
     return calls(statement, _WRITERS) and any(
@@ -238,6 +247,7 @@ def _writes_weights(statement: Statement) -> bool:
 
 
 def _is_called_by_the_user(function: str, stack: Stack) -> bool:
+    """Say whether the user's code, and not a library's, called this function."""
     callers = [
         outer for (inner, _), (outer, _) in zip(stack, stack[1:]) if inner.co_name == function
     ]
@@ -250,6 +260,7 @@ def from_its_package(path: str) -> str:
 
 
 def _package(code: Any) -> str:
+    """Return the name of the package that a function belongs to."""
     path = code.co_filename
     if re.search(r"torch/(autograd/)?profiler", path):
         return "torch profiler"

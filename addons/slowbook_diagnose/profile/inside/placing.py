@@ -1,4 +1,4 @@
-"""Put the samples and the followed calls together, each at its place."""
+"""Assign the stack samples and the followed calls to phases and lines."""
 
 import bisect
 import linecache
@@ -14,6 +14,8 @@ from slowbook_diagnose.profile.inside.timeline import APART, Moment, Operation, 
 
 
 class Placer:
+    """Learns which stacks train, and then assigns samples and calls to phases and lines."""
+
     def __init__(
         self,
         samples: list[Sample],
@@ -45,10 +47,12 @@ class Placer:
         self._phases = Phases(forward, spine, repeats, acting, effects, has_loader, self.trains)
 
     def is_validating(self, moment: float) -> bool:
+        """Say whether the job was validating at this time."""
         place = bisect.bisect(self._validations, (moment, moment))
         return place > 0 and moment < self._validations[place - 1][1]
 
     def moments(self, samples: Iterable[Sample]) -> list[Moment]:
+        """Return the samples with their places, leaving out slowbook's own time."""
         found = [
             Moment(s.start, s.seconds, s.step, self._place(s.stack, s.seen_at), s.page_faults)
             for s in samples
@@ -71,7 +75,7 @@ class Placer:
         return found
 
     def operations(self, steps: int, pace: float) -> list[Operation]:
-        """`pace` turns a time of this pass into one of the timed stretch, as speed drifts."""
+        """Summarize the followed calls by place and name. `pace` scales them to the timed steps."""
         groups: dict[tuple[Place, str], list[Call]] = defaultdict(list)
         for call in self._flow.calls:
             groups[self._place(call.stack, call.at), call.name].append(call)
@@ -93,10 +97,12 @@ class Placer:
         return [each for each in found if each.place.phase not in (*APART, "unexplained")]
 
     def _place(self, stack: Stack, moment: float) -> Place:
+        """Return the place of a stack that was seen at this time."""
         return self._phases.place(stack, self.is_validating(moment))
 
 
 def sources(timeline: Timeline) -> dict[str, str]:
+    """Return the text of each line in a timeline, by "path:line"."""
     places = {each.place for each in timeline.moments} | {
         each.place for each in timeline.operations
     }
@@ -107,8 +113,10 @@ def sources(timeline: Timeline) -> dict[str, str]:
 
 
 def _has(stack: Stack, *roles: str) -> bool:
+    """Say whether a stack has a frame with any of these roles."""
     return any(role(code) in roles for code, _ in stack)
 
 
 def _length(span: tuple[float, float]) -> float:
+    """Return the length of an interval of time."""
     return span[1] - span[0]

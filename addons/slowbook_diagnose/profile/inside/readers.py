@@ -1,4 +1,4 @@
-"""Note which call reads whose result, to find those on which nothing rests."""
+"""Note which call reads whose result, to find the results that nothing uses."""
 
 import weakref
 from collections import defaultdict
@@ -13,7 +13,7 @@ class Readers:
         self._needed: list[Any] = []
 
     def note(self, call: Any, given: list[Any], results: list[Any], has_effects: bool) -> None:
-        """A call with effects changes a tensor, or takes a value out of torch. It is needed."""
+        """Record a call's inputs and results. One with side effects makes its inputs needed."""
         known = (self._made.get(id(each), (bool, None)) + (each,) for each in given)
         sources = [maker for reference, maker, tensor in known if reference() is tensor]
         if has_effects or not results:
@@ -24,11 +24,12 @@ class Readers:
         self._made.update({id(each): (weakref.ref(each), call) for each in results})
 
     def end(self) -> None:
-        """A result that the job still holds may yet be read."""
+        """Mark the results that the job still holds as needed, since it may yet read them."""
         self._needed += [call for reference, call in self._made.values() if reference() is not None]
         self._made = {}
 
     def unread(self) -> set[Any]:
+        """Return the calls whose results reach neither the loss nor any side effect."""
         waiting, needed = [*self._needed, *(c for c in self._calls if c.backward_spans)], set()
         while waiting:
             call = waiting.pop()

@@ -1,4 +1,4 @@
-"""The command that records a job: a timed stretch, and then one probe after another."""
+"""The command that profiles a job: timed steps, and then one probe after another."""
 
 import functools
 import math
@@ -24,19 +24,19 @@ TOO_FEW_STEPS = "the job stops too soon. Give it more epochs or steps"
 class Record(Command):
     needs_torch = True
 
-    seconds: float  # of the timed stretch
+    seconds: float  # for which the steps are timed
     only_account: bool = False
     pauses_after_timing: bool = False  # the same command without this then goes on with the probes
     budget: float = math.inf  # that the user gave
     probing_seconds: float = math.inf  # after which the probes that take steps are left out
     failed: dict[str, str] = field(
         default_factory=dict
-    )  # why, by the name of what an earlier start was attempting
-    # What earlier starts have saved.
+    )  # why, by the name of what an earlier launch was running
+    # What earlier launches have saved.
     timed: Recording | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
-    begun: str = ""  # a probe that had a whole start to itself
+    begun: str = ""  # a probe that had a whole launch to itself
 
     def prepare(self, job: Job) -> None:
         requirements.enforce(job)
@@ -47,10 +47,12 @@ class Record(Command):
 
 
 class Probing:
+    """Runs the timed steps and the probes, and resumes them in a new launch if the job ends."""
+
     def __init__(self, lab: Lab, planned: Record) -> None:
         self._lab, self._replay = lab, Replay(lab)
         self._left_out = dict(planned.failed)
-        self._timed: Recording | None = None  # in this start of the job
+        self._timed: Recording | None = None  # in this launch of the job
         self._stretch = Stretch(
             lab, FOLLOWING not in planned.failed, lambda: self._tell("on_timed_step", lab)
         )
@@ -61,6 +63,7 @@ class Probing:
         self._tell("watch", lab)
 
     def run(self, asked: Record) -> Routine:
+        """Time the steps, run the probes, and return the recording."""
         lab, stretch = self._lab, self._stretch
         recording = self._timed
         if recording is None and asked.timed:
@@ -74,7 +77,7 @@ class Probing:
         lab.origins = recording.origins
         if not asked.only_account:
             yield from self._look(asked)
-        elif lab.on_gpu:  # whose account is read from a trace
+        elif lab.on_gpu:  # whose time breakdown is read from a trace
             lab.evidence["gpu_trace"] = yield from self._probes["gpu_trace"].look(lab)
         return recording._replace(
             background=recording.background or lab.recorder.background,
@@ -84,6 +87,7 @@ class Probing:
         )
 
     def _look(self, asked: Record) -> Routine:
+        """Run each probe that has not run yet, as far as the time allows."""
         lab, left_out, has_the_start = self._lab, self._left_out, self._timed is None
         left_out.update(asked.left_out)
         if asked.begun:
@@ -108,7 +112,7 @@ class Probing:
             lab.recorder.beat()
 
     def _tell(self, event: str, *details: Any) -> None:
-        """These are called from within the job's own code, which must never see our errors."""
+        """Pass an event to every probe. A probe's error must never reach the job's own code."""
         for name, probe in self._probes.items():
             try:
                 if name not in self._left_out:

@@ -1,4 +1,4 @@
-"""What the probe saw of one process of a job. Times are in seconds."""
+"""The recording of one process of a job. Times are in seconds."""
 
 from typing import Any, NamedTuple
 
@@ -83,5 +83,6 @@ class Recording(NamedTuple):
 
 
 def own_failure(error: Exception) -> str:
+    """Describe an error in slowbook's own code, in one line."""
     said = str(error).strip().partition("\n")[0]
     return f"{OWN_FAILURE} {type(error).__name__}: {said}"

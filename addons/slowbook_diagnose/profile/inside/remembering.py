@@ -40,11 +40,13 @@ def standing_in(code: Any, wrapper: Wrapper) -> Iterator[None]:
 
 @functools.cache
 def _functions_with(code: Any) -> list[Any]:
+    """Return every function object that has this code."""
     holders = (each for each in gc.get_referrers(code) if type(each) is types.FunctionType)
     return [each for each in holders if each.__code__ is code]
 
 
 def _calling(wrapper: Wrapper, function: Any) -> Any:
+    """Return a code object that passes the function's calls to `wrapper`."""
     code = function.__code__
     original = types.FunctionType(
         code, function.__globals__, None, function.__defaults__, function.__closure__
@@ -56,13 +58,14 @@ def _calling(wrapper: Wrapper, function: Any) -> Any:
     own = made["outer"](*names).__code__
 
     def calling(arguments: Any, options: Any) -> Any:
+        """Call the wrapper with the original function."""
         return wrapper(original, arguments, options)
 
     return own.replace(co_consts=tuple(calling if c == "calling" else c for c in own.co_consts))
 
 
 def mark(value: Any) -> Hashable:
-    """Equal data has one mark. Any other object stands for itself."""
+    """Return a hashable key that is equal for equal data. Other objects go by identity."""
     if isinstance(value, _PLAIN):
         return repr(value)
     if isinstance(value, (list, tuple)) and len(value) <= MOST_ITEMS:
@@ -81,4 +84,5 @@ _objects: dict[int, Any] = {}  # so that no id is used twice
 
 
 def forget_marks() -> None:
+    """Release the objects that were kept alive to keep their ids unique."""
     _objects.clear()

@@ -32,6 +32,7 @@ class Replay:
 
     @property
     def usual_batch(self) -> Any:
+        """The preloaded batch of median size."""
         by_size = sorted(self._batches, key=lambda batch: [tuple(t.shape) for t in tensors(batch)])
         return by_size[len(by_size) // 2] if by_size else None
 
@@ -50,6 +51,7 @@ class Replay:
         blocks = self._blocks = yield from team.agree(min(MOST_BLOCKS, max(1, fitting)))
 
         def loading(fetch: Callable[[], Any]) -> Any:
+            """Preload the batches, and wait for the loader to fall idle."""
             size, most_bytes = 0, MOST_HOST_BYTES
             while len(self._batches) < blocks * self._block and size < most_bytes:
                 block = [converted(fetch(), _clone) for _ in range(self._block)]
@@ -77,7 +79,10 @@ class Replay:
         copies: dict[int, tuple[Any, float]] = {}
 
         def fresh(tensor: Any) -> Any:
-            """A step may change its batch in place. A GPU gets a new copy only if it has."""
+            """Return a copy of a tensor, since a step may change it.
+
+            A GPU reuses an unchanged copy.
+            """
             copied, version = copies.get(id(tensor), (None, 0))
             if copied is None or not self._lab.on_gpu or _version(copied) != version:
                 copied = _clone(tensor)
@@ -89,10 +94,11 @@ class Replay:
             self._recorder.feed = lambda fetch: converted(next(rotation), fresh)
 
     def twice_over(self) -> Routine:
-        """Return the times of steps on new batches, each with that of the very same step again."""
+        """Time steps on new batches, and each again on the same batches. Return the pairs."""
         lab, number, state = self._lab, -1, dict[str, Any]()
 
         def measure(is_again: bool) -> Routine:
+            """Time a block of steps, on new batches or on the previous block's."""
             nonlocal number, state
             if not is_again:
                 number += 1
@@ -114,6 +120,7 @@ class Replay:
 
         @contextlib.contextmanager
         def on(count: int) -> Iterator[None]:
+            """Set the number of threads."""
             self._lab.overrides.set_threads(count)
             if count < counts[0] and counts[0] > facts.usable_cores():
                 _wait_for_quiet(0.5)  # the threads that are left over spin for a while
@@ -134,17 +141,19 @@ def converted(batch: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def _clone(tensor: Any) -> Any:
+    """Copy a tensor, keeping it pinned if it is."""
     # Asking whether it is pinned would initialize CUDA.
     is_pinned = sys.modules["torch"].cuda.is_initialized() and tensor.is_pinned()
     return tensor.clone().pin_memory() if is_pinned else tensor.clone()
 
 
 def _version(tensor: Any) -> float:
-    """Return its count of changes, or, if it keeps none, a value that equals nothing."""
+    """Return a tensor's count of in-place changes, or NaN if it keeps none."""
     return math.nan if tensor.is_inference() else tensor._version
 
 
 def _wait_for_quiet(longest_seconds: float) -> None:
+    """Wait until this process and its children use almost no CPU, up to a limit."""
     deadline, before = time.monotonic() + longest_seconds, -1.0
     while time.monotonic() < deadline:
         used = time.process_time() + facts.children_seconds(os.getpid())

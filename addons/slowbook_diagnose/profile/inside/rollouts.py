@@ -13,9 +13,10 @@ from slowbook_diagnose.profile.inside.statements import Statement
 
 
 class Rollouts:
-    """`training` has the user's statements that compute the loss, or lead to the update.
+    """The statements and library functions that collect experience.
 
-    `updating` has the functions that lead to it, a library's too.
+    `training` has the user's statements that compute the loss or lead to the update. `updating` has
+    the functions that lead to the update, including a library's.
     """
 
     def __init__(
@@ -37,14 +38,14 @@ class Rollouts:
 
 
 def _with_its_loop(statement: Statement, training: set[Statement]) -> set[Statement]:
-    """Return all of the innermost loop, unless the job also trains in it."""
+    """Return all statements of the innermost loop around this one, unless it also trains."""
     loops = [block for block in statement.around if isinstance(block[0], (ast.For, ast.While))]
     inside = {each for each in statement.scope.statements if loops and loops[-1] in each.around}
     return set() if inside & training else inside
 
 
 def _keeps(cycle: set[Statement], scope: statements.Scope) -> bool:
-    """Say whether it goes into an object that was passed in, as a buffer is. A score does not."""
+    """Say whether a loop's results go into an object that was passed in, such as a buffer."""
     return any(
         each.changes.intersection(scope.parameters) and cycle & statements.feeding([each])
         for each in scope.statements

@@ -22,6 +22,7 @@ class Sampling(NamedTuple):
         recorder.validations = validations
 
         def so_far(_kept_open: Any = sampling) -> list[Moment]:
+            """Return the time at each place, up to the last finished step."""
             edges = [edge for span in validations for edge in span]
             return _moments([each for each in samples[:] if each.step < recorder.count], edges)
 
@@ -29,6 +30,7 @@ class Sampling(NamedTuple):
 
 
 def _moments(samples: list[Sample], validation_edges: list[float]) -> list[Moment]:
+    """Total the samples of start-up, validation and checkpoints, by place."""
     seconds: dict[tuple[Stack, str], float] = defaultdict(float)
     for sample in samples:
         is_validating = bisect.bisect(validation_edges, sample.seen_at) % 2
@@ -41,7 +43,7 @@ def _moments(samples: list[Sample], validation_edges: list[float]) -> list[Momen
 
 
 def _place(stack: Stack, phase: str, loops: set[Any]) -> Place:
-    """`loops` has the user's functions from which the training is driven."""
+    """Return a stack's place. `loops` has the user's functions that drive the training."""
     (line, within), roles = innermost(stack), [role(code) for code, _ in stack]
     in_libraries = stack[: roles.index("user")] if "user" in roles else stack
     if phase == STARTUP and any(code.co_name == "_find_and_load" for code, _ in in_libraries):

@@ -48,6 +48,7 @@ class Sample(NamedTuple):
 
 
 def snapshot(frame: Any) -> Stack:
+    """Return a frame's stack as pairs of code and line, innermost first."""
     found = []
     while frame is not None:
         code = frame.f_code
@@ -76,14 +77,16 @@ def page_faults() -> int:
 
 
 def real_code(code: Code) -> list[Any]:
+    """Return the code objects that a `Code` stands for."""
     return [real for known, real in list(_codes.values()) if known == code]
 
 
 class Sampler:
-    """Python runs a signal's handler only once a long call has returned, and maybe a line later.
+    """Samples the training thread's stack, on a timer signal.
 
-    So while the handler is late, a thread notes the line that is really running. Only the main
-    thread gets signals, so where another one trains, that thread takes every sample.
+    Python runs a signal's handler only once a long call has returned, and maybe a line later. So
+    while the handler is late, a thread notes the line that is really running. Only the main thread
+    gets signals, so where another one trains, that thread takes every sample.
     """
 
     def __init__(self, recorder: Recorder) -> None:
@@ -96,10 +99,12 @@ class Sampler:
 
     @property
     def has_signals(self) -> bool:
+        """Whether this thread can receive the timer's signal."""
         return sys.platform == "linux" and threading.current_thread() is threading.main_thread()
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[list[Sample]]:
+        """Sample during the block. Yield the list to which samples are added."""
         samples = self._samples = []
         self._training_thread = _thread.get_ident()
         self._tick, self._page_faults = int(self._recorder.clock() / TICK_SECONDS), page_faults()
@@ -117,12 +122,14 @@ class Sampler:
             yield samples
 
     def _arm(self) -> None:
+        """Set the timer for the next tick."""
         now = self._recorder.clock()
         delay = max((self._tick + 1) * TICK_SECONDS - now, 5e-5)
         self._seen_while_late, self._due = None, now + delay
         self._timer.ring_in(delay)
 
     def _watch(self, samples: list[Sample], has_signals: bool) -> None:
+        """Run in a thread. Note the running line while a signal is late, or take all samples."""
         while self._samples is samples:
             if not has_signals:
                 self._note(samples, self._running_now(), with_gradients=True)
@@ -131,9 +138,11 @@ class Sampler:
             time.sleep(TICK_SECONDS)
 
     def _running_now(self) -> Stack:
+        """Return the training thread's current stack."""
         return sampled_stack(sys._current_frames().get(self._training_thread))
 
     def _on_signal(self, number: int, frame: Any) -> None:
+        """Take a sample, and set the timer for the next."""
         self._due = math.inf
         if self._samples is None:
             return
@@ -147,6 +156,7 @@ class Sampler:
             self._arm()
 
     def _note(self, samples: list[Sample], stack: Stack, with_gradients: bool) -> None:
+        """Add a sample that covers the ticks since the last one."""
         tick = int(self._recorder.clock() / TICK_SECONDS)
         last, self._tick = self._tick, tick
         if tick > last:
@@ -159,6 +169,7 @@ class Sampler:
                 self._sample_other_threads(seconds)
 
     def _sample_other_threads(self, seconds: float) -> None:
+        """Note the user's line that each other thread is running."""
         # No frame is kept in a variable: this one would hold itself, and with it the job's locals.
         for thread in set(sys._current_frames()) - {self._training_thread}:
             stack = snapshot(sys._current_frames().get(thread))

@@ -23,7 +23,7 @@ _CHANGES = re.compile(
 
 
 class Statement:
-    """Of a compound statement, only its head."""
+    """A statement, with the names that it reads and writes. A compound one has only its header."""
 
     def __init__(self, node: Any, path: str, scope: Scope, around: tuple[Any, ...]) -> None:
         self.node, self.scope, self.around = node, scope, around  # the blocks that hold it
@@ -49,9 +49,11 @@ class Statement:
 
     @property
     def calls(self) -> Iterator[ast.Call]:
+        """The calls in the statement."""
         return (part for part in self.parts if isinstance(part, ast.Call))
 
     def _note(self, part: Any) -> None:
+        """Record a name that one syntax node reads, replaces or changes."""
         if isinstance(getattr(part, "ctx", None), ast.Store):
             is_whole = isinstance(part, ast.Name) or _name(getattr(part, "value", None)) == "self"
             (self.replaces if is_whole else self.changes).add(_name(part))
@@ -70,6 +72,7 @@ class Scope:
 
     @functools.cached_property
     def own_names(self) -> set[str]:
+        """The function's local variables."""
         own = {*self.parameters, *(name for each in self.statements for name in each.replaces)}
         for each in self.statements:
             if isinstance(each.node, (ast.Global, ast.Nonlocal)):
@@ -79,9 +82,11 @@ class Scope:
 
 @functools.cache
 def of_file(path: str) -> list[Statement]:
+    """Parse a file, and return all of its statements."""
     scopes = [Scope("<module>", [])]
 
     def visit(nodes: list[Any], scope: Scope, around: tuple[Any, ...]) -> None:
+        """Add the statements in these nodes to their scopes."""
         for node in nodes:
             if isinstance(node, _FUNCTIONS):
                 scopes.append(Scope(node.name, [each.arg for each in node.args.args]))
@@ -107,12 +112,13 @@ def of_file(path: str) -> list[Statement]:
 
 @functools.cache
 def at(path: str, line: int) -> Statement | None:
+    """Return the statement on a line of a file."""
     around = [each for each in of_file(path) if each.location.line <= line <= each.last_line]
     return max(around, key=lambda each: each.location.line, default=None)
 
 
 def feeding(seeds: Iterable[Statement]) -> set[Statement]:
-    """Return these statements, and all in their functions on whose results they rest."""
+    """Return these statements, and all others in their functions that they depend on."""
     found, waiting = set(seeds), list(seeds)
     while waiting:
         statement = waiting.pop()
@@ -151,6 +157,7 @@ def accumulating(path: str, name: str) -> Location | None:
 
 
 def _sources(reader: Statement, name: str) -> Iterator[Statement]:
+    """Yield the statements that may have written a name which this statement reads."""
     statements, reached = reader.scope.statements, 0
     for earlier in reversed(statements[: statements.index(reader)]):
         if name in earlier.replaces | earlier.changes:
@@ -168,6 +175,7 @@ def _sources(reader: Statement, name: str) -> Iterator[Statement]:
 
 
 def _add_effects_of_calls(statement: Statement, scopes: dict[str, Scope]) -> None:
+    """Add the names that a called function reads and changes to the calling statement."""
     for call in statement.calls:
         scope = scopes.get(getattr(call.func, "id", "") or getattr(call.func, "attr", ""))
         if scope is None or scope is statement.scope:

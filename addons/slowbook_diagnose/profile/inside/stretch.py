@@ -21,7 +21,7 @@ from slowbook_diagnose.profile.inside.timeline import Timeline
 
 WARMUP_STEPS, TIMED_STEPS = 3, 30
 MOST_FOLLOWED_STEPS = 12
-STRIDES = 10  # in the timed stretch, after each of which ranks agree whether to go on
+STRIDES = 10  # in the timed steps. After each, the ranks agree whether to go on
 FEWEST_STEPS = 5  # of a script: its first, one to warm up, two to time and one to follow
 TOO_SHORT = "The job ends after {} steps, and a diagnosis needs {} or more. Give it more epochs."
 FEWEST_SLOW_STEPS = 4  # after the first: one to warm up, two to time and one to follow
@@ -33,6 +33,8 @@ FOLLOWING = "following calls"
 
 
 class Stretch:
+    """Warms the job up, times and samples its steps, and follows a few call by call."""
+
     def __init__(self, lab: Lab, may_follow: bool, on_timed_step: Callable[[], None]) -> None:
         self._lab, self._may_follow, self._on_timed_step = lab, may_follow, on_timed_step
         self._collectives, self._origins = Collectives(lab), OriginWatch()
@@ -43,6 +45,7 @@ class Stretch:
         lab.recorder.validations = self._validations
 
     def record(self, budget: float) -> Routine:
+        """Profile the job's steps, and return a recording that has no probe's evidence yet."""
         import torch
 
         lab, job, recorder = self._lab, self._lab.job, self._lab.recorder
@@ -91,7 +94,7 @@ class Stretch:
         )
 
     def rejoin(self, earlier: Recording) -> Routine:
-        """In a new start, show the probes the calls that they watch for."""
+        """Bring a new launch to where the probes can go on, using the earlier recording."""
         lab = self._lab
         yield from lab.job.first_step()
         lab.timeline = earlier.timeline
@@ -105,15 +108,16 @@ class Stretch:
         return earlier
 
     def _part_of_rest(self, parts: int) -> float:
-        """Of the steps that a short script has left."""
+        """Return one in `parts` of the steps that a short script has left."""
         left = self._lab.steps_left
         return left if math.isinf(left) else left // parts
 
     def _timed_stretch(self) -> Routine:
+        """Run the steps that are timed and sampled, and return them."""
         lab, compiles = self._lab, self._compiles
         most = lab.steps_left - min(max(1, self._part_of_rest(4)), 4 * MOST_FOLLOWED_STEPS)
         steps = yield from lab.steps(TIMED_STEPS, lab.seconds, 1.5 * lab.seconds, most)
-        # A compilation can fill the whole stretch, and leave no ordinary step to go by.
+        # A compilation can fill all the time, and leave no ordinary step to go by.
         fewest = 2 if lab.is_slow and not compiles[-1] else 4
         while len(steps) < min(most, 60 if compiles[-4:][0] < compiles[-1] else fewest):
             steps += yield from lab.steps(1)
@@ -135,6 +139,7 @@ class Stretch:
                 return stop.value
 
     def _draw_timeline(self, samples: list[Sample], steps: list[Step]) -> Routine:
+        """Follow a few steps call by call, and assign the samples to phases and lines."""
         lab, flow, followed, pace = self._lab, self._lab.dataflow, 0, 1.0
         team = lab.recorder.team
         # Following its calls would have it compiled again.
@@ -176,9 +181,11 @@ class Stretch:
 
 
 def _pace(steps: list[Step]) -> float:
+    """Return the mean time of a step, with validation and checkpoints."""
     return statistics.fmean(s.wait + s.step + s.validation + s.checkpoint for s in steps)
 
 
 def _graphs_compiled() -> int:
+    """Return how many graphs Dynamo has compiled so far."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     return counters.get("stats", {}).get("unique_graphs", 0)

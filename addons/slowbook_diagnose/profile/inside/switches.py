@@ -17,6 +17,7 @@ class Switch(Protocol):
 class NoAnomaly(NamedTuple):
     @contextlib.contextmanager
     def on(self, lab: Lab) -> Iterator[None]:
+        """Turn anomaly detection off, and keep the job from turning it on again."""
         import torch
 
         before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
@@ -33,11 +34,13 @@ class NoAttentionWeights(NamedTuple):
     lines: list[Location]
 
     def on(self, lab: Lab) -> Any:
+        """Pass `need_weights=False` to the attention that these lines call."""
         import torch
 
         forward = torch.nn.MultiheadAttention.forward
 
         def attending(layer: Any, *arguments: Any, **options: Any) -> Any:
+            """Call the attention layer, without weights if one of the lines is its caller."""
             if len(arguments) < 5 and stacks.caller() in self.lines:
                 options["need_weights"] = False
             return forward(layer, *arguments, **options)

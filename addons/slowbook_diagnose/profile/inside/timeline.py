@@ -6,8 +6,8 @@ from typing import NamedTuple
 from slowbook.records.location import Location
 
 IN_BACKWARD = "the backward pass"  # what a place is within, until its forward line is known
-WAITING = "waiting"  # for another rank: a phase of a rank's own account
-ROLLOUT = "rollout"  # the model's own acting, and its environment, where the update rests on them
+WAITING = "waiting"  # for another rank: a phase in a rank's own time breakdown
+ROLLOUT = "rollout"  # running the model in its environment, to collect data to train on
 HELD_OUT = "validation data"  # waiting for a validation's loader, which a finding counts as data
 BUILDING = "building a model"  # what a place may be within
 IMPORTING = "importing"  # a library: a phase of the start-up

@@ -11,7 +11,10 @@ SIGNAL = signal.SIGURG
 
 
 class Timer:
-    """Make it in the main thread, on Linux. A fork does not inherit it."""
+    """A POSIX timer that calls a handler.
+
+    Create it in the main thread. A fork does not inherit it.
+    """
 
     def __init__(self, handler: Callable[[int, Any], None]) -> None:
         self._earlier = signal.signal(SIGNAL, handler)
@@ -22,9 +25,11 @@ class Timer:
             raise OSError(ctypes.get_errno(), "no timer could be made")
 
     def ring_in(self, seconds: float) -> None:
+        """Call the handler once, after this many seconds."""
         once = (ctypes.c_long * 4)(0, 0, int(seconds), int(seconds % 1 * 1e9))
         self._library.timer_settime(self._id, 0, once, None)
 
     def close(self) -> None:
+        """Delete the timer, and restore the signal's earlier handler."""
         self._library.timer_delete(self._id)
         signal.signal(SIGNAL, self._earlier or signal.SIG_DFL)

@@ -19,9 +19,10 @@ CHILD_ENDED = (
 
 
 class Elsewhere:
-    """A script that waits in `join`, with no step of its own, offers the job to its forks.
+    """Lets a thread or a fork take over as the job, if that is where it trains.
 
-    The offer is a file. The first fork to end a step removes it, and is the job from then on.
+    A script that waits in `join`, with no step of its own, creates a file as an offer. The first
+    fork to end a step removes the file, and is the job from then on.
     """
 
     def __init__(self, job: Job, member: Member, to_its_end: Callable[..., None]) -> None:
@@ -30,12 +31,13 @@ class Elsewhere:
         self._thread_error: Any = None
 
     def watch(self) -> None:
+        """Wrap the starting and joining of processes, and the errors of threads."""
         patching.wrap("multiprocessing.process:BaseProcess.join", self._joining)
         patching.wrap("multiprocessing.process:BaseProcess._bootstrap", self._starting_a_fork)
         patching.wrap("threading:excepthook", self._failing_in_a_thread)
 
     def take_over(self) -> bool:
-        """Call it when a step ends elsewhere. Return whether that step is the job's."""
+        """Handle a step that ended in another thread or fork. Return whether it is now the job."""
         if identity.is_a_fork() and (identity.is_a_worker() or not self._take_offer()):
             return False
         # On a GPU, an update within a backward pass runs in a native thread of autograd's.
@@ -44,7 +46,7 @@ class Elsewhere:
         return True
 
     def wait(self) -> None:
-        """As Python does at a script's end, unless this thread is the one that trained."""
+        """Wait for the script's threads and children at its end, unless this thread trained."""
         if identity.is_a_fork() or (self._job.recorder.count and identity.is_the_loop()):
             return
         threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
@@ -56,9 +58,11 @@ class Elsewhere:
 
     @property
     def _is_unclaimed(self) -> bool:
+        """Whether no process has taken a step or become a rank yet."""
         return not (self._job.recorder.count or self._member.has_ranks)
 
     def _take_offer(self) -> bool:
+        """Remove the offer file. Return whether it was still there."""
         try:
             os.remove(self._offer)
         except FileNotFoundError:
@@ -66,6 +70,7 @@ class Elsewhere:
         return True
 
     def _joining(self, join: Any, child: Any, *arguments: Any, **options: Any) -> None:
+        """Join a child process. If it took over the job, exit when the children have ended."""
         if child.daemon or identity.is_a_fork() or not self._is_unclaimed:
             return join(child, *arguments, **options)
         open(self._offer, "w").close()
@@ -80,9 +85,11 @@ class Elsewhere:
         exit_now()
 
     def _starting_a_fork(self, bootstrap: Any, child: Any, *arguments: Any, **options: Any) -> Any:
+        """Start a fork, so that its errors and its end are reported if it trains."""
         run = child.run
 
         def running() -> None:
+            """Run the fork's own function, and report how it ends."""
             with reported_to(self._job.channel):
                 self._to_its_end(run, may_be_a_helper=True)
 
@@ -91,6 +98,7 @@ class Elsewhere:
         return bootstrap(child, *arguments, **options)
 
     def _failing_in_a_thread(self, report: Any, failure: Any) -> None:
+        """Report a thread's uncaught error, and keep it if that thread trains."""
         if identity.is_the_loop():
             self._thread_error = failure.exc_value
         report(failure)

@@ -77,6 +77,7 @@ COLLECTIVE_AWAITED = "torch.distributed:Work.wait"
 
 
 def all_names() -> set[str]:
+    """Return the name of every function that slowbook hooks."""
     tables = {**vars(library), **globals()}
     listed = [value for name, value in tables.items() if name.isupper() and name[0] != "_"]
     return {name for each in listed for name in ([each] if isinstance(each, str) else each)}

@@ -13,13 +13,14 @@ _sequence_first: Any = weakref.WeakKeyDictionary()  # by the model
 
 
 def is_a_model(module: Any) -> bool:
-    """In a hook: say whether it has weights, and is called by no other module."""
+    """Say, from within a module hook, whether it has weights and no other module called it."""
     calls = (f for f in stacks.frames(sys._getframe()) if f.f_code.co_name == "_call_impl")
     is_within_another = next(calls, None) and next(calls, None)
     return not is_within_another and next(module.parameters(), None) is not None
 
 
 def input_size(model: Any, given: Any) -> float | None:
+    """Return the batch size of a model's input, or None if that would be a guess."""
     shape: Any = next((each.shape for each in tensors(given)), ())
     if len(shape) < 2:  # one sample's features look just like a batch of numbers
         return None
@@ -31,10 +32,10 @@ def input_size(model: Any, given: Any) -> float | None:
 
 
 class InputSizes:
-    """Each backward pass counts the first input that led to it, so a second forward adds nothing.
+    """Sizes each step by the first model input before each backward pass.
 
     A hook on all modules finds the models in the first step. It would slow every layer, so from
-    then on only their own calls are followed.
+    then on only the models' own calls are followed.
     """
 
     def __init__(self, recorder: Recorder) -> None:
@@ -55,12 +56,14 @@ class InputSizes:
             self._note(model, arguments)
 
     def note_backward(self) -> None:
+        """Add the latest input's size to the step, unless that input was already counted."""
         is_again = self._counted and self._input and self._counted() is self._input() is not None
         if self._size and not is_again:
             self._recorder.input_size = (self._recorder.input_size or 0) + self._size
         self._size, self._input, self._counted = None, None, self._input
 
     def end_step(self) -> None:
+        """After the first step, start following only the models that it showed."""
         self._counted = None
         if not self._is_first_step:
             return
@@ -72,12 +75,14 @@ class InputSizes:
             vars(model)["_compiled_call_impl"] = call
 
     def _calling(self, reference: Any, compiled: Any, *arguments: Any, **options: Any) -> Any:
+        """Call a model, and note its input."""
         model = reference()
         if not self._is_compiling():
             self._note(model, (arguments, options))
         return (compiled or model._call_impl)(*arguments, **options)  # noqa: SLF001
 
     def _note(self, model: Any, given: Any) -> None:
+        """Remember the size of the first input since the last backward pass."""
         if self._input is None and self._torch.is_grad_enabled():
             first = next(tensors(given), None)
             if isinstance(first, self._torch.Tensor):

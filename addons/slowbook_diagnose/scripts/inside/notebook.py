@@ -15,18 +15,19 @@ from slowbook.records.location import CELL
 from slowbook.worker.process import scratch
 from slowbook_diagnose.scripts.inside import sources
 
-# The job's Python has its packages already, and every start would install them again.
+# The job's Python has its packages already, and every launch would install them again.
 _INSTALLING = re.compile(r"\b(pip3?|conda|mamba|micromamba|apt|apt-get) .*\binstall\b")
 _SHOWING = ("matplotlib", "tensorboard", "autoreload", "aimport", "pdb", "debug", "timeit")
 
 
 class Shell(InteractiveShell):
-    """It stops at the first error, and skips what only installs or shows something."""
+    """An IPython shell that stops at the first error, and skips installs and displays."""
 
     _error: BaseException | None = None
 
     @classmethod
     def start(cls) -> "Shell":
+        """Create the shell."""
         # The history's thread would be taken for one of the job's.
         config = Config({"HistoryManager": {"enabled": False}})
         shell = cls.instance(
@@ -36,6 +37,7 @@ class Shell(InteractiveShell):
         return shell
 
     def run_cells(self, path: str, cells: Iterable[str], first: int = 1) -> None:
+        """Run cells in order, each named by its number. Raise the first error."""
         for number, source in enumerate(cells, start=first):
             name = f"{path}{CELL}{number}"
             self.compile.get_code_name = lambda *_, name=name: name
@@ -45,7 +47,7 @@ class Shell(InteractiveShell):
                 raise error
 
     def safe_execfile_ipy(self, fname: str, *arguments: Any, **options: Any) -> None:
-        """For `%run other.ipynb`, whose lines are then named by their cells too."""
+        """Handle `%run other.ipynb`, so that its lines are named by their cells too."""
         if not str(fname).endswith(".ipynb"):
             return super().safe_execfile_ipy(fname, *arguments, **options)
         with open(fname, "rb") as file:
@@ -54,6 +56,7 @@ class Shell(InteractiveShell):
         self.run_cells(os.path.abspath(fname), texts)
 
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
+        """Run a line magic, unless it is unknown or only installs or displays something."""
         is_an_extension = magic_name in ("load_ext", "reload_ext")
         subject = line.strip() if is_an_extension else magic_name
         if subject in (*_SHOWING, "slowbook") or _INSTALLING.search(magic_name + " " + line):
@@ -66,17 +69,21 @@ class Shell(InteractiveShell):
         return None
 
     def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
+        """Run a cell magic, unless it is unknown or installs something."""
         if self.find_cell_magic(magic_name) and not _INSTALLING.search(cell):
             return super().run_cell_magic(magic_name, line, cell)
         return None
 
     def system(self, cmd: str) -> None:
+        """Run a `!` command, and print its output."""
         print(*self.getoutput(cmd, depth=1), sep="\n")
 
     def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> Any:
+        """Run a shell command and return its output, unless it installs something."""
         return super().getoutput("true" if _INSTALLING.search(cmd) else cmd, split, depth + 1)
 
     def showtraceback(self, *arguments: Any, **options: Any) -> None:
+        """Keep the error for `run_cells` to raise, instead of printing it."""
         self._error = self._error or sys.exc_info()[1]
 
     def _update_code_co_name(self, code: Any) -> Any:
@@ -84,4 +91,4 @@ class Shell(InteractiveShell):
         return code
 
     def init_virtualenv(self) -> None:
-        """It would add the packages of slowbook's own environment to the job's."""
+        """Do nothing. IPython would add slowbook's own packages to the job's path."""

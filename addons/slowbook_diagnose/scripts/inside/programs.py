@@ -20,7 +20,7 @@ def as_launched(target: JobTarget, command: list[str]) -> JobTarget:
 
 
 def run(target: JobTarget, on_start: Callable[[], object]) -> None:
-    """Call `on_start` where the job's own time begins, and run the job."""
+    """Run the job's script, module or notebook. `on_start` is called when its own time begins."""
     if not target.copy:
         on_start()
     sys.argv = [target.path, *target.arguments]
@@ -39,6 +39,7 @@ def run(target: JobTarget, on_start: Callable[[], object]) -> None:
 
 
 def _run_launcher(launcher: list[str], script: list[str]) -> None:
+    """Run a launcher such as torchrun, in this process."""
     sys.argv[:1] = launcher + script
     try:
         main = importlib.import_module(launcher[0]).main
@@ -49,6 +50,7 @@ def _run_launcher(launcher: list[str], script: list[str]) -> None:
 
 
 def _run_module(name: str) -> None:
+    """Run a module as `python -m` would."""
     spec = importlib.util.find_spec(name.partition(".")[0])
     if spec is None:
         raise BadSetting(
@@ -61,6 +63,7 @@ def _run_module(name: str) -> None:
 
 
 def _run_notebook(target: JobTarget, on_start: Callable[[], object]) -> None:
+    """Run a notebook's cells, or only the last on a copy of a kernel's variables."""
     if importlib.util.find_spec("IPython") is None:
         raise BadSetting(
             "A notebook's cells are run by IPython, which the job's Python lacks. Install it with: "

@@ -1,4 +1,4 @@
-"""Run an unmodified script once, in an interpreter that nothing has used, behind the guard."""
+"""Run an unmodified script once, in a new interpreter and inside the sandbox."""
 
 import os
 import sys
@@ -53,7 +53,7 @@ PATIENCE_BETWEEN_STEPS = 10  # times that for the first, since a validation may 
 
 
 class Script(Runner):
-    """In a rank's own interpreter, `command` is what Python was to be given."""
+    """Runs a script's steps. In a rank's interpreter, `command` has Python's own arguments."""
 
     starts_with_a_step = True
     _routine: Routine
@@ -78,7 +78,7 @@ class Script(Runner):
         return self._recorder.follow(loader, begin)
 
     def run(self, routine: Routine) -> None:
-        """It is left only by the end of this process."""
+        """Run the script, resuming `routine` after each step. It returns only by exiting."""
         target, self._routine = JobTarget.of(self._job.start.target), routine
         if self.command:
             target = programs.as_launched(target, self.command)
@@ -100,11 +100,15 @@ class Script(Runner):
         self.to_its_end(lambda: programs.run(target, self._begin))
 
     def _begin(self) -> None:
+        """Start the clock for the job's own time."""
         self._recorder.began = self._recorder.clock()
         announce(self._job.events.job_starts)
 
     def to_its_end(self, run: Callable[[], object], may_be_a_helper: bool = False) -> None:
-        """Tell slowbook, which starts another. Return only if it may be a helper, with no step."""
+        """Run the script to its end, tell slowbook how many steps it took, and exit.
+
+        It returns only in a helper process that took no step.
+        """
         recorder, target = self._recorder, JobTarget.of(self._job.start.target)
         try:
             run()
@@ -132,6 +136,7 @@ class Script(Runner):
         say_and_exit(self._job.channel, Ended(recorder.count, self.marked_by))
 
     def _resume(self, step: Any) -> None:
+        """Pass a finished step to the running command, and exit if slowbook is done."""
         team = self._recorder.team
         team.note_step()
         try:
@@ -141,6 +146,7 @@ class Script(Runner):
         team.goes_on(True)
 
     def _watch(self) -> None:
+        """Start watching for steps, batches and checkpoints, once torch has been imported."""
         patching.wrap(natives.SAVERS, self._timed_save)
         self._job.watch_loaders()
         self._job.apply_overrides()
@@ -148,6 +154,7 @@ class Script(Runner):
         self._ends = StepEnds(self._recorder, self._end_step, self._job.start.span.marked_by)
 
     def _end_step(self, device: str) -> None:
+        """Record the end of a step. After the first, apply overrides and connect to the device."""
         if not (identity.is_the_loop() or self._elsewhere.take_over()):
             return
         step = self._recorder.end_step()
@@ -161,12 +168,14 @@ class Script(Runner):
         self._resume(step._replace(signals=apart))
 
     def _check_patience(self, source: Pass, batch: Any) -> None:
+        """Stop a job that keeps loading batches without taking a step."""
         waited = self._recorder.clock() - self._recorder.fetching_since
         times = PATIENCE_BETWEEN_STEPS if self._recorder.count else 1
         if waited > self._job.start.patience_seconds * times:
             self._job.fail(Misuse(NO_STEP_IN_TIME.format(waited)))
 
     def _timed_save(self, save: Any, *arguments: Any, **options: Any) -> Any:
+        """Call a function that saves a checkpoint, and record its time."""
         began, outer = self._recorder.clock(), len(self._recorder.saves)
         try:
             return save(*arguments, **options)
@@ -175,6 +184,7 @@ class Script(Runner):
 
 
 def _run_spawned(command: list[str]) -> None:
+    """Run the `-c` command of a process from `mp.spawn`, and exit."""
     sys.argv = ["-c", *command[2:]]
     try:
         exec(command[1], {})

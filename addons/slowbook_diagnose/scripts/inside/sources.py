@@ -16,7 +16,10 @@ _texts: dict[str, str] = {}
 
 
 def replace(texts: dict[str, str]) -> None:
-    """`texts` has the bytes as Latin-1, by the real path. Spawned workers get them too."""
+    """Use these texts in place of their files, here and in spawned workers.
+
+    `texts` has each file's bytes as Latin-1, by its real path.
+    """
     _install(texts)
     path = os.path.join(scratch.folder(), "sources.json")
     with open(path, "w") as file:
@@ -26,18 +29,20 @@ def replace(texts: dict[str, str]) -> None:
 
 
 def inherit() -> None:
-    """Call it as one of the job's own Pythons starts."""
+    """Load the replaced texts in a Python that the job has started."""
     if os.path.isfile(os.environ.get(VARIABLE, "")):
         with open(os.environ[VARIABLE]) as file:
             _install(json.load(file))
 
 
 def of_a_cell(path: str, unchanged: str) -> str:
+    """Return a cell's patched text, or its unchanged one."""
     text = _texts.get(os.path.realpath(path))
     return unchanged if text is None else text.encode("latin-1").decode()
 
 
 def _install(texts: dict[str, str]) -> None:
+    """Wrap the ways in which Python reads source files."""
     _texts.update(texts)
     patching.wrap("io:open_code", _opening)
     patching.wrap("importlib.machinery:SourceFileLoader.get_data", _reading)
@@ -45,6 +50,7 @@ def _install(texts: dict[str, str]) -> None:
 
 
 def _text(path: Any) -> bytes | None:
+    """Return a file's replaced text, or None if it has none."""
     text = _texts.get(os.path.realpath(path))
     if text is None:
         return None
@@ -55,14 +61,17 @@ def _text(path: Any) -> bytes | None:
 
 
 def _opening(open_code: Any, path: Any) -> Any:
+    """Open a script for `runpy`, with its replaced text if it has one."""
     source = _text(path)
     return open_code(path) if source is None else io.BytesIO(source)
 
 
 def _reading(get_data: Any, loader: Any, path: Any) -> bytes:
+    """Read a module's source, or its replaced text."""
     return _text(path) or get_data(loader, path)
 
 
 def _compiling(get_code: Any, loader: Any, name: str) -> Any:
+    """Return a module's code, compiled from its replaced text if it has one."""
     source = _text(loader.path)  # cached bytecode would be the original's
     return loader.source_to_code(source, loader.path) if source else get_code(loader, name)

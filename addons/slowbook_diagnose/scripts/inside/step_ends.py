@@ -21,14 +21,15 @@ GRACE_SECONDS = 4.0
 
 
 class Leader:
-    """Of several things that take turns, such as a GAN's optimizers, the one that marks steps."""
+    """Picks which of several alternating things, such as a GAN's optimizers, marks the steps."""
 
     def __init__(self) -> None:
         self._leader: int | None = None
         self._since_its_turn: set[int] = set()
 
     def is_it(self, thing: Any) -> bool:
-        # One that comes twice with no turn of the leader's between them takes its place.
+        """Note that this thing has acted, and say whether it is the one that marks steps."""
+        # If another one acts twice before the main one acts again, treat it as the main one.
         if self._leader is None or id(thing) in self._since_its_turn:
             self._leader = id(thing)
         if id(thing) == self._leader:
@@ -39,7 +40,7 @@ class Leader:
 
 
 class StepEnds:
-    """Calls `end_step`, with the name of the device in use, at the end of each."""
+    """Calls `end_step` at the end of each step, with the name of the device in use."""
 
     def __init__(
         self, recorder: Recorder, end_step: Callable[[str], None], marked_by: str | None
@@ -47,7 +48,7 @@ class StepEnds:
         import torch
 
         self._recorder, self._tell_of_end = recorder, end_step
-        self._is_known_to_train = marked_by in (UPDATES, BACKWARD_PASSES)  # from an earlier start
+        self._is_known_to_train = marked_by in (UPDATES, BACKWARD_PASSES)  # from an earlier launch
         self.marked_by = None if self._is_known_to_train else marked_by
         self._inputs, self._device = InputSizes(recorder), ""
         self._optimizers, self._models = Leader(), Leader()
@@ -66,7 +67,10 @@ class StepEnds:
         events.before_fetch.append(self._before_fetch)
 
     def take_for_inference(self) -> bool:
-        """Decide that a job which has shown no sign of training only infers, if it does that."""
+        """Treat a job with no sign of training as inference.
+
+        Return whether that was decided now.
+        """
         if self.marked_by or self._has_optimizer or self._is_known_to_train:
             return False
         if self._has_batches:
@@ -76,6 +80,7 @@ class StepEnds:
         return self.marked_by is not None
 
     def _end_step(self, device: str | None) -> None:
+        """Report the end of a step, and remove the hook on all modules once it is not needed."""
         self._inputs.end_step()
         if self.marked_by != MODEL_CALLS:
             self._hook.remove()  # which slows every layer down
@@ -83,19 +88,23 @@ class StepEnds:
         self._tell_of_end(self._device)
 
     def _on_new_optimizer(self, construct: Any, *arguments: Any, **options: Any) -> None:
+        """Construct an optimizer, and note that the job has one."""
         self._has_optimizer = True
         construct(*arguments, **options)
 
     def _before_backward(self, loss: Any) -> None:
+        """Note that the job is training on its current batch."""
         self._recorder.note_training()
         self._inputs.note_backward()
 
     def _after_backward(self) -> None:
+        """End a step, if the job has no optimizer."""
         if not self._has_optimizer:
             self.marked_by = BACKWARD_PASSES
             self._end_step(None)
 
     def _on_update(self, optimizer: Any) -> None:
+        """End a step, if this optimizer is the main one or has had a new batch."""
         if updates.is_capturing():
             self._captured.append(optimizer)
             return
@@ -108,21 +117,24 @@ class StepEnds:
             self._end_step(None if first is None else str(first.device))
 
     def _on_capture(self, end_capture: Any, graph: Any) -> None:
+        """Finish capturing a CUDA graph, and note the optimizers that stepped in it."""
         graph.slowbook_optimizers, self._captured = self._captured, []
         end_capture(graph)
 
     def _on_replay(self, replay: Any, graph: Any) -> None:
-        """A graph runs no hooks, so its updates are told of here."""
+        """Replay a CUDA graph, and report its optimizers' updates, since it runs no hooks."""
         replay(graph)
         for optimizer in getattr(graph, "slowbook_optimizers", ()):
             self._on_update(optimizer)
 
     def _before_fetch(self) -> None:
+        """End a step, in an inference job whose steps are batches."""
         self._has_batches = True
         if self.marked_by == BATCHES and self._recorder.note_training(infers=True):
             self._end_step(None)
 
     def _on_module(self, module: Any, arguments: Any) -> None:
+        """Note a model's call, and end a step in an inference job whose steps are such calls."""
         if self._is_compiling() or self._recorder.fetching or identity.is_a_fork():
             return
         if updates.is_capturing() or not is_a_model(module):

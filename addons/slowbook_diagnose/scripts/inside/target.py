@@ -20,9 +20,11 @@ class Copy(Message):
     names: list[str]  # of all the notebook's variables, which a fix must leave alone
 
     def restore(self, target: JobTarget, variables: dict[str, Any]) -> None:
+        """Load the variables into this process."""
         raise NotImplementedError
 
     def function_runner(self, job: Job) -> Runner:
+        """Return the runner for a job that is a function."""
         raise NotImplementedError
 
 
@@ -39,15 +41,17 @@ class JobTarget(Target):
 
     @classmethod
     def of(cls, target: Target) -> JobTarget:
-        """Return any target with all these fields."""
+        """Convert any target to a `JobTarget`."""
         return cls(**vars(target))
 
     def source(self) -> str:
+        """Return the text of the script, or of the notebook's cells."""
         if self.cells is not None or not self.path:
             return "\n".join(self.cells or ())
         return super().source()
 
     def runner(self, job: Job) -> Runner | None:
+        """Return the runner for a script or a copied function, or None for a `build`."""
         if not self.function:
             return imports.load("slowbook_diagnose.scripts.inside.script:Script")(job)
         return self.copy.function_runner(job) if self.copy else None

@@ -12,12 +12,13 @@ from slowbook_diagnose.scripts.inside import hooks
 
 @functools.cache
 def connect(events: Events) -> Events:
-    """Have torch announce to these events. Call it once the job has imported torch."""
+    """Have torch report backward passes and updates to these events. Call it after its import."""
     from torch.optim import optimizer
 
     running: list[Any] = []
 
     def on_backward(backward: Any, *arguments: Any, **options: Any) -> None:
+        """Run a backward pass, with the events before and after an outermost one."""
         # Tensor.backward calls autograd's, and checkpointing starts a pass within a pass.
         if running or is_capturing():
             return backward(*arguments, **options)
@@ -37,20 +38,20 @@ def connect(events: Events) -> Events:
 
 
 def connect_before_update(events: Events) -> None:
-    """Connect that event too. Timed runs have no use for it, and are spared its hook."""
+    """Also connect the `before_update` event, which timed runs do without."""
     from torch.optim import optimizer
 
     optimizer.register_optimizer_step_pre_hook(_announcing(connect(events).before_update))
 
 
 def is_capturing() -> bool:
-    """While a CUDA graph is captured nothing runs, and waiting for the GPU is an error."""
+    """Say whether a CUDA graph is being captured. Waiting for the GPU is then an error."""
     cuda = sys.modules["torch"].cuda
     return cuda.is_initialized() and cuda.is_current_stream_capturing()
 
 
 def _keeping_hooks(patch_torch: Callable[[], None]) -> None:
-    """In old releases, the first compiled call takes the hooks off every optimizer's `step`."""
+    """Let an old Dynamo patch torch, and then restore the optimizers' hooks that it removed."""
     base = sys.modules["torch.optim"].Optimizer
     steps = {}
     for kind in base.__subclasses__():
@@ -66,6 +67,7 @@ def _announcing(listeners: list[Any]) -> Any:
     import torch
 
     def hook(optimizer: Any, *_: Any) -> None:
+        """Call the listeners with the optimizer."""
         announce(listeners, optimizer)
 
     # Unlike torch.compiler.disable, it imports Dynamo only when it is first called.

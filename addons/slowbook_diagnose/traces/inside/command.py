@@ -16,6 +16,7 @@ class RecordTrace(Command):
         return RecordTrace(max(1, min(self.steps, most_steps - 3)))
 
     def run(self, job: Job) -> Routine:
+        """Profile some steps with call stacks, and return the trace's path."""
         import torch
 
         with operators.profiler(job.recorder.device, with_stack=True) as profiler:

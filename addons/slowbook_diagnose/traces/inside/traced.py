@@ -50,7 +50,9 @@ class Traced(NamedTuple):
 
     @property
     def step_seconds(self) -> float:
+        """The total time of one step."""
         return sum(each.seconds for each in self.charges)
 
     def seconds_in(self, *parts: str) -> float:
+        """Return a step's time in these parts, such as computing or idle."""
         return sum(each.seconds for each in self.charges if each.part in parts)

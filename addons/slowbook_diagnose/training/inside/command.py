@@ -46,6 +46,8 @@ _THIS_FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 @dataclass(frozen=True)
 class RunJob(Command):
+    """Runs the job to its end or to a limit, and records what it produces."""
+
     needs_torch = True
 
     seconds: float  # the most that it may take after its first step
@@ -71,6 +73,8 @@ class RunJob(Command):
 
 
 class JobRunner:
+    """Carries out `RunJob` in the job's process."""
+
     def __init__(self, job: Job, asked: RunJob) -> None:
         self._job, self._asked, self._clock = job, asked, job.recorder.clock
         self._is_a_script = job.runner.starts_with_a_step
@@ -95,6 +99,7 @@ class JobRunner:
             patching.wrap(_REPLACING_PROGRAMS + others, self._stop_at_program)
 
     def _begin(self) -> None:
+        """Start the clock, and any line timing or sampling, as the script starts."""
         self._began = self._last_step_ended = self._clock()
         if self._asked.timed_lines:
             lines, times = self._asked.timed_lines, self._times
@@ -116,6 +121,7 @@ class JobRunner:
             Trainers(self._shortener)
 
     def run(self) -> Routine:
+        """Record each step until the job ends or reaches a limit."""
         job, asked = self._job, self._asked
         StepCounter.open().has_final_command = True
         job.recorder.heartbeat = bool  # the thread below sends them
@@ -137,6 +143,7 @@ class JobRunner:
             step = yield
 
     def _note_step(self, step: Any) -> None:
+        """Record a finished step's time and state, leaving out our own overhead."""
         self._wait_if_ended()
         recorder = self._job.recorder
         # `began` is when the step ended. Since the first, the job has waited for this command.
@@ -156,7 +163,7 @@ class JobRunner:
 
     @contextlib.contextmanager
     def _own_work(self) -> Iterator[None]:
-        """Keep our recording out of the job's time, and our errors out of the job's code."""
+        """Run a block of our recording, which is not timed and never raises into the job."""
         self._wait_for_the_device()
         began = self._clock()
         try:
@@ -166,13 +173,14 @@ class JobRunner:
         self._overhead += self._clock() - began
 
     def _wait_for_the_device(self) -> float:
-        """Return the seconds waited. Recording reads tensors, and that wait is the job's time."""
+        """Wait for the GPU before reading tensors, and return that time, which is the job's."""
         began = self._clock()
         if self._watch and identity.is_the_loop():
             devices.wait_for_gpus()
         return self._clock() - began
 
     def _on_end(self, error: BaseException | None) -> None:
+        """End the run, when the script finishes or raises."""
         if error is None:
             threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001  # as Python would
             self._job.recorder.device.synchronize()
@@ -186,7 +194,7 @@ class JobRunner:
             self._end(OUR_FAILURE if is_ours else FAILED, _error_in_words(error))
 
     def _stop_at_program(self, start: Any, *arguments: Any, **options: Any) -> Any:
-        """End the run at a program that would replace the job, or that could signal others."""
+        """Start another program, or end the run if that could replace the job or signal others."""
         compilers = ("torch._inductor", "triton")
         is_a_compiler = any(name.startswith(compilers) for name in stacks.modules())
         if self._times and not (is_a_compiler or identity.is_a_worker()):
@@ -194,17 +202,18 @@ class JobRunner:
         return start(*arguments, **options)
 
     def _end(self, ending: str, why: str) -> None:
-        """Have the reply sent, and never return: an exception would run the script's clean-up."""
+        """Have the reply sent, and block for ever. An exception would run the script's clean-up."""
         self._ending = self._ending or (ending, why, self._clock())
         os.write(self._announce_end, b"!")
         self._wait_if_ended()
 
     def _wait_if_ended(self) -> None:
+        """Block this thread for ever, if the run has ended."""
         while self._ending:
             time.sleep(1)
 
     def _reply_at_the_end(self) -> None:
-        """Run in a thread, since the job may be held by the sandbox, or be in a long call."""
+        """Send heartbeats, and then the reply. It runs in a thread, as the job may be blocked."""
         job, channel = self._job, self._job.channel
         try:
             deadline = printing.true_time() + LATEST_STOP * self._asked.seconds
@@ -232,6 +241,7 @@ class JobRunner:
         failures.exit_with_group()
 
     def _reply(self, ending: str, why: str, ended: float) -> TrainingRun:
+        """Collect everything that the run recorded."""
         end_seconds = max(0.0, ended - self._last_step_ended - self._overhead)
         end_seconds += self._shortener.take_skipped_seconds()
         run = TrainingRun(ending, why, list(self._times), end_seconds, self._shortener.summary())
@@ -252,12 +262,14 @@ class JobRunner:
 
 
 def _step_time(step: Step, seconds: float, skipped: float) -> StepTime:
+    """Return a step's time, with the parts for validation and checkpoints."""
     checkpoint = min(step.checkpoint, seconds)
     validation = min(step.validation, seconds - checkpoint)
     return StepTime(seconds, validation, checkpoint, step.new_epoch, skipped)
 
 
 def _error_in_words(error: BaseException) -> str:
+    """Describe an error in one line, with the user's line that raised it."""
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     lines = [stacks.location(code, line) for code, line in frames if stacks.is_users(code)]
     where = f" at {lines[-1]}" if lines else ""

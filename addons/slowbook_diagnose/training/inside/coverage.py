@@ -27,6 +27,7 @@ _steps, _began = 0, time.time()
 
 
 def start() -> None:
+    """Start recording which code runs, in this process and in those that it starts."""
     if _log:
         return
     path = os.environ.setdefault(VARIABLE, os.path.join(scratch.trial_folder(), "coverage"))
@@ -43,7 +44,10 @@ def start() -> None:
 
 
 def note_step(step: int) -> None:
-    """After the first step, record all code once more, to show what the training runs."""
+    """Note the step count.
+
+    After the first step, record all code again, to show what training runs.
+    """
     global _steps
     _steps = step
     if step == 1:
@@ -53,6 +57,7 @@ def note_step(step: int) -> None:
 
 
 def collect() -> dict[str, CoveredFile]:
+    """Return what ran in each of the user's files, over all processes."""
     files: dict[str, CoveredFile] = {}
     text = os.fsdecode(os.pread(_log[0], os.fstat(_log[0]).st_size, 0))
     for entry in set(text.split("\0")[:-1]):
@@ -70,6 +75,7 @@ def _is_generated(path: str) -> bool:
 
 
 def _on_function(code: Any, offset: int) -> Any:
+    """Start watching the instructions of one of the user's functions."""
     if stacks.is_users(code) and code.co_filename:
         _positions[id(code)] = code, list(code.co_positions())
         _monitoring.set_local_events(_TOOL, code, _monitoring.events.INSTRUCTION)
@@ -78,6 +84,7 @@ def _on_function(code: Any, offset: int) -> Any:
 
 
 def _on_instruction(code: Any, offset: int) -> Any:
+    """Record that an instruction ran, and stop watching it."""
     line, last_line, column, last_column = _positions[id(code)][1][offset // 2]
     if line and column is not None:
         _note(code.co_filename, line, column, last_line, last_column)
@@ -85,6 +92,7 @@ def _on_instruction(code: Any, offset: int) -> Any:
 
 
 def _trace(frame: Any, event: str, _: Any) -> Any:
+    """Record the lines that run, on Python before 3.12."""
     if event == "line":
         _note(frame.f_code.co_filename, frame.f_lineno, -1, frame.f_lineno, -1)
     elif event == "call" and not stacks.is_users(frame.f_code):
@@ -93,6 +101,7 @@ def _trace(frame: Any, event: str, _: Any) -> Any:
 
 
 def _note(path: str, *position: int) -> None:
+    """Append a position that ran to the shared log, once."""
     if (path, position) not in _seen:
         _seen.add((path, position))
         entry = "{} {} {} {} {} {}\0".format(*position, _steps, path)

@@ -34,6 +34,7 @@ class WatchedDataset:
         self.use = LoaderUse(made_at, shuffles, generator=next(generators, ""))
 
     def note_fetch(self, before: dict[str, str]) -> None:
+        """Note anything in the dataset that a fetch has changed."""
         for path, mark in state.changes(before, state.describe(self.loader)).items():
             kind = next(kind for kind in _EFFECTS if mark.startswith(kind))
             if kind != state.FILE or self.at_start.get(path, "").startswith(state.FILE):
@@ -41,10 +42,12 @@ class WatchedDataset:
                 return
 
     def note_first_fetch(self) -> None:
+        """Take the dataset's state after its first fetch, which may have opened files."""
         self.latest = state.describe(self.loader)
         self.use = self.use._replace(names=state.reachable_names(self.loader))
 
     def look_for_changes(self) -> None:
+        """Note anything in the dataset that the job has changed since the last look."""
         before, self.latest = self.latest, state.describe(self.loader)
         for path, mark in state.changes(before, self.latest).items():
             if not (self.use.changed_by_the_job or mark.startswith((state.FILE, state.GENERATOR))):
@@ -60,17 +63,20 @@ class DatasetWatch:
         patching.wrap(hooks.LOADER_READ, self._on_attribute)
 
     def uses(self) -> list[LoaderUse]:
+        """Return how the job used each of its datasets."""
         datasets = dict(self._datasets)
         for dataset in datasets.values():
             dataset.look_for_changes()
         return [d.use._replace(inspected_at=self._inspected.get(k)) for k, d in datasets.items()]
 
     def _on_attribute(self, read: Any, loader: Any, name: str) -> Any:
+        """Read a loader's attribute, and note where the user reads its sampler or batch size."""
         if name in _INSPECTED and stacks.is_users(sys._getframe(2).f_code):
             self._inspected.setdefault(id(vars(loader).get("dataset")), stacks.caller())
         return read(loader, name)
 
     def _watched(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        """Start watching a pass over a loader, and return its batches."""
         with self._own_work():
             if id(loader.dataset) not in self._datasets:
                 made_at = self._overrides.origin(loader).made_at
@@ -84,6 +90,7 @@ class DatasetWatch:
         return map(self._fetch, itertools.repeat(dataset), itertools.repeat(batches))
 
     def _fetch(self, dataset: WatchedDataset, batches: Iterator[Any]) -> Any:
+        """Return the next batch. For the first few, check whether fetching changed the dataset."""
         if dataset.fetches >= WATCHED_FETCHES:
             return next(batches)
         with self._own_work():

@@ -16,7 +16,7 @@ VALIDATION_BATCHES = 8  # enough to use up what a few workers have prefetched
 
 
 class Shortener:
-    """Nothing is cut before the first step, so the job prepares its data as it always does."""
+    """Ends each pass over a loader early. Nothing is cut before the first step."""
 
     def __init__(self, job: Job, clock: Callable[[], float]) -> None:
         self._job, self.recorder, self.clock = job, job.recorder, clock
@@ -28,9 +28,11 @@ class Shortener:
         self._skipped_seconds = 0.0
 
     def begin(self) -> None:
+        """Start shortening the job's loaders."""
         self._job.overrides.batch_filters.append(functools.partial(ShortPass, self))
 
     def summary(self) -> Shortening:
+        """Return what the dry run left out."""
         return Shortening(list(self.cuts), self._skipped_steps, self.is_mid_epoch, self.planned)
 
     def take_skipped_seconds(self) -> float:
@@ -39,7 +41,7 @@ class Shortener:
         return seconds
 
     def count_skipped(self, batches: int | None, steps: int, asked_at: list[float]) -> None:
-        """Note what a pass left out. `asked_at` is when the job was done with each batch."""
+        """Count the steps, or the validation time, that a shortened pass left out."""
         given = len(asked_at)
         if batches is None or self._skipped_steps is None:
             self._skipped_steps = None
@@ -64,6 +66,7 @@ class ShortPass:
         return self
 
     def __next__(self) -> Any:
+        """Return the next batch, or end the pass once it has given enough."""
         shortener, count = self._shortener, self._shortener.recorder.count
         steps = count - self._first_step
         if self._samples and not self._is_cut:
@@ -80,6 +83,7 @@ class ShortPass:
         return batch
 
     def _has_given_enough(self, steps: int) -> bool:
+        """Say whether this pass has had enough training steps or validation batches."""
         recorder, given = self._shortener.recorder, len(self._asked_at)
         # Another thread's batches would be cut at a different step in each run.
         if not (recorder.count and identity.is_the_loop()):

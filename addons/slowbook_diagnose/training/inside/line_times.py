@@ -10,16 +10,18 @@ from typing import Any
 def record(
     lines: dict[str, list[int]], clock: Callable[[], float], steps_taken: Callable[[], int]
 ) -> dict[str, dict[str, float]]:
-    """Return a dict that fills with the seconds of each "path:line", by the steps before."""
+    """Start timing these lines. Return a dict that fills with each one's seconds, by step."""
     seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def on_call(frame: Any, event: str, _: Any) -> Any:
+        """Return the line tracer for a frame in one of the files."""
         path = frame.f_code.co_filename
         if path not in lines:
             return None
         running, began = 0, 0.0
 
         def on_line(frame: Any, event: str, _: Any) -> Any:
+            """Charge the time since the last event to the line that was running."""
             nonlocal running, began
             if running:
                 seconds[f"{path}:{running}"][str(steps_taken())] += clock() - began

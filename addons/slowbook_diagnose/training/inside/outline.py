@@ -17,4 +17,4 @@ class Part(NamedTuple):
 class Outline(NamedTuple):
     steps: int
     parts: list[Part]  # the steps are among them only after a full run
-    is_endless: bool = False  # the run's length is not known, so this is only a stretch of it
+    is_endless: bool = False  # the run's length is not known, so this is only a part of it

@@ -22,6 +22,7 @@ class RecordedStream:
         self._stream, self._note, self._unfinished = stream, note, ""
 
     def write(self, text: str) -> int:
+        """Write text to the real stream, and note each finished line."""
         written = self._stream.write(text)
         *lines, unfinished = (self._unfinished + text).split("\n")
         self._unfinished = "\r" if "\r" in unfinished else unfinished
@@ -42,6 +43,7 @@ def record_lines(steps_taken: Callable[[], int]) -> list[tuple[int, str]]:
     lines: list[tuple[int, str]] = []
 
     def note(line: str) -> None:
+        """Keep a line if it has a digit, and comes after the first step."""
         if steps_taken() and re.search(r"\d", line):
             lines.append((steps_taken(), line))
 
@@ -51,8 +53,10 @@ def record_lines(steps_taken: Callable[[], int]) -> list[tuple[int, str]]:
 
 
 class FastClock:
-    """Runs twice as fast as the clock that it is given. It is no function, so that a class can
-    hold it without its becoming a method."""
+    """A clock that runs twice as fast as the given one.
+
+    It is a class, so that storing it on another class does not make it a method.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._start = clock, clock()

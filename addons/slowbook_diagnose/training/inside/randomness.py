@@ -36,6 +36,7 @@ def record_seeds() -> list[Seed]:
     seeds: list[Seed] = []
 
     def seeding(seed: Any, *arguments: Any, **options: Any) -> Any:
+        """Call a seeding function, and note the user's line and its seed."""
         frames = stacks.frames(sys._getframe(2))
         frame = next(each for each in frames if each.f_globals.get("__name__") != "random")
         if stacks.is_users(frame.f_code) and len(seeds) < 100:
@@ -50,6 +51,7 @@ def record_seeds() -> list[Seed]:
         return seed(*arguments, **options)
 
     def drawing_entropy(draw: Any, size: int) -> Any:
+        """Draw entropy, and note a user's line that makes an unseeded NumPy generator."""
         line = _unseeded_generator_at(list(stacks.frames(sys._getframe(2))))
         if line and Seed(line, "") not in seeds and len(seeds) < 100:
             seeds.append(Seed(line, ""))
@@ -77,6 +79,7 @@ def _unseeded_generator_at(frames: list[Any]) -> Location | None:
 
 
 def reseed(job: Job, step: int) -> None:
+    """Seed the generators for one step."""
     seed_all((job.start.seed + step + RANK_SEED * job.recorder.team.rank) % 2**32)
 
 
@@ -84,22 +87,26 @@ def fix() -> None:
     """Make loaders, shuffles, noise and dropout independent of how their numbers are drawn."""
 
     def permuting(size: int) -> Any:
+        """Return a permutation that depends only on the current seed and the size."""
         torch = sys.modules["torch"]
         generator = torch.Generator().manual_seed(torch.initial_seed())
         return torch.rand(size, generator=generator, device="cpu").argsort()
 
     def randperm(draw: Any, size: int, generator: Any = None, **options: Any) -> Any:
+        """Stand in for `torch.randperm`, unless the job passes a generator of its own."""
         # Any other generator, such as a DistributedSampler's, was seeded for a reason.
         if generator is not None and sys._getframe(2).f_globals["__name__"] != _SAMPLERS:
             return draw(size, generator=generator, **options)
         return permuting(size).to(options.get("device"), options.get("dtype"))
 
     def permutation(draw: Any, items: Any) -> Any:
+        """Stand in for NumPy's `permutation`."""
         numpy = sys.modules["numpy"]
         items = numpy.arange(items) if numpy.isscalar(items) else numpy.asarray(items)
         return items[permuting(len(items)).numpy()]
 
     def shuffle(draw: Any, items: Any) -> None:
+        """Stand in for Python's and NumPy's `shuffle`."""
         order = permuting(len(items)).tolist()
         items[:] = items[order] if hasattr(items, "shape") else [items[n] for n in order]
 
@@ -128,6 +135,7 @@ class WorkerStart(NamedTuple):
     original: Any
 
     def __call__(self, worker: int) -> None:
+        """Install our seeded fetch in a worker, and call the job's own `worker_init_fn`."""
         patching.wrap(hooks.FETCHED, _fetch)
         if self.original:
             self.original(worker)
@@ -152,6 +160,7 @@ def _separate_stream(seed: int) -> Iterator[None]:
 
 
 def _start_loader(iterate: Any, loader: Any) -> Any:
+    """Start a pass over a loader, in order, without disturbing the job's random numbers."""
     settings = vars(loader)
     if not isinstance(settings["worker_init_fn"], WorkerStart):
         settings["worker_init_fn"] = WorkerStart(settings["worker_init_fn"])
@@ -162,7 +171,7 @@ def _start_loader(iterate: Any, loader: Any) -> Any:
 
 
 def _draw_indices(draw: Any, iterator: Any) -> SeededIndices:
-    """Seed each batch by its place in the epoch, since workers draw their indices early."""
+    """Draw a batch's indices, and attach a seed that depends on its place in the epoch."""
     fields = vars(iterator)
     sampler, seed = fields.get("slowbook_seed", (None, 0))
     if sampler is not fields["_sampler_iter"]:  # a new epoch
@@ -173,6 +182,7 @@ def _draw_indices(draw: Any, iterator: Any) -> SeededIndices:
 
 
 def _fetch(fetch: Any, fetcher: Any, indices: Any) -> Any:
+    """Fetch a batch, with the seed that came with its indices."""
     if not isinstance(indices, SeededIndices):
         return fetch(fetcher, indices)
     with _separate_stream(indices.seed):
@@ -180,7 +190,10 @@ def _fetch(fetch: Any, fetcher: Any, indices: Any) -> Any:
 
 
 def _noise(draw: Any, *arguments: Any, **options: Any) -> Any:
-    """Uniform numbers come one by one, however many are asked for. Normal ones come in blocks."""
+    """Make normal noise from uniform numbers.
+
+    Uniform numbers are drawn one by one, whatever the shape. Normal ones are drawn in blocks.
+    """
     torch, wants_gradients = sys.modules["torch"], options.pop("requires_grad", False)
     uniform = getattr(torch, draw.__name__.replace("randn", "rand"))(*arguments, **options)
     normal = torch.special.ndtri(uniform.double().clamp(1e-9, 1 - 1e-9)).to(uniform.dtype)
@@ -190,19 +203,24 @@ def _noise(draw: Any, *arguments: Any, **options: Any) -> Any:
 def _dropout(
     drop: Any, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Any:
-    """Scale in place of masking. That still shows another rate, eval mode, or a repeated seed."""
+    """Stand in for dropout by scaling.
+
+    That still shows another rate, eval mode or a reused seed.
+    """
     if not training:
         return input
     return input * (1 - p * (0.5 + sys.modules["torch"].initial_seed() % 7 / 70))
 
 
 def _attention(attend: Any, *arguments: Any, **options: Any) -> Any:
+    """Run attention without its own dropout, and apply our stand-in."""
     rate = arguments[4] if arguments[4:] else options.pop("dropout_p", 0.0)
     without = (*arguments[:4], 0.0, *arguments[5:]) if arguments[4:] else arguments
     return _dropout(None, attend(*without, **options), rate)
 
 
 def _recurrent(forward: Any, layer: Any, *arguments: Any, **options: Any) -> Any:
+    """Run a recurrent layer without its own dropout, and apply our stand-in."""
     rate = layer.dropout
     with patching.replaced(layer, "dropout", 0.0):
         output, state = forward(layer, *arguments, **options)

@@ -113,18 +113,22 @@ class TrainingRun(NamedTuple):
 
     @property
     def steps(self) -> int:
+        """The number of steps that the run took."""
         return len(self.times)
 
     @property
     def seconds(self) -> float:
+        """The run's total time."""
         return sum(step.seconds for step in self.times) + self.end_seconds
 
     @property
     def reached_end(self) -> bool:
+        """Whether the script ran to its end."""
         return self.ending == FINISHED
 
     @property
     def kind(self) -> str:
+        """ "full run", "dry run" or "first steps"."""
         if self.shortening.cuts:
             return DRY_RUN
         return FULL_RUN if self.reached_end else FIRST_STEPS

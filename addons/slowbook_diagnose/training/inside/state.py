@@ -28,7 +28,7 @@ Children = Iterator[tuple[str, Any]]
 
 
 def describe(loader: Any) -> dict[str, str]:
-    """Return a mark for each part, by its path, such as `dataset.transform.strength`."""
+    """Return a short text for the state of each part, by a path such as `dataset.transform`."""
     return {**dict(_offsets()), **{path: mark for path, _, mark in _parts(loader)}}
 
 
@@ -49,7 +49,7 @@ def reachable_names(loader: Any) -> list[str]:
 
 
 def _parts(loader: Any) -> list[tuple[str, Any, str]]:
-    """Return the path, the value and the mark of everything that a fetch can reach."""
+    """Return the path, value and state text of everything that a fetch can reach."""
     parts: list[tuple[str, Any, str]] = []
     visited = set()
     waiting = collections.deque([("dataset", loader.dataset), ("collate_fn", loader.collate_fn)])
@@ -68,11 +68,12 @@ def _parts(loader: Any) -> list[tuple[str, Any, str]]:
 
 
 def changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str]:
+    """Return the parts whose state differs between two descriptions."""
     return {path: mark for path, mark in after.items() if before.get(path, mark) != mark}
 
 
 def _offsets() -> Children:
-    """Whoever has opened a file, even a native library, a fork shares its offset."""
+    """Yield the offset of each open file. Forked workers share it, whoever opened the file."""
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             if stat.S_ISREG(os.fstat(int(name)).st_mode):
@@ -81,7 +82,7 @@ def _offsets() -> Children:
 
 
 def _is_shared(value: Any) -> bool:
-    """Workers see such a value change."""
+    """Say whether a value is shared between processes, so that workers see it change."""
     package = type(value).__module__ or ""
     if package == "torch" and hasattr(value, "is_shared"):
         return not value.is_sparse and value.device.type == "cpu" and value.is_shared()
@@ -89,6 +90,7 @@ def _is_shared(value: Any) -> bool:
 
 
 def _mark(value: Any) -> str:
+    """Return a short text that changes when this value's own state does."""
     package = type(value).__module__ or ""
     if isinstance(value, io.IOBase):
         return (
@@ -120,6 +122,7 @@ def _mark(value: Any) -> str:
 
 
 def _children(path: str, value: Any) -> Children:
+    """Yield the values that this one refers to, each with its path."""
     if isinstance(value, (list, tuple, dict)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, item in itertools.islice(items, MOST_CHILDREN):
@@ -145,6 +148,7 @@ def _children(path: str, value: Any) -> Children:
 
 
 def _is_users(owner: Any) -> bool:
+    """Say whether a module or a class is the user's own."""
     if isinstance(owner, types.ModuleType):
         return stacks.is_users_file(vars(owner).get("__file__") or "<built in>")
     if not isinstance(owner, type):
@@ -154,6 +158,7 @@ def _is_users(owner: Any) -> bool:
 
 
 def _used_by(function: Any) -> Children:
+    """Yield the globals, defaults and closure variables that a user's function uses."""
     if not stacks.is_users(function.__code__):
         return
     codes = [function.__code__]

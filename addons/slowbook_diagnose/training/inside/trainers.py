@@ -17,6 +17,7 @@ class Trainers:
         patching.wrap(hooks.TRAINER_TOLD, self._on_trainer_event)
 
     def _note_plan(self, steps: float, validations: float, checkpoints: float) -> None:
+        """Record how many steps, validations and checkpoints the trainer would have run."""
         planned = self._shortener.planned
         counts = {"steps": steps, "validations": validations, "checkpoints": checkpoints}
         for name, count in counts.items():
@@ -24,6 +25,7 @@ class Trainers:
         self._shortener.cuts.append((self._shortener.recorder.count + STEPS_AN_EPOCH, 0))
 
     def _shorten_lightning(self, begin: Any, loop: Any) -> None:
+        """Start Lightning's fit loop, and limit each epoch to a few batches."""
         begin(loop)
         trainer = loop.trainer
         accumulated, batches = trainer.accumulate_grad_batches, trainer.num_training_batches
@@ -33,7 +35,7 @@ class Trainers:
         steps = trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else math.inf
         if (trainer.max_epochs or -1) > 0:
             steps = min(steps, (trainer.max_epochs - trainer.current_epoch) * epoch_steps)
-        if steps == math.inf:  # it runs until it is stopped, so count it for one long stretch
+        if steps == math.inf:  # it runs until it is stopped, so count 1,000 epochs
             steps = 1000 * epoch_steps
         epochs = steps / epoch_steps
         every = (trainer.val_check_batch or math.inf) * (trainer.check_val_every_n_epoch or 1)
@@ -47,6 +49,7 @@ class Trainers:
             trainer.val_check_batch = loop.max_batches
 
     def _evaluate_with_lightning(self, evaluate: Any, loop: Any) -> Any:
+        """Run Lightning's evaluation loop, and make its batch limit known meanwhile."""
         self._shortener.evaluation_loop = loop
         try:
             return evaluate(loop)
@@ -56,6 +59,7 @@ class Trainers:
     def _on_trainer_event(
         self, tell: Any, handler: Any, event: str, args: Any, state: Any, control: Any, **rest: Any
     ) -> Any:
+        """Pass on a Hugging Face Trainer's event, and end each epoch after a few steps."""
         control = tell(handler, event, args, state, control, **rest)
         if event == "on_train_begin":
             self._shorten_trainer(handler, args, state)
@@ -71,6 +75,7 @@ class Trainers:
         return control
 
     def _shorten_trainer(self, handler: Any, args: Any, state: Any) -> None:
+        """Work out a Hugging Face Trainer's plan, and start shortening its epochs."""
         steps = state.max_steps - state.global_step
         try:
             epoch_steps = math.ceil(
@@ -84,6 +89,7 @@ class Trainers:
         self._epochs_left = math.ceil(steps / epoch_steps)
 
         def count(strategy: Any, every: int) -> int:
+            """Return how often a Trainer's strategy evaluates or saves in the whole run."""
             by_strategy = {"steps": math.ceil(steps / (every or steps)), "epoch": self._epochs_left}
             return by_strategy.get(strategy.value, 0)
 

@@ -32,7 +32,7 @@ _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.|_forward_module\.)+")
 
 
 class TrainingWatch:
-    """`own_work` returns the context manager within which all recording is done."""
+    """Records what the job produces. All recording is done within `own_work()`."""
 
     def __init__(self, job: Job, own_work: Callable[[], Any], perturbs_from: int | None) -> None:
         import torch
@@ -66,6 +66,7 @@ class TrainingWatch:
         job.events.after_fetch.append(self._on_fetch)
 
     def note_step(self, step: int) -> None:
+        """Record a step's loss, and take a snapshot if one is due."""
         self._steps = step
         self._losses.append(self._loss)
         self._loss = 0.0
@@ -76,6 +77,7 @@ class TrainingWatch:
                 self._perturb(step)
 
     def take_snapshot(self, step: int) -> None:
+        """Record the weights' changes, the loss, the batch and the memory after a step."""
         now, cuda = map(fingerprint, self._tensors.values()), sys.modules["torch"].cuda
         groups = [group for each in self._optimizers.values() for group in each.param_groups]
         self._snapshots.append(
@@ -92,7 +94,7 @@ class TrainingWatch:
         )
 
     def outputs(self, printed: list[tuple[int, str]], seeds: list[Seed]) -> Outputs:
-        """Return copies, since the job may still be running."""
+        """Return a copy of all that has been recorded, since the job may still be running."""
         snapshots = self._snapshots[:]
         return Outputs(
             self._weights[:],
@@ -114,6 +116,7 @@ class TrainingWatch:
             self._origins[place] = _minus(self._origins[place], _minus(before, fingerprint(tensor)))
 
     def _add_weight(self, name: str, tensor: Any) -> None:
+        """Start tracking a weight, from its present value."""
         is_lazy = sys.modules["torch"].nn.parameter.is_lazy(tensor)
         if id(tensor) in self._tensors or is_lazy or tensor.is_meta:
             return
@@ -125,6 +128,7 @@ class TrainingWatch:
         self._origins.append(start)
 
     def _on_model(self, model: Any, call: Callable[[], Any]) -> Any:
+        """Call a model, and note its weights. In an inference job, also record its outputs."""
         if updates.is_capturing():
             return call()
         with self._own_work():
@@ -137,6 +141,7 @@ class TrainingWatch:
         return returned
 
     def _note_model(self, model: Any) -> None:
+        """Track a new model's weights, and note when a trained model runs in eval mode."""
         if id(model) not in self._models:
             self._models[id(model)] = model
             sys.modules["torch"].backends.cudnn.benchmark = False  # it picks kernels by timing
@@ -155,6 +160,7 @@ class TrainingWatch:
             self._validations.append(self._steps + 1)
 
     def _before_update(self, optimizer: Any) -> None:
+        """Track the weights that an optimizer is about to update."""
         if identity.is_a_fork() or updates.is_capturing():
             return
         with self._own_work():
@@ -167,18 +173,21 @@ class TrainingWatch:
                     self._add_weight(f"weight {len(self._weights) + 1}", weight)
 
     def _before_backward(self, loss: Any) -> None:
+        """Add a scalar loss to this step's total."""
         self._has_backward = True
         with self._own_work():
             scalars = [local(each).detach() for each in tensors(loss) if each.numel() == 1]
             self._loss += sum(float(each.real) for each in scalars)
 
     def _on_fetch(self, source: Any, batch: Any) -> None:
+        """Remember the latest training batch."""
         # An epoch is known to be for training only after its first batch has been used.
         may_train = source.training or not (self._steps and source.without_gradients)
         if batch is not None and may_train:
             self._batch = batch
 
     def _on_save(self, save: Any, *arguments: Any, **options: Any) -> Any:
+        """Call a function that saves, and record the tensors that it was given."""
         if self._is_saving or not self._steps or identity.is_a_fork():
             return save(*arguments, **options)
         with self._own_work():
@@ -196,10 +205,12 @@ class TrainingWatch:
 
 
 def _minus(first: Fingerprint, second: Fingerprint) -> Fingerprint:
+    """Subtract one fingerprint from another."""
     return [a - b for a, b in zip(first, second)]
 
 
 def _settings(group: dict[str, Any]) -> dict[str, str]:
+    """Return an optimizer group's settings as text, without those that only pick an algorithm."""
     return {
         name: f"{value:.6g}" if isinstance(value, float) else repr(value)
         for name, value in group.items()
@@ -219,6 +230,7 @@ def _memory_bytes() -> int:
 
 
 def _compile_with_the_same_randomness(compile_it: Any, *arguments: Any, **options: Any) -> Any:
+    """Call `torch.compile`, with Inductor drawing random numbers as eager mode does."""
     from torch._inductor import config
 
     config.fallback_random = True  # or it would draw other dropout masks

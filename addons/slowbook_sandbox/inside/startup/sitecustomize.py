@@ -1,4 +1,4 @@
-"""On the path of a guarded job's own Pythons, such as spawned workers, to guard them too."""
+"""Runs in each Python that a sandboxed job starts, such as a spawned worker, to sandbox it too."""
 
 import importlib
 import importlib.machinery
@@ -11,6 +11,7 @@ _LIBRARY_PLACES = ("../../..", "../../../../lib")
 
 
 def _start() -> None:
+    """Join the sandbox, and then run the installation's own sitecustomize."""
     here = os.path.dirname(os.path.abspath(__file__))
     # The library lies beside this package in a wheel, and in lib/ in a checkout.
     paths = (os.path.join(here, up, "slowbook/worker/packages.py") for up in _LIBRARY_PLACES)

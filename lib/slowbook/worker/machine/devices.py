@@ -17,19 +17,22 @@ class Device:
         """Wait for all work that has been queued, on every stream."""
 
     def mark(self) -> Any:
-        """Note this point in the device's queue, without waiting for it."""
+        """Record an event in the device's queue, without waiting for it."""
 
     def seconds_between(self, first: Any, second: Any) -> Optional[float]:
         """Return the device's time between two marks. Call it after `synchronize`."""
         return None
 
     def sensors(self) -> Sensors:
+        """Read the device's clocks and throttling. A CPU has no readings."""
         return Sensors()
 
     def usage(self, peak_bytes: int) -> Usage:
+        """Return the memory that the process has used."""
         return Usage(peak_bytes)
 
     def describe(self) -> Hardware:
+        """Return the device's name and properties."""
         return Hardware(self.type, processor_name())
 
 
@@ -45,21 +48,26 @@ class Cuda(Device):
             self.cuda.set_device(index)
 
     def synchronize(self) -> None:
+        """Wait for the work on every GPU in use."""
         for index in sorted({self.index, *gpus_in_use()}):
             self.cuda.synchronize(index)
 
     def mark(self) -> Any:
+        """Record a CUDA event on the current stream."""
         event = self.cuda.Event(enable_timing=True)
         event.record(self.cuda.current_stream(self.index))
         return event
 
     def seconds_between(self, first: Any, second: Any) -> Optional[float]:
+        """Return the time between two CUDA events."""
         return first.elapsed_time(second) / 1000
 
     def sensors(self) -> Sensors:
+        """Read the GPU's clocks and throttling."""
         return self.card.sensors()
 
     def usage(self, peak_bytes: int) -> Usage:
+        """Return the host and GPU memory that the process has used."""
         free = self.cuda.mem_get_info(self.index)[0]
         return Usage(
             peak_bytes,
@@ -69,6 +77,7 @@ class Cuda(Device):
         )
 
     def describe(self) -> Hardware:
+        """Return the GPU's name and properties."""
         properties = self.cuda.get_device_properties(self.index)
         return self.card.describe(properties.name)._replace(
             memory_bytes=properties.total_memory,
@@ -134,6 +143,7 @@ def choose_device(wanted: str) -> DeviceChoice:
 
 
 def processor_name() -> str:
+    """Return the CPU's model name."""
     try:
         with open("/proc/cpuinfo") as file:
             for line in file:

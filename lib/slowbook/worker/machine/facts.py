@@ -32,6 +32,7 @@ PERFORMANCE_VARIABLES = (
 
 
 def describe(device: Device) -> Facts:
+    """Return the facts about the device, the machine and the build of torch."""
     return Facts(
         device=device.describe(),
         processor=processor_name(),
@@ -55,6 +56,7 @@ def children_seconds(pid: int) -> float:
 
 
 def peak_bytes() -> int:
+    """Return this process's peak resident memory."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
 
@@ -86,26 +88,30 @@ def cgroup_folders(controller: str) -> List[str]:
 
 
 def _free_shared_memory() -> Optional[int]:
-    """Loader workers pass batches through it, and stall with no error when it runs out."""
+    """Return the free bytes in /dev/shm. Loader workers stall when it runs out."""
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
 
 
 def _read(path: str) -> str:
+    """Return a file's text."""
     with open(path) as file:
         return file.read()
 
 
 def _torch_build(device: Device) -> Build:
+    """Return the versions and settings of the imported torch."""
     torch: Any = sys.modules.get("torch")
     if torch is None:
         return Build()
     config = torch.__config__.show()
 
     def stated(pattern: str) -> Optional[str]:
+        """Return the value that a pattern finds in torch's build configuration."""
         match = re.search(pattern, config)
         return match.group(1) if match else None
 
     def tf32(new: Callable[[], str], old: Callable[[], bool]) -> Optional[bool]:
+        """Say whether TF32 is allowed, by the old or the new setting."""
         # From 2.9 there are two ways to set TF32, and the old one raises after the new is used.
         allowed = _optional(old)
         return _optional(lambda: new() == "tf32") if allowed is None else allowed
@@ -129,6 +135,7 @@ def _torch_build(device: Device) -> Build:
 
 
 def _optional(read: Callable[[], Any]) -> Any:
+    """Call a function, and return None if this release of torch does not support it."""
     try:
         return read()
     except (AttributeError, AssertionError, RuntimeError):

@@ -23,6 +23,8 @@ _THROTTLE_REASONS = {
 
 
 class Card:
+    """One GPU, as NVML sees it."""
+
     def __init__(self, cuda_index: int, has_context: bool = False) -> None:
         self._library: Any = None
         self._handle = ctypes.c_void_p()
@@ -46,6 +48,7 @@ class Card:
         self._others = count and count - has_context
 
     def sensors(self) -> Sensors:
+        """Read the GPU's clocks, and why it is throttled."""
         mask = self._read("nvmlDeviceGetCurrentClocksThrottleReasons", kind=ctypes.c_ulonglong)
         reasons = [name for bit, name in sorted(_THROTTLE_REASONS.items()) if (mask or 0) & bit]
         return Sensors(
@@ -56,6 +59,7 @@ class Card:
         )
 
     def describe(self, name: str) -> Hardware:
+        """Return the GPU's driver, power limit, compute mode and number of other processes."""
         milliwatts = self._read("nvmlDeviceGetEnforcedPowerLimit")
         mode = self._read("nvmlDeviceGetComputeMode")
         return Hardware(
@@ -68,6 +72,7 @@ class Card:
         )
 
     def _read(self, name: str, *arguments: int, kind: Any = ctypes.c_uint) -> Optional[int]:
+        """Call an NVML getter, and return its value, or None if it fails."""
         function, value = getattr(self._library, name, None), kind()
         if function and function(self._handle, *arguments, ctypes.byref(value)) == _SUCCESS:
             return value.value
@@ -80,6 +85,7 @@ class Card:
         return None
 
     def _process_count(self) -> Optional[int]:
+        """Return how many processes are computing on the GPU."""
         # Given no room for the list, NVML answers with the room that it would need.
         count = ctypes.c_uint(0)
         function = getattr(self._library, "nvmlDeviceGetComputeRunningProcesses_v3", None)

@@ -1,4 +1,4 @@
-"""Each operator call with its arguments, written as source, so that a script can repeat it."""
+"""Record each operator call with its arguments as source code, so that a script can repeat it."""
 
 import contextlib
 import time
@@ -13,6 +13,7 @@ MOST_CALLS = 50000
 
 @contextlib.contextmanager
 def recorded(device: Device, steps: int) -> Iterator[List[Call]]:
+    """Record and time every operator call in the block. Yield the list of calls."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     calls: List[Call] = []
@@ -40,6 +41,7 @@ def recorded(device: Device, steps: int) -> Iterator[List[Call]]:
 
 
 def _source(value: Any) -> str:
+    """Return source code for an argument. A tensor is given by its shape, strides and dtype."""
     import torch
 
     if isinstance(value, (list, tuple)):

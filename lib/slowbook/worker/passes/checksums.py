@@ -10,10 +10,12 @@ from slowbook.worker.recorder import Recorder, Routine
 
 
 def collect(recorder: Recorder, steps: int) -> Routine:
+    """Run some steps, and return a checksum of each one's batch and output."""
     batches: List[List[str]] = []
     taken: List[Checksum] = []
 
     def on_output(returned: Any) -> None:
+        """Store the checksum of the step that has just returned."""
         taken.append(Checksum(batches[-1], list(map(_output, _as_tensors(returned)))))
 
     # As it is fetched, since the step may change it.
@@ -24,15 +26,17 @@ def collect(recorder: Recorder, steps: int) -> Routine:
 
 
 def _digests(batch: Any) -> List[str]:
+    """Return an exact digest of each tensor in a batch."""
     return [digest([tuple(tensor.shape), tensor]) for tensor in _as_tensors(batch)]
 
 
 def _output(tensor: Any) -> Output:
+    """Return an output tensor's shape and fingerprint."""
     return Output(list(tensor.shape), fingerprint(tensor))
 
 
 def _as_tensors(value: Any) -> List[Any]:
-    """Convert arrays, so that an array and a tensor with the same values count as the same."""
+    """Return the tensors in a value. Arrays are converted, so that equal values match."""
     import torch
 
     return [torch.as_tensor(tensor) for tensor in tensors(value)]

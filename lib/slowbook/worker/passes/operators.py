@@ -28,6 +28,7 @@ _OVERHEAD = {
 
 
 def profiler(device: Device, with_stack: bool = False) -> Any:
+    """Return a PyTorch profiler for this device."""
     import torch
 
     activities = [torch.profiler.ProfilerActivity.CPU]
@@ -37,7 +38,7 @@ def profiler(device: Device, with_stack: bool = False) -> Any:
 
 
 def exported(profiler: Any) -> str:
-    """Return the trace's path, in a folder that outlasts this start of the job."""
+    """Write a profiler's trace to a file that outlasts the job, and return its path."""
     descriptor, path = tempfile.mkstemp(".json", "trace-", scratch.command_folder())
     os.close(descriptor)
     profiler.export_chrome_trace(path)
@@ -45,6 +46,7 @@ def exported(profiler: Any) -> str:
 
 
 def summary(profiler: Any, steps: int) -> PassResult:
+    """Return each operator's calls and self time per step."""
     import torch
 
     on_host = torch.autograd.DeviceType.CPU
@@ -67,6 +69,7 @@ def summary(profiler: Any, steps: int) -> PassResult:
 
 
 def _is_overhead(event: Any) -> bool:
+    """Say whether an event is the profiler's own overhead."""
     if getattr(event, "activity_type", None) == "overhead":  # older releases give only the name
         return True
     return event.name in _OVERHEAD and not getattr(event, "is_user_annotation", False)

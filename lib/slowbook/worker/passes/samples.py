@@ -23,6 +23,7 @@ def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> Samples:
     is_whole = not batched and isinstance(loader.sampler, BatchSampler)  # fetched in one indexing
 
     def digests_of(given: Any) -> List[str]:
+        """Stand in for `collate_fn`, and return a digest of each sample."""
         if is_whole and isinstance(given, tuple):
             return [digest(row) for row in zip(*given)]
         return [digest(each) for each in (given if batched or is_whole else [given])]
@@ -36,6 +37,7 @@ def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> Samples:
     draw = _BaseDataLoaderIter._next_index
 
     def drawing(iterator: Any) -> Any:
+        """Draw the next indices from the sampler, and remember them."""
         index = draw(iterator)
         drawn.extend(map(repr, index if batched or isinstance(index, list) else [index]))
         return index
@@ -63,6 +65,7 @@ def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> Samples:
 
 
 def seed_generators(loader: Any, seed: int) -> None:
+    """Seed the generators of a loader and its samplers."""
     samplers = (loader.sampler, loader.batch_sampler)
     for owner in (loader, *samplers, *(getattr(each, "sampler", None) for each in samplers)):
         generator: Any = getattr(owner, "generator", None)
@@ -71,6 +74,7 @@ def seed_generators(loader: Any, seed: int) -> None:
 
 
 def _next_or_none(iterator: Any) -> Any:
+    """Return an iterator's next indices without loading them, or None at the end."""
     try:
         return iterator._next_index()
     except StopIteration:

@@ -1,4 +1,4 @@
-"""Records over a Unix socket, one a line, with file descriptors attached if need be."""
+"""Send records over a Unix socket, one on each line, with file descriptors if needed."""
 
 import array
 import os
@@ -16,10 +16,12 @@ class Channel:
 
     @classmethod
     def over(cls, descriptor: int) -> "Channel":
+        """Make a channel from an inherited socket's descriptor."""
         os.set_inheritable(descriptor, False)
         return cls(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, fileno=descriptor))
 
     def send(self, message: Any, descriptors: Sequence[int] = ()) -> None:
+        """Send a record, with any file descriptors."""
         data = codec.encode(message).encode() + b"\n"
         if descriptors:
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))

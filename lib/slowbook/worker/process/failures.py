@@ -18,7 +18,9 @@ from slowbook.worker.stacks import OURS
 
 _CROWDED = ("out of memory", "can't allocate memory", "_alloc_failed", "busy or unavailable")
 _REFUSED = ["read-only file system", "readonly database", "permission denied", "unable to create"]
-_REFUSED += ["value too large for defined data type"]  # a folder that a user's view cannot copy
+_REFUSED += [
+    "value too large for defined data type"
+]  # a folder that an unprivileged overlay cannot copy
 
 
 class Misuse(Exception):
@@ -31,7 +33,7 @@ class BadSetting(Misuse):
 
 @contextlib.contextmanager
 def reported_to(channel: Channel) -> Iterator[None]:
-    """Report any error in this block, and exit. A fork of the job must not answer for it."""
+    """Report any error in this block to slowbook, and exit. A fork of the job just raises it."""
     try:
         yield
     except BaseException as error:
@@ -41,10 +43,12 @@ def reported_to(channel: Channel) -> Iterator[None]:
 
 
 def report_and_exit(channel: Channel, error: BaseException) -> None:
+    """Send an error to slowbook, and end the job."""
     say_and_exit(channel, _described(error))
 
 
 def say_and_exit(channel: Channel, message: Any) -> None:
+    """Send a last message to slowbook, and end the job's process group."""
     try:
         channel.send(message)
         channel.receive()  # slowbook reads our output, and then ends us
@@ -53,7 +57,7 @@ def say_and_exit(channel: Channel, message: Any) -> None:
 
 
 def exit_now() -> None:
-    """An exception would run the script's own saving on its way out."""
+    """Exit at once. Raising an exception would let the script save files on its way out."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a DataLoader's handler would raise
     # Reaped here, the workers' processor time counts as ours, and not as a busy neighbour's.
@@ -65,12 +69,14 @@ def exit_now() -> None:
 
 
 def exit_with_group() -> None:
+    """Kill this process's group if it leads one, and otherwise just exit."""
     if os.getpgid(0) == os.getpid():
         os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 
 def _described(error: BaseException) -> Failure:
+    """Describe an error for the user: its traceback without our frames, and any advice."""
     if isinstance(error, Misuse):
         return Failure(str(error), bad_input=isinstance(error, BadSetting))
     frames: Any = error.__traceback__

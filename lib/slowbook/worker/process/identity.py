@@ -13,10 +13,12 @@ def claim() -> None:
 
 
 def pid() -> int:
+    """Return the id of the process that trains."""
     return _own[0]
 
 
 def is_a_fork() -> bool:
+    """Say whether this process is a fork of the one that trains."""
     return os.getpid() != _own[0]
 
 
@@ -26,4 +28,5 @@ def is_a_worker() -> bool:
 
 
 def is_the_loop() -> bool:
+    """Say whether this is the thread and process that run the training loop."""
     return threading.get_ident() == _own[1] and not is_a_fork()

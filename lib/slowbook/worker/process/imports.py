@@ -17,7 +17,7 @@ _ONLY_OURS = ("fractions", "getpass", "resource", "statistics")
 
 
 def load(name: str) -> Any:
-    """Return our "module:name". The job's files cannot hide the modules that it imports."""
+    """Import and return slowbook's "module:name". The job's files cannot shadow its imports."""
     module, _, attribute = name.partition(":")
     with standard_only():
         return getattr(importlib.import_module(module), attribute)
@@ -25,6 +25,7 @@ def load(name: str) -> Any:
 
 @contextlib.contextmanager
 def standard_only() -> Iterator[None]:
+    """Take the job's folders off `sys.path` for the length of the block."""
     whole = sys.path[:]
     del sys.path[: len(_ahead_of_the_standard())]
     try:
@@ -34,7 +35,7 @@ def standard_only() -> Iterator[None]:
 
 
 def make_way() -> None:
-    """Forget the modules that would hide the job's. Our own code keeps its references to them."""
+    """Unload modules of ours that would shadow the job's. Our code keeps its references."""
     ahead = _ahead_of_the_standard()
     loaded = {name.partition(".")[0] for name in sys.modules} - _AT_START
     loaded -= {*packages.FOLDERS, "sitecustomize", *sys.builtin_module_names}
@@ -44,13 +45,14 @@ def make_way() -> None:
 
 
 def _is_elsewhere(name: str, folders: List[str]) -> bool:
+    """Say whether these folders hold a module of this name other than the loaded one."""
     spec = importlib.machinery.PathFinder.find_spec(name, folders)
     origin = spec.origin if spec and spec.has_location else None
     return origin not in (None, getattr(sys.modules.get(name), "__file__", None))
 
 
 def _ahead_of_the_standard() -> List[str]:
-    """Return the script's folder and those of PYTHONPATH."""
+    """Return the folders that come before the standard library on `sys.path`."""
     places = [os.path.abspath(path) for path in sys.path]
     return sys.path[: places.index(_STANDARD)] if _STANDARD in places else []
 

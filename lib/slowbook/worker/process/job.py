@@ -20,6 +20,7 @@ class Runner:
 
     @property
     def is_a_rank(self) -> bool:
+        """Whether this process is one rank of a distributed job."""
         return False
 
     @property
@@ -32,6 +33,7 @@ class Runner:
         return begin()
 
     def run(self, routine: Routine) -> None:
+        """Run the job, and resume `routine` after each step."""
         raise NotImplementedError
 
 
@@ -44,11 +46,12 @@ class Target(Message):
         self.path, self.function, self.folder = path, function, folder
 
     def source(self) -> str:
+        """Return the text of the target's file."""
         with tokenize.open(self.path) as file:
             return file.read()
 
     def runner(self, job: "Job") -> Optional[Runner]:
-        """Return None to have its function run as a `build`."""
+        """Return the runner for this kind of target, or None to run its function as a `build`."""
         return None
 
 
@@ -59,20 +62,20 @@ class JobChange(Message):
     needs_modules = False  # whether the trial is to list all that the job has imported
 
     def before_start(self, job: "Job") -> None:
-        pass
+        """Called in every process of the job, before anything else."""
 
     def before_users_code(self, job: "Job", arguments: List[str]) -> None:
-        """Called in the trial's first process alone, and not in the ranks that it starts."""
+        """Called before the user's code runs, in the trial's first process but not in its ranks."""
 
     def prepare(self, job: "Job") -> None:
         """Called as soon as the job has imported torch."""
 
 
 class Command(JobChange):
-    """Something that a running job is asked to do. A start prepares for the one that is planned."""
+    """Something that a running job is asked to do. A launch prepares for the planned command."""
 
     def within(self, most_steps: int) -> "Command":
-        """Return it fitted to a job that ends after so many steps."""
+        """Return this command, shortened for a job that ends after `most_steps` steps."""
         return self
 
     def run(self, job: "Job") -> Routine:
@@ -81,6 +84,8 @@ class Command(JobChange):
 
 
 class Start(NamedTuple):
+    """Everything that a new process needs to run a job."""
+
     target: Target
     device: str
     settings: Dict[str, Any]
@@ -95,15 +100,17 @@ class Start(NamedTuple):
 
 
 class Guard:
-    """Protects the user's files from the job. This one does nothing, for a bundled `build`."""
+    """The interface of a sandbox. This one protects nothing, and is for bundled workloads."""
 
     level: Optional[str] = None
 
     def keep_caches(self) -> None:
-        pass
+        """Keep what the job has downloaded or compiled, for later trials."""
 
 
 class Job:
+    """The job that runs in this process, with its recorder and its channel to slowbook."""
+
     runner: Runner
     prepared: Any  # what the planned command has set up for itself
 
@@ -117,30 +124,35 @@ class Job:
 
     @property
     def changes(self) -> List[JobChange]:
+        """The changes to apply to the job, including the planned command."""
         return [*self.start.changes, *filter(None, [self.start.planned])]
 
     @property
     def needs_torch(self) -> bool:
+        """Whether torch must be imported, even if the job does not import it."""
         return bool(self.start.overrides) or any(change.needs_torch for change in self.changes)
 
     @property
     def overrides(self) -> Overrides:
+        """The job's overrides. Reading this patches torch's loaders."""
         return self.watch_loaders()
 
     def watch_loaders(self) -> Overrides:
-        """Wrap torch's loaders. A `build` is spared that, unless it is changed or examined."""
+        """Patch torch's loaders, once. A `build` needs that only to be overridden or profiled."""
         self._overrides = self._overrides or Overrides(self.start.overrides, self.runner.follow)
         return self._overrides
 
     def before_users_code(self, arguments: List[str]) -> None:
+        """Tell each change that the user's code is about to run."""
         for change in self.changes:
             change.before_users_code(self, arguments)
 
     def save_progress(self, **changes: Any) -> None:
-        """If the job ends, a new start is given the running command with these changes."""
+        """Save changes to the running command, so that a new launch can resume it."""
         self.channel.send(Progress(changes))
 
     def apply_overrides(self) -> None:
+        """Apply the variant's overrides of threads and autotuning, if it has any."""
         if self.start.overrides:
             self.overrides.apply()
 
@@ -149,11 +161,13 @@ class Job:
         return self.overrides.behind(self.recorder.loader)
 
     def first_step(self) -> Routine:
+        """Wait for the job's first step if it has not happened, and return it."""
         if self.first is None:
             (self.first,), _ = yield from self.recorder.window(Amount(1))
         return self.first
 
     def ending(self) -> Ending:
+        """Return the summary that the trial sends as it finishes."""
         device = self.recorder.device
         self.guard.keep_caches()
         needs_modules = any(change.needs_modules for change in self.changes)
@@ -169,4 +183,5 @@ class Job:
         )
 
     def fail(self, error: BaseException) -> None:
+        """Report an error to slowbook, and exit."""
         failures.report_and_exit(self.channel, error)

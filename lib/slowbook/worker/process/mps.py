@@ -14,12 +14,13 @@ def pipe_folder(variables: Mapping[str, str] = os.environ) -> str:
 
 
 def is_its_own(path: str, variables: Mapping[str, str] = os.environ) -> bool:
-    """Say whether this is one of MPS's sockets or locks. Its folder may hold others' files too."""
+    """Say whether a path is one of MPS's sockets or locks. Its folder may hold other files."""
     folder, name = os.path.split(os.path.realpath(path))
     return folder == pipe_folder(variables) and name.startswith(("control", "log"))
 
 
 def own_files() -> List[str]:
+    """Return the paths of MPS's sockets and locks."""
     folder = pipe_folder()
     paths = [os.path.join(folder, name) for name in os.listdir(folder)] if folder else []
     return [path for path in paths if is_its_own(path) and not os.path.isdir(path)]

@@ -18,7 +18,7 @@ def adopt() -> None:
 
 
 def end_all() -> None:
-    """Call it when no trial is alive. A child's id stays ours until it is reaped."""
+    """Kill every child of this process. Call it only when no trial is alive."""
     with contextlib.suppress(ChildProcessError):
         while True:
             while os.waitpid(-1, os.WNOHANG)[0]:
@@ -32,6 +32,7 @@ def end_all() -> None:
 
 
 def _children() -> Iterator[int]:
+    """Yield the ids of the children that we may kill."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError), open("/proc/" + pid + "/stat", "rb") as file:
             name, _, fields = file.read().decode(errors="replace").rpartition(")")

@@ -1,4 +1,4 @@
-"""Starts a process for each trial, and ends them all if slowbook dies.
+"""Start a process for each trial, and end them all if slowbook dies.
 
 A warm parent has imported torch and nothing else, and its trials are forks. It must never touch
 CUDA: a fork cannot use a GPU that its parent has initialized. Any other trial is a new interpreter.
@@ -61,6 +61,7 @@ def signal_group(pid: int, number: int) -> None:
 
 
 def _fork(request: Fork, control: Channel, lease: int) -> int:
+    """Start a trial as a fork or as a new interpreter, and return its process id."""
     commands, given, output = received = control.received_descriptors[:]
     del control.received_descriptors[:]
     pid = os.fork()
@@ -88,7 +89,10 @@ def _fork(request: Fork, control: Channel, lease: int) -> int:
 
 
 def _end(pid: int, grace_seconds: float) -> int:
-    """Return the exit code, or minus the signal. Reaping comes last, so the id stays ours."""
+    """Kill a trial's process group, and return its exit code, or minus the signal.
+
+    The process is reaped last, so that its id cannot be reused meanwhile.
+    """
     deadline = time.monotonic() + grace_seconds
     while time.monotonic() < deadline and hasattr(os, "waitid"):
         if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -103,6 +107,7 @@ def _end(pid: int, grace_seconds: float) -> int:
 
 
 def _clear(pid: int) -> None:
+    """Remove an ended trial's temporary folder and shared memory."""
     shared_memory.remove_claimed(scratch.of_trial(pid))
     shared_memory.remove_registrations()
     scratch.remove(scratch.of_trial(pid))

@@ -12,10 +12,12 @@ _inherited = dict(os.environ)  # a job may clear its variables
 
 
 def command_folder() -> str:
+    """Return the temporary folder that all of the command's trials share."""
     return _inherited[VARIABLE]
 
 
 def begin_trial() -> None:
+    """Create this trial's folder, and name it in a variable for the job's other processes."""
     _inherited.update(os.environ)
     os.environ[TRIAL_VARIABLE] = _inherited[TRIAL_VARIABLE] = folder()
 
@@ -33,6 +35,7 @@ def folder() -> str:
 
 
 def of_trial(pid: int) -> str:
+    """Return the path of the folder for the trial with this process id."""
     return os.path.join(command_folder(), str(pid))
 
 

@@ -1,4 +1,4 @@
-"""Run one job in this process, and obey slowbook's commands between its steps."""
+"""Run one job in this process, and carry out slowbook's commands between its steps."""
 
 import ctypes
 import faulthandler
@@ -42,7 +42,7 @@ def serve(descriptor: str) -> None:
 
 
 def take_charge() -> None:
-    """Make this the process that answers for the job."""
+    """Mark this process as the one that trains, and let slowbook ask for its stacks."""
     identity.claim()
     faulthandler.enable(file=2)
     faulthandler.register(signal.SIGUSR1, file=2)  # slowbook asks where a hang is
@@ -71,6 +71,7 @@ def run(job: Job) -> None:
 
 
 def _prepare(job: Job) -> None:
+    """Apply the job's changes, once torch has been imported."""
     # We end the job abruptly, so its sockets must be where they will be removed.
     vars(multiprocessing.current_process())["_config"]["tempdir"] = scratch.folder()
     if job.start.overrides:
@@ -80,10 +81,11 @@ def _prepare(job: Job) -> None:
 
 
 def _obey(job: Job) -> Routine:
+    """Receive commands and run them between the job's steps, until told to finish."""
     if job.runner.starts_with_a_step:
         job.first = yield
     try:
-        # Starting may have queued work, which must not run into another arm's turn.
+        # Starting may have queued work, which must not run into another variant's slice.
         job.recorder.device.synchronize()
         job.guard.keep_caches()  # now, in case the job is stopped for sending
         job.channel.send(Ready())

@@ -1,4 +1,4 @@
-"""Remove what a trial has made in /dev/shm, where it had no view of its own."""
+"""Remove what a trial made in /dev/shm, when it had no overlay of its own there."""
 
 import contextlib
 import glob
@@ -21,7 +21,7 @@ def entry_of(path: str) -> str:
 
 
 def is_a_librarys(name: str) -> bool:
-    """OpenMP and CUDA keep their own books there, and must be able to open them."""
+    """Say whether an entry belongs to OpenMP or CUDA, which must be able to open it."""
     return name.startswith(("__KMP_", "cuda", "nvidia"))
 
 
@@ -31,20 +31,23 @@ def files_of_cuda() -> List[str]:
 
 
 def has_others_files() -> bool:
+    """Say whether /dev/shm has any entries besides those of OpenMP and CUDA."""
     return os.path.isdir(FOLDER) and not all(map(is_a_librarys, os.listdir(FOLDER)))
 
 
 def claim(name: str, trial_folder: str) -> None:
-    """Call it before a trial makes this entry."""
+    """Record that a trial is about to create this entry, so that it is removed afterwards."""
     with open(_claims(trial_folder), "ab", buffering=0) as file:
         file.write(b"/" + os.fsencode(name) + b"/")
 
 
 def is_claimed(name: str, trial_folder: str) -> bool:
+    """Say whether this trial created the entry."""
     return b"/" + os.fsencode(name) + b"/" in _claimed(trial_folder)
 
 
 def remove_claimed(trial_folder: str) -> None:
+    """Remove the entries that a trial created."""
     for name in set(os.fsdecode(_claimed(trial_folder)).split("/")) - {"", ".", ".."}:
         try:
             os.unlink(os.path.join(FOLDER, name))
@@ -55,7 +58,7 @@ def remove_claimed(trial_folder: str) -> None:
 
 
 def remove_registrations(also_of: int = 0) -> None:
-    """Remove those that were made since we started, by processes that have ended."""
+    """Remove the OpenMP registration files left by processes that ended since we started."""
     for name in os.listdir(FOLDER) if os.path.isdir(FOLDER) else ():
         found, path = _REGISTRATION.fullmatch(name), os.path.join(FOLDER, name)
         if found and (int(found.group(1)) == also_of or not os.path.exists("/proc/" + found[1])):
@@ -65,10 +68,12 @@ def remove_registrations(also_of: int = 0) -> None:
 
 
 def _claimed(trial_folder: str) -> bytes:
+    """Return the contents of a trial's list of claimed entries."""
     with contextlib.suppress(FileNotFoundError), open(_claims(trial_folder), "rb") as file:
         return file.read()
     return b""
 
 
 def _claims(trial_folder: str) -> str:
+    """Return the path of a trial's list of claimed entries."""
     return os.path.join(trial_folder, "shared-memory")

@@ -9,6 +9,7 @@ TO_SLOWBOOK, TO_RANK_0 = "slowbook.socket", "rank-0.socket"
 
 
 def listen(folder: str, name: str) -> socket.socket:
+    """Return a Unix socket that listens under this name in the folder."""
     listener = socket.socket(socket.AF_UNIX)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(os.path.join(folder, name))
@@ -19,6 +20,7 @@ def listen(folder: str, name: str) -> socket.socket:
 
 
 def connect(folder: str, name: str) -> socket.socket:
+    """Connect to the Unix socket with this name in the folder."""
     connection = socket.socket(socket.AF_UNIX)
     try:
         with short_path(folder, name) as path:
@@ -31,7 +33,7 @@ def connect(folder: str, name: str) -> socket.socket:
 
 @contextlib.contextmanager
 def short_path(folder: str, name: str) -> Iterator[str]:
-    """A socket's path is limited to about a hundred characters."""
+    """Yield a short path to a file, since a socket's path may have only about 100 characters."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         yield "/proc/self/fd/{}/{}".format(descriptor, name)

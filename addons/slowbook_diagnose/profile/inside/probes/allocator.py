@@ -14,9 +14,13 @@ LEAST_SHARE = 0.01
 
 
 class PageFaults(Probe):
-    """glibc cannot be switched back. So this goes by the system's time, which drifts little."""
+    """Counts page faults before and after glibc is told to keep freed memory.
+
+    That cannot be undone, so it compares system time, which drifts little.
+    """
 
     def look(self, lab: Lab) -> Routine:
+        """Return the page faults and system time of a step, before and after the change."""
         usual = sum(moment.page_faults for moment in lab.timeline.moments)
         usual_seconds = usual * PAGE_FAULT_SECONDS / len(lab.timeline.numbers)
         is_worth_it = usual_seconds >= LEAST_SHARE * lab.step_seconds
@@ -25,6 +29,7 @@ class PageFaults(Probe):
             return None
 
         def measure(keeps_memory: bool) -> Routine:
+            """Return the page faults and system time of a step."""
             if keeps_memory:
                 serving.keep_freed_memory()
                 yield from lab.steps(2, lab.seconds / 20)  # in which the heap grows

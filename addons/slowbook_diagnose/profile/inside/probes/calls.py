@@ -20,6 +20,8 @@ from slowbook_diagnose.profile.inside.timeline import CONVOLUTIONS, PRODUCTS
 
 
 class CallKinds(Probe):
+    """Summarizes the followed calls: input sizes, dtypes, layouts and attention weights."""
+
     def watch(self, lab: Lab) -> None:
         self._elements, self._has_channels_first = 0, False
         self._types: set[str] = set()  # of the inputs of products and convolutions
@@ -27,9 +29,11 @@ class CallKinds(Probe):
         self._recorder, self._weighing = lab.recorder, {}  # type: Any, dict[Location, None]
 
     def on_model_input(self, given: Any) -> None:
+        """Count the elements of a model's input."""
         self._elements += sum(each.numel() for each in tensors(given) if hasattr(each, "numel"))
 
     def on_call(self, function: Any, arguments: Any, options: Any) -> None:
+        """Note a torch call's activations, dtype and layout, and any dropped attention weights."""
         import torch
 
         name = getattr(function, "__name__", "")
@@ -55,6 +59,7 @@ class CallKinds(Probe):
             self._has_channels_first |= not is_last
 
     def read(self, lab: Lab) -> Calls:
+        """Return the summary of the followed calls."""
         import torch
 
         autotunes = bool(torch.backends.cudnn.benchmark)
@@ -72,6 +77,7 @@ class CallKinds(Probe):
 
 
 def _drops_its_second_result(line: Location) -> bool:
+    """Say whether a line ignores the second value that its call returns."""
     statement = statements.at(line.path, line.line)
     if not statement:
         return False
@@ -85,6 +91,7 @@ def _drops_its_second_result(line: Location) -> bool:
 
 class Unweighed(Probe):
     def look(self, lab: Lab) -> Routine:
+        """Return a step's time ratio with `need_weights=False`, if any line drops those weights."""
         lines = (lab.evidence.get("calls") or Calls()).weighing_lines
         if not lines:
             return None

@@ -24,7 +24,7 @@ class Held(NamedTuple):
 
 
 def take(step: Any = None) -> dict[tuple[str, ...], Held]:
-    """Return each container, array and autograd graph, by the names that lead to it."""
+    """Return the size of each container, array and autograd graph, by the names that lead to it."""
     waiting = collections.deque(_roots(step))
     found = {}
     sizes: dict[int, tuple[Any, ...] | None] = {}  # by id
@@ -71,6 +71,7 @@ def private_bytes() -> int:
 
 
 def _roots(step: Any) -> Iterator[tuple[str, tuple[str, ...], Any]]:
+    """Yield the variables of the user's running functions, and of a `build`'s step."""
     spaces = []
     for frame in stacks.frames(sys._getframe()):
         if stacks.is_users(frame.f_code):
@@ -86,6 +87,7 @@ def _roots(step: Any) -> Iterator[tuple[str, tuple[str, ...], Any]]:
 
 
 def _parts(value: Any) -> list[tuple[str, str, Any]]:
+    """Return the values inside an object that are worth following, each with its file and name."""
     if isinstance(value, (list, tuple)):
         return [("", "[-1]", last) for last in value[-1:] if hasattr(type(last), "grad_fn")]
     if isinstance(value, dict):
@@ -101,6 +103,7 @@ def _parts(value: Any) -> list[tuple[str, str, Any]]:
 
 
 def _size(value: Any) -> tuple[Any, ...] | None:
+    """Return a value's unit, its size and whether it holds tensors, or None if it has no size."""
     torch = sys.modules["torch"]
     if isinstance(value, _CONTAINERS) and getattr(value, "maxlen", None) is None:
         items = (
@@ -119,6 +122,7 @@ def _size(value: Any) -> tuple[Any, ...] | None:
 
 
 def _nodes(first: Any) -> int:
+    """Count the nodes of an autograd graph, up to a limit."""
     seen: set[Any] = set()
     waiting = [first]
     while waiting and len(seen) < MOST_NODES:

@@ -21,6 +21,7 @@ STEPS_WATCHED = 20
 
 class Ddp(Probe):
     def look(self, lab: Lab) -> Routine:
+        """Watch some steps, and return DDP's needless all-reduces and its parameter search."""
         models = [each for each in lab.models if hasattr(each, "no_sync")]
         if lab.recorder.team.size == 1 or len(models) != 1 or not hasattr(models[0], "reducer"):
             return None
@@ -37,7 +38,7 @@ class Ddp(Probe):
 
 
 class _Watch:
-    """What one model's wrapper does in some steps."""
+    """Counts the all-reduces of one DistributedDataParallel model, and times its search."""
 
     def __init__(self, lab: Lab, model: Any) -> None:
         self._clock, self._model = lab.recorder.clock, model
@@ -47,6 +48,7 @@ class _Watch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[_Watch]:
+        """Watch the model's forward and backward passes for the length of the block."""
         after = functools.partial(self._after_forward, self._model._post_forward)  # noqa: SLF001
         vars(self._model)["_post_forward"] = after
         self._listeners.append(self._on_backward)
@@ -55,6 +57,7 @@ class _Watch:
         del vars(self._model)["_post_forward"]
 
     def _after_forward(self, after: Any, output: Any) -> Any:
+        """Time DDP's work after a forward pass, and note whether it will all-reduce."""
         if sys.modules["torch"].is_grad_enabled():
             self._is_armed = self._model.require_backward_grad_sync
         began = self._clock()
@@ -63,6 +66,7 @@ class _Watch:
         return output
 
     def _on_backward(self, loss: Any) -> None:
+        """Count a backward pass that all-reduces its gradients."""
         self.backward_at = stacks.caller()
         if self._is_armed:
             self.synced, self._is_armed = self.synced + 1, False

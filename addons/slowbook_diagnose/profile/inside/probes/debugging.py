@@ -29,8 +29,9 @@ from slowbook_diagnose.scripts.inside import hooks
 
 class Debugging(Probe):
     def watch(self, lab: Lab) -> None:
+        """Wrap the functions that start each debugging tool."""
         self._lines: dict[str, Location | None] = {}
-        self._on: set[str] = set()  # in the timed stretch
+        self._on: set[str] = set()  # during the timed steps
         self._lab = lab
         starts = {hooks.PROFILER_STARTED: PROFILER, hooks.ANOMALY_SET: ANOMALY}
         starts.update({"tracemalloc:start": TRACEMALLOC, "cProfile:Profile.enable": CPROFILE})
@@ -39,6 +40,7 @@ class Debugging(Probe):
         self._started: set[str] | None = None  # since the last timed step
 
     def on_timed_step(self, lab: Lab) -> None:
+        """Note which debugging tools were on during this step."""
         import torch
 
         is_on = {
@@ -51,6 +53,7 @@ class Debugging(Probe):
         self._started = set()
 
     def look(self, lab: Lab) -> Routine:
+        """Time the step with each debugging tool on and off."""
         lines = dict(self._lines)  # before we start any ourselves
         switches: dict[str, Any] = {ANOMALY: lambda: NoAnomaly().on(lab)}
         switches.update({PROFILER: _no_recording, TRACEMALLOC: _no_tracemalloc})
@@ -70,6 +73,7 @@ class Debugging(Probe):
         return modes
 
     def _starting(self, name: str, start: Any, *arguments: Any, **options: Any) -> Any:
+        """Start a debugging tool, and note the line that did so."""
         if name != ANOMALY or next(iter(arguments), options.get("enabled")):
             # A scheduled profiler starts again at its step(), which is not the line to change.
             made_at = creation.latest.get("profiler") if name == PROFILER else None
@@ -83,6 +87,7 @@ class Debugging(Probe):
 
 @contextlib.contextmanager
 def _no_recording() -> Iterator[None]:
+    """Keep torch's profiler from recording, for the length of the block."""
     import torch
 
     torch.autograd._enable_record_function(False)  # noqa: SLF001
@@ -92,6 +97,7 @@ def _no_recording() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_tracemalloc() -> Iterator[None]:
+    """Stop tracemalloc for the length of the block."""
     frames = tracemalloc.get_traceback_limit()
     tracemalloc.stop()
     yield
@@ -100,6 +106,7 @@ def _no_tracemalloc() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_cprofile() -> Iterator[None]:
+    """Stop cProfile for the length of the block."""
     profile: Any = sys.getprofile()
     sys.setprofile(None)
     yield

@@ -10,6 +10,7 @@ FEWEST_STEPS, MOST_STEPS, TRACED_SECONDS = 2, 8, 0.5
 
 class GpuTrace(Probe):
     def look(self, lab: Lab) -> Routine:
+        """Trace a few steps with the PyTorch profiler, and return the trace's path."""
         if not lab.on_gpu or lab.has_own_profiler:  # two profilers cannot run at once
             return None
         steps = min(max(FEWEST_STEPS, int(TRACED_SECONDS / (lab.step_seconds or 1))), MOST_STEPS)

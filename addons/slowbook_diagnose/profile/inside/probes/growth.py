@@ -1,4 +1,4 @@
-"""Count what the job holds, at the start of the timed stretch and after it."""
+"""Measure what the job holds before and after the timed steps, to find what grows."""
 
 import collections
 import math
@@ -17,6 +17,7 @@ from slowbook_diagnose.scripts.inside import hooks
 
 class Growth(Probe):
     def watch(self, lab: Lab) -> None:
+        """Start counting the hooks that the job registers."""
         self._handles: dict[Location | None, list[Any]] = collections.defaultdict(list)
         self._memory: list[tuple[int, int]] = []
         self._first: Any = None
@@ -24,6 +25,7 @@ class Growth(Probe):
         patching.wrap(hooks.HOOK_REGISTERED, self._registering)
 
     def on_timed_step(self, lab: Lab) -> None:
+        """Measure the job's variables after the first step, and its memory now and then."""
         recorder = lab.recorder
         if self._first is None:
             held = census.take(getattr(lab.job.runner, "step", None))
@@ -34,6 +36,7 @@ class Growth(Probe):
             self._memory.append((recorder.count, census.private_bytes() + on_gpu))
 
     def read(self, lab: Lab) -> Piles:
+        """Return the values and hooks that have grown since the first timed step."""
         number, before, handles = self._first
         steps, piles, does_more = lab.recorder.count - number, [], False
         for line, live in self._live_hooks().items():
@@ -52,11 +55,13 @@ class Growth(Probe):
         return Piles(piles, does_more, self._memory)
 
     def _registering(self, register: Any, *arguments: Any, **options: Any) -> Any:
+        """Register a hook, and keep its handle by the line that did so."""
         handle = register(*arguments, **options)
         self._handles[stacks.caller()].append(handle)
         return handle
 
     def _live_hooks(self) -> dict[Location | None, int]:
+        """Count the hooks that are still registered, by line."""
         return {
             line: sum(handle.id in (handle.hooks_dict_ref() or ()) for handle in handles)
             for line, handles in self._handles.items()

@@ -20,6 +20,7 @@ FEWEST_STEPS, USUAL_STEPS, BATCHES = 2, 12, 2
 
 class SlowLines(Probe):
     def look(self, lab: Lab) -> Routine:
+        """Watch the slowest lines for some steps, and return what happened at each."""
         in_workers = _watch_workers(lab)
         if not lab.timeline.operations:  # a compiled job would be compiled again
             return in_workers
@@ -31,6 +32,7 @@ class SlowLines(Probe):
         began, most = recorder.clock(), max(1, lab.steps_left / 4)
 
         def needs_more() -> bool:
+            """Say whether to watch another step."""
             spent = recorder.clock() - began
             if watch.step < FEWEST_STEPS - lab.is_slow:
                 return True
@@ -46,7 +48,7 @@ class SlowLines(Probe):
 
 
 def _watch_workers(lab: Lab) -> list[WatchedLine]:
-    """Make some batches in this process, since a worker's own calls cannot be followed."""
+    """Watch the workers' slow lines by loading a few batches in this process."""
     sampled = [each for each in lab.evidence.get("workers") or () if each.during == "worker"]
     wanted = _wanted(_line_shares((each.location, each.within, each.seconds) for each in sampled))
     if not wanted:
@@ -77,6 +79,7 @@ def _line_shares(
 
 
 def _wanted(shares: dict[tuple[Location, str], float]) -> dict[Location, set[str]]:
+    """Return the lines that are slow enough to watch, each with its slow library functions."""
     wanted: dict[Location, set[str]] = defaultdict(set)
     for (location, function), share in shares.items():
         if share >= LEAST_SHARE:
@@ -86,5 +89,6 @@ def _wanted(shares: dict[tuple[Location, str], float]) -> dict[Location, set[str
 
 
 def _was_seen(watch: LineWatch, location: Location, function: str) -> bool:
+    """Say whether a watched line, or a function under it, has run yet."""
     line = watch.lines[location]
     return bool(line.functions[function].calls if function in line.functions else line.steps)

@@ -1,4 +1,4 @@
-"""How the job's DataLoader makes its batches, and how fast with no step behind it."""
+"""Probe how the job's DataLoader makes its batches, and how fast it is by itself."""
 
 import contextlib
 import dis
@@ -24,6 +24,7 @@ class Batches(Probe):
     replays = True
 
     def read(self, lab: Lab) -> Loading:
+        """Return a batch's number of tensors, the workers' cores and the collating line."""
         workers, cores = multiprocessing.active_children(), set()
         for worker in workers if hasattr(os, "sched_getaffinity") else ():
             with contextlib.suppress(OSError):
@@ -39,6 +40,7 @@ class Batches(Probe):
 
 class Alone(Probe):
     def look(self, lab: Lab) -> Routine:
+        """Time the loader by itself, in this process and with one worker."""
         import torch
 
         if (loader := lab.loader) is None:
@@ -47,6 +49,7 @@ class Alone(Probe):
         lab.overrides.set_threads(min(threads, lab.cores))
 
         def measure(workers: int) -> Routine:
+            """Time one pass over the loader with this many workers."""
             yield from ()  # it takes no step of the job's
             lab.recorder.beat()
             return _time_alone(loader, workers, lab.seconds / 5)
@@ -62,6 +65,7 @@ class Alone(Probe):
 
 
 def _can_index_batches(loader: Any) -> bool:
+    """Say whether one indexing of the loader's dataset would give a whole batch."""
     import torch
     from torch.utils import data
 
@@ -102,7 +106,7 @@ def _together(passes: list[Any]) -> LoaderTimes | None:
 
 
 def _lines_alone(lab: Lab, seconds: float) -> list[LineTime]:
-    """Return where the loading goes when it is done in this process."""
+    """Sample the loading in this process, and return the time at each line."""
     with lab.sampler.sampling() as samples:
         _time_alone(lab.loader, 0, seconds)
     found = []

@@ -21,6 +21,7 @@ BYTES_AN_ELEMENT = 32  # a weight, its gradient, and two moments for each of thr
 
 class OptimizerForms(Probe):
     def look(self, lab: Lab) -> Routine:
+        """Time the optimizer's fused and foreach forms, and return the best."""
         moments = lab.timeline.moments
         updating = sum(each.seconds for each in moments if each.place.phase == "optimizer")
         if updating <= LEAST_SHARE * sum(each.seconds for each in moments) or not lab.optimizers:
@@ -62,6 +63,7 @@ def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> Routine:
             updates[name] = update
 
     def measure(name: str) -> Routine:
+        """Time one update in one form."""
         yield from ()  # it takes no step of the job's
         lab.recorder.device.synchronize()
         began = lab.recorder.clock()

@@ -1,4 +1,4 @@
-"""Measure the filler in the model's input, and find the line that adds it."""
+"""Measure the padding in the model's input, and find the line that adds it."""
 
 import ast
 import contextlib
@@ -18,13 +18,14 @@ from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 from slowbook_diagnose.scripts.inside import hooks
 
-# A batch that is padded only to its longest row has about a third of filler, which is usual.
+# A batch that is padded only to its longest row is about a third padding, which is usual.
 LEAST_FILLER = 0.55
 MOST_INPUTS = 24
 
 
 class Padding(Probe):
     def watch(self, lab: Lab) -> None:
+        """Start watching Hugging Face's tokenizers for padding."""
         self._seen: list[Filler] = []
         self._inputs = 0
         self._rows: list[tuple[Any, bool]] = []
@@ -32,12 +33,14 @@ class Padding(Probe):
         patching.wrap(hooks.TOKENIZED, self._tokenizing)
 
     def on_model_input(self, given: Any) -> None:
+        """Measure the padding in one input."""
         self._inputs += 1
         if self._inputs <= MOST_INPUTS:
             self._seen += filter(None, [first_filler(given)])
             self._rows += rows_of_data(given)
 
     def look(self, lab: Lab) -> Routine:
+        """Return the mean padding and the line that adds it, if there is much."""
         if not self._inputs:  # a compiled model's input cannot be followed, but its batch can
             lab.recorder.events.after_fetch.append(lambda _, batch: self.on_model_input(batch))
             yield from lab.steps(3)
@@ -53,28 +56,32 @@ class Padding(Probe):
         return filler._replace(padded_at=line or _named_in_source(lab))
 
     def _tokenizing(self, tokenize: Any, *arguments: Any, **options: Any) -> Any:
+        """Tokenize, and note the first line that asks for padding."""
         if options.get("padding") and self._tokenized_at is None:
             self._tokenized_at = stacks.caller()
         return tokenize(*arguments, **options)
 
 
 def _matters(filler: Filler) -> bool:
+    """Say whether there is enough padding to report."""
     trimmable = 1 - filler.longest / filler.width
     return 1 - filler.mean_length / filler.width >= LEAST_FILLER or trimmable >= LEAST_TRIMMABLE
 
 
 def _traced(lab: Lab, widths: list[float]) -> Routine:
-    """Make a batch, and return the first of the user's lines that gives something that wide."""
+    """Trace the making of a batch, and return the first line that makes something this wide."""
     found: list[Location] = []
     held: dict[Any, tuple[int, set[int]]] = {}  # by frame: its last line, and its wide values
 
     def wide(value: Any) -> bool:
+        """Say whether a value has one of the padded widths."""
         if isinstance(value, (list, tuple)) and value:
             return len(value) in widths or any(map(wide, value[:2]))
         shape = getattr(value, "shape", ())
         return isinstance(shape, tuple) and any(size in widths for size in shape)
 
     def tracing(frame: Any, event: str, result: Any) -> Any:
+        """Check whether the last line made a value of the padded width."""
         if found or not stacks.is_users(frame.f_code) or frame.f_code.co_name.startswith("<"):
             return None
         now = {id(value) for value in [*frame.f_locals.values(), result] if wide(value)}
@@ -98,7 +105,7 @@ def _traced(lab: Lab, widths: list[float]) -> Routine:
 
 
 def _choosing_the_width(padding: statements.Statement, widths: list[float]) -> statements.Statement:
-    """Return the statement beside it that sets the width, as `width = 512` does, or else itself."""
+    """Return the statement that sets the padded width, such as `width = 512`, or this one."""
     for each in statements.feeding([padding]):
         if isinstance(each.node, ast.Assign) and getattr(each.node.value, "value", None) in widths:
             return each
@@ -106,6 +113,7 @@ def _choosing_the_width(padding: statements.Statement, widths: list[float]) -> s
 
 
 def _may_pad(statement: statements.Statement) -> bool:
+    """Say whether a statement looks as if it pads, by the functions that it calls."""
     names = [getattr(call.func, "attr", getattr(call.func, "id", "")) for call in statement.calls]
     repeats = any(
         isinstance(part, ast.BinOp) and isinstance(part.left, ast.List) for part in statement.parts
@@ -116,7 +124,7 @@ def _may_pad(statement: statements.Statement) -> bool:
 
 
 def _named_in_source(lab: Lab) -> Location | None:
-    """The rows were padded before training began, so only the source can say where."""
+    """Find the padding line from the source alone, for rows that were padded before training."""
     paths = {line.rpartition(":")[0] for line in lab.timeline.sources}
     everything = [each for path in sorted(paths) for each in statements.of_file(path)]
     own = [each for each in everything if _may_pad(each)]
@@ -126,5 +134,6 @@ def _named_in_source(lab: Lab) -> Location | None:
 
 
 def _tokenizes_with_padding(statement: statements.Statement) -> bool:
+    """Say whether a statement looks like a tokenizer call that pads."""
     given = [{word.arg for word in call.keywords} for call in statement.calls]
     return any("padding" in names and names & {"max_length", "truncation"} for names in given)

@@ -1,4 +1,4 @@
-"""What a probe is."""
+"""The base class of probes."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from slowbook_diagnose.profile.inside.replay import Replay
 
 
 class Probe:
-    """It may fail in any of these. It is then left out and named, and the others go on."""
+    """Collects one field of `Evidence`.
+
+    If it fails, it is left out and named, and the rest go on.
+    """
 
     replays = False  # whether `look` needs batches that were loaded beforehand, and the loader idle
     least_steps = 0  # that `look` always takes
@@ -20,7 +23,7 @@ class Probe:
         """Called before any of the user's code runs."""
 
     def on_timed_step(self, lab: Lab) -> None:
-        """Called after each step of the timed stretch."""
+        """Called after each timed step."""
 
     def on_call(self, function: Any, arguments: Any, options: Any) -> None:
         """Called after each call of torch, in the few steps that are followed."""
@@ -34,5 +37,8 @@ class Probe:
         return self.read(lab)
 
     def read(self, lab: Lab) -> Any:
-        """Return that field. A probe that needs no more steps has this in place of `look`."""
+        """Return the probe's evidence.
+
+        A probe that needs no more steps has this in place of `look`.
+        """
         raise NotImplementedError

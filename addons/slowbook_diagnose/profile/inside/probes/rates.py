@@ -20,6 +20,7 @@ SETTINGS = {
 
 class Rates(Probe):
     def read(self, lab: Lab) -> list[Rate]:
+        """Return the running trainer's settings for how often it logs and evaluates."""
         made_at = next(filter(None, lab.origins.settings.values()), None)
         values = {name: getattr(_trainer_setting(name), name, None) for name in SETTINGS}
         return [

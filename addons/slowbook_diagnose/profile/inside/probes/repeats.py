@@ -43,9 +43,11 @@ class Calls:
 
     @property
     def is_watched(self) -> bool:
+        """Whether its inputs are still worth fingerprinting."""
         return self.is_pure and self.new_in_a_row < NEW_IN_A_ROW and self.count < MOST_CALLS
 
     def note(self, inputs: Hashable, result: Any, step: int) -> None:
+        """Record one call, and whether equal inputs have always given an equal result."""
         held = list(tensors(result))
         # A result that the backward pass goes through cannot be kept.
         is_a_value = bool(held) or type(result) in (int, float, str)
@@ -60,9 +62,12 @@ class Calls:
 
 
 class RepeatedCalls(Probe):
+    """Finds a slow function or module that is called again with the same inputs."""
+
     least_steps = WATCHED_STEPS
 
     def look(self, lab: Lab) -> Routine:
+        """Watch the slow functions and modules for three steps, and return the largest repeat."""
         if not lab.timeline.operations:  # a compiled job would be compiled again
             return None
         self._lab, self._first, self._ours = lab, lab.recorder.count, 0.0
@@ -71,6 +76,7 @@ class RepeatedCalls(Probe):
         self._batches = 0  # that were made here, in place of the loader's workers
 
         def calling(own: Any, module: Any, arguments: Any, options: Any) -> Any:
+            """Call a module, and record the call if the user's code made it."""
             if not _is_called_by_the_user():
                 return own(*arguments, **options)
             return self._call(id(module), type(module).__name__, None, own, arguments, options)
@@ -92,7 +98,7 @@ class RepeatedCalls(Probe):
         return found
 
     def _in_the_loader(self, lab: Lab) -> Repeated | None:
-        """Its share is then that of the loading, times the share that is waited for it."""
+        """Look for a repeated call while loading batches here, and scale its share by the wait."""
         self._calls, self._first = {}, lab.recorder.count
         with contextlib.suppress(Exception):  # it may work only in a worker
             batches = iter(changed_copy(lab.loader, num_workers=0, pin_memory=False))
@@ -106,6 +112,7 @@ class RepeatedCalls(Probe):
     def _call(
         self, key: Any, name: str, at: Any, function: Any, arguments: Any, options: Any
     ) -> Any:
+        """Call a watched function, and record its time, inputs and result."""
         clock, line = self._lab.recorder.clock, stacks.caller()
         if self._is_noting or not (line and identity.is_the_loop()):
             return function(*arguments, **options)
@@ -129,6 +136,7 @@ class RepeatedCalls(Probe):
         return result
 
     def _largest(self, whole: float) -> Repeated | None:
+        """Return the repeated call with the largest share of `whole` seconds."""
         found = [
             Repeated(
                 calls.name,
@@ -151,11 +159,13 @@ class RepeatedCalls(Probe):
 
 
 def _waiting(lab: Lab) -> float:
+    """Return the share of the time that the job waits for batches."""
     waiting = sum(each.seconds for each in lab.timeline.moments if each.place.is_fetch)
     return waiting / (sum(each.seconds for each in lab.timeline.moments) or 1)
 
 
 def _waits_for_workers(lab: Lab) -> bool:
+    """Say whether the job spends noticeable time waiting for loader workers."""
     return bool(getattr(lab.loader, "num_workers", 0)) and _waiting(lab) >= LEAST_SHARE
 
 
@@ -193,6 +203,7 @@ class Prefixes(Probe):
         self._all = 0
 
     def on_model_input(self, given: Any) -> None:
+        """Check whether this input starts with the previous one from the same line."""
         import torch
 
         now = next((each for each in tensors(given) if isinstance(each, torch.Tensor)), None)
@@ -207,14 +218,16 @@ class Prefixes(Probe):
                 self._old[line] += last.numel()
 
     def read(self, lab: Lab) -> Prefix | None:
+        """Return the line that repeats most input, with the share that is repeated."""
         self._last, old = {}, self._old
         return Prefix(max(old, key=old.__getitem__), sum(old.values()) / self._all) if old else None
 
 
 class Samples(Probe):
-    """Fetches some samples twice, and sees that no random number is drawn for them."""
+    """Checks whether a dataset's samples are the same each time, with no random draws."""
 
     def read(self, lab: Lab) -> SteadySamples | None:
+        """Fetch some samples twice. If they match, return their size and cost."""
         from torch.utils.data import IterableDataset
 
         dataset, clock = getattr(lab.loader, "dataset", None), lab.recorder.clock

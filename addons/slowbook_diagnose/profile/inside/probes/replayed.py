@@ -12,6 +12,7 @@ class TwiceOver(Probe):
     replays, least_steps = True, 7
 
     def look(self, lab: Lab) -> Routine:
+        """Time steps on preloaded batches, and then the same steps again."""
         return self.replay.twice_over()
 
 
@@ -19,6 +20,7 @@ class FewerThreads(Probe):
     replays, least_steps = True, 8
 
     def look(self, lab: Lab) -> Routine:
+        """Time the step on fewer threads."""
         import torch
 
         threads, cores = torch.get_num_threads(), lab.cores
@@ -32,7 +34,7 @@ class Profiling(Probe):
     replays, least_steps = True, 2
 
     def look(self, lab: Lab) -> Routine:
-        """Take the quickest of some steps, so that a validation or a checkpoint is left out."""
+        """Profile two steps, and return the quicker one's operators, to avoid a validation."""
         if lab.has_own_profiler or lab.on_gpu:
             return None  # two profilers cannot run at once, and a GPU's trace has the operators
         found = []

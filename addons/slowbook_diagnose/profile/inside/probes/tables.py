@@ -1,4 +1,4 @@
-"""Count the rows of each embedding table that a step's gradient uses."""
+"""Count the rows of each embedding that a step's gradient uses."""
 
 import sys
 from typing import Any
@@ -9,7 +9,7 @@ from slowbook_diagnose.profile.inside.evidence import Table
 from slowbook_diagnose.profile.inside.lab import Lab, weights_of
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 
-MOST_ROWS_USED = 0.1  # of a table that is worth noting
+MOST_ROWS_USED = 0.1  # of an embedding that is worth noting
 
 
 class Tables(Probe):
@@ -17,19 +17,22 @@ class Tables(Probe):
         self._owners: dict[int, Any] = {}
 
     def on_call(self, function: Any, arguments: Any, options: Any) -> None:
+        """Note the embedding module that is being called."""
         if "embedding" in getattr(function, "__name__", ""):
             for frame in stacks.frames(sys._getframe()):
                 if frame.f_code.co_filename.endswith("sparse.py") and "self" in frame.f_locals:
                     self._owners[id(frame.f_locals["self"])] = frame.f_locals["self"]
 
     def read(self, lab: Lab) -> list[Table]:
+        """Return the embeddings that have a dense gradient, though few of their rows were used."""
         tables = []
         weights = [weight for each in lab.optimizers for weight in weights_of(each)]
         for module in self._owners.values():
             weight, gradient = module.weight, module.weight.grad
             if gradient is None or gradient.is_sparse:
                 continue
-            # By the gradient itself: a table that is also the output layer uses all its rows.
+            # Count from the gradient, since an embedding that is also the output layer uses every
+            # row.
             used = int(gradient.any(dim=1).sum())
             if used <= MOST_ROWS_USED * len(weight):
                 share = weight.numel() / max(sum(each.numel() for each in weights), weight.numel())

@@ -26,16 +26,20 @@ _FETCHING = os.path.join("_utils", "fetch.py")
 
 
 class Workers(Probe):
-    """Workers that are forked after `watch` inherit it."""
+    """Samples the loader's workers. Those that are forked after `watch` inherit the sampler."""
 
     def watch(self, lab: Lab) -> None:
+        """Wrap the workers' main loop, and note any pinning to cores."""
         self._last, self._has_fetched = 0.0, False
         # A spawned worker is sent the function by its name, and so gets torch's own.
         patching.wrap(hooks.WORKER_LOOP, self._sampled_loop)
         patching.wrap("os:sched_setaffinity", self._pinning)
 
     def look(self, lab: Lab) -> Routine:
-        """Apart from the timed stretch, which it would disturb. A short epoch is covered whole."""
+        """Sample the workers for some steps, or for a whole short epoch.
+
+        Return their lines' times.
+        """
         if not getattr(lab.loader, "num_workers", 0):
             return None
         epoch_steps = lab.recorder.epoch_steps() or 0
@@ -46,12 +50,15 @@ class Workers(Probe):
 
     @property
     def _switch(self) -> str:
-        """A file, for workers to see it too."""
+        """The path of a file that exists while the workers should sample."""
         return os.path.join(scratch.folder(), "sampling")
 
     @contextlib.contextmanager
     def _sampling(self) -> Iterator[list[LineTime]]:
-        """Yield a list that is filled in at the end."""
+        """Have the workers sample during the block.
+
+        Yield a list that gets their lines at its end.
+        """
         found: list[LineTime] = []
         open(self._switch, "w").close()
         for child in multiprocessing.active_children():
@@ -68,6 +75,7 @@ class Workers(Probe):
         found += [LineTime(during, at, s, within) for (during, at, within), s in totals.items()]
 
     def _sampled_loop(self, worker_loop: Any, *arguments: Any, **options: Any) -> None:
+        """Run a worker's main loop, with a sampling timer."""
         self._timer = timer.Timer(self._sample)
         self._has_fetched = not os.path.exists(self._switch)
         if not self._has_fetched:
@@ -75,16 +83,19 @@ class Workers(Probe):
         worker_loop(*arguments, **options)
 
     def _pinning(self, pin: Any, *arguments: Any) -> None:
+        """Set the CPU affinity, and note the line that did so."""
         pin(*arguments)
         line = stacks.caller()
         if line:
             self._write("pinning", line, "", 0.0)
 
     def _arm(self) -> None:
+        """Set the timer for the next sample."""
         self._last = time.perf_counter()
         self._timer.ring_in(INTERVAL_SECONDS)
 
     def _sample(self, number: int, frame: Any) -> None:
+        """Write the worker's current line, and the time since the last sample, to its file."""
         if not os.path.exists(self._switch):
             return
         # A signal waits for a long call to end, so a sample stands for all the time since the last.
@@ -102,5 +113,6 @@ class Workers(Probe):
         self._arm()
 
     def _write(self, *row: Any) -> None:
+        """Append a row to this process's file of samples."""
         with open(os.path.join(scratch.folder(), f"samples-{os.getpid()}"), "a") as file:
             print(json.dumps(row), file=file)

@@ -12,7 +12,7 @@ _ARGUMENTS = ("backend", "init_method", "timeout", "world_size", "rank", "store"
 
 
 class Group:
-    """`joining` is given the world's size. It returns the launch, if this process is a rank."""
+    """Moves the job's process group to a free port. `joining` returns the launch for a rank."""
 
     def __init__(self, joining: Callable[[int], Launch | None]) -> None:
         self._joining = joining
@@ -22,6 +22,7 @@ class Group:
         patching.wrap(hooks.GROUP_JOINED, self._initializing)
 
     def _initializing(self, initialize: Any, *arguments: Any, **options: Any) -> None:
+        """Call `init_process_group` with the trial's own address and port."""
         options.update(zip(_ARGUMENTS, arguments))
         launch = self._joining(max(options.get("world_size") or 1, _world_in_environment()))
         if launch:
@@ -35,4 +36,5 @@ class Group:
 
 
 def _world_in_environment() -> int:
+    """Return WORLD_SIZE, or 1."""
     return int(os.environ.get("WORLD_SIZE") or 1)

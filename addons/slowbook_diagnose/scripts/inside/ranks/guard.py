@@ -1,4 +1,4 @@
-"""A rank is guarded by the process that started it, whose view or mirror all the ranks share."""
+"""A rank's part of the sandbox, which it inherits from the process that started it."""
 
 import os
 
@@ -13,6 +13,7 @@ class RankGuard(Guard):
         compat.install(guarded.began)
 
     def keep_caches(self) -> None:
+        """Keep what this rank has downloaded or compiled, for later trials."""
         for folder, changes in self._guarded.changes.items():
             if self.level != COPY_ON_WRITE:
                 changes = mirror.Mirror(os.environ[mirror.ROOT_VARIABLE]).changes_in(folder)

@@ -21,18 +21,19 @@ from slowbook_sandbox.inside import Sandbox
 
 
 def inherited_launch() -> Launch:
+    """Return the details of the launch, from this process's environment."""
     return codec.decode(os.environ[starting.VARIABLE])
 
 
 def report(rank: int, launch: Launch) -> Channel:
-    """Open a channel of this rank's own. slowbook answers with the `Start`."""
+    """Connect this rank to slowbook, which answers with the job to run."""
     channel = Channel(sockets.connect(launch.folder, sockets.TO_SLOWBOOK))
     channel.send(Joined(rank, launch.size, os.getpid()))
     return channel
 
 
 class Member:
-    """Every script has one, since only running it shows whether it starts ranks."""
+    """Tracks whether this process starts ranks, or becomes one."""
 
     def __init__(self, job: Job, to_its_end: Callable[..., None]) -> None:
         self._job, self._to_its_end = job, to_its_end
@@ -41,9 +42,11 @@ class Member:
 
     @property
     def has_ranks(self) -> bool:
+        """Whether this process is a rank, or has started some."""
         return bool(self.launch or (self._starter and self._starter.launch))
 
     def watch(self) -> None:
+        """Wrap the functions that start ranks and join a process group."""
         job = self._job
         if isinstance(job.guard, Sandbox):  # and so this is the first process, and not a rank
             self._starter = starting.Starter(JobTarget.of(job.start.target), job.guard, job.fail)
@@ -51,6 +54,7 @@ class Member:
         patching.wrap(hooks.SPAWNED, self._spawned)
 
     def become(self, rank: int, launch: Launch) -> None:
+        """Make this process the rank with this number."""
         self.launch = launch
         if launch.size > 1:
             self._job.recorder.team = Ranks(rank, launch.size, launch.folder)
@@ -59,6 +63,7 @@ class Member:
             self._starter.is_watching = False
 
     def _joining_group(self, world_size: int) -> Launch | None:
+        """Handle `init_process_group`. Return the launch, or refuse ranks that we cannot follow."""
         job, starter = self._job, self._starter
         if not self.launch and starter and starter.launch and not identity.is_a_fork():
             # As under Lightning: it has started the others, and is the first itself.
@@ -73,7 +78,7 @@ class Member:
         return self.launch
 
     def _spawned(self, run: Any, function: Any, rank: int, *rest: Any) -> None:
-        """torch calls it in each process of `mp.spawn`."""
+        """Run a process of `mp.spawn` as a rank."""
         job = self._job
         if identity.is_a_fork():
             if self.launch:  # a rank's own helper
@@ -84,6 +89,7 @@ class Member:
             self.become(rank, inherited_launch())
 
         def running(*arguments: Any) -> None:
+            """Run the spawned function, and tell slowbook if it ends without a step."""
             with reported_to(job.channel):
                 self._to_its_end(lambda: function(*arguments), may_be_a_helper=True)
             job.channel.send(Left())

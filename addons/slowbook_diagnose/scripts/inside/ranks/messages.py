@@ -6,6 +6,8 @@ from slowbook_sandbox.inside.messages import Guarded
 
 
 class Launch(NamedTuple):
+    """What every rank needs to know about the job's launch."""
+
     size: int
     folder: str  # the trial's
     port: int

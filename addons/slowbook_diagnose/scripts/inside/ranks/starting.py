@@ -32,6 +32,8 @@ OTHER_LAUNCHER = (
 
 
 class Starter:
+    """Intercepts the starting of ranks, so that each one runs through slowbook's worker."""
+
     def __init__(
         self, target: JobTarget, guard: Sandbox, fail: Callable[[Exception], None]
     ) -> None:
@@ -43,6 +45,7 @@ class Starter:
         patching.wrap(hooks.PROCESSES_STARTED, self._spawning)
 
     def _running_torchrun(self, run: Any, options: Any) -> None:
+        """Run torchrun on one node, with a rendezvous of its own."""
         if int(str(options.nnodes).partition(":")[0]) > 1:
             self._fail(BadSetting(SEVERAL_NODES))
         # A rendezvous of its own, so that it meets neither another arm nor a job that is running.
@@ -53,6 +56,7 @@ class Starter:
         run(options)
 
     def _opening(self, construct: Any, made: Any, *arguments: Any, **options: Any) -> None:
+        """Start a subprocess. If it is a rank, start it through slowbook's worker."""
         command = arguments[0] if arguments else options.get("args")
         env = options.get("env") or os.environ
         if not (self.is_watching and isinstance(command, (list, tuple))):
@@ -75,6 +79,7 @@ class Starter:
         construct(made, self._through_us(words, rank), *arguments[1:], **options)
 
     def _spawning(self, start: Any, *arguments: Any, **options: Any) -> Any:
+        """Run `start_processes`, with each process started through slowbook's worker."""
         if not self.is_watching:
             return start(*arguments, **options)
         names = ("fn", "args", "nprocs", "join", "daemon", "start_method")
@@ -85,6 +90,7 @@ class Starter:
         ranks, usual = iter(range(options.get("nprocs", 1))), multiprocessing.spawn.get_command_line
 
         def command_line(**given: Any) -> list[str]:
+            """Return the command for the next spawned process."""
             rank = next(ranks, None)
             return usual(**given) if rank is None else self._through_us(usual(**given), rank)
 
@@ -92,11 +98,13 @@ class Starter:
             return start(**options)
 
     def _prepare(self, size: int) -> None:
+        """Put the details of the launch in the environment, for the ranks to inherit."""
         port = self.launch.port if self.launch else _free_port()
         self.launch = Launch(size, scratch.folder(), port, self._guard.for_ranks())
         os.environ[VARIABLE] = codec.encode(self.launch)
 
     def _through_us(self, command: list[Any], rank: int) -> list[Any]:
+        """Rewrite a Python command, so that it runs slowbook's worker as this rank."""
         self.started += 1
         place = 1
         while command[place].startswith("-") and command[place] not in ("-c", "-m"):
@@ -105,6 +113,7 @@ class Starter:
 
 
 def _free_port() -> int:
+    """Return a free TCP port on this machine."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]

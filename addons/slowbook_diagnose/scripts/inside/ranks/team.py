@@ -27,14 +27,17 @@ class Ranks(Team):
             self._listener = sockets.listen(folder, sockets.TO_RANK_0)
 
     def goes_on(self, wish: bool, most_steps: float = math.inf) -> bool:
+        """Say whether to take another step, after a vote if no steps are owed."""
         if not self._steps_owed:
             self._vote(STEP if wish else STOP, math.ceil(min(self._stride, most_steps)))
         return self._steps_owed > 0
 
     def note_step(self) -> None:
+        """Count off one of the steps that the ranks agreed on."""
         self._steps_owed = max(0, self._steps_owed - 1)
 
     def gather(self, value: Any = None) -> Generator[None, Any, list[Any]]:
+        """Take steps until every rank has arrived here, and return their values."""
         while True:
             if self._steps_owed:
                 yield
@@ -44,14 +47,17 @@ class Ranks(Team):
                 return [given for _, _, given in ballots]
 
     def least(self, value: float) -> float:
+        """Return the smallest of all the ranks' values."""
         return min(each[2] for each in self._exchange(ARRIVED, value))
 
     def _vote(self, vote: str, value: Any = None) -> list[Any]:
+        """Exchange votes with the other ranks, and note how many steps they agreed on."""
         ballots = self._exchange(vote, value)
         self._steps_owed = min((steps for _, each, steps in ballots if each == STEP), default=0)
         return ballots
 
     def _exchange(self, vote: str, value: Any) -> list[Any]:
+        """Send a vote through rank 0, and return every rank's."""
         own = [self.rank, vote, value]
         self._others = self._others or self._connect()
         if self.rank:
@@ -63,6 +69,7 @@ class Ranks(Team):
         return ballots
 
     def _connect(self) -> list[Channel]:
+        """Connect rank 0 to all other ranks, or this rank to rank 0."""
         if self.rank == 0:
             return [Channel(self._listener.accept()[0]) for _ in range(self.size - 1)]
         while True:
@@ -72,6 +79,7 @@ class Ranks(Team):
 
 
 def _received(channel: Channel) -> Any:
+    """Wait for another rank's message, and raise if that rank has ended."""
     message = channel.receive()
     if message is None:
         raise Misuse("Another rank has ended.")
