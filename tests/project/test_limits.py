@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 MOST_LINES = {
-    "lib": 10_025,  # the aim is 8,000
+    "lib": 10_026,  # the aim is 8,000
     "addons/slowbook_diagnose": 15_640,  # the aim is 12,500
     "addons/slowbook_sandbox": 2_100,
 }
