@@ -46,7 +46,6 @@ def training_step(model: nn.Module, device: str) -> Callable[[Any], Any]:
     model.to(device)
 
     def train(batch: Any) -> Any:
-        """Take one step of SGD on a batch, and return the loss."""
         inputs, labels = batch[0].to(device), batch[1].to(device)
         loss = nn.functional.cross_entropy(model(inputs), labels)
         model.zero_grad()
@@ -65,7 +64,6 @@ def inference_step(model: Any) -> Callable[[Any], Any]:
 
     @torch.no_grad()
     def infer(inputs: Any) -> Any:
-        """Run the model, and read one value so that a GPU must finish."""
         output = model(inputs)
         output[(0,) * output.dim()].item()
         return output
@@ -96,7 +94,7 @@ class Bottleneck(nn.Module):
 
 
 def _resnet_layers(depth: int, width: int, stages: Sequence[Tuple[int, int]]) -> List[nn.Module]:
-    """Return a ResNet's layers. `stages` has each stage's stride and dilation."""
+    """`stages` has the stride and the dilation of each."""
     layers, inputs = [_convolution(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], width
     for blocks, (stride, dilation) in zip(RESNET_BLOCKS[depth], stages):
         for block in range(blocks):
@@ -109,6 +107,5 @@ def _resnet_layers(depth: int, width: int, stages: Sequence[Tuple[int, int]]) ->
 def _convolution(
     inputs: int, outputs: int, size: int, stride: int = 1, dilation: int = 1
 ) -> nn.Module:
-    """Return a convolution followed by batch normalization."""
     layer = nn.Conv2d(inputs, outputs, size, stride, size // 2 * dilation, dilation, bias=False)
     return nn.Sequential(layer, nn.BatchNorm2d(outputs))

@@ -40,7 +40,6 @@ class Photos(torch.utils.data.IterableDataset):
             yield [images, torch.tensor(chosen) % 10, times]
 
     def _decode(self, index: int, place: float, scale: float) -> Any:
-        """Decode one photograph, and return a random square crop of it as an array."""
         with Image.open(io.BytesIO(self.files[index])) as photo:
             side = min(photo.size) * (0.6 + 0.4 * scale)
             left, top = (place * (extent - side) for extent in photo.size)
@@ -50,7 +49,6 @@ class Photos(torch.utils.data.IterableDataset):
 
 
 def _read(folder: str) -> List[bytes]:
-    """Return the bytes of each .jpg file in a folder."""
     files = []
     for path in sorted(glob.glob(glob.escape(folder) + "/*.jpg")):
         with open(path, "rb") as file:
@@ -59,7 +57,6 @@ def _read(folder: str) -> List[bytes]:
 
 
 def _generate() -> List[bytes]:
-    """Return the bytes of a few generated JPEG photographs."""
     rng, files = np.random.default_rng(0), []
     for _ in range(GENERATED):
         pixels = np.zeros((375, 500, 3), "float32")
