@@ -7,13 +7,13 @@ import harness
 import slowbook
 from slow_scripts import SCRIPTS
 from slowbook.book.session import active
-from slowbook_diagnose.fixes.candidate import AS_IT_IS, Candidate
-from slowbook_diagnose.fixes.inside.switches import NoTidying, Settings
-from slowbook_diagnose.fixes.trying.fixing import Fixing
-from slowbook_diagnose.fixes.trying.screening import Screened, Screening
+from slowbook_diagnose.fixes.inside.switches import NoCleanup, Settings
+from slowbook_diagnose.fixes.proposal import AS_IT_IS, Proposal
+from slowbook_diagnose.fixes.trying.fixing import Fixer
+from slowbook_diagnose.fixes.trying.quick_tests import QuickResults, QuickTester
 from slowbook_diagnose.profile import recorder
 from slowbook_diagnose.profile.context import Context
-from slowbook_diagnose.profile.inside.record import Record
+from slowbook_diagnose.profile.inside.record import RecordProfile
 from slowbook_diagnose.profile.measurements import least_waiting
 
 SECONDS = 5.0  # a diagnosis's usual measure
@@ -28,25 +28,27 @@ def job(script: str) -> slowbook.Arm:
     return slowbook.Arm(script, "as it is")
 
 
-def switched(arm: slowbook.Arm, fixes: list[Candidate]) -> Screened:
+def switched(arm: slowbook.Arm, fixes: list[Proposal]) -> QuickResults:
     bench = active()[0].bench
     context = Context(bench, 0.05, False, keep=id, note=print, not_run=print, tell=print)
-    experiment, recordings = recorder.record(bench, "pace", arm, Record(SECONDS, only_account=True))
+    experiment, recordings = recorder.record(
+        bench, "pace", arm, RecordProfile(SECONDS, only_breakdown=True)
+    )
     arm.span = experiment.spans[arm.label]
-    return Screening(Fixing(context, arm, least_waiting(recordings)), SECONDS).of(fixes)
+    return QuickTester(Fixer(context, arm, least_waiting(recordings)), SECONDS).of(fixes)
 
 
 def nothing(script: str) -> harness.Row:
     fixes = [
-        Candidate(f"nothing {n}", 1.0, "", NoTidying([]), changes="behaviour") for n in range(20)
+        Proposal(f"nothing {n}", 1.0, "", NoCleanup([]), changes="behaviour") for n in range(20)
     ]
     screened = switched(job(script), fixes)
-    return {"tries": len(screened.results), "gains": len(screened.gaining_apart)}
+    return {"tries": len(screened.results), "gains": len(screened.suggested)}
 
 
 def loader(script: str) -> harness.Row:
     arm, outside = job(script), {"num_workers": LOADERS[script]}
-    fix = Candidate("workers", 1.0, "", Settings(outside), against=AS_IT_IS)
+    fix = Proposal("workers", 1.0, "", Settings(outside), against=AS_IT_IS)
     result = switched(arm, [fix]).results[fix.change]
     changed = arm.but("changed", outside=outside)
     alone = [slowbook.trace(arm, changed, steps=24, warmup=8).frame.seconds for _ in range(3)]

@@ -8,13 +8,13 @@ from slowbook.errors import SlowbookError
 from slowbook.measure.arm import Arm
 from slowbook.measure.interpreters import SHARED
 from slowbook.worker.commands import Finish
-from slowbook.worker.process.job import Start, Target
+from slowbook.worker.process.job import JobSpec, Target
 from slowbook_sandbox.inside.change import Sandboxed
 
 said = {}
 for name in sys.argv[1:]:
     target = Target(os.path.abspath(f"{name}.py"), "build", folder=os.getcwd())
-    start = Start(
+    start = JobSpec(
         target, "cpu", {}, 0, {}, [Sandboxed(False)], 60, allow_network="ALLOW" in os.environ
     )
     process = SHARED.launch(Arm(name), start, is_forked=False)

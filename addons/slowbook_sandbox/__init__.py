@@ -1,6 +1,6 @@
 """Keeps a job from changing files or services. docs/safety.md says what it promises.
 
-`inside/` runs in the job's process, on Python 3.6 or later. `warden/` watches it from
+`inside/` runs in the job's process, on Python 3.6 or later. `supervisor/` watches it from
 slowbook's process.
 """
 
@@ -13,7 +13,7 @@ def extensions() -> List[Dict[str, Dict[str, str]]]:
         {
             "services": {"sandbox": "slowbook_sandbox.inside.change:Sandboxed"},
             "observers": {"sandbox": "slowbook_sandbox.observer:SandboxObserver"},
-            "run": {"guard": "slowbook_sandbox.protection:guard_in_words"},
+            "run": {"guard": "slowbook_sandbox.protection:level_in_words"},
             "before_runs": {"sandbox": "slowbook_sandbox.protection:give_notice"},
             "run_opened": {"sandbox": "slowbook_sandbox.protection:warn_early"},
             "findings": {"sandbox": "slowbook_sandbox.protection:add_level"},

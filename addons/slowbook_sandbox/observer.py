@@ -7,11 +7,11 @@ import psutil
 from slowbook import redaction
 from slowbook.errors import SendingRefused
 from slowbook.measure.processes import Observer, TrialProcess
-from slowbook.records.messages import Attempt, Failure
+from slowbook.records.messages import BlockedSend, Failure
 from slowbook.worker.commands import Finish
 from slowbook_sandbox.inside.counter import StepCounter
 from slowbook_sandbox.inside.messages import REFUSED
-from slowbook_sandbox.warden import Warden
+from slowbook_sandbox.supervisor import Supervisor
 
 # A job that sends after this much can be measured up to there.
 ENOUGH_STEPS, ENOUGH_SLOW_STEPS, ENOUGH_SECONDS = 30, 8, 1.0
@@ -23,18 +23,18 @@ NOT_SENT = (
 
 
 class SandboxObserver(Observer):
-    _warden: Warden | None = None
+    _supervisor: Supervisor | None = None
     _told_during: object = ()  # the command during which the job was told that it is stopped
 
     def begin(self, trial: TrialProcess, process: psutil.Process, folder: str) -> None:
         """Start the supervisor for this trial."""
         self._trial, self._counter = trial, StepCounter.open(folder)
-        self._warden = Warden(process, folder)
-        self.attempts = self._warden.attempts
+        self._supervisor = Supervisor(process, folder)
+        self.attempts = self._supervisor.attempts
 
     def on_poll(self) -> None:
         """Stop the trial, or tell it, if it is blocked at an attempt to send."""
-        attempt, command = self._warden and self._warden.stopped_for, self._trial.command
+        attempt, command = self._supervisor and self._supervisor.stopped_for, self._trial.command
         # One that has been measured can still say what it used, though a thread of it stands.
         if not attempt or isinstance(command, Finish) or command is self._told_during:
             return
@@ -53,12 +53,12 @@ class SandboxObserver(Observer):
         return f"\n{NOT_SENT.format(self.attempts[-1])}" if self.attempts else ""
 
     def close(self) -> None:
-        if self._warden:
-            self._warden.close()
+        if self._supervisor:
+            self._supervisor.close()
 
-    def _stopped(self, attempt: Attempt) -> Exception:
+    def _stopped(self, attempt: BlockedSend) -> Exception:
         """Return the exception for a stopped job: an early end, or a refusal if too soon."""
         steps, seconds = self._counter.steps, time.monotonic() - self._counter.first_step_time
         if steps >= ENOUGH_STEPS or (steps >= ENOUGH_SLOW_STEPS and seconds >= ENOUGH_SECONDS):
-            return self._trial.start_ended(steps)
+            return self._trial.ended_early(steps)
         return SendingRefused(redaction.redactor()(NOT_SENT.format(attempt)))

@@ -20,12 +20,12 @@ from slowbook_sandbox import inside as guard
 
 _PRINT_LEVEL = "slowbook_sandbox.inside:print_best_level"
 PROMISES = {
-    guard.COPY_ON_WRITE: "Your job and all that it starts work on a copy-on-write view, so no "
+    guard.COPY_ON_WRITE: "Your job and all that it starts work on a copy-on-write overlay, so no "
     "file of yours is changed.",
     guard.LANDLOCK: "What your job writes through Python goes to a temporary folder, and the "
     "kernel refuses any other write.",
-    guard.PYTHON: "Only Python guards your files. What your job writes through Python goes to a "
-    "temporary folder, but NOT guarded is whatever another program or a native library writes, "
+    guard.PYTHON: "Only Python protects your files. What your job writes through Python goes to a "
+    "temporary folder, but NOT protected is whatever another program or a native library writes, "
     "deletes or sends. Back up your checkpoints first.",
 }
 
@@ -39,7 +39,7 @@ def level() -> str:
 
 
 @property  # type: ignore[misc]  # it becomes `run.guard`
-def guard_in_words(run: object) -> str:
+def level_in_words(run: object) -> str:
     """How this machine keeps a script from changing files: the level, and what it means."""
     return f"{level()}. {PROMISES[level()]}"
 
@@ -52,7 +52,7 @@ def give_notice(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> None
         raise BadInput(guard.NOT_CHOSEN)
     network = "Its GET and HEAD requests go out, and all other sending is stopped."
     if any(planned.values.get("allow_network") for planned in plans):
-        network = "With --allow-network, every start sends whatever your job sends."
+        network = "With --allow-network, every launch sends whatever your job sends."
     say(f"Your job is run many times and stopped early. {PROMISES[level()]} {network}")
 
 
@@ -64,7 +64,7 @@ def warn_early(run: Run, rules: Named, values: Named) -> None:
 
 def add_level(finding: Finding, state: State, markdown: str) -> None:
     """Add the weakest sandbox level that any trial ran under to the finding."""
-    levels = [trial.facts.guard for each in state.experiments for trial in each.trials]
+    levels = [trial.facts.guard for experiment in state.experiments for trial in experiment.trials]
     finding["guard"] = max(filter(None, levels), key=guard.LEVELS.index, default=None)
     finding["caveats"][:0] = _caveats(finding["guard"])
 
@@ -80,6 +80,6 @@ def _tried(*circumstances: str | None) -> str:
     folder = tempfile.mkdtemp(dir=temporary.folder().path)
     command = [sys.executable, "-I", "-S", "-B", str(WORKER), _PRINT_LEVEL]
     env = os.environ | {scratch.VARIABLE: folder}
-    said = subprocess.run(command, env=env, capture_output=True, text=True).stdout.strip()
+    printed = subprocess.run(command, env=env, capture_output=True, text=True).stdout.strip()
     scratch.remove(folder)
-    return said or guard.PYTHON
+    return printed or guard.PYTHON

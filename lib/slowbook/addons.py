@@ -62,8 +62,8 @@ def every(point: Point) -> list[Any]:
 
 def service(name: str, needed_for: str) -> Any:
     """Return an add-on's service. If it is missing, raise an error that says what needed it."""
-    if found := get("services", name):
-        return found
+    if entry := get("services", name):
+        return entry
     raise BadInput(
         f"{needed_for} needs one of slowbook's add-ons, which is missing from this copy. "
         "Install slowbook again."

@@ -59,7 +59,7 @@ def require_linux(what: str) -> None:
         )
 
 
-def described(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Return a one-line message for an error, with advice if the disk is full."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
         return f"{error.strerror}. Make room, or name other folders with --runs and --reports."

@@ -14,7 +14,7 @@ def words(run_folder: Path) -> dict[str, str]:
 
     They are stored with a run, since another machine may publish it.
     """
-    found = {
+    replacements = {
         str(Path.cwd()): ".",
         str(Path.home()): "~",
         **{folder: f"<{name}>" for name, folder in packages.FOLDERS.items()},
@@ -24,5 +24,5 @@ def words(run_folder: Path) -> dict[str, str]:
         socket.gethostname().partition(".")[0]: "<host>",
     }
     with suppress(KeyError, OSError):  # a container's user may have no name
-        found[getpass.getuser()] = "<user>"
-    return {word: stand_in for word, stand_in in found.items() if len(word) > 1}
+        replacements[getpass.getuser()] = "<user>"
+    return {word: stand_in for word, stand_in in replacements.items() if len(word) > 1}

@@ -66,8 +66,8 @@ def learn(given: Any, name: str = "") -> None:
             learn(value, name)
     elif given is not None:
         text = str(given)
-        found = [text[start:end] for start, end in _spans(text)] + _HEXADECIMAL.findall(text)
-        _remember([*found, text] if _is_secret(name, text) else found)
+        secrets = [text[start:end] for start, end in _spans(text)] + _HEXADECIMAL.findall(text)
+        _remember([*secrets, text] if _is_secret(name, text) else secrets)
         _remember(value for option, value in _options(text) if _is_secret(option, value))
         if name == "vary":  # NAME=V1,V2
             varied, _, values = text.partition("=")
@@ -86,7 +86,9 @@ def learn_from_source(source: str) -> None:
 
 def redactor() -> Callable[[str], str]:
     """Return a function that removes secrets from a text."""
-    return functools.partial(_redact, _sought(frozenset(_known), frozenset(os.environ.items())))
+    return functools.partial(
+        _redact, _known_secrets_pattern(frozenset(_known), frozenset(os.environ.items()))
+    )
 
 
 def redacted(value: Any, redact: Callable[[str], str] | None = None, name: str = "") -> Any:
@@ -149,7 +151,7 @@ def _remember(values: Iterable[str]) -> None:
 
 def _redact(sought: re.Pattern[str], text: str) -> str:
     """Replace every known or recognized secret in a text."""
-    spans = sorted([*(found.span() for found in sought.finditer(text)), *_spans(text)])
+    spans = sorted([*(match.span() for match in sought.finditer(text)), *_spans(text)])
     pieces, done = [], 0
     for start, end in spans:
         pieces += [text[done:start], SECRET] if start >= done else []
@@ -161,12 +163,12 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
     """Yield the start and end of everything in a text that looks like a secret."""
     for pair in filter(_holds_a_secret, _PAIR.finditer(text)):
         yield pair.span("quoted" if pair["quoted"] else "bare")
-    for found in (*_IN_ADDRESS.finditer(text), *_SIGNATURE.finditer(text)):
-        if not _NO_VALUE.fullmatch(found[1]):
-            yield found.span(1)
+    for match in (*_IN_ADDRESS.finditer(text), *_SIGNATURE.finditer(text)):
+        if not _NO_VALUE.fullmatch(match[1]):
+            yield match.span(1)
     if len(text) >= 20:
         for pattern in (_TOKEN, _PRIVATE_KEY, *_vendors_patterns()):
-            yield from (found.span() for found in pattern.finditer(text))
+            yield from (match.span() for match in pattern.finditer(text))
 
 
 def _holds_a_secret(pair: re.Match[str]) -> bool:
@@ -201,26 +203,28 @@ def _is_plain(value: str) -> bool:
 
 def _secrets_of_variable(name: str, value: str) -> set[str]:
     """Return the secrets in one environment variable."""
-    found = {each for each in _IN_ADDRESS.findall(value) if len(each) >= 4}
-    found |= {each for each in _SIGNATURE.findall(value) if len(each) >= SHORTEST_SOUGHT}
+    parts = {match for match in _IN_ADDRESS.findall(value) if len(match) >= 4}
+    parts |= {match for match in _SIGNATURE.findall(value) if len(match) >= SHORTEST_SOUGHT}
     # The shell's PWD is the working folder.
     is_named = name != "PWD" and (_SECRET_VARIABLE.search(name) or _is_secret(name, value))
     if (is_named and len(value) >= SHORTEST_SOUGHT) or _TOKEN_IN_VARIABLE.fullmatch(value):
-        found.add(value)
-    return found
+        parts.add(value)
+    return parts
 
 
 @functools.lru_cache(maxsize=1)
-def _sought(known: frozenset[str], variables: frozenset[tuple[str, str]]) -> re.Pattern[str]:
+def _known_secrets_pattern(
+    known: frozenset[str], variables: frozenset[tuple[str, str]]
+) -> re.Pattern[str]:
     """Return a pattern that matches each known secret, in every escaped form."""
-    secrets = known.union(*(_secrets_of_variable(*each) for each in variables))
+    secrets = known.union(*(_secrets_of_variable(*variable) for variable in variables))
     # As the job itself may have printed it.
     forms: list[Callable[[str], str]] = [str, html.escape, quote_plus, lambda s: quote(s, safe="")]
     forms += [lambda text: json.dumps(text)[1:-1], lambda text: repr(text)[1:-1]]
     forms += [lambda text: ascii(text)[1:-1], lambda text: repr(text.encode())[2:-1]]
     forms.append(_within_quotes)
-    readable = (each.encode(errors="replace").decode() for each in secrets)
-    spelt = secrets.union(form(each) for each in readable for form in forms)
+    readable = (secret.encode(errors="replace").decode() for secret in secrets)
+    spelt = secrets.union(form(secret) for secret in readable for form in forms)
     return re.compile("|".join(map(re.escape, sorted(spelt, key=len, reverse=True))) or "(?!)")
 
 

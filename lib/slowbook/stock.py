@@ -16,7 +16,7 @@ RECORD = Path(__file__).with_name("stock.json")
 
 
 @dataclass(frozen=True)
-class Notebook:
+class BundledNotebook:
     order: float
     opt_in: bool
     summary: str
@@ -25,9 +25,11 @@ class Notebook:
 
 
 @cache
-def notebooks() -> dict[str, Notebook]:
+def notebooks() -> dict[str, BundledNotebook]:
     """Return the notebooks by name, in the workbook's order."""
-    return {name: Notebook(**fields) for name, fields in json.loads(RECORD.read_bytes()).items()}
+    return {
+        name: BundledNotebook(**fields) for name, fields in json.loads(RECORD.read_bytes()).items()
+    }
 
 
 def workloads(notebook: str) -> dict[str, str]:
@@ -39,5 +41,5 @@ def workloads(notebook: str) -> dict[str, str]:
 def is_a_workload(source: str) -> bool:
     """Say whether this text is one of the bundled `%%workload` cells or parts, unedited."""
     text = re.sub(r"\A# %%workload .*", "", source).strip()
-    shipped = [each for book in notebooks().values() for each in book.workloads.values()]
+    shipped = [workload for book in notebooks().values() for workload in book.workloads.values()]
     return text in map(str.strip, [*shipped, *parts.sources().values()])

@@ -14,7 +14,7 @@ from typing import Any
 
 from slowbook import private, redaction
 from slowbook.errors import BadInput
-from slowbook.records.findings import Finding, GridPlace, Named, Opening
+from slowbook.records.findings import Finding, GridPlace, Named, RunHeader
 
 FORMAT = 1
 RUN_VARIABLE = "SLOWBOOK_RUN"  # how `slowbook run` hands a run's folder to the kernel
@@ -91,7 +91,9 @@ class Run:
         started, words = datetime.now(UTC).isoformat(), private.words(run.folder)
         run.folder.mkdir(parents=True)
         try:
-            run.write("run.json", Opening(name=run.name, started=started, grid=grid, private=words))
+            run.write(
+                "run.json", RunHeader(name=run.name, started=started, grid=grid, private=words)
+            )
             run.write("parameters.json", {"parameters": parameters})
             run.write("finding.json", blank_finding(notebook, parameters))
             # Room to say that the disk is full. Random, since some file systems compress.
@@ -157,7 +159,7 @@ class Run:
     def fixed_notebook_path(self) -> Path:
         return self.folder / "fixed.ipynb"
 
-    def opening(self) -> Opening:
+    def opening(self) -> RunHeader:
         """Read run.json."""
         return self.read("run.json")
 
@@ -200,7 +202,7 @@ class Run:
         """Record that the run failed or was interrupted."""
         headline = f"No finding: the run {'failed' if status == 'failed' else 'was interrupted'}."
         if self.finding().get("time"):
-            headline = f"The run stopped early ({status}), after it had examined the job."
+            headline = f"The run stopped early ({status}), after it had profiled the job."
         self.release_reserve()
         self.amend_finding(status=status, error=error, headline=headline, outcome=None)
 

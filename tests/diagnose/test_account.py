@@ -5,9 +5,9 @@ import random
 import pytest
 
 from slowbook.records.location import Location
-from slowbook_diagnose.causes.weighing import judged, weighed
+from slowbook_diagnose.causes.weighing import find_causes, with_compute_verdict
 from slowbook_diagnose.profile import rows
-from slowbook_diagnose.profile.account import PHASES, Account, Rare
+from slowbook_diagnose.profile.breakdown import PHASES, Breakdown, RarePhase
 from slowbook_diagnose.profile.inside.timeline import (
     IN_BACKWARD,
     Moment,
@@ -15,7 +15,7 @@ from slowbook_diagnose.profile.inside.timeline import (
     Place,
     Timeline,
 )
-from slowbook_diagnose.traces.inside.traced import Charge, Traced
+from slowbook_diagnose.traces.inside.traced import Charge, TraceSummary
 from test_rules import made_up
 
 STEPS = range(40)
@@ -49,14 +49,14 @@ def test_the_phases_sum_to_one_and_charging_lines_loses_no_time():
     for _ in range(50):
         seconds = {place(rng.choice(PHASES), n, IN_BACKWARD): rng.random() for n in range(9)}
         operations = [operation(n, rng.random(), rng.random()) for n in range(rng.randrange(4))]
-        account = Account(timeline(seconds, operations))
+        account = Breakdown(timeline(seconds, operations))
         assert sum(account.share(phase) for phase in PHASES) == pytest.approx(1)
         assert account.step_seconds == pytest.approx(sum(seconds.values()))
 
 
 def test_backward_time_goes_to_the_forward_lines_but_a_hooks_stays_in_the_hook():
     seconds = {place("backward", 9, IN_BACKWARD): 8, place("backward", 5): 2}
-    account = Account(timeline(seconds, [operation(1, 1, 3), operation(2, 5, 1)]))
+    account = Breakdown(timeline(seconds, [operation(1, 1, 3), operation(2, 5, 1)]))
     expected = {(1, "backward"): 0.6, (2, "backward"): 0.2, (5, "backward"): 0.2}
     assert by_line(account) == pytest.approx(expected)
 
@@ -67,20 +67,20 @@ def test_a_kernel_goes_to_the_line_that_launched_it_and_not_to_the_one_that_wait
     # A trace has only the line at which the function is defined.
     defined = place("forward", 1).location._replace(line=99)
     kernels = Charge("computing", "", "forward", defined, "", "aten::linear", 10)
-    traced = Traced("A card", None, None, [10], [kernels], [], 0.0, {}, [], [])
-    assert by_line(Account(timeline(seconds, operations), None, traced)) == {(1, "forward"): 1}
+    traced = TraceSummary("A card", None, None, [10], [kernels], [], 0.0, {}, [], [])
+    assert by_line(Breakdown(timeline(seconds, operations), None, traced)) == {(1, "forward"): 1}
 
 
 @pytest.mark.parametrize("steps", [(0, 13, 26, 39), (6, 19, 32)])
 def test_a_rare_phase_counts_at_its_rate_however_the_stretch_cuts_its_cycle(steps):
     saves = [Moment(0, 13, step, place("checkpoint", 2)) for step in steps]
-    account = Account(timeline({place("forward", 1): 1}, rare=saves))
+    account = Breakdown(timeline({place("forward", 1): 1}, rare=saves))
     assert account.share("checkpoint") == pytest.approx(0.5)
 
 
 def test_what_follows_an_epoch_is_spread_over_its_steps():
-    later = {"validation": Rare(1000, {place("validation", 2): 0.25})}
-    account = Account(timeline({place("forward", 1): 1}), seen_later=later)
+    later = {"validation": RarePhase(1000, {place("validation", 2): 0.25})}
+    account = Breakdown(timeline({place("forward", 1): 1}), seen_later=later)
     assert account.share("validation") == pytest.approx(0.2)
 
 
@@ -94,7 +94,7 @@ def test_what_follows_an_epoch_is_spread_over_its_steps():
 )
 def test_health_is_earned_by_arithmetic_and_never_by_the_lack_of_a_cause(own, kinds):
     job = made_up(timeline=timeline({place("forward", 1): 0.01}, [own]))
-    assert [cause.kind for cause in judged(job, weighed(job)[0])] == kinds
+    assert [cause.kind for cause in with_compute_verdict(job, find_causes(job)[0])] == kinds
 
 
 def test_a_job_that_could_not_be_sampled_is_all_unexplained():

@@ -186,7 +186,7 @@ def test_the_cause_is_named_with_its_share_and_its_line(examine, name):
 
 def test_time_that_no_rule_explains_is_not_called_healthy(examine):
     result, _ = examine("for batch in loader: update(model(batch))")
-    assert result.causes == [] and result.measured.account.share("forward") > 0.9
+    assert result.causes == [] and result.measured.breakdown.share("forward") > 0.9
 
 
 def test_a_graph_that_grows_is_traced_to_the_line_that_carries_it_on(examine):
@@ -232,7 +232,7 @@ def test_the_rows_that_a_table_uses_are_counted(examine, sparse, used):
             update(model(table(rows)))
         """
     )
-    tables = result.measured.evidence.tables
+    tables = result.measured.evidence.embeddings
     assert [(each.rows_used, each.made_at.line) for each in tables] == [(n, line) for n in used]
 
 

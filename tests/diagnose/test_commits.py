@@ -11,7 +11,7 @@ import pytest
 
 from slowbook import Arm, BadInput, compare, trace
 from slowbook.cli import commands
-from slowbook_diagnose.comparing import gate, variants
+from slowbook_diagnose.comparing import regression_check, variants
 from slowbook_diagnose.comparing.gains import line_gains
 from slowbook_diagnose.git.commits import Repository
 from support import findings, program, slowbook, write_notebook
@@ -186,7 +186,7 @@ def test_a_commit_without_the_target_is_refused(open_run):
 def test_bad_combinations_are_refused_before_anything_starts(words, message, capsys):
     commit({"a.py": ""})
     commit({"a.py": "#"})
-    assert commands.obey(words.split()) == 2
+    assert commands.run_command(words.split()) == 2
     assert message in capsys.readouterr().err and not list(Path().glob("runs/*"))
 
 
@@ -197,7 +197,7 @@ def test_a_users_own_notebook_of_that_name_is_left_alone():
 def test_a_copy_of_an_older_notebook_says_that_it_lacks_the_option(capsys):
     write_notebook("compare")
     write({"a.py": ""})
-    assert commands.obey(["compare", "a.py", "--git", "HEAD,."]) == 2
+    assert commands.run_command(["compare", "a.py", "--git", "HEAD,."]) == 2
     assert "had no parameter" in capsys.readouterr().err
 
 
@@ -236,4 +236,4 @@ def test_a_rewritten_line_gains_only_the_difference():
 
 
 def test_source_stays_text_in_markdown():
-    assert gate.code("a | `b` <i>") == "``` a \\| `b` <i> ```"
+    assert regression_check.code("a | `b` <i>") == "``` a \\| `b` <i> ```"

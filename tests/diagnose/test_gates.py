@@ -10,7 +10,7 @@ import pytest
 
 from services import services  # noqa: F401
 from slowbook import Arm, BadInput, SlowbookError, compare
-from slowbook_diagnose.comparing.referee import _time
+from slowbook_diagnose.comparing.referee import _time_runs
 from slowbook_diagnose.comparing.run_times import RunTimes
 from slowbook_diagnose.git.commits import Repository
 from slowbook_diagnose.training.inside.records import TrainingRun
@@ -180,7 +180,7 @@ def test_an_undecided_gate_times_six_pairs_even_when_its_budget_is_spent(ratio, 
     progress = SimpleNamespace(budget=0.0, seconds_left=lambda: 0.0)
     bench = SimpleNamespace(clock=itertools.count().__next__, progress=progress)
     times = {"new": RunTimes({"threshold": 1.05}, 1)}
-    _time(check, bench, [SimpleNamespace(label=label) for label in seconds], times)
+    _time_runs(check, bench, [SimpleNamespace(label=label) for label in seconds], times)
     assert len(times["new"].runs) == pairs
 
 

@@ -106,7 +106,7 @@ def test_the_cause_is_named_with_its_share(examine, name):  # noqa: F811
     first = result.found[0]
     assert (first.kind, first.share) == (kind, pytest.approx(float(share), abs=0.06))
     assert "# here" not in rest or first.where.line == line
-    assert result.measured.account.rollout_steps == 4 * (kind == "rollout")
+    assert result.measured.breakdown.rollout_steps == 4 * (kind == "rollout")
 
 
 def test_a_result_that_follows_the_weights_or_is_random_is_not_called_repeated(examine):  # noqa: F811
@@ -138,7 +138,7 @@ def test_unread_results_and_rows_with_no_gradient_are_told_from_needed_ones(exam
         """,
         clock="real",
     )
-    operations = [each for each in result.measured.account.operations if each.name == "linear"]
+    operations = [each for each in result.measured.breakdown.operations if each.name == "linear"]
     found = {
         each.place.location.line - line: (each.unread_seconds > 0, each.ungraded_seconds > 0)
         for each in operations
@@ -278,4 +278,4 @@ def test_writing_into_a_result_is_part_of_the_forward_pass(examine):  # noqa: F8
             update(masked(model(batch) * torch.ones(3)).sum())
         """
     )
-    assert result.measured.account.share("forward") > 0.95
+    assert result.measured.breakdown.share("forward") > 0.95

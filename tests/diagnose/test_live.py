@@ -13,7 +13,7 @@ from slowbook.records.location import CELL, KERNEL, Location
 from slowbook_diagnose.fixes.patching import Unwritable, live
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.scripts import cells
-from slowbook_diagnose.scripts.inside.target import Copy, JobTarget
+from slowbook_diagnose.scripts.inside.target import JobTarget, KernelVariables
 from support import findings, slowbook
 
 pytestmark = pytest.mark.usefixtures("fake_clock")
@@ -234,7 +234,7 @@ def test_the_code_for_a_kernel_leaves_its_other_variables_alone():
     nbformat.write(
         nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))), KERNEL
     )
-    copy = Copy("", [], ["dataset", "loader"])
+    copy = KernelVariables("", [], ["dataset", "loader"])
     target = JobTarget(os.path.abspath(KERNEL), cells=sources, folder=os.getcwd(), copy=copy)
     patch = Patch(target, None, Path("runs"))
     patch.call(Location(f"{target.path}{CELL}1", 1, "<module>"), "DataLoader").named("dataset", 0)

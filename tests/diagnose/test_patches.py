@@ -13,9 +13,9 @@ from slowbook_diagnose.fixes.kinds import (
     autotuning,
     channels_last,
     loader_settings,
+    no_cleanup,
     optimizer_form,
     pinning,
-    tidying,
     whole_batches,
 )
 from slowbook_diagnose.fixes.patching import Unwritable
@@ -145,7 +145,7 @@ def test_a_framework_is_told_in_its_own_terms():
 )
 def test_tidying_is_taken_out_with_its_import(body, lines, left):
     source = f"import gc\nfor n in steps:\n{body}"
-    result, _ = patched(source, lambda patch: tidying.write(list(map(at, lines)), patch))
+    result, _ = patched(source, lambda patch: no_cleanup.write(list(map(at, lines)), patch))
     assert result == f"for n in steps:\n{left}"
 
 

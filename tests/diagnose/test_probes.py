@@ -35,8 +35,8 @@ def test_probes_that_fail_in_any_way_are_named_and_the_cause_is_still_found(open
         open_run,
         """
         ours("probes.repeats").Prefixes.on_call = fail
-        ours("probes.tables").Tables.look = fail
-        ours("probes.padding").Padding.look = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        ours("probes.embeddings").EmbeddingsProbe.look = fail
+        ours("probes.padding").PaddingProbe.look = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         torch.set_num_threads(2)
         def refuse_one_thread(*_):
             assert torch.get_num_threads() == 2, "two threads, please"
@@ -49,7 +49,7 @@ def test_probes_that_fail_in_any_way_are_named_and_the_cause_is_still_found(open
     left_out = dict(examined.left_out)
     assert "lack of memory" in left_out.pop("padding")
     by_the_job = "the job failed with it: AssertionError: two threads, please"
-    assert left_out == {"prefix": own, "tables": own, "fewer_threads": by_the_job}
+    assert left_out == {"prefix": own, "embeddings": own, "fewer_threads": by_the_job}
     assert examined.measured.evidence.replay and examined.measured.in_process
     assert f"Left out tables, prefix, as {own}." in repr(diagnosis.conclude())
 
@@ -57,7 +57,7 @@ def test_probes_that_fail_in_any_way_are_named_and_the_cause_is_still_found(open
 def test_a_job_whose_calls_cannot_be_followed_still_gets_its_account(open_run):
     examined = diagnosis_of(open_run, 'ours("dataflow").Dataflow.call = fail').examine(2.0)
     assert list(examined.left_out) == ["following calls"]
-    assert examined.measured.account.share("other") == pytest.approx(0.75, abs=0.05)
+    assert examined.measured.breakdown.share("other") == pytest.approx(0.75, abs=0.05)
 
 
 def test_a_failure_of_the_jobs_own_is_reported_as_that(open_run):

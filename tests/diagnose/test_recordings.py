@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from slowbook import BadInput, analyse
-from slowbook_diagnose.fixes.candidate import proposed
+from slowbook_diagnose.fixes.proposal import propose_fixes
 from support import ROOT
 
 ANSWERS = json.loads((ROOT / "benchmarks/cases/scripts/answers.json").read_text())
@@ -29,7 +29,7 @@ def test_the_first_cause_and_its_line(answer):
     named = [(c["kind"], int(c["where"].split(":")[1].split()[0])) for c in analysis.causes[:1]]
     is_right = any(named == [(answer["kind"], line)] for line in answer["lines"])
     assert is_right == (answer["script"] not in WRONG), analysis.causes
-    assert not analysis.left_out and not proposed(analysis.measured, analysis.found)[1]
+    assert not analysis.left_out and not propose_fixes(analysis.measured, analysis.found)[1]
 
 
 @pytest.mark.parametrize("answer", [a for a in ANSWERS if a["fixed"]], ids=lambda a: a["fixed"])

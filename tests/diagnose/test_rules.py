@@ -9,10 +9,10 @@ from slowbook.measure.progress import Progress
 from slowbook.records.location import Location
 from slowbook.records.steps import Step
 from slowbook_diagnose.causes.kinds import input as input_cause
-from slowbook_diagnose.causes.weighing import weighed
-from slowbook_diagnose.fixes.candidate import proposed
-from slowbook_diagnose.fixes.kinds import tidying
-from slowbook_diagnose.fixes.trying import confirming
+from slowbook_diagnose.causes.weighing import find_causes
+from slowbook_diagnose.fixes.kinds import no_cleanup
+from slowbook_diagnose.fixes.proposal import propose_fixes
+from slowbook_diagnose.fixes.trying import final_benchmark
 from slowbook_diagnose.profile.inside.evidence import (
     Evidence,
     LoaderAlone,
@@ -23,7 +23,7 @@ from slowbook_diagnose.profile.inside.evidence import (
 from slowbook_diagnose.profile.inside.recording import Loader, Recording
 from slowbook_diagnose.profile.inside.timeline import LineTime, Moment, Place, Timeline
 from slowbook_diagnose.profile.measurements import Measurements
-from slowbook_diagnose.traces.inside.traced import Charge, Traced
+from slowbook_diagnose.traces.inside.traced import Charge, TraceSummary
 
 LOADER = Loader(0, False, 2, False, False, Location("/work/job.py", 9, "main"), False)
 WAITS = {(1, "read"): 3, (7, "decode"): 2, (8, "decode"): 2.5}
@@ -63,15 +63,17 @@ def on_a_gpu(*charges, **changes):
     """Each charge is a part, a cause and its milliseconds."""
     rows = [Charge(part, cause, "forward", None, "", "", ms / 1000) for part, cause, ms in charges]
     counts = defaultdict(float)
-    traced = Traced("A card", None, None, [0.01], rows, [], 0.0, counts, [], []) if rows else None
+    traced = (
+        TraceSummary("A card", None, None, [0.01], rows, [], 0.0, counts, [], []) if rows else None
+    )
     timeline = Timeline([Moment(0, 0.01, 1, Place("other", None, "", None))], [1], [])
     return made_up(on_gpu=True, traced=traced, timeline=timeline, **changes)
 
 
 def offered(job):
-    fixes, failed = proposed(job, weighed(job)[0])
+    fixes, failed = propose_fixes(job, find_causes(job)[0])
     assert not failed
-    is_aimed = "threads" in [cause.kind for cause in weighed(job)[0]]
+    is_aimed = "threads" in [cause.kind for cause in find_causes(job)[0]]
     return [f.change for f in fixes if is_aimed or f.group != "threads"]
 
 
@@ -124,25 +126,25 @@ CROWDED = {"threads": 32, "fewer_threads": [ThreadTime(32, 0.01), ThreadTime(4, 
     ],
 )
 def test_causes_and_their_candidates(job, kinds, changes):
-    causes, failed = weighed(job)
+    causes, failed = find_causes(job)
     assert ([cause.kind for cause in causes], failed) == (kinds, {})
     assert offered(job) == changes
 
 
 def test_a_cause_is_at_the_busiest_line_of_the_busiest_function():
-    (cause,), _ = weighed(made_up(wait=0.01))
+    (cause,), _ = find_causes(made_up(wait=0.01))
     assert (str(cause.where), cause.share) == ("a.py:8 decode", pytest.approx(0.5))
 
 
 def test_drift_is_not_blamed_on_the_input_of_a_job_that_has_a_thread_and_no_loader():
     nothing = {"loader": None, "loader_alone": LoaderAlone(), "other_threads": []}
     job = made_up(**nothing, background=True, replay=[ReplayTime(0.007, 0.007)] * 9)
-    assert weighed(job) == ([], {})
+    assert find_causes(job) == ([], {})
 
 
 def test_time_in_a_library_is_put_at_the_users_loader():
     lines = [LineTime("thread", Location("/b.py", 2, "get", in_library=True), 1, "Table.get")]
-    (cause,), _ = weighed(made_up(wait=0.01, other_threads=lines))
+    (cause,), _ = find_causes(made_up(wait=0.01, other_threads=lines))
     assert str(cause.where) == "job.py:9 main" and "spent in Table.get" in cause.evidence
 
 
@@ -153,12 +155,12 @@ def test_a_stream_is_offered_one_worker_too():
 
 def test_a_rule_or_a_fix_that_fails_is_named_and_the_rest_go_on(monkeypatch):
     job = made_up(wait=0.002, again=0.005)
-    monkeypatch.setattr(tidying, "propose", lambda *_: {}["line"])
-    fixes, failed = proposed(job, weighed(job)[0])
+    monkeypatch.setattr(no_cleanup, "propose", lambda *_: {}["line"])
+    fixes, failed = propose_fixes(job, find_causes(job)[0])
     assert [fix.change for fix in fixes] == ["num_workers=1", "torch.set_num_threads(4)"]
     assert failed == {"the fix tidying": "slowbook's own code failed, with KeyError: 'line'"}
     monkeypatch.setattr(input_cause, "lost_to_loading", lambda *_: 1 / 0)
-    causes, failed = weighed(job)
+    causes, failed = find_causes(job)
     assert ([cause.kind for cause in causes], list(failed)) == (["shapes"], ["the rule for input"])
 
 
@@ -170,4 +172,4 @@ def test_a_job_that_is_slow_to_start_gets_longer_to_confirm(has_budget, pair_sec
     progress = Progress(300, 1500, lambda: print)
     progress.spent["a"] = 100
     context = SimpleNamespace(bench=SimpleNamespace(progress=progress), has_budget=has_budget)
-    assert confirming.allowed(context, pair_seconds, 1.0).cap == allowed
+    assert final_benchmark.time_allowance(context, pair_seconds, 1.0).cap == allowed

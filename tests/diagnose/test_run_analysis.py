@@ -9,12 +9,12 @@ import pytest
 from slowbook.measure.statistics import Estimate
 from slowbook.records.location import Location
 from slowbook_diagnose.comparing.rising import rising_lines
-from slowbook_diagnose.diagnosis.reporting import levers
-from slowbook_diagnose.fixes.candidate import Candidate
+from slowbook_diagnose.diagnosis.reporting import tried_fixes
 from slowbook_diagnose.fixes.precondition import Precondition
+from slowbook_diagnose.fixes.proposal import Proposal
 from slowbook_diagnose.fixes.trying import memory
-from slowbook_diagnose.fixes.trying.screening import Screened
-from slowbook_diagnose.fixes.trying.vetting import vetted
+from slowbook_diagnose.fixes.trying.precondition_checks import check_preconditions
+from slowbook_diagnose.fixes.trying.quick_tests import QuickResults
 from slowbook_diagnose.training import coverage, printed
 from slowbook_diagnose.training.inside.records import (
     CoveredFile,
@@ -98,17 +98,17 @@ def test_a_precondition_is_unchecked_if_code_that_could_break_it_did_not_run(cod
     made_at = Location("train.py", 1, "<module>")
     loaders, cuts = [LoaderUse(made_at, True, names=["pool"])], Shortening([(3, 3)])
     run = TrainingRun("finished", shortening=cuts, loaders=loaders, coverage=covered(source))
-    fix = Candidate("workers", 0.5, "", preconditions=(Precondition("if", "", made_at),))
-    assert bool(vetted([fix], run)[0][0].risk) == has_risk
+    fix = Proposal("workers", 0.5, "", preconditions=(Precondition("if", "", made_at),))
+    assert bool(check_preconditions([fix], run)[0][0].risk) == has_risk
 
 
 @pytest.mark.parametrize("ending", ["out of time", "stopped", "failed", "our failure"])
 def test_only_a_run_that_finished_clears_a_precondition(ending):
     plain, needy = (
-        Candidate("a", 0.5, ""),
-        Candidate("b", 0.5, "", preconditions=(Precondition("if"),)),
+        Proposal("a", 0.5, ""),
+        Proposal("b", 0.5, "", preconditions=(Precondition("if"),)),
     )
-    kept, _ = vetted([plain, needy], TrainingRun(ending))
+    kept, _ = check_preconditions([plain, needy], TrainingRun(ending))
     assert [bool(fix.risk) for fix in kept] == [False, True]
 
 
@@ -131,7 +131,7 @@ def test_only_a_run_that_finished_clears_a_precondition(ending):
 )
 def test_printed_numbers_are_compared_whatever_their_words(original, changed, repeated, differs):
     ours, theirs, again = (
-        printed.table(list(enumerate(text.splitlines())), 99)
+        printed.group_lines(list(enumerate(text.splitlines())), 99)
         for text in (original, changed, repeated or original)
     )
     assert (
@@ -188,5 +188,5 @@ def test_a_fix_may_add_little_memory_and_no_rise(before, after, has_risk, field)
     [(0.62, 1.82, "undecided"), (1.02, 1.3, "slower"), (0.97, 1.04, "no gain")],
 )
 def test_a_tried_fix_has_the_outcome_of_its_interval(low, high, outcome):
-    screened = Screened(0.05, {"fused": Estimate((low + high) / 2, low, high)})
-    assert levers.rows([Candidate("fused", 0.5, "")], screened, [])[0]["outcome"] == outcome
+    screened = QuickResults(0.05, {"fused": Estimate((low + high) / 2, low, high)})
+    assert tried_fixes.rows([Proposal("fused", 0.5, "")], screened, [])[0]["outcome"] == outcome

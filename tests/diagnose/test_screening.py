@@ -9,11 +9,11 @@ import pytest
 from slowbook.explain.comparison import Comparison, Question
 from slowbook.measure.progress import Progress
 from slowbook.measure.statistics import Estimate
-from slowbook_diagnose.diagnosis.reporting import levers
-from slowbook_diagnose.diagnosis.reporting.outcome import Tried
-from slowbook_diagnose.fixes.candidate import Candidate
-from slowbook_diagnose.fixes.trying import screening
-from slowbook_diagnose.fixes.trying.checking import Checker, Chosen
+from slowbook_diagnose.diagnosis.reporting import tried_fixes
+from slowbook_diagnose.diagnosis.reporting.outcome import Benchmarked
+from slowbook_diagnose.fixes.proposal import Proposal
+from slowbook_diagnose.fixes.trying import quick_tests
+from slowbook_diagnose.fixes.trying.checking import CheckedFixes, Checker
 from support import made_up_experiment
 
 
@@ -23,12 +23,12 @@ def screened(monkeypatch, ratios, has_budget=False):
 
     def ask(running, command):
         now[0] += 1.0
-        for turn in command.turns:
+        for turn in command.switches:
             rounds[turn.change] = rounds.get(turn.change, 0) + 1
-        changes = [turn.change for turn in command.turns]
+        changes = [turn.change for turn in command.switches]
         return [{change: [next(ratios[change]) if change else 1.0] for change in changes}]
 
-    monkeypatch.setattr(screening, "ask", ask)
+    monkeypatch.setattr(quick_tests, "ask", ask)
     opened = SimpleNamespace(folder=""), SimpleNamespace(startup_seconds=0.0)
     bench = SimpleNamespace(
         progress=SimpleNamespace(budget=600, seconds_left=lambda: 600),
@@ -39,14 +39,16 @@ def screened(monkeypatch, ratios, has_budget=False):
     )
     fixing = SimpleNamespace(
         context=SimpleNamespace(bench=bench, precision=0.05, has_budget=has_budget),
-        measured=SimpleNamespace(total=0.01, whole=0.01, account=SimpleNamespace(rollout_steps=0)),
+        measured=SimpleNamespace(
+            total=0.01, whole=0.01, breakdown=SimpleNamespace(rollout_steps=0)
+        ),
         job=SimpleNamespace(span=SimpleNamespace(most_steps=None)),
         original=None,
         cycle_steps=0,
     )
-    fixes = [Candidate(name, 0.5, "", switch=name) for name in ratios]
-    result = screening.Screening(fixing, 5.0).of(fixes)
-    return {row["change"]: row for row in levers.rows(fixes, result, [])}, rounds
+    fixes = [Proposal(name, 0.5, "", switch=name) for name in ratios]
+    result = quick_tests.QuickTester(fixing, 5.0).of(fixes)
+    return {row["change"]: row for row in tried_fixes.rows(fixes, result, [])}, rounds
 
 
 def test_a_change_that_wins_in_two_groups_is_kept_once():
@@ -54,8 +56,8 @@ def test_a_change_that_wins_in_two_groups_is_kept_once():
     context = SimpleNamespace(bench=bench, precision=0.05)
     fixing = SimpleNamespace(context=context, can_apply=lambda fix: True)
     fixing.counts_everything = True
-    fixes = [Candidate("one thread", 0.5, "", group=g, ratios=[0.5] * 5) for g in "ab"]
-    assert screening.Screening(fixing, 5.0).of(fixes).winners == fixes[:1]
+    fixes = [Proposal("one thread", 0.5, "", group=g, ratios=[0.5] * 5) for g in "ab"]
+    assert quick_tests.QuickTester(fixing, 5.0).of(fixes).winners == fixes[:1]
 
 
 def noisy_and_then(later):
@@ -65,7 +67,7 @@ def noisy_and_then(later):
 def test_an_undecided_fix_gets_a_second_look_and_its_gain_is_printed(monkeypatch):
     rows, _ = screened(monkeypatch, {"fused": noisy_and_then([0.8, 0.81])})
     assert rows["fused"]["high"] < 1
-    assert "fused was 1.24× faster" in levers.other_gains(list(rows.values()))[0]
+    assert "fused was 1.24× faster" in tried_fixes.other_gains(list(rows.values()))[0]
 
 
 @pytest.mark.parametrize(("has_budget", "decided"), [(False, 2), (True, 3)])
@@ -84,7 +86,9 @@ def test_a_fix_that_is_many_times_slower_is_stopped_at_once(monkeypatch):
 def test_an_undecided_fix_is_suggested_only_if_it_seemed_faster(ratio, is_suggested):
     experiment = made_up_experiment([1.0] * 6, [ratio * noise for noise in (0.7, 1.4) * 3])
     comparison = Comparison(experiment, Question("the fix", "fix", threshold=0.95))
-    tried = Tried(None, None, Chosen([Candidate("a fix", 0.5, "")], [], None), comparison, False)
+    tried = Benchmarked(
+        None, None, CheckedFixes([Proposal("a fix", 0.5, "")], [], None), comparison, False
+    )
     assert tried.is_undecided
     assert bool(tried.suggested) == is_suggested
 
@@ -92,9 +96,9 @@ def test_an_undecided_fix_is_suggested_only_if_it_seemed_faster(ratio, is_sugges
 @pytest.mark.parametrize("seconds, expected", [(10, ["first", "second"]), (100, ["first"])])
 @pytest.mark.parametrize("unsafe, risk", [("it fails", ""), ("", "It could not be checked.")])
 def test_runners_up_are_checked_only_within_half_of_the_budget(seconds, expected, unsafe, risk):
-    fixes = [Candidate(change, 0.5, "", group="loader") for change in ("first", "second")]
+    fixes = [Proposal(change, 0.5, "", group="loader") for change in ("first", "second")]
     results = {"first": Estimate(0.5), "second": Estimate(0.6)}
-    checked, screened = [], screening.Screened(0.05, results, fixes[:1])
+    checked, screened = [], quick_tests.QuickResults(0.05, results, fixes[:1])
     progress = Progress(300, 1500, lambda: print)
     bench = SimpleNamespace(progress=progress, clock=lambda: seconds * len(checked))
     fixing = SimpleNamespace(context=SimpleNamespace(bench=bench, note=print))

@@ -13,9 +13,9 @@ from slowbook.worker.machine.devices import Device
 from slowbook.worker.process import identity
 from slowbook.worker.recorder import Recorder
 from slowbook_diagnose.causes.kinds.small_operators import small_operators
-from slowbook_diagnose.causes.weighing import judged, weighed
+from slowbook_diagnose.causes.weighing import find_causes, with_compute_verdict
 from slowbook_diagnose.profile import line_facts
-from slowbook_diagnose.profile.inside.evidence import Faults, Piles
+from slowbook_diagnose.profile.inside.evidence import Faults, GrowthEvidence
 from slowbook_diagnose.profile.inside.line_watch import LineWatch
 from slowbook_diagnose.profile.inside.phases import innermost
 from slowbook_diagnose.profile.inside.sampler import sampled_stack, snapshot
@@ -148,7 +148,7 @@ def test_a_tensor_type_as_an_argument_is_not_taken_for_a_tensor(examine):  # noq
         """
     )
     assert not result.left_out
-    assert result.measured.account.operations
+    assert result.measured.breakdown.operations
 
 
 def test_alternating_loaders_are_not_restarted_in_every_step(examine):  # noqa: F811
@@ -257,7 +257,7 @@ def test_a_librarys_own_optimizer_and_loader_are_found_by_what_they_do(examine, 
     result, line = examine(
         "import library\nlibrary.fit(model)  # here", OPENING.partition("optimizer =")[0]
     )
-    shares = result.measured.account.shares_by(lambda place: place.phase)
+    shares = result.measured.breakdown.shares_by(lambda place: place.phase)
     expected = {"optimizer": 0.4, "data": 0.3, "forward": 0.2, "other": 0.1}
     assert shares == pytest.approx(expected, abs=0.03)
     functions = {each.name: each for each in watched_at(result, line).functions}
@@ -275,7 +275,7 @@ def with_page_faults(arithmetic_seconds):
 @pytest.mark.parametrize(("arithmetic", "kinds"), [(0.009, ["compute", "allocator"]), (0.001, [])])
 def test_page_faults_are_a_fact_about_a_line_and_never_the_first_cause(arithmetic, kinds):
     measured = with_page_faults(arithmetic)
-    causes = judged(measured, weighed(measured)[0])
+    causes = with_compute_verdict(measured, find_causes(measured)[0])
     assert [(cause.kind, cause.where) for cause in causes] == [(kind, LINE) for kind in kinds]
     assert sum(cause.share for cause in causes) <= 1
     assert "6,000 page faults" in line_facts.facts(measured, LINE)[-1]
@@ -303,15 +303,15 @@ def test_small_operators_are_not_placed_on_the_optimizers_line():
 
 
 def test_steps_that_slow_down_on_every_line_alike_are_not_growth():
-    recording = made_up(growth=Piles([], False, [])).recording
+    recording = made_up(growth=GrowthEvidence([], False, [])).recording
     steps = [recording.steps[1]._replace(step=0.01 + n / 2000) for n in range(100)]
     places = [Place("forward", LINE._replace(line=n), "", LINE) for n in (1, 2)]
     moments = [Moment(0, s.step / 2, n, p) for n, s in enumerate(steps) for p in places]
     drifting = made_up(
-        growth=Piles([], False, []), timeline=Timeline(moments, list(range(100)), [])
+        growth=GrowthEvidence([], False, []), timeline=Timeline(moments, list(range(100)), [])
     )
     drifting.recording = drifting.recording._replace(steps=steps, compiles=[0] * 104)
-    assert "growth" not in [cause.kind for cause in weighed(drifting)[0]]
+    assert "growth" not in [cause.kind for cause in find_causes(drifting)[0]]
 
 
 @pytest.mark.usefixtures("fake_clock")

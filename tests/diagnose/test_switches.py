@@ -74,7 +74,7 @@ def test_a_setting_is_put_back_even_after_an_error(lab, switch, read, while_on):
 def test_tidying_is_skipped_on_its_own_line_and_takes_its_arguments_elsewhere(lab, monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda generation=2: f"collected {generation}")
     lines = []
-    with switches.NoTidying(lines).on(lab):
+    with switches.NoCleanup(lines).on(lab):
         lines.append(next_line())
         assert gc.collect(generation=0) == 0
         assert gc.collect(generation=0) == "collected 0"
@@ -107,6 +107,6 @@ def test_another_form_or_layout_makes_the_same_updates(lab):
         states += [step() for _ in range(3 - len(switched))]
         return model.weight, states
 
-    weight, states = trained(switches.ChannelsLast(), switches.InForm("Adam", "foreach"))
+    weight, states = trained(switches.ChannelsLast(), switches.OptimizerOption("Adam", "foreach"))
     assert states == [(True, False), (False, False), (True, True), (True, False)]
     assert torch.allclose(weight, trained()[0], atol=1e-6)

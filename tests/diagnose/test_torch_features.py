@@ -75,7 +75,7 @@ def test_a_whole_diagnosis_ends_in_its_patch(name, fake_clock):
     done = slowbook("diagnose", target, "--device", "cpu", "--json", "--budget", 90)
     (finding,) = findings(done)
     assert done.returncode == 0, done.stderr
-    assert "Not examined" not in finding["details"]["listing"]
+    assert "Not checked" not in finding["details"]["listing"]
     assert "set_detect_anomaly(False" in (finding["patch"] or ""), done.stderr
     assert finding["details"]["checked_by"]["ending"] == "out of time"
 

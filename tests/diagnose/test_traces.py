@@ -124,7 +124,7 @@ def test_graph_breaks_are_named():
     for number in range(4):
         trace.add("cpu_op", f"Torch-Compiled Region: {number}/0", 10 * number, 10 * number + 5)
     (cause,) = read_trace(trace.write()).found
-    assert "in 4 pieces" in cause.evidence and "graph_breaks" in cause.remedy
+    assert "in 4 pieces" in cause.evidence and "graph_breaks" in cause.advice
 
 
 def test_the_rank_that_the_others_wait_for_is_named():

@@ -8,7 +8,7 @@ import pytest
 import slowbook
 from slowbook.book import session
 from slowbook.measure.arm import Change
-from slowbook_diagnose.fixes.inside.changed import HeldOn
+from slowbook_diagnose.fixes.inside.changed import SwitchedOn
 from slowbook_diagnose.profile.inside.switches import NoAnomaly
 from slowbook_diagnose.training.check import TrainingCheck
 from support import COMMON, ROOT, findings
@@ -184,7 +184,7 @@ def test_a_fix_that_is_applied_from_outside_leaves_the_evaluations_in_view():
     validating = "    with torch.no_grad():\n        model.eval()(x), model.train()\n"
     Path("train.py").write_text(SCRIPT.replace("9999", "3") + validating)
     original, held = slowbook.Arm("train.py", "original"), slowbook.Arm("train.py", "held")
-    held.changes += (Change(HeldOn(NoAnomaly())), Change(HeldOn(NoAnomaly())))
+    held.changes += (Change(SwitchedOn(NoAnomaly())), Change(SwitchedOn(NoAnomaly())))
     (check,) = TrainingCheck(session.active()[0].bench, original).of(held).checks()
     assert check["same_outputs"], check["why"]
 

@@ -17,7 +17,7 @@ from slowbook import Arm, BadInput
 from slowbook.environments import builds
 from slowbook.measure.interpreters import SHARED
 from slowbook.surveys import record
-from slowbook.worker.process.job import Start
+from slowbook.worker.process.job import JobSpec
 from slowbook_diagnose.scripts.inside.target import JobTarget
 from support import ROOT, findings, slowbook, write_notebook
 
@@ -176,7 +176,7 @@ def test_an_older_python_is_refused():
         pytest.skip("it needs micromamba, mamba or conda")
     subprocess.run(builds.conda_create(conda, os.path.abspath("old"), ["python 3.9.*"]), check=True)
     Path("job.py").write_text("print('never')")
-    start = Start(
+    start = JobSpec(
         JobTarget(os.path.abspath("job.py"), folder=os.getcwd()), "cpu", {}, 0, {}, (), 60
     )
     process = SHARED.launch(Arm("job.py", python="old/bin/python"), start, is_forked=False)

@@ -112,7 +112,7 @@ def test_srun_is_given_the_cores_too(monkeypatch):
     monkeypatch.setattr("submitit.SlurmExecutor", executor)
     asked = job()
     asked.notebook.name = "mine"
-    slurm._submit(asked, SimpleNamespace(folder=Path()), slurm.Resources(cpus=8))
+    slurm._submit(asked, SimpleNamespace(folder=Path()), slurm.SlurmResources(cpus=8))
     given = executor.return_value.update_parameters.call_args.kwargs
     assert given["srun_args"] == ["--cpus-per-task=8"]
 
@@ -150,7 +150,7 @@ def test_a_gpu_job_is_refused_before_submitting_if_torch_is_cpu_only(monkeypatch
     # These jobs have no `create_run`, so one that is let through stops there.
     error, text = (AttributeError, "create_run") if cuda else (BadInput, "SLOWBOOK_CUDA")
     with pytest.raises(error, match=text):
-        next(slurm.run_all([job(), job("cuda")], slurm.Resources(), print))
+        next(slurm.run_all([job(), job("cuda")], slurm.SlurmResources(), print))
 
 
 def test_the_default_time_limit_covers_the_ceiling_or_else_the_budget():

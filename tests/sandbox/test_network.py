@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from accounts import NAMES, account  # noqa: F401
 from services import ROWS, services  # noqa: F401
 from slowbook_sandbox.inside.reads import NotARead, Stream
-from slowbook_sandbox.warden import addresses
+from slowbook_sandbox.supervisor import addresses
 from support import ROOT
 
 # ruff: noqa: F811

@@ -77,7 +77,7 @@ def test_a_budget_is_a_cap_whatever_a_trial_costs(start, machine, context, first
 
 def test_starting_new_interpreters_leaves_a_small_budget_its_answer(start, machine, monkeypatch):
     start(budget=20)
-    monkeypatch.setattr(bench.openings, "is_only_torch", lambda target: False)
+    monkeypatch.setattr(bench.openings, "can_be_forked", lambda target: False)
     machine.startup_seconds = 6.0
     row = compare(*arms(1.8)).frame.iloc[0]
     assert row.verdict == "slower" and machine.now <= 20 + bench.MOST_SET_UP_SECONDS

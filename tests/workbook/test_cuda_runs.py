@@ -184,7 +184,7 @@ def test_a_live_job_is_accounted_for_from_its_trace(open_run, monkeypatch):
     monkeypatch.setenv("FAKE_GPU_CONTEXT_SECONDS", "0.01")
     open_run({"device": "auto"}, work=WAITING)
     found = examined(Arm("work"), 1)
-    traced = found.measured.account.traced
+    traced = found.measured.breakdown.traced
     assert not found.left_out and traced.device == "Stand-in GPU"
     assert (
         traced.counts["launches"] == pytest.approx(1, abs=0.2) and traced.counts["waits for sync"]

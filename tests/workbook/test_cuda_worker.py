@@ -234,7 +234,7 @@ def test_a_window_waits_for_every_gpu_in_use(monkeypatch):
 
 def test_a_kernels_cached_memory_is_freed_before_room_is_checked(gpu, tmp_path):
     gpu.open_context()
-    gpu.cached_bytes, survey = 76 << 30, copying._Survey()
+    gpu.cached_bytes, survey = 76 << 30, copying._CopyInspector()
     survey.bytes[0] = 1 << 20
     copying._require_room(survey, tmp_path)
     assert gpu.cached_bytes == 0
@@ -244,7 +244,7 @@ def test_a_kernel_that_holds_an_exclusive_gpu_is_told_what_to_do(gpu, tmp_path, 
     monkeypatch.setenv("FAKE_GPU_EXCLUSIVE", "announced")
     gpu.initialize()
     with pytest.raises(BadInput, match="exclusive-process mode.*stop its kernel"):
-        copying._require_room(copying._Survey(), tmp_path)
+        copying._require_room(copying._CopyInspector(), tmp_path)
 
 
 def test_the_copy_gets_the_kernels_current_gpu(monkeypatch):

@@ -144,7 +144,7 @@ def test_only_a_confirmed_gain_is_a_fix():
     [
         (1.25, "was slower, but perhaps by less than the 1.25× that we set"),
         (1.1, "was slower, but by less than the 1.25× that we set"),
-        (0.85, "cost nothing here, at 0.85× the time"),
+        (0.85, "was faster, at 0.85× the time"),
     ],
 )
 def test_a_result_short_of_the_threshold_says_what_is_known(ratio, said):

@@ -2,9 +2,9 @@ import pytest
 
 from slowbook.records import codec
 from slowbook.records.steps import Amount
-from slowbook.worker.commands import Run
+from slowbook.worker.commands import RunSteps
 from slowbook.worker.process.failures import Misuse
-from slowbook.worker.process.job import Start, Target
+from slowbook.worker.process.job import JobSpec, Target
 from support import Loop
 
 
@@ -63,9 +63,9 @@ def test_batches_that_run_out_are_explained(batches, message):
 
 
 def test_records_arrive_as_their_own_classes_and_settings_as_they_were():
-    command = Run(None, Amount(3))
-    sent = Start(Target("a.py", "build"), "cpu", {"a": {"b": [1]}}, 0, {}, [], 1.0, command)
+    command = RunSteps(None, Amount(3))
+    sent = JobSpec(Target("a.py", "build"), "cpu", {"a": {"b": [1]}}, 0, {}, [], 1.0, command)
     received = codec.decode(codec.encode(sent))
     assert received.settings == sent.settings
     assert (type(received.target), vars(received.target)) == (Target, vars(sent.target))
-    assert (type(received.planned), received.planned.timed.steps) == (Run, 3)
+    assert (type(received.planned), received.planned.timed.steps) == (RunSteps, 3)

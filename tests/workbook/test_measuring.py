@@ -20,7 +20,7 @@ from slowbook import (
 )
 from slowbook.book import kernel
 from slowbook.book.session import active
-from slowbook.measure.stopping import Allowance, Standing
+from slowbook.measure.stopping import StoppingStatus, TimeAllowance
 from support import COUNTING, has_ended
 
 LOADER = """
@@ -36,9 +36,9 @@ TWO_ARMS = Arm("work", "a"), Arm("work", "b")
 def measure(settled_at):
     def standing(so_far):
         settled = len(so_far.counted_rounds) >= settled_at
-        return Standing(decided=settled, precise=settled)
+        return StoppingStatus(decided=settled, precise=settled)
 
-    allowance = Allowance(600, 600, 600)
+    allowance = TimeAllowance(600, 600, 600)
     return active()[0].bench.compare("test", TWO_ARMS, allowance, standing, steps=8, warmup=1)
 
 

@@ -69,7 +69,7 @@ def test_only_a_file_that_begins_by_importing_torch_is_forked(opening, is_forked
     Path("job.py").write_text(opening)
     Path("neighbour.py").write_text("import torch")
     Path("circle.py").write_text("import job")
-    assert openings.is_only_torch(Target(str(Path("job.py").absolute()), "build")) == is_forked
+    assert openings.can_be_forked(Target(str(Path("job.py").absolute()), "build")) == is_forked
 
 
 @pytest.mark.parametrize("threads", [1, 2])

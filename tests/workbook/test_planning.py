@@ -18,7 +18,7 @@ def pilots(step_seconds=0.01, **changes):
 @settings(derandomize=True, max_examples=60)
 @given(st.integers(1, 500), st.integers(1, 50))
 def test_turns_share_out_every_step(steps, turns):
-    assert sum(planning.share(steps, turns, turn) for turn in range(turns)) == steps
+    assert sum(planning.steps_in_slice(steps, turns, turn) for turn in range(turns)) == steps
 
 
 def test_trials_cover_whole_epochs_where_they_fit():
@@ -62,7 +62,7 @@ def test_arms_must_fit_in_the_memory_that_other_jobs_leave_free():
 def test_a_gpu_arm_can_be_planned_against_a_cpu_arm(order):
     mixed = [on_gpu(70, 75), pilots()[0]][::order]
     assert planning.reason_to_run_separately(mixed, 1000) is None
-    assert planning.for_comparison(mixed, 60).turns >= planning.FEWEST_TURNS
+    assert planning.for_comparison(mixed, 60).slices >= planning.FEWEST_SLICES
 
 
 def test_progress_gives_a_running_estimate_and_the_ceiling():

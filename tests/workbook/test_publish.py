@@ -10,7 +10,7 @@ from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 from slowbook import analyse, load_runs
 from slowbook.explain.comparison import Comparison, Question
-from slowbook.explain.results import Shown
+from slowbook.explain.results import TextResult
 from slowbook.publish import site
 from slowbook.store import Run, find_runs
 from support import ROOT, findings, made_up_experiment, slowbook, write_notebook
@@ -39,7 +39,7 @@ def test_users_text_stays_text_and_nothing_loads():
     outputs = [
         new_output("stream", text=SCRIPT),
         shown({"text/html": SCRIPT + '<img src="https://example.org/x.png">'}),
-        shown({"text/html": Shown(SCRIPT)._repr_html_()}),
+        shown({"text/html": TextResult(SCRIPT)._repr_html_()}),
         shown(
             {"text/markdown": SCRIPT, "application/javascript": "alert(1)", "text/plain": SCRIPT}
         ),

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from slowbook.book import experiments
-from slowbook_diagnose.bisection.search import WARMUP_STEPS, Search
+from slowbook_diagnose.bisection.search import WARMUP_STEPS, VersionSearch
 
 MOST_PROFILED_STEPS, MOST_CALLS = 30, 12
 SCRIPT = """import time
@@ -44,22 +44,24 @@ if __name__ == "__main__":
 class SlowOperator:
     """The operator that gained most time, found by profiling both releases."""
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: VersionSearch) -> None:
         pair, steps = search.pair, min(MOST_PROFILED_STEPS, search.pair_steps)
         labels = [arm.label for arm in pair]
         passes: dict = {"steps": steps, "warmup": WARMUP_STEPS}
         self.profile = experiments.profile(*pair, name="the final pair's kernels", **passes)
-        self.called_as = str(_added(self.profile.frame, ["within"], labels).idxmax())
+        self.called_as = str(_added_seconds(self.profile.frame, ["within"], labels).idxmax())
 
         calls = experiments.profile(
             *pair, name="the final pair's calls", calls=True, **passes
         ).frame
-        added = _added(calls, ["name", "shapes", "arguments"], labels).reset_index()
+        added = _added_seconds(calls, ["name", "shapes", "arguments"], labels).reset_index()
         self._name = added.groupby("name").added_seconds.sum().idxmax()
         self.calls = added[added.name == self._name].nlargest(MOST_CALLS, "added_seconds")
-        own = calls[(calls.arm == labels[1]) & (calls.name == self._name)]
+        operator_calls = calls[(calls.arm == labels[1]) & (calls.name == self._name)]
         # Shapes repeat as often as they did in the workload, since a first call may cost more.
-        self.steps = round(len(self.calls) * len(own) / own.arguments.nunique())
+        self.steps = round(
+            len(self.calls) * len(operator_calls) / operator_calls.arguments.nunique()
+        )
 
     def script(self, device: str) -> str:
         """Return the source of a stand-alone script that repeats the operator's slowest calls."""
@@ -75,7 +77,7 @@ class SlowOperator:
         )
 
 
-def _added(frame: pd.DataFrame, by: list[str], labels: list[str]) -> pd.Series:
+def _added_seconds(frame: pd.DataFrame, by: list[str], labels: list[str]) -> pd.Series:
     """Return how much more time the second variant takes than the first, for each group."""
     times = frame.pivot_table("seconds", by, "arm", "sum").fillna(0)
     return (times[labels[1]] - times[labels[0]]).rename("added_seconds")

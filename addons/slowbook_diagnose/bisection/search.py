@@ -20,7 +20,7 @@ LARGEST_MARGIN = 1.25  # a probe that is this much slower counts as slow, whatev
 WARMUP_STEPS = 2
 
 
-class Search:
+class VersionSearch:
     """A binary search over versions: releases of torch, or commits by short hash."""
 
     def __init__(self, job: Arm, good: str, bad: str, steps: int | None) -> None:
@@ -43,8 +43,10 @@ class Search:
 
     def compare_ends(self) -> Comparison:
         """Compare the good and bad versions, and decide whether there is a slowdown to find."""
-        pilot = experiments.trace(self.arms[self.bad], steps=5, warmup=WARMUP_STEPS, name="pilot")
-        self._count = self._steps_for(pilot.frame.seconds[0])
+        calibration = experiments.trace(
+            self.arms[self.bad], steps=5, warmup=WARMUP_STEPS, name="pilot"
+        )
+        self._count = self._steps_for(calibration.frame.seconds[0])
         pair = self.arms[self.good], self.arms[self.bad]
         self.ends = self.gate(*pair, "the two ends", self._count, share=0.4)
         self._note(self.bad, self.ends)
@@ -109,7 +111,7 @@ class Search:
         """The versions that were measured, from the first slow one on."""
         return self.measured[self.measured.index(self.first_slow) :] if self.found else []
 
-    def turns(self) -> list[str]:
+    def later_changes(self) -> list[str]:
         """Return a phrase for each change in time after the first slow version."""
         beyond = self.margin**2  # two probes are compared, and each has its own noise
         changes = {

@@ -10,10 +10,10 @@ from slowbook.environments.builds import parse_version
 from slowbook.errors import BadInput, WorkloadError
 from slowbook.explain import builds, wording
 from slowbook.explain.comparison import Comparison
-from slowbook.explain.results import Shown
+from slowbook.explain.results import TextResult
 from slowbook.measure.arm import Arm, check_arms
 from slowbook_diagnose.bisection.operators import SlowOperator
-from slowbook_diagnose.bisection.search import WARMUP_STEPS, Search
+from slowbook_diagnose.bisection.search import WARMUP_STEPS, VersionSearch
 from slowbook_diagnose.comparing.gains import Gains, gains
 
 HELD = ("python", "numpy", "blas", "mkl")  # the same in every release, where the packages allow
@@ -25,7 +25,7 @@ class Bisection:
     def __init__(self, job: Arm, good: str, bad: str, steps: int | None = None) -> None:
         check_arms([job])
         self._state, self._run = active()
-        self._search, self._given = Search(job, good, bad, steps), (good, bad)
+        self._search, self._given = VersionSearch(job, good, bad, steps), (good, bad)
         self._by_line: Gains | None = None
         self._operator: SlowOperator | None = None
         self._changes: dict[str, list[str]] = {}
@@ -46,14 +46,14 @@ class Bisection:
         search, history = self._search, self._history()
         axes = sns.lineplot(history, x="release", y="time_ratio", marker="o", linestyle=":")
         axes.set(yscale="log", xlabel=f"each {search.kind} measured")
-        axes.set(ylabel=f"time, over that of {search.good}")
+        axes.set(ylabel=f"time relative to {search.good}")
         axes.tick_params(axis="x", rotation=30 * search.by_commit)
         axes.margins(0.12)
         values = [f"{wording.ratio(ratio)}×" for ratio in history.time_ratio]
         for value, place in zip(values, enumerate(history.time_ratio), strict=True):
             axes.annotate(value, place, (6, 4), textcoords="offset points")
         points = ", ".join(f"{v} {value}" for v, value in zip(search.measured, values, strict=True))
-        text = f"Each {search.kind}'s time, over that of {search.good}: {points}."
+        text = f"Each {search.kind}'s time relative to {search.good}: {points}."
         experiments.show(axes, text, opening=True)
         self._run.answer(f"How does each {search.kind} compare?", text)
 
@@ -119,7 +119,7 @@ class Bisection:
             f"{self._changed}.\n\n```python\n{self._script}```"
         )
 
-    def conclude(self) -> Shown:
+    def conclude(self) -> TextResult:
         """Save the bisection's finding."""
         search, operator = self._search, self._operator
         if search.found and (gaps := self._gaps()):
@@ -201,9 +201,9 @@ class Bisection:
         if self._operator:
             listing["Shapes"] = "; ".join(self._operator.calls.shapes.head(2))
             listing["Script"] = f"A script of those calls alone {self._script_result}."
-        if turns := search.turns():
+        if changes := search.later_changes():
             listing["History"] = (
-                f"The time changed again later: it {', and '.join(turns)}. That is exploratory."
+                f"The time changed again later: it {', and '.join(changes)}. That is exploratory."
             )
         return listing
 

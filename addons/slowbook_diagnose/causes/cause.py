@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slowbook_diagnose.causes import kinds
 from slowbook_diagnose.profile.measurements import Measurements
-from slowbook_diagnose.traces.cause import Found as Found
+from slowbook_diagnose.traces.cause import Cause as Found
 from slowbook_diagnose.traces.causes import cause_of
 
 LEAST_SHARE = 0.08  # a fix for less could hardly be confirmed at 5%
@@ -39,17 +39,17 @@ def all_rules() -> dict[Finder, Rule]:
     """Import every file in kinds/, and return their rules, sorted by kind."""
     for module in pkgutil.iter_modules(kinds.__path__):
         importlib.import_module(f"{kinds.__name__}.{module.name}")
-    return dict(sorted(_rules.items(), key=lambda each: each[1].kind))
+    return dict(sorted(_rules.items(), key=lambda entry: entry[1].kind))
 
 
-def largest(*found: Found | None) -> Found | None:
+def largest(*causes: Found | None) -> Found | None:
     """Return the cause with the largest share, ignoring None."""
-    return max(filter(None, found), key=lambda each: each.share, default=None)
+    return max(filter(None, causes), key=lambda cause: cause.share, default=None)
 
 
 def traced_cause(measured: Measurements, kind: str) -> Found | None:
     """Return the cause of that kind in a GPU's trace, scaled to the unprofiled step."""
-    traced = measured.account.traced
-    if not (traced and (found := cause_of(traced, kind))):
+    traced = measured.breakdown.traced
+    if not (traced and (cause := cause_of(traced, kind))):
         return None
-    return found._replace(share=measured.share(found.share * traced.step_seconds), is_traced=True)
+    return cause._replace(share=measured.share(cause.share * traced.step_seconds), is_traced=True)

@@ -31,7 +31,7 @@ from slowbook_diagnose.scripts.inside.random_state import get_state, set_state
 ROOM = 2.5  # times its size: the file, which may be in memory too, and a trial at work on it
 
 
-class Copying(Change):
+class KernelCopy(Change):
     """Runs a cell or function on a copy of the kernel's variables, saved during `measuring`."""
 
     allows_forks = False
@@ -75,21 +75,21 @@ class Copying(Change):
 
         history = History()
         variables = self._variables(history)
-        survey = _surveyed(variables, history, self._assigned())
+        survey = _inspect_variables(variables, history, self._assigned())
         # A fix may refer by name to anything that the copy holds, such as the model or its class.
         for name, value in history.variables.items():
             if id(value) in survey.seen and history.is_the_users(name) and name[0] != "_":
                 variables.setdefault(name, value)
         made = []
-        for constructor, each in survey.made.values():
-            names = [name for name, value in variables.items() if value is each]
+        for constructor, instance in survey.made.values():
+            names = [name for name, value in variables.items() if value is instance]
             line, reads = history.assignment(names[0]) if names else (None, set[str]())
             if line or torch_state.is_needed(constructor):
-                made.append((constructor, each, line))
+                made.append((constructor, instance, line))
             # A patch may make a loader again, from the same things.
             for name in filter(history.is_the_users, reads if "Loader" in constructor else ()):
                 with suppress(BadInput):
-                    _surveyed({name: history.variables[name]}, history, set())
+                    _inspect_variables({name: history.variables[name]}, history, set())
                     variables[name] = history.variables[name]
         _require_room(survey, self._folder)
         stored: Named = {
@@ -98,18 +98,18 @@ class Copying(Change):
             "modules": self._submodules(variables),
         }
         # An optimizer imports this at its first step. The kernel has paid for that already.
-        stored["modules"] += ["torch._dynamo"] * ("torch._dynamo" in sys.modules)
+        stored["modules"] += ["torch._dynamo"] if "torch._dynamo" in sys.modules else []
         stored |= {"settings": torch_state.settings(history), "random": get_state(with_gpus=True)}
         torch.save(stored, path, pickle_module=pickling.module_for(history))
         self._write_notebook(history)
 
     def _variables(self, history: History) -> Named:
         """Return the kernel's variables that the cell names, or else the function to measure."""
-        names = ["torch"] * ("torch" in history.variables)
+        names = ["torch"] if "torch" in history.variables else []
         if isinstance(self._job, str):
             names += filter(history.is_the_users, sorted(names_in(self._tree(), ast.Load)))
-        own = {} if isinstance(self._job, str) else {copied.FUNCTION: self._job}
-        return {name: history.variables[name] for name in names} | own
+        functions = {} if isinstance(self._job, str) else {copied.FUNCTION: self._job}
+        return {name: history.variables[name] for name in names} | functions
 
     def _assigned(self) -> set[str]:
         """Return the names that the cell assigns, whose present values it may never read."""
@@ -126,8 +126,12 @@ class Copying(Change):
         """Return the submodules that the cell uses. After `import a.b`, only `a` is a variable."""
         if not isinstance(self._job, str):
             return []
-        words = {each.attr for each in ast.walk(self._tree()) if isinstance(each, ast.Attribute)}
-        packages = {each.__name__ for each in variables.values() if type(each) is types.ModuleType}
+        words = {node.attr for node in ast.walk(self._tree()) if isinstance(node, ast.Attribute)}
+        packages = {
+            variable.__name__
+            for variable in variables.values()
+            if type(variable) is types.ModuleType
+        }
         parts = (name.split(".") for name in list(sys.modules))
         return [".".join(p) for p in parts if p[0] in packages and p[1:] and set(p[1:]) <= words]
 
@@ -149,7 +153,7 @@ class Copying(Change):
         Path(self.target).write_text(json.dumps(notebook))
 
 
-class _Survey:
+class _CopyInspector:
     """Pickles values without keeping the bytes, to find their size and what they contain."""
 
     def __init__(self) -> None:
@@ -163,25 +167,25 @@ class _Survey:
         """Count pickled bytes, as a file's `write` would receive them."""
         self.bytes[None] += memoryview(data).nbytes
 
-    def through(self, value: Any, history: History) -> None:
+    def inspect(self, value: Any, history: History) -> None:
         """Pickle a value, and note its tensors' sizes and the objects in it."""
         import torch
 
         survey, named = self, set(map(id, history.variables.values()))
 
         class Surveying(pickling.module_for(history).Pickler):  # type: ignore[misc]
-            def persistent_id(self, each: Any) -> Any:
+            def persistent_id(self, variable: Any) -> Any:
                 """Note each object as it is pickled, and count a storage's bytes without copying
                 it.
                 """
-                survey.latest = each
-                if id(each) in named:
-                    survey.seen.add(id(each))
-                if not torch.is_storage(each):
-                    if constructor := torch_state.constructor_of(each):
-                        survey.made[id(each)] = constructor, each
+                survey.latest = variable
+                if id(variable) in named:
+                    survey.seen.add(id(variable))
+                if not torch.is_storage(variable):
+                    if constructor := torch_state.constructor_of(variable):
+                        survey.made[id(variable)] = constructor, variable
                     return None
-                storage = getattr(each, "_untyped_storage", each)
+                storage = getattr(variable, "_untyped_storage", variable)
                 if storage.data_ptr() not in survey._storages:  # noqa: SLF001
                     survey._storages.add(storage.data_ptr())  # noqa: SLF001
                     survey.bytes[storage.device.index if storage.is_cuda else None] += (
@@ -192,41 +196,43 @@ class _Survey:
         Surveying(self).dump(value)
 
 
-def _surveyed(variables: Named, history: History, assigned: set[str]) -> _Survey:
+def _inspect_variables(variables: Named, history: History, assigned: set[str]) -> _CopyInspector:
     """Inspect the variables, and raise BadInput for one that cannot be copied.
 
     If the cell assigns that variable, only its use is refused.
     """
-    survey = _Survey()
+    survey = _CopyInspector()
     with suppress(Exception):
-        survey.through(variables, history)
+        survey.inspect(variables, history)
         return survey
     for name, value in list(variables.items()):
         try:
-            (survey := _Survey()).through(value, history)
+            (survey := _CopyInspector()).inspect(value, history)
         except Exception as error:
             refusal = _not_copied(name, value, survey.latest, error, history)
             if name not in assigned:
                 raise BadInput(refusal) from None
             variables[name] = copied.NotCopied(refusal)
-    (survey := _Survey()).through(variables, history)
+    (survey := _CopyInspector()).inspect(variables, history)
     return survey
 
 
 def _not_copied(name: str, value: Any, part: Any, error: Exception, history: History) -> str:
     """Return the error message for a variable that cannot be copied."""
     name = getattr(value, "__name__", "the function") if name == copied.FUNCTION else name
-    own = next((n for n, each in history.variables.items() if each is part and n[0] != "_"), "")
+    part_name = next(
+        (n for n, variable in history.variables.items() if variable is part and n[0] != "_"), ""
+    )
     what = f"{name} cannot be copied"
     if part is not value:
-        what += f", since it uses {own or f'a {type(part).__name__}'}"
+        what += f", since it uses {part_name or f'a {type(part).__name__}'}"
     return (
         f"{what}: {error}. Trials work on a copy, so that your variables stay as they are. "
-        f"Make {own or name} inside the cell or the function, or leave it out of what is measured."
+        f"Make {part_name or name} inside the cell or function, or leave it out."
     )
 
 
-def _require_room(survey: _Survey, folder: Path) -> None:
+def _require_room(survey: _CopyInspector, folder: Path) -> None:
     """Raise BadInput if the copy would not fit in memory, on disk or on the GPU."""
     import torch
 
@@ -236,7 +242,7 @@ def _require_room(survey: _Survey, folder: Path) -> None:
         f"room in {tempfile.gettempdir()}": (whole, shutil.disk_usage(folder).free),
     }
     if torch.cuda.is_initialized():
-        _make_way_on_the_gpu()
+        _free_gpu_cache()
     for index in survey.bytes.keys() - {None}:
         free = torch.cuda.mem_get_info(index)[0]
         limits[f"memory on cuda:{index}"] = 1.5 * survey.bytes[index], free
@@ -244,12 +250,12 @@ def _require_room(survey: _Survey, folder: Path) -> None:
         if needed > free:
             raise BadInput(
                 f"A copy of the variables that this uses needs {needed / 2**30:.3g} GiB of {what}, "
-                f"and {free / 2**30:.3g} GiB are free. Use a part of the data, or free what you do "
+                f"and {free / 2**30:.3g} GiB are free. Use less of the data, or free what you do "
                 "not need; or save the notebook, stop its kernel, and diagnose the saved file."
             )
 
 
-def _make_way_on_the_gpu() -> None:
+def _free_gpu_cache() -> None:
     """Free the kernel's cached GPU memory, and check that a trial can share the GPU."""
     import torch
 

@@ -40,9 +40,12 @@ class History:
         with suppress(SyntaxError, ValueError):
             whole = compile(text, "", "exec")
             namesakes = [
-                each for each in nested_code(whole) if each.co_qualname == code.co_qualname
+                inner for inner in nested_code(whole) if inner.co_qualname == code.co_qualname
             ]
-            marks = [(each.co_firstlineno, each.co_names, each.co_varnames) for each in namesakes]
+            marks = [
+                (namesake.co_firstlineno, namesake.co_names, namesake.co_varnames)
+                for namesake in namesakes
+            ]
             place = marks.index((code.co_firstlineno, code.co_names, code.co_varnames))
             self.used.add(number)
             return number, code.co_qualname, place
@@ -82,10 +85,10 @@ class History:
         """Yield each top-level statement with its cell's number."""
         for number, cell in enumerate(self.cells):
             with suppress(SyntaxError, ValueError):
-                yield from ((number, each) for each in ast.parse(as_python(cell)).body)
+                yield from ((number, statement) for statement in ast.parse(as_python(cell)).body)
 
 
 def names_in(node: ast.AST, use: type) -> set[str]:
     """Return the names that a syntax tree loads or stores, as `use` says."""
-    names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
-    return {each.id for each in names if isinstance(each.ctx, use)}
+    names = (child for child in ast.walk(node) if isinstance(child, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, use)}

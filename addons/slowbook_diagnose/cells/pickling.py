@@ -58,12 +58,14 @@ def _reduced(value: Any, history: History) -> Any:
         return object.__new__, (kind,), vars(value) | {"_iterator": None}
     if issubclass(kind, _BaseDataLoaderIter):
         loaders = (
-            each for each in history.variables.values() if issubclass(type(each), DataLoader)
+            variable
+            for variable in history.variables.values()
+            if issubclass(type(variable), DataLoader)
         )
         for loader in loaders:
             if loader._index_sampler is value._index_sampler:  # noqa: SLF001
                 return copied.batches_of, (loader,)
-    if any(each.__module__ == "tqdm.std" for each in kind.__mro__) and hasattr(value, "total"):
+    if any(base.__module__ == "tqdm.std" for base in kind.__mro__) and hasattr(value, "total"):
         return copied.progress_bar, (value.iterable, value.total)
     shared = getattr(kind, "_shared_state", None)  # as Accelerate keeps its own
     if isinstance(shared, dict) and getattr(value, "__dict__", None) is shared:

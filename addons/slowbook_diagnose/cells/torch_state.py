@@ -40,7 +40,7 @@ _ATTRIBUTES = (
 def constructor_of(value: Any) -> str | None:
     """Return the name of the watched constructor that makes such an object, if there is one."""
     kinds = (
-        (str(each.__module__).partition(".")[0], each.__name__) for each in type(value).__mro__
+        (str(base.__module__).partition(".")[0], base.__name__) for base in type(value).__mro__
     )
     return next((_WATCHED[kind] for kind in kinds if kind in _WATCHED), None)
 

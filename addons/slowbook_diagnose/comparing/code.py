@@ -19,7 +19,7 @@ def caveats(experiment: Experiment) -> list[Caveat]:
 
 def wrongly_shared(experiment: Experiment) -> list[str]:
     """Return the caveats for variants that have their own copy of a file, but ran another's."""
-    return [each["text"] for each in caveats(experiment) if _OWN_COPY in each["text"]]
+    return [caveat["text"] for caveat in caveats(experiment) if _OWN_COPY in caveat["text"]]
 
 
 def _warning(experiment: Experiment, first: Arm, second: Arm) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from slowbook.cli.commands import run_notebook
 from slowbook_diagnose.scripts.command import TARGET, TRACE, add_job_options
-from slowbook_diagnose.scripts.command import tidy as tidy
+from slowbook_diagnose.scripts.command import normalize_arguments as normalize_arguments
 from slowbook_diagnose.traces import reading
 from slowbook_diagnose.traces.command import publish_traces
 
@@ -23,12 +23,16 @@ def add_to(commands: Any) -> None:
     add("--fail-if-slower", metavar="PERCENT", help="exit 3 if past this limit, 4 if undecided")
     same = "exit 5 unless full runs show that every variant trains like the first"
     add("--require-same-training", action="store_true", help=same)
-    add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a pilot")
-    add("--warmup", metavar="N", help="untimed steps before them; default: chosen by a pilot")
+    add("--steps", metavar="N", help="timed steps in a trial; default: chosen by a calibration run")
+    add(
+        "--warmup",
+        metavar="N",
+        help="untimed steps before them; default: chosen by a calibration run",
+    )
     add_job_options(compare, "the Python of every variant; or, if repeated, one variant in each")
 
 
-def obey(options: argparse.Namespace) -> int:
+def run_command(options: argparse.Namespace) -> int:
     """Run `slowbook compare`, on traces or on jobs."""
     if any(map(reading.is_a_trace, filter(None, options.targets))):
         return publish_traces(options, options.targets)

@@ -14,10 +14,10 @@ from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Result
 from slowbook.measure.bench import Bench
 from slowbook.records.findings import Named
-from slowbook_diagnose.comparing import gate
+from slowbook_diagnose.comparing import regression_check
 from slowbook_diagnose.pages.rows import LineRow
 from slowbook_diagnose.profile import recorder
-from slowbook_diagnose.profile.inside.record import Record
+from slowbook_diagnose.profile.inside.record import RecordProfile
 from slowbook_diagnose.profile.inside.timeline import APART, HELD_OUT
 from slowbook_diagnose.profile.measurements import Measurements, least_waiting
 from slowbook_diagnose.profile.rows import lines, phases
@@ -38,8 +38,10 @@ class Gains(Result):
     def __init__(self, bench: Bench, comparison: Comparison) -> None:
         baseline, *candidates = comparison.experiment.arms
         by_row = zip(comparison.rows(), candidates, strict=True)
-        row, candidate = max(by_row, key=lambda each: each[0]["time_ratio"])
-        asked = Record(QUICK_SECONDS if bench.quick else SAMPLED_SECONDS, only_account=True)
+        row, candidate = max(by_row, key=lambda row_and_line: row_and_line[0]["time_ratio"])
+        asked = RecordProfile(
+            QUICK_SECONDS if bench.quick else SAMPLED_SECONDS, only_breakdown=True
+        )
         _, as_it_was = recorder.record(
             bench, f"where {baseline.label} spends time", baseline, asked
         )
@@ -62,11 +64,17 @@ class Gains(Result):
         self.phases = _largest(by_phase)
         # Every line is scaled by the ratio, and so shares its error.
         error = (row["high"] - row["low"]) / 2 if row["high"] and row["low"] else 0.0
-        noises = [_noises(measured) for measured in arms]
+        noises = [_standard_errors(measured) for measured in arms]
 
         def is_beyond_noise(gain: Named) -> bool:
             """Say whether a line's added time exceeds the errors of the ratio and of sampling."""
-            before = _total([each for each in own_lines[0] if each["source"] == gain["source"]])
+            before = _total(
+                [
+                    line_share
+                    for line_share in own_lines[0]
+                    if line_share["source"] == gain["source"]
+                ]
+            )
             sampling = (n[gain["source"]] * scale for n, scale in zip(noises, scales, strict=True))
             return gain["added"] > error * before + ERRORS * math.hypot(*sampling)
 
@@ -85,7 +93,9 @@ class Gains(Result):
     def lines(self) -> list[str]:
         if not self.phases:
             return ["No phase got slower by enough to stand out."]
-        listed = ", ".join(f"{each['phase']} {self._added(each)}" for each in self.phases)
+        listed = ", ".join(
+            f"{phase_times['phase']} {self._added(phase_times)}" for phase_times in self.phases
+        )
         on_rank = "" if self.rank is None else f" on rank {self.rank}"
         return [
             f"Time added to a step{on_rank}, by phase: {listed}.",
@@ -95,11 +105,16 @@ class Gains(Result):
     def markdown(self) -> str:
         """Return the phases and lines as Markdown, for a pull request."""
         rows = [
-            [gate.code(_place(each)), each["phase"], self._added(each), gate.code(each["source"])]
-            for each in self.by_line
+            [
+                regression_check.code(_place(rows)),
+                rows["phase"],
+                self._added(rows),
+                regression_check.code(rows["source"]),
+            ]
+            for rows in self.by_line
         ]
-        table = gate.table(["Line", "Phase", "Slower by", "Source"], rows)
-        return self.lines()[0] + f"\n\n{table}" * bool(rows)
+        table = regression_check.table(["Line", "Phase", "Slower by", "Source"], rows)
+        return self.lines()[0] + (f"\n\n{table}" if rows else "")
 
     def _added(self, row: Named) -> str:
         """Format a row's added time, in seconds and in percent."""
@@ -119,26 +134,29 @@ def line_gains(old: list[LineRow], new: list[LineRow]) -> list[Named]:
     for totals, ours, theirs in ((removed, before, after), (added, after, before)):
         for key in ours.keys() - theirs.keys():
             totals[key[0]] += _total(ours[key])
-    found = []
+    line_rows = []
     for key, rows in after.items():
         earlier = before.get(key, [])
         replaced = 0.0 if earlier else removed[key[0]] * _total(rows) / added[key[0]]
         leading = max(rows, key=lambda row: row["share"] - _total(earlier, row["phase"]))
         where = {name: dict(leading)[name] for name in ("file", "line", "cell", "phase", "source")}
-        found.append(where | {"added": _total(rows) - _total(earlier) - replaced})
-    return found
+        line_rows.append(where | {"added": _total(rows) - _total(earlier) - replaced})
+    return line_rows
 
 
-def _noises(measured: Measurements) -> dict[str, float]:
+def _standard_errors(measured: Measurements) -> dict[str, float]:
     """Return the standard error of each line's share, by its text, over six blocks of samples."""
     moments = [m for m in measured.recording.timeline.moments if m.place.phase not in APART]
     shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * BLOCKS)
     for number in range(BLOCKS):
         block = moments[number * len(moments) // BLOCKS : (number + 1) * len(moments) // BLOCKS]
-        total = sum(each.seconds for each in block)
-        for each in block:
-            shares[measured.source(each.place.location)][number] += each.seconds / total
-    errors = {text: statistics.stdev(own) / math.sqrt(BLOCKS) for text, own in shares.items()}
+        total = sum(run.seconds for run in block)
+        for run in block:
+            shares[measured.source(run.place.location)][number] += run.seconds / total
+    errors = {
+        text: statistics.stdev(line_shares) / math.sqrt(BLOCKS)
+        for text, line_shares in shares.items()
+    }
     return defaultdict(float, errors)
 
 
@@ -158,7 +176,7 @@ def _total(rows: list[LineRow], phase: str | None = None) -> float:
 
 def _timed_share(measured: Measurements) -> float:
     """Return the share of the time that a comparison times: all but validation and checkpoints."""
-    return max(1 - measured.account.share(*APART, HELD_OUT), 1e-6)
+    return max(1 - measured.breakdown.share(*APART, HELD_OUT), 1e-6)
 
 
 def _largest(rows: list[Named]) -> list[Named]:
@@ -169,11 +187,11 @@ def _largest(rows: list[Named]) -> list[Named]:
 
 def _place(row: Named) -> str:
     """Format a row's file and line."""
-    return f"{row['file']}:{row['line']}" + f" in cell {row['cell']}" * bool(row["cell"])
+    return f"{row['file']}:{row['line']}" + (f" in cell {row['cell']}" if row["cell"] else "")
 
 
 def gains(comparison: Comparison) -> Gains:
     """Profile the baseline and the slowest candidate, and return the phases and lines that got
     slower.
     """
-    return experiments.kept(Gains(active()[0].bench, comparison))
+    return experiments.keep_result(Gains(active()[0].bench, comparison))

@@ -10,23 +10,25 @@ from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
 from slowbook.measure.rounds import shuffled
 from slowbook.measure.statistics import FEWEST_PAIRS
-from slowbook.measure.stopping import Allowance, PairLoop, Standing
+from slowbook.measure.stopping import PairLoop, StoppingStatus, TimeAllowance
 from slowbook.records.findings import ComparisonRow
 from slowbook_diagnose.comparing import scope
+from slowbook_diagnose.comparing.referee_result import RefereeResult
 from slowbook_diagnose.comparing.rising import rising_lines
-from slowbook_diagnose.comparing.ruling import Ruling
 from slowbook_diagnose.comparing.run_times import EstimatedTimes, RunTimes
 from slowbook_diagnose.training import coverage, verdicts, whole_run
 from slowbook_diagnose.training.check import TrainingCheck
 from slowbook_diagnose.training.inside.outline import STARTUP
 from slowbook_diagnose.training.inside.records import FULL_RUN, OUT_OF_TIME, STOPPED, TrainingRun
-from slowbook_diagnose.training.verdicts import Judged
+from slowbook_diagnose.training.verdicts import RunPair
 
-PAIRS_FOR_A_GATE = 6  # however small the budget. The interval of fewer is too wide even for 1.5×
+PAIRS_FOR_A_REGRESSION_CHECK = (
+    6  # however small the budget. The interval of fewer is too wide even for 1.5×
+)
 NEGLIGIBLE_SHARE = 0.005  # of the steps' time. If all else takes less, it is not timed again
 
 
-def referee(comparison: Comparison) -> Ruling:
+def referee(comparison: Comparison) -> RefereeResult:
     """Check whether a comparison's variants train the same, by full runs if they fit the budget.
 
     If the comparison has a limit, the result's `gate` is decided on as much as could be run.
@@ -37,7 +39,7 @@ def referee(comparison: Comparison) -> Ruling:
     baseline, *candidates = arms = [arm.but(arm.label) for arm in experiment.arms]
     for arm in arms:
         arm.span = experiment.spans.get(arm.label, arm.span)
-    is_a_gate, reached = comparison.gate is not None, scope.steps_reached(experiment)
+    is_regression_check, reached = comparison.gate is not None, scope.steps_reached(experiment)
     check = TrainingCheck(state.bench, baseline, safe_steps=reached)
     checked = check.of(*candidates)
     times, doubts = dict[str, RunTimes](), dict[str, str]()
@@ -49,36 +51,38 @@ def referee(comparison: Comparison) -> Ruling:
         )
         is_cheap = 2 * FEWEST_PAIRS * judged.original.seconds < check.seconds
         is_wanted = is_cheap or (judged.is_proven and state.values.get("require_same_training"))
-        if is_full and (is_a_gate or is_wanted):
+        if is_full and (is_regression_check or is_wanted):
             times[arm.label] = RunTimes(row, len(candidates))
-        elif is_a_gate and comparison.gate != "tripped":
+        elif is_regression_check and comparison.gate != "tripped":
             if doubt := _doubt(judged) or _rising_cost(check, arm, judged, reached):
                 doubts[arm.label] = doubt
             if _has_more_than_steps(judged):
                 times[arm.label] = _estimated_times(comparison, arm, row, judged, reached)
-    _time(check, state.bench, arms, times)
+    _time_runs(check, state.bench, arms, times)
     for label in [label for label in times if len(times[label].runs) < FEWEST_PAIRS]:
         del times[label]
-        if is_a_gate:
+        if is_regression_check:
             doubts.setdefault(label, "a run that was to time more than its steps did not finish")
-    ruling = Ruling(checked, comparison, times, doubts)
+    ruling = RefereeResult(checked, comparison, times, doubts)
     if ruling.gate == "passed" or (ruling.gate == "undecided" and comparison.gate == "passed"):
         scope.require_all_measured(experiment, check.trials)
-    return experiments.kept(ruling)
+    return experiments.keep_result(ruling)
 
 
 def _estimated_times(
-    comparison: Comparison, arm: Arm, row: ComparisonRow, judged: Judged, reached: int
+    comparison: Comparison, arm: Arm, row: ComparisonRow, judged: RunPair, reached: int
 ) -> EstimatedTimes:
     """Set up the estimate of a long job's time from its steps and from shorter runs."""
     experiment = comparison.experiment
-    ours, theirs = (experiment.counted(each)[0].epoch_steps for each in (experiment.arms[0], arm))
+    ours, theirs = (
+        experiment.counted(variant)[0].epoch_steps for variant in (experiment.arms[0], arm)
+    )
     is_known = all(map(whole_run.has_known_length, (judged.original, judged.changed)))
     candidates, steps = len(experiment.arms) - 1, comparison.step_seconds(arm)
     return EstimatedTimes(row, candidates, steps, (ours, theirs), reached, is_known)
 
 
-def _has_more_than_steps(judged: Judged) -> bool:
+def _has_more_than_steps(judged: RunPair) -> bool:
     """Say whether either run spent noticeable time outside its steps and start-up."""
     for run in (judged.original, judged.changed):
         if outline := whole_run.outline_of(run):
@@ -88,28 +92,38 @@ def _has_more_than_steps(judged: Judged) -> bool:
     return False
 
 
-def _time(check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, RunTimes]) -> None:
+def _time_runs(
+    check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, RunTimes]
+) -> None:
     """Time pairs of full or dry runs, until each candidate is decided or the time is up."""
     baseline, *candidates = arms
     if not (undecided := [arm for arm in candidates if arm.label in times]):
         return
     seconds, fewest_pairs = bench.progress.budget, FEWEST_PAIRS
-    if any(each.row.get("threshold") for each in times.values()):
-        seconds, fewest_pairs = max(seconds, bench.progress.seconds_left()), PAIRS_FOR_A_GATE
-    loop = PairLoop(Allowance(seconds, seconds, math.inf, fewest_pairs), bench.clock, bench.clock())
+    if any(run_times.row.get("threshold") for run_times in times.values()):
+        seconds, fewest_pairs = (
+            max(seconds, bench.progress.seconds_left()),
+            PAIRS_FOR_A_REGRESSION_CHECK,
+        )
+    loop = PairLoop(
+        TimeAllowance(seconds, seconds, math.inf, fewest_pairs), bench.clock, bench.clock()
+    )
     for _ in loop:
         runs = {arm.label: check.timed(arm) for arm in shuffled([baseline, *undecided])}
         loop.pairs += 1
         if loop.pairs == FEWEST_PAIRS:
             loop.began = bench.clock()
         for arm in list(undecided):
-            pair, own = (runs[baseline.label], runs[arm.label]), times[arm.label]
-            if _came_far_enough(pair, own):
-                own.add(*pair)
-            limit = own.row.get("threshold") or 1
-            if len(own.runs) < loop.pairs or own.estimate.outcome(limit) != "inconclusive":
+            pair, arm_times = (runs[baseline.label], runs[arm.label]), times[arm.label]
+            if _came_far_enough(pair, arm_times):
+                arm_times.add(*pair)
+            limit = arm_times.row.get("threshold") or 1
+            if (
+                len(arm_times.runs) < loop.pairs
+                or arm_times.estimate.outcome(limit) != "inconclusive"
+            ):
                 undecided.remove(arm)
-        loop.standing = Standing(decided=not undecided, precise=True)
+        loop.stopping_status = StoppingStatus(decided=not undecided, precise=True)
 
 
 def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], times: RunTimes) -> bool:
@@ -120,7 +134,7 @@ def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], times: RunTimes) -> 
     return baseline.reached_end and (candidate.reached_end or candidate.ending == OUT_OF_TIME)
 
 
-def _doubt(judged: Judged) -> str:
+def _doubt(judged: RunPair) -> str:
     """Return why a candidate cannot pass the check without full runs, or an empty string."""
     original, changed = judged.original, judged.changed
     for run in (original, changed):
@@ -134,7 +148,7 @@ def _doubt(judged: Judged) -> str:
     return ""
 
 
-def _rising_cost(check: TrainingCheck, arm: Arm, judged: Judged, reached: int) -> str:
+def _rising_cost(check: TrainingCheck, arm: Arm, judged: RunPair, reached: int) -> str:
     """Time the changed lines in one more run. Return a message if their cost rises."""
     pieces, lines = dict[str, coverage.Piece](), dict[str, list[int]]()
     for piece in coverage.differing(judged.changed.coverage, judged.original.coverage):

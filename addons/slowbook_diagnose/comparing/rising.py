@@ -21,17 +21,19 @@ def rising_lines(run: TrainingRun, timed_steps: int) -> list[str]:
     if len(steps) < 6:
         return []
     totals, is_later = np.array([run.times[n].seconds for n in steps]), steps >= timed_steps
-    found = []
+    rising = []
     for line, by_step in run.line_seconds.items():
-        own = np.array([by_step.get(str(n), 0.0) for n in steps])
-        first, _, last = map(np.median, np.array_split(own / np.maximum(totals, 1e-9), 3))
+        line_seconds = np.array([by_step.get(str(n), 0.0) for n in steps])
+        first, _, last = map(np.median, np.array_split(line_seconds / np.maximum(totals, 1e-9), 3))
         rises = _is_larger(first, last, LEAST_STEADY_RISE)
         if is_later.any() and not is_later.all():
-            before, after = (own[part].sum() / totals[part].sum() for part in (~is_later, is_later))
+            before, after = (
+                line_seconds[part].sum() / totals[part].sum() for part in (~is_later, is_later)
+            )
             rises |= _is_larger(before, after, LEAST_LATER_COST)
         if rises:
-            found.append(line)
-    return found
+            rising.append(line)
+    return rising
 
 
 def _is_larger(before: float, after: float, least: float) -> bool:

@@ -33,10 +33,10 @@ class RunTimes:
     def estimate(self) -> Estimate:
         """The ratio of the whole command's times, with its interval."""
         baseline, candidate = ([pair[n].seconds for pair in self.runs] for n in (0, 1))
-        found = estimate(baseline, candidate, self._candidates)
-        if found.low and not all(run.reached_end for _, run in self.runs):
-            return Estimate(found.time_ratio, found.low)  # it was stopped, so it has no upper end
-        return found
+        result = estimate(baseline, candidate, self._candidates)
+        if result.low and not all(run.reached_end for _, run in self.runs):
+            return Estimate(result.time_ratio, result.low)  # it was stopped, so it has no upper end
+        return result
 
     @property
     def parts(self) -> list[whole_run.Seconds]:
@@ -48,14 +48,14 @@ class RunTimes:
 
     def as_row(self) -> Named:
         """Return the entry for the finding's `details.whole_run`."""
-        found, (ours, theirs) = self.estimate, self.parts
+        result, (ours, theirs) = self.estimate, self.parts
         return {
             "baseline": self.row["baseline"],
             "candidate": self.row["candidate"],
             "covers": self.covers,
-            "time_ratio": found.time_ratio,
-            "low": found.low,
-            "high": found.high,
+            "time_ratio": result.time_ratio,
+            "low": result.low,
+            "high": result.high,
             "baseline_seconds": sum(ours.values()),
             "candidate_seconds": sum(theirs.values()),
             "baseline_parts": ours,
@@ -65,15 +65,15 @@ class RunTimes:
 
     def sentence(self) -> str:
         """Describe the whole run's ratio, and that of the timed steps."""
-        found, row = self.estimate, self.row
+        result, row = self.estimate, self.row
         before, after = (rough(sum(parts.values())) for parts in self.parts)
         ratio = wording.ratio_with_interval(
-            {"time_ratio": found.time_ratio, "low": found.low, "high": found.high}
-            if found.high
-            else {"time_ratio": found.time_ratio, "low": None, "high": None}
+            {"time_ratio": result.time_ratio, "low": result.low, "high": result.high}
+            if result.high
+            else {"time_ratio": result.time_ratio, "low": None, "high": None}
         )
-        if found.low and not found.high:
-            ratio, after = f"at least {wording.ratio(found.low)}×", f"it was stopped after {after}"
+        if result.low and not result.high:
+            ratio, after = f"at least {wording.ratio(result.low)}×", f"it was stopped after {after}"
         return (
             f"Over {self.covers}, “{row['candidate']}” takes {ratio} the time of "
             f"“{row['baseline']}”: {after}, against {before}. Its timed steps take "

@@ -13,7 +13,7 @@ from slowbook.measure.arm import Arm
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Finding
 from slowbook.store import write_atomically
-from slowbook_diagnose.comparing import code, gate
+from slowbook_diagnose.comparing import code, regression_check
 from slowbook_diagnose.git import copies
 from slowbook_diagnose.git.arms import checkout_of
 
@@ -32,30 +32,30 @@ def steps_reached(experiment: Experiment) -> int:
 def in_words(experiment: Experiment, also_timed: str = "", has_ended: bool = False) -> str:
     """Describe what a check timed and left out. `also_timed` names a run that covered more."""
     trials = [trial for arm in experiment.arms for trial in experiment.counted(arm)]
-    said = f"It timed {wording.count(min(trial.steps for trial in trials), 'step')} in each run"
+    text = f"It timed {wording.count(min(trial.steps for trial in trials), 'step')} in each run"
     later = f"the time of any step after step {steps_reached(experiment):,}"
     left_out = ["start-up", "validation", "checkpoints", later]
     if also_timed:
-        said += f". It timed validation, checkpoints and the work between epochs in {also_timed}"
+        text += f". It timed validation, checkpoints and the work between epochs in {also_timed}"
         left_out = [later] if has_ended else ["start-up", "the job's end", later]
     if not all(trial.is_sized for trial in trials):
-        left_out.append("any change in the size of a batch, which could not be told")
-    return _with_left_out(said, left_out, experiment)
+        left_out.append("any change in the size of a batch, which could not be measured")
+    return _with_left_out(text, left_out, experiment)
 
 
 def of_whole_command(experiment: Experiment, pairs: int) -> str:
     """Describe a check that timed the whole command."""
-    said = f"It timed the whole command, in {wording.count(pairs, 'pair')} of full runs"
-    return _with_left_out(said, [], experiment)
+    text = f"It timed the whole command, in {wording.count(pairs, 'pair')} of full runs"
+    return _with_left_out(text, [], experiment)
 
 
-def _with_left_out(said: str, left_out: list[str], experiment: Experiment) -> str:
+def _with_left_out(text: str, left_out: list[str], experiment: Experiment) -> str:
     """Complete a description with what was left out, including changed dependencies."""
     first, *others = map(checkout_of, experiment.arms)
     changed = [n for c in others if first and c for n in copies.changed_files(first, c)]
     if listed := sorted(set(filter(_DEPENDENCIES.search, changed))):
         left_out.append(f"any dependency changed in {', '.join(listed)}, as nothing is installed")
-    return f"{said}. Left out: {'; '.join(left_out)}." if left_out else f"{said}."
+    return f"{text}. Left out: {'; '.join(left_out)}." if left_out else f"{text}."
 
 
 def require_all_measured(experiment: Experiment, checked: Sequence[Trial] = ()) -> None:
@@ -64,7 +64,9 @@ def require_all_measured(experiment: Experiment, checked: Sequence[Trial] = ()) 
     def addresses(arm: Arm) -> dict[tuple[str, str], str]:
         """Return what a variant tried to send, keyed by its kind and address."""
         trials = (trial for trial in (*experiment.trials, *checked) if trial.arm == arm.label)
-        return {(each.what, each.address): str(each) for t in trials for each in t.unsent}
+        return {
+            (attempt.what, attempt.address): str(attempt) for t in trials for attempt in t.unsent
+        }
 
     baseline, *candidates = experiment.arms
     for arm in candidates:
@@ -81,10 +83,16 @@ def require_all_measured(experiment: Experiment, checked: Sequence[Trial] = ()) 
 def add_summary(finding: Finding, state: State, markdown: str) -> None:
     """Add to a regression check's finding what it covered, and save its summary in Markdown."""
     details = finding["details"]
-    if details.get("gate") not in gate.STATES or not with_role(finding["comparisons"], "user"):
+    if details.get("gate") not in regression_check.STATES or not with_role(
+        finding["comparisons"], "user"
+    ):
         return
-    gated = [each for each in state.results.values() if isinstance(each, Comparison) and each.gate]
+    gated = [
+        result
+        for result in state.results.values()
+        if isinstance(result, Comparison) and result.gate
+    ]
     details.setdefault("scope", in_words(gated[-1].experiment) if gated else "")
     finding["advice"] = f"{finding['advice']} {details['scope']}".strip()
-    details["markdown"] = redaction.redactor()(gate.markdown(finding, markdown))
+    details["markdown"] = redaction.redactor()(regression_check.markdown(finding, markdown))
     write_atomically(state.run.folder / "summary.md", details["markdown"])

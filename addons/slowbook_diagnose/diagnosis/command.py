@@ -6,7 +6,7 @@ from typing import Any
 from slowbook.cli.commands import run_notebook
 from slowbook.records.findings import Named
 from slowbook_diagnose.scripts.command import TARGET, TRACE, add_job_options, require_one_python
-from slowbook_diagnose.scripts.command import tidy as tidy
+from slowbook_diagnose.scripts.command import normalize_arguments as normalize_arguments
 from slowbook_diagnose.traces import reading
 from slowbook_diagnose.traces.command import publish_traces
 
@@ -18,7 +18,7 @@ def add_to(commands: Any) -> None:
     add_job_options(diagnose)
 
 
-def obey(options: argparse.Namespace) -> int:
+def run_command(options: argparse.Namespace) -> int:
     """Run `slowbook diagnose`, on a trace or on a job."""
     if options.target and reading.is_a_trace(options.target):
         return publish_traces(options, [options.target])

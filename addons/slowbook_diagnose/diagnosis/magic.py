@@ -11,7 +11,7 @@ from IPython.display import display
 
 from slowbook.errors import BadInput
 from slowbook.measure.arm import Arm
-from slowbook_diagnose.cells.copying import Copying
+from slowbook_diagnose.cells.copying import KernelCopy
 from slowbook_diagnose.diagnosis.whole import run_diagnosis
 
 
@@ -48,7 +48,7 @@ def diagnose(line: str, cell: str) -> None:
     name, prints_json = options.pop("name"), options.pop("json")
     if name is not None and not name.isidentifier():
         raise BadInput(f"-o needs the name of a variable, and {name} is none.")
-    copying = Copying(cell)
+    copying = KernelCopy(cell)
     job = Arm(copying.target, "as it is")
     job.changes = (copying,)
     with copying.measuring():

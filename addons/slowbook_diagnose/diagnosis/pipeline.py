@@ -8,29 +8,29 @@ from slowbook.measure.arm import Arm
 from slowbook.records.findings import Named
 from slowbook.store import TIMELINE
 from slowbook_diagnose.diagnosis.reporting import conclusion, explorer
-from slowbook_diagnose.diagnosis.reporting.examination import Analysis, Examination
-from slowbook_diagnose.diagnosis.reporting.outcome import Tried
-from slowbook_diagnose.fixes.candidate import proposed
-from slowbook_diagnose.fixes.trying import confirming
-from slowbook_diagnose.fixes.trying.checking import Checker, Chosen
-from slowbook_diagnose.fixes.trying.fixing import Fixing
-from slowbook_diagnose.fixes.trying.screening import Screened, Screening
-from slowbook_diagnose.fixes.trying.vetting import vetted
+from slowbook_diagnose.diagnosis.reporting.outcome import Benchmarked
+from slowbook_diagnose.diagnosis.reporting.profiling_run import Analysis, ProfilingRun
+from slowbook_diagnose.fixes.proposal import propose_fixes
+from slowbook_diagnose.fixes.trying import final_benchmark
+from slowbook_diagnose.fixes.trying.checking import CheckedFixes, Checker
+from slowbook_diagnose.fixes.trying.fixing import Fixer
+from slowbook_diagnose.fixes.trying.precondition_checks import check_preconditions
+from slowbook_diagnose.fixes.trying.quick_tests import QuickResults, QuickTester
 from slowbook_diagnose.profile import line_facts, recorder, rows, storage
 from slowbook_diagnose.profile.context import Context
-from slowbook_diagnose.profile.inside.record import Record
+from slowbook_diagnose.profile.inside.record import RecordProfile
 from slowbook_diagnose.profile.inside.recording import Recording
 from slowbook_diagnose.profile.inside.run_sampling import Sampling
 from slowbook_diagnose.profile.measurements import least_waiting
 from slowbook_diagnose.profile.rest_of_run import with_the_rest
 from slowbook_diagnose.training.check import TrainingCheck
 
-EXAMINATION = "examination"
+PROFILING_RUN = "examination"
 PROBING_SHARE = 0.1  # of the budget, where steps are slow
 RUN_SHARE = 0.15  # of the budget, that one full or dry run may take
 
 
-def stretch_seconds(budget: float) -> float:
+def profiling_seconds(budget: float) -> float:
     """Return how long to time the job's steps for, given the budget."""
     return min(max(5.0, budget / 60), budget / 12)
 
@@ -42,9 +42,9 @@ class Pipeline:
         self._context, self._seconds = context, seconds
         budget = context.bench.progress.budget
         most = budget if context.has_budget and not context.bench.quick else math.inf
-        asked = Record(seconds, budget=most, probing_seconds=PROBING_SHARE * budget)
+        asked = RecordProfile(seconds, budget=most, probing_seconds=PROBING_SHARE * budget)
         experiment, recordings = recorder.record(
-            context.bench, EXAMINATION, job, asked, self._tell_the_slowest_line
+            context.bench, PROFILING_RUN, job, asked, self._tell_the_slowest_line
         )
         self._tell_early(job, Analysis(recordings))
         job = job.but(job.label)
@@ -52,41 +52,41 @@ class Pipeline:
         job.span = experiment.spans[job.label]._replace(marked_by=recordings[0].marked_by)
         self._check = TrainingCheck(context.bench, job, RUN_SHARE, sampling=Sampling())
         run, has_an_end = self._check.original, not context.bench.locate(job).function
-        recordings = [with_the_rest(each, run, has_an_end) for each in recordings]
+        recordings = [with_the_rest(recording, run, has_an_end) for recording in recordings]
         storage.save(context.bench.run, experiment.folder, recordings)
-        self.examination = Examination(recordings, experiment, run, self._check.trials)
-        context.keep(self.examination)
-        fixes, failed = proposed(self.examination.measured, self.examination.found)
-        self.fixes, self._unsafe = vetted(fixes, run)
-        self.examination.left_out |= failed
-        self._fixing = Fixing(context, job, self.examination.measured)
+        self.profiling_run = ProfilingRun(recordings, experiment, run, self._check.trials)
+        context.keep(self.profiling_run)
+        fixes, failed = propose_fixes(self.profiling_run.measured, self.profiling_run.found)
+        self.fixes, self._unsafe = check_preconditions(fixes, run)
+        self.profiling_run.left_out |= failed
+        self._fixing = Fixer(context, job, self.profiling_run.measured)
         self.fixes = list(map(self._fixing.with_its_risk, self.fixes))
-        self.screened = Screened(context.precision)
-        self._chosen: list[Chosen] = []  # those for the patch, and then the suggestions
-        self.tried: list[Tried] = []
-        self._tell_early(job, self.examination)
+        self.quick_results = QuickResults(context.precision)
+        self._chosen: list[CheckedFixes] = []  # those for the patch, and then the suggestions
+        self.tried: list[Benchmarked] = []
+        self._tell_early(job, self.profiling_run)
 
     def screen(self) -> None:
         """Run a quick A/B test of each proposed fix."""
-        self.screened = Screening(self._fixing, self._seconds).of(self.fixes)
-        self.screened.unsafe += self._unsafe
+        self.quick_results = QuickTester(self._fixing, self._seconds).of(self.fixes)
+        self.quick_results.unsafe += self._unsafe
         first_changes = {why: fix.change for fix, why in reversed(self._unsafe)}
         for number, (why, change) in enumerate(first_changes.items(), start=1):
             self._context.note(f"unsafe_{number}", f"{change} is not safe here: {why}.")
 
-    def check(self) -> list[Chosen]:
+    def check(self) -> list[CheckedFixes]:
         """Check the training with the fixes that gained, and choose the patch and suggestions."""
-        self._chosen = Checker(self._fixing, self.screened, self._check, self.fixes).choose()
+        self._chosen = Checker(self._fixing, self.quick_results, self._check, self.fixes).choose()
         return self._chosen
 
     def confirm(self) -> None:
         """Benchmark the chosen fixes against the original, in fresh processes."""
         context, self.tried = self._context, []
-        trial = (self._check.trials or self.examination.experiment.trials)[0]
+        trial = (self._check.trials or self.profiling_run.experiment.trials)[0]
         for chosen in self._chosen:
-            earlier = chosen.on_top_of if any(each.confirmed for each in self.tried) else []
+            earlier = chosen.on_top_of if any(outcome.confirmed for outcome in self.tried) else []
             try:
-                comparison = confirming.compared(
+                comparison = final_benchmark.benchmark(
                     self._fixing, chosen.fixes, earlier, trial, 1 / len(self._chosen)
                 )
             except WorkloadError as error:
@@ -95,41 +95,43 @@ class Pipeline:
                 continue
             context.keep(comparison)
             is_faster = bool(finding.fixes([comparison], context.precision))
-            self.tried.append(Tried(self._fixing, self.screened, chosen, comparison, is_faster))
+            self.tried.append(
+                Benchmarked(self._fixing, self.quick_results, chosen, comparison, is_faster)
+            )
 
     def changed_cells(self) -> dict[int, str]:
         """Return the new text of each notebook cell that the patch changes."""
-        return {n: text for each in self.tried for n, text in each.changed_cells().items()}
+        return {n: text for outcome in self.tried for n, text in outcome.changed_cells().items()}
 
     def code(self) -> str:
         """Return the patch as code that a running notebook can execute."""
-        return "".join(each.code() for each in self.tried)
+        return "".join(outcome.code() for outcome in self.tried)
 
     def finding(self) -> Named:
         """Return the arguments for a run's `conclude`."""
-        explorer.save(self._fixing, self.examination, self.tried)
-        return conclusion.concluded(
-            self._fixing, self.examination, self.fixes, self.screened, self.tried
+        explorer.save(self._fixing, self.profiling_run, self.tried)
+        return conclusion.conclude(
+            self._fixing, self.profiling_run, self.fixes, self.quick_results, self.tried
         )
 
     def _tell_the_slowest_line(self, recordings: list[Recording]) -> None:
         """Print the slowest line as soon as the steps have been timed."""
         measured = least_waiting(recordings)
         # A host that waits for its GPU is at any line, so that takes the trace to tell.
-        line = None if measured.recording.on_gpu else measured.account.hottest()
+        line = None if measured.recording.on_gpu else measured.breakdown.hottest()
         if line and (heading := line_facts.heading(measured, line)):
             self._context.tell([heading])
 
-    def _tell_early(self, job: Arm, examined: Analysis) -> None:
+    def _tell_early(self, job: Arm, profiled: Analysis) -> None:
         """Store and print the time breakdown and causes, so that an interrupted run keeps them."""
         bench = self._context.bench
-        fixing = Fixing(self._context, job, examined.measured)
-        said = conclusion.first_words(fixing, examined)
-        bench.run.write(TIMELINE, rows.trace(examined.measured))
+        fixing = Fixer(self._context, job, profiled.measured)
+        first_words = conclusion.first_words(fixing, profiled)
+        bench.run.write(TIMELINE, rows.trace(profiled.measured))
         bench.run.amend_finding(
-            **conclusion.account(fixing),
-            causes=examined.causes,
-            details={name: examined.facts[name] for name in ("ranks", "whole_run")},
-            why="\n".join(said),
+            **conclusion.time_fields(fixing),
+            causes=profiled.causes,
+            details={name: profiled.facts[name] for name in ("ranks", "whole_run")},
+            why="\n".join(first_words),
         )
-        self._context.tell(said)
+        self._context.tell(first_words)

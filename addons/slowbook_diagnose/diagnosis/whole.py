@@ -12,12 +12,12 @@ from IPython.display import display
 
 from slowbook.book import session
 from slowbook.explain import wording
-from slowbook.explain.results import Shown
+from slowbook.explain.results import TextResult
 from slowbook.measure.arm import Arm
 from slowbook.store import Run
 from slowbook.worker.machine import devices
-from slowbook_diagnose.cells.copying import Copying
-from slowbook_diagnose.diagnosis.pipeline import Pipeline, stretch_seconds
+from slowbook_diagnose.cells.copying import KernelCopy
+from slowbook_diagnose.diagnosis.pipeline import Pipeline, profiling_seconds
 from slowbook_diagnose.pages import sections
 from slowbook_diagnose.profile.context import Context
 
@@ -33,10 +33,10 @@ def run_diagnosis(
     allow_network: bool = False,
     runs_dir: str | os.PathLike[str] | None = None,
     reports_dir: str | os.PathLike[str] | None = None,
-) -> "Diagnosed":
+) -> "DiagnosisResult":
     """Diagnose a target, an `Arm` or a function that takes one step, in a separate run."""
     arm = job if isinstance(job, Arm) else Arm(job, "as it is")
-    copying = arm.change(Copying)
+    copying = arm.change(KernelCopy)
     if copying and device == "auto" and "torch" in sys.modules and devices.in_use() != "cpu":
         device = devices.in_use()
     given: dict[str, Any] = {"budget": budget, "device": device, "allow_network": allow_network}
@@ -46,7 +46,7 @@ def run_diagnosis(
     rules = {"allow_network": "flag", "target": "text"}
     with (
         copying.measuring() if copying else nullcontext(),
-        session.apart("diagnose", rules, given, BUDGETS) as state,
+        session.separate_run("diagnose", rules, given, BUDGETS) as state,
     ):
         run, early = session.active()[1], _early_words()
         context = Context(
@@ -58,7 +58,7 @@ def run_diagnosis(
             not_run=state.not_run.__setitem__,
             tell=early,
         )
-        pipeline = Pipeline(context, arm, stretch_seconds(run.budget))
+        pipeline = Pipeline(context, arm, profiling_seconds(run.budget))
         pipeline.screen()
         pipeline.check()
         pipeline.confirm()
@@ -66,18 +66,18 @@ def run_diagnosis(
         early([])
         assert state.reports_dir
         report = os.path.relpath(state.reports_dir / f"{state.run.name}.html")
-        return Diagnosed(state.run, report, pipeline.changed_cells(), pipeline.code())
+        return DiagnosisResult(state.run, report, pipeline.changed_cells(), pipeline.code())
 
 
 def _early_words() -> Callable[[list[str]], None]:
     """Return a function that shows early results under the cell, until the answer replaces them."""
     if get_ipython() is None:
         return lambda lines: None
-    handle = display(Shown(), display_id=True)
-    return lambda lines: handle.update(Shown(*lines))
+    handle = display(TextResult(), display_id=True)
+    return lambda lines: handle.update(TextResult(*lines))
 
 
-class Diagnosed:
+class DiagnosisResult:
     """The result of a diagnosis, with its `finding` as the run stores it.
 
     `cells` has each cell that the patch changes, by number. `code` is the whole fix as one cell,

@@ -77,8 +77,8 @@ def _in_checkout(target: JobTarget, checkout: Checkout) -> JobTarget:
 
     def moved(word: str) -> str:
         """Move an argument that is a path, or NAME=PATH, into the checkout."""
-        found = re.fullmatch(r"(?s)(|.*?=)(/.*)", word)
-        return found[1] + checkout.counterpart(found[2]) if found else word
+        match = re.fullmatch(r"(?s)(|.*?=)(/.*)", word)
+        return match[1] + checkout.counterpart(match[2]) if match else word
 
     path = target.path and checkout.counterpart(target.path)
     folder = checkout.counterpart(target.folder)

@@ -129,21 +129,21 @@ def _require_submodule(tree: Path, its_commit: str, commit: str) -> None:
     )
 
 
-def _link(own: Path, aside: Path) -> None:
+def _link(in_checkout: Path, aside: Path) -> None:
     """Link an untracked file or folder into the checkout, without hiding the commit's own."""
-    if "__pycache__" in own.parts:  # which was compiled from other code
+    if "__pycache__" in in_checkout.parts:  # which was compiled from other code
         return
     if not os.path.lexists(aside):
-        if all(each.is_dir() or not os.path.lexists(each) for each in aside.parents):
+        if all(parent.is_dir() or not os.path.lexists(parent) for parent in aside.parents):
             aside.parent.mkdir(parents=True, exist_ok=True)
-            aside.symlink_to(own)
-    elif own.is_dir() and aside.is_dir() and not aside.is_symlink():
-        _link_missing(own, aside)
+            aside.symlink_to(in_checkout)
+    elif in_checkout.is_dir() and aside.is_dir() and not aside.is_symlink():
+        _link_missing(in_checkout, aside)
 
 
-def _link_missing(own: Path, aside: Path, but: str = "") -> None:
+def _link_missing(in_checkout: Path, aside: Path, but: str = "") -> None:
     """Link each entry of a folder that the checkout lacks."""
-    for entry in own.iterdir() if os.access(own, os.R_OK) else ():
+    for entry in in_checkout.iterdir() if os.access(in_checkout, os.R_OK) else ():
         if entry.name != but and not aside.is_relative_to(entry):
             _link(entry, aside / entry.name)
 

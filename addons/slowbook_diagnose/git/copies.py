@@ -17,17 +17,17 @@ _DOCUMENTS = (".md", ".rst", ".pyi", ".ipynb")
 
 
 def require_own_code(
-    labels: tuple[str, str], own: Checkout, other: Checkout, modules: Mapping[str, str]
+    labels: tuple[str, str], checkout: Checkout, other: Checkout, modules: Mapping[str, str]
 ) -> None:
     """Raise if a trial imported an installed copy of a file that differs between two commits.
 
-    `modules` has the file of each module that a trial in the checkout `own` imported.
+    `modules` has the file of each module that a trial in the checkout `checkout` imported.
     """
-    changed = changed_files(*sorted([own, other], key=str))
-    if found := _unmeasured(changed, own, other, modules):
+    changed = changed_files(*sorted([checkout, other], key=str))
+    if unmeasured := _unmeasured(changed, checkout, other, modules):
         raise Unmeasured(
-            f"“{labels[0]}” and “{labels[1]}” differ in {found[0]}, but both would run one "
-            f"copy, {found[1]}, so their times would say nothing about that change. Install "
+            f"“{labels[0]}” and “{labels[1]}” differ in {unmeasured[0]}, but both would run one "
+            f"copy, {unmeasured[1]}, so their times would say nothing about that change. Install "
             "the project with `pip install -e`, so that each commit runs its own Python files. "
             "Compiled code is never rebuilt: build each commit in an environment of its own, "
             "and compare those with two --python."
@@ -49,30 +49,30 @@ def _differ(first: Path, second: Path) -> bool:
 
 
 def _unmeasured(
-    changed: list[str], own: Checkout, other: Checkout, modules: Mapping[str, str]
+    changed: list[str], variant: Checkout, other: Checkout, modules: Mapping[str, str]
 ) -> tuple[str, str] | None:
     """Return a changed file that did not run, and the copy that ran instead."""
     compiled = next((name for name in changed if name.endswith(_COMPILED_SOURCES)), None)
     packages: dict[str, dict[str, str]] = {}  # their files, by the path from the package's root
     for name, path in modules.items():
         real = os.path.realpath(path)
-        if compiled and real.endswith(".so") and _is_built_in(own.repository, real):
+        if compiled and real.endswith(".so") and _is_built_in(variant.repository, real):
             return compiled, path
-        if not (real.startswith((own.folder + os.sep, *stacks.OURS)) or _is_standard(real)):
-            depth = name.count(".") + 1 + (Path(path).stem == "__init__")
+        if not (real.startswith((variant.folder + os.sep, *stacks.OURS)) or _is_standard(real)):
+            depth = name.count(".") + (2 if Path(path).stem == "__init__" else 1)
             within = os.sep.join(Path(path).parts[-depth:])
             packages.setdefault(within.partition(os.sep)[0], {})[within] = path
     for name in changed:
         parts = Path(name).parts
         for depth in (depth for depth, part in enumerate(parts) if part in packages):
             files, within = packages[parts[depth]], os.sep.join(parts[depth:])
-            roots = [Path(each.folder, *parts[:depth]) for each in (own, other)]
+            roots = [Path(checkout.folder, *parts[:depth]) for checkout in (variant, other)]
             is_used = within in files or not name.endswith((".py", *_DOCUMENTS))
             if is_used and _is_a_copy(files, roots):
                 return name, files.get(within) or os.path.dirname(min(files.values(), key=len))
     for files in packages.values() if compiled else ():
         extension = next((path for path in files.values() if path.endswith(".so")), None)
-        roots = [Path(own.folder, folder) for folder in ("", "src", "python")]
+        roots = [Path(variant.folder, folder) for folder in ("", "src", "python")]
         if compiled and extension and _is_a_copy(files, roots):
             return compiled, extension
     return None
@@ -91,11 +91,13 @@ def _is_built_in(repository: str, path: str) -> bool:
 def _is_a_copy(files: Mapping[str, str], roots: list[Path]) -> bool:
     """Say whether an imported package is a copy of the project's, and not just named like it."""
     sources = [within for within in files if within.endswith(".py")]
-    found = [(w, root / w) for w in sources for root in roots if (root / w).is_file()]
-    if not found or 2 * len(dict(found)) < len(sources):
+    twins = [(w, root / w) for w in sources for root in roots if (root / w).is_file()]
+    if not twins or 2 * len(dict(twins)) < len(sources):
         return False
     if len(sources) > 1:
         return True
     copy = Path(files[sources[0]]).read_bytes().split()
-    matchers = (difflib.SequenceMatcher(None, copy, own.read_bytes().split()) for _, own in found)
-    return any(each.quick_ratio() >= 0.5 for each in matchers)
+    matchers = (
+        difflib.SequenceMatcher(None, copy, checkout.read_bytes().split()) for _, checkout in twins
+    )
+    return any(matcher.quick_ratio() >= 0.5 for matcher in matchers)

@@ -30,7 +30,7 @@ class SlowLine(TypedDict):
     facts: list[str]
 
 
-class Lever(TypedDict):
+class TriedFixRow(TypedDict):
     change: str
     time_ratio: float | None  # of a step, in the quick test. None if it was not measured
     low: float | None

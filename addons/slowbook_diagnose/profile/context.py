@@ -7,7 +7,7 @@ from typing import Any
 from slowbook.errors import SendingRefused, WorkloadError, last_line
 from slowbook.explain.results import Result
 from slowbook.measure.bench import Bench
-from slowbook.measure.running import Running
+from slowbook.measure.running import RunningTrial
 from slowbook.worker.process.job import Command
 from slowbook_diagnose.profile.inside.recording import OWN_FAILURE
 
@@ -24,20 +24,20 @@ class Context:
 
 
 @dataclass
-class AttemptFailed(Exception):
+class InterventionFailed(Exception):
     """The job's process failed during a probe or a switch. It has to be started again."""
 
     name: str
     why: str
 
 
-def ask(running: Running, command: Command) -> list[Any]:
+def ask(running: RunningTrial, command: Command) -> list[Any]:
     """Send a command, and return each rank's reply. A failure during a probe or switch names it."""
     try:
         return running.ask(command)
     except WorkloadError as error:
         if isinstance(error, SendingRefused) or not running.process.attempting:
             raise
-        said = last_line(error)
-        why = said if said.startswith(OWN_FAILURE) else f"the job failed with it: {said}"
-        raise AttemptFailed(running.process.attempting, why) from error
+        message = last_line(error)
+        why = message if message.startswith(OWN_FAILURE) else f"the job failed with it: {message}"
+        raise InterventionFailed(running.process.attempting, why) from error

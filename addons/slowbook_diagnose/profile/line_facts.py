@@ -30,18 +30,18 @@ K = TypeVar("K")
 
 def slowest_lines(measured: Measurements) -> list[Location]:
     """Return the user's slow lines. One that waits for workers is followed by their slowest."""
-    account, found = measured.account, []
-    for line, share in account.shares_by(lambda place: place.location).items():
+    breakdown, slowest = measured.breakdown, []
+    for line, share in breakdown.shares_by(lambda place: place.location).items():
         if line and share >= LEAST_SHARE:
-            found.append(line)
+            slowest.append(line)
             if _waiting_share(measured, line) > share / 2:
-                found += list(_background_shares(measured))[:1]
-    return list(dict.fromkeys(found))
+                slowest += list(_background_shares(measured))[:1]
+    return list(dict.fromkeys(slowest))
 
 
 def heading(measured: Measurements, line: Location) -> str:
     """Return a sentence with the line's time, or an empty string if it takes little itself."""
-    share, background = measured.account.own_share(line), _background_shares(measured)
+    share, background = measured.breakdown.own_share(line), _background_shares(measured)
     repeated = measured.evidence.repeated
     if repeated and repeated.defined_at and line == repeated.called_at and repeated.share > share:
         return ""  # its time is in the function that it calls
@@ -59,8 +59,8 @@ def heading(measured: Measurements, line: Location) -> str:
 
 def facts(measured: Measurements, line: Location) -> list[str]:
     """Return a sentence for each thing that was observed at the line."""
-    if _waiting_share(measured, line) > measured.account.own_share(line) / 2:
-        parts = _shares((each.within, each.seconds) for each in _background(measured))
+    if _waiting_share(measured, line) > measured.breakdown.own_share(line) / 2:
+        parts = _shares((entry.within, entry.seconds) for entry in _background(measured))
         largest = [f"{part:.0%} in {name}" for name, part in parts.items() if name][:MOST_CALLEES]
         spent = f" That work is {' and '.join(largest)}." if largest else ""
         return [f"It waits for batches, which are made in the background.{spent}"]
@@ -69,8 +69,8 @@ def facts(measured: Measurements, line: Location) -> list[str]:
 
 class LineFacts:
     def __init__(self, measured: Measurements, line: Location) -> None:
-        self._measured, self._account, self._line = measured, measured.account, line
-        self._share = measured.account.own_share(line)
+        self._measured, self._breakdown, self._line = measured, measured.breakdown, line
+        self._share = measured.breakdown.own_share(line)
         self._is_in_background = self._share < LEAST_SHARE and line in _background_shares(measured)
         unseen = WatchedLine(line, 0, 1, None, None, [], [])
         self._watched = next((w for w in measured.evidence.lines if w.location == line), unseen)
@@ -89,7 +89,7 @@ class LineFacts:
         callees = list(self._callees()) if heading(self._measured, self._line) else []
         yield from callees
         results = watched.results
-        if results and results.last.shape and not any("making" in each for each in callees):
+        if results and results.last.shape and not any("making" in callee for callee in callees):
             yield f"It makes {_made(results)}."
         yield from self._observations()
 
@@ -97,8 +97,8 @@ class LineFacts:
         """Yield a sentence for each operator or library function that takes much of the line's
         time.
         """
-        direct = [each for each in self._watched.operators if not each.within]
-        for operator in sorted(direct, key=lambda each: -each.seconds)[:MOST_CALLEES]:
+        direct = [operator for operator in self._watched.operators if not operator.within]
+        for operator in sorted(direct, key=lambda callee: -callee.seconds)[:MOST_CALLEES]:
             if operator.seconds * operator.share_of_steps >= LEAST_PART * self._running_seconds():
                 yield f"It calls torch's {operator.name}: {self._calls(operator)}."
         functions = dict(list(self._function_parts().items())[:MOST_CALLEES])
@@ -111,7 +111,7 @@ class LineFacts:
             if phase == "backward" and part >= LEAST_PART:
                 yield f"Backward passes are {part:.0%} of its time in all."
             elif phase in (*APART, HELD_OUT) and part >= LEAST_PART:
-                name = self._account.leading_part(self._line, phase) if part < 0.9 else ""
+                name = self._breakdown.leading_part(self._line, phase) if part < 0.9 else ""
                 inside = (
                     f", whose largest part is {name if name in functions else self._function(name)}"
                 )
@@ -119,21 +119,23 @@ class LineFacts:
 
     def _function(self, name: str, suffix: str = "") -> str:
         """Name a library function, with its calls if they were counted."""
-        seen = [each for each in self._watched.functions if each.name == name]
+        seen = [function for function in self._watched.functions if function.name == name]
         return f"{name}{suffix}: {self._calls(seen[0])}" if seen else f"{name}{suffix}"
 
     def _has_backward_time(self, function: str) -> bool:
         """Say whether that function's part of the line includes a backward pass."""
         wanted = (self._line, function, "backward")
-        return self._account.share_of(lambda at: (at.location, at.within, at.phase) == wanted) > 0
+        return self._breakdown.share_of(lambda at: (at.location, at.within, at.phase) == wanted) > 0
 
     def _function_parts(self) -> dict[str, float]:
         """Return the part of the line's time in each library function, the largest first."""
         if not self._is_in_background:
             shares = self._shares_by("within")
             return {name: shares[name] / self._share for name in shares if name != IN_BACKWARD}
-        own = [each for each in _background(self._measured) if each.location == self._line]
-        parts = _shares((each.within, each.seconds) for each in own)
+        background = [
+            entry for entry in _background(self._measured) if entry.location == self._line
+        ]
+        parts = _shares((entry.within, entry.seconds) for entry in background)
         return {name: part for name, part in parts.items() if name}
 
     def _running_seconds(self) -> float:
@@ -147,8 +149,8 @@ class LineFacts:
     def _calls(self, callee: Callee) -> str:
         """Describe how often a function is called, and what it makes."""
         calls = "1 call" if round(callee.calls) == 1 else f"{callee.calls:,.0f} calls"
-        said = f"{calls} {self._per(callee.share_of_steps)}"
-        return f"{said}, making {_made(callee.results)}" if callee.results else said
+        text = f"{calls} {self._per(callee.share_of_steps)}"
+        return f"{text}, making {_made(callee.results)}" if callee.results else text
 
     def _per(self, share_of_steps: float, every_step: str = "a step") -> str:
         """Return the unit for a count, such as "a step" or "a batch"."""
@@ -158,28 +160,28 @@ class LineFacts:
 
     def _observations(self) -> Iterator[str]:
         """Yield sentences on repeated calls, unused results, zero gradients and page faults."""
-        line, measured, account = self._line, self._measured, self._account
+        line, measured, breakdown = self._line, self._measured, self._breakdown
         repeated = measured.evidence.repeated
         if repeated and line == repeated.called_at:
             yield (
                 f"{repeated.name} gave the same result whenever it had the same inputs: "
                 f"{repeated.calls:,} calls had {count(repeated.distinct, 'set')} of them."
             )
-        step_seconds, steps = self._share * measured.whole, len(account.timeline.numbers)
+        step_seconds, steps = self._share * measured.whole, len(breakdown.timeline.numbers)
         # A GPU's operators are timed as they are launched, so their seconds say nothing.
-        own = [] if measured.recording.on_gpu else account.operations
-        own = [each for each in own if each.place.location == line]
-        if sum(each.unread_seconds for each in own) > step_seconds / 2:
+        operations = [] if measured.recording.on_gpu else breakdown.operations
+        operations = [entry for entry in operations if entry.place.location == line]
+        if sum(entry.unread_seconds for entry in operations) > step_seconds / 2:
             yield "No later call of torch reads most of what it computes."
-        if sum(each.ungraded_seconds for each in own) > step_seconds / 2:
+        if sum(entry.ungraded_seconds for entry in operations) > step_seconds / 2:
             yield "Most rows of its result get a gradient of zero."
-        faults = account.page_faults()[line] / max(steps, 1)
+        faults = breakdown.page_faults()[line] / max(steps, 1)
         if faults * PAGE_FAULT_SECONDS > LEAST_PART * step_seconds > 0:
             yield f"It has {faults:,.0f} page faults a step, from newly allocated memory."
 
     def _shares_by(self, field: str) -> dict[str, float]:
         """Return the line's shares of a step, by that field of its places."""
-        return self._account.shares_by(
+        return self._breakdown.shares_by(
             lambda place: getattr(place, field) if place.location == self._line else ""
         )
 
@@ -222,7 +224,7 @@ def _waiting_share(measured: Measurements, line: Location | None = None) -> floa
     """Return the share in which the step, or only that line, waits for the background."""
     if not (measured.workers or _background(measured)):
         return 0.0
-    return measured.account.share_of(
+    return measured.breakdown.share_of(
         lambda place: (
             place.is_fetch
             and place.phase == "data"

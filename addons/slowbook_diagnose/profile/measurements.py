@@ -11,11 +11,11 @@ from slowbook.records.location import Location
 from slowbook.records.passes import Operator
 from slowbook.records.steps import Step
 from slowbook_diagnose.profile import thresholds
-from slowbook_diagnose.profile.account import Account, Rare
+from slowbook_diagnose.profile.breakdown import Breakdown, RarePhase
 from slowbook_diagnose.profile.inside.evidence import Rate
 from slowbook_diagnose.profile.inside.recording import Recording
 from slowbook_diagnose.profile.inside.timeline import HELD_OUT, WAITING, LineTime, Place
-from slowbook_diagnose.traces.inside.traced import COMPUTING, Kernel, Traced
+from slowbook_diagnose.traces.inside.traced import COMPUTING, Kernel, TraceSummary
 from slowbook_diagnose.training.inside.outline import (
     BETWEEN_EPOCHS,
     CHECKPOINT,
@@ -76,15 +76,15 @@ class Measurements:
         return self.ordinary_wait + self.epoch_start
 
     @cached_property
-    def wait_that_costs(self) -> float:
+    def avoidable_wait(self) -> float:
         """The part of the wait that preloaded batches remove. A GPU may be busy in the rest."""
         saved = self.wait + self.step - self.replayed + self.drift * self.total
         return min(self.wait, max(saved, 0.0))
 
     @property
-    def restart_that_costs(self) -> float:
+    def avoidable_restart(self) -> float:
         """The part of the avoidable wait that is for starting the loader again."""
-        return min(self.restart, self.wait_that_costs)
+        return min(self.restart, self.avoidable_wait)
 
     @property
     def restarts_every_step(self) -> bool:
@@ -96,15 +96,15 @@ class Measurements:
     def restart(self) -> float:
         """The part of an epoch's start that goes to starting workers, spread over its steps."""
         if self.restarts_every_step:
-            own = self.in_process
-            loading = statistics.median(own.seconds) if own else 0.0
+            in_process = self.in_process
+            loading = statistics.median(in_process.seconds) if in_process else 0.0
             return max(0.0, self.epoch_start - loading * self.recording.batches_a_step)
         if not (self.loader and self.workers) or self.loader.persistent_workers:
             return 0.0
-        own = self.in_process
-        if not (own and self.in_a_worker):
+        in_process = self.in_process
+        if not (in_process and self.in_a_worker):
             return self.epoch_start
-        loading = max(0.0, own.start_seconds - self.ordinary_wait)
+        loading = max(0.0, in_process.start_seconds - self.ordinary_wait)
         return max(0.0, self.epoch_start - loading / (self.recording.epoch_steps or math.inf))
 
     @property
@@ -126,25 +126,27 @@ class Measurements:
         return self.wait + self.step + self.compiling
 
     @cached_property
-    def account(self) -> Account:
+    def breakdown(self) -> Breakdown:
         """The time breakdown, by phase and by line."""
-        return Account(self.recording.timeline, self.wait, self.recording.traced, self._rare())
+        return Breakdown(self.recording.timeline, self.wait, self.recording.traced, self._rare())
 
-    def _rare(self) -> dict[str, Rare]:
+    def _rare(self) -> dict[str, RarePhase]:
         """Return the rate and lines of validation and checkpoints, as a full or dry run showed
         them.
         """
-        outline, found = self.recording.outline, {}
+        outline, rare = self.recording.outline, {}
         for kind in (VALIDATION, CHECKPOINT):
             parts = [part for part in outline.parts if part.kind == kind] if outline else []
-            moments = [each for each in self.recording.rest.moments if each.place.phase == kind]
-            sampled = sum(each.seconds for each in moments)
+            moments = [
+                moment for moment in self.recording.rest.moments if moment.place.phase == kind
+            ]
+            sampled = sum(moment.seconds for moment in moments)
             if outline and parts and sampled:
                 scale = sum(part.seconds for part in parts) / sampled / outline.steps
                 seconds = {moment.place: moment.seconds * scale for moment in moments}
                 times = max(parts, key=lambda part: part.seconds).times
-                found[kind] = Rare(outline.steps / times, seconds)
-        return found
+                rare[kind] = RarePhase(outline.steps / times, seconds)
+        return rare
 
     @property
     def reached(self) -> int:
@@ -161,7 +163,7 @@ class Measurements:
         # An epoch's start is counted with the outline, unless the timed steps held some.
         between = [part for part in outline.parts if part.kind == BETWEEN_EPOCHS]
         is_counted = any(not is_timed(outline, part, self.reached) for part in between)
-        step = self.total - self.epoch_start * is_counted
+        step = self.total - self.epoch_start if is_counted else self.total
         parts = estimated(outline, step * step_ratio, self.reached)
         # Line coverage slows a loop of Python down, and a cold cache slows the first start.
         # So the start-up is at most the timed one, plus any work that a fix has moved there.
@@ -180,15 +182,15 @@ class Measurements:
     @cached_property
     def whole(self) -> float:
         """A step's time, including its share of validation and checkpoints."""
-        return self.account.step_seconds or self.total
+        return self.breakdown.step_seconds or self.total
 
     @property
     def waiting(self) -> float:
         """The share of its time in which this rank waits for another."""
-        traces = [each.recording.traced for each in self.ranks if each.recording.traced]
+        traces = [rank.recording.traced for rank in self.ranks if rank.recording.traced]
         if not self.recording.traced:
-            return self.account.share(WAITING)
-        least = min(each.collective_seconds for each in traces)
+            return self.breakdown.share(WAITING)
+        least = min(trace.collective_seconds for trace in traces)
         return self.share(self.recording.traced.collective_seconds - least)
 
     def share(self, seconds: float) -> float:
@@ -198,7 +200,7 @@ class Measurements:
     @cached_property
     def replayed(self) -> float:
         """A step's time on preloaded batches, or its usual time if it was not replayed."""
-        return statistics.fmean([each.first for each in self.evidence.replay] or [self.step])
+        return statistics.fmean([replay.first for replay in self.evidence.replay] or [self.step])
 
     @property
     def replay_in_words(self) -> str:
@@ -206,13 +208,13 @@ class Measurements:
         if not self.evidence.replay:
             return "The step was not run on batches that were loaded beforehand"
         ratio = self.replayed / (self.wait + self.step)
-        said = f"On batches that were loaded beforehand, a step took {ratio:.2f}× the time"
+        text = f"On batches that were loaded beforehand, a step took {ratio:.2f}× the time"
         expected = self.step / (self.wait + self.step)
         if abs(ratio - expected) < thresholds.SURPRISE:
-            return said
+            return text
         how = "faster" if ratio < expected else "slower"
         return (
-            f"{said}; the wait alone gives {expected:.2f}×, so the rest of the step ran {how} too"
+            f"{text}; the wait alone gives {expected:.2f}×, so the rest of the step ran {how} too"
         )
 
     @property
@@ -228,8 +230,10 @@ class Measurements:
     @property
     def loading(self) -> float:
         """The most that a loader could slow a step by: twice the CPU time that it uses."""
-        own = self.in_process
-        return 2 * own.cpu_seconds * self.recording.batches_a_step if own else math.inf
+        in_process = self.in_process
+        return (
+            2 * in_process.cpu_seconds * self.recording.batches_a_step if in_process else math.inf
+        )
 
     @cached_property
     def planning(self) -> float:
@@ -242,7 +246,7 @@ class Measurements:
         if least and len(gains) <= 2:  # and a large one a cost that comes on every few steps
             return 0.0
         # A gain that is larger than the model's whole time comes from some rare cost beside it.
-        beside = self.account.share("other") * self.whole / self.step if self.step else 0.0
+        beside = self.breakdown.share("other") * self.whole / self.step if self.step else 0.0
         is_possible = gain < 1 - beside + self.drift
         return (
             gain * self.quiet_step
@@ -255,10 +259,10 @@ class Measurements:
         """A replayed step's time on fewer threads, over its time on the job's own number."""
         if not self.evidence.fewer_threads:
             return {}
-        own, *fewer = self.evidence.fewer_threads
+        as_it_is, *fewer = self.evidence.fewer_threads
         # Changing the count may disturb the threads in the next measurement.
-        usual = min(own.seconds, (1 + thresholds.CPU_DRIFT) * self.replayed)
-        return {each.threads: each.seconds / usual for each in fewer}
+        usual = min(as_it_is.seconds, (1 + thresholds.CPU_DRIFT) * self.replayed)
+        return {timing.threads: timing.seconds / usual for timing in fewer}
 
     @property
     def busy_threads(self) -> int:
@@ -289,7 +293,7 @@ class Measurements:
         held = self.recording.held_out
         if not (held and held.loader.num_workers) or held.loader.persistent_workers:
             return 0.0
-        return held.starting * self.account.share(HELD_OUT)
+        return held.starting * self.breakdown.share(HELD_OUT)
 
     @property
     def epochs(self) -> float:
@@ -306,47 +310,49 @@ class Measurements:
     @property
     def checkpointing_lines(self) -> list[Location]:
         """The user's lines that call torch's `checkpoint`."""
-        lines = self.account.shares_by(lambda place: place.location, "forward")
+        lines = self.breakdown.shares_by(lambda place: place.location, "forward")
         return [at for at in lines if at and re.search(r"\bcheckpoint\(", self.source(at))]
 
     def rate_of(self, phase: str) -> Rate | None:
         """Return the trainer's setting for how often a phase happens, if it has one."""
-        return next((each for each in self.evidence.rates if each.phase == phase), None)
+        return next((rate for rate in self.evidence.rates if rate.phase == phase), None)
 
     def source(self, line: Location | None) -> str:
         """Return the text of one of the user's lines."""
         timelines = (self.recording.timeline, self.recording.rest)
-        texts = (each.sources.get(f"{line.path}:{line.line}") for each in timelines if line)
+        texts = (timeline.sources.get(f"{line.path}:{line.line}") for timeline in timelines if line)
         return next(filter(None, texts), "")
 
     def lines(self, during: str) -> list[LineTime]:
         """Return the lines' times in a phase, or in background work such as "worker"."""
-        own = [
+        line_times = [
             LineTime(during, place.location._replace(in_library=_is_idle(place)), s, place.within)
-            for place, s in self.account.seconds.items()
+            for place, s in self.breakdown.seconds.items()
             if place.location and place.phase == during
         ]
         evidence = self.evidence
         beside = [*self.recording.other_threads, *evidence.workers, *evidence.loader_alone.lines]
-        return own + [line for line in beside if line.during == during]
+        return line_times + [line for line in beside if line.during == during]
 
 
 def least_waiting(recordings: Sequence[Recording]) -> Measurements:
     """Return the measurements of the rank that waits least, and so sets the job's pace."""
     ranks = list(map(Measurements, recordings))
-    for each in ranks:
-        each.ranks = ranks
-    return min(ranks, key=lambda each: each.waiting)
+    for rank in ranks:
+        rank.ranks = ranks
+    return min(ranks, key=lambda rank: rank.waiting)
 
 
-def _gpu_operators(traced: Traced) -> list[Operator]:
+def _gpu_operators(traced: TraceSummary) -> list[Operator]:
     """Total a trace's kernels by the operator that launched them."""
     by_name: dict[str, list[Kernel]] = defaultdict(list)
     for kernel in traced.kernels:
         by_name[kernel.operator or kernel.name].append(kernel)
     return [
-        Operator(name, name, sum(k.calls for k in own), 0.0, sum(k.seconds for k in own))
-        for name, own in by_name.items()
+        Operator(
+            name, name, sum(k.calls for k in name_times), 0.0, sum(k.seconds for k in name_times)
+        )
+        for name, name_times in by_name.items()
     ]
 
 

@@ -9,8 +9,8 @@ from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
 from slowbook.measure.trials import Experiment
 from slowbook_diagnose.profile import storage
-from slowbook_diagnose.profile.context import AttemptFailed, ask
-from slowbook_diagnose.profile.inside.record import Record
+from slowbook_diagnose.profile.context import InterventionFailed, ask
+from slowbook_diagnose.profile.inside.record import RecordProfile
 from slowbook_diagnose.profile.inside.recording import Recording
 from slowbook_diagnose.traces import recorded
 
@@ -19,7 +19,7 @@ def record(
     bench: Bench,
     name: str,
     job: Arm,
-    asked: Record,
+    asked: RecordProfile,
     on_timed: Callable[[list[Recording]], None] | None = None,
 ) -> tuple[Experiment, list[Recording]]:
     """Profile a job, and return a recording of each rank. After a failed probe, it is relaunched.
@@ -33,16 +33,16 @@ def record(
                     on_timed(ask(running, asked.replace(pauses_after_timing=True)))
                     on_timed = None
                 recordings = [
-                    _without_secrets(_with_its_trace(each)) for each in ask(running, asked)
+                    _without_secrets(_with_its_trace(reply)) for reply in ask(running, asked)
                 ]
                 break
-            except AttemptFailed as failure:
+            except InterventionFailed as failure:
                 asked = asked.replace(failed=asked.failed | {failure.name: failure.why})
-                running.start_again(asked)
+                running.relaunch(asked)
         free = machine.available_bytes() // len(recordings)
         recordings = [
-            each._replace(free_bytes=each.evidence.calls.gpu_free_bytes or free)
-            for each in recordings
+            recording._replace(free_bytes=recording.evidence.calls.gpu_free_bytes or free)
+            for recording in recordings
         ]
         storage.save(bench.run, experiment.folder, recordings)
     return experiment, recordings
@@ -54,11 +54,11 @@ def _with_its_trace(recording: Recording) -> Recording:
         return recording
     recording = recording._replace(evidence=recording.evidence._replace(gpu_trace=""))
     try:
-        traced = recorded.taken(path)
+        traced = recorded.read_and_delete(path)
     except BadInput as error:
         return recording._replace(left_out=recording.left_out | {"gpu_trace": str(error)})
     if not traced.device:
-        why = "this build's profiler records no kernels, so the account is the host's"
+        why = "this build's profiler records no kernels, so only the host's time is shown"
         return recording._replace(left_out=recording.left_out | {"gpu_trace": why})
     return recording._replace(traced=traced)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from slowbook.records.findings import Named
 from slowbook.records.location import CELL, KERNEL, Location
 from slowbook_diagnose.pages.rows import LineRow, PhaseRow
-from slowbook_diagnose.profile.account import PHASES
+from slowbook_diagnose.profile.breakdown import PHASES
 from slowbook_diagnose.profile.inside.timeline import HELD_OUT, IMPORTING, WAITING
 from slowbook_diagnose.profile.measurements import Measurements
 from slowbook_diagnose.traces.inside.traced import Bar
@@ -21,9 +21,9 @@ STARTUP_LINES = 5
 
 def phases(measured: Measurements) -> list[PhaseRow]:
     """Return each phase with its share, for the finding's `time`."""
-    if not measured.account.step_seconds:
+    if not measured.breakdown.step_seconds:
         return [{"phase": "unexplained", "share": 1.0}]
-    shares = measured.account.shares_by(lambda place: reported_phase(place.phase))
+    shares = measured.breakdown.shares_by(lambda place: reported_phase(place.phase))
     return [{"phase": phase, "share": shares.get(phase, 0.0)} for phase in PHASES]
 
 
@@ -31,14 +31,14 @@ def ranks(measured: Measurements) -> list[Named]:
     """Return each rank's time by phase, with waiting as a phase. A single process has no rows."""
     return [
         {
-            "rank": each.recording.rank,
-            "waiting": each.waiting,
+            "rank": rank.recording.rank,
+            "waiting": rank.waiting,
             "time": [
-                {"phase": p, "share": each.account.share(p, *[HELD_OUT] * (p == "data"))}
+                {"phase": p, "share": rank.breakdown.share(p, *([HELD_OUT] if p == "data" else []))}
                 for p in (*PHASES, WAITING)
             ],
         }
-        for each in (measured.ranks if measured.ranks[1:] else ())
+        for rank in (measured.ranks if measured.ranks[1:] else ())
     ]
 
 
@@ -49,11 +49,10 @@ def whole_run(measured: Measurements) -> Named | None:
         return None
     by_line: dict[str, float] = collections.defaultdict(float)
     for _, seconds, _, place, _ in measured.recording.rest.moments:
-        by_line[str(place.location)] += seconds * bool(
-            place.location and place.phase in (STARTUP, IMPORTING)
-        )
+        is_startup = place.location and place.phase in (STARTUP, IMPORTING)
+        by_line[str(place.location)] += seconds if is_startup else 0.0
     scale = parts[STARTUP] / (sum(by_line.values()) or 1)
-    largest = sorted(by_line.items(), key=lambda each: -each[1])[:STARTUP_LINES]
+    largest = sorted(by_line.items(), key=lambda item: -item[1])[:STARTUP_LINES]
     return {
         "seconds": None if outline.is_endless else sum(parts.values()),
         "steps": None if outline.is_endless else outline.steps,
@@ -70,10 +69,10 @@ def reported_phase(phase: str) -> str:
 def lines(measured: Measurements, folder: Path) -> list[LineRow]:
     """Return the user's lines, largest first. A file is named from `folder`, where the job runs."""
     rows = []
-    shares = measured.account.shares_by(lambda place: (place.location, place.phase))
+    shares = measured.breakdown.shares_by(lambda place: (place.location, place.phase))
     # The line that costs most comes first, with all of its phases.
-    totals = measured.account.shares_by(lambda place: place.location)
-    for (at, phase), share in sorted(shares.items(), key=lambda each: -totals.get(each[0][0], 0)):
+    totals = measured.breakdown.shares_by(lambda place: place.location)
+    for (at, phase), share in sorted(shares.items(), key=lambda item: -totals.get(item[0][0], 0)):
         if at and share >= LEAST_LINE_SHARE:
             name, _, cell = at.path.partition(CELL)
             path = (folder / name).resolve()
@@ -86,7 +85,7 @@ def lines(measured: Measurements, folder: Path) -> list[LineRow]:
                 function=at.function,
                 share=share,
                 source=measured.source(at),
-                within=measured.account.leading_part(at, phase),
+                within=measured.breakdown.leading_part(at, phase),
             )
             if parts := _parts(measured, at, phase):
                 row["parts"] = parts
@@ -96,14 +95,16 @@ def lines(measured: Measurements, folder: Path) -> list[LineRow]:
 
 def _parts(measured: Measurements, at: Location, phase: str) -> list[Named]:
     """Return the library's own functions below a line, such as a trainer's below its train()."""
-    shares = measured.account.shares_by(lambda place: place.location == at and place.within, phase)
+    shares = measured.breakdown.shares_by(
+        lambda place: place.location == at and place.within, phase
+    )
     parts = [{"within": name, "share": s} for name, s in shares.items() if s >= LEAST_PART_SHARE]
     return parts if parts[1:] else []
 
 
 def trace(measured: Measurements) -> Named:
     """Return the timed steps in the Trace Event format, which Perfetto opens."""
-    origin = min(each.recording.steps[0].start for each in measured.ranks)
+    origin = min(rank.recording.steps[0].start for rank in measured.ranks)
     return trace_events({f"rank {r.recording.rank}": _bars(r, origin) for r in measured.ranks})
 
 

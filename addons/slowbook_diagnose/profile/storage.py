@@ -23,6 +23,7 @@ _REMOVED_FIELDS = {
     "tables": ["is_exact", "optimizer"],
     "accumulation": ["model", "forward", "update"],
 }
+_RENAMED_FIELDS = {"piles": "growing_values", "tables": "embeddings"}
 
 
 def save(run: Run, experiment_folder: str, ranks: list[Recording]) -> None:
@@ -35,12 +36,12 @@ def load(path: Path) -> list[Recording]:
     import pydantic
 
     if path.is_dir():
-        if not (found := sorted(path.glob(f"experiments/*/{NAME}"))):
+        if not (recordings := sorted(path.glob(f"experiments/*/{NAME}"))):
             raise BadInput(
                 f"{path} holds no recording. Name the folder of one run of `slowbook diagnose`; "
                 "if an earlier slowbook made it, diagnose the job again."
             )
-        path = found[-1]
+        path = recordings[-1]
     try:
         with gzip.open(path) if path.suffix == ".gz" else open(path, "rb") as file:
             stored = json.load(file, object_hook=_migrated)
@@ -49,8 +50,8 @@ def load(path: Path) -> list[Recording]:
         ranks = pydantic.TypeAdapter(pydantic.conlist(Recording, min_length=1))
         return ranks.validate_python(stored["ranks"])
     except (OSError, EOFError, ValueError, KeyError, TypeError, RecursionError) as error:
-        said = " ".join(str(error).splitlines()[:3])
-        raise BadInput(f"Cannot read {path} as a recording: {said}. Copy it again.") from None
+        message = " ".join(str(error).splitlines()[:3])
+        raise BadInput(f"Cannot read {path} as a recording: {message}. Copy it again.") from None
 
 
 def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
@@ -59,4 +60,4 @@ def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
         for record in fields[name] if isinstance(fields[name], list) else [fields[name]]:
             for field in _REMOVED_FIELDS[name] if isinstance(record, dict) else ():
                 record.pop(field, None)
-    return fields
+    return {_RENAMED_FIELDS.get(name, name): value for name, value in fields.items()}

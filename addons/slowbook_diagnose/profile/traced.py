@@ -5,18 +5,20 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from slowbook_diagnose.profile.inside.timeline import APART, IN_BACKWARD, Place, Timeline
-from slowbook_diagnose.traces.inside.traced import IDLE, Charge, Traced
+from slowbook_diagnose.traces.inside.traced import IDLE, Charge, TraceSummary
 
 Weights = dict[Place, float]
 _SLOWED = ("small_operators", "host_work")  # by the profiler, far more than waiting is
 
 
-def joined(traced: Traced, timeline: Timeline, step_seconds: float) -> tuple[Traced, Weights]:
+def joined(
+    traced: TraceSummary, timeline: Timeline, step_seconds: float
+) -> tuple[TraceSummary, Weights]:
     """Assign a trace's time to running lines, at the job's unprofiled pace.
 
     Also return it by place.
     """
-    lines, charges, seconds = _Lines(timeline), [], defaultdict[Place, float](float)
+    lines, charges, seconds = _LineFinder(timeline), [], defaultdict[Place, float](float)
     for charge in _at_its_own_pace(traced, step_seconds):
         weights = lines.of(charge)
         for place, weight in weights.items():
@@ -28,32 +30,35 @@ def joined(traced: Traced, timeline: Timeline, step_seconds: float) -> tuple[Tra
     return traced._replace(charges=charges), seconds
 
 
-def _at_its_own_pace(traced: Traced, step_seconds: float) -> Iterator[Charge]:
+def _at_its_own_pace(traced: TraceSummary, step_seconds: float) -> Iterator[Charge]:
     """Scale a trace's charges to the unprofiled step time.
 
     Kernels take as long with a profiler as without, so the idle time absorbs the difference.
     """
-    charges = [each for each in traced.charges if each.phase not in APART]
+    charges = [charge for charge in traced.charges if charge.phase not in APART]
     groups: list[list[Charge]] = [[], [], []]  # in the order in which they are believed
-    for each in charges:
-        groups[(each.part == IDLE) + (each.cause in _SLOWED)].append(each)
+    for charge in charges:
+        doubts = [charge.part == IDLE, charge.cause in _SLOWED].count(True)
+        groups[doubts].append(charge)
     left = step_seconds
     last = max((n for n, group in enumerate(groups) if group), default=0)
     for place, group in enumerate(groups):
-        total = sum(each.seconds for each in group)
+        total = sum(charge.seconds for charge in group)
         given = left if place == last else min(total, left)
-        yield from (each._replace(seconds=each.seconds * given / total) for each in group if given)
+        yield from (
+            charge._replace(seconds=charge.seconds * given / total) for charge in group if given
+        )
         left -= given
 
 
-class _Lines:
+class _LineFinder:
     def __init__(self, timeline: Timeline) -> None:
         self._sampled: Weights = defaultdict(float)
         for moment in timeline.moments:
             self._sampled[moment.place] += moment.seconds
         self._calls: dict[str, Weights] = defaultdict(lambda: defaultdict(float))
-        for each in timeline.operations:
-            self._calls[each.name][each.place] += each.calls
+        for operation in timeline.operations:
+            self._calls[operation.name][operation.place] += operation.calls
 
     def of(self, charge: Charge) -> Weights:
         """Return the lines to charge, with weights: those that call the operator, or else its

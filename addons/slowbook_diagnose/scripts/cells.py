@@ -39,12 +39,12 @@ def as_python(cell: str) -> str:
 
 def with_its_magics(cell: str, python: str, edited: str) -> str:
     """Return the cell as its user wrote it, with the edits that were made to it as Python."""
-    own, before, after = (text.splitlines() for text in (cell, python, edited))
-    if len(own) != len(before):  # a magic went on over several lines
+    as_typed, before, after = (text.splitlines() for text in (cell, python, edited))
+    if len(as_typed) != len(before):  # a magic went on over several lines
         return edited
     lines: list[str] = []
     for how, *places in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
-        lines += own[places[0] : places[1]] if how == "equal" else after[places[2] : places[3]]
+        lines += as_typed[places[0] : places[1]] if how == "equal" else after[places[2] : places[3]]
     return "\n".join(lines)
 
 
@@ -56,10 +56,10 @@ def _without_slowbook(cell: str, ours: set[str]) -> str:
         return cell
     lines = cell.split("\n")
     for statement in statements:
-        names = [each for each in ast.walk(statement) if isinstance(each, ast.Name)]
-        bound = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        bound = {alias.id for alias in names if isinstance(alias.ctx, ast.Store)}
         imported = _imported_from_slowbook(statement)
-        if imported or any(each.id in ours and each.id not in bound for each in names):
+        if imported or any(alias.id in ours and alias.id not in bound for alias in names):
             ours |= imported | bound
             for number in range(statement.lineno - 1, statement.end_lineno or 0):
                 lines[number] = ""
@@ -73,7 +73,7 @@ def _imported_from_slowbook(statement: ast.stmt) -> set[str]:
     if isinstance(statement, ast.ImportFrom) and statement.module == "slowbook":
         import slowbook
 
-        names = {each.asname or each.name for each in statement.names}
+        names = {alias.asname or alias.name for alias in statement.names}
         return set(slowbook.__all__) if "*" in names else names
     if isinstance(statement, ast.Import) and [e.name for e in statement.names] == ["slowbook"]:
         return {statement.names[0].asname or "slowbook"}

@@ -21,7 +21,7 @@ def add_job_options(command: argparse.ArgumentParser, python: str = "the job's o
     add_measuring_options(command)
 
 
-def tidy(words: list[str]) -> list[str]:
+def normalize_arguments(words: list[str]) -> list[str]:
     """Join all that follows `--` into one target, and let a target start with "-m"."""
     if "--" in words:
         at = words.index("--")

@@ -9,12 +9,12 @@ from typing import Any
 import psutil
 
 from slowbook.errors import WorkloadError
-from slowbook.measure.processes import POLL_SECONDS, Member, TrialProcess
-from slowbook.records.messages import Ending, Failure, Windows
+from slowbook.measure.processes import POLL_SECONDS, ConnectedProcess, TrialProcess
+from slowbook.records.messages import Failure, RunReply, TrialSummary
 from slowbook.worker import stacks
 from slowbook.worker.process import sockets
 from slowbook.worker.process.channel import Channel
-from slowbook.worker.process.job import Start
+from slowbook.worker.process.job import JobSpec
 from slowbook_diagnose.scripts.inside.ranks.messages import Joined, Left
 from slowbook_diagnose.scripts.inside.target import JobTarget
 
@@ -25,8 +25,8 @@ class ScriptProcess(TrialProcess):
     """A handle on a script's trial. Each rank connects to a socket in the trial's folder."""
 
     def __init__(self, *arguments: Any) -> None:
-        self._joined: set[Member] = set()  # a process's `place` is then its rank
-        self._helpers: list[Member] = []
+        self._joined: set[ConnectedProcess] = set()  # a process's `place` is then its rank
+        self._helpers: list[ConnectedProcess] = []
         self._listeners: list[socket.socket] = []
         super().__init__(*arguments)
 
@@ -38,28 +38,28 @@ class ScriptProcess(TrialProcess):
     def merged(self, replies: list[Any]) -> Any:
         """Merge the ranks' replies: the first one's times, with everyone's samples and memory."""
         first, *others = replies
-        if others and isinstance(first, Windows):
-            return Windows(*map(_with_all_samples, zip(*replies, strict=True)))
-        if others and isinstance(first, Ending):
-            peak_bytes = sum(each.usage.peak_bytes for each in replies)
+        if others and isinstance(first, RunReply):
+            return RunReply(*map(_with_all_samples, zip(*replies, strict=True)))
+        if others and isinstance(first, TrialSummary):
+            peak_bytes = sum(reply.usage.peak_bytes for reply in replies)
             return first._replace(
                 usage=first.usage._replace(peak_bytes=peak_bytes),
-                background=any(each.background for each in replies),
-                is_sized=all(each.is_sized for each in replies),
-                code={path: digest for each in replies for path, digest in each.code.items()},
+                background=any(reply.background for reply in replies),
+                is_sized=all(reply.is_sized for reply in replies),
+                code={path: digest for reply in replies for path, digest in reply.code.items()},
             )
         return first
 
     @property
-    def _ranks(self) -> list[Member]:
+    def _ranks(self) -> list[ConnectedProcess]:
         """The connected ranks, in order."""
         return sorted(self._joined.intersection(self._members), key=lambda member: member.place)
 
-    def _replying(self) -> list[Member]:
+    def _replying(self) -> list[ConnectedProcess]:
         """Return the ranks, or the script's own process if it has none."""
         return self._ranks or [self._own]
 
-    def _prepare(self, start: Start, folder: str) -> None:
+    def _prepare(self, start: JobSpec, folder: str) -> None:
         """Set up the trial, and listen for its ranks."""
         super()._prepare(start, folder)
         self._start = start
@@ -71,10 +71,10 @@ class ScriptProcess(TrialProcess):
         """Wait for messages, and accept any rank that connects."""
         ready = super()._wait(more_sockets + self._listeners)
         for listener in set(self._listeners).intersection(ready):
-            self._members.append(Member(Channel(listener.accept()[0])))
+            self._members.append(ConnectedProcess(Channel(listener.accept()[0])))
         return ready
 
-    def _receive(self, member: Member, message: object, replies: dict[int, Any]) -> None:
+    def _receive(self, member: ConnectedProcess, message: object, replies: dict[int, Any]) -> None:
         """Handle a process's message: a rank joining, a helper leaving, or a reply."""
         if isinstance(message, Joined):
             self._admit(member, message)
@@ -87,7 +87,7 @@ class ScriptProcess(TrialProcess):
                 replies.clear()
             replies[member.place] = message
 
-    def _admit(self, member: Member, joined: Joined) -> None:
+    def _admit(self, member: ConnectedProcess, joined: Joined) -> None:
         """Register a rank, and send it the job."""
         member.place, self._size = joined.rank, joined.size
         self._joined.add(member)
@@ -96,12 +96,12 @@ class ScriptProcess(TrialProcess):
                 member.process = psutil.Process(joined.pid)
                 member.channel.send(self._start)
 
-    def _dismiss(self, members: list[Member]) -> None:
+    def _dismiss(self, members: list[ConnectedProcess]) -> None:
         """Stop waiting for these processes, which are only helpers."""
         self._helpers += members  # closing their channels would end them
-        self._members = [each for each in self._members if each not in members]
+        self._members = [member for member in self._members if member not in members]
 
-    def _ask_where_it_is(self, member: Member) -> str:
+    def _ask_where_it_is(self, member: ConnectedProcess) -> str:
         """Have a stuck process print its stacks. For a rank, return its main thread's."""
         self._output.read()
         before = len(self._output.data)
@@ -113,16 +113,16 @@ class ScriptProcess(TrialProcess):
         del self._output.data[before:]
         return f"\nRank {member.place} was at, innermost first:\n{stack}"
 
-    def _failed(self, member: Member, failure: Failure) -> WorkloadError:
+    def _failed(self, member: ConnectedProcess, failure: Failure) -> WorkloadError:
         """Return the error for a failure, naming the rank, or a rank that died first."""
         if self._ranks:
             time.sleep(POLL_SECONDS)  # the others fail at once when a rank dies
-            if dead := next((each for each in self._ranks if each.has_died), None):
+            if dead := next((rank for rank in self._ranks if rank.has_died), None):
                 return self._death(dead)
         where = f" on rank {member.place}" if member in self._joined else ""
         return self._failure(f"failed{where}.\n{failure.text}", crowded=failure.crowded)
 
-    def _death(self, member: Member) -> WorkloadError:
+    def _death(self, member: ConnectedProcess) -> WorkloadError:
         """End the trial, and return the error for a process or rank that died."""
         if member is self._own:
             return super()._death(member)
@@ -135,8 +135,11 @@ class ScriptProcess(TrialProcess):
 
     def _close_descriptors(self) -> None:
         super()._close_descriptors()
-        for each in [*(helper.channel.connection for helper in self._helpers), *self._listeners]:
-            each.close()
+        for connection in [
+            *(helper.channel.connection for helper in self._helpers),
+            *self._listeners,
+        ]:
+            connection.close()
 
 
 def _main_stack(dump: str) -> str:

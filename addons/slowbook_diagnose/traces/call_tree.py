@@ -18,7 +18,7 @@ def tree(stacks: Iterable[tuple[Sequence[Call], float]]) -> list[Named]:
             below[stack[0]].append((stack[1:], share))
     nodes = []
     for call, rest in below.items():
-        if (share := sum(each for _, each in rest)) >= LEAST_SHARE:
+        if (share := sum(inner for _, inner in rest)) >= LEAST_SHARE:
             calls, children = [call], tree(rest)
             if len(children) == 1 and children[0]["share"] >= PASSES_ON * share:
                 calls, children = calls + children[0]["calls"], children[0]["children"]

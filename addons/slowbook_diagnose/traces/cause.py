@@ -9,7 +9,7 @@ LEAST_LINE_SHARE = 0.03  # a line that takes less only sets up what takes the ti
 NOTABLE_DIFFERENCE = 0.05  # between a share of the steps and a share of the whole run
 
 
-class Found(NamedTuple):
+class Cause(NamedTuple):
     """One cause of slowness, with its share of the time, its line and its evidence."""
 
     share: float  # of the job's steady time
@@ -18,7 +18,7 @@ class Found(NamedTuple):
     evidence: str
     sentence: str = ""  # in place of the usual one, which gives the share and the line
     kind: str = ""
-    remedy: str = ""  # only for a trace, on which no fix can be tried
+    advice: str = ""  # only for a trace, on which no fix can be tried
     rank: int | None = None  # if it is one rank's
     is_clear: bool = False  # a fault whatever its share, so that the job is not called healthy
     part_of_run: float | None = None  # that `share` is of. By default, all but start-up and end
@@ -33,18 +33,18 @@ class Found(NamedTuple):
 
     def in_words(self, with_line: bool = True) -> str:
         """Return a sentence with its share and, unless the reader has that already, its line."""
-        said = self.sentence or f"{self.what} takes {self.share:.0%} of the time"
+        text = self.sentence or f"{self.what} takes {self.share:.0%} of the time"
         if not (with_line and self.where):
-            said += "."
+            text += "."
         elif self.line_share is None:
-            said += f", at {self.where}."
+            text += f", at {self.where}."
         elif self.line_share >= LEAST_LINE_SHARE:
-            said += f". Start at {self.where}, which itself takes {self.line_share:.0%}."
+            text += f". Start at {self.where}, which itself takes {self.line_share:.0%}."
         else:
-            said += f". It is set up at {self.where}."
+            text += f". It is set up at {self.where}."
         if self.share - self.share_of_run >= NOTABLE_DIFFERENCE:
-            said += f" With its start-up and its end, that is {self.share_of_run:.0%} of the run."
-        return said
+            text += f" With its start-up and its end, that is {self.share_of_run:.0%} of the run."
+        return text
 
     def as_row(self) -> CauseRow:
         """Return the cause as an entry of a finding's `causes`."""

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from slowbook.quantities import count, seconds
 from slowbook.records.location import Location
-from slowbook_diagnose.traces.cause import Found
-from slowbook_diagnose.traces.inside.traced import COMPUTING, COPYING, IDLE, Charge, Traced
+from slowbook_diagnose.traces.cause import Cause
+from slowbook_diagnose.traces.inside.traced import COMPUTING, COPYING, IDLE, Charge, TraceSummary
 
 LEAST_SHARE = 0.05
 CLEAR_SHARE = 0.15  # less can be the machine's drift, or a cost that no change would remove
@@ -53,7 +53,7 @@ _WORDS = {
         "use DistributedDataParallel in place of DataParallel, or spread the model over fewer GPUs",
     ),
     "communication": (
-        "communication that nothing hides",
+        "communication that does not overlap with computation",
         "give each rank more work for each exchange, by a larger batch or by accumulating under "
         "no_sync(); or send less, as with a compression hook",
     ),
@@ -95,123 +95,132 @@ def shares_by(
     charges: Iterable[Charge], key: Callable[[Charge], K], whole: float
 ) -> dict[K, float]:
     """Return the charges' shares of `whole` by `key`, largest first, leaving out empty keys."""
-    found: dict[K, float] = defaultdict(float)
-    for each in charges:
-        if key(each):
-            found[key(each)] += each.seconds / whole
-    return dict(sorted(found.items(), key=lambda item: -item[1]))
+    shares: dict[K, float] = defaultdict(float)
+    for charge in charges:
+        if key(charge):
+            shares[key(charge)] += charge.seconds / whole
+    return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
 
-def cause_of(traced: Traced, kind: str) -> Found | None:
+def cause_of(traced: TraceSummary, kind: str) -> Cause | None:
     """Return a trace's cause of one kind, or None if no time is charged to it."""
-    own, whole = [each for each in traced.charges if each.cause == kind], traced.step_seconds
-    if not own:
+    charges, whole = (
+        [charge for charge in traced.charges if charge.cause == kind],
+        traced.step_seconds,
+    )
+    if not charges:
         return None
-    what, remedy = (_WORDS if traced.device else _WORDS | _ON_A_CPU)[kind]
-    phase = next(iter(shares_by(own, lambda each: each.phase, whole)))
+    what, advice = (_WORDS if traced.device else _WORDS | _ON_A_CPU)[kind]
+    phase = next(iter(shares_by(charges, lambda charge: charge.phase, whole)))
     if kind == "small_operators" and phase == "optimizer":
-        remedy = "pass fused=True or foreach=True to the optimizer"
+        advice = "pass fused=True or foreach=True to the optimizer"
     elif kind == "small_operators" and traced.counts["compiled regions"] >= MANY_REGIONS:
-        remedy = "find the graph breaks with TORCH_LOGS=graph_breaks, and remove those in the model"
+        advice = "find the graph breaks with TORCH_LOGS=graph_breaks, and remove those in the model"
     elif kind == "small_operators" and traced.counts["graph launches"]:
-        remedy = "use larger batches, or bring more of the step into its CUDA graphs"
-    evidence = f"{_evidence(traced, kind, own)} {_largest_part(own, whole)}".strip()
-    share = sum(each.seconds for each in own) / whole
-    return Found(share, _busiest(own), what, evidence, kind=kind, remedy=remedy)
+        advice = "use larger batches, or bring more of the step into its CUDA graphs"
+    evidence = f"{_evidence(traced, kind, charges)} {_largest_part(charges, whole)}".strip()
+    share = sum(charge.seconds for charge in charges) / whole
+    return Cause(share, _busiest(charges), what, evidence, kind=kind, advice=advice)
 
 
-def causes(traced: Traced, ranks: Sequence[Traced] = ()) -> list[Found]:
+def causes(traced: TraceSummary, ranks: Sequence[TraceSummary] = ()) -> list[Cause]:
     """Return a trace's causes. `compute` comes first if there is no large loss beside it."""
     if "kernels" in traced.lacks:
         return []
-    found = [cause for kind in _WORDS if (cause := cause_of(traced, kind))]
-    if cold := [each for each in found if each.kind == "startup" and each.share >= CLEAR_SHARE]:
+    kept = [cause for kind in _WORDS if (cause := cause_of(traced, kind))]
+    if cold := [cause for cause in kept if cause.kind == "startup" and cause.share >= CLEAR_SHARE]:
         return cold  # the rest of a first step is no guide to the later ones either
-    found += filter(None, [_straggler(ranks)])
-    found = [each for each in found if each.share >= LEAST_SHARE]
-    found.sort(key=lambda each: (each.kind in WITHIN_COMPUTING, -each.share))
-    own, whole = [each for each in traced.charges if each.part == COMPUTING], traced.step_seconds
+    kept += filter(None, [_straggler(ranks)])
+    kept = [cause for cause in kept if cause.share >= LEAST_SHARE]
+    kept.sort(key=lambda cause: (cause.kind in WITHIN_COMPUTING, -cause.share))
+    charges, whole = (
+        [charge for charge in traced.charges if charge.part == COMPUTING],
+        traced.step_seconds,
+    )
     share = traced.seconds_in(COMPUTING) / whole
-    losses = [each.share for each in found if each.kind not in WITHIN_COMPUTING]
+    losses = [cause.share for cause in kept if cause.kind not in WITHIN_COMPUTING]
     if share < MOSTLY_ARITHMETIC or max(losses, default=0) >= CLEAR_SHARE:
-        return found
+        return kept
     how = "The GPU ran kernels" if traced.device else "Operators computed on large tensors"
-    evidence = f"{how} for {share:.0%} of the time. {_largest_part(own, whole)}".strip()
-    return [Found(share, _busiest(own), "computing", evidence, kind="compute"), *found]
+    evidence = f"{how} for {share:.0%} of the time. {_largest_part(charges, whole)}".strip()
+    return [Cause(share, _busiest(charges), "computing", evidence, kind="compute"), *kept]
 
 
-def pace_setter(ranks: Sequence[Traced]) -> Traced:
+def pace_setter(ranks: Sequence[TraceSummary]) -> TraceSummary:
     """Return the rank that spends least time in collectives, since it arrives last."""
-    return min(ranks, key=lambda each: each.collective_seconds)
+    return min(ranks, key=lambda rank: rank.collective_seconds)
 
 
-def _straggler(ranks: Sequence[Traced]) -> Found | None:
+def _straggler(ranks: Sequence[TraceSummary]) -> Cause | None:
     """Find a rank that the others wait for in most steps, and in at least two.
 
     The ranks' profilers start at different moments, so in the first step a rank that started early
     waits, whatever the others do.
     """
     late = pace_setter(ranks) if ranks else None
-    others = [each.collectives_by_step for each in ranks if each is not late]
+    others = [rank.collectives_by_step for rank in ranks if rank is not late]
     if not (late and others):
         return None
     by_step = zip(late.collectives_by_step, *others, strict=False)
-    waits = [statistics.median_low(theirs) - own for own, *theirs in by_step]
+    waits = [statistics.median_low(theirs) - first_rank for first_rank, *theirs in by_step]
     share = min(1.0, statistics.median_low(waits) / late.step_seconds) if waits[1:] else 0.0
     if share < STRAGGLING:
         return None
-    other = max(ranks, key=lambda each: each.collective_seconds)
+    other = max(ranks, key=lambda rank: rank.collective_seconds)
     ours, theirs = (
         shares_by(r.charges, lambda c: c.phase, late.step_seconds) for r in (late, other)
     )
     phase = max(ours, key=lambda name: ours[name] - theirs.get(name, 0))
-    return Found(
+    return Cause(
         share,
-        _busiest([each for each in late.charges if each.phase == phase]),
+        _busiest([charge for charge in late.charges if charge.phase == phase]),
         f"the others' wait for rank {late.rank}",
         f"Rank {late.rank} spends {seconds(late.collective_seconds)} of a step in collectives, and "
         f"rank {other.rank} {seconds(other.collective_seconds)}. Its time differs most in {phase}.",
         kind="straggler",
-        remedy=f"even out the ranks' work in {phase}, or look at that rank's card and its host",
+        advice=f"even out the ranks' work in {phase}, or look at that rank's card and its host",
         rank=late.rank,
     )
 
 
 def _busiest(charges: Sequence[Charge]) -> Location | None:
     """Return the line with most of these charges' time, unless little of it has any line."""
-    lines = shares_by(charges, lambda each: each.location, sum(c.seconds for c in charges) or 1)
+    lines = shares_by(charges, lambda charge: charge.location, sum(c.seconds for c in charges) or 1)
     return next(iter(lines)) if sum(lines.values()) > 0.25 else None
 
 
 def _largest_part(charges: Sequence[Charge], whole: float) -> str:
     """Return a sentence that names the operator with most of these charges' time."""
-    operators = shares_by(charges, lambda each: each.operator, whole)
+    operators = shares_by(charges, lambda charge: charge.operator, whole)
     name, share = next(iter(operators.items()), ("", 0.0))
     return f"Its largest part is {name}, with {share:.0%} of the time." if share >= 0.01 else ""
 
 
-def _evidence(traced: Traced, kind: str, own: Sequence[Charge]) -> str:
+def _evidence(traced: TraceSummary, kind: str, charges: Sequence[Charge]) -> str:
     """Return the sentences that back up a cause."""
     counts, whole = traced.counts, traced.step_seconds
 
     def share(part: str) -> str:
         """Format the cause's share of the time in one part, such as idling."""
-        return f"{sum(each.seconds for each in own if each.part == part) / whole:.0%}"
+        return f"{sum(charge.seconds for charge in charges if charge.part == part) / whole:.0%}"
 
     if not traced.device:
-        return f"A step calls {counts['launches']:,.0f} operators." * (kind == "small_operators")
+        return (
+            f"A step calls {counts['launches']:,.0f} operators."
+            if kind == "small_operators"
+            else ""
+        )
     if kind == "small_operators":
         regions = counts["compiled regions"]
         return (
             f"A step launches {counts['launches']:,.0f} kernels, of "
             f"{seconds(counts['median kernel seconds'])} at the median."
-            + f" Its compiled code is in {regions:.0f} pieces."
-            * (regions >= MANY_REGIONS)
+            + (f" Its compiled code is in {regions:.0f} pieces." if regions >= MANY_REGIONS else "")
         )
     if kind == "transfer":
         pageable = round(sum(n for name, n in counts.items() if "Pageable" in name))
         return (
-            f"Copies that nothing hides take {share(COPYING)}, and the GPU is idle for "
+            f"Copies with no overlap take {share(COPYING)}, and the GPU is idle for "
             f"{share(IDLE)} while the host is in one, or just after. A step has "
             f"{count(pageable, 'copy', 'copies')} to or from memory that is not pinned."
         )

@@ -10,15 +10,15 @@ import pandas as pd
 
 from slowbook.errors import BadInput
 from slowbook.explain.finding import Section
-from slowbook.explain.results import Shown
+from slowbook.explain.results import TextResult
 from slowbook.quantities import count, seconds
 from slowbook.records.findings import CauseRow, Caveat, DeviceName, Named
 from slowbook.store import EXPLORER, TIMELINE
 from slowbook_diagnose.pages.rows import LineRow
 from slowbook_diagnose.traces import call_tree, causes, figures, reading
-from slowbook_diagnose.traces.account import account
-from slowbook_diagnose.traces.cause import Found
-from slowbook_diagnose.traces.inside.traced import PARTS, Charge, Traced
+from slowbook_diagnose.traces.analysis import analyse_trace
+from slowbook_diagnose.traces.cause import Cause
+from slowbook_diagnose.traces.inside.traced import PARTS, Charge, TraceSummary
 from slowbook_diagnose.traces.names import shortened
 from slowbook_diagnose.traces.timeline_file import trace_events
 
@@ -48,26 +48,26 @@ def read_trace(path: str | os.PathLike[str]) -> "TraceDiagnosis":
     traces, others = {}, {}
     for file in reading.files(os.fspath(path)):
         try:
-            traces[file.name] = account(file)
+            traces[file.name] = analyse_trace(file)
         except reading.NotATrace as error:
             others[file.name] = error
     if not traces:
         raise BadInput(*next(iter(others.values())).args)
     files, ranks = list(traces), list(traces.values())
-    numbers = [each.rank for each in ranks]
+    numbers = [rank.rank for rank in ranks]
     if ranks[1:] and (None in numbers or len(set(numbers)) < len(numbers)):
         raise BadInput(
             f"The traces in that folder, such as {files[0]} and {files[1]}, are not each "
             "of another rank. Name one of them, or keep one for each rank of one run."
         )
     name = os.path.basename(os.path.abspath(path))
-    return TraceDiagnosis(name, sorted(ranks, key=lambda each: each.rank or 0), list(others))
+    return TraceDiagnosis(name, sorted(ranks, key=lambda rank: rank.rank or 0), list(others))
 
 
-class TraceDiagnosis(Shown):
+class TraceDiagnosis(TextResult):
     """The diagnosis of a trace: `gpu`, `causes`, and frames whose seconds are for one step."""
 
-    def __init__(self, name: str, ranks: list[Traced], skipped: list[str]) -> None:
+    def __init__(self, name: str, ranks: list[TraceSummary], skipped: list[str]) -> None:
         self.skipped = skipped  # the files in its folder that are not traces
         self.name, self.ranks, self.traced = name, ranks, causes.pace_setter(ranks)
         self.found = causes.causes(self.traced, ranks)
@@ -82,7 +82,7 @@ class TraceDiagnosis(Shown):
     def frame(self) -> pd.DataFrame:
         """All the time, by what the GPU did and by the code that it is charged to."""
         frame = pd.DataFrame(self.traced.charges)
-        return frame.assign(location=[str(each.location or "") for each in self.traced.charges])
+        return frame.assign(location=[str(charge.location or "") for charge in self.traced.charges])
 
     @property
     def phases(self) -> pd.DataFrame:
@@ -117,27 +117,27 @@ class TraceDiagnosis(Shown):
         return {"type": "cpu", "name": "the trace's processor"}
 
     def lines(self) -> list[str]:
-        skipped = [each["text"] for each in self.caveats() if each["code"] == "skipped_files"]
+        skipped = [caveat["text"] for caveat in self.caveats() if caveat["code"] == "skipped_files"]
         return [f"{name}: {text}" for name, text in self._listing().items()] + skipped
 
     def answers(self) -> list[str]:
-        return [said[0].upper() + said[1:] for said in self.sentences()]
+        return [sentence[0].upper() + sentence[1:] for sentence in self.sentences()]
 
     def finding(self) -> Named:
         """Return the arguments for a run's `conclude`."""
         traced, (headline, *others) = self.traced, self.sentences()
         evidence = {f"Evidence for {c.kind.replace('_', ' ')}": c.evidence for c in self.found}
-        operators = self._shares(lambda each: each.part != "idle" and each.operator)
+        operators = self._shares(lambda charge: charge.part != "idle" and charge.operator)
         return {
             "headline": headline,
             "advice": "\n".join(self.advice()),
             "details": {
                 "listing": self._listing()
                 | {name: text for name, text in evidence.items() if text},
-                "conclusions": [f"Also, {each}" for each in others],
+                "conclusions": [f"Also, {other}" for other in others],
                 "is_a_trace": True,
                 "step_seconds": traced.step_seconds,
-                "modules": dict(list(self._shares(lambda each: each.module).items())[:20]),
+                "modules": dict(list(self._shares(lambda charge: charge.module).items())[:20]),
                 "gpus": [{"rank": r.rank, "gpu": shares_of_the_gpu(r)} for r in self.ranks],
             },
             "section": Section(
@@ -167,40 +167,40 @@ class TraceDiagnosis(Shown):
     def explorer(self) -> Named:
         """Return the call tree for the report: from phase to line, module and operator."""
 
-        def calls(each: Charge) -> list[call_tree.Call]:
+        def calls(charge: Charge) -> list[call_tree.Call]:
             """Return a charge's path in the call tree."""
-            named = (each.phase, ""), (str(each.location or ""), ""), (each.module, "module")
-            return [call for call in (*named, (each.operator, each.part)) if call[0]]
+            named = (charge.phase, ""), (str(charge.location or ""), ""), (charge.module, "module")
+            return [call for call in (*named, (charge.operator, charge.part)) if call[0]]
 
         whole = self.traced.step_seconds
         return {"tree": call_tree.tree((calls(c), c.seconds / whole) for c in self.traced.charges)}
 
     def caveats(self) -> list[Caveat]:
         """Return what the trace lacks, and what else could make its diagnosis misleading."""
-        said = {
+        texts = {
             "unconfirmed": "This was read from a trace, and nothing was confirmed by experiment. "
             "The profiler slows the host, so the time that is charged to the host is overstated."
         }
         if self.skipped:
-            said["skipped_files"] = f"Skipped, as not a trace: {', '.join(self.skipped)}."
+            texts["skipped_files"] = f"Skipped, as not a trace: {', '.join(self.skipped)}."
         size = self.traced.world_size or 1
         if size > len(self.ranks):
-            said["missing_ranks"] = (
+            texts["missing_ranks"] = (
                 f"The job has {size} ranks, and {len(self.ranks)} of them were given. A wait for "
                 "another looks like communication. Give a folder with a trace of each."
             )
         if self.ranks[1:] and len(self.traced.steps) < 2:
-            said["one_step"] = "One step cannot show that a rank is a straggler. Record several."
-        lacks = dict.fromkeys(lack for each in self.ranks for lack in each.lacks)
-        said |= {
+            texts["one_step"] = "One step cannot show that a rank is a straggler. Record several."
+        lacks = dict.fromkeys(lack for rank in self.ranks for lack in rank.lacks)
+        texts |= {
             f"trace_lacks_{re.sub('[ -]', '_', lack).lower()}": _BETTER[lack] for lack in lacks
         }
-        return [Caveat(code=code, text=text) for code, text in said.items()]
+        return [Caveat(code=code, text=text) for code, text in texts.items()]
 
     def advice(self) -> list[str]:
         """Return what to do about each cause, in the order of the causes."""
         if "kernels" not in self.traced.lacks:
-            return [_advice(each) for each in self.found if each.remedy]
+            return [_advice(cause) for cause in self.found if cause.advice]
         if "end" in self.traced.lacks:
             return ["Copy the file again, once the profiler has finished writing it."]
         return ["Record ProfilerActivity.CUDA too, with a build of torch that has CUPTI."]
@@ -213,22 +213,22 @@ class TraceDiagnosis(Shown):
                 why = "it is cut off before the GPU's kernels"
             return [f"{NO_ANSWER}: {why}."]
         if self.found and self.found[0].kind == "startup":
-            said = self.found[0].in_words()
-            return [f"{NO_ANSWER}: it seems to hold only a first step, in which {said}"]
+            sentence = self.found[0].in_words()
+            return [f"{NO_ANSWER}: it seems to hold only a first step, in which {sentence}"]
         unknown = "no cause was established, and none that is looked for takes 5% of the time."
-        return [each.in_words() for each in self.found] or [unknown]
+        return [cause.in_words() for cause in self.found] or [unknown]
 
     def _listing(self) -> dict[str, str]:
         """Return labelled facts about the trace, such as a step's time."""
         traced, steps = self.traced, sorted(self.traced.steps)
         listing = {"The whole trace": f"{seconds(traced.step_seconds)}."}
         if steps:
-            spread = f", from {seconds(steps[0])} to {seconds(steps[-1])}" * (len(steps) > 1)
+            spread = f", from {seconds(steps[0])} to {seconds(steps[-1])}" if len(steps) > 1 else ""
             counted = count(len(steps), "step")
             listing = {"A step": f"{seconds(traced.step_seconds)}, over {counted}{spread}."}
-        for each in self.ranks if self.gpu else ():
-            whose = f"Rank {each.rank}'s GPU" if self.ranks[1:] else "The GPU"
-            listing[whose] = in_words(shares_of_the_gpu(each) or {})
+        for rank in self.ranks if self.gpu else ():
+            whose = f"Rank {rank.rank}'s GPU" if self.ranks[1:] else "The GPU"
+            listing[whose] = in_words(shares_of_the_gpu(rank) or {})
         if self.gpu:
             largest = self.kernels.groupby("name").seconds.sum().nlargest(KERNELS_SHOWN)
             named = (f"{shortened(name)}, {seconds(time)}" for name, time in largest.items())
@@ -240,11 +240,13 @@ class TraceDiagnosis(Shown):
     def _line_rows(self) -> list[LineRow]:
         """Return the rows for the finding's `lines`, largest first."""
         by_line, rows = defaultdict(list), []
-        for each in self.traced.charges:
-            by_line[each.location, each.phase].append(each)
-        for (at, phase), own in by_line.items():
-            operators = causes.shares_by(own, lambda each: each.operator, self.traced.step_seconds)
-            share = sum(each.seconds for each in own) / self.traced.step_seconds
+        for charge in self.traced.charges:
+            by_line[charge.location, charge.phase].append(charge)
+        for (at, phase), line_charges in by_line.items():
+            operators = causes.shares_by(
+                line_charges, lambda charge: charge.operator, self.traced.step_seconds
+            )
+            share = sum(charge.seconds for charge in line_charges) / self.traced.step_seconds
             if at and share >= LEAST_LINE_SHARE:
                 # An operator is named only if it is most of the line's time.
                 within = next((name for name, part in operators.items() if part > share / 2), "")
@@ -276,7 +278,7 @@ class TraceDiagnosis(Shown):
         return table.sort_values("seconds", ascending=False).rename_axis(columns=None)
 
 
-def shares_of_the_gpu(traced: Traced) -> dict[str, float] | None:
+def shares_of_the_gpu(traced: TraceSummary) -> dict[str, float] | None:
     """Return the GPU's shares of computing, communicating, copying and idling, or None."""
     shares = {part: traced.seconds_in(part) / traced.step_seconds for part in PARTS}
     return shares if traced.device else None
@@ -287,12 +289,12 @@ def in_words(shares: dict[str, float]) -> str:
     return ", ".join(f"{part} {share:.0%}" for part, share in shares.items()).capitalize() + "."
 
 
-def _with_its_ceiling(cause: Found) -> CauseRow:
+def _with_its_ceiling(cause: Cause) -> CauseRow:
     """Return a cause's row, with the time ratio that removing it entirely would give."""
     return cause.as_row() | {"ceiling": None if cause.kind == "compute" else 1 - cause.share}
 
 
-def _advice(cause: Found) -> str:
+def _advice(cause: Cause) -> str:
     """Return the sentence of advice for a cause."""
     opening = f"At {cause.where}" if cause.where else f"For {cause.what.partition(',')[0]}"
-    return f"{opening}: {cause.remedy}."
+    return f"{opening}: {cause.advice}."

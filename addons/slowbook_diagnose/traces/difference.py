@@ -3,7 +3,7 @@
 import pandas as pd
 
 from slowbook.explain.finding import Section
-from slowbook.explain.results import Shown
+from slowbook.explain.results import TextResult
 from slowbook.quantities import seconds
 from slowbook.records.findings import Caveat, ComparisonRow, Named
 from slowbook.store import EXPLORER, TIMELINE
@@ -15,20 +15,20 @@ from slowbook_diagnose.traces.timeline_file import trace_events
 LEAST_CHANGE = 0.01  # of the first trace's step
 
 
-class TraceDifference(Shown):
+class TraceDifference(TextResult):
     """The changes between two traces, as frames of seconds `before`, `after` and `added`."""
 
     def __init__(self, before: TraceDiagnosis, after: TraceDiagnosis) -> None:
         self.before, self.after = both = before, after
-        self._seconds = [each.traced.step_seconds for each in both]
+        self._seconds = [trace.traced.step_seconds for trace in both]
         self._names = (
-            [each.name for each in both]
+            [trace.name for trace in both]
             if before.name != after.name
             else ["the first", "the second"]
         )
-        self.phases = _changes(*(each.phases.seconds for each in both))
-        self.operators = _changes(*(each.operators.seconds for each in both))
-        self.kernels = _changes(*(each.kernels.groupby("name").seconds.sum() for each in both))
+        self.phases = _changes(*(trace.phases.seconds for trace in both))
+        self.operators = _changes(*(trace.operators.seconds for trace in both))
+        self.kernels = _changes(*(trace.kernels.groupby("name").seconds.sum() for trace in both))
 
     def lines(self) -> list[str]:
         return [f"{name}: {text}" for name, text in self._listing().items()]
@@ -61,20 +61,21 @@ class TraceDifference(Shown):
         named = dict(zip(self._names, (self.before, self.after), strict=True))
         slower = max(named, key=lambda name: named[name].traced.step_seconds)
         trees = [
-            {"calls": [(name, "")], "share": 1.0, "children": each.explorer()["tree"]}
-            for name, each in named.items()
+            {"calls": [(name, "")], "share": 1.0, "children": trace.explorer()["tree"]}
+            for name, trace in named.items()
         ]
-        bars = {name: each.traced.timeline for name, each in named.items()}
+        bars = {name: trace.traced.timeline for name, trace in named.items()}
         timeline = figures.timeline(self.before.traced, self.after.traced, titles=tuple(named))
         return {
             "headline": self._headline(),
             "advice": "\n".join(
-                f"In “{slower}”, {each[0].lower()}{each[1:]}" for each in named[slower].advice()
+                f"In “{slower}”, {advice[0].lower()}{advice[1:]}"
+                for advice in named[slower].advice()
             ),
             "details": {
                 "listing": self._listing(),
                 "changes": changes,
-                "conclusions": [f"In “{n}”, {each.sentences()[0]}" for n, each in named.items()],
+                "conclusions": [f"In “{n}”, {trace.sentences()[0]}" for n, trace in named.items()],
                 "is_a_trace": True,
             },
             "section": Section(
@@ -102,7 +103,7 @@ class TraceDifference(Shown):
     def _listing(self) -> dict[str, str]:
         """Return the largest changes in phases, operators and kernels, as labelled sentences."""
         both = zip(self._names, (self.before, self.after), strict=True)
-        listing = {f"The GPU in {name}": in_words(each.gpu) for name, each in both if each.gpu}
+        listing = {f"The GPU in {name}": in_words(trace.gpu) for name, trace in both if trace.gpu}
         frames = {"Phases": self.phases, "Operators": self.operators}
         frames |= {"Kernels": self.kernels} if self.before.gpu or self.after.gpu else {}
         for title, frame in frames.items():
@@ -111,27 +112,27 @@ class TraceDifference(Shown):
                 f"{shortened(name)} takes {seconds(abs(change))} {'more' if change > 0 else 'less'}"
                 for name, change in added.items()
             ]
-            said = f"In {self._names[1]}, {'; '.join(listed)}."
-            listing[title] = said if listed else "None changed by 1% of a step."
+            text = f"In {self._names[1]}, {'; '.join(listed)}."
+            listing[title] = text if listed else "None changed by 1% of a step."
         return listing
 
     def _caveats(self) -> list[Caveat]:
         """Return what could make the comparison of two traces misleading."""
-        said = {
+        texts = {
             "no_interval": "Each trace is one run of a few steps, so chance and the machine's "
             "state are in the difference. To get an interval, compare the jobs themselves."
         }
         traces = self.before.traced, self.after.traced
         if traces[0].device != traces[1].device:
-            devices = " and ".join(each.device or "a CPU" for each in traces)
-            said["different_devices"] = f"The traces are from different devices: {devices}."
-        if len({(bool(each.steps), "stacks" in each.lacks) for each in traces}) > 1:
-            said["different_recording"] = (
+            devices = " and ".join(trace.device or "a CPU" for trace in traces)
+            texts["different_devices"] = f"The traces are from different devices: {devices}."
+        if len({(bool(trace.steps), "stacks" in trace.lacks) for trace in traces}) > 1:
+            texts["different_recording"] = (
                 "Only one of the two has step marks, or call stacks, which slow the host. Record "
                 "both in the same way."
             )
-        said |= {c["code"]: c["text"] for d in (self.before, self.after) for c in d.caveats()}
-        return [Caveat(code=code, text=text) for code, text in said.items()]
+        texts |= {c["code"]: c["text"] for d in (self.before, self.after) for c in d.caveats()}
+        return [Caveat(code=code, text=text) for code, text in texts.items()]
 
 
 def _changes(before: pd.Series, after: pd.Series) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import matplotlib.pyplot as plt
 from matplotlib.patches import Patch
 
-from slowbook_diagnose.traces.inside.traced import Bar, Traced
+from slowbook_diagnose.traces.inside.traced import Bar, TraceSummary
 from slowbook_diagnose.traces.lanes import IDLE_LANE
 
 LEAST_LABELLED = 0.07  # of a step: a narrower gap has no room for its label
@@ -16,14 +16,16 @@ _OTHER_COLOUR = "#949494"
 LANES = "It shows what each thread did and, with a GPU, when that was busy and why it was idle."
 
 
-def timeline(*traces: Traced, titles: tuple[str, ...] = ()) -> plt.Axes:
+def timeline(*traces: TraceSummary, titles: tuple[str, ...] = ()) -> plt.Axes:
     """Draw a typical step of each trace, on one time scale."""
-    lanes = [list(dict.fromkeys(bar.lane for bar in each.timeline)) for each in traces]
-    height = 0.9 + sum(0.36 * len(each) + 0.35 for each in lanes)
+    lanes = [list(dict.fromkeys(bar.lane for bar in trace.timeline)) for trace in traces]
+    height = 0.9 + sum(0.36 * len(lane) + 0.35 for lane in lanes)
     figure, rows = plt.subplots(
         len(traces), figsize=(6.4, height), sharex=True, squeeze=False, layout="constrained"
     )
-    longest = max((bar.start + bar.seconds for each in traces for bar in each.timeline), default=1)
+    longest = max(
+        (bar.start + bar.seconds for trace in traces for bar in trace.timeline), default=1
+    )
     for axes, traced, names in zip(rows[:, 0], traces, lanes, strict=True):
         for place, name in enumerate(names):
             _draw(axes, place, [bar for bar in traced.timeline if bar.lane == name], longest)
@@ -32,7 +34,7 @@ def timeline(*traces: Traced, titles: tuple[str, ...] = ()) -> plt.Axes:
         axes.grid(False)
     for axes, title in zip(rows[:, 0], titles, strict=False):
         axes.set_title(title, size=10, loc="left")
-    labels = dict.fromkeys(bar.label for each in traces for bar in each.timeline)
+    labels = dict.fromkeys(bar.label for trace in traces for bar in trace.timeline)
     keys = [Patch(color=_COLOURS.get(label, _OTHER_COLOUR), label=label) for label in labels]
     figure.legend(handles=keys, loc="outside upper center", ncols=4, frameon=False)
     rows[-1, 0].set_xlabel("ms, in a step of the median length")

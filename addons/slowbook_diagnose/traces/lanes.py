@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from slowbook_diagnose.traces import names
-from slowbook_diagnose.traces.host import Doing, Host
+from slowbook_diagnose.traces.host import Activity, Host
 from slowbook_diagnose.traces.idling import LONG_PAUSE, Pieces, computes_on_the_cpu
 from slowbook_diagnose.traces.inside.traced import Bar
 from slowbook_diagnose.traces.spans import Spans
@@ -21,9 +21,9 @@ def bars(
     moments, tick = np.linspace(*step, POINTS, endpoint=False), 1e-6 * (step[1] - step[0]) / POINTS
     lanes: dict[str, list[str]] = {}
     for place, thread in enumerate(threads[:MOST_THREADS]):
-        doings = [host.doings[n] for n in host.doing_at(thread, moments).tolist()]
+        activities = [host.activities[n] for n in host.activity_at(thread, moments).tolist()]
         lanes[f"host, thread {place + 1}" if place else "host"] = [
-            _phase(each, not place) for each in doings
+            _phase(activity, not place) for activity in activities
         ]
     if "host" in lanes:  # it waits while autograd's own thread runs the backward pass
         rest = [labels for lane, labels in lanes.items() if lane != "host"]
@@ -32,42 +32,42 @@ def bars(
             lanes["host"][n] = "" if lanes["host"][n] == "other" else lanes["host"][n]
     if parts:
         lanes["GPU"] = np.select(
-            [spans.hold(moments) for spans in parts.values()], list(parts), ""
+            [spans.contain(moments) for spans in parts.values()], list(parts), ""
         ).tolist()
         pieces = (np.searchsorted(idle.starts, moments, "right") - 1).tolist()
-        is_slow_call = idle.stretches > LONG_PAUSE
+        is_slow_call = idle.periods > LONG_PAUSE
         is_host_work = idle.is_paused | computes_on_the_cpu(host, idle) | is_slow_call
         lanes[IDLE_LANE] = [
             ""
             if busy or n < 0
-            else _why_idle(host.doings[idle.doings[n]], is_host_work[n], idle.is_stalled[n])
+            else _why_idle(host.activities[idle.activities[n]], is_host_work[n], idle.is_stalled[n])
             for busy, n in zip(lanes["GPU"], pieces, strict=True)
         ]
-    found = []
+    result = []
     for lane, labels in lanes.items():
         first = 0
         for label, run in itertools.groupby(labels):
             count = len(list(run))
-            found += [Bar(lane, label, tick * first, tick * count)] if label else []
+            result += [Bar(lane, label, tick * first, tick * count)] if label else []
             first += count
-    return found
+    return result
 
 
-def _phase(doing: Doing, is_the_main_thread: bool) -> str:
+def _phase(activity: Activity, is_the_main_thread: bool) -> str:
     """Return the label for a host thread's activity."""
-    if names.WAITS.match(doing.call):
+    if names.WAITS.match(activity.call):
         return "waits for the GPU"
-    return doing.phase or ("other" if doing.operator or is_the_main_thread else "")
+    return activity.phase or ("other" if activity.operator or is_the_main_thread else "")
 
 
-def _why_idle(doing: Doing, is_host_work: bool, is_stalled: bool) -> str:
+def _why_idle(activity: Activity, is_host_work: bool, is_stalled: bool) -> str:
     """Return the label for a moment in which the GPU is idle."""
     reasons = {
-        "copying": "Memcpy" in doing.call,
+        "copying": "Memcpy" in activity.call,
         "no known reason": is_stalled,
-        "compiling": doing.is_compiling,
-        "the allocator": names.ALLOCATES.match(doing.call),
-        doing.phase: doing.phase in ("data", "checkpoint"),
+        "compiling": activity.is_compiling,
+        "the allocator": names.ALLOCATES.match(activity.call),
+        activity.phase: activity.phase in ("data", "checkpoint"),
         "host work": is_host_work,
     }
     return next((reason for reason, holds in reasons.items() if holds), "launches")

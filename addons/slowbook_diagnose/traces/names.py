@@ -68,10 +68,10 @@ FLOAT32_PRODUCT = re.compile(
 @lru_cache(maxsize=1 << 16)
 def frame(name: str) -> tuple[Location | None, str]:
     """Return a frame of the user's as a line, or else any other as a name with no private path."""
-    found = _FRAME.fullmatch(name)
-    if not found:
+    match = _FRAME.fullmatch(name)
+    if not match:
         return None, without_folders(re.sub(r" of .*|at 0x\w+", "", name))
-    path, line, function = found[1].replace("\\", "/"), int(found[2]), found[3]
+    path, line, function = match[1].replace("\\", "/"), int(match[2]), match[3]
     installed = re.split(
         r"-packages/|/lib/python[\d.]+/|/lib/(?=slowbook/)|/addons/(?=slowbook_)", path
     )
@@ -84,7 +84,7 @@ def frame(name: str) -> tuple[Location | None, str]:
 @lru_cache(maxsize=1 << 16)
 def phase(name: str) -> str:
     """Return the phase that an event's name implies, or an empty string."""
-    return next((each for each, pattern in _PHASE_PATTERNS.items() if pattern.search(name)), "")
+    return next((phase for phase, pattern in _PHASE_PATTERNS.items() if pattern.search(name)), "")
 
 
 def without_folders(text: str) -> str:

@@ -15,16 +15,16 @@ def compare_traces(before: TraceDiagnosis, after: TraceDiagnosis) -> TraceDiffer
 def show_timeline(*traces: TraceDiagnosis, opening: bool = False) -> None:
     """Plot the host and the GPU in a typical step of each trace, with why the GPU was idle."""
     _require_traces(*traces)
-    titles = tuple(each.name for each in traces) if traces[1:] else ()
-    axes = figures.timeline(*(each.traced for each in traces), titles=titles)
-    said = " ".join(line for each in traces for line in each.lines())
+    titles = tuple(trace.name for trace in traces) if traces[1:] else ()
+    axes = figures.timeline(*(trace.traced for trace in traces), titles=titles)
+    text = " ".join(line for trace in traces for line in trace.lines())
     if is_linux():  # elsewhere there is no run to record it, and Jupyter shows it by itself
         from slowbook.book import experiments
 
-        experiments.show(axes, f"A timeline of one step. {said}", opening)
+        experiments.show(axes, f"A timeline of one step. {text}", opening)
 
 
 def _require_traces(*traces: object) -> None:
     """Raise BadInput unless every argument came from `read_trace`."""
-    if not (traces and all(isinstance(each, TraceDiagnosis) for each in traces)):
+    if not (traces and all(isinstance(trace, TraceDiagnosis) for trace in traces)):
         raise BadInput("Pass what read_trace() returned.")

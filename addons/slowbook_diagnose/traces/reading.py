@@ -45,7 +45,7 @@ HostEvent = tuple[float, float, int, str, int | None, str]
 GpuEvent = tuple[float, float, str, str, int | None]  # start, end, kind, name and correlation id
 
 
-class Events(NamedTuple):
+class TraceEvents(NamedTuple):
     facts: dict[str, Any]  # all that the file holds beside its events
     threads: dict[Any, list[HostEvent]]
     devices: dict[Any, list[GpuEvent]]
@@ -74,28 +74,28 @@ def files(text: str) -> list[Path]:
     path = Path(text).expanduser()
     if not path.exists():
         raise BadInput(f"There is no trace {text}. Name a .json or .json.gz file, or their folder.")
-    found = [path]
+    paths = [path]
     if path.is_dir():
-        named = (each for each in path.iterdir() if each.name.lower().endswith(ENDINGS))
-        found = sorted(filter(Path.is_file, named))
-    if not found:
+        named = (entry for entry in path.iterdir() if entry.name.lower().endswith(ENDINGS))
+        paths = sorted(filter(Path.is_file, named))
+    if not paths:
         raise BadInput(f"The folder {text} has no .json or .json.gz file; {_RECORD_ONE}.")
-    for each in found:
-        _require_size(each)
-    return found
+    for file in paths:
+        _require_size(file)
+    return paths
 
 
-def read(path: Path) -> Events:
+def read(path: Path) -> TraceEvents:
     """Return a trace's events. If its JSON is invalid, read it again with its names repaired."""
     try:
-        return _events(_Stream(path, repairs_names=False))
+        return _events(_EventStream(path, repairs_names=False))
     except _InvalidJson:
-        return _events(_Stream(path, repairs_names=True))
+        return _events(_EventStream(path, repairs_names=True))
 
 
-def _events(stream: "_Stream") -> Events:
+def _events(stream: "_EventStream") -> TraceEvents:
     """Sort a trace's events by host thread and by GPU."""
-    found = Events({}, defaultdict(list), defaultdict(list), False, set())
+    trace_events = TraceEvents({}, defaultdict(list), defaultdict(list), False, set())
     texts: dict[str, str] = {}  # so that each is held once
     for event in stream.events():
         try:
@@ -113,24 +113,24 @@ def _events(stream: "_Stream") -> Events:
                     link = ~link
                 stack = given.get("Call stack", "")
                 row = start, -end, kind, name, link, texts.setdefault(stack, str(stack))
-                found.threads[event.get("pid"), event.get("tid")].append(row)
+                trace_events.threads[event.get("pid"), event.get("tid")].append(row)
             elif category in _ON_GPU:
                 link = given.get("correlation")
                 work = start, end, _ON_GPU[category], name, link if type(link) is int else None
-                found.devices[event.get("pid")].append(work)
+                trace_events.devices[event.get("pid")].append(work)
             else:
-                found.categories.add(str(category))
+                trace_events.categories.add(str(category))
         except (AttributeError, KeyError, TypeError, ValueError):  # one odd event spoils no others
             continue
-    if not (found.threads or found.devices):
-        name, remedy = stream.path.name, f"Give a trace from torch.profiler; {_RECORD_ONE}."
+    if not (trace_events.threads or trace_events.devices):
+        name, advice = stream.path.name, f"Give a trace from torch.profiler; {_RECORD_ONE}."
         if stream.is_cut_off:
-            raise BadInput(f"{name} is cut off before its first event. {remedy}")
-        raise NotATrace(f"{name} has no events of torch's. {remedy}")
-    return found._replace(facts=stream.facts, is_cut_off=stream.is_cut_off)
+            raise BadInput(f"{name} is cut off before its first event. {advice}")
+        raise NotATrace(f"{name} has no events of torch's. {advice}")
+    return trace_events._replace(facts=stream.facts, is_cut_off=stream.is_cut_off)
 
 
-class _Stream:
+class _EventStream:
     def __init__(self, path: Path, repairs_names: bool) -> None:
         self.path, self._repairs_names, self.is_cut_off = path, repairs_names, False
         self.facts: dict[str, Any] = {}
@@ -204,7 +204,7 @@ class _Stream:
 
 def _repaired(text: str) -> str:
     """Replace the unescaped backslashes and quotes that some releases of torch write."""
-    return _UNESCAPED.sub(lambda found: found[1] + found[2].translate(_HARMLESS), text)
+    return _UNESCAPED.sub(lambda match: match[1] + match[2].translate(_HARMLESS), text)
 
 
 def _opened(path: Path) -> BinaryIO:

@@ -6,27 +6,30 @@ from pathlib import Path
 
 from slowbook.errors import BadInput
 from slowbook.records.passes import PassResult
-from slowbook_diagnose.traces.account import account
-from slowbook_diagnose.traces.inside.traced import COMPUTING, Traced
+from slowbook_diagnose.traces.analysis import analyse_trace
+from slowbook_diagnose.traces.inside.traced import COMPUTING, TraceSummary
 
 
-def taken(path: str, whole: bool = False) -> Traced:
+def read_and_delete(path: str, whole: bool = False) -> TraceSummary:
     """Analyse a trace, and delete its file, which is large and holds the job's paths."""
     try:
-        return account(Path(path), whole)
+        return analyse_trace(Path(path), whole)
     finally:
         Path(path).unlink(missing_ok=True)
 
 
-def with_gpu_times(found: PassResult) -> PassResult:
+def with_gpu_times(result: PassResult) -> PassResult:
     """Add its kernels' time to each profiled operator, from the pass's trace."""
     traced, by_operator = None, defaultdict[str, float](float)
     with suppress(BadInput):  # it is empty if the step calls no operator
-        traced = taken(found.trace, whole=True)
+        traced = read_and_delete(result.trace, whole=True)
     if not (traced and traced.device):  # as with a build that has no Kineto
-        return found._replace(trace="")
+        return result._replace(trace="")
     for kernel in traced.kernels:
-        by_operator[kernel.operator] += kernel.seconds / found.steps
-    operators = [each._replace(device_seconds=by_operator[each.name]) for each in found.operators]
-    busy = traced.seconds_in(COMPUTING) / found.steps
-    return found._replace(operators=operators, gpu_busy_seconds=busy, trace="")
+        by_operator[kernel.operator] += kernel.seconds / result.steps
+    operators = [
+        operator._replace(device_seconds=by_operator[operator.name])
+        for operator in result.operators
+    ]
+    busy = traced.seconds_in(COMPUTING) / result.steps
+    return result._replace(operators=operators, gpu_busy_seconds=busy, trace="")

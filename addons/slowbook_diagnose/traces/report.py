@@ -26,19 +26,19 @@ def publish(paths: list[str], parameters: Named, runs_dir: Path, reports_dir: Pa
     require_own_page(reports_dir / "index.html")
     figures.set_theme()
     first, *second = map(read_trace, paths)
-    said = (TraceDifference(first, *second) if second else first).finding()
+    fields = (TraceDifference(first, *second) if second else first).finding()
     named = dict(zip(("trace", "changed"), [*paths, None], strict=False))
     run = Run.create(runs_dir, "gpu_trace", parameters | named | {"source": None})
     run.add_private_words(trace_folders(paths))
     scrub = privacy.scrubber(run.opening()["private"])
-    section = said["section"]
+    section = fields["section"]
     png = figures.to_png(section.figure, lambda text: scrub(redaction.redactor()(text)))
     write_atomically(run.figure_path, png)
     for name, content in section.files.items():
         run.write(name, content)
     saved = run.finding() | _EMPTY | section.fields | {"figure_alt": section.figure_alt}
-    saved |= {"advice": said["advice"], "details": said["details"]}
-    saved["headline"] = finding.headline(cast(Finding, saved), False, own=said["headline"])
+    saved |= {"advice": fields["advice"], "details": fields["details"]}
+    saved["headline"] = finding.headline(cast(Finding, saved), False, custom=fields["headline"])
     run.write("finding.json", saved)
     run.release_reserve()
     run.export_comparisons()

@@ -27,14 +27,14 @@ class Spans:
     def __sub__(self, other: "Spans") -> "Spans":
         """Return the parts of these spans that the others do not cover."""
         cuts = np.unique(np.concatenate([self.starts, self.ends, other.starts, other.ends]))
-        is_kept = self.hold(cuts[:-1]) & ~other.hold(cuts[:-1])
+        is_kept = self.contain(cuts[:-1]) & ~other.contain(cuts[:-1])
         return Spans(cuts[:-1][is_kept], cuts[1:][is_kept])
 
     def __and__(self, other: "Spans") -> "Spans":
         """Return the intersection of two sets of spans."""
         return self - (self - other)
 
-    def hold(self, moments: np.ndarray) -> np.ndarray:
+    def contain(self, moments: np.ndarray) -> np.ndarray:
         """Say for each moment whether it is in a span.
 
         A span includes its start, but not its end.

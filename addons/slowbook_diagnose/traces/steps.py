@@ -9,7 +9,7 @@ from slowbook_diagnose.traces import names
 from slowbook_diagnose.traces.host import Host
 from slowbook_diagnose.traces.idling import LONG_PAUSE
 from slowbook_diagnose.traces.inside.traced import STEP_MARK
-from slowbook_diagnose.traces.reading import FRAME, Events, HostEvent
+from slowbook_diagnose.traces.reading import FRAME, HostEvent, TraceEvents
 from slowbook_diagnose.traces.spans import Spans
 
 Span = tuple[float, float]
@@ -21,25 +21,27 @@ class Marked(NamedTuple):
     threads: list[list[HostEvent]]  # without the step marks; the main thread is first
 
 
-def marked(events: Events) -> Marked:
+def marked(events: TraceEvents) -> Marked:
     """Return the marked steps and the host's threads, which it removes from `events`."""
     marks = {
-        thread: [e for e in own if e[3].startswith(("ProfilerStep#", STEP_MARK))]
-        for thread, own in events.threads.items()
+        thread: [e for e in thread_events if e[3].startswith(("ProfilerStep#", STEP_MARK))]
+        for thread, thread_events in events.threads.items()
     }
 
     def main_first(thread: Any) -> tuple[int, bool, int]:
         """Return a sort key that puts the training thread first."""
-        own = events.threads[thread][:20000]
-        forward_calls = sum(e[2] != FRAME and (e[4] or 0) >= 0 for e in own)
+        thread_events = events.threads[thread][:20000]
+        forward_calls = sum(e[2] != FRAME and (e[4] or 0) >= 0 for e in thread_events)
         return -len(marks[thread]), str(thread[0]) != str(thread[1]), -forward_calls
 
     order = sorted(marks, key=main_first)
-    found = sorted(marks[order[0]], key=lambda e: e[0]) if order else []
-    ends = [e[0] for e in found if e[3] == STEP_MARK]
-    steps = list(itertools.pairwise(ends)) or [(e[0], -e[1]) for e in found if e[3] != STEP_MARK]
+    step_marks = sorted(marks[order[0]], key=lambda e: e[0]) if order else []
+    ends = [e[0] for e in step_marks if e[3] == STEP_MARK]
+    steps = list(itertools.pairwise(ends)) or [
+        (e[0], -e[1]) for e in step_marks if e[3] != STEP_MARK
+    ]
     threads = [events.threads.pop(thread) for thread in order] or [[]]
-    used = set(found)
+    used = set(step_marks)
     threads[0] = [e for e in threads[0] if e not in used] if used else threads[0]
     # The last call of step() opens one more, which ends with the profiler and holds no work.
     if steps[1:] and not any(
@@ -68,13 +70,15 @@ def warming_up(host: Host, steps: list[Span], busy: Spans) -> int:
     calls = [c for c in host.launches.values() if c.end - c.start > LONG_PAUSE]
     counts = []
     for allocates in (False, True):
-        own = [
+        driver_calls = [
             call
             for call in calls
-            if is_driver_work(name := host.doings[call.doing].call)
+            if is_driver_work(name := host.activities[call.activity].call)
             if bool(names.ALLOCATES.match(name)) == allocates
         ]
-        idle = Spans([call.start for call in own], [call.end for call in own]) - busy
+        idle = (
+            Spans([call.start for call in driver_calls], [call.end for call in driver_calls]) - busy
+        )
         starts, ends = np.array(steps).T
         is_slow = idle.between(starts, ends) > WARMING_SHARE * (ends - starts)
         recurs = len(steps) > 1 and is_slow.all()

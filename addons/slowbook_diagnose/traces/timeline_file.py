@@ -14,7 +14,7 @@ def trace_events(bars_by_process: Mapping[str, Sequence[Bar]]) -> Named:
         for tid, lane in enumerate(dict.fromkeys(bar.lane for bar in bars), start=1):
             track = {"pid": pid, "tid": tid}
             events.append({"ph": "M", **track, "name": "thread_name", "args": {"name": lane}})
-            for bar in (each for each in bars if each.lane == lane):
+            for bar in (bar for bar in bars if bar.lane == lane):
                 start, end = (round(1e6 * max(0, t)) for t in (bar.start, bar.start + bar.seconds))
                 times = {"ts": start, "dur": end - start}
                 events.append({"ph": "X", **track, "name": bar.label, **times})

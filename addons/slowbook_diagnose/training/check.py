@@ -21,7 +21,7 @@ from slowbook_diagnose.training.inside.records import (
     TrainingRun,
 )
 from slowbook_diagnose.training.judging import Judge, Verdict
-from slowbook_diagnose.training.verdicts import Judged, SameTraining
+from slowbook_diagnose.training.verdicts import RunPair, SameTraining
 from slowbook_sandbox import protection
 from slowbook_sandbox.inside import PYTHON
 
@@ -100,7 +100,7 @@ class TrainingCheck:
 
     def of(self, *arms: Arm) -> SameTraining:
         """Check each of these variants against the baseline."""
-        judged = list(map(self._judged, arms))
+        judged = list(map(self._check_variant, arms))
         return SameTraining(
             self._latest, self._baseline.label, judged, self._how_to_get_full_runs()
         )
@@ -137,7 +137,7 @@ class TrainingCheck:
             f"{self.seconds:.0f} s or less, as by fewer epochs"
         )
 
-    def _judged(self, arm: Arm) -> Judged:
+    def _check_variant(self, arm: Arm) -> RunPair:
         """Check one variant.
 
         If it only draws other random numbers, check again with fixed seeds.
@@ -154,7 +154,7 @@ class TrainingCheck:
             return judged._replace(verdict=Verdict(None, why))
         return judged
 
-    def _pair(self, arm: Arm, original: TrainingRun, asked: RunJob) -> Judged:
+    def _pair(self, arm: Arm, original: TrainingRun, asked: RunJob) -> RunPair:
         """Run a variant, and compare it with a run of the baseline."""
         changed = self._run(arm, asked)
         judge = Judge(
@@ -168,7 +168,7 @@ class TrainingCheck:
         except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
             verdict = Verdict(None, f"slowbook's own code failed, with {error!r}")
         verdict = verdict._replace(why=redaction.redacted(verdict.why))
-        return Judged(arm.label, verdict, original, changed)
+        return RunPair(arm.label, verdict, original, changed)
 
     def _run(self, arm: Arm, asked: RunJob) -> TrainingRun:
         """Return a variant's run for this command, making it only once."""
@@ -221,7 +221,7 @@ def _code_covered(run: TrainingRun) -> int:
     return sum(len(file.ran) for file in run.coverage.values())
 
 
-def _draw_differently(judged: Judged) -> bool:
+def _draw_differently(judged: RunPair) -> bool:
     """Say whether the two had drawn other random numbers by the time that they differed."""
     if judged.verdict.what == "ending":
         return False

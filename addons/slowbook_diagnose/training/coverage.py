@@ -38,24 +38,31 @@ class Piece(NamedTuple):
 
 def pieces(coverage: Coverage) -> list[Piece]:
     """Split every covered file into pieces."""
-    return [piece for path in sorted(coverage) for piece in _File(path, coverage[path]).pieces()]
+    return [
+        piece
+        for path in sorted(coverage)
+        for piece in _CoveredSource(path, coverage[path]).pieces()
+    ]
 
 
 def differing(first: Coverage, second: Coverage) -> list[Piece]:
     """Return the pieces that one version has and the other lacks, the first one's first."""
     # A fix for a running notebook replaces a function, and so never enters the cell that had it.
     unentered = {path for path in first.keys() ^ second.keys() if KERNEL in path}
-    both = [
-        pieces({p: c for p, c in each.items() if p not in unentered}) for each in (first, second)
-    ]
-    ours, theirs = (Counter(piece.identity for piece in found) for found in both)
+    both = [pieces({p: c for p, c in run.items() if p not in unentered}) for run in (first, second)]
+    ours, theirs = (Counter(piece.identity for piece in pieces_run) for pieces_run in both)
     extra = ours - theirs, theirs - ours
-    return [p for found, own in zip(both, extra, strict=True) for p in found if p.identity in own]
+    return [
+        p
+        for pieces_run, extra_pieces in zip(both, extra, strict=True)
+        for p in pieces_run
+        if p.identity in extra_pieces
+    ]
 
 
-def not_run(found: list[Piece]) -> list[Piece]:
+def not_run(pieces: list[Piece]) -> list[Piece]:
     """Return the pieces that did not run, but that a longer run of the same command could reach."""
-    missed = [piece for piece in found if not piece.has_run]
+    missed = [piece for piece in pieces if not piece.has_run]
     reachable = [p for p in missed if p.was_passed_by or p.where.function.startswith("on_")]
     while True:  # add the functions that those name; `on_` begins a trainer's callback
         named = {name for piece in reachable for name in piece.names}
@@ -71,15 +78,15 @@ def could_act_later(piece: Piece, step: int) -> bool:
     return piece.has_run and (is_a_branch or (piece.first_step or 0) >= step)
 
 
-def in_words(found: Iterable[Piece]) -> str:
+def in_words(pieces: Iterable[Piece]) -> str:
     """List the first few pieces' lines, for a sentence."""
-    places = list(dict.fromkeys(str(piece.where) for piece in found))
+    places = list(dict.fromkeys(str(piece.where) for piece in pieces))
     if more := places[PLACES_NAMED:]:
         places[PLACES_NAMED:] = [wording.count(len(more), "more line")]
     return wording.listed(places)
 
 
-class _File:
+class _CoveredSource:
     def __init__(self, path: str, covered: CoveredFile) -> None:
         self._path, self._source = path, covered.source
         self._ran: dict[int, list[list[int]]] = defaultdict(list)  # by the first line
@@ -110,18 +117,18 @@ class _File:
         is_only_a_type = isinstance(node, ast.AnnAssign) and node.value is None
         if is_a_docstring or is_only_a_type or isinstance(node, _WITHOUT_CODE):
             return
-        own, inner = _split(node)
-        names, ran = _names(own), self._positions_in(node, outer_line)
-        code = type(node).__name__ + "".join(map(ast.dump, own))
+        outer_nodes, inner = _split(node)
+        names, ran = _names(outer_nodes), self._positions_in(node, outer_line)
+        code = type(node).__name__ + "".join(map(ast.dump, outer_nodes))
         code += "".join(self._constants[name] for name in sorted(names))
         yield Piece(
             Location(self._path, node.lineno, function),
-            max([node.lineno, *(getattr(part, "end_lineno", 0) for part in own)]),
+            max([node.lineno, *(getattr(part, "end_lineno", 0) for part in outer_nodes)]),
             conditions + code,
             min((position[4] for position in ran), default=None),
             is_passed_by,
             names,
-            _may_change(own),
+            _may_change(outer_nodes),
             type(node),
         )
         if isinstance(node, _FUNCTIONS):
@@ -136,17 +143,21 @@ class _File:
     def _positions_in(self, node: Any, outer_line: int) -> list[list[int]]:
         """Return the positions that ran within a node."""
         start, end = [node.lineno, node.col_offset], [node.end_lineno, node.end_col_offset]
-        found = [each for line in range(start[0], end[0] + 1) for each in self._ran.get(line, ())]
-        if found and found[0][1] < 0:  # only lines are known, so not a branch within a line
-            return [each for each in found if each[0] != outer_line]
-        return [each for each in found if start <= each[:2] and each[2:4] <= end]
+        positions = [
+            position for line in range(start[0], end[0] + 1) for position in self._ran.get(line, ())
+        ]
+        if positions and positions[0][1] < 0:  # only lines are known, so not a branch within a line
+            return [position for position in positions if position[0] != outer_line]
+        return [
+            position for position in positions if start <= position[:2] and position[2:4] <= end
+        ]
 
 
 def _split(node: ast.AST) -> tuple[list[ast.AST], list[tuple[str, ast.AST]]]:
     """Return a piece's own parts, and the pieces within it, each with the name of its side."""
     if isinstance(node, ast.expr):
         return [node], list(_branches(node))
-    own, inner = list[ast.AST](), list[tuple[str, ast.AST]]()
+    outer_nodes, inner = list[ast.AST](), list[tuple[str, ast.AST]]()
     for field, value in ast.iter_fields(node):
         for child in value if isinstance(value, list) else [value]:
             if isinstance(child, ast.stmt):
@@ -154,9 +165,9 @@ def _split(node: ast.AST) -> tuple[list[ast.AST], list[tuple[str, ast.AST]]]:
             elif isinstance(child, ast.ExceptHandler | ast.match_case):
                 inner += [(field, statement) for statement in child.body]
             elif isinstance(child, ast.AST):
-                own.append(child)
+                outer_nodes.append(child)
                 inner += _branches(child)
-    return ([node] if isinstance(node, ast.Expr) else own), inner
+    return ([node] if isinstance(node, ast.Expr) else outer_nodes), inner
 
 
 def _branches(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:

@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
     noise: float = 0.0  # how far a rounding error moved the weights
 
 
-class Unchecked(Exception):
+class CannotCheck(Exception):
     """The runs give nothing to judge by. The message says why."""
 
 
@@ -82,10 +82,10 @@ class Judge:
             self._require_changes_seen()
         except Difference as difference:
             return difference.verdict
-        except Unchecked as reason:
+        except CannotCheck as reason:
             return Verdict(None, str(reason))
-        found = self._last_step, self._is_exact, self._weights_apart, self._chaotic_from
-        return Verdict(True, "", "", None, *found, self._noise)
+        fields = self._last_step, self._is_exact, self._weights_apart, self._chaotic_from
+        return Verdict(True, "", "", None, *fields, self._noise)
 
     @property
     def _is_exact(self) -> bool:
@@ -104,20 +104,22 @@ class Judge:
             _require_a_record(run, may_have_failed=run is changed)
         if changed.ending == FAILED and (original.reached_end or changed.steps < original.steps):
             if changed.shortening.cuts and changed.why.startswith("StopIteration"):
-                raise Unchecked("it needs more batches than a dry run gives")
+                raise CannotCheck("it needs more batches than a dry run gives")
             when = f" after step {changed.steps:,}" if changed.steps else ""
             raise Difference("ending", f"it fails{when}, with {changed.why}", changed.steps or None)
         _require_a_record(changed)
         outputs = original.outputs
         has_numbers = outputs.weights or outputs.saves or outputs.printed
-        if not (has_numbers or any(each.result or each.batch for each in outputs.snapshots)):
-            raise Unchecked("it has no weights, losses, outputs or batches to compare")
+        if not (
+            has_numbers or any(snapshot.result or snapshot.batch for snapshot in outputs.snapshots)
+        ):
+            raise CannotCheck("it has no weights, losses, outputs or batches to compare")
 
     def _compare_snapshots(self) -> None:
         """Raise if the weights, settings or batches differ by more than rounding explains."""
         original, changed = self._original, self._changed
         places = _matching_weights(original, changed)
-        trains = any(np.any(each.changes) for each in original.outputs.snapshots)
+        trains = any(np.any(snapshot.changes) for snapshot in original.outputs.snapshots)
 
         def values(snapshot: Snapshot, order: Sequence[int | None]) -> np.ndarray:
             """Return a snapshot's weight changes in this order, or its result if the job does not
@@ -128,7 +130,7 @@ class Judge:
             known = dict(enumerate(snapshot.changes))
             return np.array([known.get(n, [0.0] * 17) for n in order])  # type: ignore[arg-type]
 
-        own_order, others = [own for own, _ in places], [other for _, other in places]
+        own_order, others = [expected for expected, _ in places], [other for _, other in places]
         previous, batches_agreed = 0, True
         for ours, theirs in zip(
             original.outputs.snapshots, changed.outputs.snapshots, strict=False
@@ -138,10 +140,14 @@ class Judge:
             _compare_settings(ours, theirs)
             first, second = values(ours, own_order), values(theirs, others)
             if first.shape != second.shape:
-                raise Unchecked("only one of the two calls a model")
+                raise CannotCheck("only one of the two calls a model")
             if self._is_exact and not np.array_equal(first, second, equal_nan=True):
                 self._perturbed = _require_a_record(self._run_perturbed(previous))
-            noisy = [each for each in self._perturbed.outputs.snapshots if each.step == ours.step]
+            noisy = [
+                snapshot
+                for snapshot in self._perturbed.outputs.snapshots
+                if snapshot.step == ours.step
+            ]
             if noisy and not self._is_exact:
                 apart = self._beyond_noise(first, second, values(noisy[0], own_order), ours)
                 if apart:
@@ -152,7 +158,7 @@ class Judge:
             # Other samples can move the weights less than rounding does, so the batches must agree
             # too, unless they differed from the start or rounding alone changes them.
             must_agree = batches_agreed and ours.step > LEAST_CLOSE_STEPS and not self._is_exact
-            must_agree = must_agree and all(each.batch == ours.batch for each in noisy)
+            must_agree = must_agree and all(record.batch == ours.batch for record in noisy)
             if ours.batch != theirs.batch and (must_agree or not (trains or ours.result)):
                 raise Difference("samples", f"by step {ours.step:,}, the batches differ", ours.step)
             previous, batches_agreed = ours.step, batches_agreed and ours.batch == theirs.batch
@@ -166,7 +172,7 @@ class Judge:
             self._require_repeatable(at)
         is_early = self._noise == 0 or at.step <= LEAST_CLOSE_STEPS
         if is_early and not noise <= MOST_NOISE:
-            raise Unchecked(f"by step {at.step:,}, a rounding error hides any other change")
+            raise CannotCheck(f"by step {at.step:,}, a rounding error hides any other change")
         if not noise <= MOST_NOISE:
             self._chaotic_from = self._chaotic_from or at.step
         self._noise, self._weights_apart = max(self._noise, noise), _typical_distance(first, second)
@@ -190,23 +196,23 @@ class Judge:
         step = began if previous < began <= ours.step else min(ours.step, original.steps)
         when = f"at step {step:,}" if began == step or previous + 1 == step else f"by step {step:,}"
         when = "in the end" if ours.step > original.steps and step != began else when
-        what, said = "loss", f"the loss or the model's output differs {_by(share)}"
+        what, description = "loss", f"the loss or the model's output differs {_by(share)}"
         if place:
             run, index = (changed, place[1]) if place[0] is None else (original, place[0])
             name = run.outputs.weights[index or 0].name
-            what, said = "update", f"the training of {name} differs {_by(share)}"
+            what, description = "update", f"the training of {name} differs {_by(share)}"
             if None in place:
-                said = f"{name} starts from other values, or only one of the two trains it"
+                description = f"{name} starts from other values, or only one of the two trains it"
         if ours.batch and theirs.batch and ours.batch != theirs.batch:
-            what, said = "samples", f"the samples differ, and {said}"
-        raise Difference(what, f"{when}, {said}", step)
+            what, description = "samples", f"the samples differ, and {description}"
+        raise Difference(what, f"{when}, {description}", step)
 
     def _require_repeatable(self, at: Snapshot) -> None:
         """Raise unless a second run of the original agrees with the first at this snapshot."""
         again = _require_a_record(self._run_repeated())
         # Two draws of an unseeded generator can be close by chance, so then only equality counts.
         agree = _are_equal if self._is_unseeded else _are_close
-        for same in (each for each in again.outputs.snapshots if each.step == at.step):
+        for same in (snapshot for snapshot in again.outputs.snapshots if snapshot.step == at.step):
             # Adam's first update hardly depends on the gradient's size, so the loss counts too.
             pairs = (at.changes, same.changes), ([at.result], [same.result])
             if at.batch == same.batch and all(agree(*pair) for pair in pairs):
@@ -214,24 +220,24 @@ class Judge:
         seeds = self._original.outputs.seeds
         lines = [str(s.where) for s in seeds if not s.value or s not in again.outputs.seeds]
         lines += [use.generator for use in self._original.loaders if use.generator]
-        remedy = f"Give a fixed seed at {', and at '.join(dict.fromkeys(lines))}"
+        advice = f"Give a fixed seed at {', and at '.join(dict.fromkeys(lines))}"
         if not lines:
-            remedy = (
+            advice = (
                 "Python's, NumPy's and torch's own generators were seeded, so look for another: an "
                 "environment's reset(), a library's random_state, or threads"
             )
-        raise Unchecked(f"the original does not repeat itself. {remedy}")
+        raise CannotCheck(f"the original does not repeat itself. {advice}")
 
     def _compare_counts(self) -> None:
         """Raise if the runs differ in their numbers of steps, or the changed one validates less."""
         original, changed, last = self._original, self._changed, self._last_step
-        for name, own in original.shortening.planned.items():
-            if (other := changed.shortening.planned.get(name, own)) != own:
-                raise Difference("setting", f"its trainer plans {other:,} {name}, not {own:,}")
+        for name, planned in original.shortening.planned.items():
+            if (other := changed.shortening.planned.get(name, planned)) != planned:
+                raise Difference("setting", f"its trainer plans {other:,} {name}, not {planned:,}")
         shorter = min(original, changed, key=lambda run: run.steps)
         if original.steps != changed.steps and shorter.reached_end and last >= shorter.steps:
             if self._perturbed.steps != original.steps and self._perturbed.reached_end:
-                raise Unchecked("rounding alone changes how many steps the original takes")
+                raise CannotCheck("rounding alone changes how many steps the original takes")
             ours, theirs = (
                 f"{'' if run.reached_end else 'at least '}{run.steps:,}"
                 for run in (original, changed)
@@ -260,29 +266,33 @@ class Judge:
             odd = next(a or b for a, b in pairs if not (a and b and a.step == b.step))
             counts = f"{count(len(theirs), 'time')}, not {len(ours):,}"
             raise Difference("checkpoint", f"it saves {counts}", odd.step)
-        for own, other, perturbed in zip(ours, theirs, noisy, strict=True):
-            said = f"what {other.where or 'it'} saves after step {other.step:,}"
-            if own.shapes != other.shapes:
-                raise Difference("checkpoint", f"{said} has other tensors", own.step)
-            is_drifting = own.step >= (self._chaotic_from or math.inf) and own is not ours[-1]
-            if is_drifting or perturbed.shapes != own.shapes:
+        for expected, other, perturbed in zip(ours, theirs, noisy, strict=True):
+            description = f"what {other.where or 'it'} saves after step {other.step:,}"
+            if expected.shapes != other.shapes:
+                raise Difference("checkpoint", f"{description} has other tensors", expected.step)
+            is_drifting = (
+                expected.step >= (self._chaotic_from or math.inf) and expected is not ours[-1]
+            )
+            if is_drifting or perturbed.shapes != expected.shapes:
                 continue
-            first, second, third = (np.array(save.tensors) for save in (own, other, perturbed))
+            first, second, third = (np.array(save.tensors) for save in (expected, other, perturbed))
             if apart := _furthest_off(first, second, third, self._margin, self._allowed_share):
-                raise Difference("checkpoint", f"{said} differs {_by(apart[1])}", own.step)
+                raise Difference(
+                    "checkpoint", f"{description} differs {_by(apart[1])}", expected.step
+                )
 
     def _compare_printed(self) -> None:
         """Raise if the runs print different numbers."""
 
         def table(run: TrainingRun) -> printed.Table:
             """Return a run's printed lines, grouped by their words."""
-            return printed.table(run.outputs.printed, self._last_step)
+            return printed.group_lines(run.outputs.printed, self._last_step)
 
         def repeated() -> printed.Table:
             """Return the printed lines of a second run of the original."""
             again = _require_a_record(self._run_repeated())
             if _last_comparable_step(self._original, again) < self._last_step:
-                raise Unchecked("a second run of the original did not come as far as the first")
+                raise CannotCheck("a second run of the original did not come as far as the first")
             return table(again)
 
         tables = table(self._original), table(self._changed), repeated, table(self._perturbed)
@@ -294,7 +304,7 @@ class Judge:
         if step := self._chaotic_from:
             changed = coverage.differing(self._changed.coverage, self._original.coverage)
             if later := [piece for piece in changed if coverage.could_act_later(piece, step)]:
-                raise Unchecked(
+                raise CannotCheck(
                     f"from step {step:,} on, rounding hides a change to the weights, and the code "
                     f"at {coverage.in_words(later)} could make one. Check a shorter job"
                 )
@@ -313,9 +323,9 @@ class Judge:
 def _require_a_record(run: TrainingRun, may_have_failed: bool = False) -> TrainingRun:
     """Return a run, or raise if it recorded nothing that can be compared."""
     if run.ending == OUR_FAILURE:
-        raise Unchecked(f"slowbook's own code failed, with {run.why}")
+        raise CannotCheck(f"slowbook's own code failed, with {run.why}")
     if not (run.steps or may_have_failed):
-        raise Unchecked(f"a run under slowbook's checks ended with {run.why}")
+        raise CannotCheck(f"a run under slowbook's checks ended with {run.why}")
     return run
 
 
@@ -356,17 +366,19 @@ def _start(shape: list[int], start: list[float]) -> str:
 def _compare_settings(ours: Snapshot, theirs: Snapshot) -> None:
     """Raise if the optimizers' settings differ between two snapshots."""
     if len(ours.settings) == len(theirs.settings):
-        for own, other in zip(ours.settings, theirs.settings, strict=True):
-            for name in (name for name in own if own[name] != other.get(name, own[name])):
-                said = f"by step {ours.step:,}, the optimizer's {name} is {other[name]}"
-                raise Difference("setting", f"{said}, not {own[name]}", ours.step)
+        for expected, other in zip(ours.settings, theirs.settings, strict=True):
+            for name in (
+                name for name in expected if expected[name] != other.get(name, expected[name])
+            ):
+                description = f"by step {ours.step:,}, the optimizer's {name} is {other[name]}"
+                raise Difference("setting", f"{description}, not {expected[name]}", ours.step)
 
 
 def _distances(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each tensor's distance from its counterpart, and the larger one's size."""
     is_equal = (first == second) | (np.isnan(first) & np.isnan(second))
     distances = np.linalg.norm(np.where(is_equal, 0, first - second), axis=1)
-    sizes = (np.linalg.norm(np.nan_to_num(each), axis=1) for each in (first, second))
+    sizes = (np.linalg.norm(np.nan_to_num(run), axis=1) for run in (first, second))
     return np.nan_to_num(distances, nan=math.inf, posinf=math.inf), np.maximum(*sizes)
 
 
@@ -398,8 +410,8 @@ def _furthest_off(
     """Return the index and distance of the tensor that is most over its allowance, if any is."""
     distances, sizes = _distances(first, second)
     # A tensor that is tiny beside the typical one holds only rounding errors.
-    own = np.linalg.norm(np.nan_to_num(first), axis=1)
-    allowed = allowed_share * np.maximum(own, ALLOWED_IN_RESULTS * np.median(sizes))
+    norms = np.linalg.norm(np.nan_to_num(first), axis=1)
+    allowed = allowed_share * np.maximum(norms, ALLOWED_IN_RESULTS * np.median(sizes))
     allowed = np.maximum(allowed, margin * _distances(first, noisy)[0])
     shares = np.where(distances > allowed, distances / np.maximum(sizes, 1e-300), 0)
     return (int(shares.argmax()), float(shares.max())) if shares.any() else None

@@ -15,24 +15,26 @@ _NUMBER = re.compile(
 _STYLE = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 
-class Line(NamedTuple):
+class PrintedLine(NamedTuple):
     step: int
     text: str
     numbers: list[str]
 
 
-Table = dict[tuple[str, int], list[Line]]  # the lines that have the same words and as many numbers
+Table = dict[
+    tuple[str, int], list[PrintedLine]
+]  # the lines that have the same words and as many numbers
 
 
-def table(printed: Sequence[Sequence], before_step: float) -> Table:
+def group_lines(printed: Sequence[Sequence], before_step: float) -> Table:
     """Group the printed lines that have the same words and as many numbers."""
-    found: Table = defaultdict(list)
+    groups: Table = defaultdict(list)
     for step, text in printed:
         text = _STYLE.sub("", text).strip()
         if step < before_step and (numbers := _NUMBER.findall(text)):
             words = " ".join(re.findall(r"[^\W\d_]+", _NUMBER.sub(" ", text)))
-            found[words, len(numbers)].append(Line(step, text, numbers))
-    return found
+            groups[words, len(numbers)].append(PrintedLine(step, text, numbers))
+    return groups
 
 
 def differences(
@@ -77,7 +79,7 @@ def differences(
             yield lines[row].step, f"it prints “{others[row].text}”, not “{lines[row].text}”"
 
 
-def _values(lines: list[Line]) -> np.ndarray:
+def _values(lines: list[PrintedLine]) -> np.ndarray:
     """Return the lines' numbers as an array."""
     return np.array([line.numbers for line in lines], dtype=float)
 

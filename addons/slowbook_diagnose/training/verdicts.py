@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from slowbook.explain import wording
-from slowbook.explain.passes import Checked
+from slowbook.explain.passes import CheckResult
 from slowbook.measure.trials import Experiment
 from slowbook.records.findings import Check
 from slowbook_diagnose.training import coverage
@@ -19,7 +19,7 @@ from slowbook_diagnose.training.inside.records import (
 from slowbook_diagnose.training.judging import Verdict, percent
 
 
-class Judged(NamedTuple):
+class RunPair(NamedTuple):
     """A candidate's run, the original's, and the verdict on whether they agree."""
 
     candidate: str
@@ -46,11 +46,11 @@ class Judged(NamedTuple):
         return [piece for piece in differing if not piece.has_run]
 
 
-class SameTraining(Checked):
+class SameTraining(CheckResult):
     """The result of a training check. `stronger` is a sentence on how to get full runs."""
 
     def __init__(
-        self, experiment: Experiment, baseline: str, judged: list[Judged], stronger: str = ""
+        self, experiment: Experiment, baseline: str, judged: list[RunPair], stronger: str = ""
     ) -> None:
         super().__init__(experiment)
         self.baseline, self.judged, self._stronger = baseline, judged, stronger
@@ -61,7 +61,7 @@ class SameTraining(Checked):
     def lines(self) -> list[str]:
         return [in_words(check) for check in self.checks()]
 
-    def _check(self, judged: Judged) -> Check:
+    def _check(self, judged: RunPair) -> Check:
         """Convert one pair of runs to a stored check."""
         verdict, is_reordered = judged.verdict, judged.has_fixed_randomness
         changes = None if verdict.same is None else "behaviour"
@@ -86,7 +86,7 @@ class SameTraining(Checked):
             unreached=list(dict.fromkeys(str(piece.where) for piece in unseen)),
         )
 
-    def _agreement(self, judged: Judged, unseen: list[coverage.Piece]) -> str:
+    def _agreement(self, judged: RunPair, unseen: list[coverage.Piece]) -> str:
         """Describe what agreed between two runs, and how much of the job they covered."""
         verdict, outputs = judged.verdict, judged.original.outputs
         compared = ["the weights"] if outputs.weights else ["the batches and outputs"]
@@ -103,20 +103,22 @@ class SameTraining(Checked):
         opening = f"it trains the same in {where}"
         if not judged.is_proven:
             opening = f"no difference was found in {where}"
-        said = [f"{opening}: {wording.listed(compared)} agree {how}"]
+        sentences = [f"{opening}: {wording.listed(compared)} agree {how}"]
         if judged.has_fixed_randomness:
-            said.append("The two draw other random numbers, so those were fixed for the check")
+            sentences.append(
+                "The two draw different random numbers, so those were fixed for the check"
+            )
         if verdict.chaotic_from:
-            said.append(f"Rounding hides a small change from step {verdict.chaotic_from:,} on")
+            sentences.append(f"Rounding hides a small change from step {verdict.chaotic_from:,} on")
         if verdict.last_step < shorter.steps:
-            said.append("After that, a dry run shortens the two differently")
+            sentences.append("After that, a dry run shortens the two differently")
         elif not shorter.reached_end:
-            said.append(f"The job's end was not reached, because {why_it_ended(shorter)}")
+            sentences.append(f"The job's end was not reached, because {why_it_ended(shorter)}")
         if unseen:
-            said.append(f"Changed code that did not run: {coverage.in_words(unseen)}")
+            sentences.append(f"Changed code that did not run: {coverage.in_words(unseen)}")
         if judged.kind != FULL_RUN and self._stronger:
-            said.append(self._stronger)
-        return ". ".join(said)
+            sentences.append(self._stronger)
+        return ". ".join(sentences)
 
 
 def covered(run: TrainingRun, last_step: float = math.inf) -> str:

@@ -71,8 +71,8 @@ def outline_of(run: TrainingRun, is_length_known: bool | None = None) -> Outline
             is_apart = is_full or kind != BETWEEN_EPOCHS
             parts.append(Part(kind, mean * count, count, seen[0], is_apart))
     if is_full:
-        own = sum(plain[1:]) - sum(spent[BETWEEN_EPOCHS].values())
-        parts.append(Part(STEPS, own, steps, 1, True))
+        step_seconds = sum(plain[1:]) - sum(spent[BETWEEN_EPOCHS].values())
+        parts.append(Part(STEPS, step_seconds, steps, 1, True))
     if run.reached_end:
         parts.append(Part(END, run.end_seconds, 1, round(steps), True))
     is_length_known = has_known_length(run) if is_length_known is None else is_length_known
@@ -103,13 +103,13 @@ def is_timed(outline: Outline, part: Part, reached: int) -> bool:
 
 def estimated(outline: Outline, step_seconds: float, reached: int) -> Seconds:
     """Return the time in each part of a run. `step_seconds` was measured up to step `reached`."""
-    found: Seconds = defaultdict(float, dict.fromkeys(NAMES, 0.0))
+    part_seconds: Seconds = defaultdict(float, dict.fromkeys(NAMES, 0.0))
     for part in outline.parts:
         happens_once = part.kind in (STARTUP, END)
         if not (is_timed(outline, part, reached) or (outline.is_endless and happens_once)):
-            found[part.kind] += part.seconds
-    found[STEPS] = found[STEPS] or outline.steps * step_seconds
-    return dict(found)
+            part_seconds[part.kind] += part.seconds
+    part_seconds[STEPS] = part_seconds[STEPS] or outline.steps * step_seconds
+    return dict(part_seconds)
 
 
 def in_words(outline: Outline, parts: Seconds) -> str:

@@ -9,23 +9,23 @@ from typing import Any, Callable, List
 
 from slowbook.worker.process import imports, scratch, shared_memory
 from slowbook.worker.process.failures import BadSetting
-from slowbook.worker.process.job import Guard
-from slowbook_sandbox.inside import caches, compat, connections, landlock, redirect, seccomp, warden
-from slowbook_sandbox.inside.messages import Guarded
-from slowbook_sandbox.inside.mirror import ROOT_VARIABLE, Mirror
-from slowbook_sandbox.inside.view import View
+from slowbook.worker.process.job import NoSandbox
+from slowbook_sandbox.inside import caches, client, compat, connections, landlock, redirect, seccomp
+from slowbook_sandbox.inside.messages import SharedSandbox
+from slowbook_sandbox.inside.overlay import Overlay
+from slowbook_sandbox.inside.shadow_tree import ROOT_VARIABLE, ShadowTree
 
 LEVELS = COPY_ON_WRITE, LANDLOCK, PYTHON = "copy-on-write", "landlock", "python"
 VARIABLE, AT_START_VARIABLE = "SLOWBOOK_GUARD", "SLOWBOOK_AT_START"
 NOT_CHOSEN = (
-    "This kernel cannot guard your files and services: it lacks seccomp, or both mounts and "
+    "This kernel cannot protect your files and services: it lacks seccomp, or both mounts and "
     "Landlock. slowbook starts your code many times and stops it early, and here only what it "
     "does through Python would be caught. Another program or a native library could overwrite a "
     "checkpoint, or upload one. To accept that, back up your files and set SLOWBOOK_GUARD=python."
 )
 
 
-class Sandbox(Guard):
+class Sandbox(NoSandbox):
     """Protects files for the rest of this process, which must still have only one thread.
 
     `hints` are texts, such as its arguments, that may name places where the script will write.
@@ -38,11 +38,11 @@ class Sandbox(Guard):
         self.level: str
         allowed = _allowed_levels()
         if COPY_ON_WRITE in allowed:
-            self._files = View.enter(_likely_places(hints) + self._caches)
+            self._files = Overlay.enter(_likely_places(hints) + self._caches)
             self.level = COPY_ON_WRITE
         if not self._files:
             caches.relocate()
-            self._files = Mirror.create(scratch.folder())
+            self._files = ShadowTree.create(scratch.folder())
             held = LANDLOCK in allowed and landlock.forbid_writing(but=scratch.command_folder())
             self.level = LANDLOCK if held else PYTHON
             os.environ[redirect.ALONE_VARIABLE] = "" if held else "1"
@@ -55,7 +55,7 @@ class Sandbox(Guard):
         startup = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
 
-    def call_the_warden(self, allow_network: bool) -> None:
+    def start_supervision(self, allow_network: bool) -> None:
         """Restrict connections, signals and shared memory, with the supervisor's help."""
         if self.level != PYTHON:
             landlock.forbid_signals_to_others()
@@ -63,24 +63,25 @@ class Sandbox(Guard):
         if self.level != COPY_ON_WRITE:
             calls += seccomp.MAKING
         if self.level == LANDLOCK:
-            # A DataLoader removes a file for each tensor, so that is held only if it could harm.
-            calls += seccomp.ALTERING + seccomp.REMOVING * shared_memory.has_others_files()
+            # A DataLoader removes a file for each tensor, so that is paused only if it could harm.
+            calls += seccomp.ALTERING
+            calls += seccomp.REMOVING if shared_memory.has_others_files() else []
         if not allow_network:  # first, since the supervisor is reached by a connection too
             connections.install(connections.PYTHON_ALONE)
-        if calls and warden.can_hold(self.level == LANDLOCK):
+        if calls and client.can_pause(self.level == LANDLOCK):
             with contextlib.suppress(OSError):
                 listener = seccomp.hold(calls)
                 connections.note(connections.HELD)
-                warden.hand_over(listener, self.level == LANDLOCK)
+                client.hand_over(listener, self.level == LANDLOCK)
         if connections.how() == connections.PYTHON_ALONE and self.level != PYTHON:
             seccomp.refuse(seccomp.SENDING)
             connections.note(connections.KERNEL_REFUSES)
         _complete(self._files)
 
-    def for_ranks(self) -> Guarded:
+    def for_ranks(self) -> SharedSandbox:
         """Return what the job's ranks need to share this sandbox."""
         changes = {folder: self._files.changes_in(folder) for folder in self._caches}
-        return Guarded(self.level, self._began, changes)
+        return SharedSandbox(self.level, self._began, changes)
 
     def keep_caches(self) -> None:
         """Keep what the job has downloaded or compiled, for later trials."""
@@ -92,11 +93,11 @@ def join() -> None:
     """Apply the sandbox's Python hooks in a Python that the job has started."""
     if connections.how():
         connections.install(connections.how())
-    mirror = Mirror(os.environ[ROOT_VARIABLE]) if ROOT_VARIABLE in os.environ else None
-    if mirror:
-        redirect.install(mirror)
+    shadow = ShadowTree(os.environ[ROOT_VARIABLE]) if ROOT_VARIABLE in os.environ else None
+    if shadow:
+        redirect.install(shadow)
     if scratch.TRIAL_VARIABLE in os.environ:
-        _complete(mirror)
+        _complete(shadow)
     for function in os.environ.get(AT_START_VARIABLE, "").split():
         with contextlib.suppress(BadSetting):  # this Python may be too old for it
             imports.load(function)()
@@ -111,16 +112,16 @@ def call_in_new_pythons(function: Callable[[], None]) -> None:
 
 def _complete(files: Any) -> None:
     """Install the hooks that must come last: reports to the supervisor, and socket paths."""
-    warden.keep_informed()
-    if isinstance(files, Mirror):
+    client.keep_informed()
+    if isinstance(files, ShadowTree):
         redirect.install_for_sockets(files)
-        warden.note_shared_memory()
+        client.note_shared_memory()
 
 
 def print_best_level() -> None:
     """Print the strongest level that this machine allows. The process is unusable afterwards."""
     allowed = _allowed_levels()
-    if COPY_ON_WRITE in allowed and View.enter(_likely_places([])):
+    if COPY_ON_WRITE in allowed and Overlay.enter(_likely_places([])):
         print(COPY_ON_WRITE)
     else:
         print(LANDLOCK if LANDLOCK in allowed and landlock.is_available() else PYTHON)

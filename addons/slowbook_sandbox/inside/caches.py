@@ -10,7 +10,7 @@ import tempfile
 from typing import Dict, List
 
 from slowbook.worker.process import scratch
-from slowbook_sandbox.inside.mirror import PLACEHOLDER, mode_at, real
+from slowbook_sandbox.inside.shadow_tree import PLACEHOLDER, mode_at, real
 
 _OTHERS = ("~/.cache", "~/.keras", "~/nltk_data", "~/scikit_learn_data", "~/tensorflow_datasets")
 _OTHER_VARIABLES = ("XDG_CACHE_HOME", "TORCH_HOME", "NLTK_DATA", "TIKTOKEN_CACHE_DIR")
@@ -19,8 +19,8 @@ _OTHER_VARIABLES = ("XDG_CACHE_HOME", "TORCH_HOME", "NLTK_DATA", "TIKTOKEN_CACHE
 def folders() -> List[str]:
     """Return the caches, leaving out any that holds the job itself."""
     paths = [*_OTHERS, *map(os.getenv, _OTHER_VARIABLES), *_used_natively().values()]
-    found = {os.path.realpath(os.path.expanduser(path)) for path in paths if path}
-    return sorted(path for path in found if not (os.getcwd() + "/").startswith(path + "/"))
+    real_paths = {os.path.realpath(os.path.expanduser(path)) for path in paths if path}
+    return sorted(path for path in real_paths if not (os.getcwd() + "/").startswith(path + "/"))
 
 
 def keep(folder: str, changes: str) -> None:

@@ -21,8 +21,8 @@ class Sandboxed(JobChange):
     def before_users_code(self, job: Job, arguments: List[str]) -> None:
         """Enter the sandbox, or refuse to run if it is too weak."""
         target = job.start.target
-        job.guard = sandbox = Sandbox([target.path, target.source(), *arguments])
+        job.sandbox = sandbox = Sandbox([target.path, target.source(), *arguments])
         is_accepted = self.is_a_workload_cell or os.environ.get(VARIABLE) == PYTHON
         if sandbox.level == PYTHON and not is_accepted:
             raise BadSetting(NOT_CHOSEN)
-        sandbox.call_the_warden(job.start.allow_network)
+        sandbox.start_supervision(job.start.allow_network)

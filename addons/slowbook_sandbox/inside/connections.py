@@ -15,11 +15,11 @@ import threading
 import weakref
 from typing import Any, Callable, Dict, Tuple
 
-from slowbook.records.messages import Attempt
+from slowbook.records.messages import BlockedSend
 from slowbook.worker import packages, patching, stacks
 from slowbook.worker.process import scratch
-from slowbook_sandbox.inside import reads, seccomp, warden
-from slowbook_sandbox.inside.messages import OUTSIDE, OWN, REFUSED, LookUp, Reaching
+from slowbook_sandbox.inside import client, reads, seccomp
+from slowbook_sandbox.inside.messages import EXTERNAL, OWN, REFUSED, AddressQuery, LookUp
 
 VARIABLE = "SLOWBOOK_CONNECTIONS"  # tells the job's own Pythons how connections are handled
 HELD, KERNEL_REFUSES, PYTHON_ALONE = "held", "refused", "python"
@@ -28,7 +28,7 @@ _EVENT_LOOPS = ("asyncio.selector_events", "tornado.iostream", "trio._socket")
 
 _how = [os.environ.get(VARIABLE, "")]
 _names: Dict[str, str] = {}  # of hosts, by their numbers
-_outside: Dict[int, Tuple[str, reads.Stream]] = {}  # by a socket's inode, which its copies share
+_external: Dict[int, Tuple[str, reads.Stream]] = {}  # by a socket's inode, which its copies share
 _before_encryption: Any = weakref.WeakKeyDictionary()
 
 
@@ -74,12 +74,12 @@ def _connecting(connect: Any, sock: socket.socket, address: Any) -> None:
     if sock.family not in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
         return connect(sock, address)
     exact, shown = _resolved(sock, address)
-    if _whose(sock, exact) == OUTSIDE:
+    if _whose(sock, exact) == EXTERNAL:
         # Connecting for datagrams sends nothing. It is how a script learns its own address.
         if sock.type & socket.SOCK_STREAM and not _is_for_http(sock):
-            warden.ask(Attempt("a connection", shown, warden.line(), stops=False))
+            client.ask(BlockedSend("a connection", shown, client.line(), stops=False))
             raise OSError(errno.ENETUNREACH, REFUSED)
-        _outside[os.fstat(sock.fileno()).st_ino] = shown, reads.Stream()
+        _external[os.fstat(sock.fileno()).st_ino] = shown, reads.Stream()
     if how() == PYTHON_ALONE:
         return connect(sock, exact)
     _connect_past_the_kernel(sock, exact)
@@ -111,7 +111,7 @@ def _whose(sock: socket.socket, address: Any) -> str:
     if sock.family == socket.AF_UNIX and _is_in_our_folder(address):
         return OWN
     is_stream = bool(sock.type & socket.SOCK_STREAM)
-    return warden.ask(Reaching(os.getpid(), address, is_stream))
+    return client.ask(AddressQuery(os.getpid(), address, is_stream))
 
 
 def _is_in_our_folder(path: str) -> bool:
@@ -162,25 +162,25 @@ def _connect_past_the_kernel(sock: socket.socket, address: Any) -> None:
 
 def _writing(write: Any, sock: socket.socket, data: Any, *rest: Any) -> Any:
     """Write to a socket, if it is the job's own or the data is part of a reading request."""
-    inode = _inode_if_outside(sock)
+    inode = _inode_if_external(sock)
     if not inode:
         return write(sock, data, *rest)
-    address, stream = _outside[inode]
+    address, stream = _external[inode]
     if not sock.type & socket.SOCK_STREAM:
         _stop("a datagram", address)
     count, stream = _checked(address, stream, data, lambda: write(sock, data, *rest))
-    _outside[inode] = address, stream
+    _external[inode] = address, stream
     return count
 
 
 def _encrypting(write: Any, channel: Any, data: Any, *rest: Any, **options: Any) -> Any:
     """Check data for an external TLS connection before it is encrypted, and write it."""
     if hasattr(channel, "fileno"):
-        inode = _inode_if_outside(channel)
-        address = _outside[inode][0] if inode else ""
+        inode = _inode_if_external(channel)
+        address = _external[inode][0] if inode else ""
     else:  # it encrypts in memory, as under asyncio, so its socket is not known
-        may_lead_outside = _outside and not channel.server_side
-        address = channel.server_hostname or "a server" if may_lead_outside else ""
+        may_be_external = _external and not channel.server_side
+        address = channel.server_hostname or "a server" if may_be_external else ""
     if not address:
         return write(channel, data, *rest, **options)
     stream = _before_encryption.get(channel, reads.Stream())
@@ -214,16 +214,16 @@ def _sending_message(
     """Stand in for `sendmsg`, with the same checks as other writes."""
     if to is not None:
         _require_own(sock, to)
-    elif _inode_if_outside(sock):
+    elif _inode_if_external(sock):
         return sock.send(b"".join(buffers), flags)
     return send(sock, buffers, extra, flags | seccomp.CHECKED_FLAG, to)
 
 
 def _sending_file(send: Any, sock: socket.socket, *arguments: Any, **options: Any) -> int:
     """Send a file, unless the socket is an external one."""
-    inode = _inode_if_outside(sock)
+    inode = _inode_if_external(sock)
     if inode:
-        _stop("a file", _outside[inode][0])
+        _stop("a file", _external[inode][0])
     return send(sock, *arguments, **options)
 
 
@@ -231,16 +231,16 @@ def _require_own(sock: socket.socket, address: Any) -> None:
     """Stop the job unless this address is one of its own."""
     if sock.family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
         exact, shown = _resolved(sock, address)
-        if _whose(sock, exact) == OUTSIDE:
+        if _whose(sock, exact) == EXTERNAL:
             _stop("a datagram", shown)
     elif sock.family != socket.AF_NETLINK:
         _stop("a packet", str(address))
 
 
-def _inode_if_outside(sock: Any) -> int:
+def _inode_if_external(sock: Any) -> int:
     """Return a socket's inode if it is an external connection, and otherwise 0."""
-    inode = os.fstat(sock.fileno()).st_ino if _outside and sock.fileno() >= 0 else 0
-    return inode if inode in _outside else 0
+    inode = os.fstat(sock.fileno()).st_ino if _external and sock.fileno() >= 0 else 0
+    return inode if inode in _external else 0
 
 
 def _stop(what: str, address: str) -> None:
@@ -248,7 +248,7 @@ def _stop(what: str, address: str) -> None:
 
     An exception would run the script's clean-up.
     """
-    warden.ask(Attempt(what, address, warden.line()))
+    client.ask(BlockedSend(what, address, client.line()))
     threading.Event().wait()
 
 
@@ -260,15 +260,16 @@ def _without_http_2(choose: Any, context: Any, protocols: Any) -> None:
 def _looking_up(look_up: Any, host: Any, *rest: Any, **options: Any) -> Any:
     """Resolve a host name, through the supervisor if needed, and remember it for messages."""
     try:
-        found = look_up(host, *rest, **options)
+        addresses = look_up(host, *rest, **options)
     except socket.gaierror:
-        found = []
+        addresses = []
         # Where the kernel refuses all connections, the C library cannot reach a name server.
         if how() == KERNEL_REFUSES:
-            for number in warden.ask(LookUp(os.fsdecode(host or ""))):
+            for number in client.ask(LookUp(os.fsdecode(host or ""))):
                 with contextlib.suppress(socket.gaierror):  # it may be of the other family
-                    found += look_up(number, *rest, **options)
-        if not found:
+                    addresses += look_up(number, *rest, **options)
+        if not addresses:
             raise
-    _names.update({each[4][0]: os.fsdecode(host) for each in found if host and each[4][0] != host})
-    return found
+    numbers = (info[4][0] for info in addresses)
+    _names.update({number: os.fsdecode(host) for number in numbers if host and number != host})
+    return addresses

@@ -81,7 +81,7 @@ def take_own_mounts_as_user() -> None:
     user, group = os.geteuid(), os.getegid()
     # Root would lose its rights over other users' files.
     if user == 0 or _users_are_restricted():
-        raise OSError("no namespace of users can be had")
+        raise OSError("a user namespace could not be created")
     call("unshare", _NEW_USERS | _NEW_MOUNTS)
     maps = ["deny", "{0} {0} 1".format(user), "{0} {0} 1".format(group)]
     for name, text in zip(("setgroups", "uid_map", "gid_map"), maps):

@@ -4,18 +4,18 @@ from typing import Any, Dict, NamedTuple, Optional
 
 from slowbook.records.location import Location
 
-OWN, OUTSIDE = "own", "outside"
+OWN, EXTERNAL = "own", "outside"
 REFUSED = "Network is unreachable (slowbook lets a job only read, by HTTP)"
 
 
-class Held(NamedTuple):
+class Listener(NamedTuple):
     """Passes the seccomp listener's descriptor. With none, it asks if our memory can be read."""
 
     pid: int
     protects_files: bool
 
 
-class Reaching(NamedTuple):
+class AddressQuery(NamedTuple):
     """Asks whether an address is the job's own or external."""
 
     pid: int
@@ -37,7 +37,7 @@ class Program(NamedTuple):
     line: Optional[Location]  # that started it
 
 
-class Guarded(NamedTuple):
+class SharedSandbox(NamedTuple):
     """What the ranks that a job starts need to know of its sandbox."""
 
     level: str

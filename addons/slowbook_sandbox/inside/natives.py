@@ -5,7 +5,7 @@ import os
 from typing import Any, Tuple
 
 from slowbook.worker import patching
-from slowbook_sandbox.inside.mirror import Mirror
+from slowbook_sandbox.inside.shadow_tree import ShadowTree
 
 # The path is the second argument of each.
 SAVERS = (
@@ -33,7 +33,7 @@ _UPDATING = os.O_RDWR | os.O_CREAT
 _KEYWORDS = ("f", "filename", "path", "database")
 
 
-def redirect(mirror: Mirror) -> None:
+def redirect(shadow: ShadowTree) -> None:
     """Wrap the libraries' native functions that take a path, so that it is redirected."""
     uses: Tuple[Any, ...] = (
         (SAVERS, 1, _REPLACING),
@@ -42,11 +42,11 @@ def redirect(mirror: Mirror) -> None:
         (["sqlite3.dbapi2:connect", "sqlite3:connect"], 0, _UPDATING),
     )
     for names, position, flags in uses:
-        patching.wrap(names, functools.partial(_with_place, mirror, position, flags))
+        patching.wrap(names, functools.partial(_with_place, shadow, position, flags))
 
 
 def _with_place(
-    mirror: Mirror, position: int, flags: int, original: Any, *arguments: Any, **options: Any
+    shadow: ShadowTree, position: int, flags: int, original: Any, *arguments: Any, **options: Any
 ) -> Any:
     """Call a native function with its path redirected."""
 
@@ -58,12 +58,13 @@ def _with_place(
         if not text or text == ":memory:" or text.startswith("file:"):  # SQLite's own names
             return path
         try:
-            found = mirror.to_open(text, flags)
+            path_to_open = shadow.to_open(text, flags)
         except (FileNotFoundError, NotADirectoryError):  # the library says so in its own way
-            found = ""
+            path_to_open = ""
         # The library may open it through Python after all, where a moved file's place is gone.
-        name, own = mirror.locate(text, missing_ok=True)
-        return mirror.root + name if mirror.is_users(own) and own != name else found or own
+        name, shadow_path = shadow.locate(text, missing_ok=True)
+        is_moved = shadow.is_users(shadow_path) and shadow_path != name
+        return shadow.root + name if is_moved else path_to_open or shadow_path
 
     given = list(arguments)
     given[position : position + 1] = map(place, given[position : position + 1])

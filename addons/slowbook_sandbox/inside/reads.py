@@ -41,8 +41,8 @@ class Stream(NamedTuple):
 def _check(head: bytes, is_whole: bool) -> None:
     """Raise NotARead unless this is the start of a request that only reads."""
     named = _header(head, b"host") + b" " + head
-    is_a_read = head.startswith(_READS) or any(re.match(each, named) for each in _OTHER_READS)
-    may_become_one = not is_whole and any(each.startswith(head) for each in _READS)
+    is_a_read = head.startswith(_READS) or any(re.match(method, named) for method in _OTHER_READS)
+    may_become_one = not is_whole and any(method.startswith(head) for method in _READS)
     if not (is_a_read or may_become_one) or _header(head, b"transfer-encoding"):
         request = _REQUEST.match(head)
         raise NotARead("a {} request".format(request.group(1).decode()) if request else "data")
@@ -50,5 +50,5 @@ def _check(head: bytes, is_whole: bool) -> None:
 
 def _header(head: bytes, name: bytes) -> bytes:
     """Return the value of an HTTP header, or empty bytes."""
-    found = re.search(rb"(?i)\r\n" + name + rb":[ \t]*([^\r]*)", head)
-    return found.group(1) if found else b""
+    match = re.search(rb"(?i)\r\n" + name + rb":[ \t]*([^\r]*)", head)
+    return match.group(1) if match else b""

@@ -16,7 +16,7 @@ from typing import Any, Callable, Dict, Optional
 from slowbook.worker import patching
 from slowbook.worker.process import sockets
 from slowbook_sandbox.inside import kernel, natives
-from slowbook_sandbox.inside.mirror import TOO_LARGE, Mirror, mode_at, real
+from slowbook_sandbox.inside.shadow_tree import TOO_LARGE, ShadowTree, mode_at, real
 
 ALONE_VARIABLE = "SLOWBOOK_MIRROR_ALONE"  # set where Landlock does not back it up
 LONGEST_SOCKET_PATH = 100
@@ -28,49 +28,49 @@ _open = builtins.open
 Finder = Callable[[str, bool], str]  # from a path, and whether to follow a last link, to its place
 
 
-def install(mirror: Mirror) -> None:
+def install(shadow: ShadowTree) -> None:
     """Replace Python's file functions with redirected ones."""
     replacements = {
         getattr(real, name): functools.wraps(getattr(real, name))(replacement)
-        for name, replacement in _os_functions(mirror).items()
+        for name, replacement in _os_functions(shadow).items()
     }
     for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         supported.update([new for old, new in replacements.items() if old in supported])
-    replacements[_open] = functools.wraps(_open)(_opening(mirror))
+    replacements[_open] = functools.wraps(_open)(_opening(shadow))
     _replace_everywhere(replacements)
-    natives.redirect(mirror)
-    patching.wrap("subprocess:Popen.__init__", functools.partial(_starting, mirror))
+    natives.redirect(shadow)
+    patching.wrap("subprocess:Popen.__init__", functools.partial(_starting, shadow))
     if os.environ[ALONE_VARIABLE] and hasattr(sys, "addaudithook"):
-        sys.addaudithook(functools.partial(_refuse_what_got_past, mirror))
+        sys.addaudithook(functools.partial(_refuse_what_got_past, shadow))
 
 
-def install_for_sockets(mirror: Mirror) -> None:
+def install_for_sockets(shadow: ShadowTree) -> None:
     """Redirect Unix sockets' paths.
 
     Call it after `connections.install`, which needs the real ones.
     """
     for name in ("bind", "connect"):
-        patching.wrap("socket:socket." + name, functools.partial(_with_socket, mirror, name))
+        patching.wrap("socket:socket." + name, functools.partial(_with_socket, shadow, name))
 
 
-def _os_functions(mirror: Mirror) -> Dict[str, Any]:
+def _os_functions(shadow: ShadowTree) -> Dict[str, Any]:
     """Return the redirected version of each `os` function, by name."""
 
     def added(path: str, follow: bool) -> str:
         """Return the place for a new entry."""
-        return mirror.to_add(path)
+        return shadow.to_add(path)
 
     def moved(path: str, follow: bool) -> str:
         """Return the place of an entry that is being removed or renamed."""
-        return mirror.to_move(path)
+        return shadow.to_move(path)
 
     def described(path: str, follow: bool) -> str:
         """Return the place of a file whose attributes are being changed."""
         os.stat(path, follow_symlinks=follow)  # which raises as the call itself would
-        return mirror.to_change(path, follow)
+        return shadow.to_change(path, follow)
 
     finders: Dict[str, Any] = {
-        "stat lstat readlink statvfs getxattr listxattr listdir": [mirror.to_read],
+        "stat lstat readlink statvfs getxattr listxattr listdir": [shadow.to_read],
         "mkdir mkfifo mknod": [added],
         "remove unlink rmdir": [moved],
         "rename replace": [moved, moved],
@@ -79,9 +79,9 @@ def _os_functions(mirror: Mirror) -> Dict[str, Any]:
         "truncate chmod chown lchown utime setxattr removexattr": [described],
     }
     functions = {
-        name: _redirected(name, *each) for names, each in finders.items() for name in names.split()
+        name: _redirected(name, *how) for names, how in finders.items() for name in names.split()
     }
-    exists = _redirected("access", mirror.to_read)
+    exists = _redirected("access", shadow.to_read)
 
     def access(*arguments: Any, **options: Any) -> bool:
         """Stand in for `os.access`."""
@@ -94,22 +94,22 @@ def _os_functions(mirror: Mirror) -> Dict[str, Any]:
         plain = not flags & (_WRITING | os.O_CREAT | os.O_NOFOLLOW)
         if plain and not options and not os.path.isdir(path):
             return functions["read"](path, flags, *rest)
-        opening = _redirected("open", lambda path, follow: mirror.to_open(path, flags))
+        opening = _redirected("open", lambda path, follow: shadow.to_open(path, flags))
         return opening(path, flags, *rest, **options)
 
     def chdir(path: Any) -> None:
         """Stand in for `os.chdir`, and move into the folder's shadow."""
         # In its shadow folder, native code can use relative paths too.
-        _redirected("chdir", lambda path, follow: mirror.own_folder(path))(_named(path))
-        mirror.untouched.clear()
+        _redirected("chdir", lambda path, follow: shadow.own_folder(path))(_named(path))
+        shadow.untouched.clear()
 
     def scandir(path: Any = ".") -> Any:
         """Stand in for `os.scandir`."""
-        if mirror.is_untouched(os.fsdecode(_named(path))):
+        if shadow.is_untouched(os.fsdecode(_named(path))):
             return real.scandir(path)
-        return _Entries(functools.partial(_Entry, path), functions["listdir"](path))
+        return _Entries(functools.partial(_DirEntry, path), functions["listdir"](path))
 
-    functions["read"] = _redirected("open", mirror.to_read)
+    functions["read"] = _redirected("open", shadow.to_read)
     return dict(
         {name: function for name, function in functions.items() if name != "read"},
         access=access,
@@ -119,8 +119,8 @@ def _os_functions(mirror: Mirror) -> Dict[str, Any]:
         fchmod=lambda fd, mode: functions["chmod"](fd, mode),
         fchown=lambda fd, uid, gid: functions["chown"](fd, uid, gid),
         scandir=scandir,
-        getcwd=lambda: mirror.name_of(real.getcwd()),
-        getcwdb=lambda: os.fsencode(mirror.name_of(real.getcwd())),
+        getcwd=lambda: shadow.name_of(real.getcwd()),
+        getcwdb=lambda: os.fsencode(shadow.name_of(real.getcwd())),
     )
 
 
@@ -133,7 +133,7 @@ def _redirected(name: str, *finders: Optional[Finder]) -> Callable[..., Any]:
     def redirected(*arguments: Any, **options: Any) -> Any:
         """Call the original function with its paths redirected."""
         given = list(arguments) + [options.pop(key) for key in keywords if key in options]
-        given = given or ["."] * (name == "listdir")
+        given = given or (["."] if name == "listdir" else [])
         follow = options.get("follow_symlinks", name not in ("lstat", "readlink", "lchown"))
         places = list(given)
         try:
@@ -163,7 +163,7 @@ def _place(path: Any, folder: Optional[int], finder: Finder, follow: bool) -> An
         return path
     if folder is not None:
         text = os.path.join(_named(folder), text)
-    slash = "/" * text.endswith("/")
+    slash = "/" if text.endswith("/") else ""
     place = finder(text, follow or bool(slash)) + slash
     return os.fsencode(place) if isinstance(named, bytes) else place
 
@@ -175,9 +175,9 @@ def _named(path: Any) -> Any:
     return "." if path is None else os.fspath(path)
 
 
-def _opening(mirror: Mirror) -> Callable[..., Any]:
+def _opening(shadow: ShadowTree) -> Callable[..., Any]:
     """Return a redirected version of the built-in `open`."""
-    untouched, changes = mirror.untouched, mirror.changes
+    untouched, changes = shadow.untouched, shadow.changes
 
     def opener(path: Any, flags: int) -> int:
         """Open a descriptor through the redirected `os.open`."""
@@ -187,7 +187,7 @@ def _opening(mirror: Mirror) -> Callable[..., Any]:
         """Stand in for `open`."""
         # Reading a dataset takes this path, so it is kept short.
         if mode in _READING and str(file).rpartition("/")[0] in untouched:  # noqa: SIM102
-            if changes[0] == mirror.changes_seen:
+            if changes[0] == shadow.changes_seen:
                 return _open(file, mode, *rest, **options) if rest or options else _open(file, mode)
         if len(rest) < 6 and not options.get("opener"):
             options["opener"] = opener  # which leaves the file object the name that it was given
@@ -196,28 +196,28 @@ def _opening(mirror: Mirror) -> Callable[..., Any]:
     return opening
 
 
-def _starting(mirror: Mirror, original: Any, *arguments: Any, **options: Any) -> Any:
+def _starting(shadow: ShadowTree, original: Any, *arguments: Any, **options: Any) -> Any:
     """Start a subprocess, with its working folder redirected."""
     if options.get("cwd") is not None and os.path.isdir(options["cwd"]):
-        options["cwd"] = mirror.own_folder(os.fsdecode(options["cwd"]))
+        options["cwd"] = shadow.own_folder(os.fsdecode(options["cwd"]))
     return original(*arguments, **options)
 
 
-def _with_socket(mirror: Mirror, name: str, original: Any, sock: Any, address: Any) -> None:
+def _with_socket(shadow: ShadowTree, name: str, original: Any, sock: Any, address: Any) -> None:
     """Bind or connect a socket, with a Unix socket's path redirected."""
     path = os.fsdecode(address) if sock.family == socket.AF_UNIX else ""
     if not path or path.startswith(("\0", "/proc/")):
         return original(sock, address)
-    place = mirror.to_read(path)
+    place = shadow.to_read(path)
     if name == "bind" and not mode_at(place):
-        place = mirror.to_add(path)
+        place = shadow.to_add(path)
     if len(place) < LONGEST_SOCKET_PATH:
         return original(sock, place)
     with sockets.short_path(*os.path.split(place)) as short:
         original(sock, short)
 
 
-class _Entry:
+class _DirEntry:
     """Stands in for an `os.DirEntry`, which would show a placeholder as a link."""
 
     def __init__(self, folder: Any, name: Any) -> None:
@@ -272,7 +272,7 @@ def _replace_everywhere(replacements: Dict[Any, Any]) -> None:
     for table in tables:
         table.update({key: new(v) for key, v in list(table.items()) if new(v) is not v})
     for module in (tempfile, pathlib, glob):
-        for owner in [each for each in vars(module).values() if isinstance(each, type)]:
+        for owner in [member for member in vars(module).values() if isinstance(member, type)]:
             for name, value in list(vars(owner).items()):
                 function = value.__func__ if isinstance(value, staticmethod) else value
                 if new(function) is not function:
@@ -281,7 +281,7 @@ def _replace_everywhere(replacements: Dict[Any, Any]) -> None:
                     function.__defaults__ = tuple(map(new, function.__defaults__))
 
 
-def _refuse_what_got_past(mirror: Mirror, event: str, arguments: Any) -> None:
+def _refuse_what_got_past(shadow: ShadowTree, event: str, arguments: Any) -> None:
     """Audit hook that refuses a write which bypassed the redirection, as by `io.FileIO`."""
     if event == "open" and not arguments[2] & _WRITING or event not in _REMOVING + _CHANGING:
         return
@@ -289,10 +289,10 @@ def _refuse_what_got_past(mirror: Mirror, event: str, arguments: Any) -> None:
         return
     for path in arguments[: 2 if event == "os.rename" else 1]:
         try:
-            opened = real.open(path, kernel.O_PATH | os.O_NOFOLLOW * (event in _REMOVING))
+            opened = real.open(path, kernel.O_PATH | (os.O_NOFOLLOW if event in _REMOVING else 0))
         except (OSError, TypeError):
             continue
         place = _named(opened)
         real.close(opened)
-        if place[0] == "/" and mirror.is_users(place):
+        if place[0] == "/" and shadow.is_users(place):
             raise PermissionError(errno.EACCES, "slowbook protects this file", path)

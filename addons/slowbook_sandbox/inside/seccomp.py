@@ -34,7 +34,7 @@ class Operand(NamedTuple):
     flags: Optional[int] = None  # where it can be told not to follow them
 
 
-class Call(NamedTuple):
+class Syscall(NamedTuple):
     name: str
     numbers: Tuple[Optional[int], Optional[int]]  # on x86-64 and on Arm
     files: Sequence[Operand] = ()
@@ -44,80 +44,80 @@ _PATH, _OPEN = Operand(None, 0), Operand(0, None)
 _ENTRY, _SECOND_ENTRY = Operand(None, 0, False), Operand(None, 1, False)
 _AT, _ENTRY_AT, _SECOND_ENTRY_AT = Operand(0, 1), Operand(0, 1, False), Operand(2, 3, False)
 SENDING = [
-    Call("connect", (42, 203)),
-    Call("sendto", (44, 206)),
-    Call("sendmsg", (46, 211)),
-    Call("sendmmsg", (307, 269)),
+    Syscall("connect", (42, 203)),
+    Syscall("sendto", (44, 206)),
+    Syscall("sendmsg", (46, 211)),
+    Syscall("sendmmsg", (307, 269)),
 ]
 MAKING = [
-    Call("open", (2, None), [_PATH]),
-    Call("openat", (257, 56), [_AT]),
-    Call("creat", (85, None), [_PATH]),
-    Call("mkdir", (83, None), [_ENTRY]),
-    Call("mkdirat", (258, 34), [_ENTRY_AT]),
-    Call("mknod", (133, None), [_ENTRY]),
-    Call("mknodat", (259, 33), [_ENTRY_AT]),
-    Call("link", (86, None), [_SECOND_ENTRY]),
-    Call("linkat", (265, 37), [_SECOND_ENTRY_AT]),
-    Call("symlink", (88, None), [_SECOND_ENTRY]),
-    Call("symlinkat", (266, 36), [Operand(1, 2, False)]),
-    Call("rename", (82, None), [_ENTRY, _SECOND_ENTRY]),
-    Call("renameat", (264, 38), [_ENTRY_AT, _SECOND_ENTRY_AT]),
-    Call("renameat2", (316, 276), [_ENTRY_AT, _SECOND_ENTRY_AT]),
+    Syscall("open", (2, None), [_PATH]),
+    Syscall("openat", (257, 56), [_AT]),
+    Syscall("creat", (85, None), [_PATH]),
+    Syscall("mkdir", (83, None), [_ENTRY]),
+    Syscall("mkdirat", (258, 34), [_ENTRY_AT]),
+    Syscall("mknod", (133, None), [_ENTRY]),
+    Syscall("mknodat", (259, 33), [_ENTRY_AT]),
+    Syscall("link", (86, None), [_SECOND_ENTRY]),
+    Syscall("linkat", (265, 37), [_SECOND_ENTRY_AT]),
+    Syscall("symlink", (88, None), [_SECOND_ENTRY]),
+    Syscall("symlinkat", (266, 36), [Operand(1, 2, False)]),
+    Syscall("rename", (82, None), [_ENTRY, _SECOND_ENTRY]),
+    Syscall("renameat", (264, 38), [_ENTRY_AT, _SECOND_ENTRY_AT]),
+    Syscall("renameat2", (316, 276), [_ENTRY_AT, _SECOND_ENTRY_AT]),
 ]
 REMOVING = [
-    Call("unlink", (87, None), [_ENTRY]),
-    Call("rmdir", (84, None), [_ENTRY]),
-    Call("unlinkat", (263, 35), [_ENTRY_AT]),
+    Syscall("unlink", (87, None), [_ENTRY]),
+    Syscall("rmdir", (84, None), [_ENTRY]),
+    Syscall("unlinkat", (263, 35), [_ENTRY_AT]),
 ]
 # Landlock has no say in these.
 ALTERING = [
-    Call("truncate", (76, 45), [_PATH]),
-    Call("chmod", (90, None), [_PATH]),
-    Call("fchmod", (91, 52), [_OPEN]),
-    Call("fchmodat", (268, 53), [_AT]),
-    Call("fchmodat2", (452, 452), [_AT._replace(flags=3)]),
-    Call("chown", (92, None), [_PATH]),
-    Call("fchown", (93, 55), [_OPEN]),
-    Call("lchown", (94, None), [_ENTRY]),
-    Call("fchownat", (260, 54), [_AT._replace(flags=4)]),
-    Call("utime", (132, None), [_PATH]),
-    Call("utimes", (235, None), [_PATH]),
-    Call("utimensat", (280, 88), [_AT._replace(flags=3)]),
-    Call("setxattr", (188, 5), [_PATH]),
-    Call("lsetxattr", (189, 6), [_ENTRY]),
-    Call("fsetxattr", (190, 7), [_OPEN]),
-    Call("removexattr", (197, 14), [_PATH]),
-    Call("lremovexattr", (198, 15), [_ENTRY]),
-    Call("fremovexattr", (199, 16), [_OPEN]),
+    Syscall("truncate", (76, 45), [_PATH]),
+    Syscall("chmod", (90, None), [_PATH]),
+    Syscall("fchmod", (91, 52), [_OPEN]),
+    Syscall("fchmodat", (268, 53), [_AT]),
+    Syscall("fchmodat2", (452, 452), [_AT._replace(flags=3)]),
+    Syscall("chown", (92, None), [_PATH]),
+    Syscall("fchown", (93, 55), [_OPEN]),
+    Syscall("lchown", (94, None), [_ENTRY]),
+    Syscall("fchownat", (260, 54), [_AT._replace(flags=4)]),
+    Syscall("utime", (132, None), [_PATH]),
+    Syscall("utimes", (235, None), [_PATH]),
+    Syscall("utimensat", (280, 88), [_AT._replace(flags=3)]),
+    Syscall("setxattr", (188, 5), [_PATH]),
+    Syscall("lsetxattr", (189, 6), [_ENTRY]),
+    Syscall("fsetxattr", (190, 7), [_OPEN]),
+    Syscall("removexattr", (197, 14), [_PATH]),
+    Syscall("lremovexattr", (198, 15), [_ENTRY]),
+    Syscall("fremovexattr", (199, 16), [_OPEN]),
 ]
 # These would get round the rest. Programs do without them, as on an older kernel.
-_WITHHELD = [Call("io_uring_setup", (425, 425)), Call("openat2", (437, 437))]
+_WITHHELD = [Syscall("io_uring_setup", (425, 425)), Syscall("openat2", (437, 437))]
 # A script's last line may shut the machine down.
-_WITHHELD += [Call("reboot", (169, 142)), Call("kexec_load", (246, 104))]
-_WITHHELD += [Call("kexec_file_load", (320, 294))]
+_WITHHELD += [Syscall("reboot", (169, 142)), Syscall("kexec_load", (246, 104))]
+_WITHHELD += [Syscall("kexec_file_load", (320, 294))]
 
 
-def by_number(calls: Sequence[Call]) -> Dict[int, Call]:
+def by_number(calls: Sequence[Syscall]) -> Dict[int, Syscall]:
     """Return these system calls by their numbers on this processor."""
     column = _machine()[0]
     return {call.numbers[column] or 0: call for call in calls if call.numbers[column]}
 
 
-def hold(calls: Sequence[Call]) -> int:
+def hold(calls: Sequence[Syscall]) -> int:
     """Have these calls wait for the supervisor.
 
     Return the listener's descriptor. It needs Linux 5.5.
     """
     if tuple(map(int, os.uname().release.split("-")[0].split(".")[:2])) < (5, 5):
-        raise OSError("this kernel cannot let a held call go on")
+        raise OSError("this kernel cannot resume a paused system call")
     try:
         return _install(calls, _HOLD, _KEEP_SPECULATING | _WITH_LISTENER | _IGNORE_SIGNALS)
     except OSError:  # before Linux 5.19
         return _install(calls, _HOLD, _KEEP_SPECULATING | _WITH_LISTENER)
 
 
-def refuse(calls: Sequence[Call]) -> None:
+def refuse(calls: Sequence[Syscall]) -> None:
     """Make these calls fail. It is used where no listener can be had, as under WSL 2."""
     _install(calls, _FAIL | errno.ENETUNREACH, _KEEP_SPECULATING)
 
@@ -144,7 +144,7 @@ def _machine() -> Tuple[int, int]:
     return _MACHINES[os.uname().machine]
 
 
-def _install(calls: Sequence[Call], action: int, flags: int) -> int:
+def _install(calls: Sequence[Syscall], action: int, flags: int) -> int:
     """Install a seccomp filter that applies `action` to these calls."""
     absent = (_RETURN, 0, 0, _FAIL | errno.ENOSYS)
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _machine()[1]), absent, (_LOAD, 0, 0, 0)]
@@ -153,13 +153,13 @@ def _install(calls: Sequence[Call], action: int, flags: int) -> int:
         body = [absent] if call in _WITHHELD else checked
         program += [(_IF_EQUAL, 0, len(body), number), *body]
     program.append((_RETURN, 0, 0, _ALLOW))
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *op) for op in program))
     kernel.forgo_new_privileges()
     described = struct.pack("HP", len(program), ctypes.addressof(code))
     return kernel.call("syscall", _SECCOMP[_machine()[0]], 1, flags, described)
 
 
-def _exemption(call: Call, is_held: bool) -> List[Instruction]:
+def _exemption(call: Syscall, is_held: bool) -> List[Instruction]:
     """Return instructions that allow the call if its arguments say so, and else fall through."""
 
     def load(argument: int, high_half: bool = False) -> Instruction:
@@ -169,7 +169,7 @@ def _exemption(call: Call, is_held: bool) -> List[Instruction]:
     def if_all_are(value: int, *loads: Instruction) -> List[Instruction]:
         """Return instructions that allow the call if every loaded word has this value."""
         tests = [(_IF_EQUAL, 0, 2 * (len(loads) - n) - 1, value) for n in range(len(loads))]
-        return [each for pair in zip(loads, tests) for each in pair] + [allow]
+        return [number for pair in zip(loads, tests) for number in pair] + [allow]
 
     def if_marked(argument: int) -> List[Instruction]:
         """Return instructions that allow the call if this argument has our flag."""

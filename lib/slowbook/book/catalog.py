@@ -72,15 +72,15 @@ def bundled() -> list[Path]:
 
 def available() -> dict[str, Notebook]:
     """Return notebooks by name. A copy here or in ./notebooks wins over the installed one."""
-    found = {path.stem: read(path) for path in bundled()}
-    copies = [Path(f"{name}.ipynb") for name in found]
+    notebooks = {path.stem: read(path) for path in bundled()}
+    copies = [Path(f"{name}.ipynb") for name in notebooks]
     for path in [*Path("notebooks").glob("*.ipynb"), *filter(Path.is_file, copies)]:
         try:
-            found[path.stem] = read(path)
+            notebooks[path.stem] = read(path)
         except BadInput:
-            if path.stem in found:  # other notebooks may have nothing to do with slowbook
+            if path.stem in notebooks:  # other notebooks may have nothing to do with slowbook
                 raise
-    return dict(sorted(found.items(), key=lambda item: (item[1].order, item[0])))
+    return dict(sorted(notebooks.items(), key=lambda item: (item[1].order, item[0])))
 
 
 def select(names: list[str]) -> list[Notebook]:
@@ -104,8 +104,8 @@ def select(names: list[str]) -> list[Notebook]:
 def workloads(notebook: Notebook) -> dict[str, str]:
     """Return the source of each `%%workload` cell, by name."""
     sources = ("".join(cell["source"]) for cell in json.loads(notebook.path.read_bytes())["cells"])
-    found = (re.match(r"%%workload (\w+)\n(.*)", source, re.DOTALL) for source in sources)
-    return {match[1]: match[2] + "\n" for match in found if match}
+    matches = (re.match(r"%%workload (\w+)\n(.*)", source, re.DOTALL) for source in sources)
+    return {match[1]: match[2] + "\n" for match in matches if match}
 
 
 def copy_out(folder: Path) -> dict[Path, bool]:

@@ -12,7 +12,7 @@ from slowbook.records.findings import Edit
 from slowbook.store import Run
 
 
-def described(
+def describe_edits(
     notebook: str, run: Run, experiments: Iterable[Experiment]
 ) -> tuple[list[Edit], str | None]:
     """Return a diff of each edited workload, and a digest of the edited workloads."""

@@ -15,7 +15,7 @@ from slowbook import addons, redaction, temporary
 from slowbook.book import preflight
 from slowbook.book.planned_runs import PlannedRun
 from slowbook.book.watch import watching
-from slowbook.errors import BadInput, described, lack_of_temporary_room
+from slowbook.errors import BadInput, describe_error, lack_of_temporary_room
 from slowbook.measure import device_lock
 from slowbook.measure.progress import duration, time_allowed
 from slowbook.records.findings import Finding
@@ -32,7 +32,7 @@ def run_all(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> Iterator
     for number, planned in enumerate(plans, start=1):
         later = sum(other.budget for other in plans[number:])
         then = f"; then about {duration(later)} for the rest" if later else ""
-        with device_lock.held(planned.device, planned.notebook.name, say):
+        with device_lock.hold(planned.device, planned.notebook.name, say):
             heading = f"[{number}/{len(plans)}] {planned.title}"
             ceiling = preflight.ceiling_seconds(planned.values, planned.budget)
             say(f"{heading}: measuring {time_allowed(planned.budget, ceiling)}{then}")
@@ -46,13 +46,13 @@ def run_all(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> Iterator
             except KeyboardInterrupt:
                 run.mark_stopped("interrupted", "The command was interrupted.")
                 interrupted = True
-            finding = published(planned, run, say)
+            finding = publish_run(planned, run, say)
         yield finding
         if interrupted:
             raise KeyboardInterrupt
 
 
-def published(planned: PlannedRun, run: Run, say: Callable[[str], None]) -> Finding:
+def publish_run(planned: PlannedRun, run: Run, say: Callable[[str], None]) -> Finding:
     """Write a run's report. Return its finding, with the paths of the run and the report."""
     from slowbook.publish import site
 
@@ -60,7 +60,7 @@ def published(planned: PlannedRun, run: Run, say: Callable[[str], None]) -> Find
         report = str(site.publish(run, planned.reports_dir))
     except (OSError, BadInput) as error:
         report = None
-        say(f"The report was not written. {described(error)} Then run `slowbook report`.")
+        say(f"The report was not written. {describe_error(error)} Then run `slowbook report`.")
     return run.finding() | {"run": str(planned.runs_dir / run.name), "report": report}
 
 
@@ -114,8 +114,8 @@ def execute(planned: PlannedRun, run: Run, alone: bool, time_limit: float | None
             crashed, problem = True, f"{error.ename}: {error.evalue}"
         except Exception as error:
             log = Path(scratch, "kernel.log")
-            said = log.read_text(errors="replace")[-1000:] if log.exists() else ""
-            stopped = f"The kernel stopped: {error!r}\n{said}".rstrip()
+            printed = log.read_text(errors="replace")[-1000:] if log.exists() else ""
+            stopped = f"The kernel stopped: {error!r}\n{printed}".rstrip()
             crashed, problem = True, lack_of_temporary_room(scratch) or stopped
         finally:
             del os.environ[RUN_VARIABLE]
@@ -128,7 +128,7 @@ def execute(planned: PlannedRun, run: Run, alone: bool, time_limit: float | None
             except (FileNotFoundError, ValueError):
                 pass
             except OSError as error:
-                crashed, problem = True, described(error)
+                crashed, problem = True, describe_error(error)
     status = run.finding()["status"]
     if status != "failed" and (crashed or status != "finished"):
         run.mark_stopped("failed", problem)

@@ -19,11 +19,11 @@ from slowbook.book.state import State
 from slowbook.errors import BadInput, OutOfTime, nearest
 from slowbook.explain import figures, wording
 from slowbook.explain.comparison import Comparison, Question
-from slowbook.explain.passes import Calls, Checked, Profile, SameSamples, SameWork, Trace
-from slowbook.explain.results import Result, Shown
+from slowbook.explain.passes import CallProfile, CheckResult, Profile, SameSamples, SameWork, Trace
+from slowbook.explain.results import Result, TextResult
 from slowbook.explain.sweep import Point, Sweep
 from slowbook.measure.arm import Arm, as_arms, check_arms
-from slowbook.measure.stopping import Allowance
+from slowbook.measure.stopping import TimeAllowance
 from slowbook.measure.trials import Experiment
 from slowbook.worker import commands
 
@@ -106,8 +106,8 @@ def compare(
     experiment = state.bench.compare(
         question.name,
         arms,
-        _allowance(state, question, budget, percents["share"]),
-        lambda so_far: Comparison(so_far, question).standing(),
+        _time_allowance(state, question, budget, percents["share"]),
+        lambda so_far: Comparison(so_far, question).stopping_status(),
         steps,
         warmup,
         limit=max(threshold - 1, 0.0) if threshold and role == "user" else 0.0,
@@ -120,7 +120,7 @@ def compare(
     if role == "user" and result.gate == "passed":
         for check in addons.every("before_passing"):
             check(experiment)
-    return kept(result)
+    return keep_result(result)
 
 
 def fit(arm: Arm, setting: str, *, seconds: tuple[float, float], limits: tuple[int, int]) -> int:
@@ -131,7 +131,7 @@ def fit(arm: Arm, setting: str, *, seconds: tuple[float, float], limits: tuple[i
     """
     check_arms([arm])
     if not isinstance(value := arm.settings.get(setting), int):
-        raise BadInput(f"Give the variant a whole number for {setting}, as a first guess.")
+        raise BadInput(f"Give the variant an integer for {setting}, as a first guess.")
     (state, _), wanted = active(), math.sqrt(seconds[0] * seconds[1])
     state.progress.more_follows = True
     # The middle half of the range, so that the machine's drift does not carry a step out of it.
@@ -149,7 +149,7 @@ def fit(arm: Arm, setting: str, *, seconds: tuple[float, float], limits: tuple[i
     if setting in state.sizes:
         state.sizes[setting] = best
     took = wording.seconds(wanted * math.exp(misses[best]))
-    display(Shown(f"Fitted to this machine: at {setting} = {best}, a step takes {took}."))
+    display(TextResult(f"Fitted to this machine: at {setting} = {best}, a step takes {took}."))
     return best
 
 
@@ -178,10 +178,10 @@ def sweep(
     check_arms(arms)
     check_amounts(budget, steps, warmup)
     (state, _), name, over = active(), name or _default_name("sweep", arms), over or {}
-    points = [dict(zip(over, each, strict=True)) for each in itertools.product(*over.values())]
+    points = [dict(zip(over, values, strict=True)) for values in itertools.product(*over.values())]
     groups = [[_at_point(arm, point) for arm in arms] for point in points]
     sources, others = state.bench.sources(arms), [r for n, r in state.results.items() if n != name]
-    earlier = [repeats.earlier_trials(each, sources, (steps, warmup), others) for each in groups]
+    earlier = [repeats.earlier_trials(group, sources, (steps, warmup), others) for group in groups]
     # The user is repeating them on purpose.
     earlier = [None] * len(earlier) if all(earlier) else earlier
     new = [arm for group, known in zip(groups, earlier, strict=True) if not known for arm in group]
@@ -196,7 +196,7 @@ def sweep(
         else Point(point, [experiment.counted(arm) for arm in group])
         for point, group, known in zip(points, groups, earlier, strict=True)
     ]
-    return kept(Sweep(experiment, [arm.label for arm in arms], measured, unit))
+    return keep_result(Sweep(experiment, [arm.label for arm in arms], measured, unit))
 
 
 def _at_point(arm: Arm, point: Mapping[str, Any]) -> Arm:
@@ -209,7 +209,7 @@ def trace(*arms: Arm, steps: int, warmup: int = 0, name: str | None = None) -> T
     check_arms(arms)
     check_amounts(None, steps, warmup)
     name = name or _default_name("trace", arms)
-    return kept(Trace(once(name, "trace", arms, warmup, steps=steps)))
+    return keep_result(Trace(run_once(name, "trace", arms, warmup, steps=steps)))
 
 
 def profile(
@@ -223,17 +223,17 @@ def profile(
     check_amounts(None, steps, warmup)
     name, kind = name or _default_name("profile", arms), "calls" if calls else "profile"
     command = commands.RecordCalls if calls else active()[0].bench.profiling
-    experiment = once(name, kind, arms, warmup, then=command(steps))
+    experiment = run_once(name, kind, arms, warmup, then=command(steps))
     if not calls and any(t.on_gpu and t.found.gpu_busy_seconds is None for t in experiment.trials):
         # A build without Kineto records no kernels, and blames their time on whatever waits next.
         waiting = [arm.but(arm.label, env={"CUDA_LAUNCH_BLOCKING": 1}) for arm in arms]
-        experiment = once(name, kind, waiting, warmup, then=command(steps))
-    return kept(Calls(experiment) if calls else Profile(experiment))
+        experiment = run_once(name, kind, waiting, warmup, then=command(steps))
+    return keep_result(CallProfile(experiment) if calls else Profile(experiment))
 
 
 def same_work(
     *arms: Arm, steps: int = 5, tolerance: float | None = None, epoch: bool = False
-) -> Checked:
+) -> CheckResult:
     """Check that each variant gets the same batches and returns the same tensors as the first.
 
     `tolerance` is how far two outputs may be apart, as a share of their norm.
@@ -243,21 +243,21 @@ def same_work(
     check_arms(arms, fewest=2)
     if epoch:
         name, asked = f"samples of {arms[-1].label}", commands.ListSamples(seconds=4.0)
-        return kept(SameSamples(once(name, "samples", arms, then=asked)))
+        return keep_result(SameSamples(run_once(name, "samples", arms, then=asked)))
     check_amounts(None, steps, None)
     if not all(active()[0].bench.locate(arm).function for arm in arms):
         check = addons.service("same work", "Checking a script")
-        return kept(check(active()[0].bench, arms, steps))
+        return keep_result(check(active()[0].bench, arms, steps))
     # A GPU's convolutions round to TF32, and add up in no fixed order.
     tolerance = (5e-3 if active()[1].on_gpu else 1e-5) if tolerance is None else tolerance
     name, then = f"same work as {arms[0].label}", commands.TakeChecksums(steps)
-    return kept(SameWork(once(name, "same_work", arms, then=then), tolerance))
+    return keep_result(SameWork(run_once(name, "same_work", arms, then=then), tolerance))
 
 
 def try_step(arm: Arm) -> None:
     """Run one step of an arm, and show what it prints, or its traceback."""
     check_arms([arm])
-    trial = once(f"try {arm.label}", "try_step", [arm], steps=1).trials[0]
+    trial = run_once(f"try {arm.label}", "try_step", [arm], steps=1).trials[0]
     took = wording.seconds(trial.seconds_per())
     print(redaction.redactor()(f"{trial.output}The first step of “{arm.label}” ran, in {took}."))
 
@@ -274,18 +274,18 @@ def show(plot: Any, alt: str, opening: bool = False) -> None:
     figures.show_png(png, alt)
 
 
-def _allowance(
+def _time_allowance(
     state: State, question: Question, budget: float | None, share: float | None
-) -> Allowance:
+) -> TimeAllowance:
     """Work out how much of the run's remaining time a comparison may use."""
     if budget:
-        return Allowance(budget, budget, budget)
+        return TimeAllowance(budget, budget, budget)
     state.progress.more_follows |= share is not None
     left = _seconds_left(state, question.name)
     fair_share = (share or 1) * left
     usual = state.progress.budget * (1 if question.role == "user" else PLANNED_SHARE)
     planned = max(min(usual, fair_share), SHORTEST_PLAN_SECONDS)
-    return Allowance(planned, fair_share, left)
+    return TimeAllowance(planned, fair_share, left)
 
 
 def _seconds_left(state: State, name: str) -> float:
@@ -294,20 +294,26 @@ def _seconds_left(state: State, name: str) -> float:
     return state.progress.ceiling if state.implicit else state.progress.seconds_left(name)
 
 
-def kept(result: R) -> R:
+def keep_result(result: R) -> R:
     """Store a result in the open run, and return it."""
     state, session = active()
     state.keep(result)
-    edited, _ = edits.described(state.run.finding()["notebook"], state.run, [result.experiment])
+    edited, _ = edits.describe_edits(
+        state.run.finding()["notebook"], state.run, [result.experiment]
+    )
     if edited:
-        names = wording.listed([each["workload"] for each in edited])
-        display(Shown(f"Edited: this ran {names} as you changed it, and not as it was shipped."))
+        names = wording.listed([name["workload"] for name in edited])
+        display(
+            TextResult(f"Edited: this ran {names} as you changed it, and not as it was shipped.")
+        )
     if state.implicit:
         session.conclude()
     return result
 
 
-def once(name: str, kind: str, arms: Sequence[Arm], warmup: int = 0, **asked: Any) -> Experiment:
+def run_once(
+    name: str, kind: str, arms: Sequence[Arm], warmup: int = 0, **asked: Any
+) -> Experiment:
     """Run each variant once, by itself, and return the experiment."""
     _require_time(arms)
     return active()[0].bench.once(name, kind, arms, warmup, **asked)

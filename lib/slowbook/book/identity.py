@@ -35,7 +35,9 @@ def main_workload_digest(results: Iterable[Result], fitted: Collection[str]) -> 
     machine are left out. A comparison of two interpreters has no digest, since its result does
     not belong to one installation.
     """
-    by_role = {each.rows()[0]["role"]: each for each in results if isinstance(each, Comparison)}
+    by_role = {
+        result.rows()[0]["role"]: result for result in results if isinstance(result, Comparison)
+    }
     main = by_role.get("reported") or by_role.get("analogue")
     if not main or len({arm.python for arm in main.experiment.arms}) > 1:
         return None

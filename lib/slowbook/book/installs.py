@@ -12,7 +12,7 @@ from slowbook.errors import BadInput, Unavailable
 from slowbook.measure.interpreters import SHARED
 
 
-class Installs:
+class InstallMethods:
     """The methods of a run that find or install other releases of torch."""
 
     device: str
@@ -45,7 +45,7 @@ class Installs:
         for version in () if named else versions:
             try:
                 with self._state.progress.task(f"torch {version}"):
-                    pythons.append(self._with_release(version, beside, wheels))
+                    pythons.append(self._python_with_release(version, beside, wheels))
             except Unavailable as error:
                 if required:
                     raise BadInput(str(error)) from None
@@ -96,15 +96,15 @@ class Installs:
     def has_cpp_compiler(self) -> bool:
         """Say whether torch.compile can build kernels here. If not, record that as not run."""
         name = os.environ.get("CXX") or "g++"
-        if not (found := shutil.which(name)):
+        if not (compiler := shutil.which(name)):
             self.not_run(
                 "the main comparison",
                 f"There is no C++ compiler, which torch.compile needs: {name} was not found. "
                 "Install g++, or name another compiler in CXX.",
             )
-        return bool(found)
+        return bool(compiler)
 
-    def _with_release(self, version: str, job: str | None, wheels: bool) -> str:
+    def _python_with_release(self, version: str, job: str | None, wheels: bool) -> str:
         """Return a Python that has this release of torch, installing it if needed."""
         if job:
             return beside.interpreter(job, version, self._gpu(), self._state.progress.say)

@@ -12,11 +12,11 @@ from slowbook.records.findings import Named
 LARGEST_BYTES = 64 * 1024
 DEEPEST = 4  # the file, its grid, an axis, and a value that is a list
 MOST_VALUES = 10_000  # an alias counts as all that it stands for
-_REMEDY = "Write one `name: value` on each line, and save it as UTF-8."
+_ADVICE = "Write one `name: value` on each line, and save it as UTF-8."
 
 
 @dataclass
-class Given:
+class GivenParameters:
     """The parameters and grid that a user gave.
 
     Values stay text, because YAML would turn 2.10 into 2.1 and `no` into False.
@@ -33,22 +33,22 @@ class Given:
         self.places[name] = place
 
 
-def read(path: Path, given: Given | None = None) -> Given:
+def read(path: Path, given: GivenParameters | None = None) -> GivenParameters:
     """Read a parameter file, and add its values and grid to `given`."""
-    given, root, seen = given or Given(), _parse(path), set()
+    given, root, seen = given or GivenParameters(), _parse(path), set()
     if root is None:
         return given
     if not isinstance(root, yaml.MappingNode):
-        raise BadInput(f"{_place(path, root)} does not hold parameters by name. {_REMEDY}")
+        raise BadInput(f"{_location(path, root)} does not hold parameters by name. {_ADVICE}")
     entries = [(key, node, False) for key, node in root.value if key.value != "grid"]
     for key, node in root.value:
         if key.value == "grid" and not isinstance(node, yaml.MappingNode):
-            raise BadInput(f"{_place(path, key)}: write the grid as `grid: {{name: [1, 2]}}`.")
+            raise BadInput(f"{_location(path, key)}: write the grid as `grid: {{name: [1, 2]}}`.")
         entries += [(*entry, True) for entry in node.value] if key.value == "grid" else []
     for key, node, in_grid in entries:
-        place = _place(path, key)
+        place = _location(path, key)
         if not isinstance(key, yaml.ScalarNode):
-            raise BadInput(f"Cannot read {place}: a name must be plain text. {_REMEDY}")
+            raise BadInput(f"Cannot read {place}: a name must be plain text. {_ADVICE}")
         if key.value in seen:
             raise BadInput(f"{place} sets {key.value} a second time. Remove one of the two.")
         seen.add(key.value)
@@ -63,7 +63,7 @@ def _value(path: Path, node: yaml.Node, lists: int) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return node.value
     if not (lists and isinstance(node, yaml.SequenceNode)):
-        raise BadInput(f"Cannot read {_place(path, node)}: a value is one item or a flat list.")
+        raise BadInput(f"Cannot read {_location(path, node)}: a value is one item or a flat list.")
     return [_value(path, item, lists - 1) for item in node.value]
 
 
@@ -86,7 +86,7 @@ def _parse(path: Path) -> yaml.Node | None:
         line, problem = content.count(b"\n", 0, error.position), error.reason
     except yaml.MarkedYAMLError as error:
         line, problem = error.problem_mark.line, error.problem
-    raise BadInput(f"Cannot read {path}, line {line + 1}: {problem}. {_REMEDY}")
+    raise BadInput(f"Cannot read {path}, line {line + 1}: {problem}. {_ADVICE}")
 
 
 def _check_limits(path: Path, text: str) -> None:
@@ -102,11 +102,11 @@ def _check_limits(path: Path, text: str) -> None:
         count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(opened) > DEEPEST or count > MOST_VALUES:
             raise BadInput(
-                f"{_place(path, event)} is past the limit of {DEEPEST} levels or {MOST_VALUES:,} "
-                f"values, aliases included. {_REMEDY}"
+                f"{_location(path, event)} is past the limit of {DEEPEST} levels or "
+                f"{MOST_VALUES:,} values, aliases included. {_ADVICE}"
             )
 
 
-def _place(path: Path, item: Any) -> str:
+def _location(path: Path, item: Any) -> str:
     """Return the file and line of a YAML node, for an error message."""
     return f"{path}, line {item.start_mark.line + 1}"

@@ -145,7 +145,7 @@ def _folder(value: Any) -> str | None:
 def text_or_none(value: Any) -> str | None:
     """Return the text, or None if it is empty or spells None. Refuse other types."""
     if not (value is None or isinstance(value, str)):
-        raise BadInput("It takes a text, in quotes.")
+        raise BadInput("It takes a string, in quotes.")
     return None if _is_nothing(value) else value
 
 
@@ -159,7 +159,7 @@ def _texts(value: Any, example: str = "first,second") -> list[str]:
     if isinstance(value, str):
         value = [item.strip(" '\"") for item in value.strip("[]").split(",") if item.strip()]
     if not (isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)):
-        raise BadInput(f'It takes a list of texts in quotes, or one such as "{example}".')
+        raise BadInput(f'It takes a list of strings, or one such as "{example}".')
     return list(value)
 
 
@@ -190,7 +190,7 @@ def _version(value: Any) -> str:
 
 def _versions(value: Any) -> list[str]:
     """Convert a value to a list of distinct releases of torch."""
-    versions = [_version(each) for each in _texts(value, "2.1.2,2.10.0")]
+    versions = [_version(version) for version in _texts(value, "2.1.2,2.10.0")]
     if len(set(versions)) < len(versions):
         raise BadInput("A release is named twice. Name each once.")
     return versions
@@ -198,13 +198,15 @@ def _versions(value: Any) -> list[str]:
 
 def _interpreters(value: Any) -> list[str]:
     """Convert a value to a list of the absolute paths of Python interpreters."""
-    found = []
+    interpreters = []
     for name in _texts(value, "old/bin/python,new/bin/python"):
         path = shutil.which(os.path.expanduser(name))
         if path is None:
             raise BadInput(f"{name} is not a program. Give the path of an environment's python.")
-        found.append(os.path.abspath(path))  # not resolved: a venv's python is a link out of it
-    return found
+        interpreters.append(
+            os.path.abspath(path)
+        )  # not resolved: a venv's python is a link out of it
+    return interpreters
 
 
 _NAMED: dict[str, Callable[[Any], Any]] = {

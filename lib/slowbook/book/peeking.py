@@ -33,8 +33,8 @@ def peek(arm: Arm) -> ModelAndBatch:
         bench.opened(f"peek at {arm.label}", "try_step", arm, asked, 1.0) as (_, running),
         _importing_from(Path(target.path).parent),
     ):
-        found = torch.load(running.ask(asked)[0], map_location="cpu", weights_only=False)
-    return ModelAndBatch(found.get("model"), found.get("batch"))
+        peeked = torch.load(running.ask(asked)[0], map_location="cpu", weights_only=False)
+    return ModelAndBatch(peeked.get("model"), peeked.get("batch"))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from slowbook.book import parameters, preflight
 from slowbook.book.catalog import Notebook
-from slowbook.book.parameter_files import Given
+from slowbook.book.parameter_files import GivenParameters
 from slowbook.errors import BadInput
 from slowbook.measure.interpreters import Interpreters
 from slowbook.records.findings import GridPlace, Named
@@ -44,7 +44,9 @@ class PlannedRun:
         return Run.create(self.runs_dir, self.notebook.name, self.values, self.grid)
 
 
-def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> list[PlannedRun]:
+def plan(
+    notebooks: Sequence[Notebook], given: GivenParameters, local: bool = True
+) -> list[PlannedRun]:
     """Return a run for each notebook and grid point, after checking all their parameters."""
     count = len(notebooks) * math.prod(map(len, given.grid.values()))
     if count > LARGEST_GRID:
@@ -81,7 +83,7 @@ def plan(notebooks: Sequence[Notebook], given: Given, local: bool = True) -> lis
 def resumed(plans: Sequence[PlannedRun]) -> tuple[list[PlannedRun], list[Run]]:
     """Split a grid's runs into those still to be made and those that its last attempt finished."""
     if not all(planned.grid for planned in plans):
-        raise BadInput("--resume goes on with a grid. Give the same --grid or -f as before.")
+        raise BadInput("--resume continues a grid. Give the same --grid or -f as before.")
     latest: dict[str, str] = {}
     finished: dict[tuple[str, int], Run] = {}
     for run in find_runs(plans[0].runs_dir) if plans[0].runs_dir.is_dir() else []:
@@ -101,13 +103,13 @@ def resumed(plans: Sequence[PlannedRun]) -> tuple[list[PlannedRun], list[Run]]:
     return missing, done
 
 
-def _values(book: Notebook, given: Given) -> Named:
+def _values(book: Notebook, given: GivenParameters) -> Named:
     """Return a notebook's checked parameters: its defaults, overridden by the user's."""
     values = book.defaults | given.values
     return {name: _checked(book, given, name, value) for name, value in values.items()}
 
 
-def _axes(book: Notebook, given: Given) -> dict[str, list[Any]]:
+def _axes(book: Notebook, given: GivenParameters) -> dict[str, list[Any]]:
     """Return the checked values of each of the grid's axes."""
     axes = {n: [_checked(book, given, n, v) for v in listed] for n, listed in given.grid.items()}
     for name, listed in axes.items():
@@ -119,7 +121,7 @@ def _axes(book: Notebook, given: Given) -> dict[str, list[Any]]:
     return axes
 
 
-def _checked(book: Notebook, given: Given, name: str, value: Any) -> Any:
+def _checked(book: Notebook, given: GivenParameters, name: str, value: Any) -> Any:
     """Check one parameter. An error names the file and line that set it."""
     try:
         return parameters.check(book.name, book.rules, {name: value})[name]

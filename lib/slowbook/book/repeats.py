@@ -31,13 +31,19 @@ def earlier_trials(
         if isinstance(result, Comparison) and result.amounts == amounts:
             experiment, known = result.experiment, _by_identity(result.experiment)
             if len(set(wanted)) == len(wanted) and set(wanted) <= set(known):
-                return experiment.name, [experiment.counted(known[each]) for each in wanted]
+                return experiment.name, [
+                    experiment.counted(known[comparison]) for comparison in wanted
+                ]
     return None
 
 
 def disagreements(experiments: Iterable[Experiment]) -> Iterator[Caveat]:
     """Yield a caveat for each pair of variants that two experiments timed differently."""
-    timed = [(each, _by_identity(each)) for each in experiments if each.kind in _TIMED]
+    timed = [
+        (experiment, _by_identity(experiment))
+        for experiment in experiments
+        if experiment.kind in _TIMED
+    ]
     for (first, ours), (second, theirs) in itertools.combinations(timed, 2):
         shared = [identity for identity in ours if identity in theirs]
         for other in shared[1:]:
@@ -60,11 +66,11 @@ _TIMED = ("compare", "sweep")
 def _ratio(experiment: Experiment, *arms: Arm) -> tuple[float, float, float]:
     """Return the ratio of two arms' steps, and the range that it could be in."""
     baseline, candidate = ([t.seconds_per() for t in experiment.counted(arm)] for arm in arms)
-    found = statistics.estimate(baseline, candidate)
-    if experiment.kind == "compare" and found.low and found.high:
-        return found.time_ratio, found.low, found.high
+    result = statistics.estimate(baseline, candidate)
+    if experiment.kind == "compare" and result.low and result.high:
+        return result.time_ratio, result.low, result.high
     ratios = [theirs / ours for ours, theirs in zip(baseline, candidate, strict=True)]
-    return found.time_ratio, min(ratios) / EXPLORATORY_MARGIN, max(ratios) * EXPLORATORY_MARGIN
+    return result.time_ratio, min(ratios) / EXPLORATORY_MARGIN, max(ratios) * EXPLORATORY_MARGIN
 
 
 def _by_identity(experiment: Experiment) -> dict[str, Arm]:
@@ -84,7 +90,7 @@ def _defaults(arm: Arm, sources: Mapping[str, str]) -> Named:
     """Return the literal defaults of a variant's `build`, since passing one changes nothing."""
     file, _, function = arm.workload.partition(":")
     text = next((text for path, text in sources.items() if Path(path).stem == Path(file).stem), "")
-    found = {}
+    defaults = {}
     with suppress(SyntaxError, ValueError):
         for node in ast.parse(text).body:
             if isinstance(node, ast.FunctionDef) and node.name == (function or "build"):
@@ -92,5 +98,5 @@ def _defaults(arm: Arm, sources: Mapping[str, str]) -> Named:
                     node.args.args[::-1], node.args.defaults[::-1], strict=False
                 ):
                     with suppress(ValueError):
-                        found[name.arg] = ast.literal_eval(value)
-    return found
+                        defaults[name.arg] = ast.literal_eval(value)
+    return defaults

@@ -12,13 +12,13 @@ from IPython.display import display
 
 from slowbook import addons, parts, redaction
 from slowbook.book import catalog, edits, identity, kernel, parameters, preflight
-from slowbook.book.installs import Installs
+from slowbook.book.installs import InstallMethods
 from slowbook.book.state import State
 from slowbook.errors import BadInput, OutOfTime
 from slowbook.explain import figures, finding, wording
 from slowbook.explain.comparison import Comparison
 from slowbook.explain.passes import Profile
-from slowbook.explain.results import Answer, Published, Shown
+from slowbook.explain.results import Conclusion, ReportLink, TextResult
 from slowbook.measure.arm import Arm
 from slowbook.measure.bench import Bench
 from slowbook.measure.interpreters import SHARED
@@ -153,7 +153,7 @@ def _open(
 
 
 @contextmanager
-def apart(notebook: str, rules: Named, given: Named, budgets: Named) -> Iterator[State]:
+def separate_run(notebook: str, rules: Named, given: Named, budgets: Named) -> Iterator[State]:
     """Open a separate run for the length of a block, and then return to the notebook's own."""
     rules, earlier = parameters.COMMON_RULES | rules, list(_active)
     values = parameters.check(notebook, rules, parameters.COMMON_DEFAULTS | given)
@@ -199,7 +199,7 @@ def _write_workload(name: str, source: str) -> None:
         kernel.write_workload(state.run, name, source)
 
 
-class Session(Installs):
+class Session(InstallMethods):
     """What `start` returns. Its public attributes describe the machine and the budget."""
 
     def attach(self, state: State) -> None:
@@ -218,7 +218,7 @@ class Session(Installs):
         device: str | None = None,
         url: str | None = None,
         on_gpu: bool = False,
-    ) -> Shown:
+    ) -> TextResult:
         """State a claim, and the time ratio that would bear it out.
 
         If someone else reported it, give their `ratio`, `device` and `url`, and say whether that
@@ -235,9 +235,9 @@ class Session(Installs):
         if not self._state.concluded:
             self._state.run.amend_finding(reported=reported)
         self._state.progress.more_follows = True
-        whose = "The original issue" if wording.is_a_report(reported) else "The prediction"
+        whose = "The original issue" if wording.is_from_an_issue(reported) else "The prediction"
         word = wording.outcome("reproduced", reported)
-        return Shown(
+        return TextResult(
             f"{whose}: {claim}{f', on {device}' if device else ''}. It is {word} if our whole "
             f"interval lies above {threshold:g}× the time, and not {word} if it all lies below."
         )
@@ -277,7 +277,9 @@ class Session(Installs):
             for name in chosen
             if self._state.values.get(name) is not None
         }
-        display(Shown("Sizes: " + ", ".join(f"{n} = {size}" for n, size in chosen.items()) + "."))
+        display(
+            TextResult("Sizes: " + ", ".join(f"{n} = {size}" for n, size in chosen.items()) + ".")
+        )
         cuts = [
             f"{n} is {chosen[n]}, not {size}" for n, size in report.items() if chosen[n] != size
         ]
@@ -301,12 +303,12 @@ class Session(Installs):
     def note(self, code: str, text: str) -> None:
         """Add a caveat to the finding. It goes when its cell is run again without adding it."""
         self._state.notes[code] = text
-        display(Shown(f"Caveat: {text}"))
+        display(TextResult(f"Caveat: {text}"))
 
     def not_run(self, what: str, why: str) -> None:
         """Record that an experiment could not run, and why."""
         self._state.not_run[what] = why
-        display(Shown(f"Not run: {what}. {why}"))
+        display(TextResult(f"Not run: {what}. {why}"))
 
     def time_for(self, question: str, *arms: Arm, points: int = 1, share: float = 0.1) -> float:
         """Return the seconds that a sweep may take: its `share` of the budget, or what is left.
@@ -339,7 +341,7 @@ class Session(Installs):
         A variant with `outside={"keep_freed_memory": False}` gets glibc's usual behaviour.
         """
         self._state.bench.keeps_memory = True
-        display(Shown(KEEPS_MEMORY))
+        display(TextResult(KEEPS_MEMORY))
 
     def expect(self, prediction: str, holds: bool | None, seen: str) -> None:
         """Say whether a prediction held, and what was seen. With None, it was not decided."""
@@ -361,7 +363,7 @@ class Session(Installs):
         outcome = {True: "reproduced", False: "not reproduced", None: "inconclusive"}[holds]
         self._state.mechanism = {"claim": claim, "outcome": outcome, "seen": seen}
         self._state.mechanism["related"] = related
-        display(Answer(wording.mechanism(self._state.mechanism)))
+        display(Conclusion(wording.mechanism(self._state.mechanism)))
 
     def answer(self, question: str, text: str, why: bool = False) -> None:
         """Record what an experiment showed.
@@ -369,7 +371,7 @@ class Session(Installs):
         With `why`, it also appears at the top of the report.
         """
         self._state.answers[question] = text, why
-        display(Answer(text))
+        display(Conclusion(text))
 
     def decide(self, question: str, result: Comparison, *, above: str, below: str) -> bool | None:
         """Answer a question under "Why", by whether a comparison's ratio is above or below its
@@ -382,7 +384,7 @@ class Session(Installs):
         meaning = {"tripped": above, "passed": below}.get(result.gate, f"Not settled: {question}")
         slowest = max(result.rows(), key=lambda row: row["time_ratio"])
         self._state.answers[question] = f"{meaning} {wording.sentence(slowest)}", True
-        display(result, Answer(meaning))
+        display(result, Conclusion(meaning))
         return result.is_above
 
     def conclude(
@@ -396,7 +398,7 @@ class Session(Installs):
         outcome: str | None = None,
         markdown: str = "",
         section: finding.Section = finding.NO_SECTION,
-    ) -> Shown:
+    ) -> TextResult:
         """Save the finding, from the latest result of each experiment.
 
         `advice` is words, or a pair of words and code to paste. It may be given for each fix, by
@@ -417,7 +419,7 @@ class Session(Installs):
         comparisons = [row for result in results for row in result.rows()]
         fixes = finding.fixes(results, state.values["precision"] / 100)
         notebook = state.run.finding()["notebook"]
-        edited, digest = edits.described(notebook, state.run, state.experiments)
+        edited, digest = edits.describe_edits(notebook, state.run, state.experiments)
         if state.reported:
             outcome = finding.outcome(comparisons, state.reported["threshold"])
         reasons = [text for text, is_why in state.answers.values() if is_why]
@@ -487,8 +489,8 @@ class Session(Installs):
         if state.reports_dir:
             from slowbook.publish import site
 
-            return Published(os.path.relpath(site.publish(state.run, state.reports_dir)), *lines)
-        return Shown(*lines)
+            return ReportLink(os.path.relpath(site.publish(state.run, state.reports_dir)), *lines)
+        return TextResult(*lines)
 
     @property
     def environment(self) -> dict[str, str]:
@@ -511,4 +513,4 @@ class Session(Installs):
         )
 
     def _repr_html_(self) -> str:
-        return Shown(repr(self)).html()
+        return TextResult(repr(self)).html()

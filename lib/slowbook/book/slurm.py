@@ -35,7 +35,7 @@ _NEVER = re.compile(
 
 
 @dataclass(frozen=True)
-class Resources:
+class SlurmResources:
     """What to request for each Slurm job."""
 
     partition: str | None = None
@@ -59,7 +59,7 @@ class Resources:
 
 
 def run_all(
-    jobs: Sequence[PlannedRun], asked: Resources, say: Callable[[str], None]
+    jobs: Sequence[PlannedRun], asked: SlurmResources, say: Callable[[str], None]
 ) -> Iterator[Finding]:
     """Submit every run, and yield each finding as its job ends. An interrupt cancels the rest."""
     if any(job.values["device"].startswith("cuda") for job in jobs) and _torch_is_cpu_only():
@@ -79,7 +79,7 @@ def run_all(
                     shutil.rmtree(run.folder)
                     raise
                 run.mark_stopped("failed", str(error))
-                yield execute.published(job, run, say)
+                yield execute.publish_run(job, run, say)
                 continue
             waiting[number] = job, run
             say(f"Slurm job {number}: {job.title}")
@@ -91,8 +91,8 @@ def run_all(
             own_cause = finding["status"] == "failed" and ending not in _BY_SLURM
             if finding["status"] != "finished" and not own_cause:
                 status = "interrupted" if ending == "CANCELLED" else "failed"
-                run.mark_stopped(status, _explained(number, ending, run))
-            yield execute.published(job, run, say)
+                run.mark_stopped(status, _early_end_message(number, ending, run))
+            yield execute.publish_run(job, run, say)
     finally:
         if waiting:
             subprocess.run(["scancel", *waiting], capture_output=True)
@@ -100,7 +100,7 @@ def run_all(
             _drop_secrets(run)
             if run.finding()["status"] == "interrupted":
                 run.mark_stopped("interrupted", f"The command stopped, and cancelled job {number}.")
-            execute.published(job, run, say)
+            execute.publish_run(job, run, say)
 
 
 def _drop_secrets(run: Run) -> None:
@@ -114,7 +114,7 @@ def on_node(job: PlannedRun, run: Run) -> None:
     _drop_secrets(run)
     redaction.learn(job.values)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # which submitit would ignore
-    with device_lock.held(job.device, job.notebook.name, print):
+    with device_lock.hold(job.device, job.notebook.name, print):
         execute.execute(job, run, alone=False)
 
 
@@ -138,7 +138,7 @@ def _default_minutes(job: PlannedRun) -> int:
     return SET_UP_MINUTES + math.ceil(2 * longest_seconds / 60)
 
 
-def _submit(job: PlannedRun, run: Run, asked: Resources) -> str:
+def _submit(job: PlannedRun, run: Run, asked: SlurmResources) -> str:
     """Submit one run to Slurm, and return the job's number."""
     import submitit
 
@@ -206,9 +206,9 @@ def _states(numbers: Sequence[str]) -> dict[str, tuple[str, str]] | None:
     return {number: (state, reason) for number, state, reason in rows}
 
 
-def _explained(number: str, ending: str, run: Run) -> str:
+def _early_end_message(number: str, ending: str, run: Run) -> str:
     """Return the error message for a job that ended before its run finished."""
-    remedy = (
+    advice = (
         "Raise --time-limit." if "TIME" in ending.upper() else "Its log is in slurm/ in the run."
     )
-    return f"Slurm job {number} ended before its run had: {ending}. {remedy}"
+    return f"Slurm job {number} ended before its run had: {ending}. {advice}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from slowbook import private, redaction
 from slowbook.book import identity, repeats
-from slowbook.errors import described
+from slowbook.errors import describe_error
 from slowbook.explain import finding, wording
 from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Result
@@ -69,7 +69,7 @@ class State:
     def experiments(self) -> list[Experiment]:
         """The distinct experiments behind the current results."""
         return list(
-            {id(each.experiment): each.experiment for each in self.results.values()}.values()
+            {id(result.experiment): result.experiment for result in self.results.values()}.values()
         )
 
     def keep(self, result: Result) -> None:
@@ -97,10 +97,10 @@ class State:
         shutil.copytree(old.folder, new.folder, ignore=_CONCLUSIONS, dirs_exist_ok=True)
         new.add_private_words(old.opening()["private"])
         new.amend_finding(reported=self.reported, device=self.device)
-        for each in self.experiments:
-            each.sources = {
+        for experiment in self.experiments:
+            experiment.sources = {
                 path.replace(str(old.folder), str(new.folder)): text
-                for path, text in each.sources.items()
+                for path, text in experiment.sources.items()
             }
         self.run = self.bench.run = new
         self.concluded = False
@@ -121,12 +121,18 @@ class State:
             notes["quick"] = (
                 "A quick run times one pair, which decides nothing. Run it without quick."
             )
-        if stale := [each.name for each in self.experiments if self.bench.edited_since(each)]:
+        if stale := [
+            experiment.name
+            for experiment in self.experiments
+            if self.bench.edited_since(experiment)
+        ]:
             notes["edited_workload"] = (
                 f"A workload was edited after it was measured in: {', '.join(stale)}. "
                 "Run those cells again."
             )
-        spent = sum(each.seconds - each.set_up_seconds for each in self.experiments)
+        spent = sum(
+            experiment.seconds - experiment.set_up_seconds for experiment in self.experiments
+        )
         ceiling = self.progress.ceiling
         if spent > OVER_BUDGET * ceiling and not (self.values["quick"] or self.implicit):
             notes["over_budget"] = (
@@ -150,7 +156,7 @@ class State:
         if isinstance(error, KeyboardInterrupt):
             status, text = "interrupted", "A cell was interrupted."
         else:
-            status, text = "failed", described(error)
+            status, text = "failed", describe_error(error)
         if not self.concluded:  # a slip while exploring must not undo a saved finding
             self.run.mark_stopped(status, text)
 
@@ -189,7 +195,7 @@ def environment_of(facts: Facts, arms_builds: Iterable[Build] = ()) -> Named:
 
 def _is_alike(first: Result, second: Result) -> bool:
     """Say whether two results come from the same kind of experiment on the same variants."""
-    labels = [[arm.label for arm in each.experiment.arms] for each in (first, second)]
+    labels = [[arm.label for arm in experiment.experiment.arms] for experiment in (first, second)]
     return first.experiment.kind == second.experiment.kind and labels[0] == labels[1]
 
 

@@ -33,9 +33,9 @@ def _follow(path: Path, news: Path, stop: threading.Event) -> None:
     terminal, shown, shown_at = sys.stderr.isatty(), "", 0.0
     while not stop.wait(POLL_SECONDS):
         with suppress(OSError):
-            told = news.read_text(encoding="utf-8")
+            contents = news.read_text(encoding="utf-8")
             news.unlink()
-            print(_CLEAR_LINE * terminal + told, file=sys.stderr, flush=True)
+            print(_CLEAR_LINE * terminal + contents, file=sys.stderr, flush=True)
         text = ""
         with suppress(OSError):
             text = path.read_text(encoding="utf-8")

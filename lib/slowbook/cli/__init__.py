@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Imported here, so that Ctrl-C during this slow import is caught.
         from slowbook.cli import commands
 
-        return commands.obey(argv)
+        return commands.run_command(argv)
     except KeyboardInterrupt:
         with suppress(OSError):  # the terminal may have gone
             print("Interrupted. Finished trials are kept in the run's folder.", file=sys.stderr)

@@ -8,39 +8,41 @@ from collections.abc import Iterable, Sequence
 from slowbook import addons, redaction
 from slowbook.book import catalog, parameter_files, parameters
 from slowbook.cli.options import parser
-from slowbook.errors import BadInput, SlowbookError, described, require_linux
+from slowbook.errors import BadInput, SlowbookError, describe_error, require_linux
 from slowbook.explain import wording
 from slowbook.records.findings import Finding, Named
 from slowbook.store import new_name, project_folder
 
 FINISHED, FAILED, BAD_INPUT, OTHER_TRAINING = 0, 1, 2, 5
-GATE_CODES = {"tripped": 3, "undecided": 4}
+REGRESSION_CHECK_CODES = {"tripped": 3, "undecided": 4}
 
 
-def obey(argv: Sequence[str] | None = None) -> int:
+def run_command(argv: Sequence[str] | None = None) -> int:
     """Parse the arguments, run the command, and return its exit code."""
     words = list(sys.argv[1:] if argv is None else argv)
     added = addons.get("commands", words[0]) if words else None
     commands = [command.add_to for command in addons.every("commands")]
-    options = parser(commands).parse_args(added.tidy(words) if added else words)
+    options = parser(commands).parse_args(added.normalize_arguments(words) if added else words)
     try:
-        own = {"list": _list, "run": _run, "report": _report, "init": _init}
-        own |= {"environments": _environments, "survey": _survey, "doctor": run_notebook}
-        return added.obey(options) if added else own[options.command](options)
+        built_in = {"list": _list, "run": _run, "report": _report, "init": _init}
+        built_in |= {"environments": _environments, "survey": _survey, "doctor": run_notebook}
+        return added.run_command(options) if added else built_in[options.command](options)
     except BadInput as error:
         _say(f"{error}\nNothing was measured." if "device" in options else str(error))
         return BAD_INPUT
     except (SlowbookError, OSError) as error:
-        _say(f"slowbook stopped: {described(error)}")
+        _say(f"slowbook stopped: {describe_error(error)}")
     return FAILED
 
 
 def _list(options: argparse.Namespace) -> int:
     """Run `slowbook list`."""
     for notebook in catalog.available().values():
-        own = (f"{n}={v}" for n, v in notebook.defaults.items() if n not in parameters.COMMON_RULES)
+        defaults = (
+            f"{n}={v}" for n, v in notebook.defaults.items() if n not in parameters.COMMON_RULES
+        )
         print(f"{notebook.name:28}{notebook.summary}")
-        if listed := " ".join(own):
+        if listed := " ".join(defaults):
             print(f"{'':28}{listed}")
     print(f"\nAll take {', '.join(parameters.COMMON_RULES)}. Set one with -p NAME VALUE.")
     return FINISHED
@@ -51,10 +53,10 @@ def _run(options: argparse.Namespace) -> int:
     require_linux("`slowbook run`")
     from slowbook.book import execute, planned_runs, slurm
 
-    notebooks, given = catalog.select(options.notebooks), parameter_files.Given()
+    notebooks, given = catalog.select(options.notebooks), parameter_files.GivenParameters()
     for path in options.files:
         parameter_files.read(path, given)
-    direct = dict(options.parameters) | set_options(options, parameters.COMMON_RULES)
+    direct = dict(options.parameters) | given_options(options, parameters.COMMON_RULES)
     for name, value in direct.items():
         given.set(name, value)
     for text in options.grid:
@@ -64,10 +66,10 @@ def _run(options: argparse.Namespace) -> int:
         direct[name] = listed
         given.set(name, listed.split(","), in_grid=True)
     local = options.executor == "local"
-    asked = slurm.Resources(options.partition, options.gpus, options.cpus, options.time_limit)
+    asked = slurm.SlurmResources(options.partition, options.gpus, options.cpus, options.time_limit)
     if not local:
         asked.check()
-    elif asked != slurm.Resources():
+    elif asked != slurm.SlurmResources():
         raise BadInput("--partition, --gpus, --cpus and --time-limit need --executor slurm.")
     planned = missing = planned_runs.plan(notebooks, given, local)
     if options.resume:
@@ -78,7 +80,7 @@ def _run(options: argparse.Namespace) -> int:
         if done:
             site.rebuild([run.folder for run in done], planned[0].runs_dir, planned[0].reports_dir)
     findings = execute.run_all(missing, _say) if local else slurm.run_all(missing, asked, _say)
-    code = announce(options, findings)
+    code = print_findings(options, findings)
     for name in dict.fromkeys(job.grid["name"] for job in missing if job.grid):
         _tell(options, f"Grid: {planned[0].reports_dir / name}.html")
     _tell(options, f"Index: {planned[0].reports_dir / 'index.html'}")
@@ -92,23 +94,23 @@ def run_notebook(options: argparse.Namespace) -> int:
 
     notebooks = catalog.select([options.command])
     # An old copy of the notebook would ignore an option that it does not know.
-    for name in set_options(
+    for name in given_options(
         options, vars(options).keys() - {"command", "json", *notebooks[0].rules}
     ):
         raise BadInput(
             f"Your copy, {notebooks[0].path}, is from a release that had no parameter {name}. "
             "Rename it, and run `slowbook init` if you want a new one."
         )
-    given = parameter_files.Given(set_options(options, notebooks[0].rules))
-    return announce(options, execute.run_all(planned_runs.plan(notebooks, given), _say))
+    given = parameter_files.GivenParameters(given_options(options, notebooks[0].rules))
+    return print_findings(options, execute.run_all(planned_runs.plan(notebooks, given), _say))
 
 
-def set_options(options: argparse.Namespace, names: Iterable[str]) -> Named:
+def given_options(options: argparse.Namespace, names: Iterable[str]) -> Named:
     """Return those of the named options that the user set."""
     return {name: value for name, value in vars(options).items() if name in names and value}
 
 
-def announce(options: argparse.Namespace, findings: Iterable[Finding]) -> int:
+def print_findings(options: argparse.Namespace, findings: Iterable[Finding]) -> int:
     """Print each finding, and return the exit code for all of them."""
     code = FINISHED
     for finding in findings:
@@ -118,18 +120,18 @@ def announce(options: argparse.Namespace, findings: Iterable[Finding]) -> int:
             code = FAILED
         if finding["parameters"].get("require_same_training"):
             code = code or (FINISHED if finding["details"].get("same_training") else OTHER_TRAINING)
-        code = code or GATE_CODES.get(str(finding["details"].get("gate")), FINISHED)
+        code = code or REGRESSION_CHECK_CODES.get(str(finding["details"].get("gate")), FINISHED)
         if options.json:
             print(json.dumps(finding), flush=True)
         shown = finding.copy()
-        shown["advice"] = redaction.restored(finding.get("advice", ""), _typed(options))
+        shown["advice"] = redaction.restored(finding.get("advice", ""), _typed_arguments(options))
         _tell(options, "\n".join([*wording.summary(shown), f"Report: {finding['report']}\n"]))
         if finding["details"].get("gate") == "tripped" and "markdown" in finding["details"]:
             _tell(options, finding["details"]["markdown"])
     return code
 
 
-def _typed(options: argparse.Namespace) -> list[str]:
+def _typed_arguments(options: argparse.Namespace) -> list[str]:
     """Return the target, settings and parameters as the user typed them."""
     given = vars(options)
     texts = [given.get("target"), *(given.get("settings") or ())]
@@ -141,7 +143,7 @@ def _survey(options: argparse.Namespace) -> int:
     require_linux("`slowbook survey`")
     from slowbook.surveys import printing, record, running
 
-    given = parameters.COMMON_DEFAULTS | set_options(options, parameters.COMMON_RULES)
+    given = parameters.COMMON_DEFAULTS | given_options(options, parameters.COMMON_RULES)
     values = parameters.check("survey", parameters.COMMON_RULES, given)
     output = options.output or project_folder() / "runs" / f"{new_name('survey')}.json"
     published, _ = record.read_all(record.files_in(record.PUBLISHED))
@@ -176,7 +178,7 @@ def _environments(options: argparse.Namespace) -> int:
     for name in doomed:
         print(f"Removed {name}")
     for name in cache.names():
-        state = "" if cache.is_whole(name) else "  unfinished: it is built again when needed"
+        state = "" if cache.is_complete(name) else "  unfinished: it is built again when needed"
         print(f"{name:36}{cache.disk_bytes(name) / 2**30:6.2f} GiB{state}")
     total = cache.disk_bytes(*cache.names()) / 2**30
     print(f"{len(cache.names())} in {cache.folder()}: {total:.2f} GiB, counting shared files once.")

@@ -30,11 +30,11 @@ def interpreter(job: str, version: str, gpu: builds.Gpu | None, say: Callable[[s
     companions = [name for name in COMPANIONS if name in installed]
     numpy = installed.get("numpy", "")
     is_too_new = builds.parse_version(version) < (2, 3) and builds.parse_version(numpy) >= (2,)
-    others = [*companions, *["numpy<2" if is_too_new else f"numpy=={numpy}"] * bool(numpy)]
+    others = [*companions, *(["numpy<2" if is_too_new else f"numpy=={numpy}"] if numpy else [])]
 
     def recipes(prefix: Path) -> list[cache.Recipe]:
         """Return the ways to install it, to be tried in order."""
-        own, installs = str(prefix / "bin/python"), []
+        new_python, installs = str(prefix / "bin/python"), []
         if conda := builds.find_conda():
             specs = [f"python {python}.*", *builds.conda_torch(f"{version}.*", gpu), *others]
             installs.append([builds.conda_create(conda, str(prefix), specs)])
@@ -43,9 +43,9 @@ def interpreter(job: str, version: str, gpu: builds.Gpu | None, say: Callable[[s
                 raise Unavailable(problem)
         else:
             wanted = version if version.count(".") == 2 else f"{version}.*"
-            wheels = [*builds.pip_torch(own, wanted), *others]
+            wheels = [*builds.pip_torch(new_python, wanted), *others]
             installs.append([*builds.venv_commands(job, str(prefix)), wheels])
-        finish = [[own, "-c", _LINK, *sites], builds.check_command(own, gpu)]
+        finish = [[new_python, "-c", _LINK, *sites], builds.check_command(new_python, gpu)]
         return [[*commands, *finish] for commands in installs]
 
     digest = hashlib.sha256(repr([python, sites, others, gpu and gpu.cuda_range()]).encode())

@@ -97,11 +97,11 @@ def find_gpu(card: Any = None) -> Optional[Gpu]:
     except subprocess.CalledProcessError as error:
         if error.returncode in _NO_CARD_CODES:
             return None
-        said = " ".join((error.stdout + error.stderr).split())
+        printed = " ".join((error.stdout + error.stderr).split())
         raise CannotInstall(
             "nvidia-smi failed, so no build of torch can be chosen for the GPU. It said: {} Mend "
             "the driver (after an upgrade, restart the machine), or set SLOWBOOK_CPU_ONLY=1 to "
-            "set up without it.".format(said or "nothing.")
+            "set up without it.".format(printed or "nothing.")
         ) from None
     except (OSError, subprocess.SubprocessError):
         return None
@@ -185,11 +185,14 @@ def conda_torch(version: str, gpu: Optional[Gpu]) -> List[str]:
 
 def venv_commands(base: str, prefix: str) -> List[List[str]]:
     """Return commands that make a virtual environment with pip in it, from the Python `base`."""
-    if _answer(base, "import ensurepip; print(ensurepip.version())"):
+    if _printed_version(base, "import ensurepip; print(ensurepip.version())"):
         return [[base, "-m", "venv", prefix]]
     # Debian and Colab ship Python without ensurepip, so another Python's pip installs the first.
     for python in (base, sys.executable):
-        if _answer(python, "import pip; print(pip.__version__)") >= _PIP_WITH_PYTHON_OPTION:
+        if (
+            _printed_version(python, "import pip; print(pip.__version__)")
+            >= _PIP_WITH_PYTHON_OPTION
+        ):
             into = ["--python", os.path.join(prefix, "bin", "python")]
             return [
                 [base, "-m", "venv", "--without-pip", prefix],
@@ -238,7 +241,7 @@ def check_command(python: str, gpu: Optional[Gpu]) -> List[str]:
     return [python, "-c", code.format("cuda" if gpu and not gpu.remote else "cpu")]
 
 
-def _answer(python: str, code: str) -> Version:
+def _printed_version(python: str, code: str) -> Version:
     """Run code in a Python, and return the version that it prints, or () if it fails."""
     try:
         return parse_version(_output(python, "-c", code))

@@ -35,7 +35,7 @@ def names() -> list[str]:
     return sorted(path.name for path in folder().glob("*/"))
 
 
-def is_whole(name: str) -> bool:
+def is_complete(name: str) -> bool:
     """Say whether an environment was built to the end."""
     return (folder() / name / READY).exists() and (folder() / name / "bin/python").exists()
 
@@ -48,14 +48,14 @@ def python(name: str, recipes: Callable[[Path], list[Recipe]], say: Callable[[st
             prefix.parent.mkdir(parents=True, exist_ok=True)
             _in_use[prefix] = open(f"{prefix}.use", "a")  # noqa: SIM115
             fcntl.flock(_in_use[prefix], fcntl.LOCK_SH)
-    if not is_whole(name):
+    if not is_complete(name):
         if os.environ.get("SLOWBOOK_OFFLINE"):
             raise Unavailable("It is not cached, and SLOWBOOK_OFFLINE forbids installing.")
         try:
             say("building its environment, once")
             with open(f"{prefix}.lock", "w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if not is_whole(name):
+                if not is_complete(name):
                     _build(prefix, recipes(prefix), lock.fileno())
         except OSError as error:
             raise Unavailable(
@@ -122,8 +122,8 @@ def run(command: list[str], lock: int | None = None) -> str:
                 signal_group(process.pid, signal.SIGKILL)
     if process.returncode:
         # An index's address may hold a password, and this text goes into a report.
-        said = re.sub(r"\w+://\S+", "<address>", output + errors)
-        raise Unavailable("\n".join(said.strip().splitlines()[-6:])[-600:])
+        printed = re.sub(r"\w+://\S+", "<address>", output + errors)
+        raise Unavailable("\n".join(printed.strip().splitlines()[-6:])[-600:])
     return output
 
 

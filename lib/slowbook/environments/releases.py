@@ -78,15 +78,15 @@ def served(gpu: builds.Gpu | None) -> list[str]:
             packages = _packages(json.loads(cache.run([conda, "search", *options, "pytorch"])))
         except ValueError as error:
             raise Unavailable(f"{conda} search did not answer in JSON.") from error
-        found = [version for version, build in packages if ("cuda" if gpu else "cpu") in build]
+        versions = [version for version, build in packages if ("cuda" if gpu else "cpu") in build]
     else:
         # pip lists only what suits its own Python, so ask for each that an environment could use.
         index = os.environ.get("SLOWBOOK_TORCH_INDEX")
         ask = [sys.executable, "-m", "pip", "index", "versions", "torch", "--only-binary=:all:"]
         ask += ["--index-url", index] if index else []
-        said = " ".join(cache.run([*ask, "--python-version", v]) for v in _base_pythons())
-        found = re.findall(r"\b\d+\.\d+\.\d+(?=[,+\s])", said)
-    return sorted({v for v in found if re.fullmatch(_RELEASE, v)}, key=builds.parse_version)
+        printed = " ".join(cache.run([*ask, "--python-version", v]) for v in _base_pythons())
+        versions = re.findall(r"\b\d+\.\d+\.\d+(?=[,+\s])", printed)
+    return sorted({v for v in versions if re.fullmatch(_RELEASE, v)}, key=builds.parse_version)
 
 
 def nearest_two(older: str, newer: str, gpu: builds.Gpu | None) -> list[str]:
@@ -98,7 +98,10 @@ def nearest_two(older: str, newer: str, gpu: builds.Gpu | None) -> list[str]:
     later = [version for version in usable if number(version)[:2] > number(first)[:2]]
     if not later:
         raise Unavailable("Fewer than two releases of torch can run here.")
-    return [first, next((each for each in later if number(each) >= number(newer)), later[-1])]
+    return [
+        first,
+        next((release for release in later if number(release) >= number(newer)), later[-1]),
+    ]
 
 
 def _why_it_cannot_run(version: str, gpu: builds.Gpu | None, wheels: bool = False) -> str | None:
@@ -112,7 +115,7 @@ def _why_it_cannot_run(version: str, gpu: builds.Gpu | None, wheels: bool = Fals
 def cached(gpu: builds.Gpu | None) -> list[str]:
     """Return the releases in the cache for this kind of device, oldest first."""
     pattern = rf"torch-(\d+\.\d+\.\d+)-{re.escape(_kind(gpu))}"
-    matches = (re.fullmatch(pattern, name) for name in cache.names() if cache.is_whole(name))
+    matches = (re.fullmatch(pattern, name) for name in cache.names() if cache.is_complete(name))
     return sorted((match[1] for match in matches if match), key=builds.parse_version)
 
 
@@ -138,9 +141,9 @@ def _base_pythons() -> dict[str, str]:
 
     Older ones come first, since old releases of torch have no wheels for new Pythons.
     """
-    found = {version: shutil.which(f"python{version}") for version in ("3.11", "3.10")}
-    found["{}.{}".format(*sys.version_info)] = sys.executable
-    return {version: path for version, path in found.items() if path}
+    pythons = {version: shutil.which(f"python{version}") for version in ("3.11", "3.10")}
+    pythons["{}.{}".format(*sys.version_info)] = sys.executable
+    return {version: path for version, path in pythons.items() if path}
 
 
 def _torch_recipes(

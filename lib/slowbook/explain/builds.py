@@ -24,5 +24,7 @@ def differences(builds: pd.DataFrame, labels: Sequence[str]) -> dict[str, list[s
 
 def in_words(changes: Mapping[str, Sequence[str]]) -> str:
     """Describe the differences between two builds in a sentence."""
-    said = [f"{_NAMES.get(n, n)} went from {v[0]} to {v[-1]}" for n, v in changes.items()]
-    return wording.listed(said) or "nothing that we record changed in the build, apart from torch"
+    phrases = [f"{_NAMES.get(n, n)} went from {v[0]} to {v[-1]}" for n, v in changes.items()]
+    return (
+        wording.listed(phrases) or "nothing that we record changed in the build, apart from torch"
+    )

@@ -28,53 +28,53 @@ STILL_WARMING = 1.1  # a trial's first steps over its last
 
 def of_experiment(experiment: Experiment, checked: Sequence[Trial] = ()) -> list[Caveat]:
     """Return the caveats about a whole experiment, such as a busy machine or a throttled GPU."""
-    found = {}
+    texts = {}
     if experiment.others_share > BUSY_SHARE:
-        found["busy_machine"] = (
+        texts["busy_machine"] = (
             f"Other processes took more than {BUSY_SHARE:.0%} of the cores. "
             "Repeat on an idle machine."
         )
     trials = *experiment.trials, *checked
     if attempts := list(dict.fromkeys(a for trial in trials for a in trial.unsent)):
-        goes_on = any(not each.stops for each in attempts) and not experiment.most_steps
-        found["unsent"] = (
+        goes_on = any(not attempt.stops for attempt in attempts) and not experiment.most_steps
+        texts["unsent"] = (
             f"{'. '.join(dict.fromkeys(map(str, attempts[:ATTEMPTS_SHOWN])))}. Nothing was sent, "
             + ("and the time that it would take " if goes_on else "and the job from there on ")
             + "was not measured. --allow-network lets every trial send what it likes."
         )
     if experiment.partial_epoch:
-        found["partial_epoch"] = (
+        texts["partial_epoch"] = (
             "Trials covered part of an epoch, so a cost at its start may be missed or "
             "overweighted. Raise the budget, or shorten the epoch."
         )
     if len({trial.on_gpu for trial in experiment.trials}) > 1:
-        found["different_devices"] = (
+        texts["different_devices"] = (
             "One variant ran on the GPU and another on the CPU, as their scripts chose. "
             "Unless that is the question, give them the same device."
         )
     if any(trial.on_gpu and trial.ranks > 1 for trial in experiment.trials):
-        found["ranks_on_gpus"] = (
+        texts["ranks_on_gpus"] = (
             "Measuring ranks on GPUs, with NCCL, has never been tested on real ones. Check a "
             "figure that matters against the job's own timer."
         )
     if lacking := sorted({t.arm for t in experiment.trials if _lacks_kernels(t.facts.device)}):
-        found["compiles_kernels"] = (
+        texts["compiles_kernels"] = (
             f"The torch of “{lacking[0]}” has no kernels for this card, so the driver compiles "
             "them as it runs, which may be timed too. Install a build for a newer CUDA."
         )
     if reasons := throttle_reasons(experiment.trials):
-        found["throttled"] = (
+        texts["throttled"] = (
             f"The GPU lowered its clocks ({', '.join(reasons)}). "
             "Let it cool, or lock its clocks, and repeat."
         )
-    return _listed(found)
+    return _as_caveats(texts)
 
 
 def of_pair(
     row: ComparisonRow, baseline: Sequence[Trial], candidate: Sequence[Trial], precision: float
 ) -> list[Caveat]:
     """Return the caveats about one variant against the baseline, such as drift or page faults."""
-    found = {}
+    texts = {}
     totals = row["candidate_seconds"] / row["baseline_seconds"]
     low, high = row["low"], row["high"]
     is_far = abs(math.log(totals / row["time_ratio"])) > TOTALS_MARGIN
@@ -82,7 +82,7 @@ def of_pair(
         shown = [
             wording.ratio(1 / r if row["role"] == "fix" else r) for r in (totals, row["time_ratio"])
         ]
-        found["totals_disagree"] = (
+        texts["totals_disagree"] = (
             f"The mean times give {shown[0]}× for “{row['candidate']}”, and a typical pair of runs "
             f"{shown[1]}×, as some runs were far slower than others. See the result's trials."
         )
@@ -93,20 +93,20 @@ def of_pair(
         # Page faults in either variant can create a difference, or hide one.
         shift = abs(math.log((1 - after.most_share) / (1 - before.most_share)))
         if shift > max(EXPLAINED_SHARE * abs(math.log(totals)), LEAST_FAULT_SHIFT):
-            found["page_faults"] = (
+            texts["page_faults"] = (
                 f"A step of “{row['baseline']}” has {before.per_step:,.0f} page faults, and one of "
                 f"“{row['candidate']}” has {after.per_step:,.0f}, which changes their ratio. Raise "
                 "MALLOC_TRIM_THRESHOLD_ and MALLOC_MMAP_THRESHOLD_ to see it without them."
             )
     times = [np.array([t.seconds_per(row["unit"]) for t in arm]) for arm in (baseline, candidate)]
     if _drifts(times[1] / times[0], 2 * precision) or _drifts(times[0], MACHINE_DRIFT):
-        found["drift"] = (
+        texts["drift"] = (
             "Times or their ratio moved steadily from pair to pair. Let the machine and any "
             "file cache settle, and repeat."
         )
     if warming := [arm[0].arm for arm in (baseline, candidate) if _still_warming(arm)]:
         steps = wording.count(baseline[0].warmup_steps, "step")
-        found["warm_up"] = (
+        texts["warm_up"] = (
             f"“{warming[0]}” was still getting faster after {steps} of warm-up, so its "
             "early cost is counted. For the steady state, raise warmup."
         )
@@ -115,24 +115,24 @@ def of_pair(
         and not row["subject"]
         and min(baseline[0].steps, candidate[0].steps) < ROUND_STEPS
     ):
-        found["short_trials"] = (
+        texts["short_trials"] = (
             f"A trial timed under {ROUND_STEPS} steps, so a cost that comes rarely may be "
             "missed. If there is one, raise steps and the budget."
         )
     if row["unit"] == "sample":
         per_step = seconds_per(candidate, "step") / seconds_per(baseline, "step")
-        each = [wording.seconds(s) for s in (row["candidate_seconds"], row["baseline_seconds"])]
-        found["batch_sizes"] = (
-            f"Batch sizes differ, so the ratio is per sample: {each[0]} against {each[1]}. Per "
+        both = [wording.seconds(s) for s in (row["candidate_seconds"], row["baseline_seconds"])]
+        texts["batch_sizes"] = (
+            f"Batch sizes differ, so the ratio is per sample: {both[0]} against {both[1]}. Per "
             f"step it is {wording.ratio(per_step)}×. Check that training converges as well."
         )
     threads = [trials[0].facts.build.threads for trials in (baseline, candidate)]
     if threads[0] != threads[1] and row["role"] != "fix":
-        found["thread_counts"] = (
+        texts["thread_counts"] = (
             f"The variants ran on {threads[0]} and {threads[1]} threads. "
             "Unless that is the question, give them the same number."
         )
-    return _listed(found)
+    return _as_caveats(texts)
 
 
 def throttle_reasons(trials: Sequence[Trial]) -> list[str]:
@@ -156,7 +156,7 @@ def _still_warming(trials: Sequence[Trial]) -> bool:
     if len(trials) < 3 or trials[0].steps < 8:
         return False
     # Medians, so that a recurring stall which happens to come early does not count.
-    quarters = (np.array_split(trial.step_times, 4) for trial in trials)
+    quarters = (np.array_split(trial.steps, 4) for trial in trials)
     slower = [np.median(parts[0]) > STILL_WARMING * np.median(parts[3]) for parts in quarters]
     return sum(slower) >= 0.8 * len(trials)
 
@@ -196,6 +196,6 @@ def _lacks_kernels(device: Hardware) -> bool:
     return bool(built) and not any(int(a) == major and int(b) <= minor for a, b in built)
 
 
-def _listed(found: dict[str, str]) -> list[Caveat]:
+def _as_caveats(texts: dict[str, str]) -> list[Caveat]:
     """Convert a dict of texts by code to a list of caveats."""
-    return [{"code": code, "text": text} for code, text in found.items()]
+    return [{"code": code, "text": text} for code, text in texts.items()]

@@ -17,7 +17,7 @@ from slowbook.explain.results import Result, is_clear_gain, seconds_per, wait_sh
 from slowbook.measure import statistics
 from slowbook.measure.arm import Arm
 from slowbook.measure.progress import duration
-from slowbook.measure.stopping import Standing
+from slowbook.measure.stopping import StoppingStatus
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, ComparisonRow
 
@@ -135,38 +135,40 @@ class Comparison(Result):
 
     def per(self, unit: str) -> "Comparison":
         """Read the same trials per `unit`, the thing that the workload's `size` counts."""
-        return self._reading(name=f"{self._question.name} per {unit}", unit=unit)
+        return self._reinterpreted(name=f"{self._question.name} per {unit}", unit=unit)
 
     def as_fix(self) -> "Comparison":
         """Read the same trials the other way round: as the gain from undoing the change."""
         if self._candidates[1:]:
             raise BadInput("Only a comparison of two variants can be read as a fix.")
         name = f"{self._question.name}, as a fix"
-        return self._reading(name=name, role="fix", subject="", is_reversed=True)
+        return self._reinterpreted(name=name, role="fix", subject="", is_reversed=True)
 
     def of(self, experiment: Experiment) -> "Comparison":
         """Return the same comparison, worked out from another experiment's trials."""
         return Comparison(experiment, self._question, self._keep, self._scrub)
 
-    def _reading(self, **changes: Any) -> "Comparison":
+    def _reinterpreted(self, **changes: Any) -> "Comparison":
         """Store and return another result from the same trials, with a changed question."""
         question = replace(self._question, threshold=None, second_reading=True, **changes)
         again = Comparison(self.experiment, question, self._keep, self._scrub)
         self._keep(question.name, again)
         return again
 
-    def standing(self) -> Standing:
+    def stopping_status(self) -> StoppingStatus:
         """Say whether the result is decided and precise yet, and how many pairs that needs."""
         asked, estimates = self._question, self._estimates
         if estimates[0].low is None:
-            return Standing()
-        decided = [_is_decided(each, asked) for each in estimates]
-        one_is_enough = [_is_enough_alone(each, asked) for each in estimates]
+            return StoppingStatus()
+        decided = [_is_decided(estimate, asked) for estimate in estimates]
+        one_is_enough = [_is_enough_alone(estimate, asked) for estimate in estimates]
         if any(one_is_enough) or not all(decided) and asked.role == "fix":
             # The other candidates cannot change the answer, so they are not waited for.
             chosen = [e for e, enough in zip(estimates, one_is_enough, strict=True) if enough]
-            estimates = [max(chosen or estimates, key=lambda each: _size_of_effect(each, asked))]
-        is_gate = asked.role in ("user", "fix") and asked.threshold is not None
+            estimates = [
+                max(chosen or estimates, key=lambda estimate: _size_of_effect(estimate, asked))
+            ]
+        is_regression_check = asked.role in ("user", "fix") and asked.threshold is not None
         precision = max(asked.precision, OUTCOME_PRECISION if asked.threshold else 0)
         has_pairs = asked.role == "user" or len(self._baseline) >= PAIRS_TO_PUBLISH
 
@@ -177,13 +179,14 @@ class Comparison(Result):
                 statistics.pairs_needed(e.spread, half_width(e), candidates) for e in estimates
             )
 
-        return Standing(
+        return StoppingStatus(
             decided=any(one_is_enough) or all(decided),
             # A regression check needs no more than its answer.
-            precise=is_gate or (has_pairs and all(each.precise(precision) for each in estimates)),
-            pairs_to_decide=pairs_for(lambda each: _half_width_to_decide(each, asked)),
+            precise=is_regression_check
+            or (has_pairs and all(estimate.precise(precision) for estimate in estimates)),
+            pairs_to_decide=pairs_for(lambda estimate: _half_width_to_decide(estimate, asked)),
             pairs_to_be_precise=0
-            if is_gate
+            if is_regression_check
             else pairs_for(lambda e: e.wanted_half_width(precision)),
         )
 
@@ -222,15 +225,17 @@ class Comparison(Result):
         """Return what could make this result misleading."""
         if self._question.is_reversed:  # the original comparison has them
             return []
-        found = caveats.of_experiment(self.experiment)
+        collected = caveats.of_experiment(self.experiment)
         for more_caveats in addons.every("caveats"):
-            found += more_caveats(self.experiment)
+            collected += more_caveats(self.experiment)
         for row, candidate in zip(self.rows(), self._candidates, strict=True):
-            found += caveats.of_pair(row, self._baseline, candidate, self._question.precision)
+            collected += caveats.of_pair(row, self._baseline, candidate, self._question.precision)
         if not (self._question.quick or self._question.second_reading):
-            found += self._unsettled()
-        found = [caveat for caveat in found if caveat["code"] not in self.irrelevant_caveats]
-        return [caveat for index, caveat in enumerate(found) if caveat not in found[:index]]
+            collected += self._undecided_caveats()
+        collected = [
+            caveat for caveat in collected if caveat["code"] not in self.irrelevant_caveats
+        ]
+        return [caveat for index, caveat in enumerate(collected) if caveat not in collected[:index]]
 
     def _has_confirmed_a_gain(self) -> bool:
         """Say whether a fix is clearly faster, and meets its threshold at the best estimate."""
@@ -239,12 +244,12 @@ class Comparison(Result):
             return False
         return all(is_clear_gain(row, threshold) for row in self.rows())
 
-    def _unsettled(self) -> list[Caveat]:
+    def _undecided_caveats(self) -> list[Caveat]:
         """Return a caveat with the time that an undecided result would need."""
-        pairs, standing = len(self._baseline), self.standing()
-        if standing.decided or self._has_confirmed_a_gain():
+        pairs, stopping_status = len(self._baseline), self.stopping_status()
+        if stopping_status.decided or self._has_confirmed_a_gain():
             return []
-        wanted = max(standing.pairs_to_decide, math.ceil(1.5 * pairs))
+        wanted = max(stopping_status.pairs_to_decide, math.ceil(1.5 * pairs))
         needed = duration((wanted + 1) * self.experiment.seconds_per_round)
         if pairs < statistics.FEWEST_PAIRS:
             text = (
@@ -252,16 +257,16 @@ class Comparison(Result):
                 f"an interval needs. Raise the budget: this comparison needs {needed} or more."
             )
             return [{"code": "no_interval", "text": text}]
-        remedy = f"About {needed} might settle it: raise the budget, or use a quieter machine."
+        advice = f"About {needed} might settle it: raise the budget, or use a quieter machine."
         if wanted > statistics.MOST_PAIRS:
-            remedy = "It needs a quieter machine or longer trials: raise the budget, or the steps."
-        text = f"{pairs} pairs of runs left the comparison undecided. {remedy}"
+            advice = "It needs a quieter machine or longer trials: raise the budget, or the steps."
+        text = f"{pairs} pairs of runs left the comparison undecided. {advice}"
         return [{"code": "inconclusive", "text": text}]
 
     def lines(self) -> list[str]:
         if self._question.second_reading:
             return [f"These are the trials of “{self.experiment.name}”, read another way."]
-        how = "taking turns" if self.experiment.method == "turns" else "one after the other"
+        how = "interleaved" if self.experiment.method == "turns" else "one after the other"
         because = (
             f", as {self.experiment.reason_to_run_separately}"
             if self.experiment.reason_to_run_separately
@@ -310,8 +315,8 @@ def _is_enough_alone(estimate: statistics.Estimate, asked: Question) -> bool:
     if asked.threshold is not None:
         return estimate.outcome(asked.threshold) == "reproduced"
     wanted = {"fix": "faster", "analogue": "slower"}.get(asked.role)
-    found = estimate.verdict(asked.precision) == wanted
-    return found and _size_of_effect(estimate, asked) >= asked.precision
+    has_verdict = estimate.verdict(asked.precision) == wanted
+    return has_verdict and _size_of_effect(estimate, asked) >= asked.precision
 
 
 def _size_of_effect(estimate: statistics.Estimate, asked: Question) -> float:

@@ -65,12 +65,14 @@ def show_png(png: bytes, alt: str) -> None:
 def pairs(rows: Sequence[ComparisonRow], ratios: Sequence[Sequence[float]]) -> plt.Axes:
     """Draw each candidate's ratio and interval, over the ratios of its single pairs of runs."""
     axes = plt.subplots(figsize=(6.4, 0.9 + 0.62 * len(rows)), layout="constrained")[1]
-    for place, (row, own) in enumerate(zip(rows, ratios, strict=True)):
-        axes.plot(own, [place + 0.2] * len(own), "|", color="0.45")
+    for place, (row, row_ratios) in enumerate(zip(rows, ratios, strict=True)):
+        axes.plot(row_ratios, [place + 0.2] * len(row_ratios), "|", color="0.45")
         _mark(axes, place, f"{row['candidate']}: {wording.measured(row)}", row)
     _finish(axes, len(rows), rows[0].get("threshold"))
-    said = f"time, over that of “{rows[0]['baseline']}” (bar: 95% interval; ticks: pairs of runs)"
-    axes.set_xlabel(textwrap.fill(said, 80), size=9.5)
+    axis_label = (
+        f"time relative to “{rows[0]['baseline']}” (bar: 95% interval; ticks: pairs of runs)"
+    )
+    axes.set_xlabel(textwrap.fill(axis_label, 80), size=9.5)
     return axes
 
 
@@ -90,12 +92,12 @@ def swept(points: pd.DataFrame, settings: Sequence[str], baseline: str) -> plt.A
     across, others = (settings[0], ["arm", *settings[1:]]) if settings else ("arm", [])
     places = {value: place for place, value in enumerate(dict.fromkeys(points[across].map(str)))}
     series = list(points.groupby(others, sort=False)) if others else [((), points)]
-    for name, own in series:
-        x, y = own[across].map(str).map(places), own.time_ratio
+    for name, curve in series:
+        x, y = curve[across].map(str).map(places), curve.time_ratio
         style = "o-" if settings else "o"
         named = (f"{key} = {value}" for key, value in zip(others[1:], name[1:], strict=True))
         (line,) = axes.plot(x, y, style, label=", ".join([*map(str, name[:1]), *named]))
-        axes.vlines(x, own.lowest, own.highest, color=line.get_color(), alpha=0.5)
+        axes.vlines(x, curve.lowest, curve.highest, color=line.get_color(), alpha=0.5)
         if len(series) > 1:
             continue  # the values of lines that cross would hide each other
         for place in zip(x, y, strict=True):
@@ -105,7 +107,7 @@ def swept(points: pd.DataFrame, settings: Sequence[str], baseline: str) -> plt.A
             )
     axes.axhline(1, color="0.2", linewidth=1)
     axes.set_xticks(range(len(places)), [textwrap.fill(value, 14) for value in places])
-    axes.set(yscale="log", ylabel=textwrap.fill(f"time, over that of “{baseline}”", 32))
+    axes.set(yscale="log", ylabel=textwrap.fill(f"time relative to “{baseline}”", 32))
     axes.set_xlabel(f"{across} (upright line: range of the runs)")
     axes.margins(x=0.12, y=0.12)
     if others:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from slowbook.explain import caveats, wording
-from slowbook.explain.passes import Checked
+from slowbook.explain.passes import CheckResult
 from slowbook.explain.results import Result, is_clear_gain
 from slowbook.measure.arm import Arm
 from slowbook.measure.statistics import Estimate
@@ -55,19 +55,19 @@ def outcome(comparisons: Sequence[ComparisonRow], threshold: float) -> str:
 
 
 def headline(
-    finding: Finding, fell_back: bool, why_not_run: str = "", own: str | None = None
+    finding: Finding, fell_back: bool, why_not_run: str = "", custom: str | None = None
 ) -> str:
-    """Return the headline: the outcome and device, then the `own` text or the main comparison."""
+    """Return the headline: the outcome and device, then `custom` or the main comparison."""
     where = wording.device(finding["device"], fell_back)
     result = finding["outcome"] and wording.outcome(finding["outcome"], finding["reported"])
     comparisons = finding["comparisons"]
     opening = f"{result.capitalize()} on {where}" if result else f"On {where}"
     leading = with_role(comparisons, "reported" if result else "user")
-    if own:
-        text = f"{opening}: {own}"
+    if custom:
+        text = f"{opening}: {custom}"
     elif leading:
-        said = wording.sentence(leading[0], joint=", at " if result else ": ")
-        text = f"{opening}: {said[0].lower()}{said[1:]}"
+        sentence = wording.sentence(leading[0], joint=", at " if result else ": ")
+        text = f"{opening}: {sentence[0].lower()}{sentence[1:]}"
     else:
         text = f"{opening}: {why_not_run or 'nothing was compared'}."
     return f"Quick smoke run. {text}" if finding["quick"] else text
@@ -79,7 +79,7 @@ def fixes(results: Sequence[Result], least_gain: float = 0.0) -> list[Fix]:
     A fix is confirmed if its whole interval is on the faster side, its gain is at least
     `least_gain`, and no check found that it changes the work.
     """
-    found = [
+    entries = [
         Fix(
             change=row["candidate"],
             baseline=row["baseline"],
@@ -94,7 +94,7 @@ def fixes(results: Sequence[Result], least_gain: float = 0.0) -> list[Fix]:
         for row, check in _checked_fixes(results)
         if is_clear_gain(row, 1 - least_gain) and not _changes_the_work(check)
     ]
-    return sorted(found, key=lambda fix: fix["time_ratio"])
+    return sorted(entries, key=lambda fix: fix["time_ratio"])
 
 
 def ruled_out(comparisons: Sequence[ComparisonRow]) -> str:
@@ -131,15 +131,15 @@ def gathered_caveats(results: Mapping[str, Result], named: bool) -> list[Caveat]
     for name, result in results.items():
         for caveat in result.caveats():
             names.setdefault((caveat["code"], caveat["text"]), []).append(name)
-    found: list[Caveat] = [
+    collected: list[Caveat] = [
         {"code": code, "text": f"{text} This is about {_experiments(where)}." if named else text}
         for (code, text), where in names.items()
     ]
     for row, check in _checked_fixes(list(results.values())):
         if _changes_the_work(check):
             text = f"“{row['candidate']}” changed the batches or outputs, so it is not a fix."
-            found.append({"code": "different_work", "text": text})
-    return found
+            collected.append({"code": "different_work", "text": text})
+    return collected
 
 
 def _experiments(names: list[str]) -> str:
@@ -150,12 +150,12 @@ def _experiments(names: list[str]) -> str:
 
 def resources(experiments: Iterable[Experiment]) -> list[Resources]:
     """Return what each compared arm used, for the report's table."""
-    return [_used(e, arm) for e in experiments if e.kind == "compare" for arm in e.arms]
+    return [_resources_of(e, arm) for e in experiments if e.kind == "compare" for arm in e.arms]
 
 
-def _used(experiment: Experiment, arm: Arm) -> Resources:
+def _resources_of(experiment: Experiment, arm: Arm) -> Resources:
     """Return one variant's threads, memory, page faults and GPU clocks."""
-    pilot = next(trial for trial in experiment.trials if trial.arm == arm.label)
+    calibration = next(trial for trial in experiment.trials if trial.arm == arm.label)
     trials = experiment.counted(arm)
     windows = [window for trial in trials for window in trial.windows]
     clocks = [window.sensors.sm_mhz for window in windows if window.sensors.sm_mhz]
@@ -163,13 +163,13 @@ def _used(experiment: Experiment, arm: Arm) -> Resources:
     return {
         "experiment": experiment.name,
         "arm": arm.label,
-        "torch": pilot.facts.build.torch,
-        "threads": pilot.facts.build.threads,
+        "torch": calibration.facts.build.torch,
+        "threads": calibration.facts.build.threads,
         "step_seconds": sum(trial.seconds for trial in trials) / steps,
         "page_faults_per_step": sum(window.page_faults for window in windows) / steps,
         "peak_bytes": max(trial.usage.peak_bytes for trial in trials),
         "gpu_peak_bytes": max(trial.usage.gpu_peak_bytes for trial in trials) or None,
-        "gpu_busy_seconds": pilot.found.gpu_busy_seconds,
+        "gpu_busy_seconds": calibration.found.gpu_busy_seconds,
         "lowest_sm_mhz": min(clocks, default=None),
         "power_capped": any(window.sensors.power_capped for window in windows),
         "throttled": caveats.throttle_reasons(trials) if clocks else None,
@@ -181,7 +181,7 @@ def _checked_fixes(results: Sequence[Result]) -> list[tuple[ComparisonRow, Check
     checks = {
         (check["baseline"], check["candidate"]): check
         for result in results
-        if isinstance(result, Checked)
+        if isinstance(result, CheckResult)
         for check in result.checks()
     }
     rows = with_role((row for result in results for row in result.rows()), "fix")

@@ -14,7 +14,7 @@ from slowbook.explain import figures, wording
 from slowbook.explain.results import Result, wait_share
 from slowbook.measure.trials import Experiment
 from slowbook.records.findings import Check, OperatorRow
-from slowbook.records.passes import Checksum, Samples
+from slowbook.records.passes import Checksum, LoaderSamples
 
 OPERATORS_SHOWN = 5
 
@@ -116,10 +116,10 @@ class Profile(Result):
         ]
 
     def lines(self) -> list[str]:
-        said = "Each operator's own time in a step, from one profiled pass, which is exploratory."
+        note = "Each operator's own time in a step, from one profiled pass, which is exploratory."
         if any("CUDA_LAUNCH_BLOCKING" in arm.env for arm in self.experiment.arms):
-            said += " Each kernel was waited for, so that its time is its own operator's."
-        return [said]
+            note += " Each kernel was waited for, so that its time is its own operator's."
+        return [note]
 
     def table(self) -> pd.DataFrame | None:
         table = self._by_arm()
@@ -132,7 +132,7 @@ class Profile(Result):
         return shown.rename_axis(index="operator", columns=None).reset_index()
 
 
-class Calls(Profile):
+class CallProfile(Profile):
     """The result of `profile(calls=True)`: every operator call, with its arguments."""
 
     @property
@@ -145,7 +145,7 @@ class Calls(Profile):
         )
 
 
-class Checked(Result):
+class CheckResult(Result):
     """The base class of results that say whether variants do the same work."""
 
     @property
@@ -158,7 +158,7 @@ class Checked(Result):
         raise NotImplementedError
 
 
-class SameWork(Checked):
+class SameWork(CheckResult):
     """The result of `same_work`: whether the batches and outputs match the baseline's."""
 
     def __init__(self, experiment: Experiment, tolerance: float) -> None:
@@ -189,12 +189,12 @@ class SameWork(Checked):
         ]
 
 
-class SameSamples(Checked):
+class SameSamples(CheckResult):
     """The result of `same_work(epoch=True)`: whether the loaders give the same samples."""
 
     def checks(self) -> list[Check]:
         baseline, *candidates = self.counted()
-        found = [
+        results = [
             compared_samples(baseline.found.samples, trial.found.samples) for trial in candidates
         ]
         return [
@@ -205,7 +205,7 @@ class SameSamples(Checked):
                 same_samples=same,
                 same_order=order if same else None,
             )
-            for trial, (same, order) in zip(candidates, found, strict=True)
+            for trial, (same, order) in zip(candidates, results, strict=True)
         ]
 
     def lines(self) -> list[str]:
@@ -217,7 +217,9 @@ class SameSamples(Checked):
         ]
 
 
-def compared_samples(first: Samples | None, second: Samples | None) -> tuple[bool | None, bool]:
+def compared_samples(
+    first: LoaderSamples | None, second: LoaderSamples | None
+) -> tuple[bool | None, bool]:
     """Say whether two loaders give the same samples, and in the same order. None is unknown."""
     if not (first and second):
         return None, False

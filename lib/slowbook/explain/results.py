@@ -15,7 +15,7 @@ from slowbook.records.findings import Caveat, ComparisonRow, Named
 _STEP_FIELDS = ("start", "wait_seconds", "step_seconds", "device_seconds", "size", "epoch")
 
 
-class Shown:
+class TextResult:
     """Sentences and an optional table, shown as text and never as markup."""
 
     def __init__(self, *lines: str) -> None:
@@ -62,7 +62,7 @@ def _paragraph(line: str) -> str:
     return f"<pre>{escape(textwrap.dedent(line))}</pre>" if is_code else f"<p>{escape(line)}</p>"
 
 
-class Answer(Shown):
+class Conclusion(TextResult):
     """Concluding sentences, shown in bold."""
 
     def lines(self) -> list[str]:
@@ -72,7 +72,7 @@ class Answer(Shown):
         return self.given
 
 
-class Published(Shown):
+class ReportLink(TextResult):
     """Sentences, and a link to the full report."""
 
     def __init__(self, page: str, *lines: str) -> None:
@@ -90,7 +90,7 @@ class Published(Shown):
 _NUMBERS: Named = {"float_format": wording.significant, "na_rep": ""}
 
 
-class Result(Shown):
+class Result(TextResult):
     """The base class of an experiment's result."""
 
     def __init__(self, experiment: Experiment) -> None:

@@ -18,9 +18,9 @@ def load_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     that cannot be read is named in a warning, and left out.
     """
     usual = project_folder() / "runs"
-    found = (run for folder in folders or [usual] for run in find_runs(Path(folder)))
+    runs = (run for folder in folders or [usual] for run in find_runs(Path(folder)))
     rows = []
-    for run in dict.fromkeys(found):
+    for run in dict.fromkeys(runs):
         try:
             rows += _rows(run)
         except (BadInput, LookupError, TypeError, ValueError, AttributeError) as error:

@@ -75,16 +75,16 @@ class Sweep(Result):
 
     def in_words(self) -> str:
         """Return a sentence with each variant's ratio to the first, at every point."""
-        names, said = list(self._points[0].settings), []
-        for arm, own in self._candidates.groupby("arm", sort=False):
+        names, sentences = list(self._points[0].settings), []
+        for arm, arm_points in self._candidates.groupby("arm", sort=False):
             ratios = [
                 f"{wording.ratio(row['time_ratio'])}×"
                 + (" at " if names else "")
                 + ", ".join(f"{name} = {row[name]}" for name in names)
-                for row in own.to_dict("records")
+                for row in arm_points.to_dict("records")
             ]
-            said.append(f"“{arm}” took {wording.listed(ratios)}")
-        return f"Against the time of “{self._labels[0]}”, {'; '.join(said)}."
+            sentences.append(f"“{arm}” took {wording.listed(ratios)}")
+        return f"Against the time of “{self._labels[0]}”, {'; '.join(sentences)}."
 
     def rises(self) -> bool | None:
         """Say whether the ratio rises from the first point to the last, beyond the runs' range.
@@ -153,7 +153,9 @@ class Sweep(Result):
         return names.assign(
             **{
                 f"time per {self._unit}": points.seconds.map(wording.seconds),
-                "time, over the first variant's": ratios.where(points.arm != self._labels[0], ""),
+                "time relative to the first variant": ratios.where(
+                    points.arm != self._labels[0], ""
+                ),
                 "waiting for data": points.wait_share.map("{:.0%}".format),
             }
         )
@@ -173,7 +175,10 @@ class Sweep(Result):
     def _ratios(self, baseline: list[Trial], trials: list[Trial]) -> list[float]:
         """Return the ratio of each trial to the baseline's trial in the same round."""
         pairs = zip(baseline, trials, strict=True)
-        return [own.seconds_per(self._unit) / first.seconds_per(self._unit) for first, own in pairs]
+        return [
+            arm_points.seconds_per(self._unit) / first.seconds_per(self._unit)
+            for first, arm_points in pairs
+        ]
 
     def _ratio(self, baseline: list[Trial], trials: list[Trial]) -> float:
         """Return the Hodges-Lehmann estimate of the trials' ratio to the baseline's."""

@@ -30,7 +30,9 @@ ROLE_NAMES = {
     "user": "A comparison",
 }
 CHECK_STATES = {"passed": "passed", "tripped": "failed", "undecided": "undecided"}
-QUICKLY_TESTED = "in screening"  # as a stored finding says that a fix had only a quick A/B test
+QUICKLY_TESTED = (
+    "in a quick A/B test"  # as a stored finding says that a fix had only a quick A/B test
+)
 R = TypeVar("R", bound=Ratio)
 
 
@@ -39,20 +41,20 @@ def listed(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-def is_a_report(reported: Reported | None) -> bool:
+def is_from_an_issue(reported: Reported | None) -> bool:
     """Say whether a claim comes from someone's issue, and is not the notebook's own prediction."""
     return bool(reported and (reported["device"] or reported["url"] or reported["time_ratio"]))
 
 
 def outcome(word: str, reported: Reported | None) -> str:
     """Word an outcome. An issue is "reproduced", but one's own prediction is "confirmed"."""
-    is_own = reported and not is_a_report(reported)
+    is_own = reported and not is_from_an_issue(reported)
     return word.replace("reproduced", "confirmed") if is_own else word
 
 
 def role(name: str, reported: Reported | None) -> str:
     """Return the heading for a comparison's role."""
-    if name == "reported" and not is_a_report(reported):
+    if name == "reported" and not is_from_an_issue(reported):
         return "The prediction"
     return ROLE_NAMES.get(name, name)
 
@@ -138,8 +140,8 @@ def sentence(row: ComparisonRow, joint: str = ": ") -> str:
     """Return what a comparison found, and what is known if it decided nothing."""
     subject = row.get("subject") or f"“{row['candidate']}”, against “{row['baseline']}”,"
     about = f"for {row['about']}, " if row.get("about") else ""
-    text = f"{about}{subject} {_found(row)}{joint}{measured(row)}."
-    if row["role"] == "fix" and _found(row) == "was faster":
+    text = f"{about}{subject} {_verdict_phrase(row)}{joint}{measured(row)}."
+    if row["role"] == "fix" and _verdict_phrase(row) == "was faster":
         text = f"{about}{subject} was {measured(row)}."
     return text[0].upper() + text[1:]
 
@@ -154,7 +156,7 @@ def related(row: ComparisonRow, reported: Reported) -> str:
     return f"{opening[_outcome(row, reported['threshold'])]} {sentence(row)}"
 
 
-def _found(row: ComparisonRow) -> str:
+def _verdict_phrase(row: ComparisonRow) -> str:
     """Return the part of a sentence that gives a comparison's verdict, such as "was slower"."""
     if row["low"] is None:
         return f"was timed on {count(row['pairs'], 'pair')} of runs, too few to decide"
@@ -165,7 +167,7 @@ def _found(row: ComparisonRow) -> str:
         return _against_threshold(row, threshold)
     if row["verdict"] == "inconclusive":
         return "may be a little slower or a little faster"
-    return f"was {'negligibly ' * bool(row.get('negligible'))}{row['verdict']}"
+    return f"was {'negligibly ' if row.get('negligible') else ''}{row['verdict']}"
 
 
 def _against_threshold(row: ComparisonRow, threshold: float) -> str:
@@ -174,14 +176,12 @@ def _against_threshold(row: ComparisonRow, threshold: float) -> str:
     if outcome == "reproduced":
         return "was slower"
     if (row["low"] or 0) > 1:
-        return f"was slower, but {'perhaps ' * (outcome == 'inconclusive')}by less than {bar}"
+        return (
+            f"was slower, but {'perhaps ' if outcome == 'inconclusive' else ''}by less than {bar}"
+        )
     if outcome == "inconclusive":
         return f"may cost nothing, or more than {bar}"
-    return (
-        "cost nothing here"
-        if (row["high"] or 1) < 1
-        else f"had no clear cost, and stayed under {bar}"
-    )
+    return "was faster" if (row["high"] or 1) < 1 else f"had no clear cost, and stayed under {bar}"
 
 
 def fix(row: Fix) -> str:
@@ -189,16 +189,16 @@ def fix(row: Fix) -> str:
     if row.get("risk"):
         return f"“{row['change']}” was {speed_up(row)} over the first steps. It is only suggested."
     if row.get("measured") == QUICKLY_TESTED and (row["high"] or 1) >= 1:
-        return f"“{row['change']}” is a part of that. Its own gain was not measured finely."
+        return f"“{row['change']}” is a part of that. Its own gain was not measured precisely."
     if row.get("measured") == QUICKLY_TESTED:
         changes = f"changes {row.get('changes')}"
         return f"“{row['change']}” was {speed_up(row)} in a quick test, and {changes}."
     checked = [name for name in ("samples", "outputs") if row.get(f"same_{name}")]
     same = f", with the same {' and '.join(checked)}" if checked else ""
     if "step_time_ratio" in row:
-        same = " over the whole run" + same + " as far as was run" * bool(checked)
+        same = " over the whole run" + same + (" as far as was run" if checked else "")
     else:
-        same += " over the first steps" * bool(checked or row.get("measured"))
+        same += " over the first steps" if checked or row.get("measured") else ""
     predicted = row["predicted_time_ratio"]
     expected = f" We predicted {ratio(1 / predicted)}×." if predicted else ""
     about = f" made {row['about']}" if row.get("about") else " was"
@@ -207,8 +207,8 @@ def fix(row: Fix) -> str:
 
 def mechanism(verdict: Named) -> str:
     """Return the sentences about the suspected mechanism, and whether it holds."""
-    said = {"reproduced": "That holds here", "not reproduced": "That does not hold here"}
-    answer = said.get(verdict["outcome"], "This run did not decide that")
+    phrase = {"reproduced": "That holds here", "not reproduced": "That does not hold here"}
+    answer = phrase.get(verdict["outcome"], "This run did not decide that")
     return f"The suspected mechanism is that {verdict['claim']}. {answer}. {verdict['seen']}"
 
 
@@ -220,20 +220,20 @@ def headline_first(finding: Finding) -> list[str]:
 
 def slow_lines(lines: Sequence[Mapping[str, Any]]) -> list[str]:
     """Format each slow line of code with its facts. The first line's heading is the headline."""
-    said = []
+    paragraphs = []
     for number, line in enumerate(lines):
-        said += [line["heading"]] if number else []
+        paragraphs += [line["heading"]] if number else []
         rows = [f"{line['line']:>6}  {line['source']}"] if line["source"] else []
         rows += [f"        {fact}" for fact in line["facts"]]
-        said += ["\n".join(rows)] if rows else []
-    return said
+        paragraphs += ["\n".join(rows)] if rows else []
+    return paragraphs
 
 
 def summary(finding: Finding) -> list[str]:
     """Return a finding in a few lines, for a terminal or a cell."""
     listing, patch = finding["details"].get("listing", {}), finding.get("patch")
     if "slow_lines" in finding["details"]:  # a diagnosis leaves its method to the report
-        listing = {name: text for name, text in listing.items() if name == "Not examined"}
+        listing = {name: text for name, text in listing.items() if name == "Not checked"}
     method = [f"{name}: {text}" for name, text in listing.items()]
     before, after = ([], method) if "slow_lines" in finding["details"] else (method, [])
     compared = [row for row in finding["comparisons"] if row["role"] == "user"]
@@ -253,11 +253,15 @@ def summary(finding: Finding) -> list[str]:
             if cases and reported
             else []
         ),
-        *(mechanism(each) for each in [finding["details"].get("mechanism")] if each),
+        *(mechanism(entry) for entry in [finding["details"].get("mechanism")] if entry),
         *(f"Why: {finding['why']}".splitlines() if finding.get("why") else []),
         *(finding["details"].get("conclusions", [f"Fix: {fix(f)}" for f in finding["fixes"]])),
         *([textwrap.indent(patch.rstrip("\n"), "    ")] if patch else []),
-        *(line for each in finding["details"].get("suggested_fixes", ()) for line in _shown(each)),
+        *(
+            line
+            for fix in finding["details"].get("suggested_fixes", ())
+            for line in _suggestion_lines(fix)
+        ),
         *([finding["advice"]] if finding.get("advice") else []),
         *([textwrap.indent(code, "    ")] if code else []),
         *after,
@@ -265,7 +269,7 @@ def summary(finding: Finding) -> list[str]:
     ]
 
 
-def _shown(suggestion: Named) -> list[str]:
+def _suggestion_lines(suggestion: Named) -> list[str]:
     """Return a suggested fix's text and diff, as lines to print."""
     diff = suggestion["diff"]
     return [suggestion["text"], *([textwrap.indent(diff.rstrip("\n"), "    ")] if diff else [])]
@@ -282,7 +286,7 @@ def facts(environment: Named) -> dict[str, str]:
     builds = environment.get("builds") or [environment["build"]]
 
     def used(name: str) -> str:
-        return ", ".join(dict.fromkeys(str(each[name]) for each in builds if each.get(name)))
+        return ", ".join(dict.fromkeys(str(build[name]) for build in builds if build.get(name)))
 
     known = {
         "Device": device(environment["device"]),

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from slowbook import addons
 from slowbook.errors import BadInput, nearest
 from slowbook.records.findings import Named
-from slowbook.records.messages import Span
+from slowbook.records.messages import JobLength
 from slowbook.worker.machine.facts import PERFORMANCE_VARIABLES
 from slowbook.worker.overrides import NAMES
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # that module needs Linux, and reading a stored run must not
     from slowbook.worker.process.job import JobChange, Target
 
 KEEP_MEMORY = "keep_freed_memory"
-OUTSIDE = (*NAMES, KEEP_MEMORY)
+OVERRIDES = (*NAMES, KEEP_MEMORY)
 
 
 class Change:
@@ -60,7 +60,7 @@ class Arm:
     `workload` is the name of a `%%workload` cell, `path/to/file.py:build`, or a script with its
     arguments. Keyword arguments go to `build`, or fill a script's braces; pass one that has the
     name of an argument here in `settings`. `outside` overrides what the job itself chooses for
-    the names in `OUTSIDE`. The file is read afresh by every trial.
+    the names in `OVERRIDES`. The file is read afresh by every trial.
 
     It may also be a function that takes one step. Trials call it with the settings, on a copy of
     what it uses. One whose first argument is `device` is taken for a `build`.
@@ -91,14 +91,16 @@ class Arm:
         self.workload = os.fspath(workload)
         self.python = os.fspath(python or sys.executable)
         self.env = {name: str(value) for name, value in (env or {}).items()}
-        self.outside = {name: _plain(name, value) for name, value in (outside or {}).items()}
-        for name in set(self.outside) - set(OUTSIDE):
-            raise BadInput(f"{name} cannot be changed from outside. {nearest(name, OUTSIDE)}")
+        self.outside = {
+            name: _as_json_value(name, value) for name, value in (outside or {}).items()
+        }
+        for name in set(self.outside) - set(OVERRIDES):
+            raise BadInput(f"{name} cannot be overridden. {nearest(name, OVERRIDES)}")
         self.settings = {
-            name: _plain(name, value)
+            name: _as_json_value(name, value)
             for name, value in {**(settings or {}), **more_settings}.items()
         }
-        self.span = Span()  # how many steps the job has, once that is known
+        self.span = JobLength()  # how many steps the job has, once that is known
         described = ", ".join(f"{name}={value}" for name, value in self.settings.items())
         self.label = str(label or described or os.path.basename(self.workload))
 
@@ -121,7 +123,7 @@ class Arm:
             settings=self.settings | settings,
         )
         changed.changes = self.changes
-        changed.span = Span() if settings else self.span
+        changed.span = JobLength() if settings else self.span
         return changed
 
     def change(self, kind: type[C]) -> C | None:
@@ -139,12 +141,12 @@ class Arm:
 
 def as_arms(given: Sequence[Any]) -> list[Arm]:
     """Wrap plain functions as variants. Lambdas, which share a name, are numbered."""
-    names = [getattr(each, "__name__", "a function") for each in given]
+    names = [getattr(workload, "__name__", "a function") for workload in given]
     return [
-        Arm(each, name if names.count(name) == 1 else f"{name.strip('<>')} {number}")
-        if callable(each)
-        else each
-        for number, (each, name) in enumerate(zip(given, names, strict=True), start=1)
+        Arm(workload, name if names.count(name) == 1 else f"{name.strip('<>')} {number}")
+        if callable(workload)
+        else workload
+        for number, (workload, name) in enumerate(zip(given, names, strict=True), start=1)
     ]
 
 
@@ -172,7 +174,7 @@ def describe(arm: Arm) -> Named:
     return vars(arm) | {"env": env, "changes": list(map(str, arm.changes))}
 
 
-def _plain(name: str, value: Any) -> Any:
+def _as_json_value(name: str, value: Any) -> Any:
     """Convert a setting to plain JSON values, or raise BadInput."""
 
     def convert(item: Any) -> Any:

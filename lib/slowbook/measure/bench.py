@@ -13,18 +13,18 @@ from slowbook.measure.arm import KEEP_MEMORY, Arm, check_arms, describe
 from slowbook.measure.interpreters import Interpreters, parent_key
 from slowbook.measure.progress import Progress
 from slowbook.measure.rounds import Round, amount
-from slowbook.measure.running import Running
-from slowbook.measure.stopping import Allowance, PairLoop, Standing
+from slowbook.measure.running import RunningTrial
+from slowbook.measure.stopping import PairLoop, StoppingStatus, TimeAllowance
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.steps import Amount
 from slowbook.store import Run
 from slowbook.worker import commands
-from slowbook.worker.process.job import Command, Start, Target
+from slowbook.worker.process.job import Command, JobSpec, Target
 
-PILOT_WARMUP_SECONDS = 0.1
-PILOT_SHARE = 0.05  # of the budget, at most, for each arm
-PILOT_STEPS = 110  # enough to meet a cost on every 50th step twice
-PILOT_SECONDS = 0.3
+CALIBRATION_WARMUP_SECONDS = 0.1
+CALIBRATION_SHARE = 0.05  # of the budget, at most, for each arm
+CALIBRATION_STEPS = 110  # enough to meet a cost on every 50th step twice
+CALIBRATION_SECONDS = 0.3
 GPU_BUSY_STEPS = 5
 LONGER_TRIALS_AFTER = (20, 40)  # pairs. Their number is limited, so trials get longer instead
 # A comparison's first starts of new interpreters are not charged to its budget, up to these.
@@ -63,8 +63,8 @@ class Bench:
         self,
         name: str,
         arms: Sequence[Arm],
-        allowance: Allowance,
-        standing_of: Callable[[Experiment], Standing],
+        allowance: TimeAllowance,
+        standing_of: Callable[[Experiment], StoppingStatus],
         steps: int | None = None,
         warmup: int | None = None,
         limit: float = 0.0,
@@ -84,26 +84,28 @@ class Bench:
             self._round(experiment, 0).prepare(arms)
             extra_seconds = self.clock() - began if own_parents else 0.0
             if separately and steps:
-                pilots = self._pilot(experiment, warmup, amount(steps))
-                self._go_whole(experiment, separately)
+                calibrations = self._calibrate(experiment, warmup, amount(steps))
+                self._switch_to_sequential(experiment, separately)
                 experiment.counted_rounds.append(0)
             else:
-                pilots = self._comparison_pilot(experiment, allowance.planned, steps, warmup)
+                calibrations = self._calibrate_comparison(
+                    experiment, allowance.planned, steps, warmup
+                )
             began += self._grant_set_up(experiment, allowance)
 
             def planned() -> planning.Plan:
                 """Plan the trials for the time that is left."""
                 left = began + allowance.planned - self.clock()
-                plan = planning.for_comparison(pilots, left, extra_seconds, steps, warmup)
+                plan = planning.for_comparison(calibrations, left, extra_seconds, steps, warmup)
                 experiment.partial_epoch |= plan.partial_epoch
-                return planning.with_short_turns(plan, pilots) if limit else plan
+                return planning.with_short_slices(plan, calibrations) if limit else plan
 
             def fitted(plan: planning.Plan) -> planning.Plan:
                 """Shorten a plan to fit a script that ends early, unless `steps` was given."""
                 return plan if steps else plan.within(experiment.most_steps)
 
             plan, rounds = fitted(planned()), experiment.counted_rounds
-            cost = experiment.seconds_per_round = plan.seconds(pilots) + extra_seconds
+            cost = experiment.seconds_per_round = plan.seconds(calibrations) + extra_seconds
             if self.quick and rounds:
                 return experiment
             if not self.quick and self.clock() + cost > began + allowance.cap:
@@ -128,12 +130,12 @@ class Bench:
                 cost = experiment.seconds_per_round = sum(costs[-3:]) / len(costs[-3:])
                 if self.quick:
                     break
-                if number == 1 and cost > plan.seconds(pilots) + extra_seconds:
-                    extra_seconds = cost - plan.seconds(pilots)
+                if number == 1 and cost > plan.seconds(calibrations) + extra_seconds:
+                    extra_seconds = cost - plan.seconds(calibrations)
                     plan = fitted(planned())
-                    cost = plan.seconds(pilots) + extra_seconds
+                    cost = plan.seconds(calibrations) + extra_seconds
                 loop.pair_seconds, loop.pairs = cost, len(rounds)
-                loop.standing = standing_of(experiment)
+                loop.stopping_status = standing_of(experiment)
         return experiment
 
     def sweep(
@@ -151,10 +153,16 @@ class Bench:
             began = self.clock()
             deadline = began + budget
             seconds = min(planning.LONGEST_TRIAL_SECONDS, budget / 2 / (trials + 1) / len(arms))
-            pilots = self._pilot(experiment, warmup, amount(steps) if steps else amount(2, seconds))
-            plan = planning.for_sweep(pilots, warmup)
-            if any(pilot.background for pilot in pilots):  # too few trials to pay for a check
-                self._go_whole(experiment, "a variant has background threads or workers")
+            calibrations = self._calibrate(
+                experiment, warmup, amount(steps) if steps else amount(2, seconds)
+            )
+            plan = planning.for_sweep(calibrations, warmup)
+            if any(
+                calibration.background for calibration in calibrations
+            ):  # too few trials to pay for a check
+                self._switch_to_sequential(
+                    experiment, "a variant has background threads or workers"
+                )
             rounds, number = experiment.counted_rounds, 0
             if experiment.method == "whole" or trials == 1:
                 rounds.append(0)  # the calibration run was a sequential run like any other
@@ -189,7 +197,7 @@ class Bench:
     @contextmanager
     def opened(
         self, name: str, kind: str, arm: Arm, planned: Command, expected_seconds: float
-    ) -> Iterator[tuple[Experiment, Running]]:
+    ) -> Iterator[tuple[Experiment, RunningTrial]]:
         """Start one variant, and yield it so that the caller can send commands like `planned`."""
         expected_seconds += self.least_seconds([arm])
         with self._experiment(name, kind, [arm], expected_seconds) as experiment:
@@ -232,7 +240,7 @@ class Bench:
         """Return the command that times operators. An add-on reads a GPU's times from a trace."""
         return commands.ProfileOperators(steps, "GPU times" in addons.names("services"))
 
-    def _grant_set_up(self, experiment: Experiment, allowance: Allowance) -> float:
+    def _grant_set_up(self, experiment: Experiment, allowance: TimeAllowance) -> float:
         """Return the time for starting new interpreters that the budget is not charged for.
 
         That covers the pairs which a first interval needs.
@@ -243,7 +251,7 @@ class Bench:
         experiment.set_up_seconds = min(wanted, most)
         return experiment.set_up_seconds
 
-    def _start(self, arm: Arm, seed: int) -> Start:
+    def _job_spec(self, arm: Arm, seed: int) -> JobSpec:
         """Return the message that tells a new process how to run this variant."""
         sources = self.sources([arm])
         in_the_run = [Path(path).is_relative_to(self.run.folder) for path in sources]
@@ -252,7 +260,7 @@ class Bench:
         is_bundled = is_a_cell and all(map(stock.is_a_workload, sources.values()))
         if not (is_bundled and target.function):
             changes.append(addons.service("sandbox", "Running code of your own")(is_a_cell))
-        return Start(
+        return JobSpec(
             target=target,
             device=self.device,
             settings=arm.settings,
@@ -264,17 +272,17 @@ class Bench:
             allow_network=self.allow_network,
         )
 
-    def _comparison_pilot(
+    def _calibrate_comparison(
         self, experiment: Experiment, seconds: float, steps: int | None, warmup: int | None
     ) -> list[Trial]:
         """Make a comparison's calibration run of each variant, and return the trials."""
         # Given the steps, the calibration has no cycles to look for.
-        limit = min(PILOT_SHARE * seconds, PILOT_SECONDS if steps else seconds)
-        timed = Amount(PILOT_STEPS, PILOT_SECONDS, limit)
+        limit = min(CALIBRATION_SHARE * seconds, CALIBRATION_SECONDS if steps else seconds)
+        timed = Amount(CALIBRATION_STEPS, CALIBRATION_SECONDS, limit)
         busy = self.profiling(GPU_BUSY_STEPS) if self.device != "cpu" else None
-        return self._pilot(experiment, warmup, timed, busy)
+        return self._calibrate(experiment, warmup, timed, busy)
 
-    def _pilot(
+    def _calibrate(
         self,
         experiment: Experiment,
         warmup: int | None,
@@ -283,56 +291,64 @@ class Bench:
     ) -> list[Trial]:
         """Run each variant once by itself, and decide whether they can be interleaved."""
         self.progress.say("pilot")
-        lead_in = amount(1, PILOT_WARMUP_SECONDS) if warmup is None else amount(warmup)
+        lead_in = amount(1, CALIBRATION_WARMUP_SECONDS) if warmup is None else amount(warmup)
         watched = timed and timed._replace(watch=True)
-        pilot = self._round(experiment, 0)
-        pilot.prepare(experiment.arms)
-        pilots = [pilot.alone(arm, lead_in, watched, then) for arm in experiment.arms]
+        calibration = self._round(experiment, 0)
+        calibration.prepare(experiment.arms)
+        calibrations = [calibration.alone(arm, lead_in, watched, then) for arm in experiment.arms]
         experiment.reason_to_run_separately = planning.reason_to_run_separately(
-            pilots, machine.available_bytes()
+            calibrations, machine.available_bytes()
         )
         experiment.method = "whole" if experiment.reason_to_run_separately else "turns"
-        return pilots
+        return calibrations
 
     def _next_round(self, experiment: Experiment, plan: planning.Plan, limit: float = 0.0) -> int:
         """Run one more trial of each variant, and return the round's number."""
         number = max(trial.round for trial in experiment.trials) + 1
         this = self._round(experiment, number)
         if experiment.method == "whole":
-            this.whole(experiment.arms, plan)
+            this.sequential(experiment.arms, plan)
         else:
             try:
-                this.turns(experiment.arms, plan)
+                this.interleaved(experiment.arms, plan)
             except WorkloadError as error:
                 if not error.crowded:
                     raise
                 # Each ran alone in the calibration.
-                self._go_whole(experiment, "the variants could not share the device or its memory")
+                self._switch_to_sequential(
+                    experiment, "the variants could not share the device or its memory"
+                )
                 return self._next_round(experiment, plan)
-            if not experiment.counted_rounds and not self._turns_agree(experiment, plan, limit):
+            if not experiment.counted_rounds and not self._interleaving_agrees(
+                experiment, plan, limit
+            ):
                 # Sequential runs seldom decide a regression check, so one disturbed trial gets a
                 # second try.
                 if not limit or number > 1:
-                    why = "a variant's loader ran differently in turns than alone"
-                    self._go_whole(experiment, why)
+                    why = "a variant's loader ran differently when interleaved than alone"
+                    self._switch_to_sequential(experiment, why)
                 return self._next_round(experiment, plan)
         experiment.counted_rounds.append(number)
         return number
 
-    def _turns_agree(self, experiment: Experiment, plan: planning.Plan, limit: float) -> bool:
+    def _interleaving_agrees(
+        self, experiment: Experiment, plan: planning.Plan, limit: float
+    ) -> bool:
         """Check that each variant with a background loader runs alone as it did interleaved."""
         background = {trial.arm for trial in experiment.trials if trial.background}
-        in_turns = {trial.arm: trial for trial in experiment.trials}
+        is_interleaved = {trial.arm: trial for trial in experiment.trials}
         check = replace(self._round(experiment, 0), seed=self.seed + experiment.trials[-1].round)
         return all(
-            planning.turns_agree(
-                check.alone(arm, amount(plan.warmup), amount(steps)), in_turns[arm.label], limit
+            planning.interleaving_agrees(
+                check.alone(arm, amount(plan.warmup), amount(steps)),
+                is_interleaved[arm.label],
+                limit,
             )
             for arm, steps in zip(experiment.arms, plan.steps, strict=True)
             if arm.label in background
         )
 
-    def _go_whole(self, experiment: Experiment, why: str) -> None:
+    def _switch_to_sequential(self, experiment: Experiment, why: str) -> None:
         """Run the variants sequentially from now on, and discard the interleaved pairs."""
         experiment.method, experiment.reason_to_run_separately = "whole", why
         experiment.counted_rounds.clear()  # pairs of the two methods are never mixed
@@ -358,7 +374,7 @@ class Bench:
             number,
             self.seed + number,
             experiment.forks,
-            self._start,
+            self._job_spec,
             experiment.spans,
             keep,
             on_cpu=self.device == "cpu",
@@ -373,11 +389,11 @@ class Bench:
         with ExitStack() as held:
             for change in (change for arm in arms for change in arm.changes):
                 held.enter_context(change.measuring())
-            with self._begun(name, kind, arms, expected_seconds) as experiment:
+            with self._recorded_experiment(name, kind, arms, expected_seconds) as experiment:
                 yield experiment
 
     @contextmanager
-    def _begun(
+    def _recorded_experiment(
         self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float
     ) -> Iterator[Experiment]:
         """Create an experiment, hold the device while it runs, and then store it."""
@@ -389,9 +405,9 @@ class Bench:
         experiment = Experiment(name, kind, tuple(arms), sources, self.run.new_experiment(name))
         # All variants are launched in the same way, so that the launch cannot cause a difference.
         allowed = all(change.allows_forks for arm in arms for change in arm.changes)
-        experiment.forks = allowed and all(openings.is_only_torch(self.locate(arm)) for arm in arms)
+        experiment.forks = allowed and all(openings.can_be_forked(self.locate(arm)) for arm in arms)
         self._store(experiment)
-        exclusive = device_lock.held(self.device, self.run.name, self.progress.show_waiting)
+        exclusive = device_lock.hold(self.device, self.run.name, self.progress.show_waiting)
         try:
             with (
                 nullcontext() if self.has_device else exclusive,

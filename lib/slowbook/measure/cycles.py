@@ -28,10 +28,10 @@ def period(seconds: Sequence[float]) -> int:
     return next((n for n in excess if best % n == 0 and excess[n] > excess[best] / 2), 1)
 
 
-def stall_period(pilot: Trial) -> int:
+def stall_period(calibration: Trial) -> int:
     """Return the fewest steps that hold whole periods of any stall, in steps or in waits."""
-    window = pilot.windows[0]
+    window = calibration.windows[0]
     in_steps, in_waits = period(window.step_seconds), period(window.wait_seconds)
     # Waits are often next to nothing, and then any blip in them looks like a stall.
-    matters = pilot.wait_seconds > 0.05 * pilot.seconds
+    matters = calibration.wait_seconds > 0.05 * calibration.seconds
     return math.lcm(in_steps, in_waits if matters else 1)

@@ -15,7 +15,7 @@ SLOT_BYTES = 200  # each core has a part of the lock file, which holds the name 
 
 
 @contextmanager
-def held(device: str, what: str, say: Callable[[str], None]) -> Iterator[None]:
+def hold(device: str, what: str, say: Callable[[str], None]) -> Iterator[None]:
     """Wait for the device, and lock it for the block. The lock goes when its process ends."""
     with ExitStack() as stack:
         try:
@@ -42,8 +42,8 @@ def held(device: str, what: str, say: Callable[[str], None]) -> Iterator[None]:
 
 def _holder(lock: int, slot: int) -> str:
     """Return the name of whoever holds a part of the lock file."""
-    said = os.pread(lock, SLOT_BYTES, slot * SLOT_BYTES).decode(errors="replace")
-    return "".join(filter(str.isprintable, said)).strip() or "another slowbook"
+    holder = os.pread(lock, SLOT_BYTES, slot * SLOT_BYTES).decode(errors="replace")
+    return "".join(filter(str.isprintable, holder)).strip() or "another slowbook"
 
 
 def _path(device: str) -> Path:

@@ -15,9 +15,9 @@ from slowbook.measure.arm import Arm, check_device_name
 from slowbook.measure.parents import IMPORT_PATIENCE_SECONDS, WORKER, Parent, variables
 from slowbook.measure.processes import TrialProcess
 from slowbook.records.machine import DeviceChoice, Facts
-from slowbook.records.messages import Fork, Probe
+from slowbook.records.messages import DescribeDevice, StartTrial
 from slowbook.worker.process import scratch
-from slowbook.worker.process.job import Start
+from slowbook.worker.process.job import JobSpec
 
 ParentKey = tuple[str, tuple[tuple[str, str], ...]]
 SERVE_TRIAL = "slowbook.worker.process.serving:serve"
@@ -44,17 +44,17 @@ class Interpreters:
         """Let this interpreter's parent begin importing torch, and do not wait for it."""
         self._parent(_OWN)
 
-    def launch(self, arm: Arm, start: Start, is_forked: bool) -> TrialProcess:
+    def launch(self, arm: Arm, start: JobSpec, is_forked: bool) -> TrialProcess:
         """Start a trial's process, as a fork or as a new interpreter, and send it the job."""
         parent = self._parent(parent_key(arm) if is_forked else None)
         env = variables(arm.env) | {scratch.VARIABLE: parent.scratch}
         if is_forked:
-            request = Fork(start.target.folder, _own(env))
+            request = StartTrial(start.target.folder, _slowbook_variables(env))
         else:
             # Both arms of a pair must meet a set's items in one order, as forks of one parent do.
             env.setdefault("PYTHONHASHSEED", str(start.seed % 2**32))
             command = [_program(arm.python), "-u", "-B", str(WORKER), SERVE_TRIAL]
-            request = Fork(start.target.folder, env, command)
+            request = StartTrial(start.target.folder, env, command)
         kind = TrialProcess
         if not start.target.function:
             kind = addons.service("script process", "Running a script")
@@ -67,17 +67,17 @@ class Interpreters:
         """Return the resolved device and the facts about it, or raise if it is absent."""
         check_device_name(device)
         parent = self._parent((python, ()))
-        request = Fork("/", {scratch.VARIABLE: parent.scratch})
+        request = StartTrial("/", {scratch.VARIABLE: parent.scratch})
         process = TrialProcess(parent, request, "device probe", IMPORT_PATIENCE_SECONDS)
         try:
-            process.send(Probe(device))
-            found: DeviceChoice = process.replies()[0]
+            process.send(DescribeDevice(device))
+            choice: DeviceChoice = process.replies()[0]
         finally:
             process.end()
-        if not (found.device and found.facts):
-            present = ["cpu", *(f"cuda:{index}" for index in range(found.gpus))]
-            raise BadInput(f"There is no device {device}: {found.why}. {nearest(device, present)}")
-        return found.device, found.facts
+        if not (choice.device and choice.facts):
+            present = ["cpu", *(f"cuda:{index}" for index in range(choice.gpus))]
+            raise BadInput(f"There is no device {device}: {choice.why}. {nearest(device, present)}")
+        return choice.device, choice.facts
 
     def cpu_seconds(self) -> float:
         """Return the processor time of this process, its parents and their ended trials."""
@@ -98,7 +98,9 @@ class Interpreters:
         python, env = (key[0], variables(dict(key[1]))) if key else (sys.executable, {})
         if parent := self._parents.get(key):
             # torch read its variables when it was imported, and a notebook may have set one since.
-            is_stale = _others(parent.env) != _others(env) or not os.path.isdir(parent.scratch)
+            is_stale = _other_variables(parent.env) != _other_variables(env) or not os.path.isdir(
+                parent.scratch
+            )
             if is_stale or parent.process.poll() is not None:
                 self._parents.pop(key).close()
         if key not in self._parents:
@@ -112,16 +114,16 @@ atexit.register(SHARED.close)
 
 def _program(python: str) -> str:
     """Return the absolute path of a Python interpreter."""
-    if not (found := shutil.which(python)):
+    if not (program := shutil.which(python)):
         raise WorkloadError(f"Cannot start {python}. Give the path of a Python interpreter.")
-    return os.path.abspath(found)
+    return os.path.abspath(program)
 
 
-def _own(env: dict[str, str]) -> dict[str, str]:
+def _slowbook_variables(env: dict[str, str]) -> dict[str, str]:
     """Return only the SLOWBOOK_ variables."""
     return {name: value for name, value in env.items() if name.startswith(scratch.OWN_VARIABLES)}
 
 
-def _others(env: dict[str, str]) -> set[tuple[str, str]]:
+def _other_variables(env: dict[str, str]) -> set[tuple[str, str]]:
     """Return all variables but the SLOWBOOK_ ones."""
-    return set(env.items() - _own(env).items())
+    return set(env.items() - _slowbook_variables(env).items())

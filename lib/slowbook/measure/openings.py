@@ -15,7 +15,7 @@ from slowbook.worker.process.job import Target
 _WITH_TORCH = {*sys.stdlib_module_names, "numpy"}
 
 
-def is_only_torch(target: Target) -> bool:
+def can_be_forked(target: Target) -> bool:
     """Say whether a target is a `build` whose file begins by importing torch."""
     path = Path(target.path)
     return bool(target.function) and not _hides_a_module(path.parent) and _reaches_torch(path, [])
@@ -24,8 +24,8 @@ def is_only_torch(target: Target) -> bool:
 def _hides_a_module(folder: Path) -> bool:
     """Say whether a folder has a file that would shadow torch, NumPy or a standard module."""
     names = {entry.name.partition(".")[0] for entry in folder.iterdir()} & {*_WITH_TORCH, "torch"}
-    found = (importlib.machinery.PathFinder.find_spec(name, [str(folder)]) for name in names)
-    return any(spec and spec.has_location for spec in found)
+    specs = (importlib.machinery.PathFinder.find_spec(name, [str(folder)]) for name in names)
+    return any(spec and spec.has_location for spec in specs)
 
 
 def _reaches_torch(path: Path, importers: list[Path]) -> bool:

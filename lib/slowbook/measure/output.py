@@ -8,7 +8,7 @@ KEPT_BYTES = 4 << 20
 PIPE_BYTES = 1 << 20
 
 
-class Output:
+class OutputPipe:
     """A pipe for a trial's output, which keeps the last few megabytes.
 
     A reader that wakes for every write takes a core from the job, so that one `print` costs more

@@ -11,7 +11,7 @@ from typing import Any
 
 from slowbook import temporary, worker
 from slowbook.errors import WorkloadError
-from slowbook.records.messages import End, Fork
+from slowbook.records.messages import EndTrial, StartTrial
 from slowbook.worker.process import scratch
 from slowbook.worker.process.channel import Channel
 from slowbook.worker.process.parent import signal_group
@@ -66,7 +66,7 @@ class Parent:
             self._reply()
             self.ready = True
 
-    def ask(self, request: Fork | End, descriptors: tuple[int, ...] = ()) -> Any:
+    def ask(self, request: StartTrial | EndTrial, descriptors: tuple[int, ...] = ()) -> Any:
         """Send the parent a request, and return its reply."""
         self.wait_until_ready()
         with suppress(ConnectionError):  # the missing reply explains more
@@ -89,8 +89,8 @@ class Parent:
             if (reply := self._control.receive()) is not None:
                 return reply
         self._log.seek(0)
-        said = self._log.read().decode(errors="replace")[-2000:]
+        printed = self._log.read().decode(errors="replace")[-2000:]
         raise WorkloadError(
             f"{self.python} stopped answering. Check that it is Python 3.6 or later "
-            f"and can import torch.\n{said}".rstrip()
+            f"and can import torch.\n{printed}".rstrip()
         )

@@ -9,11 +9,11 @@ from slowbook.measure.trials import Trial
 
 # Short slices share the machine's noise best. But cold caches and a GPU's empty queue must stay a
 # small part of each.
-TURN_SECONDS = {"cpu": 0.01, "cuda": 0.1}
+SLICE_SECONDS = {"cpu": 0.01, "cuda": 0.1}
 # A background read can finish while its variant is paused, once in each slice. So such variants get
 # fewer slices.
-BACKGROUND_TURN_SECONDS = 0.1
-FEWEST_TURNS = 4
+BACKGROUND_SLICE_SECONDS = 0.1
+FEWEST_SLICES = 4
 ROUND_STEPS = 50  # jobs log and save at round numbers, which the calibration may not reach
 SLOW_STEP_SECONDS = 0.5
 AGREEMENT = 0.015  # between a variant's interleaved run and its run alone
@@ -35,26 +35,29 @@ class Plan:
 
     warmup: int
     steps: tuple[int, ...]  # for each arm
-    turns: int
+    slices: int
     partial_epoch: bool = False
 
     def doubled(self) -> "Plan":
         """Return the plan with twice the steps."""
-        return replace(self, steps=tuple(2 * steps for steps in self.steps), turns=2 * self.turns)
+        return replace(self, steps=tuple(2 * steps for steps in self.steps), slices=2 * self.slices)
 
     def within(self, most_steps: int | None) -> "Plan":
         """Shorten the trials to fit a script that ends after `most_steps` steps."""
         if most_steps is None:
             return self
         warmup = min(self.warmup, longest_warmup(most_steps))
-        steps = tuple(min(each, most_steps - 1 - warmup) for each in self.steps)
-        turns = max(1, self.turns * min(steps) // min(self.steps), min(FEWEST_TURNS, *steps))
-        return replace(self, warmup=warmup, steps=steps, turns=min(turns, *steps))
+        steps = tuple(min(step, most_steps - 1 - warmup) for step in self.steps)
+        slices = max(1, self.slices * min(steps) // min(self.steps), min(FEWEST_SLICES, *steps))
+        return replace(self, warmup=warmup, steps=steps, slices=min(slices, *steps))
 
-    def seconds(self, pilots: Sequence[Trial]) -> float:
+    def seconds(self, calibrations: Sequence[Trial]) -> float:
         """Return what one trial of each arm should cost."""
-        timed = sum(n * pilot.seconds_per() for n, pilot in zip(self.steps, pilots, strict=True))
-        return _fixed_seconds(pilots, self.warmup) + timed
+        timed = sum(
+            n * calibration.seconds_per()
+            for n, calibration in zip(self.steps, calibrations, strict=True)
+        )
+        return _fixed_seconds(calibrations, self.warmup) + timed
 
 
 def longest_warmup(most_steps: int) -> int:
@@ -62,48 +65,56 @@ def longest_warmup(most_steps: int) -> int:
     return (most_steps - 1) // 3
 
 
-def reason_to_run_separately(pilots: Sequence[Trial], available_bytes: int) -> str | None:
+def reason_to_run_separately(calibrations: Sequence[Trial], available_bytes: int) -> str | None:
     """Return why these variants cannot be interleaved, or None if they can."""
-    if sum(pilot.usage.peak_bytes for pilot in pilots) > MEMORY_MARGIN * available_bytes:
+    if (
+        sum(calibration.usage.peak_bytes for calibration in calibrations)
+        > MEMORY_MARGIN * available_bytes
+    ):
         return "the variants do not fit in memory together"
-    on_gpu = [pilot for pilot in pilots if pilot.on_gpu]  # a script chooses its own device
+    on_gpu = [
+        calibration for calibration in calibrations if calibration.on_gpu
+    ]  # a script chooses its own device
     if len(on_gpu) < 2:
         return None
     if on_gpu[0].facts.device.exclusive:
         return "the GPU admits one process at a time"
     # Free memory, not the card's size. Running out cannot be relied on to show it: under WSL2
     # the driver spills to system memory, and the arms only get slower.
-    needed = sum(pilot.usage.gpu_reserved_bytes + GPU_CONTEXT_BYTES for pilot in on_gpu)
-    if needed > min(pilot.usage.gpu_available_bytes for pilot in on_gpu):
+    needed = sum(calibration.usage.gpu_reserved_bytes + GPU_CONTEXT_BYTES for calibration in on_gpu)
+    if needed > min(calibration.usage.gpu_available_bytes for calibration in on_gpu):
         return "the variants do not fit in the GPU's free memory together"
     return None
 
 
-def turns_agree(alone: Trial, in_turns: Trial, limit: float = 0.0) -> bool:
+def interleaving_agrees(alone: Trial, is_interleaved: Trial, limit: float = 0.0) -> bool:
     """Say whether a variant with a background loader ran interleaved as it does alone.
 
     A pause can only help a loader, by shortening the wait for it. So we compare the share of time
     spent waiting, which is steady even when the machine's speed is not. A large share could agree
     by chance, so then the step time must agree too. `limit` is a regression check's, as a fraction.
     """
-    shares = [t.wait_seconds / t.seconds for t in (alone, in_turns)]
-    same_time = abs(in_turns.seconds_per() / alone.seconds_per() - 1) <= AGREEMENT
+    shares = [t.wait_seconds / t.seconds for t in (alone, is_interleaved)]
+    same_time = abs(is_interleaved.seconds_per() / alone.seconds_per() - 1) <= AGREEMENT
     apart = abs(shares[0] - shares[1])
     if shares[0] <= LITTLE_WAITING:
         return apart <= max(AGREEMENT, min(0.8 * limit, WIDEST_AGREEMENT))
     return apart <= AGREEMENT and same_time
 
 
-def with_short_turns(plan: Plan, pilots: Sequence[Trial]) -> Plan:
+def with_short_slices(plan: Plan, calibrations: Sequence[Trial]) -> Plan:
     """Use short slices if no variant waits much for data, since pauses then cause no bias."""
-    if any(pilot.wait_seconds > LITTLE_WAITING * pilot.seconds for pilot in pilots):
+    if any(
+        calibration.wait_seconds > LITTLE_WAITING * calibration.seconds
+        for calibration in calibrations
+    ):
         return plan
-    plain = [replace(pilot, background=False) for pilot in pilots]
+    plain = [replace(calibration, background=False) for calibration in calibrations]
     return _plan(plain, plan.warmup, list(plan.steps), plan.partial_epoch)
 
 
 def for_comparison(
-    pilots: Sequence[Trial],
+    calibrations: Sequence[Trial],
     seconds_left: float,
     extra_seconds: float = 0.0,
     steps: int | None = None,
@@ -113,11 +124,11 @@ def for_comparison(
 
     `extra_seconds` is what a pair costs beyond anything that its calibration runs show.
     """
-    warmup = _warmup(pilots) if warmup is None else warmup
+    warmup = _warmup(calibrations) if warmup is None else warmup
     if steps is not None:
-        return _plan(pilots, warmup, [steps] * len(pilots))
-    step_cost = sum(pilot.seconds_per() for pilot in pilots)
-    overhead = extra_seconds + _fixed_seconds(pilots, warmup)
+        return _plan(calibrations, warmup, [steps] * len(calibrations))
+    step_cost = sum(calibration.seconds_per() for calibration in calibrations)
+    overhead = extra_seconds + _fixed_seconds(calibrations, warmup)
 
     def room_for(pairs: int) -> float:
         """Return the seconds that each pair can spend on timed steps, given this many pairs."""
@@ -127,65 +138,82 @@ def for_comparison(
     worthwhile = [room for room in rooms if room >= max(overhead / 2, FEWEST_STEPS * step_cost)]
     # However tight the budget, a process is not worth starting for a moment's measuring.
     room = min(worthwhile or [max(rooms[0], overhead / 10)])
-    longest = max(USUAL_TRIAL_SECONDS * len(pilots), overhead / 2, FEWEST_STEPS * step_cost)
+    longest = max(USUAL_TRIAL_SECONDS * len(calibrations), overhead / 2, FEWEST_STEPS * step_cost)
     steps = max(1, int(min(room, longest) / step_cost))
 
-    counts = [steps] * len(pilots)
-    for choice in _whole_cycles(pilots, steps):
-        cost = sum(n * pilot.seconds_per() for n, pilot in zip(choice, pilots, strict=True))
+    counts = [steps] * len(calibrations)
+    for choice in _whole_cycles(calibrations, steps):
+        cost = sum(
+            n * calibration.seconds_per()
+            for n, calibration in zip(choice, calibrations, strict=True)
+        )
         if cost <= max(room_for(statistics.ranked_pairs()), min(room, longest)):
             counts = choice
             break
-    partial = any(n % (pilot.epoch_steps or 1) for n, pilot in zip(counts, pilots, strict=True))
-    return _plan(pilots, warmup, counts, partial)
+    partial = any(
+        n % (calibration.epoch_steps or 1)
+        for n, calibration in zip(counts, calibrations, strict=True)
+    )
+    return _plan(calibrations, warmup, counts, partial)
 
 
-def _whole_cycles(pilots: Sequence[Trial], steps: int) -> Iterator[list[int]]:
+def _whole_cycles(calibrations: Sequence[Trial], steps: int) -> Iterator[list[int]]:
     """Yield step counts near `steps` that hold recurring costs at their true weight, best first."""
-    epochs = [pilot.epoch_steps or 1 for pilot in pilots]
-    stalls = [cycles.stall_period(pilot) for pilot in pilots]
-    found = list(map(math.lcm, epochs, stalls))
-    if (shared := math.lcm(*found)) <= max(*found, steps):
-        found = [shared] * len(pilots)  # so that both arms meet the same batches
+    epochs = [calibration.epoch_steps or 1 for calibration in calibrations]
+    stalls = [cycles.stall_period(calibration) for calibration in calibrations]
+    combined = list(map(math.lcm, epochs, stalls))
+    if (shared := math.lcm(*combined)) <= max(*combined, steps):
+        combined = [shared] * len(calibrations)  # so that both arms meet the same batches
     # Where even the calibration could not run a round number of steps, trials cannot afford to.
-    quick_steps = min(pilot.steps for pilot in pilots) >= ROUND_STEPS
-    for lengths in (found, epochs, [math.lcm(*stalls)] * len(pilots)):
+    quick_steps = min(calibration.steps for calibration in calibrations) >= ROUND_STEPS
+    for lengths in (combined, epochs, [math.lcm(*stalls)] * len(calibrations)):
         if quick_steps:
             rounded = [ROUND_STEPS if length == 1 else length for length in lengths]
             yield [max(steps // n, math.ceil(ROUND_STEPS / n)) * n for n in rounded]
         yield [max(steps // n, 1) * n for n in lengths]
 
 
-def for_sweep(pilots: Sequence[Trial], warmup: int | None = None) -> Plan:
+def for_sweep(calibrations: Sequence[Trial], warmup: int | None = None) -> Plan:
     """Plan a sweep's trials, with as many steps as each variant's calibration run had."""
-    return _plan(pilots, _warmup(pilots) if warmup is None else warmup, [p.steps for p in pilots])
-
-
-def share(steps: int, turns: int, turn: int) -> int:
-    """Return how many of a variant's steps fall in one interleaved slice."""
-    return steps * (turn + 1) // turns - steps * turn // turns
-
-
-def _fixed_seconds(pilots: Sequence[Trial], warmup: int) -> float:
-    """Estimate the start-up and warm-up time of one trial of each variant."""
-    return sum(
-        pilot.fixed_seconds + max(0, warmup - pilot.warmup_steps) * pilot.seconds_per()
-        for pilot in pilots
+    return _plan(
+        calibrations,
+        _warmup(calibrations) if warmup is None else warmup,
+        [p.steps for p in calibrations],
     )
 
 
-def _warmup(pilots: Sequence[Trial]) -> int:
+def steps_in_slice(steps: int, slices: int, slice_index: int) -> int:
+    """Return how many of a variant's steps fall in one interleaved slice."""
+    return steps * (slice_index + 1) // slices - steps * slice_index // slices
+
+
+def _fixed_seconds(calibrations: Sequence[Trial], warmup: int) -> float:
+    """Estimate the start-up and warm-up time of one trial of each variant."""
+    return sum(
+        calibration.fixed_seconds
+        + max(0, warmup - calibration.warmup_steps) * calibration.seconds_per()
+        for calibration in calibrations
+    )
+
+
+def _warmup(calibrations: Sequence[Trial]) -> int:
     """Choose the number of warm-up steps."""
-    taken = min(pilot.warmup_steps for pilot in pilots)
-    if any(pilot.background for pilot in pilots):
+    taken = min(calibration.warmup_steps for calibration in calibrations)
+    if any(calibration.background for calibration in calibrations):
         return max(taken, BUFFER_DRAIN_STEPS)
-    return max(taken, 1 if min(p.seconds_per() for p in pilots) > SLOW_STEP_SECONDS else 2)
+    return max(taken, 1 if min(p.seconds_per() for p in calibrations) > SLOW_STEP_SECONDS else 2)
 
 
-def _plan(pilots: Sequence[Trial], warmup: int, steps: list[int], partial: bool = False) -> Plan:
+def _plan(
+    calibrations: Sequence[Trial], warmup: int, steps: list[int], partial: bool = False
+) -> Plan:
     """Make a plan for these step counts, and choose how many slices to interleave them in."""
-    shortest = min(n * pilot.seconds_per() for n, pilot in zip(steps, pilots, strict=True))
-    background = any(pilot.background for pilot in pilots)
-    usual = TURN_SECONDS["cuda" if any(pilot.on_gpu for pilot in pilots) else "cpu"]
-    turns = math.floor(shortest / (BACKGROUND_TURN_SECONDS if background else usual))
-    return Plan(warmup, tuple(steps), min(max(turns, FEWEST_TURNS), *steps), partial)
+    shortest = min(
+        n * calibration.seconds_per() for n, calibration in zip(steps, calibrations, strict=True)
+    )
+    background = any(calibration.background for calibration in calibrations)
+    usual = SLICE_SECONDS[
+        "cuda" if any(calibration.on_gpu for calibration in calibrations) else "cpu"
+    ]
+    slices = math.floor(shortest / (BACKGROUND_SLICE_SECONDS if background else usual))
+    return Plan(warmup, tuple(steps), min(max(slices, FEWEST_SLICES), *steps), partial)

@@ -15,23 +15,23 @@ import psutil
 
 from slowbook import redaction
 from slowbook.errors import BadInput, WorkloadError, lack_of_temporary_room
-from slowbook.measure.output import Output
+from slowbook.measure.output import OutputPipe
 from slowbook.measure.parents import Parent
 from slowbook.records.location import with_cell_numbers
 from slowbook.records.messages import (
     Alive,
-    Attempt,
-    Attempting,
-    End,
-    Ended,
+    BlockedSend,
+    EndTrial,
     Failure,
-    Fork,
-    Progress,
+    InterventionBegun,
+    JobEnded,
+    SavedProgress,
+    StartTrial,
 )
 from slowbook.worker import stacks
 from slowbook.worker.process import mps
 from slowbook.worker.process.channel import Channel
-from slowbook.worker.process.job import Command, Start
+from slowbook.worker.process.job import Command, JobSpec
 from slowbook.worker.process.parent import signal_group
 
 POLL_SECONDS = 0.25
@@ -39,7 +39,7 @@ _NO_SHARED_MEMORY = re.compile(rb"</torch_\w+>: No space left|(out of|insufficie
 
 
 @dataclass
-class StartEnded(Exception):
+class JobEndedEarly(Exception):
     """The job ended, or was stopped for sending something, before a command was done."""
 
     steps: int
@@ -48,7 +48,7 @@ class StartEnded(Exception):
 
 
 @dataclass(eq=False)
-class Member:
+class ConnectedProcess:
     """One of a trial's processes that has a channel to us."""
 
     channel: Channel
@@ -67,7 +67,7 @@ class Observer:
     """Watches a trial for an add-on. It stops the trial by raising from an `on_` method."""
 
     standard_input: int | None = None  # a descriptor to give the trial
-    attempts: Sequence[Attempt] = ()
+    attempts: Sequence[BlockedSend] = ()
 
     def begin(self, trial: "TrialProcess", process: psutil.Process, folder: str) -> None:
         """Called before the process is told what to run. `folder` is the trial's own."""
@@ -95,7 +95,7 @@ class TrialProcess:
     def __init__(
         self,
         parent: Parent,
-        request: Fork,
+        request: StartTrial,
         label: str,
         patience_seconds: float,
         observers: Sequence[Observer] = (),
@@ -107,11 +107,11 @@ class TrialProcess:
         self._subject, self._observers = f'The variant "{label}"', observers
         self._attempting: dict[int, str] = {}
         ours, theirs = socket.socketpair()
-        self._own = Member(Channel(ours))
+        self._own = ConnectedProcess(Channel(ours))
         self._members, self._size = [self._own], 1
-        self._output = Output()
+        self._output = OutputPipe()
         nothing = os.open(os.devnull, os.O_RDONLY)
-        given = next(filter(None, (each.standard_input for each in observers)), nothing)
+        given = next(filter(None, (observer.standard_input for observer in observers)), nothing)
         try:
             self.pid: int = parent.ask(
                 request, (theirs.fileno(), given, self._output.write_end)
@@ -131,7 +131,7 @@ class TrialProcess:
         return self._output.data.decode(errors="replace")
 
     @property
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[BlockedSend]:
         """What the job tried to send, and the sandbox stopped."""
         return [attempt for observer in self._observers for attempt in observer.attempts]
 
@@ -145,7 +145,7 @@ class TrialProcess:
         """Whether the process exits by itself after the last command."""
         return True
 
-    def begin(self, start: Start) -> None:
+    def begin(self, start: JobSpec) -> None:
         """Set up the observers, and tell the process what to run."""
         try:
             self._prepare(start, os.path.join(self.parent.scratch, str(self.pid)))
@@ -177,7 +177,7 @@ class TrialProcess:
         for member in self._replying():
             saved = self.progress.setdefault(member.place, [])
             del saved[self._saved_before :]
-            changes = {n: v for each in saved if with_progress for n, v in each.items()}
+            changes = {n: v for progress in saved if with_progress for n, v in progress.items()}
             with suppress(ConnectionError):
                 member.channel.send(command.replace(**changes))
         return self.replies()
@@ -190,21 +190,21 @@ class TrialProcess:
             for observer in self._observers:
                 observer.on_message()
             if isinstance(message, Failure):
-                raise self._reported(member, message)
-            if isinstance(message, Ended):
-                raise self.start_ended(message.steps, message.marked_by)
-            if isinstance(message, Progress):
+                raise self._error_for(member, message)
+            if isinstance(message, JobEnded):
+                raise self.ended_early(message.steps, message.marked_by)
+            if isinstance(message, SavedProgress):
                 self.progress[member.place].append(message.changes)
-            elif isinstance(message, Attempting):
+            elif isinstance(message, InterventionBegun):
                 self._attempting[member.place] = message.name
             elif not isinstance(message, Alive):
                 self._receive(member, message, replies)
         self._output.read()
         return [replies[place] for place in sorted(replies)]
 
-    def start_ended(self, steps: int, marked_by: str | None = None) -> StartEnded:
+    def ended_early(self, steps: int, marked_by: str | None = None) -> JobEndedEarly:
         """Return the exception for a job that ended after this many steps."""
-        return StartEnded(steps, marked_by, self._saved > self._saved_before)
+        return JobEndedEarly(steps, marked_by, self._saved > self._saved_before)
 
     def suspend(self) -> None:
         """Pause the trial's process group with SIGSTOP."""
@@ -218,7 +218,9 @@ class TrialProcess:
         """Say whether the job has child processes other than its ranks."""
         processes = [member.process for member in self._replying() if member.process]
         with suppress(psutil.Error):
-            return any(child not in processes for each in processes for child in each.children())
+            return any(
+                child not in processes for process in processes for child in process.children()
+            )
         return False
 
     def end(self, grace_seconds: float = 0) -> int | None:
@@ -233,7 +235,7 @@ class TrialProcess:
             self._signal(signal.SIGKILL)  # directly, in case the parent is gone
         self._ended = True
         try:
-            return self.parent.ask(End(self.pid, grace_seconds)).status
+            return self.parent.ask(EndTrial(self.pid, grace_seconds)).status
         except WorkloadError:
             return None
         finally:
@@ -248,17 +250,17 @@ class TrialProcess:
         """How many progress points all of the processes have saved."""
         return min(map(len, self.progress.values()), default=0)
 
-    def _replying(self) -> list[Member]:
+    def _replying(self) -> list[ConnectedProcess]:
         """Return the processes that answer commands."""
         return [self._own]
 
-    def _prepare(self, start: Start, folder: str) -> None:
+    def _prepare(self, start: JobSpec, folder: str) -> None:
         """Create the trial's folder, and start the observers."""
         os.makedirs(folder, exist_ok=True)
         for observer in self._observers:
             observer.begin(self, self._process, folder)
 
-    def _receive(self, member: Member, message: object, replies: dict[int, Any]) -> None:
+    def _receive(self, member: ConnectedProcess, message: object, replies: dict[int, Any]) -> None:
         """Store one process's reply."""
         replies[member.place] = message
 
@@ -268,7 +270,7 @@ class TrialProcess:
         if not self._ended and self._process.is_running():
             signal_group(self.pid, number)
 
-    def _next_message(self) -> tuple[Member, Any]:
+    def _next_message(self) -> tuple[ConnectedProcess, Any]:
         """Wait for the next message, and return it with its sender."""
         deadline = time.monotonic() + self.patience_seconds
         while True:
@@ -284,8 +286,8 @@ class TrialProcess:
         """Wait a moment, read what the members have sent, and return the ready sockets."""
         sockets = [member.channel.connection for member in self._members] + more_sockets
         with selectors.PollSelector() as selector:
-            for each in sockets:
-                selector.register(each, selectors.EVENT_READ)
+            for connection in sockets:
+                selector.register(connection, selectors.EVENT_READ)
             if self._output.could_fill_up:
                 selector.register(self._output.read_end, selectors.EVENT_READ)
             ready = [key.fileobj for key, _ in selector.select(POLL_SECONDS)]
@@ -293,7 +295,7 @@ class TrialProcess:
         for member in self._members:
             if member.channel.connection in ready and not member.channel.fill():
                 raise self._death(member)
-        return [each for each in sockets if each in ready]
+        return [connection for connection in sockets if connection in ready]
 
     def _check_progress(self, deadline: float) -> None:
         """Raise if a process has died, shared memory has run out, or the job seems stuck."""
@@ -311,14 +313,14 @@ class TrialProcess:
                 f"If it is slow and not stuck, raise the budget.{places}"
             )
 
-    def _ask_where_it_is(self, member: Member) -> str:
+    def _ask_where_it_is(self, member: ConnectedProcess) -> str:
         """Have a stuck process print its stacks. Return any text to add to the error."""
         with suppress(psutil.Error):
             (member.process or self._process).send_signal(signal.SIGUSR1)
         time.sleep(POLL_SECONDS)
         return ""
 
-    def _reported(self, member: Member, failure: Failure) -> Exception:
+    def _error_for(self, member: ConnectedProcess, failure: Failure) -> Exception:
         """Return the exception to raise for a failure that the job reported."""
         self._output.read()
         if failure.bad_input:
@@ -327,11 +329,11 @@ class TrialProcess:
             observer.on_failure(failure)
         return self._failed(member, failure)
 
-    def _failed(self, member: Member, failure: Failure) -> WorkloadError:
+    def _failed(self, member: ConnectedProcess, failure: Failure) -> WorkloadError:
         """Return the error for a job that raised an exception."""
         return self._failure(f"failed.\n{failure.text}", crowded=failure.crowded)
 
-    def _death(self, member: Member) -> WorkloadError:
+    def _death(self, member: ConnectedProcess) -> WorkloadError:
         """End the trial, and return the error for a process that died."""
         status = self.end(grace_seconds=1)
         if status == -signal.SIGKILL:
@@ -357,8 +359,8 @@ class TrialProcess:
             )
         elif full := self._was_full or lack_of_temporary_room(self.parent.scratch):
             first += f" {full}"
-        said = with_cell_numbers(f"{self._subject} {first}\n{printed}{rest}".rstrip())
-        return WorkloadError(said, crowded=crowded)
+        message = with_cell_numbers(f"{self._subject} {first}\n{printed}{rest}".rstrip())
+        return WorkloadError(message, crowded=crowded)
 
     def _remarks(self) -> str:
         """Return what the observers want to add to an error message."""

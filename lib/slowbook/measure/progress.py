@@ -68,13 +68,13 @@ class Progress:
         """Say every few seconds that a silent task is still running, so that it does not look
         stuck.
         """
-        said = self._said
+        message = self._said
         while not ended.wait(REMINDER_SECONDS):
-            if said is self._said:
+            if message is self._said:
                 so_far = duration(self._clock() - self._began)
                 with suppress(OSError):  # whatever next writes to the run reports that
                     self._show(f"{self._name}: still running, after {so_far}")
-            said = self._said
+            message = self._said
 
     def say(self, detail: str, seconds_to_go: float | None = None) -> None:
         """Update the progress line with this detail, and an estimate of the time left."""

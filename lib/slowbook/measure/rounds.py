@@ -11,13 +11,13 @@ from slowbook.measure import planning
 from slowbook.measure.arm import Arm
 from slowbook.measure.interpreters import Interpreters
 from slowbook.measure.processes import TrialProcess
-from slowbook.measure.running import Running
+from slowbook.measure.running import RunningTrial
 from slowbook.measure.trials import Trial
-from slowbook.records.messages import Ending, Span
-from slowbook.records.passes import Call, PassResult
+from slowbook.records.messages import JobLength, TrialSummary
+from slowbook.records.passes import OperatorCall, PassResult
 from slowbook.records.steps import Amount
 from slowbook.worker import commands
-from slowbook.worker.process.job import Command, Start
+from slowbook.worker.process.job import Command, JobSpec
 
 EXIT_GRACE_SECONDS = 2.0
 STORED_OUTPUT_CHARACTERS = 20_000
@@ -31,8 +31,8 @@ class Round:
     number: int
     seed: int
     forks: bool  # whether its trials are forks of warm parents, or new interpreters
-    describe: Callable[[Arm, int], Start]  # given the seed
-    spans: dict[str, Span]  # updated when a script is seen to end
+    describe: Callable[[Arm, int], JobSpec]  # given the seed
+    spans: dict[str, JobLength]  # updated when a script is seen to end
     keep: Callable[[Trial], None]
     on_cpu: bool = True
 
@@ -46,72 +46,74 @@ class Round:
         """Run one trial by itself. `then` is an untimed command, whose reply the trial keeps."""
         self.prepare([arm])
         with self._started(arm, then) as running:
-            running.await_start()
+            running.await_launch()
             running.run(warmup, timed)
-            found = PassResult() if then is None else running.ask(then)[0]
-            if found.trace:
-                found = addons.service("GPU times", "Reading a trace")(found)
-            return self._finish(running, "whole", found)
+            result = PassResult() if then is None else running.ask(then)[0]
+            if result.trace:
+                result = addons.service("GPU times", "Reading a trace")(result)
+            return self._finish(running, "whole", result)
 
     @contextmanager
-    def opened(self, arm: Arm, planned: Command) -> Iterator[Running]:
+    def opened(self, arm: Arm, planned: Command) -> Iterator[RunningTrial]:
         """Start one trial, and yield it so that the caller can send commands like `planned`."""
         self.prepare([arm])
         with self._started(arm, planned) as running:
-            running.await_start()
+            running.await_launch()
             yield running
             self._finish(running, "whole", PassResult())
 
-    def whole(self, arms: Sequence[Arm], plan: planning.Plan) -> None:
+    def sequential(self, arms: Sequence[Arm], plan: planning.Plan) -> None:
         """Run the variants' trials one after another, in a random order."""
         self.prepare(arms)
         for arm, steps in shuffled(list(zip(arms, plan.steps, strict=True))):
             self.alone(arm, amount(plan.warmup), amount(steps))
 
-    def turns(self, arms: Sequence[Arm], plan: planning.Plan) -> None:
+    def interleaved(self, arms: Sequence[Arm], plan: planning.Plan) -> None:
         """Run the variants' trials in alternating slices, while the others are suspended."""
         self.prepare(arms)
         with ExitStack() as stack:
             order = shuffled(list(zip(arms, plan.steps, strict=True)))
             live = []
             # A build may autotune, which on a GPU must not be timed against another's load.
-            for group in [order] if self.on_cpu else [[each] for each in order]:
+            for group in [order] if self.on_cpu else [[trial] for trial in order]:
                 starting = [(stack.enter_context(self._started(arm)), n) for arm, n in group]
                 # Waiting is not enough: idle OpenMP threads spin, on the other arm's cores.
                 for running, _ in starting:
-                    running.await_start()
+                    running.await_launch()
                     running.process.suspend()
                 live += starting
             for running, _ in shuffled(live):
-                running.take_turn(amount(plan.warmup), None)
-            for turn in range(plan.turns):
+                running.run_slice(amount(plan.warmup), None)
+            for slice_index in range(plan.slices):
                 for running, steps in shuffled(live):
-                    running.take_turn(None, amount(planning.share(steps, plan.turns, turn)))
+                    running.run_slice(
+                        None, amount(planning.steps_in_slice(steps, plan.slices, slice_index))
+                    )
             for running, _ in live:
                 running.process.resume()
                 self._finish(running, "turns", PassResult())
 
     @contextmanager
-    def _started(self, arm: Arm, planned: Command | None = None) -> Iterator[Running]:
+    def _started(self, arm: Arm, planned: Command | None = None) -> Iterator[RunningTrial]:
         """Launch a variant's process, and end it after the block."""
 
-        def launch(span: Span, planned: Command | None) -> TrialProcess:
+        def launch(span: JobLength, planned: Command | None) -> TrialProcess:
             """Launch the process, or launch it again after the script has ended."""
             start = self.describe(arm, self.seed)._replace(span=span, planned=planned)
             return self.interpreters.launch(arm, start, self.forks)
 
-        running = Running(launch, self.spans.get(arm.label, arm.span), planned)
+        running = RunningTrial(launch, self.spans.get(arm.label, arm.span), planned)
         try:
             yield running
         finally:
             running.process.end()
             self.spans[arm.label] = running.span
 
-    def _finish(self, running: Running, method: str, found: PassResult) -> Trial:
+    def _finish(self, running: RunningTrial, method: str, result: PassResult) -> Trial:
         """End a running trial, and store and return its record."""
         process, began = running.process, time.monotonic()
         has_children = process.has_workers()
-        ending: Ending = process.ask(commands.Finish())
+        ending: TrialSummary = process.ask(commands.Finish())
         process.end(EXIT_GRACE_SECONDS if process.exits_when_finished else 0)
         trial = Trial(
             process.label,
@@ -121,7 +123,7 @@ class Round:
             startup_seconds=running.startup_seconds + time.monotonic() - began,
             warmup=running.warmup,
             windows=running.windows,
-            found=found._replace(calls=list(map(_without_secrets, found.calls))),
+            found=result._replace(calls=list(map(_without_secrets, result.calls))),
             output=redaction.tail(process.output, STORED_OUTPUT_CHARACTERS),
             span=running.span,
             unsent=running.attempts,
@@ -136,7 +138,7 @@ def amount(steps: int, seconds: float = 0.0) -> Amount | None:
     return Amount(steps, seconds) if steps else None
 
 
-def _without_secrets(call: Call) -> Call:
+def _without_secrets(call: OperatorCall) -> OperatorCall:
     """Remove secrets from a call's arguments, before anything escapes or shortens them."""
     return call._replace(arguments=redaction.redactor()(call.arguments))
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from slowbook.errors import WorkloadError
 from slowbook.measure import planning
-from slowbook.measure.processes import StartEnded, TrialProcess
-from slowbook.records.messages import Attempt, Span, Windows
+from slowbook.measure.processes import JobEndedEarly, TrialProcess
+from slowbook.records.messages import BlockedSend, JobLength, RunReply
 from slowbook.records.steps import Amount, Window
 from slowbook.worker import commands
 from slowbook.worker.process.job import Command
@@ -15,38 +15,38 @@ from slowbook.worker.process.job import Command
 TOO_SHORT = (
     'The variant "{}" ends after {} steps, which is too few for this. Give it more epochs or steps.'
 )
-STARTS_IN_VAIN = 3  # launches in a row with no progress, after which we give up
-Launch = Callable[[Span, Command | None], TrialProcess]
+MOST_FRUITLESS_LAUNCHES = 3  # launches in a row with no progress, after which we give up
+Launch = Callable[[JobLength, Command | None], TrialProcess]
 
 
-class Running:
+class RunningTrial:
     """A trial in progress.
 
     `launch` starts its process, given its length and the planned command.
     """
 
-    def __init__(self, launch: Launch, span: Span, planned: Command | None = None) -> None:
+    def __init__(self, launch: Launch, span: JobLength, planned: Command | None = None) -> None:
         self._launch, self.span, self._planned = launch, span, planned
         self.startup_seconds = 0.0  # of the latest launch
         self.warmup: Window | None = None
         self.windows: list[Window] = []
-        self._earlier_attempts: list[Attempt] = []
+        self._earlier_attempts: list[BlockedSend] = []
         self._lead_in: Amount | None = None  # the warm-up that a later launch needs
         self._in_vain = 0
         self._start()
 
     @property
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[BlockedSend]:
         """What the job tried to send, in any of its launches."""
         return list(dict.fromkeys([*self._earlier_attempts, *self.process.attempts]))
 
-    def await_start(self) -> None:
+    def await_launch(self) -> None:
         """Wait until the job is ready for commands."""
         while True:
             try:
                 self.process.replies()
                 break
-            except StartEnded as ended:
+            except JobEndedEarly as ended:
                 self._learn(ended)
                 self._start()
         self.startup_seconds = time.monotonic() - self._launched
@@ -58,17 +58,19 @@ class Running:
         script.
         """
         while warmup or timed:
-            if self._room < 1:
-                self.start_again()
+            if self._steps_left < 1:
+                self.relaunch()
             lead_in = warmup or (self._lead_in if self._taken == 1 else None)
             if lead_in and self.span.most_steps:
                 lead_in = _within(lead_in, planning.longest_warmup(self.span.most_steps))
-            room = self._room - (lead_in.most_steps if lead_in and self.span.most_steps else 0)
+            room = self._steps_left - (
+                lead_in.most_steps if lead_in and self.span.most_steps else 0
+            )
             try:
-                reply: Windows = self.process.ask(commands.Run(lead_in, _within(timed, room)))
-            except StartEnded as ended:
+                reply: RunReply = self.process.ask(commands.RunSteps(lead_in, _within(timed, room)))
+            except JobEndedEarly as ended:
                 self._learn(ended)
-                self.start_again()
+                self.relaunch()
                 continue
             self._in_vain = 0
             self._taken += sum(len(window.start) for window in reply if window)
@@ -78,7 +80,7 @@ class Running:
             owed = timed.steps - room if timed and not timed.seconds else 0
             warmup, timed = None, Amount(int(owed)) if owed > 0 else None
 
-    def take_turn(self, warmup: Amount | None, timed: Amount | None) -> None:
+    def run_slice(self, warmup: Amount | None, timed: Amount | None) -> None:
         """Resume the job, run one slice of steps, and suspend it again."""
         self.process.resume()
         self.run(warmup, timed)
@@ -92,14 +94,14 @@ class Running:
         while True:
             try:
                 replies = self.process.ask_each(self.fitted(command), with_progress=True)
-            except StartEnded as ended:
+            except JobEndedEarly as ended:
                 self._learn(ended)
-                self.start_again()
+                self.relaunch()
             else:
                 self._in_vain = 0
                 return replies
 
-    def start_again(self, planned: Command | None = None) -> None:
+    def relaunch(self, planned: Command | None = None) -> None:
         """End the process, and launch a new one.
 
         `planned` replaces the command that it prepares for.
@@ -110,10 +112,10 @@ class Running:
         self.process.end()
         self._start()
         self.process.progress = progress
-        self.await_start()
+        self.await_launch()
 
     @property
-    def _room(self) -> float:
+    def _steps_left(self) -> float:
         """How many more steps this launch can take before the script ends."""
         return (self.span.most_steps or float("inf")) - self._taken
 
@@ -126,14 +128,14 @@ class Running:
         self._launched, self._taken = time.monotonic(), 1
         self.process = self._launch(self.span, self._planned)
 
-    def _learn(self, ended: StartEnded) -> None:
+    def _learn(self, ended: JobEndedEarly) -> None:
         """Note how soon the job ended. Raise if it keeps ending before it makes progress."""
         self._earlier_attempts = self.attempts
         self.process.end()
         self._in_vain = 0 if ended.made_progress else self._in_vain + 1
         most = min(filter(None, [ended.steps, self.span.most_steps]), default=None)
-        self.span = Span(most, ended.marked_by or self.span.marked_by)
-        if self._in_vain > STARTS_IN_VAIN or most == 1:
+        self.span = JobLength(most, ended.marked_by or self.span.marked_by)
+        if self._in_vain > MOST_FRUITLESS_LAUNCHES or most == 1:
             raise WorkloadError(TOO_SHORT.format(self.process.label, most))
 
 

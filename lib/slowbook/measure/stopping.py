@@ -7,7 +7,7 @@ from slowbook.measure.statistics import FEWEST_PAIRS, MOST_PAIRS
 
 
 @dataclass(frozen=True)
-class Standing:
+class StoppingStatus:
     """Whether the pairs so far answer the question, and about how many would."""
 
     decided: bool = False
@@ -17,7 +17,7 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class TimeAllowance:
     """A comparison's time limits, in seconds from its start."""
 
     planned: float  # trials are sized to this, and until then a decided result is made more precise
@@ -35,16 +35,18 @@ class PairLoop:
     In each iteration the caller measures one pair, and updates the last three fields.
     """
 
-    allowance: Allowance
+    allowance: TimeAllowance
     clock: Callable[[], float]
     began: float
     pair_seconds: float = 0.0
     pairs: int = 0
-    standing: Standing = Standing()
+    stopping_status: StoppingStatus = StoppingStatus()
 
     def __iter__(self) -> Iterator[None]:
         yield
-        while self.pairs < MOST_PAIRS and not (self.standing.decided and self.standing.precise):
+        while self.pairs < MOST_PAIRS and not (
+            self.stopping_status.decided and self.stopping_status.precise
+        ):
             if self.elapsed + self.pair_seconds > self._limit:
                 return
             yield
@@ -62,14 +64,14 @@ class PairLoop:
             pairs_left = min(wanted, MOST_PAIRS) - self.pairs
             return min(pairs_left * self.pair_seconds, limit - self.elapsed)
 
-        deciding = until(self.standing.pairs_to_decide, self._limit)
-        refining = until(self.standing.pairs_to_be_precise, self.allowance.planned)
+        deciding = until(self.stopping_status.pairs_to_decide, self._limit)
+        refining = until(self.stopping_status.pairs_to_be_precise, self.allowance.planned)
         return max(self.pair_seconds, deciding, refining)
 
     @property
     def _limit(self) -> float:
         """The time limit that applies, given the result so far."""
-        if self.standing.decided:
+        if self.stopping_status.decided:
             return self.allowance.planned
         has_enough = self.pairs >= self.allowance.fewest_pairs
         return self.allowance.fair_share if has_enough else self.allowance.cap

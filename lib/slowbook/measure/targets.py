@@ -29,14 +29,14 @@ def locate(text: str, run: Run | None = None) -> Target:
 
 def locate_with_folder(text: str, run: Run, settings: Named) -> Target:
     """Return the target with its working folder: the project's, or else the current one."""
-    found, here, project = locate(text, run), Path.cwd(), project_folder().resolve()
-    if found.folder:
-        return found
-    path = Path(os.path.normpath(found.path or project))
+    located, here, project = locate(text, run), Path.cwd(), project_folder().resolve()
+    if located.folder:
+        return located
+    path = Path(os.path.normpath(located.path or project))
     in_project = path.is_relative_to(project) and not path.is_relative_to(here)
-    values = [*found.arguments, *map(str, settings.values())]
+    values = [*located.arguments, *map(str, settings.values())]
     written_for_here = path.is_relative_to(run.folder.resolve()) or any("../" in v for v in values)
-    return found.replace(folder=str(project if in_project and not written_for_here else here))
+    return located.replace(folder=str(project if in_project and not written_for_here else here))
 
 
 def read_source(path: str) -> str:
@@ -56,11 +56,15 @@ def imported_modules(source: str) -> set[str]:
     names = []
     for node in nodes:
         if isinstance(node, ast.Import):
-            names += [each.name for each in node.names]
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             names.append(node.module or "")
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_IMPORTING_CALLS):
-            names += [str(each.value) for each in node.args[:1] if isinstance(each, ast.Constant)]
+            names += [
+                str(argument.value)
+                for argument in node.args[:1]
+                if isinstance(argument, ast.Constant)
+            ]
     return {name.partition(".")[0] for name in names}
 
 

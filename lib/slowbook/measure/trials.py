@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from slowbook.measure.arm import Arm
 from slowbook.records.machine import Facts, Usage
-from slowbook.records.messages import Attempt, Span
+from slowbook.records.messages import BlockedSend, JobLength
 from slowbook.records.passes import PassResult
 from slowbook.records.steps import Window
 
@@ -31,8 +31,8 @@ class Trial:
     code: dict[str, str] = field(default_factory=dict)  # digests by path, the script's first
     is_sized: bool = True  # if not, its sizes are only a count of its batches
     modules: dict[str, str] = field(default_factory=dict)  # files by name; it is not stored
-    span: Span = Span()
-    unsent: list[Attempt] = field(default_factory=list)
+    span: JobLength = JobLength()
+    unsent: list[BlockedSend] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
@@ -96,7 +96,7 @@ class Experiment:
     seconds_per_round: float = 0.0
     set_up_seconds: float = 0.0  # spent on launching scripts, and not charged to the budget
     forks: bool = False  # whether its trials were forks of warm parents
-    spans: dict[str, Span] = field(default_factory=dict)  # by the arm's label
+    spans: dict[str, JobLength] = field(default_factory=dict)  # by the arm's label
     others_share: float = 0.0  # of our cores, taken by processes that are not ours
 
     @property

@@ -42,7 +42,7 @@ class Row:
 
 
 @dataclass
-class Table:
+class MachineTable:
     """The rows that ran the same workloads on the same kind of device."""
 
     device_type: str
@@ -118,21 +118,21 @@ def run_row(run: Summary, is_published: bool) -> Row:
     return Row(machine, "full runs", is_published, started, {run["notebook"]: cell})
 
 
-def tables(rows: Iterable[Row]) -> list[Table]:
+def tables(rows: Iterable[Row]) -> list[MachineTable]:
     """Sort rows into tables, with the user's own first. A machine's latest results are shown."""
-    found: list[Table] = []
+    machine_tables: list[MachineTable] = []
     merged: dict[tuple[object, ...], Row] = {}
     # A survey has all four digests, so surveys found the tables and single runs join them.
     for row in sorted(rows, key=lambda row: (len(row.cells), row.started), reverse=True):
-        table = next((table for table in found if table.accepts(row)), None)
+        table = next((table for table in machine_tables if table.accepts(row)), None)
         if table is None:
-            found.append(table := Table(row.machine.device_type))
+            machine_tables.append(table := MachineTable(row.machine.device_type))
         table.digests |= {name: cell.digest for name, cell in row.cells.items() if cell.digest}
         later = merged.setdefault((id(table), row.machine, row.source, row.is_published), row)
         if later is row:
             table.rows.append(row)
         else:
             later.cells = row.cells | later.cells
-    for table in found:
+    for table in machine_tables:
         table.rows.sort(key=lambda row: (row.is_published, row.machine.device, row.machine.torch))
-    return sorted(found, key=lambda table: (table.rows[0].is_published, -len(table.rows)))
+    return sorted(machine_tables, key=lambda table: (table.rows[0].is_published, -len(table.rows)))

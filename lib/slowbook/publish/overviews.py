@@ -32,7 +32,7 @@ class Entry:
         return f"{self.notebook}-edited-{self.edit[:8]}" if self.edit else self.notebook
 
     @property
-    def shipped(self) -> stock.Notebook | None:
+    def shipped(self) -> stock.BundledNotebook | None:
         """The bundled notebook, unless this entry is for an edited one."""
         return None if self.edit else stock.notebooks().get(self.notebook)
 
@@ -69,15 +69,15 @@ def index(
     others = sorted(entries.values(), key=lambda entry: (entry.notebook, bool(entry.edit)))
     full, reports = list(filter(_is_full, ranked)), workbook[: len(NOTEBOOKS)]
     claims = {entry.notebook: entry.reported for entry in reports if entry.reported}
-    own = [run for entry in reports for run in entry.all_runs if _is_full(run)]
+    full_runs = [run for entry in reports for run in entry.all_runs if _is_full(run)]
     rows = [
         machines.run_row(run, runs_are_published)
-        for run in own
+        for run in full_runs
         if run.get("machine") and not run["grid"]
     ]
     tables = machines.tables([*surveys, *rows])
     has_a_gpu = any(table.device_type == "cuda" for table in tables)
-    has_a_gpu |= any(run["device"]["type"] == "cuda" for run in own)
+    has_a_gpu |= any(run["device"]["type"] == "cuda" for run in full_runs)
     from_gpus = [name for name, claim in claims.items() if claim.get("on_gpu")]
     return (
         templates()

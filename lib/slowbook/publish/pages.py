@@ -144,7 +144,7 @@ def _is_advised(fix: Fix) -> bool:
 
 def caveats(finding: Finding) -> list[str]:
     """Return the texts of a finding's caveats, and of its experiments that did not run."""
-    skipped = (f"Not run: {each['what']}. {each['why']}" for each in finding.get("not_run", []))
+    skipped = (f"Not run: {entry['what']}. {entry['why']}" for entry in finding.get("not_run", []))
     return [*(caveat["text"] for caveat in finding["caveats"]), *skipped]
 
 

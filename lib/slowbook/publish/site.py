@@ -67,9 +67,9 @@ def _find(places: Sequence[Path]) -> tuple[list[Run], list[Path]]:
         if place.is_file() or (place.suffix == ".json" and not place.is_dir()):
             survey_files.append(place)
             continue
-        found = find_runs(place)
-        runs += found
-        if Run(place.resolve()) not in found:  # a run's own files are JSON too
+        folders = find_runs(place)
+        runs += folders
+        if Run(place.resolve()) not in folders:  # a run's own files are JSON too
             survey_files += record.files_in(place)
     if not (runs or survey_files):
         raise BadInput(
@@ -108,7 +108,7 @@ def _write_page(run: Run, reports_dir: Path) -> Path:
     summary = _summary(page)
     if not summary or summary["fingerprint"] != pages.fingerprint(run):
         text = pages.report(run)
-        _try_out(_parsed(text, page))
+        _check_summary(_parsed(text, page))
         _write_own(page, text)
     return page
 
@@ -126,11 +126,13 @@ def _write_overviews(reports_dir: Path, changed: Iterable[Path]) -> list[str]:
         summaries = {page: s for page in reports_dir.glob("*.html") if (s := _summary(page))}
         surveys, problems = _survey_rows(reports_dir)
         is_reference = reports_dir.resolve() == record.PUBLISHED.with_name("reference").resolve()
-        rest = viewer.Copies(reports_dir), surveys, is_reference
+        rest = viewer.EmbeddedReports(reports_dir), surveys, is_reference
         try:
             index = overviews.index(list(summaries.values()), *rest)
         except _DAMAGE:
-            summaries = {page: each for page, each in summaries.items() if _is_sound(each)}
+            summaries = {
+                page: summary for page, summary in summaries.items() if _is_valid_summary(summary)
+            }
             index = overviews.index(list(summaries.values()), *rest)
         _write_own(reports_dir / "index.html", index)
         grids = {page: s["grid"]["name"] for page, s in summaries.items() if s["grid"]}
@@ -147,16 +149,16 @@ def _write_own(page: Path, text: str) -> None:
     write_atomically(page, text)
 
 
-def _try_out(summary: Summary) -> None:
+def _check_summary(summary: Summary) -> None:
     """Raise if this run's summary would break the index."""
     datetime.fromisoformat(summary["started"])
     overviews.index([summary, summary])
 
 
-def _is_sound(summary: Summary) -> bool:
+def _is_valid_summary(summary: Summary) -> bool:
     """Say whether a run's summary can be put in the index."""
     with suppress(*_DAMAGE):
-        _try_out(summary)
+        _check_summary(summary)
         return True
     return False
 

@@ -30,14 +30,14 @@ def _by_column(rows: list[Tag]) -> list[list[Tag]]:
     grid: list[list[Tag]] = []
     carried: dict[int, tuple[Tag, int]] = {}  # by column: a cell, and how many rows it has left
     for row in rows:
-        own = list(row.select(":scope > th, :scope > td"))
+        row_cells = list(row.select(":scope > th, :scope > td"))
         cells: list[Tag] = []
-        while own or len(cells) in carried:
+        while row_cells or len(cells) in carried:
             if len(cells) in carried:
                 above, left = carried.pop(len(cells))
                 cell = copy.copy(above)
             else:
-                cell = own.pop(0)
+                cell = row_cells.pop(0)
                 left = _span(cell, "rowspan")
                 del cell["rowspan"]
             row.append(cell)

@@ -24,7 +24,7 @@ def name_link_targets(page: BeautifulSoup) -> None:
         link.insert_after(text)
 
 
-class Copies:
+class EmbeddedReports:
     """Returns the top of each report that is asked for, until the index is full."""
 
     def __init__(self, reports_dir: Path) -> None:

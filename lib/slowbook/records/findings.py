@@ -178,7 +178,7 @@ class GridPlace(TypedDict):
     point: Named
 
 
-class Opening(TypedDict):
+class RunHeader(TypedDict):
     """The contents of run.json."""
 
     name: str

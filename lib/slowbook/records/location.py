@@ -20,7 +20,9 @@ class Location(NamedTuple):
         if name == KERNEL:
             return "[{}]:{} {}".format(cell, self.line, self.function)
         place = "{}:{} {}".format(name, self.line, self.function)
-        return place + (" (cell {})".format(cell) if cell else " (library)" * self.in_library)
+        return place + (
+            " (cell {})".format(cell) if cell else (" (library)" if self.in_library else "")
+        )
 
     @property
     def short(self) -> str:

@@ -8,7 +8,7 @@ from slowbook.records.steps import Window
 
 
 # To a parent.
-class Fork(NamedTuple):
+class StartTrial(NamedTuple):
     """Asks a parent to start a trial's process."""
 
     folder: str
@@ -16,7 +16,7 @@ class Fork(NamedTuple):
     command: Optional[List[str]] = None  # of a new interpreter
 
 
-class End(NamedTuple):
+class EndTrial(NamedTuple):
     """Asks a parent to end a trial's process group."""
 
     pid: int
@@ -24,13 +24,13 @@ class End(NamedTuple):
 
 
 # To a new trial.
-class Probe(NamedTuple):
+class DescribeDevice(NamedTuple):
     """Asks a new process to find a device and describe it."""
 
     device: str
 
 
-class Span(NamedTuple):
+class JobLength(NamedTuple):
     """What an earlier launch showed about a script that ends, or is stopped, before we are done."""
 
     most_steps: Optional[int] = None
@@ -39,20 +39,20 @@ class Span(NamedTuple):
 
 
 # Replies.
-class Ended(NamedTuple):
+class JobEnded(NamedTuple):
     """Says that the script has ended, after this many steps."""
 
     steps: int
     marked_by: Optional[str]
 
 
-class Progress(NamedTuple):
+class SavedProgress(NamedTuple):
     """Lets a new launch resume the running command from this point."""
 
     changes: Dict[str, Any]  # to the fields of the running command
 
 
-class Attempting(NamedTuple):
+class InterventionBegun(NamedTuple):
     """Says that a probe or fix is being applied, so that a failure can be blamed on it."""
 
     name: str  # empty once that is over
@@ -71,14 +71,14 @@ class Child(NamedTuple):
     status: Optional[int] = None  # once it has ended: its exit code, or minus the signal
 
 
-class Windows(NamedTuple):
+class RunReply(NamedTuple):
     """The steps that were recorded for one command."""
 
     warmup: Optional[Window]
     timed: Optional[Window]
 
 
-class Ending(NamedTuple):
+class TrialSummary(NamedTuple):
     """What a trial reports as it finishes."""
 
     facts: Facts
@@ -97,7 +97,7 @@ class Failure(NamedTuple):
     bad_input: bool = False
 
 
-class Attempt(NamedTuple):
+class BlockedSend(NamedTuple):
     """Something that the job would have sent, had a sandbox not stopped it."""
 
     what: str

@@ -11,14 +11,14 @@ class Operator(NamedTuple):
     device_seconds: float
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     name: str
     arguments: str  # as source
     shapes: str
     seconds: float
 
 
-class Output(NamedTuple):
+class OutputFingerprint(NamedTuple):
     """Outputs may differ by rounding, so their fingerprints are compared with a tolerance."""
 
     shape: List[int]
@@ -27,7 +27,7 @@ class Output(NamedTuple):
 
 class Checksum(NamedTuple):
     batch: List[str]
-    output: List[Output]
+    output: List[OutputFingerprint]
 
 
 class EpochDigest(NamedTuple):
@@ -35,7 +35,7 @@ class EpochDigest(NamedTuple):
     any_order: str
 
 
-class Samples(NamedTuple):
+class LoaderSamples(NamedTuple):
     epochs: List[EpochDigest]  # of the sampler's indices; none for an iterable dataset
     content: List[str]
     complete: bool  # whether `content` covers a whole epoch
@@ -48,6 +48,6 @@ class PassResult(NamedTuple):
     gpu_busy_seconds: Optional[float] = None
     trace: str = ""  # the path of one, until slowbook has read the GPU's times from it
     steps: int = 0  # in that trace
-    calls: Sequence[Call] = ()
+    calls: Sequence[OperatorCall] = ()
     checksums: Sequence[Checksum] = ()
-    samples: Optional[Samples] = None
+    samples: Optional[LoaderSamples] = None

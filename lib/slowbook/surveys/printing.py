@@ -21,7 +21,7 @@ def summary(survey: Survey, published: Sequence[Survey], path: Path) -> str:
         lines += _published_lines(notebook, survey, published) + _explanation_lines(result)
     lines += [
         "",
-        "Each ratio is the first variant's time over the second's, with its 95% interval.",
+        "Each ratio is the first variant's time divided by the second's, with its 95% interval.",
         f"To see every machine on one page: slowbook report {path}",
         "To contribute this result, read the file, and add it to reports/machines/ in a pull",
         "request. A survey with failures is welcome too. Nothing has been sent anywhere.",

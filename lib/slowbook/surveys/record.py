@@ -35,7 +35,7 @@ Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{6,64}$")]
 Positive = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
-class Record(pydantic.BaseModel):
+class SurveyModel(pydantic.BaseModel):
     """The base class of a survey's parts.
 
     Unknown fields are ignored, so later releases may add some.
@@ -44,7 +44,7 @@ class Record(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, frozen=True)
 
 
-class TimeRatio(Record):
+class TimeRatio(SurveyModel):
     """One comparison: the candidate's time over the baseline's, with its 95% interval."""
 
     role: Literal["reported", "analogue", "why"]
@@ -77,13 +77,13 @@ class TimeRatio(Record):
         return Estimate(self.time_ratio, self.low, self.high).outcome(self.threshold)
 
 
-class Mechanism(Record):
+class Mechanism(SurveyModel):
     claim: Text
     outcome: Literal["reproduced", "not reproduced", "inconclusive"]
     seen: Text
 
 
-class NotebookResult(Record):
+class NotebookResult(SurveyModel):
     status: Literal["finished", "failed", "interrupted"]
     error: Traceback | None
     workload_digest: Digest | None
@@ -99,13 +99,13 @@ class NotebookResult(Record):
         return by_role.get("reported") or by_role.get("analogue")
 
 
-class DoctorCheck(Record):
+class DoctorCheck(SurveyModel):
     check: Name
     result: Literal["passed", "FAILED", "undecided"]
     text: Text
 
 
-class DoctorResult(Record):
+class DoctorResult(SurveyModel):
     error: Traceback | None
     checks: Annotated[list[DoctorCheck], Field(max_length=MOST_ITEMS)]
 
@@ -118,7 +118,7 @@ class DoctorResult(Record):
         return [f"“{check.check}” {check.result.lower()}" for check in troubled]
 
 
-class Machine(Record):
+class Machine(SurveyModel):
     id: Digest  # tells two hosts apart, and says nothing else about them
     device_type: Literal["cpu", "cuda"]
     device: Name
@@ -126,7 +126,7 @@ class Machine(Record):
     torch: Name
 
 
-class Survey(Record):
+class Survey(SurveyModel):
     slowbook_survey: Literal[1]  # the format
     started: AwareDatetime
     seconds: Annotated[float, Field(ge=0, le=1e6)]

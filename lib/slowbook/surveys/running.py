@@ -65,7 +65,7 @@ def run_survey(
             return survey
 
         try:
-            with device_lock.held(device, "survey", say):
+            with device_lock.hold(device, "survey", say):
                 origin = time.monotonic() - spent  # waiting for the device does not count
                 _run_each(notebooks, given, origin + seconds, origin + most_seconds, runs, say)
         except KeyboardInterrupt:

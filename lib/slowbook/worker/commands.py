@@ -3,7 +3,7 @@
 import os
 from typing import Any, Callable, Dict, Optional
 
-from slowbook.records.messages import Windows
+from slowbook.records.messages import RunReply
 from slowbook.records.passes import PassResult
 from slowbook.records.steps import Amount
 from slowbook.worker import models
@@ -13,7 +13,7 @@ from slowbook.worker.process.job import Command, Job
 from slowbook.worker.recorder import Routine
 
 
-class Run(Command):
+class RunSteps(Command):
     """Run warm-up steps and then timed steps."""
 
     def __init__(self, warmup: Optional[Amount], timed: Optional[Amount]) -> None:
@@ -26,7 +26,7 @@ class Run(Command):
             _, warmup = yield from _window(job, self.warmup._replace(watch=True))
         if self.timed:
             _, timed = yield from _window(job, self.timed)
-        return Windows(warmup, timed)
+        return RunReply(warmup, timed)
 
 
 def _window(job: Job, amount: Amount) -> Routine:
@@ -47,10 +47,10 @@ class ProfileOperators(Command):
     def run(self, job: Job) -> Routine:
         with operators.profiler(job.recorder.device) as profiler:
             yield from job.recorder.window(Amount(self.steps))
-        found = operators.summary(profiler, self.steps)
+        summary = operators.summary(profiler, self.steps)
         if self.with_trace and job.recorder.device.type == "cuda":
-            return found._replace(trace=operators.exported(profiler), steps=self.steps)
-        return found
+            return summary._replace(trace=operators.exported(profiler), steps=self.steps)
+        return summary
 
 
 class RecordCalls(Command):
@@ -93,8 +93,10 @@ class ListSamples(Command):
     def run(self, job: Job) -> Routine:
         yield from job.first_step()  # which shows the DataLoader, however deep it lies
         loader = job.data_loader()
-        found = None if loader is None else samples.collect(loader, self.seconds, job.recorder.beat)
-        return PassResult(samples=found)
+        collected = (
+            None if loader is None else samples.collect(loader, self.seconds, job.recorder.beat)
+        )
+        return PassResult(samples=collected)
 
 
 class SaveModelAndBatch(Command):
@@ -103,18 +105,18 @@ class SaveModelAndBatch(Command):
     def run(self, job: Job) -> Routine:
         import torch
 
-        found: Dict[str, Any] = {}
+        outputs: Dict[str, Any] = {}
 
         def noting(model: Any, call: Callable[[], Any]) -> Any:
             """Remember the first model that is called."""
-            found.setdefault("model", getattr(model, "_orig_mod", model))
+            outputs.setdefault("model", getattr(model, "_orig_mod", model))
             return call()
 
-        job.events.after_fetch.append(lambda _, batch: found.update(batch=batch))
+        job.events.after_fetch.append(lambda _, batch: outputs.update(batch=batch))
         with models.calls_through(noting):
             yield
         path = os.path.join(scratch.folder(), "model-and-batch.pt")
-        torch.save(found, path)
+        torch.save(outputs, path)
         return path
 
 

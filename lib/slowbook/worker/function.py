@@ -11,15 +11,15 @@ from slowbook.worker.events import announce
 from slowbook.worker.machine import devices
 from slowbook.worker.process import imports
 from slowbook.worker.process.failures import BadSetting, Misuse
-from slowbook.worker.process.job import Job, Runner, Start
-from slowbook.worker.recorder import Followed, Recorder, Routine
+from slowbook.worker.process.job import Job, JobSpec, Runner
+from slowbook.worker.recorder import Recorder, Routine, TimedIterator
 from slowbook.worker.settings import bind
 
 SHAPE = "build(device, **settings) must return (batches, step) or (batches, step, size)."
 _ENDED = object()
 
 
-class Function(Runner):
+class BuildRunner(Runner):
     """Runs a `build` target's steps."""
 
     step: Callable[[Any], Any]
@@ -60,7 +60,7 @@ def loop(recorder: Recorder, batches: Any, step: Callable[[Any], Any], routine: 
             return stop.value
         batch = next(iterator, _ENDED)
         if batch is _ENDED:
-            iterator = Followed(recorder, batches, lambda: iter(batches), training=True)
+            iterator = TimedIterator(recorder, batches, lambda: iter(batches), training=True)
             batch = _first_batch(iterator, recorder.count)
         returned, signals = step(batch), None
         # Plain values only: reading a tensor would make the host wait for the device.
@@ -83,7 +83,7 @@ def _first_batch(iterator: Any, steps_so_far: int) -> Any:
     )
 
 
-def _build(module: Any, start: Start) -> Any:
+def _build(module: Any, start: JobSpec) -> Any:
     """Call the target's `build`. Return its batches, its step and its size function."""
     path, function = start.target.path, str(start.target.function)
     where = "{}() in {}".format(function, os.path.basename(path))
@@ -107,7 +107,7 @@ def _load_file(path: str) -> Any:
     folder, filename = os.path.split(path)
     name = os.path.splitext(filename)[0]
     sys.path.insert(0, folder)
-    imports.make_way()
+    imports.unload_shadowing_modules()
     sys.argv = [path]
     spec: Any = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)

@@ -93,4 +93,4 @@ def _keep_dynamo_out() -> None:
 
 def _is_a_model(module: Any) -> bool:
     """Say whether a module has parameters, and is being called by the training thread."""
-    return identity.is_the_loop() and next(module.parameters(), None) is not None
+    return identity.is_training_thread() and next(module.parameters(), None) is not None

@@ -137,7 +137,7 @@ class Overrides:
     def _setting_threads(self, set_threads: Any, count: int) -> None:
         """Handle the job's `set_num_threads`: note its line, and apply any override."""
         wanted = self._changes.get("threads", count)
-        if not identity.is_the_loop():  # a loader's threads set theirs
+        if not identity.is_training_thread():  # a loader's threads set theirs
             return set_threads(min(count, wanted))
         self.threads_set_at = stacks.caller()
         self.threads_constant = _constant_passed(sys._getframe(2))
@@ -164,9 +164,9 @@ def changed_copy(loader: Any, **changes: Any) -> Any:
 def change(loader: Any, changes: Dict[str, Any]) -> None:
     """Change a DataLoader's settings in place."""
     # Through its dict, since a DataLoader refuses some changes once it is made.
-    own = vars(loader)
-    own.update({name: changes[name] for name in LOADER_SETTINGS if name in changes})
-    if own["num_workers"]:
-        own["prefetch_factor"] = own["prefetch_factor"] or 2
+    attributes = vars(loader)
+    attributes.update({name: changes[name] for name in LOADER_SETTINGS if name in changes})
+    if attributes["num_workers"]:
+        attributes["prefetch_factor"] = attributes["prefetch_factor"] or 2
     else:
-        own.update(persistent_workers=False, timeout=0)
+        attributes.update(persistent_workers=False, timeout=0)

@@ -29,7 +29,7 @@ def _find_folders() -> Dict[str, str]:
 FOLDERS = _find_folders()  # by the package's name, for those that are there
 
 
-class _Finder:
+class _PackageFinder:
     """An import finder for slowbook's packages."""
 
     @staticmethod
@@ -43,4 +43,4 @@ class _Finder:
 
 def make_importable() -> None:
     """Let this Python import slowbook's packages, even if they are not installed in it."""
-    sys.meta_path.insert(0, _Finder)
+    sys.meta_path.insert(0, _PackageFinder)

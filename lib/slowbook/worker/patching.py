@@ -36,8 +36,8 @@ def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
     def apply() -> None:
         """Replace the function with its wrapped form, unless it is missing or already wrapped."""
         owner: Any = sys.modules[module_name]
-        for each in classes:
-            owner = getattr(owner, each, None)
+        for kind in classes:
+            owner = getattr(owner, kind, None)
         original = owner and getattr(owner, function, None)
         if original is None:  # another release may lack it
             missing.add(name)
@@ -70,8 +70,8 @@ def after_import(module_name: str, action: Callable[[], None]) -> None:
     if module_name in sys.modules and not is_half_done:
         action()
         return
-    if _Watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _Watcher)
+    if _ImportWatcher not in sys.meta_path:
+        sys.meta_path.insert(0, _ImportWatcher)
     if is_half_done:  # as when a library is the first to import torch
         _watch_its_end(spec)
     _waiting.setdefault(module_name, []).append(action)
@@ -88,7 +88,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
-def _act(module_name: str) -> None:
+def _run_waiting_actions(module_name: str) -> None:
     """Run the actions that were waiting for this module's import."""
     _executed.add(module_name)
     for action in _waiting.pop(module_name, []):
@@ -108,13 +108,13 @@ def _watch_its_end(spec: Any) -> None:
         if name == "_initializing" and not value:
             object.__setattr__(spec, "__class__", kind)
             if spec.name in sys.modules:  # or else it failed
-                _act(spec.name)
+                _run_waiting_actions(spec.name)
 
     if spec.name not in _waiting:
         spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": noting})
 
 
-class _Watcher:
+class _ImportWatcher:
     """An import finder that runs the waiting actions after a module's code."""
 
     @staticmethod
@@ -122,7 +122,7 @@ class _Watcher:
         """Find a module in the usual way, and arrange for its waiting actions to run."""
         if name not in _waiting:
             return None
-        others = [f for f in sys.meta_path if f is not _Watcher and hasattr(f, "find_spec")]
+        others = [f for f in sys.meta_path if f is not _ImportWatcher and hasattr(f, "find_spec")]
         spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if spec and hasattr(spec.loader, "exec_module"):
             execute = spec.loader.exec_module
@@ -130,7 +130,7 @@ class _Watcher:
             def execute_and_wrap(module: Any) -> None:
                 """Execute the module, and then run its waiting actions."""
                 execute(module)
-                _act(module.__name__)
+                _run_waiting_actions(module.__name__)
 
             spec.loader.exec_module = execute_and_wrap
         return spec

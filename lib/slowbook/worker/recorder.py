@@ -24,7 +24,7 @@ HEARTBEAT_SECONDS = 1.0
 Routine = Generator[None, Step, Any]
 
 
-class Pass:
+class LoaderPass:
     """One pass over a loader. This record may outlive the iterator."""
 
     def __init__(self, loader: Any, iterator: Any, training: bool) -> None:
@@ -48,26 +48,26 @@ class Fetch:
     __slots__ = ("source", "asked", "seconds", "size", "is_first", "mark")
 
     def __init__(
-        self, source: Pass, asked: float, seconds: float, size: Optional[float], mark: Any
+        self, source: LoaderPass, asked: float, seconds: float, size: Optional[float], mark: Any
     ) -> None:
         self.source, self.asked, self.seconds, self.mark = source, asked, seconds, mark
         self.size = size  # 0 if it is unknown; None where an iterator was made or ran out
         self.is_first = source.count == 1
 
 
-class Followed:
+class TimedIterator:
     """Wraps a loader's iterator, and times each fetch."""
 
     def __init__(
         self, recorder: "Recorder", loader: Any, begin: Callable[[], Any], training: bool = False
     ) -> None:
         self._recorder, self._begin, self._real = recorder, begin, None
-        self._pass = Pass(loader, self, training)
+        self._pass = LoaderPass(loader, self, training)
         announce(recorder.events.before_fetch)
-        if not self._is_fed():  # or its workers would disturb a replay
+        if not self._is_replaced():  # or its workers would disturb a replay
             self._real = recorder.fetch(self._pass, begin, is_batch=False)
 
-    def __iter__(self) -> "Followed":
+    def __iter__(self) -> "TimedIterator":
         return self
 
     def __len__(self) -> int:
@@ -80,9 +80,11 @@ class Followed:
         if self._recorder.fetching:  # it feeds another loader
             return self._next()
         announce(self._recorder.events.before_fetch)
-        return self._recorder.fetch(self._pass, self._from_feed if self._is_fed() else self._next)
+        return self._recorder.fetch(
+            self._pass, self._from_feed if self._is_replaced() else self._next
+        )
 
-    def _is_fed(self) -> bool:
+    def _is_replaced(self) -> bool:
         """Say whether the recorder's `feed` supplies this loader's batches."""
         return self._recorder.feed is not None and self._pass.loader is self._recorder.loader
 
@@ -108,15 +110,15 @@ class Followed:
             return self._next()
 
 
-class FollowedIfItTrains(Followed):
+class LazilyTimedIterator(TimedIterator):
     """An iterator in another thread or process. It is timed if that turns out to train."""
 
     def __init__(self, recorder: "Recorder", loader: Any, begin: Callable[[], Any]) -> None:
         self._recorder, self._begin, self._real = recorder, begin, begin()
-        self._pass = Pass(loader, self, False)
+        self._pass = LoaderPass(loader, self, False)
 
     def __next__(self) -> Any:
-        if identity.is_the_loop():
+        if identity.is_training_thread():
             return super().__next__()
         self._pass.count += 1
         return self._next()
@@ -139,7 +141,7 @@ class Recorder:
         self.feed: Any = None
         self.fed_epoch_ended_at = -1  # the step count when an epoch from `feed` last ended
         self.times_pauses = False  # whether validation and saving count as part of their step
-        self.fetching: Optional[Pass] = None
+        self.fetching: Optional[LoaderPass] = None
         self.loader: Any = None  # of the training loaders, the one that is waited for most
         self.background = False
         self.count, self.epoch = 0, -1
@@ -149,17 +151,21 @@ class Recorder:
         self.began = self._last_heartbeat = self.clock()  # when this step began
         self._fetches: List[Fetch] = []
         self._epoch_starts: List[int] = []
-        self._epoch_pass: Optional[Pass] = None  # the pass over a loader that began this epoch
+        self._epoch_pass: Optional[LoaderPass] = (
+            None  # the pass over a loader that began this epoch
+        )
         self._steps_by_batches: Dict[int, int] = defaultdict(int)
         self._marks: Tuple[Any, Any] = (None, None)  # of the latest step
 
     def follow(self, loader: Any, begin: Callable[[], Any]) -> Any:
         """Start a pass over a loader, and return an iterator that times its fetches."""
-        if self.fetching or (self.count and not identity.is_the_loop()):
+        if self.fetching or (self.count and not identity.is_training_thread()):
             return begin()  # it feeds another loader
-        return (Followed if identity.is_the_loop() else FollowedIfItTrains)(self, loader, begin)
+        return (TimedIterator if identity.is_training_thread() else LazilyTimedIterator)(
+            self, loader, begin
+        )
 
-    def fetch(self, source: Pass, produce: Callable[[], Any], is_batch: bool = True) -> Any:
+    def fetch(self, source: LoaderPass, produce: Callable[[], Any], is_batch: bool = True) -> Any:
         """Call `produce` to fetch a batch or to create an iterator, and record its time."""
         batch = size = None
         self.fetching, asked = source, self.clock()
@@ -189,9 +195,15 @@ class Recorder:
         """Mark the current loaders as training ones. Return whether this step had a new batch."""
         passes = [fetch.source for fetch in self._fetches if fetch.size is not None]
         if not infers:
-            passes = [each for each in passes if each.training or not each.without_gradients]
-        for each in [each for each in passes if each.could_be_training()] or passes[-1:]:
-            each.training = True
+            passes = [
+                loader_pass
+                for loader_pass in passes
+                if loader_pass.training or not loader_pass.without_gradients
+            ]
+        for loader_pass in [
+            loader_pass for loader_pass in passes if loader_pass.could_be_training()
+        ] or passes[-1:]:
+            loader_pass.training = True
         return bool(passes)
 
     def end_step(self, signals: Signals = None) -> Step:
@@ -218,10 +230,10 @@ class Recorder:
                 if source.waited > longest_wait:
                     self.loader, longest_wait = source.loader, source.waited
                 batches.append(fetch)
-        own, new_epoch = 0, False
+        fetch_count, new_epoch = 0, False
         for fetch in batches:
             if fetch.source.loader is self.loader:
-                own, size = own + 1, size + (fetch.size or 1)
+                fetch_count, size = fetch_count + 1, size + (fetch.size or 1)
                 self.is_sized = self.is_sized and bool(fetch.size)
                 if fetch.is_first and not self._interrupts_an_epoch(fetch.source, batches):
                     new_epoch, self._epoch_pass = True, fetch.source
@@ -234,7 +246,7 @@ class Recorder:
         if new_epoch:
             self.epoch += 1
             self._epoch_starts = self._epoch_starts[-1:] + [self.count]
-        self._steps_by_batches[own] += 1
+        self._steps_by_batches[fetch_count] += 1
         self._marks = (batches[0].mark if batches else self._marks[1]), last_mark
         start, checkpoint = self.began, self._saving(self.began, now) if self.saves else 0.0
         if self.times_pauses:
@@ -248,7 +260,7 @@ class Recorder:
             start, wait, restart, own_time, validation, checkpoint, size, epoch, new_epoch, signals
         )
 
-    def _interrupts_an_epoch(self, source: Pass, batches: List[Fetch]) -> bool:
+    def _interrupts_an_epoch(self, source: LoaderPass, batches: List[Fetch]) -> bool:
         """Say whether this pass feeds a step in the middle of another loader's epoch."""
         other = self._epoch_pass
         if other is None or other.loader is source.loader or not other.could_be_training():
@@ -328,7 +340,7 @@ class Recorder:
             self.heartbeat()
             self._last_heartbeat = self.clock()
 
-    def _size_of(self, batch: Any, source: Pass) -> float:
+    def _size_of(self, batch: Any, source: LoaderPass) -> float:
         """Return a batch's size.
 
         The DataLoader's `batch_size` is preferred to the batch's shape.

@@ -22,7 +22,9 @@ def fill(arguments: List[str], settings: Dict[str, Any]) -> List[str]:
             raise BadSetting("Nothing fills {{{0}}}. Add --set {0}=VALUE.".format(name))
         example = '"train.py --{0} {{{0}}}"'.format(name)
         raise BadSetting("Cannot set {}: settings fill braces, as in {}.".format(name, example))
-    return [pattern.sub(lambda match: str(settings[match.group(1)]), each) for each in arguments]
+    return [
+        pattern.sub(lambda match: str(settings[match.group(1)]), argument) for argument in arguments
+    ]
 
 
 def bind(builder: Callable[..., Any], settings: Dict[str, Any], where: str) -> Dict[str, Any]:
@@ -34,11 +36,11 @@ def bind(builder: Callable[..., Any], settings: Dict[str, Any], where: str) -> D
     for name in settings:
         if name not in named and listed[-1].kind is not inspect.Parameter.VAR_KEYWORD:
             closest = difflib.get_close_matches(name, named, n=1, cutoff=0)
-            remedy = "It takes no settings."
+            advice = "It takes no settings."
             if closest:
-                remedy = "It takes {}. Did you mean {}?".format(", ".join(named), closest[0])
+                advice = "It takes {}. Did you mean {}?".format(", ".join(named), closest[0])
             raise BadSetting(
-                "Cannot set {}: {} has no such setting. {}".format(name, where, remedy)
+                "Cannot set {}: {} has no such setting. {}".format(name, where, advice)
             )
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in settings:

@@ -19,9 +19,12 @@ def page_faults(measured: Measurements) -> Found | None:
     saved = (faults.seconds[0] - faults.seconds[1]) / measured.recording.threads
     evidence = (
         f"A step has {faults.counts[0]:,.0f} page faults, and {faults.counts[1]:,.0f} once "
-        "glibc keeps the memory that is freed. The share is the system's time that this saved."
+        "glibc keeps the memory that is freed. The share is the system time that this saved."
     )
-    where = next((line for line, _ in measured.account.page_faults().most_common(1)), None)
+    where = next((line for line, _ in measured.breakdown.page_faults().most_common(1)), None)
     return Found(
-        measured.share(saved), where, "taking freed memory from the system again", evidence
+        measured.share(saved),
+        where,
+        "page faults on memory that was freed and allocated again",
+        evidence,
     )

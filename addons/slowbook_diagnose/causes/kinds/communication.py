@@ -9,7 +9,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 def communication(measured: Measurements) -> Found | None:
     """Find needless work by DistributedDataParallel, or collectives that the GPU waits for."""
     traced = traced_cause(measured, "communication")
-    needless = largest(_accumulation(measured, traced), _search(measured))
+    needless = largest(_accumulation(measured, traced), _unused_parameter_search(measured))
     if needless and needless.share >= LEAST_SHARE:
         return needless
     return traced or needless
@@ -20,7 +20,7 @@ def _accumulation(measured: Measurements, traced: Found | None) -> Found | None:
     accumulation = measured.evidence.ddp and measured.evidence.ddp.accumulation
     if not accumulation:
         return None
-    share = traced.share if traced else measured.account.share_of(lambda p: p.within == GRADIENTS)
+    share = traced.share if traced else measured.breakdown.share_of(lambda p: p.within == GRADIENTS)
     return Found(
         share * (1 - 1 / accumulation.batches),
         accumulation.backward,
@@ -30,7 +30,7 @@ def _accumulation(measured: Measurements, traced: Found | None) -> Found | None:
     )
 
 
-def _search(measured: Measurements) -> Found | None:
+def _unused_parameter_search(measured: Measurements) -> Found | None:
     """Find the time that `find_unused_parameters=True` costs."""
     if not (search := measured.evidence.ddp and measured.evidence.ddp.search):
         return None

@@ -11,7 +11,7 @@ from slowbook.quantities import seconds, significant
 from slowbook.records.location import Location
 from slowbook_diagnose.causes.cause import Found, Rule
 from slowbook_diagnose.profile import thresholds
-from slowbook_diagnose.profile.inside.evidence import Pile, Piles
+from slowbook_diagnose.profile.inside.evidence import GrowingValue, GrowthEvidence
 from slowbook_diagnose.profile.inside.timeline import APART, Moment
 from slowbook_diagnose.profile.measurements import Measurements
 
@@ -25,64 +25,76 @@ def growth(measured: Measurements) -> Found | None:
     evidence = measured.evidence.growth
     if not evidence or len(measured.steps) < 2 * BLOCKS:
         return None
-    in_time = None if evidence.does_more else _in_time(measured, evidence.piles)
+    in_time = None if evidence.does_more else _in_time(measured, evidence.growing_values)
     in_time = in_time or _in_a_result(measured)
-    return in_time or _in_memory(measured, evidence) or _in_hooks(measured, evidence.piles)
+    return in_time or _in_memory(measured, evidence) or _in_hooks(measured, evidence.growing_values)
 
 
-def _in_time(measured: Measurements, piles: list[Pile]) -> Found | None:
+def _in_time(measured: Measurements, growing_values: list[GrowingValue]) -> Found | None:
     """Find steps that get steadily slower, with evidence that the machine's drift cannot give."""
     times = [statistics.median(b) for b in _blocks([s.wait + s.step for s in measured.steps])]
     rises = sum(later > earlier for earlier, later in itertools.pairwise(times))
-    line = _growing_line(measured.recording.timeline.moments) or _line_full_of(piles, measured)
+    line = _growing_line(measured.recording.timeline.moments) or _slow_line_using(
+        growing_values, measured
+    )
     if not times[0] or rises < BLOCKS - 2:
         return None
     # A machine's speed drifts too, but that slows every line alike.
-    is_explained = (line and piles) or any(pile.unit == "hooks" for pile in piles)
+    is_explained = (line and growing_values) or any(
+        growing.unit == "hooks" for growing in growing_values
+    )
     least = thresholds.LEAST_SLOWDOWN if is_explained else thresholds.PLAIN_SLOWDOWN
     if times[-1] / times[0] < (
-        thresholds.COPYING_SLOWDOWN if _copies_a_pile(line, piles) else least
+        thresholds.COPYING_SLOWDOWN if _copies_to_grow(line, growing_values) else least
     ):
         return None
-    if not (line or is_explained or any("graph" in pile.unit for pile in piles)):
+    if not (line or is_explained or any("graph" in growing.unit for growing in growing_values)):
         return None
     steps = len(measured.steps)
     a_step = (times[-1] - times[0]) / (steps * (BLOCKS - 1) / BLOCKS)
-    told = f"Over {steps:,} steps, a step went from {seconds(times[0])} to {seconds(times[-1])}."
-    pile = max(piles, key=lambda each: _suspicion(measured, each, line), default=None)
-    told += f" The time is added at {line}." if line else ""
-    told += (
-        f" {_in_words(pile)}" if pile else " Nothing that the job holds by name was seen to grow."
+    text = f"Over {steps:,} steps, a step went from {seconds(times[0])} to {seconds(times[-1])}."
+    growing = max(growing_values, key=lambda value: _suspicion(measured, value, line), default=None)
+    text += f" The time is added at {line}." if line else ""
+    text += (
+        f" {_in_words(growing)}" if growing else " None of the job's variables was seen to grow."
     )
-    where = pile.where if pile else line
-    if pile and line and pile.unit in ("items", "values") and _is_used_at(measured, pile, line):
+    where = growing.where if growing else line
+    if (
+        growing
+        and line
+        and growing.unit in ("items", "values")
+        and _is_used_at(measured, growing, line)
+    ):
         where = line  # the one that goes through all of it, every step
     first = times[0] - a_step * (steps / BLOCKS / 2 + measured.recording.timeline.numbers[0])
     share = 1 - max(first, times[0] / 2) / times[-1]
     if where == line:
-        share = max(share, measured.account.share_of(lambda place: place.location == line))
+        share = max(share, measured.breakdown.share_of(lambda place: place.location == line))
     sentence = f"every step is slower than the last, which by now takes {share:.0%} of the time"
-    phases = measured.account.phases_of(line) if line else ()
-    return Found(share, where, "", told, sentence, is_clear=True, phases=phases)
+    phases = measured.breakdown.phases_of(line) if line else ()
+    return Found(share, where, "", text, sentence, is_clear=True, phases=phases)
 
 
 def _in_a_result(measured: Measurements) -> Found | None:
     """Find a slow line that makes a larger array in every step, which no drift can explain."""
     for line in measured.evidence.lines:
-        results, share = line.results, measured.account.own_share(line.location)
+        results, share = line.results, measured.breakdown.own_share(line.location)
         is_growing = results and results.is_growing and results.rises == results.calls - 1
         # One that grows only within a step starts again in the next.
         if results and is_growing and line.share_of_steps == 1 and share >= thresholds.CLEAR_SHARE:
-            told = f"Its result went from {results.first.shape} to {results.last.shape}."
+            text = f"Its result went from {results.first.shape} to {results.last.shape}."
             sentence = f"making a result that grows with every step takes {share:.0%} of the time"
-            return Found(share, line.location, "", told, sentence, is_clear=True)
+            return Found(share, line.location, "", text, sentence, is_clear=True)
     return None
 
 
-def _in_memory(measured: Measurements, evidence: Piles) -> Found | None:
+def _in_memory(measured: Measurements, evidence: GrowthEvidence) -> Found | None:
     """Find memory that grows steadily, along with a container of tensors."""
-    piles = [each for each in evidence.piles if each.has_tensors]
-    if not (piles and measured.recording.timeline.trains) or len(evidence.memory) < 2 * BLOCKS:
+    growing_values = [value for value in evidence.growing_values if value.has_tensors]
+    if (
+        not (growing_values and measured.recording.timeline.trains)
+        or len(evidence.memory) < 2 * BLOCKS
+    ):
         return None
     floors = [min(block, key=lambda reading: reading[1]) for block in _blocks(evidence.memory)]
     (first, before), (last, after) = floors[1], floors[-1]
@@ -90,20 +102,22 @@ def _in_memory(measured: Measurements, evidence: Piles) -> Found | None:
     is_steady = all(later[1] > earlier[1] for earlier, later in itertools.pairwise(floors[1:]))
     if not is_steady or a_step / measured.whole < thresholds.LEAST_BYTES_A_SECOND:
         return None
-    pile = max(piles, key=lambda each: _suspicion(measured, each, None))
-    told = f"It grew steadily over {len(measured.steps):,} steps. {_in_words(pile)}"
+    growing = max(growing_values, key=lambda value: _suspicion(measured, value, None))
+    text = f"It grew steadily over {len(measured.steps):,} steps. {_in_words(growing)}"
     sentence = f"memory grows by {a_step / 1024:,.0f} KiB with every step"
-    return Found(0.0, pile.where, "", told, sentence, is_clear=True)
+    return Found(0.0, growing.where, "", text, sentence, is_clear=True)
 
 
-def _in_hooks(measured: Measurements, piles: list[Pile]) -> Found | None:
+def _in_hooks(measured: Measurements, growing_values: list[GrowingValue]) -> Found | None:
     """Find hooks that are added in every step, even if their cost does not show yet."""
-    pile = next((each for each in piles if each.unit == "hooks" and each.where), None)
-    if pile is None:
+    growing = next(
+        (value for value in growing_values if value.unit == "hooks" and value.where), None
+    )
+    if growing is None:
         return None
-    told = f"{_in_words(pile)} Over {len(measured.steps):,} steps, their cost did not show yet."
+    text = f"{_in_words(growing)} Over {len(measured.steps):,} steps, their cost did not show yet."
     sentence = "more hooks are added with every step, and never removed"
-    return Found(0.0, pile.where, "", told, sentence, is_clear=True)
+    return Found(0.0, growing.where, "", text, sentence, is_clear=True)
 
 
 def _blocks(values: list[Any]) -> list[list[Any]]:
@@ -115,10 +129,10 @@ def _blocks(values: list[Any]) -> list[list[Any]]:
 
 def _growing_line(moments: list[Moment]) -> Location | None:
     """Return the line whose share of the time has grown most, if that is beyond chance."""
-    own = [each for each in moments if each.place.phase not in (*APART, "unexplained")]
-    if len(own) < 10 * BLOCKS:
+    in_steps = [moment for moment in moments if moment.place.phase not in (*APART, "unexplained")]
+    if len(in_steps) < 10 * BLOCKS:
         return None
-    blocks = _blocks(own)
+    blocks = _blocks(in_steps)
     shares = []
     for block in (blocks[0], blocks[-2] + blocks[-1]):
         by_line: Any = collections.Counter()
@@ -126,49 +140,49 @@ def _growing_line(moments: list[Moment]) -> Location | None:
         for moment in block:
             by_line[moment.place.location] += moment.seconds / total
         shares.append(by_line)
-    line = max(shares[1], key=lambda each: shares[1][each] - shares[0][each])
+    line = max(shares[1], key=lambda location: shares[1][location] - shares[0][location])
     mean = (shares[0][line] + shares[1][line]) / 2
     error = math.sqrt(max(mean * (1 - mean), 1e-6) * 1.5 / len(blocks[0]))
     return line if shares[1][line] - shares[0][line] > thresholds.GROWTH_ERRORS * error else None
 
 
-def _line_full_of(piles: list[Pile], measured: Measurements) -> Location | None:
+def _slow_line_using(growing_values: list[GrowingValue], measured: Measurements) -> Location | None:
     """Return a line that uses a growing value, and whose share is too large to grow further."""
-    for line, share in measured.account.shares_by(lambda place: place.location).items():
+    for line, share in measured.breakdown.shares_by(lambda place: place.location).items():
         if share >= thresholds.LARGE_SHARE and any(
-            _is_used_at(measured, pile, line) for pile in piles
+            _is_used_at(measured, growing, line) for growing in growing_values
         ):
             return line
     return None
 
 
-def _copies_a_pile(line: Location | None, piles: list[Pile]) -> bool:
+def _copies_to_grow(line: Location | None, growing_values: list[GrowingValue]) -> bool:
     """Say whether this line makes an array longer, which copies all of it.
 
     The longer the array already is, the smaller the slowdown from step to step looks.
     """
-    return any(pile.unit == "values" and _grows_at(pile, line) for pile in piles)
+    return any(growing.unit == "values" and _grows_at(growing, line) for growing in growing_values)
 
 
-def _grows_at(pile: Pile, line: Location | None) -> bool:
+def _grows_at(growing: GrowingValue, line: Location | None) -> bool:
     """Say whether this is the line that makes the value grow."""
-    return bool(pile.where and line and pile.where[:2] == line[:2])
+    return bool(growing.where and line and growing.where[:2] == line[:2])
 
 
-def _is_used_at(measured: Measurements, pile: Pile, line: Location | None) -> bool:
+def _is_used_at(measured: Measurements, growing: GrowingValue, line: Location | None) -> bool:
     """Say whether a line makes the value grow, or mentions it."""
-    return _grows_at(pile, line) or pile.what in re.findall(r"\w+", measured.source(line))
+    return _grows_at(growing, line) or growing.what in re.findall(r"\w+", measured.source(line))
 
 
 def _suspicion(
-    measured: Measurements, pile: Pile, growing_line: Location | None
+    measured: Measurements, growing: GrowingValue, growing_line: Location | None
 ) -> tuple[bool, ...]:
     """Return a sort key for how likely a growing value is to be the cause."""
-    is_used_there = _is_used_at(measured, pile, growing_line)
-    return pile.unit == "hooks", is_used_there, "graph" in pile.unit, pile.has_tensors
+    is_used_there = _is_used_at(measured, growing, growing_line)
+    return growing.unit == "hooks", is_used_there, "graph" in growing.unit, growing.has_tensors
 
 
-def _in_words(pile: Pile) -> str:
+def _in_words(growing: GrowingValue) -> str:
     """Describe a growing value in a sentence."""
-    gained = f"{significant(pile.a_step)} {pile.unit}"
-    return f"With each step, {pile.what} gains {gained}, at {pile.where}."
+    gained = f"{significant(growing.a_step)} {growing.unit}"
+    return f"With each step, {growing.what} gains {gained}, at {growing.where}."

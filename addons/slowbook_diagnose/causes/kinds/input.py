@@ -12,7 +12,7 @@ from slowbook_diagnose.profile.measurements import Measurements, busiest
 
 def lost_to_loading(measured: Measurements) -> float:
     """Return the share of the time that the training's loader costs, apart from its restarts."""
-    lost = measured.wait_that_costs - measured.restart_that_costs
+    lost = measured.avoidable_wait - measured.avoidable_restart
     lost += 0.0 if measured.has_too_many_threads else measured.crowding
     return measured.share(lost)
 
@@ -26,54 +26,64 @@ def lost_to_loading(measured: Measurements) -> float:
 def waiting_for_data(measured: Measurements) -> Found:
     """Find the time spent waiting for batches, or making them in the loop."""
     waiting = lost_to_loading(measured)
-    held_out = measured.account.share(HELD_OUT) - measured.held_out_restart
-    making = measured.account.share_of(lambda place: place.phase == "data" and not place.is_fetch)
+    held_out = measured.breakdown.share(HELD_OUT) - measured.held_out_restart
+    making = measured.breakdown.share_of(lambda place: place.phase == "data" and not place.is_fetch)
     if measured.restarts_every_step:  # the line that makes the iterator also ends it
         making = 0.0
     # Restarts are a wait for data too. They are taken off again if they are a cause of their own.
-    restarts = measured.share(measured.restart_that_costs)
+    restarts = measured.share(measured.avoidable_restart)
     share = waiting + making + held_out + restarts + measured.held_out_restart
     if held_out > waiting + making:
-        own = (at for at in measured.lines(HELD_OUT) if not at.location.in_library)
+        users_lines = (at for at in measured.lines(HELD_OUT) if not at.location.in_library)
         return Found(
             share,
-            busiest(own) or measured.account.hottest(HELD_OUT),
+            busiest(users_lines) or measured.breakdown.hottest(HELD_OUT),
             "waiting for data",
             f"The wait for validation's batches takes {held_out:.0%} of the time.",
         )
     if making > waiting:
         return _made_in_the_loop(measured, making + waiting + restarts)
-    where, told = _mechanism(measured)
-    told = f"{measured.replay_in_words}.{told}"
+    where, text = _mechanism(measured)
+    text = f"{measured.replay_in_words}.{text}"
     if held_out >= thresholds.LEAST_STATEMENT_SHARE:
-        told += f" The wait for validation's batches is {held_out:.0%} of the time."
-    return Found(share, where or measured.made_at, "waiting for data", told)
+        text += f" The wait for validation's batches is {held_out:.0%} of the time."
+    return Found(share, where or measured.made_at, "waiting for data", text)
 
 
 def _made_in_the_loop(measured: Measurements, share: float) -> Found:
     """Describe data preparation that happens in the training loop itself."""
-    lines = measured.account.shares_by(lambda place: not place.is_fetch and place.location, "data")
+    lines = measured.breakdown.shares_by(
+        lambda place: not place.is_fetch and place.location, "data"
+    )
     where = next(iter(lines), None) or None
-    calls = sum(o.small_calls for o in measured.account.operations if o.place.location == where)
-    told = "That line feeds the model or the loss, and nothing else runs meanwhile."
+    calls = sum(o.small_calls for o in measured.breakdown.operations if o.place.location == where)
+    text = "That line feeds the model or the loss, and nothing else runs meanwhile."
     if calls >= thresholds.FEWEST_SMALL_CALLS:
-        told += f" It makes {calls:,.0f} calls a step on small tensors."
-    told += measured.account.within(where, "data")
-    return Found(share, where, "preparing data in the training loop", told)
+        text += f" It makes {calls:,.0f} calls a step on small tensors."
+    text += measured.breakdown.within(where, "data")
+    return Found(share, where, "preparing data in the training loop", text)
 
 
 def _mechanism(measured: Measurements) -> tuple[Location | None, str]:
     """Return the line at which loading is slow, and a sentence of evidence."""
-    own, loading = measured.in_process, measured.evidence.loading
+    in_process, loading = measured.in_process, measured.evidence.loading
     if _are_pinned(measured):
         cores = f"{count(loading.worker_cores or 0, 'core')} of {measured.recording.cores}"
         return busiest(measured.lines("pinning")), f" The workers are all pinned to {cores}."
-    if measured.workers and own and statistics.fmean(own.seconds) <= measured.ordinary_wait / 2:
-        told = f" A batch takes only {seconds(statistics.fmean(own.seconds))} to make, so the wait "
-        told += "is for passing it between processes"
+    if (
+        measured.workers
+        and in_process
+        and statistics.fmean(in_process.seconds) <= measured.ordinary_wait / 2
+    ):
+        making = seconds(statistics.fmean(in_process.seconds))
+        text = f" A batch takes only {making} to make, so the wait "
+        text += "is for passing it between processes"
         if loading.tensors_a_batch < thresholds.MANY_TENSORS:
-            return None, f"{told}."
-        return loading.collated_at, f"{told}, as {loading.tensors_a_batch} separate tensors."
+            return None, f"{text}."
+        return (
+            loading.collated_at,
+            f"{text}, as {loading.tensors_a_batch} separate tensors.",
+        )
     lines = (
         measured.lines("worker")
         if measured.workers
@@ -84,13 +94,13 @@ def _mechanism(measured: Measurements) -> tuple[Location | None, str]:
     where = busiest(lines)
     inside = [line for line in lines if line.location == where]
     within = max(inside, key=lambda line: line.seconds).within if inside else ""
-    told = f" Most of that line's time is spent in {within}." if within else ""
-    times = sorted(own.seconds if own else ())
+    text = f" Most of that line's time is spent in {within}." if within else ""
+    times = sorted(in_process.seconds if in_process else ())
     if has_rare_slow_batches(measured):
-        told += f" Most batches take {seconds(statistics.median(times))}, but a few take "
-        told += f"up to {seconds(times[-1])}, and the step waits for them in order."
+        text += f" Most batches take {seconds(statistics.median(times))}, but a few take "
+        text += f"up to {seconds(times[-1])}, and the step waits for them in order."
     # Time that is wholly within a library is put at the line that made the DataLoader.
-    return None if where and where.in_library else where, told
+    return None if where and where.in_library else where, text
 
 
 def _are_pinned(measured: Measurements) -> bool:
@@ -105,5 +115,9 @@ def _are_pinned(measured: Measurements) -> bool:
 def has_rare_slow_batches(measured: Measurements) -> bool:
     """Say whether a few slow batches take over half of the loading time."""
     times = measured.in_process.seconds if measured.in_process else []
-    slowest = [each for each in times if each > thresholds.RARE_SLOWNESS * statistics.median(times)]
+    slowest = [
+        seconds_taken
+        for seconds_taken in times
+        if seconds_taken > thresholds.RARE_SLOWNESS * statistics.median(times)
+    ]
     return sum(slowest) > sum(times) / 2

@@ -8,12 +8,12 @@ from slowbook_diagnose.profile.measurements import Measurements
 @Rule("optimizer", phases=("optimizer",))
 def optimizer(measured: Measurements) -> Found | None:
     """Find an optimizer whose fused or foreach form would save a noticeable share of a step."""
-    form, share = measured.evidence.optimizer, measured.account.share("optimizer")
+    form, share = measured.evidence.optimizer, measured.breakdown.share("optimizer")
     if not form or share * (1 - form.time_ratio) < thresholds.LEAST_OPTIMIZER_GAIN:
         return None
-    told = (
+    text = (
         f"On copies of the weights, {form.name} with {form.option}=True took "
         f"{form.time_ratio:.2f}× the time."
     )
-    where = form.made_at or measured.account.hottest("optimizer")
-    return Found(share, where, "the optimizer's update", told)
+    where = form.made_at or measured.breakdown.hottest("optimizer")
+    return Found(share, where, "the optimizer's update", text)

@@ -9,16 +9,16 @@ from slowbook_diagnose.profile.measurements import Measurements
 @Rule("validation", least_share=0.2, is_general=True, phases=("validation",))
 def validation(measured: Measurements) -> Found | None:
     """Find validation that takes a large share of the run, and the line that sets its rate."""
-    if not (found := _pause(measured, "validation", "validation")):
+    if not (cause := _pause(measured, "validation", "validation")):
         return None
     # The loop's own statement is the one that says how often.
-    where = next(iter(measured.account.shares_by(lambda p: p.loop_line, "validation")), None)
-    evidence = found.evidence
-    if found.where and where and found.where[:2] != where[:2]:
-        evidence += f" Its busiest line is {found.where}."
+    where = next(iter(measured.breakdown.shares_by(lambda p: p.loop_line, "validation")), None)
+    evidence = cause.evidence
+    if cause.where and where and cause.where[:2] != where[:2]:
+        evidence += f" Its busiest line is {cause.where}."
     if (rate := measured.rate_of("validation")) and rate.where:
         where, evidence = rate.where, f"{evidence} The job has {rate.name}={rate.value}."
-    return found._replace(where=where, evidence=evidence)
+    return cause._replace(where=where, evidence=evidence)
 
 
 @Rule("checkpoint", least_share=0.1, is_general=True, phases=("checkpoint",))
@@ -29,9 +29,9 @@ def checkpoint(measured: Measurements) -> Found | None:
 
 def _pause(measured: Measurements, phase: str, what: str) -> Found | None:
     """Describe a phase that recurs between steps: how long it takes, and how often."""
-    account = measured.account
-    if not (period := account.periods.get(phase)):
+    breakdown = measured.breakdown
+    if not (period := breakdown.periods.get(phase)):
         return None
-    share, where = account.share(phase), account.hottest(phase)
-    told = f"Each takes {seconds(share * measured.whole * period)}, and one comes {every(period)}."
-    return Found(share, where, what, told + account.within(where, phase))
+    share, where = breakdown.share(phase), breakdown.hottest(phase)
+    text = f"Each takes {seconds(share * measured.whole * period)}, and one comes {every(period)}."
+    return Found(share, where, what, text + breakdown.within(where, phase))

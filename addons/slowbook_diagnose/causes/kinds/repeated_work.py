@@ -20,7 +20,7 @@ def _of_checkpoints(measured: Measurements) -> Found | None:
     recording = measured.recording
     lines = [*measured.checkpointing_lines, measured.evidence.calls.checkpointing_set_at]
     return Found(
-        measured.account.share_under(RECOMPUTING),
+        measured.breakdown.share_under(RECOMPUTING),
         lines[0],
         "running layers a second time, for gradient checkpointing,",
         f"Their activations take up to {measured.evidence.calls.saved_bytes / 2**20:,.0f} MiB, "
@@ -33,7 +33,7 @@ def _of_calls(measured: Measurements) -> Found | None:
     """Find a function or module that is called again with the same inputs."""
     if not (calls := measured.evidence.repeated):
         return None
-    phases = measured.account.shares_by(lambda p: p.phase if calls.includes(p.location) else "")
+    phases = measured.breakdown.shares_by(lambda p: p.phase if calls.includes(p.location) else "")
     return Found(
         calls.share,
         calls.called_at,
@@ -49,10 +49,10 @@ def _of_a_prefix(measured: Measurements) -> Found | None:
     if not (prefix := measured.evidence.prefix):
         return None
     return Found(
-        prefix.share * measured.account.share("forward"),
+        prefix.share * measured.breakdown.share("forward"),
         prefix.called_at,
         "running the model again on the start of its input",
         f"Of the positions that it is given, {prefix.share:.0%} are its last input, unchanged. "
-        "The share takes its time to grow in step with their number.",
+        "The share assumes that its time is proportional to their number.",
         phases=("forward",),
     )

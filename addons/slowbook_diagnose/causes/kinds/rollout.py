@@ -9,10 +9,10 @@ from slowbook_diagnose.profile.measurements import Measurements
 @Rule(ROLLOUT, least_share=0.3, is_general=True, phases=(ROLLOUT,))
 def rollout(measured: Measurements) -> Found:
     """Find the share of the time that is spent collecting experience."""
-    account = measured.account
-    where, steps = account.hottest(ROLLOUT), account.rollout_steps
-    told = (
-        f"The model acts there{f' {every(steps)}' if steps else ''}, on what followed from its "
-        f"last action, and that is kept to train on.{account.within(where, ROLLOUT)}"
+    breakdown = measured.breakdown
+    where, steps = breakdown.hottest(ROLLOUT), breakdown.rollout_steps
+    text = (
+        f"The model chooses actions there{f' {every(steps)}' if steps else ''}, from the "
+        f"results of earlier actions, to train on later.{breakdown.within(where, ROLLOUT)}"
     )
-    return Found(account.share(ROLLOUT), where, "collecting experience", told)
+    return Found(breakdown.share(ROLLOUT), where, "collecting experience", text)

@@ -16,7 +16,9 @@ def shapes(measured: Measurements) -> Found | None:
     """Find the time spent planning or compiling for new input shapes."""
     if not measured.evidence.replay:
         return None
-    again = statistics.fmean(each.again for each in measured.evidence.replay) / measured.replayed
+    again = (
+        statistics.fmean(replay.again for replay in measured.evidence.replay) / measured.replayed
+    )
     recompiles = count(measured.recompiles, "recompile")
     compiled = f", and {recompiles}, which a longer run may outgrow" if measured.recompiles else ""
     return Found(

@@ -18,21 +18,21 @@ def startup(measured: Measurements) -> Found | None:
         return None
     # Importing libraries is left out: every job pays it, and no line of the user's can help.
     lines = [
-        LineTime(STARTUP, place.location, each * whole[STARTUP] / sampled, place.within)
-        for _, each, _, place, _ in moments
+        LineTime(STARTUP, place.location, timeline * whole[STARTUP] / sampled, place.within)
+        for _, timeline, _, place, _ in moments
         if place.phase == STARTUP and place.location
     ]
-    own, where = sum(line.seconds for line in lines), busiest(lines)
-    if own < LEAST_SECONDS:
+    in_lines, where = sum(line.seconds for line in lines), busiest(lines)
+    if in_lines < LEAST_SECONDS:
         return None
     at_that_line = sum(line.seconds for line in lines if line.location == where)
-    share = own / sum(whole.values())
+    share = in_lines / sum(whole.values())
     return Found(
         share,
         where,
         "work before the first step",
         f"The first step ends after {seconds(whole[STARTUP])}, of which that line takes "
-        f"{seconds(at_that_line)}, and importing libraries {seconds(whole[STARTUP] - own)}.",
+        f"{seconds(at_that_line)}, and importing libraries {seconds(whole[STARTUP] - in_lines)}.",
         sentence=f"work before the first step takes {share:.0%} of the whole run",
         part_of_run=1.0,
     )

@@ -2,7 +2,7 @@
 
 from slowbook.quantities import count
 from slowbook_diagnose.causes.cause import Found, Rule
-from slowbook_diagnose.profile.account import MODEL
+from slowbook_diagnose.profile.breakdown import MODEL
 from slowbook_diagnose.profile.measurements import Measurements, busiest
 
 

@@ -14,7 +14,7 @@ MOST_ROWS = 0.5  # of a layer's, that must have no gradient
 @Rule("unused_work", phases=("forward", "backward"))
 def unused_work(measured: Measurements) -> Found | None:
     """Find the largest computation whose result is not used."""
-    return largest(_attention_weights(measured), _unread(measured), _ungraded(measured))
+    return largest(_attention_weights(measured), _unread(measured), _without_gradient(measured))
 
 
 def _attention_weights(measured: Measurements) -> Found | None:
@@ -24,7 +24,7 @@ def _attention_weights(measured: Measurements) -> Found | None:
         return None
     return Found(
         measured.share(measured.step * (1 - ratio)),
-        max(lines, key=measured.account.own_share),
+        max(lines, key=measured.breakdown.own_share),
         "making attention weights that are dropped",
         f"With need_weights=False, a step took {ratio:.2f}× the time.",
     )
@@ -32,7 +32,7 @@ def _attention_weights(measured: Measurements) -> Found | None:
 
 def _unread(measured: Measurements) -> Found | None:
     """Find results that nothing reads."""
-    share, where = _by_line(measured, lambda each: each.unread_seconds)
+    share, where = _by_line(measured, lambda operation: operation.unread_seconds)
     return Found(
         share,
         where,
@@ -42,13 +42,13 @@ def _unread(measured: Measurements) -> Found | None:
     )
 
 
-def _ungraded(measured: Measurements) -> Found | None:
+def _without_gradient(measured: Measurements) -> Found | None:
     """Find a layer most of whose output rows get a gradient of zero."""
 
-    def seconds(each: Operation) -> float:
+    def seconds(operation: Operation) -> float:
         """Return an operation's time on rows with no gradient, if those are most of its rows."""
-        is_most = each.ungraded_seconds >= MOST_ROWS * each.arithmetic_seconds
-        return each.ungraded_seconds * is_most
+        is_most = operation.ungraded_seconds >= MOST_ROWS * operation.arithmetic_seconds
+        return operation.ungraded_seconds if is_most else 0.0
 
     share, where = _by_line(measured, seconds)
     return Found(
@@ -66,9 +66,9 @@ def _by_line(
 
     Outside the model, such work counts as `bookkeeping`.
     """
-    account, lines = measured.account, defaultdict[Location | None, float](float)
-    for each in () if measured.recording.on_gpu else account.operations:
-        if each.place.phase == "forward":
-            lines[each.place.location] += seconds(each)
-    shares = {at: min(measured.share(s), account.own_share(at)) for at, s in lines.items()}
+    breakdown, lines = measured.breakdown, defaultdict[Location | None, float](float)
+    for operation in () if measured.recording.on_gpu else breakdown.operations:
+        if operation.place.phase == "forward":
+            lines[operation.place.location] += seconds(operation)
+    shares = {at: min(measured.share(s), breakdown.own_share(at)) for at, s in lines.items()}
     return sum(shares.values()), max(shares, key=shares.__getitem__, default=None)

@@ -16,12 +16,12 @@ from typing import Any
 
 from slowbook.records.location import CELL
 from slowbook.worker import patching
-from slowbook.worker.function import Function
+from slowbook.worker.function import BuildRunner
 from slowbook.worker.machine import devices
 from slowbook.worker.process.failures import BadSetting
 from slowbook.worker.process.job import Job
 from slowbook_diagnose.scripts.inside import random_state, sources
-from slowbook_diagnose.scripts.inside.target import Copy, JobTarget
+from slowbook_diagnose.scripts.inside.target import JobTarget, KernelVariables
 
 FUNCTION = "slowbook_function"  # the variable that holds it, where a function is the job
 BEFORE_THE_FUNCTION = CELL + "0"  # ends the path of the code that a fix runs before that job
@@ -31,7 +31,7 @@ _cells: dict[int, tuple[str, str]] = {}  # each one's path, and its text as the 
 _namespaces: list[dict[str, Any]] = []
 
 
-class CopiedVariables(Copy):
+class CopiedVariables(KernelVariables):
     def restore(self, target: JobTarget, variables: dict[str, Any]) -> None:
         """Load the copied variables, settings and random state into this process."""
         sys.path[:] = self.search_path
@@ -50,15 +50,15 @@ class CopiedVariables(Copy):
             _as_if_at(line, functools.partial(_set, setter, value))
         random_state.set_state(stored["random"])
 
-    def function_runner(self, job: Job) -> Function:
+    def function_runner(self, job: Job) -> BuildRunner:
         """Return the runner for a job that is a function."""
         return CopiedFunction(job, self)
 
 
-class CopiedFunction(Function):
+class CopiedFunction(BuildRunner):
     """Runs a function that was copied from a notebook."""
 
-    def __init__(self, job: Job, copy: Copy) -> None:
+    def __init__(self, job: Job, copy: KernelVariables) -> None:
         super().__init__(job)
         self._copy = copy
 
@@ -142,15 +142,15 @@ def sharing(kind: Any, state: dict[str, Any]) -> Any:
 
 def code_of(cell: int, name: str, place: int) -> Any:
     """Return the code of the function with that qualified name, of which there may be several."""
-    return [each for each in _compiled(cell) if each.co_qualname == name][place]
+    return [piece for piece in _compiled(cell) if piece.co_qualname == name][place]
 
 
 def nested_code(code: Any) -> Iterator[Any]:
     """Yield the code objects of all functions that are defined within this code."""
-    for each in code.co_consts:
-        if isinstance(each, types.CodeType):
-            yield each
-            yield from nested_code(each)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield constant
+            yield from nested_code(constant)
 
 
 def _set(setter: str, value: Any) -> None:

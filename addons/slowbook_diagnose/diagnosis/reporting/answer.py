@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from slowbook_diagnose.causes.cause import Found
-from slowbook_diagnose.diagnosis.reporting.explorer import Texts
+from slowbook_diagnose.diagnosis.reporting.explorer import SourceTexts
 from slowbook_diagnose.pages.rows import SlowLine
 from slowbook_diagnose.profile import line_facts, thresholds
 from slowbook_diagnose.profile.measurements import Measurements
@@ -18,17 +18,17 @@ class Answer(NamedTuple):
     causes: list[str]  # those that the headline does not give
 
 
-def answer(measured: Measurements, causes: list[Found], texts: Texts) -> Answer:
+def answer(measured: Measurements, causes: list[Found], texts: SourceTexts) -> Answer:
     """Choose the headline and the lines to show: the first cause's line, then the slowest."""
-    account, first = measured.account, causes[0].where if causes else None
-    least = LEAST_PART_OF_THE_SLOWEST * account.own_share(account.hottest())
+    breakdown, first = measured.breakdown, causes[0].where if causes else None
+    least = LEAST_PART_OF_THE_SLOWEST * breakdown.own_share(breakdown.hottest())
     slowest = [
         line
         for line in line_facts.slowest_lines(measured)
-        if not 0 < account.own_share(line) < least  # a worker's line has no share of its own
+        if not 0 < breakdown.own_share(line) < least  # a worker's line has no share of its own
     ]
     if first and not line_facts.heading(measured, first):  # show where its time is spent
-        slowest = [*filter(None, [account.hottest(*causes[0].phases)]), *slowest]
+        slowest = [*filter(None, [breakdown.hottest(*causes[0].phases)]), *slowest]
     lines = [
         SlowLine(
             where=str(line),
@@ -39,18 +39,18 @@ def answer(measured: Measurements, causes: list[Found], texts: Texts) -> Answer:
         )
         for line in list(dict.fromkeys(filter(None, [first, *slowest])))[:LINES_SHOWN]
     ]
-    said = [cause.in_words(with_line=cause.where != first) for cause in causes]
+    sentences = [cause.in_words(with_line=cause.where != first) for cause in causes]
     if first and not lines[0]["heading"]:  # it only sets up what takes the time
-        lines[0]["heading"] = f"{first.short}: {said.pop(0)}"
-    elif said:
-        said[0] = f"The cause: {said[0]}"
-    said = [text if text.startswith("The cause") else f"Also, {text}" for text in said]
+        lines[0]["heading"] = f"{first.short}: {sentences.pop(0)}"
+    elif sentences:
+        sentences[0] = f"The cause: {sentences[0]}"
+    sentences = [text if text.startswith("The cause") else f"Also, {text}" for text in sentences]
     lines = [line for line in lines if line["heading"]]
     if not causes and measured.waiting >= thresholds.CLEAR_SHARE:
-        said.append(
+        sentences.append(
             f"No one rank is the straggler, but each waits for another {measured.waiting:.0%} of "
             "the time or more."
         )
     elif not causes:
-        said.append("No known kind of cause was found.")
-    return Answer(lines[0]["heading"] if lines else said.pop(0), lines, said)
+        sentences.append("No known kind of cause was found.")
+    return Answer(lines[0]["heading"] if lines else sentences.pop(0), lines, sentences)

@@ -32,19 +32,21 @@ def save_copy(target: JobTarget, changed: Changed, run: Run) -> None:
     run.fixed_notebook_path.chmod(0o600)
 
 
-def applying(target: JobTarget, changed: Changed, copy_path: str) -> list[str]:
+def how_to_apply(target: JobTarget, changed: Changed, copy_path: str) -> list[str]:
     """Return the sentences that say how to apply a patch to a notebook."""
     if not target.copy:
         names = " and ".join(_name(target, number) for number in changed)
-        return [f"A copy of the notebook, with {names} changed, is {copy_path}"] * bool(changed)
-    said = ["Run the code that is handed back: it has every change to your cells, as measured."]
+        return [f"A copy of the notebook, with {names} changed, is {copy_path}"] if changed else []
+    sentences = [
+        "Run the code that is handed back: it has every change to your cells, as measured."
+    ]
     last = None if target.function else len(target.cells or ())
     if earlier := [_name(target, number) for number in changed if number != last]:
-        said.append(
+        sentences.append(
             f"To keep the fix after a restart, edit {' and '.join(earlier)} as the diff shows. "
             "Do not run that again now: it would reset what it makes."
         )
-    return said if changed else []
+    return sentences if changed else []
 
 
 def _name(target: JobTarget, number: int) -> str:
@@ -52,4 +54,4 @@ def _name(target: JobTarget, number: int) -> str:
     if target.copy:
         return f"cell [{number}]"
     shown = cells.read(target.path).cells[number - 1].get("execution_count")
-    return f"cell {number}" + f" (saved as [{shown}])" * bool(shown)
+    return f"cell {number}" + (f" (saved as [{shown}])" if shown else "")

@@ -15,85 +15,100 @@ from slowbook.measure.statistics import Estimate
 from slowbook.quantities import rough
 from slowbook.records.findings import Named
 from slowbook_diagnose.causes.cause import all_rules
-from slowbook_diagnose.causes.weighing import judged
-from slowbook_diagnose.diagnosis.reporting import levers
+from slowbook_diagnose.causes.weighing import with_compute_verdict
+from slowbook_diagnose.diagnosis.reporting import tried_fixes
 from slowbook_diagnose.diagnosis.reporting.answer import answer
-from slowbook_diagnose.diagnosis.reporting.examination import Analysis, Examination
-from slowbook_diagnose.diagnosis.reporting.explorer import Texts
-from slowbook_diagnose.diagnosis.reporting.outcome import Tried, offered
-from slowbook_diagnose.fixes.candidate import Candidate
-from slowbook_diagnose.fixes.trying.fixing import Fixing
-from slowbook_diagnose.fixes.trying.screening import Screened
+from slowbook_diagnose.diagnosis.reporting.explorer import SourceTexts
+from slowbook_diagnose.diagnosis.reporting.outcome import Benchmarked, precision_changes
+from slowbook_diagnose.diagnosis.reporting.profiling_run import Analysis, ProfilingRun
+from slowbook_diagnose.fixes.proposal import Proposal
+from slowbook_diagnose.fixes.trying.fixing import Fixer
+from slowbook_diagnose.fixes.trying.quick_tests import QuickResults
 from slowbook_diagnose.profile import rows, thresholds
 from slowbook_diagnose.profile.inside.timeline import APART
 from slowbook_diagnose.traces.diagnosis import shares_of_the_gpu
 from slowbook_diagnose.training import verdicts, whole_run
 
 
-def account(fixing: Fixing) -> Named:
+def time_fields(fixing: Fixer) -> Named:
     """Return the finding's `gpu`, `time` and `lines`, with paths relative to the job's folder."""
     folder = Path(fixing.target.folder).resolve()
-    measured, traced = fixing.measured, fixing.measured.account.traced
+    measured, traced = fixing.measured, fixing.measured.breakdown.traced
     gpu = traced and shares_of_the_gpu(traced)
     return {"gpu": gpu, "time": rows.phases(measured), "lines": rows.lines(measured, folder)}
 
 
-def first_words(fixing: Fixing, examined: Analysis) -> list[str]:
+def first_words(fixing: Fixer, profiled: Analysis) -> list[str]:
     """Return the slow lines and the causes, before any fix has been tried."""
-    measured = examined.measured
-    headline, lines, causes = answer(measured, judged(measured, examined.found), Texts(fixing))
-    return [headline, *wording.slow_lines(lines), *causes, *examined.lines()]
+    measured = profiled.measured
+    headline, lines, causes = answer(
+        measured, with_compute_verdict(measured, profiled.found), SourceTexts(fixing)
+    )
+    return [headline, *wording.slow_lines(lines), *causes, *profiled.lines()]
 
 
-def concluded(
-    fixing: Fixing,
-    examined: Examination,
-    fixes: list[Candidate],
-    screened: Screened,
-    tried: list[Tried],
+def conclude(
+    fixing: Fixer,
+    profiled: ProfilingRun,
+    fixes: list[Proposal],
+    quick_results: QuickResults,
+    tried: list[Benchmarked],
 ) -> Named:
     """Save the patch, note the caveats, and return the arguments for the run's `conclude`."""
-    measured, bench = examined.measured, fixing.context.bench
-    mended = {kind for each in tried if each.gain for f in each.chosen.fixes for kind in f.mends}
-    causes = judged(measured, examined.found, any(c.kind in mended for c in examined.found))
-    headline, lines, conclusions = answer(measured, causes, Texts(fixing))
-    tried_rows = levers.rows(fixes, screened, tried)
-    offers = offered(fixing, screened)
-    suggested = [suggestion for each in tried for suggestion in each.suggestions()]
+    measured, bench = profiled.measured, fixing.context.bench
+    fixed_causes = {
+        kind for outcome in tried if outcome.gain for f in outcome.chosen.fixes for kind in f.causes
+    }
+    causes = with_compute_verdict(
+        measured, profiled.found, any(c.kind in fixed_causes for c in profiled.found)
+    )
+    headline, lines, conclusions = answer(measured, causes, SourceTexts(fixing))
+    tried_rows = tried_fixes.rows(fixes, quick_results, tried)
+    offers = precision_changes(fixing, quick_results)
+    suggested = [suggestion for outcome in tried for suggestion in outcome.suggestions()]
     bench.run.patch_path.unlink(missing_ok=True)
     bench.run.fixed_notebook_path.unlink(missing_ok=True)
-    patch = next(filter(None, (each.save_patch() for each in tried)), None)
-    advice = [*(text for each in tried for text in each.advice()), *(text for _, text in offers)]
-    for code, text in _caveats(examined, fixes).items():
+    patch = next(filter(None, (outcome.save_patch() for outcome in tried)), None)
+    advice = [
+        *(text for outcome in tried for text in outcome.advice()),
+        *(text for _, text in offers),
+    ]
+    for code, text in _caveats(profiled, fixes).items():
         fixing.context.note(code, text)
-    flags, checking = [flag for each in tried for flag in each.flags], _how_to_check_an_edit(fixing)
-    code_to_paste = "".join(each.code() for each in tried)
-    if not any(each.is_advised for each in tried):
-        conclusions.append(levers.why_no_patch(tried_rows, fixing.context.precision))
+    flags, checking = (
+        [flag for outcome in tried for flag in outcome.flags],
+        _how_to_check_an_edit(fixing),
+    )
+    code_to_paste = "".join(outcome.code() for outcome in tried)
+    if not any(outcome.is_advised for outcome in tried):
+        conclusions.append(tried_fixes.why_no_patch(tried_rows, fixing.context.precision))
     elif not (patch or flags or code_to_paste):
-        conclusions.append(levers.CANNOT_WRITE)
-    conclusions += [each.in_words() for each in tried] + levers.other_gains(tried_rows)
+        conclusions.append(tried_fixes.CANNOT_WRITE)
+    conclusions += [outcome.in_words() for outcome in tried] + tried_fixes.other_gains(tried_rows)
     see_also = {rule.kind: rule.see_also for rule in all_rules().values()}
     evidence = {f"Evidence for {c.kind.replace('_', ' ')}": c.evidence for c in causes}
-    details = examined.facts | {
-        "listing": _listing(examined) | evidence,
+    details = profiled.facts | {
+        "listing": _listing(profiled) | evidence,
         "slow_lines": lines,
         "conclusions": conclusions,
         "checking": checking,
-        "candidates": [_candidate(fix, screened.results.get(fix.change)) for fix in fixes],
+        "candidates": [_fix_row(fix, quick_results.results.get(fix.change)) for fix in fixes],
         "confirmation": tried[0].comparison.rows()[0] if tried else None,
         "flags": flags,
         "suggested_fixes": suggested,
-        "gain": next((each.in_words() for each in tried if each.is_advised), None),
+        "gain": next((outcome.in_words() for outcome in tried if outcome.is_advised), None),
         "code": code_to_paste,
-        "applying": [text for each in tried for text in each.applying()],
+        "applying": [text for outcome in tried for text in outcome.how_to_apply()],
         "see_also": see_also.get(causes[0].kind, ()) if causes else (),
     }
-    fields = account(fixing) | {
-        "fixes": [*(row for each in tried for row in each.fixes()), *(row for row, _ in offers)],
+    fields = time_fields(fixing) | {
+        "fixes": [
+            *(row for outcome in tried for row in outcome.fixes()),
+            *(row for row, _ in offers),
+        ],
         "tried": tried_rows,
         "patch": patch,
-        "operators": examined.gained(),
+        "operators": profiled.gained(),
     }
     return {
         "headline": headline,
@@ -104,7 +119,7 @@ def concluded(
     }
 
 
-def _how_to_check_an_edit(fixing: Fixing) -> str:
+def _how_to_check_an_edit(fixing: Fixer) -> str:
     """Return the sentence with the command that checks the user's own edit."""
     job = fixing.job
     if fixing.target.copy:
@@ -129,19 +144,19 @@ def _is_in_git(path: Path) -> bool:
     return bool(shutil.which("git")) and not subprocess.run(listing, capture_output=True).returncode
 
 
-def _candidate(fix: Candidate, result: Estimate | None) -> Named:
+def _fix_row(fix: Proposal, result: Estimate | None) -> Named:
     """Return a fix's entry for the finding's `details.candidates`."""
     return {
         "change": fix.change,
-        "outside": fix.outside,
+        "outside": fix.overrides,
         "share": fix.share,
         "screened_time_ratio": result.time_ratio if result else None,
     }
 
 
-def _caveats(examined: Examination, fixes: list[Candidate]) -> dict[str, str]:
+def _caveats(profiled: ProfilingRun, fixes: list[Proposal]) -> dict[str, str]:
     """Return the diagnosis's own caveats, by code."""
-    recording = examined.measured.recording
+    recording = profiled.measured.recording
     caveats = {}
     if not recording.timeline.trains and recording.marked_by != "build":
         caveats["inference"] = (
@@ -149,7 +164,7 @@ def _caveats(examined: Examination, fixes: list[Candidate]) -> dict[str, str]:
             "If it trains later, start it from there."
         )
     if recording.dataset_is_changed and any(fix.changes_loading for fix in fixes):
-        changed = (use.changed_by_the_job for use in examined.run.loaders)
+        changed = (use.changed_by_the_job for use in profiled.run.loaders)
         caveats["dataset_changes"] = (
             f"The job changes {next(filter(None, changed), 'its dataset')} between epochs, which "
             "persistent workers would not see."
@@ -167,9 +182,9 @@ def _caveats(examined: Examination, fixes: list[Candidate]) -> dict[str, str]:
     return caveats
 
 
-def _listing(examined: Examination) -> dict[str, str]:
+def _listing(profiled: ProfilingRun) -> dict[str, str]:
     """Return labelled facts about the job, such as the length of a step and of an epoch."""
-    measured, facts = examined.measured, examined.facts
+    measured, facts = profiled.measured, profiled.facts
     batches = wording.count(measured.recording.batches_a_step, "batch", "batches")
     steps, epoch = (
         wording.count(len(measured.recording.steps), "step"),
@@ -182,7 +197,7 @@ def _listing(examined: Examination) -> dict[str, str]:
         listing["An epoch"] = (
             f"About {rough(epoch * measured.whole)}, for {wording.count(epoch, 'step')}."
         )
-    outline, run = measured.recording.outline, examined.run
+    outline, run = measured.recording.outline, profiled.run
     if measured.recording.marked_by != "build":
         listing["The whole run"] = "Its length is not known."
         if outline and measured.whole_run:
@@ -197,7 +212,7 @@ def _listing(examined: Examination) -> dict[str, str]:
         listing["Start-up"] += (
             f" Its busiest line is {line['where']}, with {wording.seconds(line['seconds'])}."
         )
-    absent = [phase for phase in APART if phase not in measured.account.periods]
+    absent = [phase for phase in APART if phase not in measured.breakdown.periods]
     if (
         absent
         and not outline
@@ -207,21 +222,21 @@ def _listing(examined: Examination) -> dict[str, str]:
         listing["Not seen"] = (
             f"No {' or '.join(absent)} in those steps. A larger budget looks further into the job."
         )
-    if examined.left_out:
-        listing["Not examined"] = left_out_in_words(examined.left_out)
+    if profiled.left_out:
+        listing["Not checked"] = left_out_in_words(profiled.left_out)
     if measured.ranks[1:]:
-        listing["Ranks"] = _ranks_in_words(examined)
+        listing["Ranks"] = _ranks_in_words(profiled)
     return listing
 
 
-def _ranks_in_words(examined: Examination) -> str:
+def _ranks_in_words(profiled: ProfilingRun) -> str:
     """Describe how long each rank waits for the others."""
-    measured = examined.measured
-    waits = ", ".join(f"rank {each.recording.rank} {each.waiting:.0%}" for each in measured.ranks)
+    measured = profiled.measured
+    waits = ", ".join(f"rank {rank.recording.rank} {rank.waiting:.0%}" for rank in measured.ranks)
     text = f"Time spent waiting for the others: {waits}. The lines and causes are those of rank "
     text += f"{measured.recording.rank}, which waits least."
     if measured.waiting >= thresholds.CLEAR_SHARE:
-        text += " Even it waits, so the ranks take turns at being late, as with uneven batches."
+        text += " Even it waits, so a different rank is late each time, as with uneven batches."
     return text
 
 
@@ -230,4 +245,4 @@ def left_out_in_words(left_out: Mapping[str, str]) -> str:
     names: dict[str, list[str]] = defaultdict(list)
     for name, why in left_out.items():
         names[why].append(name.replace("_", " "))
-    return " ".join(f"Left out {', '.join(each)}, as {why}." for why, each in names.items())
+    return " ".join(f"Left out {', '.join(changes)}, as {why}." for why, changes in names.items())

@@ -12,9 +12,9 @@ from slowbook.measure.targets import read_source
 from slowbook.records.findings import Named
 from slowbook.records.location import CELL, KERNEL, Location
 from slowbook.store import EXPLORER
-from slowbook_diagnose.diagnosis.reporting.examination import Examination
-from slowbook_diagnose.diagnosis.reporting.outcome import Tried
-from slowbook_diagnose.fixes.trying.fixing import Fixing
+from slowbook_diagnose.diagnosis.reporting.outcome import Benchmarked
+from slowbook_diagnose.diagnosis.reporting.profiling_run import ProfilingRun
+from slowbook_diagnose.fixes.trying.fixing import Fixer
 from slowbook_diagnose.profile.inside.timeline import Frame
 from slowbook_diagnose.profile.rows import reported_phase
 from slowbook_diagnose.scripts import cells
@@ -25,14 +25,14 @@ WHOLE_FILE_LINES = 120  # of a longer one, only the lines around those that matt
 AROUND, LEAST_SHARE, MOST_FILES, DEEPEST = 3, 0.005, 8, 100
 
 
-def save(fixing: Fixing, examined: Examination, tried: list[Tried]) -> None:
+def save(fixing: Fixer, profiled: ProfilingRun, tried: list[Benchmarked]) -> None:
     """Write explorer.json in the run."""
-    measured, texts = examined.measured, Texts(fixing)
+    measured, texts = profiled.measured, SourceTexts(fixing)
     timeline, outline = measured.recording.timeline, measured.recording.outline
     calls = [texts.call(frame) for frame in timeline.frames]
-    runs = next(filter(None, (each.whole_runs for each in tried)), [measured.whole_run or {}])
+    runs = next(filter(None, (outcome.whole_runs for outcome in tried)), [measured.whole_run or {}])
     content = {
-        "sources": _sources(examined, _to_change(fixing, examined, tried), texts),
+        "sources": _sources(profiled, _to_change(fixing, profiled, tried), texts),
         "tree": call_tree.tree(([calls[n] for n in s[:DEEPEST]], p) for s, p in timeline.stacks),
         "runs": [
             {"name": name, "parts": [[k, whole_run.NAMES[k], s] for k, s in parts.items() if s]}
@@ -43,10 +43,10 @@ def save(fixing: Fixing, examined: Examination, tried: list[Tried]) -> None:
     fixing.context.bench.run.write(EXPLORER, content)
 
 
-class Texts:
+class SourceTexts:
     """Reads the user's files and cells, and removes secrets before any line is shortened."""
 
-    def __init__(self, fixing: Fixing) -> None:
+    def __init__(self, fixing: Fixer) -> None:
         self._folder, self._known = Path(fixing.target.folder), dict[str, list[str]]()
 
     def lines(self, path: str) -> list[str]:
@@ -66,8 +66,8 @@ class Texts:
         if Path(name).name == KERNEL:
             return f"Cell [{cell}]"
         inside = os.path.relpath(self._folder / name, self._folder)
-        return (Path(name).name if inside.startswith("..") else inside) + f", cell {cell}" * bool(
-            cell
+        return (Path(name).name if inside.startswith("..") else inside) + (
+            f", cell {cell}" if cell else ""
         )
 
     def call(self, frame: Frame) -> call_tree.Call:
@@ -82,40 +82,44 @@ class Texts:
         return "".join(self.lines(line.path)[line.line - 1 : line.line]).strip()[:120]
 
 
-def _to_change(fixing: Fixing, examined: Examination, tried: list[Tried]) -> set[tuple[str, int]]:
+def _to_change(
+    fixing: Fixer, profiled: ProfilingRun, tried: list[Benchmarked]
+) -> set[tuple[str, int]]:
     """Return the lines that the patch changes, or else those of the causes."""
-    found = set()
-    for patch in (fixing.patch(each.chosen.fixes) for each in tried if each.is_advised):
+    changed = set()
+    for patch in (fixing.patch(outcome.chosen.fixes) for outcome in tried if outcome.is_advised):
         for path, edited in patch.sources().items():
             old = patch.source(Location(path, 0, "")).original.splitlines()
             changes = difflib.SequenceMatcher(None, old, edited.splitlines(), False).get_opcodes()
             for how, start, end, *_ in changes:
                 lines = range(start + 1, max(end, start + 1) + 1)
-                found |= {(path, line) for line in lines if how != "equal"}
-    return found or {(_real(c.where.path), c.where.line) for c in examined.found if c.where}
+                changed |= {(path, line) for line in lines if how != "equal"}
+    return changed or {(_real(c.where.path), c.where.line) for c in profiled.found if c.where}
 
 
-def _sources(examined: Examination, marked: set[tuple[str, int]], texts: Texts) -> list[Named]:
+def _sources(
+    profiled: ProfilingRun, marked: set[tuple[str, int]], texts: SourceTexts
+) -> list[Named]:
     """Return each important file's lines, with their shares of the time."""
     shares: dict[str, dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
-    by_line = examined.measured.account.shares_by(lambda p: (p.location, reported_phase(p.phase)))
+    by_line = profiled.measured.breakdown.shares_by(lambda p: (p.location, reported_phase(p.phase)))
     for (at, phase), share in by_line.items():
         if at and not at.in_library and share >= LEAST_SHARE:
-            own = shares[_real(at.path)][at.line]
-            own[phase] = own.get(phase, 0.0) + share
-    found = []
+            by_phase = shares[_real(at.path)][at.line]
+            by_phase[phase] = by_phase.get(phase, 0.0) + share
+    sources = []
     for path in list(dict.fromkeys([*sorted(path for path, _ in marked), *shares]))[:MOST_FILES]:
         lines, timed = texts.lines(path), shares[path]
-        wanted = {*timed, *(line for own, line in marked if own == path)}
+        wanted = {*timed, *(line for file_lines, line in marked if file_lines == path)}
         rows = [
             {"line": n, "text": text, "shares": timed.get(n, {}), "marked": (path, n) in marked}
             for n, text in enumerate(lines, start=1)
-            if len(lines) <= WHOLE_FILE_LINES or any(abs(n - each) <= AROUND for each in wanted)
+            if len(lines) <= WHOLE_FILE_LINES or any(abs(n - place) <= AROUND for place in wanted)
         ]
         if any(lines):
-            share = sum(each for phases in timed.values() for each in phases.values())
-            found.append({"title": texts.title(path), "share": share, "rows": rows})
-    return found
+            share = sum(phase_times for phases in timed.values() for phase_times in phases.values())
+            sources.append({"title": texts.title(path), "share": share, "rows": rows})
+    return sources
 
 
 def _real(path: str) -> str:

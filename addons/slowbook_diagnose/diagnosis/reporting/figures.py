@@ -6,39 +6,39 @@ import seaborn as sns
 
 from slowbook.book.experiments import show
 from slowbook.explain.comparison import Comparison
-from slowbook_diagnose.causes.weighing import account_in_words
-from slowbook_diagnose.diagnosis.reporting.examination import Examination
+from slowbook_diagnose.causes.weighing import breakdown_in_words
+from slowbook_diagnose.diagnosis.reporting.profiling_run import ProfilingRun
 from slowbook_diagnose.traces.figures import timeline
 
 
-def show_time(examined: Examination) -> None:
+def show_time(profiled: ProfilingRun) -> None:
     """Plot a step's time by phase, after a GPU's timeline if there is one."""
-    if traced := examined.measured.recording.traced:
+    if traced := profiled.measured.recording.traced:
         show(timeline(traced), "The host and the GPU in one step, which the profiler has slowed.")
-    shares = examined.measured.account.shares_by(lambda place: place.phase)
+    shares = profiled.measured.breakdown.shares_by(lambda place: place.phase)
     shares = {phase: share for phase, share in shares.items() if share >= 0.005}
     if not shares:
         return
     axes = sns.barplot(
-        x=[1000 * examined.measured.whole * s for s in shares.values()], y=list(shares)
+        x=[1000 * profiled.measured.whole * s for s in shares.values()], y=list(shares)
     )
     axes.bar_label(axes.containers[0], [f"{share:.0%}" for share in shares.values()], padding=3)
     axes.set(xlabel="ms of a step")
     axes.margins(x=0.15)
     axes.figure.set_size_inches(5.4, 0.9 + 0.35 * len(shares))
-    show(axes, account_in_words(examined.measured))
+    show(axes, breakdown_in_words(profiled.measured))
 
 
-def show_steps(examined: Examination, confirmation: Comparison | None) -> None:
+def show_steps(profiled: ProfilingRun, confirmation: Comparison | None) -> None:
     """Plot the first steps as waiting and computing, with and without the change."""
-    lanes = {"as it is": examined.steps}
+    lanes = {"as it is": profiled.steps}
     if confirmation:
         steps = confirmation.steps.query("phase == 'timed' and round == round.max()")
-        by_arm = [own for _, own in steps.groupby("arm", sort=False)]
+        by_arm = [arm_steps for _, arm_steps in steps.groupby("arm", sort=False)]
         lanes = {"as it is": by_arm[0], "with the change": by_arm[1]}
     axes = plt.subplots(figsize=(6.4, 1.9))[1]
-    for lane, own in enumerate(lanes.values()):
-        spans = 1000 * own.head(16)[["wait_seconds", "step_seconds"]].to_numpy().ravel()
+    for lane, lane_rows in enumerate(lanes.values()):
+        spans = 1000 * lane_rows.head(16)[["wait_seconds", "step_seconds"]].to_numpy().ravel()
         bars = list(zip(spans.cumsum() - spans, spans, strict=True))
         for part, (label, colour) in enumerate(
             {"waiting for data": "C1", "the step": "C0"}.items()

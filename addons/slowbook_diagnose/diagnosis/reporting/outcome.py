@@ -10,28 +10,28 @@ from slowbook.explain.comparison import Comparison
 from slowbook.records.findings import Check, Fix, Named, Ratio
 from slowbook.store import write_atomically
 from slowbook_diagnose.diagnosis.reporting import cells
-from slowbook_diagnose.fixes.candidate import CHANGES, COMPILING, LOADER, Candidate
+from slowbook_diagnose.fixes.proposal import CHANGES, COMPILING, LOADER, Proposal
 from slowbook_diagnose.fixes.trying import memory
-from slowbook_diagnose.fixes.trying.checking import Chosen
-from slowbook_diagnose.fixes.trying.fixing import Fixing
-from slowbook_diagnose.fixes.trying.screening import Screened
+from slowbook_diagnose.fixes.trying.checking import CheckedFixes
+from slowbook_diagnose.fixes.trying.fixing import Fixer
+from slowbook_diagnose.fixes.trying.quick_tests import QuickResults
 from slowbook_diagnose.profile.inside.timeline import APART, HELD_OUT
 from slowbook_diagnose.training.inside.outline import STARTUP, STEPS
 from slowbook_diagnose.training.whole_run import Seconds, outline_of
 
 LEAST_PART = 0.02  # of the run, by which a part that was timed once must change to be believed
 ONE_TIMING = 0.3  # how far off such a part may be
-CONFIRMED, SCREENED = "in fresh processes", wording.QUICKLY_TESTED
+CONFIRMED, QUICK_TEST_ONLY = "in fresh processes", wording.QUICKLY_TESTED
 NOT_CONFIRMED = "There was too little time to confirm its gain in fresh processes."
 _WHAT_CHANGES = {"precision": "the precision", "behaviour": "the training"}
 
 
-class Tried(NamedTuple):
+class Benchmarked(NamedTuple):
     """Fixes that were checked together, and then benchmarked against the original."""
 
-    fixing: Fixing
-    screened: Screened
-    chosen: Chosen
+    fixing: Fixer
+    quick_results: QuickResults
+    chosen: CheckedFixes
     comparison: Comparison
     is_faster: bool  # over the steps that were timed
 
@@ -45,7 +45,7 @@ class Tried(NamedTuple):
             return False
         if not (runs := self._runs(self.comparison.rows()[0]["time_ratio"])):
             return True
-        before, after = (sum(each.values()) - runs[0][STARTUP] for each in runs)
+        before, after = (sum(run.values()) - runs[0][STARTUP] for run in runs)
         return after <= before * (1 - self.fixing.context.precision)
 
     @property
@@ -106,7 +106,7 @@ class Tried(NamedTuple):
     @property
     def untimed_share(self) -> float:
         """The share of validation and checkpoints that were too rare to time with the steps."""
-        share = self.fixing.measured.account.share(*APART, HELD_OUT)
+        share = self.fixing.measured.breakdown.share(*APART, HELD_OUT)
         return 0.0 if self.fixing.counts_everything else share
 
     @property
@@ -130,7 +130,7 @@ class Tried(NamedTuple):
         return self.is_undecided and self.comparison.rows()[0]["time_ratio"] < 1
 
     @property
-    def suggested(self) -> list[Candidate]:
+    def suggested(self) -> list[Proposal]:
         """The fixes that gained, but stay out of the patch, each with its risk."""
         if self.may_gain:
             return [
@@ -144,7 +144,7 @@ class Tried(NamedTuple):
         if not self.confirmed:
             return []
         fixes, row = self.chosen.fixes, self.comparison.rows()[0]
-        parts = [self._row(fix.change, self.screened.ratio(fix), [fix]) for fix in fixes]
+        parts = [self._row(fix.change, self.quick_results.ratio(fix), [fix]) for fix in fixes]
         together = self._row("; ".join(f.change for f in fixes), self.over_the_run or row, fixes)
         if self.over_the_run:
             together["step_time_ratio"] = row["time_ratio"]
@@ -154,20 +154,22 @@ class Tried(NamedTuple):
     def suggestions(self) -> list[Named]:
         """Return the words for each suggestion, and its diff."""
         rows = {row["change"]: row for row in self.fixes()}
-        judged, found = self.chosen.checked.judged[0], []
+        judged, sentences = self.chosen.checked.judged[0], []
         memory_use = memory.in_words(judged.original, judged.changed, judged.candidate)
         for fix in self.suggested:
-            row = rows.get(fix.change) or self._row(fix.change, self.screened.ratio(fix), [fix])
+            row = rows.get(fix.change) or self._row(
+                fix.change, self.quick_results.ratio(fix), [fix]
+            )
             flags = self.fixing.patch([fix]).flags
-            how = "in a quick A/B test" if row["measured"] == SCREENED else row["measured"]
+            how = "in a quick A/B test" if row["measured"] == QUICK_TEST_ONLY else row["measured"]
             gain = f"Steps were {wording.speed_up(row)} with it, {how}."
-            said = [f"Suggested, and not in the patch: {fix.change}.", gain, fix.risk]
-            said += [memory_use, "" if row.get("diff") else fix.advice]
+            parts = [f"Suggested, and not in the patch: {fix.change}.", gain, fix.risk]
+            parts += [memory_use, "" if row.get("diff") else fix.advice]
             if flags:
-                said.append(f"Add to the job's own command: {shlex.join(flags)}")
-            text = " ".join(filter(None, said)).replace("\n", " ")
-            found.append({"change": fix.change, "text": text, "diff": row.get("diff")})
-        return found
+                parts.append(f"Add to the job's own command: {shlex.join(flags)}")
+            text = " ".join(filter(None, parts)).replace("\n", " ")
+            sentences.append({"change": fix.change, "text": text, "diff": row.get("diff")})
+        return sentences
 
     def save_patch(self) -> str | None:
         """Write fix.patch, and any patched notebook.
@@ -201,13 +203,13 @@ class Tried(NamedTuple):
         """Return the patch as code that a running notebook can execute."""
         return self.fixing.patch(self.chosen.fixes).code() if self.is_advised else ""
 
-    def applying(self) -> list[str]:
+    def how_to_apply(self) -> list[str]:
         """Return the sentences that say how to apply the patch."""
         if not self.is_advised:
             return []
         patch, target = self.fixing.patch(self.chosen.fixes), self.fixing.target
         run = self.fixing.context.bench.run
-        steps = cells.applying(target, patch.cells(), os.path.relpath(run.fixed_notebook_path))
+        steps = cells.how_to_apply(target, patch.cells(), os.path.relpath(run.fixed_notebook_path))
         if patch.diff():
             path, folder = (
                 os.path.relpath(run.patch_path, target.folder),
@@ -254,7 +256,7 @@ class Tried(NamedTuple):
         if self._changes(fixes) == "sample order" and self.check["changes"] != "sample order":
             words += " Its samples come in another order, or with other random numbers."
         compiles = any(fix.group == COMPILING for fix in fixes)
-        return f"{words} {self.screened.compiling}" if compiles else words
+        return f"{words} {self.quick_results.compiling}" if compiles else words
 
     def advice(self) -> list[str]:
         """Return the advice: what to change and how, or how to get a gain confirmed."""
@@ -267,20 +269,22 @@ class Tried(NamedTuple):
         advice = []
         for fix in self.chosen.fixes:
             obstacle = self.fixing.obstacle(fix)
-            advice.append(fix.advice + f" It is not in the patch: {obstacle}." * bool(obstacle))
-        return advice + self.applying()
+            advice.append(
+                fix.advice + (f" It is not in the patch: {obstacle}." if obstacle else "")
+            )
+        return advice + self.how_to_apply()
 
-    def _changes(self, fixes: list[Candidate]) -> str:
+    def _changes(self, fixes: list[Proposal]) -> str:
         """Return what these fixes change in the training, by their own claim and by the check."""
         seen, declared = self.check["changes"] or "nothing", [fix.changes for fix in fixes]
         if seen == "nothing":
-            declared = [each for each in declared if each != "rounding"]
+            declared = [precondition for precondition in declared if precondition != "rounding"]
         is_of_loader = any(fix.group == LOADER for fix in fixes)
         if len(fixes) == len(self.chosen.fixes) or (is_of_loader and seen == "sample order"):
             declared.append(seen)
         return max(declared, key=CHANGES.index, default="nothing")
 
-    def _row(self, change: str, ratio: Ratio, fixes: list[Candidate]) -> Fix:
+    def _row(self, change: str, ratio: Ratio, fixes: list[Proposal]) -> Fix:
         """Return one entry for the finding's `fixes`."""
         row = _fix(self.fixing, change, ratio, self._changes(fixes))
         row["same_samples"], row["same_outputs"] = (
@@ -300,26 +304,26 @@ class Tried(NamedTuple):
         return row
 
 
-def risks(fixes: list[Candidate]) -> str:
+def risks(fixes: list[Proposal]) -> str:
     """Return the fixes' distinct risks, as one text."""
     return " ".join(dict.fromkeys(fix.risk for fix in fixes if fix.risk))
 
 
-def offered(fixing: Fixing, screened: Screened) -> list[tuple[Fix, str]]:
+def precision_changes(fixing: Fixer, quick_results: QuickResults) -> list[tuple[Fix, str]]:
     """Return the fixes that gained but change the precision or training, each with a sentence."""
     offers = []
-    for fix in screened.gaining_apart:
-        result = screened.results[fix.change]
+    for fix in quick_results.suggested:
+        result = quick_results.results[fix.change]
         if fix.changes in _WHAT_CHANGES and (result.high or 1) < 1:
-            row = _fix(fixing, fix.change, screened.ratio(fix), fix.changes)
-            on_top = ", on top of the others" if screened.winners else ""
+            row = _fix(fixing, fix.change, quick_results.ratio(fix), fix.changes)
+            on_top = ", on top of the others" if quick_results.winners else ""
             gains = f"with {fix.change}, its first steps are {wording.speed_up(row)}{on_top}"
             but = f"That changes {_WHAT_CHANGES[fix.changes]}"
             offers.append((row, f"Not in the patch: {gains}. {but}. {fix.advice}".strip()))
     return offers
 
 
-def _fix(fixing: Fixing, change: str, ratio: Ratio, changes: str) -> Fix:
+def _fix(fixing: Fixer, change: str, ratio: Ratio, changes: str) -> Fix:
     """Return a basic entry for the finding's `fixes`, measured in a quick test."""
     return Fix(
         change=change,
@@ -333,5 +337,5 @@ def _fix(fixing: Fixing, change: str, ratio: Ratio, changes: str) -> Fix:
         same_outputs=False,
         changes=changes,
         in_patch=False,
-        measured=SCREENED,
+        measured=QUICK_TEST_ONLY,
     )

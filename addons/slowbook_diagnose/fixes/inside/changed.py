@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from slowbook.worker.process.job import Job, JobChange
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.switches import Switch
 from slowbook_diagnose.scripts.inside import sources
 from slowbook_diagnose.scripts.inside.target import JobTarget
@@ -26,7 +26,7 @@ class Patched(JobChange):
 
 
 @dataclass(frozen=True)
-class HeldOn(JobChange):
+class SwitchedOn(JobChange):
     """Turns a fix's switch on after the first step. It is for a fix that could not be written."""
 
     needs_torch = True
@@ -34,20 +34,20 @@ class HeldOn(JobChange):
     switch: Switch
 
     def prepare(self, job: Job) -> None:
-        lab, held = Lab(job, 0.0), contextlib.ExitStack()
-        held.enter_context(lab.noting_models())
+        live, held = LiveJob(job, 0.0), contextlib.ExitStack()
+        held.enter_context(live.noting_models())
 
         def switch_on(steps: int) -> None:
             """Turn the switch on, once the first step has shown which models the job has."""
             if steps == 1:
                 held.close()
-                held.enter_context(self.switch.on(lab))
+                held.enter_context(self.switch.on(live))
 
         job.events.after_step.append(switch_on)
 
 
 @dataclass(frozen=True)
-class WholeTime(JobChange):
+class IncludePauses(JobChange):
     """Counts validation and checkpoints as part of the step in which they happen."""
 
     def before_start(self, job: Job) -> None:

@@ -8,38 +8,38 @@ from typing import Any, NamedTuple
 from slowbook.records.location import Location
 from slowbook.worker import models, patching, stacks
 from slowbook.worker.overrides import change
-from slowbook_diagnose.profile.inside.lab import Lab, size_of
+from slowbook_diagnose.profile.inside.live_job import LiveJob, size_of
 from slowbook_diagnose.profile.inside.replay import converted
 
 
 class Settings(NamedTuple):
     """Overrides loader settings and threads. A variant can also take these from its start."""
 
-    outside: dict[str, Any]  # as `Arm.outside` names them
+    overrides: dict[str, Any]  # as `Arm.outside` names them
 
     @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
+    def on(self, live: LiveJob) -> Iterator[None]:
         """Apply the loader settings and thread count for the length of the block."""
         import torch
 
-        attributes, threads = dict(self.outside), torch.get_num_threads()
-        lab.overrides.set_threads(attributes.pop("threads", threads))
-        is_threads_only = bool(self.outside) and not attributes
+        attributes, threads = dict(self.overrides), torch.get_num_threads()
+        live.overrides.set_threads(attributes.pop("threads", threads))
+        is_threads_only = bool(self.overrides) and not attributes
         try:
-            with contextlib.nullcontext() if is_threads_only else loading_with(lab, **attributes):
+            with contextlib.nullcontext() if is_threads_only else loading_with(live, **attributes):
                 yield
         finally:
-            lab.overrides.set_threads(threads)
+            live.overrides.set_threads(threads)
 
 
 class WholeBatches(NamedTuple):
-    def on(self, lab: Lab) -> Any:
+    def on(self, live: LiveJob) -> Any:
         """Have the loader fetch each batch with one indexing of the dataset."""
         from torch.utils.data import default_convert
 
-        rows = lab.job.data_loader().batch_sampler
+        rows = live.job.data_loader().batch_sampler
         plain = {"batch_sampler": None, "batch_size": None, "collate_fn": default_convert}
-        return loading_with(lab, sampler=rows, **plain)
+        return loading_with(live, sampler=rows, **plain)
 
 
 class KeptSamples(NamedTuple):
@@ -47,36 +47,36 @@ class KeptSamples(NamedTuple):
 
     made: int
 
-    def on(self, lab: Lab) -> Any:
+    def on(self, live: LiveJob) -> Any:
         """Have the loader read from a list of samples that were made once."""
-        dataset = lab.job.data_loader().dataset
-        if not lab.kept_samples:
+        dataset = live.job.data_loader().dataset
+        if not live.kept_samples:
             some = [dataset[index] for index in range(self.made)]
-            lab.kept_samples = [some[index % self.made] for index in range(len(dataset))]
-        return loading_with(lab, dataset=lab.kept_samples, num_workers=0)
+            live.kept_samples = [some[index % self.made] for index in range(len(dataset))]
+        return loading_with(live, dataset=live.kept_samples, num_workers=0)
 
 
-class NoTidying(NamedTuple):
+class NoCleanup(NamedTuple):
     lines: list[Location]
 
     @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
+    def on(self, live: LiveJob) -> Iterator[None]:
         """Skip `gc.collect` and `torch.cuda.empty_cache` on these lines."""
         import torch
 
-        def elsewhere(tidy: Any) -> Any:
+        def skipped_here(cleanup: Any) -> Any:
             """Wrap a function so that it does nothing when these lines call it."""
-            return lambda *a, **k: 0 if stacks.caller() in self.lines else tidy(*a, **k)
+            return lambda *a, **k: 0 if stacks.caller() in self.lines else cleanup(*a, **k)
 
         with (
-            patching.replaced(gc, "collect", elsewhere(gc.collect)),
-            patching.replaced(torch.cuda, "empty_cache", elsewhere(torch.cuda.empty_cache)),
+            patching.replaced(gc, "collect", skipped_here(gc.collect)),
+            patching.replaced(torch.cuda, "empty_cache", skipped_here(torch.cuda.empty_cache)),
         ):
             yield
 
 
 class NoArgumentChecks(NamedTuple):
-    def on(self, lab: Lab) -> Any:
+    def on(self, live: LiveJob) -> Any:
         """Turn off the validation of distributions' arguments."""
         import torch
 
@@ -87,24 +87,26 @@ class NoCheckpointing(NamedTuple):
     """For the modules that have a flag for it, as Hugging Face's do."""
 
     @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
+    def on(self, live: LiveJob) -> Iterator[None]:
         """Turn gradient checkpointing off in every module that has a flag for it."""
         with contextlib.ExitStack() as held:
-            for module in (each for model in lab.models for each in model.modules()):
+            for module in (module for model in live.models for module in model.modules()):
                 if getattr(module, "gradient_checkpointing", None) is True:
                     held.enter_context(patching.replaced(module, "gradient_checkpointing", False))
             yield
 
 
-class InForm(NamedTuple):
+class OptimizerOption(NamedTuple):
     name: str
     option: str
 
     @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
+    def on(self, live: LiveJob) -> Iterator[None]:
         """Switch the optimizer to its fused or foreach form."""
-        own = [each for each in lab.optimizers if type(each).__name__ == self.name]
-        optimizer = max(own, key=size_of)
+        optimizers = [
+            optimizer for optimizer in live.optimizers if type(optimizer).__name__ == self.name
+        ]
+        optimizer = max(optimizers, key=size_of)
         before = [{n: g[n] for n in ("fused", "foreach") if n in g} for g in optimizer.param_groups]
         for group, forms in zip(optimizer.param_groups, before):
             group.update({name: name == self.option for name in forms})
@@ -117,19 +119,19 @@ class InForm(NamedTuple):
 
 class ChannelsLast(NamedTuple):
     @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
+    def on(self, live: LiveJob) -> Iterator[None]:
         """Store the models' 4-D weights with their channels last."""
         import torch
 
-        _lay_out(lab, torch.channels_last)
+        _lay_out(live, torch.channels_last)
         yield
-        _lay_out(lab, torch.contiguous_format)
+        _lay_out(live, torch.contiguous_format)
 
 
 class Autocast(NamedTuple):
     dtype: str
 
-    def on(self, lab: Lab) -> Any:
+    def on(self, live: LiveJob) -> Any:
         """Run each model under `torch.autocast`."""
         import torch
 
@@ -137,7 +139,7 @@ class Autocast(NamedTuple):
 
         def calling(model: Any, call: Any) -> Any:
             """Call a model under autocast, and convert its outputs back to float32."""
-            with torch.autocast(lab.recorder.device.type, dtype):
+            with torch.autocast(live.recorder.device.type, dtype):
                 output = call()
             widened = lambda t: t.float() if t.dtype == dtype else t  # noqa: E731
             return converted(output, widened)
@@ -146,7 +148,7 @@ class Autocast(NamedTuple):
 
 
 class Tf32(NamedTuple):
-    def on(self, lab: Lab) -> Any:
+    def on(self, live: LiveJob) -> Any:
         """Allow TF32 in matrix products."""
         import torch
 
@@ -157,21 +159,21 @@ class Tf32(NamedTuple):
 
 
 @contextlib.contextmanager
-def loading_with(lab: Lab, **attributes: Any) -> Iterator[None]:
+def loading_with(live: LiveJob, **attributes: Any) -> Iterator[None]:
     """Feed the job from a new iterator with these settings, so that no old batch is used."""
-    source, loader = lab.recorder.loader, lab.job.data_loader()
+    source, loader = live.recorder.loader, live.job.data_loader()
     if source is None or loader is None:
         yield
         return
-    before, earlier_feed = dict(vars(loader)), lab.recorder.feed
+    before, earlier_feed = dict(vars(loader)), live.recorder.feed
     vars(loader).update(attributes, _iterator=None)
     change(loader, attributes)
     batches = _endless(source)
-    lab.recorder.feed = lambda fetch: next(batches)
+    live.recorder.feed = lambda fetch: next(batches)
     try:
         yield
     finally:
-        lab.recorder.feed = earlier_feed
+        live.recorder.feed = earlier_feed
         batches.close()
         vars(loader).clear()
         vars(loader).update(before)
@@ -193,10 +195,12 @@ def _move_counters(optimizer: Any) -> None:
                 state["step"] = state["step"].to(weight.device if is_beside else "cpu")
 
 
-def _lay_out(lab: Lab, layout: Any) -> None:
+def _lay_out(live: LiveJob, layout: Any) -> None:
     """Convert 4-D weights to a memory format, with their gradients and optimizer state."""
-    for weight in (weight for model in lab.models for weight in model.parameters()):
-        states = [each.state[weight] for each in lab.optimizers if weight in each.state]
+    for weight in (weight for model in live.models for weight in model.parameters()):
+        states = [
+            optimizer.state[weight] for optimizer in live.optimizers if weight in optimizer.state
+        ]
         for tensor in (weight, weight.grad, *(t for state in states for t in state.values())):
             if hasattr(tensor, "dim") and tensor.dim() == 4:
                 tensor.data = tensor.data.contiguous(memory_format=layout)

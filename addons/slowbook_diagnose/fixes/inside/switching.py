@@ -12,31 +12,31 @@ from slowbook.worker.recorder import Routine
 from slowbook_diagnose.fixes.inside import (
     switches,  # noqa: F401 - loaded before the job's modules can hide those that it imports
 )
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.switches import Switch
 
 OPENING_STEPS = 3  # of each launch, before the first round
 
 
-class Turn(NamedTuple):
+class NamedSwitch(NamedTuple):
     change: str
     switch: Switch | None  # None for the job as it is
 
 
 @dataclass(frozen=True)
-class TakeTurns(Command):
+class TimeSwitches(Command):
     """Times one round of switches. The reply has each change's step time, in a list."""
 
     needs_torch = True
 
-    turns: list[Turn]
-    held: list[Turn]  # on throughout. A later command may add to them
+    switches: list[NamedSwitch]
+    held: list[NamedSwitch]  # on throughout. A later command may add to them
     lead_in: Amount
     timed: Amount
     step_seconds: float  # the job's own pace
 
     def prepare(self, job: Job) -> None:
-        job.prepared = Switchboard(Lab(job, 0.0))
+        job.prepared = Switchboard(LiveJob(job, 0.0))
 
     def run(self, job: Job) -> Routine:
         return job.prepared.run(self)
@@ -45,35 +45,35 @@ class TakeTurns(Command):
 class Switchboard:
     """Keeps the earlier winners' switches on, and times others on top of them."""
 
-    def __init__(self, lab: Lab) -> None:
-        self._lab, self._has_opened = lab, False
+    def __init__(self, live: LiveJob) -> None:
+        self._live, self._has_opened = live, False
         self._holding, self._held = contextlib.ExitStack(), 0
 
-    def run(self, asked: TakeTurns) -> Routine:
+    def run(self, asked: TimeSwitches) -> Routine:
         """Time one round, and return the step times by change."""
-        lab = self._lab
+        live = self._live
         if not self._has_opened:
             self._has_opened = True
-            yield from lab.job.first_step()
-            lab.go_at(asked.step_seconds)
-            with lab.noting_models():
-                yield from lab.steps(OPENING_STEPS - 1)
+            yield from live.job.first_step()
+            live.set_pace(asked.step_seconds)
+            with live.noting_models():
+                yield from live.steps(OPENING_STEPS - 1)
         for change, switch in asked.held[self._held :]:
-            with lab.attempting(change):
-                self._holding.enter_context(_on(switch, lab))
+            with live.attempting(change):
+                self._holding.enter_context(_on(switch, live))
         self._held = len(asked.held)
 
         def measure(change: str) -> Routine:
             """Time a few steps with one switch on."""
-            yield from lab.recorder.team.gather()  # so that every rank switches at the same step
-            with lab.attempting(change):
-                variant = functools.partial(_on, dict(asked.turns)[change], lab)
-                steps = yield from lab.block(variant, asked.lead_in, asked.timed)
+            yield from live.recorder.team.gather()  # so that every rank switches at the same step
+            with live.attempting(change):
+                variant = functools.partial(_on, dict(asked.switches)[change], live)
+                steps = yield from live.block(variant, asked.lead_in, asked.timed)
             return max(statistics.fmean(step.wait + step.step for step in steps), 1e-9)
 
-        return (yield from lab.interleave(dict(asked.turns), measure, most_rounds=1))
+        return (yield from live.interleave(dict(asked.switches), measure, most_rounds=1))
 
 
-def _on(switch: Switch | None, lab: Lab) -> contextlib.AbstractContextManager[object]:
+def _on(switch: Switch | None, live: LiveJob) -> contextlib.AbstractContextManager[object]:
     """Return a context manager that turns a switch on, or does nothing for None."""
-    return contextlib.nullcontext() if switch is None else switch.on(lab)
+    return contextlib.nullcontext() if switch is None else switch.on(live)

@@ -4,23 +4,23 @@ import functools
 
 from slowbook.records.location import Location
 from slowbook_diagnose.causes.kinds.debugging import cost_of
-from slowbook_diagnose.fixes.candidate import Candidate, Causes
 from slowbook_diagnose.fixes.patching.patch import Patch
+from slowbook_diagnose.fixes.proposal import Causes, Proposal
 from slowbook_diagnose.profile.inside.evidence import ANOMALY
 from slowbook_diagnose.profile.inside.switches import NoAnomaly
 from slowbook_diagnose.profile.measurements import Measurements
 
 
-def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
     """Propose turning anomaly detection off, if it is on."""
     return [
-        Candidate(
+        Proposal(
             "anomaly detection off",
             cost_of(measured, mode).share,
             f"Turn anomaly detection off, at {mode.turned_on_at}.",
             NoAnomaly(),
             functools.partial(write, mode.turned_on_at),
-            mends=("debugging",),
+            causes=("debugging",),
         )
         for mode in measured.evidence.debugging
         if mode.name == ANOMALY

@@ -1,7 +1,7 @@
 """Turn off the validation of distributions' arguments."""
 
-from slowbook_diagnose.fixes.candidate import Candidate, Causes
 from slowbook_diagnose.fixes.inside import switches
+from slowbook_diagnose.fixes.proposal import Causes, Proposal
 from slowbook_diagnose.profile.measurements import Measurements
 
 CHECKS = r"^torch/distributions/.*:Distribution\.(__init__|_validate_sample)$"
@@ -9,12 +9,12 @@ LINE = "torch.distributions.Distribution.set_default_validate_args(False)"
 LEAST_SHARE = 0.01
 
 
-def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
     """Propose turning the validation off, if it takes 1% of the time or more."""
-    if (share := measured.account.share_under(CHECKS)) < LEAST_SHARE:
+    if (share := measured.breakdown.share_under(CHECKS)) < LEAST_SHARE:
         return []
     return [
-        Candidate(
+        Proposal(
             "no checks of distributions' arguments",
             share,
             f"Put {LINE} after the imports. A NaN will then raise no error there.",

@@ -2,26 +2,26 @@
 
 import functools
 
-from slowbook_diagnose.fixes.candidate import Candidate, Causes
 from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.patching import Unwritable
 from slowbook_diagnose.fixes.patching.patch import Patch
+from slowbook_diagnose.fixes.proposal import Causes, Proposal
 from slowbook_diagnose.profile.measurements import Measurements
 
 
-def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
     """Propose the opposite of the job's `cudnn.benchmark`, if its shapes call for that."""
     if not measured.recording.on_gpu:
         return []
-    found, on = causes.get("shapes"), not measured.evidence.calls.autotunes
+    cause, on = causes.get("shapes"), not measured.evidence.calls.autotunes
     convolves = any("conv" in operator.name for operator in measured.operators)
-    if not (convolves and measured.recording.distinct_shapes <= 2 if on else found):
+    if not (convolves and measured.recording.distinct_shapes <= 2 if on else cause):
         return []
     change = f"torch.backends.cudnn.benchmark = {on}"
     return [
-        Candidate(
+        Proposal(
             change,
-            found.share if found and not on else measured.account.share("forward", "backward"),
+            cause.share if cause and not on else measured.breakdown.share("forward", "backward"),
             f"Put {change} after the imports.",
             switches.Settings({"cudnn_benchmark": on}),
             functools.partial(write, on, change),

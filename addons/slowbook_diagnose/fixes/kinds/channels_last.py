@@ -1,9 +1,9 @@
 """Convolutions are often faster with their channels stored last."""
 
-from slowbook_diagnose.fixes.candidate import Candidate, Causes
 from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.fixes.precondition import Precondition
+from slowbook_diagnose.fixes.proposal import Causes, Proposal
 from slowbook_diagnose.profile.inside.timeline import CONVOLUTIONS
 from slowbook_diagnose.profile.measurements import Measurements
 
@@ -11,13 +11,13 @@ RISK = "if later code calls .view() on the weights or on a layer's output"
 LEAST_SHARE = 0.15  # in convolutions, of which it saves only a part
 
 
-def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
     """Propose channels_last, if much of the time is in channels-first convolutions."""
-    share = measured.account.operator_share(CONVOLUTIONS)
+    share = measured.breakdown.operator_share(CONVOLUTIONS)
     if share < LEAST_SHARE or not measured.evidence.calls.has_channels_first:
         return []
     return [
-        Candidate(
+        Proposal(
             "channels_last",
             share,
             "Call .to(memory_format=torch.channels_last) on the model, where it is made.",

@@ -3,11 +3,11 @@
 import functools
 
 from slowbook_diagnose.causes.kinds.input import lost_to_loading
-from slowbook_diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
 from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.kinds import loader_settings
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.fixes.precondition import Precondition
+from slowbook_diagnose.fixes.proposal import AS_IT_IS, LOADER, Causes, Proposal
 from slowbook_diagnose.profile.measurements import Measurements
 from slowbook_diagnose.training.inside.records import LoaderUse
 
@@ -17,7 +17,7 @@ MOST_SECONDS = 30.0  # to make them all, which every trial has to wait for
 TIMED_SECONDS = 1.0  # of those, for the samples that the quick test uses
 
 
-def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
     """Propose caching the samples, if they never change and fit in memory."""
     samples, recording = measured.evidence.steady_samples, measured.recording
     if not (samples and measured.loader) or measured.epochs < 2 or measured.restarts_every_step:
@@ -30,14 +30,14 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     if samples.samples * samples.seconds > MOST_SECONDS or measured.loader.by_trainer:
         return []
     return [
-        Candidate(
+        Proposal(
             "samples made once",
             lost_to_loading(measured) * samples.share * min(0.99, 1 - 1 / measured.epochs),
             f"Give the DataLoader at {measured.made_at} a list of its samples, made once.",
             switches.KeptSamples(min(samples.samples, 1 + int(TIMED_SECONDS / samples.seconds))),
             functools.partial(write, measured),
-            mends=("repeated_work", "input"),
-            preconditions=(Precondition(RISK, "", measured.made_at, _is_unsteady),),
+            causes=("repeated_work", "input"),
+            preconditions=(Precondition(RISK, "", measured.made_at, _why_samples_change),),
             group=LOADER,
             against=AS_IT_IS,
             changes_loading=True,
@@ -45,7 +45,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     ]
 
 
-def _is_unsteady(loader: LoaderUse) -> str:
+def _why_samples_change(loader: LoaderUse) -> str:
     """Return why this loader's samples cannot be cached, or an empty string."""
     changed = loader.changed_by_the_job
     return loader.fetch_changes or (changed and f"the job changes {changed} between epochs")

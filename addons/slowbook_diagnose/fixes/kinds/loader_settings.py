@@ -9,11 +9,11 @@ from typing import Any
 from slowbook.worker.overrides import LOADER_SETTINGS
 from slowbook_diagnose.causes.cause import LEAST_SHARE
 from slowbook_diagnose.causes.kinds.input import has_rare_slow_batches
-from slowbook_diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
 from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.patching import Unwritable
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.fixes.precondition import Precondition
+from slowbook_diagnose.fixes.proposal import AS_IT_IS, LOADER, Causes, Proposal
 from slowbook_diagnose.profile.inside.evidence import LoaderTimes
 from slowbook_diagnose.profile.measurements import Measurements
 from slowbook_diagnose.training.inside.records import LoaderUse
@@ -23,7 +23,7 @@ LONG_EPOCH_SECONDS = 2.0
 DEEP_BUFFER = 8
 HEADROOM = 1.25  # workers also pass their batches on, and some batches take longer
 COSTLY_START = 0.03  # of an epoch
-MENDS: tuple[str, ...] = ("input", "restart", "threads")
+CAUSES_FIXED: tuple[str, ...] = ("input", "restart", "threads")
 # For each setting: its risk, and what in the job's use of a loader shows that to be so.
 RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
     "num_workers": (
@@ -44,49 +44,51 @@ RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
     ),
     "in_order": (
         "if anything relies on the order of the batches",
-        lambda loader: "that line makes a loader that does not shuffle" * (not loader.shuffles),
+        lambda loader: (
+            "that line makes a loader that does not shuffle" if not loader.shuffles else ""
+        ),
     ),
 }
 
 
-def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
     """Propose a few combinations of loader settings, if loading is a cause."""
-    kinds = {"threads", "restart"} if measured.restarts_every_step else set(MENDS)
+    kinds = {"threads", "restart"} if measured.restarts_every_step else set(CAUSES_FIXED)
     if not measured.workers:  # its threads then have a fix of their own
         kinds.remove("threads")
     if not any(kind in causes for kind in kinds):
         return []
-    share = min(1.0, sum(causes[kind].share for kind in MENDS if kind in causes))
+    share = min(1.0, sum(causes[kind].share for kind in CAUSES_FIXED if kind in causes))
     now: dict[str, Any] = {"threads": measured.recording.threads}
     now |= measured.loader._asdict() if measured.loader else {}
-    found = {}
-    for wanted in _of_workers(measured):
+    settings = {}
+    for wanted in _settings_to_try(measured):
         if changes := {name: value for name, value in wanted.items() if value != now[name]}:
-            fix = candidate(measured, changes, share)
-            found[fix.change] = fix
-    return [*found.values(), *_of_validation(measured)]
+            fix = proposal(measured, changes, share)
+            settings[fix.change] = fix
+    return [*settings.values(), *_of_validation(measured)]
 
 
-def _of_validation(measured: Measurements) -> list[Candidate]:
+def _of_validation(measured: Measurements) -> list[Proposal]:
     """Propose persistent workers for a validation loader that is made on its own line."""
     held, kept = measured.recording.held_out, {"persistent_workers": True}
     if not held or held.loader.made_at == measured.made_at or not measured.held_out_restart:
         return []
     risk, why_not = RISKS["persistent_workers"]
     return [
-        Candidate(
+        Proposal(
             "persistent_workers=True for validation",
             measured.held_out_restart,
             f"Pass persistent_workers=True to the DataLoader at {held.loader.made_at}.",
             write=functools.partial(_write_settings, held.loader._asdict(), kept),
-            mends=("restart",),
+            causes=("restart",),
             preconditions=(Precondition(risk, "", held.loader.made_at, why_not),),
             changes_loading=True,
         )
     ]
 
 
-def _of_workers(measured: Measurements) -> Iterator[dict[str, Any]]:
+def _settings_to_try(measured: Measurements) -> Iterator[dict[str, Any]]:
     """Yield the combinations of loader settings and threads that are worth trying."""
     loader, recording = measured.loader, measured.recording
     if measured.workers and measured.has_too_many_threads:
@@ -108,19 +110,21 @@ def _of_workers(measured: Measurements) -> Iterator[dict[str, Any]]:
             yield {"in_order": False}
     counts = [_workers_to_keep_up(measured, measured.in_process or measured.in_a_worker)]
     # A stream that is not sharded is repeated by every worker after the first.
-    for workers in counts + [1] * (loader.iterable and not measured.workers):
+    for workers in counts + ([1] if loader.iterable and not measured.workers else []):
         yield {"num_workers": workers} | kept
         yield {"num_workers": workers, "threads": _threads_beside(measured, workers)} | kept
 
 
 def _workers_to_keep_up(measured: Measurements, alone: LoaderTimes) -> int:
     """Estimate how many workers would load batches as fast as the step uses them."""
-    each, cores = statistics.fmean(alone.seconds), measured.recording.cores
+    batch_seconds, cores = statistics.fmean(alone.seconds), measured.recording.cores
     # The job's own wait, where it is the loading, was timed beside the step and at the same speed.
-    loading = each * measured.recording.batches_a_step if measured.workers else measured.wait
+    loading = (
+        batch_seconds * measured.recording.batches_a_step if measured.workers else measured.wait
+    )
     needed = math.ceil(HEADROOM * loading / max(measured.quiet_step, 1e-6))
     # Workers that mostly wait, as for storage, need no core of their own.
-    mostly_waits = measured.in_process and alone.cpu_seconds < each / 2
+    mostly_waits = measured.in_process and alone.cpu_seconds < batch_seconds / 2
     return max(1, min(needed, max(8, 2 * cores) if mostly_waits else cores))
 
 
@@ -132,9 +136,9 @@ def _threads_beside(measured: Measurements, workers: int) -> int:
     return min(recording.threads, max(1, recording.cores - workers))
 
 
-def candidate(measured: Measurements, outside: dict[str, Any], share: float) -> Candidate:
+def proposal(measured: Measurements, overrides: dict[str, Any], share: float) -> Proposal:
     """Return the fix for one change of loader settings or threads."""
-    options = [f"{name}={outside[name]}" for name in LOADER_SETTINGS if name in outside]
+    options = [f"{name}={overrides[name]}" for name in LOADER_SETTINGS if name in overrides]
     changes, advice = [], []
     if options and measured.loader:
         changes.append(", ".join(options))
@@ -144,27 +148,27 @@ def candidate(measured: Measurements, outside: dict[str, Any], share: float) -> 
             receiver = "TrainingArguments of the Trainer that runs"
         spare = ", and drop its other worker options" if options == ["num_workers=0"] else ""
         advice.append(f"Pass {passed} to the {receiver} at {measured.made_at}{spare}.")
-    if "threads" in outside:
-        changes.append(f"torch.set_num_threads({outside['threads']})")
+    if "threads" in overrides:
+        changes.append(f"torch.set_num_threads({overrides['threads']})")
         set_at, constant = measured.recording.threads_set_at, measured.recording.threads_constant
         place = f"in place of {set_at}" if set_at else "after the imports"
-        setting = f"{constant} = {outside['threads']} after the imports"
+        setting = f"{constant} = {overrides['threads']} after the imports"
         advice.append(f"Put {setting}." if constant else f"Put {changes[-1]} {place}.")
     # A block of switched steps would miss the start of a long epoch.
     is_long = (measured.recording.epoch_steps or 0) * measured.total > LONG_EPOCH_SECONDS
     is_missed = is_long and measured.restart > 0.05 * measured.total
-    return Candidate(
+    return Proposal(
         "; ".join(changes),
         share,
         "\n".join(advice),
-        switches.Settings(outside),
-        functools.partial(write, measured, outside),
-        mends=MENDS,
-        changes="sample order" if "in_order" in outside else "nothing",
+        switches.Settings(overrides),
+        functools.partial(write, measured, overrides),
+        causes=CAUSES_FIXED,
+        changes="sample order" if "in_order" in overrides else "nothing",
         preconditions=tuple(
             Precondition(RISKS[n][0], "", measured.made_at, RISKS[n][1])
             for n in RISKS
-            if n in outside
+            if n in overrides
         ),
         group=LOADER,
         against=AS_IT_IS,
@@ -174,19 +178,19 @@ def candidate(measured: Measurements, outside: dict[str, Any], share: float) -> 
     )
 
 
-def write(measured: Measurements, outside: dict[str, Any], patch: Patch) -> None:
+def write(measured: Measurements, overrides: dict[str, Any], patch: Patch) -> None:
     """Write loader settings and a thread count into the source."""
-    settings = {name: outside[name] for name in LOADER_SETTINGS if name in outside}
+    settings = {name: overrides[name] for name in LOADER_SETTINGS if name in overrides}
     if settings and measured.loader:
         _write_settings(measured.loader._asdict(), settings, patch)
-    if "threads" in outside and (constant := measured.recording.threads_constant):
+    if "threads" in overrides and (constant := measured.recording.threads_constant):
         module = constant.rpartition(".")[0]
-        patch.source().add_after_imports(f"import {module}\n{constant} = {outside['threads']}")
-    elif "threads" in outside and measured.recording.threads_set_at:
+        patch.source().add_after_imports(f"import {module}\n{constant} = {overrides['threads']}")
+    elif "threads" in overrides and measured.recording.threads_set_at:
         call = patch.call(measured.recording.threads_set_at, "set_num_threads")
-        call.set("threads", measured.recording.threads, outside["threads"], position=0)
-    elif "threads" in outside:
-        patch.source().add_after_imports(f"torch.set_num_threads({outside['threads']})")
+        call.set("threads", measured.recording.threads, overrides["threads"], position=0)
+    elif "threads" in overrides:
+        patch.source().add_after_imports(f"torch.set_num_threads({overrides['threads']})")
 
 
 def _write_settings(now: dict[str, Any], settings: dict[str, Any], patch: Patch) -> None:

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from slowbook_diagnose.fixes.candidate import Candidate, Causes
 from slowbook_diagnose.fixes.inside import switches
+from slowbook_diagnose.fixes.proposal import Causes, Proposal
 from slowbook_diagnose.profile.inside.timeline import PRODUCTS
 from slowbook_diagnose.profile.measurements import Measurements
 
 LEAST_SHARE = 0.2  # in products, of which it saves only a part
 
 
-def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
     """Propose lower precisions, if much of the time is in float32 matrix products."""
-    share = measured.account.operator_share(PRODUCTS)
+    share = measured.breakdown.operator_share(PRODUCTS)
     if share < LEAST_SHARE or measured.evidence.calls.product_types != ["float32"]:
         return []
     advice = "Run the forward pass under torch.autocast"
@@ -22,4 +22,4 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
         ways = [("float16", f"{advice}, with a GradScaler.", switches.Autocast("float16"))]
     elif measured.recording.on_gpu:
         ways.append(("TF32", 'Call torch.set_float32_matmul_precision("high").', switches.Tf32()))
-    return [Candidate(name, share, advice, on, changes="precision") for name, advice, on in ways]
+    return [Proposal(name, share, advice, on, changes="precision") for name, advice, on in ways]

@@ -4,30 +4,30 @@ import functools
 
 from slowbook.records.location import Location
 from slowbook_diagnose.causes.kinds.repeated_work import RECOMPUTING
-from slowbook_diagnose.fixes.candidate import Candidate, Causes
 from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.patching import Unwritable
 from slowbook_diagnose.fixes.patching.patch import Patch
+from slowbook_diagnose.fixes.proposal import Causes, Proposal
 from slowbook_diagnose.profile.measurements import Measurements
 
 RISK = "A larger batch than those that were seen may no longer fit in memory."
 _ITS_OWN_OPTIONS = ("use_reentrant", "preserve_rng_state")
 
 
-def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
     """Propose turning gradient checkpointing off, if the activations would fit."""
-    share = measured.account.share_under(RECOMPUTING)
+    share = measured.breakdown.share_under(RECOMPUTING)
     if not (share and measured.has_room_for_activations):
         return []
     lines = measured.checkpointing_lines
     return [
-        Candidate(
+        Proposal(
             "gradient checkpointing off",
             share,
             "Turn gradient checkpointing off.",
             None if lines else switches.NoCheckpointing(),
             functools.partial(write, lines),
-            mends=("repeated_work",),
+            causes=("repeated_work",),
             risk=RISK,
         )
     ]
@@ -37,11 +37,11 @@ def write(lines: list[Location], patch: Patch) -> None:
     """Replace `checkpoint` calls with plain ones, or remove the setting that enables it."""
     for call in (call for line in lines for call in patch.calls(line, "checkpoint")):
         given = [
-            each
-            for each in call.node.args
-            if getattr(each.keyword, "value", "") not in _ITS_OWN_OPTIONS
+            argument
+            for argument in call.node.args
+            if getattr(argument.keyword, "value", "") not in _ITS_OWN_OPTIONS
         ]
-        function, *rest = (call.source.text(each).rstrip(", \n") for each in given)
+        function, *rest = (call.source.text(argument).rstrip(", \n") for argument in given)
         call.source.replace(call.node, f"{function}({', '.join(rest)})")
     if lines:
         return

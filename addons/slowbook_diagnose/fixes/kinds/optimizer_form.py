@@ -2,11 +2,11 @@
 
 import functools
 
-from slowbook_diagnose.fixes.candidate import Candidate, Causes
 from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.patching import Unwritable
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.fixes.precondition import Precondition
+from slowbook_diagnose.fixes.proposal import Causes, Proposal
 from slowbook_diagnose.profile.inside.evidence import FasterForm
 from slowbook_diagnose.profile.measurements import Measurements
 
@@ -14,21 +14,21 @@ RISK = "if later code gives that optimizer weights or settings that this form do
 USUAL_SAVING = 0.4  # of the update. It is tried even if a few calls on copies showed less
 
 
-def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
     """Propose the optimizer's fastest other form, if it has one."""
     form = measured.evidence.optimizer
     if not form:
         return []
     # The phase also holds clipping and zero_grad, which have lines of their own.
-    by_line = measured.account.shares_by(lambda place: place.location, "optimizer")
+    by_line = measured.breakdown.shares_by(lambda place: place.location, "optimizer")
     return [
-        Candidate(
+        Proposal(
             f"{form.name} with {form.option}=True",
             max(by_line.values(), default=0) * max(1 - form.time_ratio, USUAL_SAVING),
             f"Give {form.option}=True to the {form.name} that {form.made_at} makes.",
-            switches.InForm(form.name, form.option),
+            switches.OptimizerOption(form.name, form.option),
             functools.partial(write, form),
-            mends=("optimizer",),
+            causes=("optimizer",),
             changes="rounding",
             preconditions=(Precondition(RISK, "add_param_group|^defaults$"),),
         )
@@ -39,9 +39,9 @@ def write(form: FasterForm, patch: Patch) -> None:
     """Set `fused` or `foreach` wherever the optimizer is configured."""
     name, made_at, option, _, held_as = form
     configured = [
-        each.flag.replace("_target_=", option)
-        for each in patch.origins.options
-        if each.name == "_target_" and each.value == f"torch.optim.{name}"
+        setting.flag.replace("_target_=", option)
+        for setting in patch.origins.options
+        if setting.name == "_target_" and setting.value == f"torch.optim.{name}"
     ]
     if len(configured) == 1:  # Hydra makes it
         patch.flags.append(f"++{configured[0]}=True")

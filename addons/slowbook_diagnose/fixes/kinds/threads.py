@@ -1,30 +1,30 @@
 """Try fewer or more threads, whichever cause was found."""
 
-from slowbook_diagnose.fixes.candidate import Candidate, Causes
 from slowbook_diagnose.fixes.kinds import loader_settings
+from slowbook_diagnose.fixes.proposal import Causes, Proposal
 from slowbook_diagnose.profile.measurements import Measurements
 
 ALWAYS_TRIED = 0.05  # as a share. Which of the time fewer threads would save is not known
 CLEARLY_SLOWER = 1.25  # than the job's own number, in the probe's few rounds
 
 
-def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
     """Propose the best smaller thread count, and one thread for each core."""
-    recording, ratios, found = measured.recording, measured.thread_ratios, causes.get("threads")
-    if recording.on_gpu and not found:
+    recording, ratios, cause = measured.recording, measured.thread_ratios, causes.get("threads")
+    if recording.on_gpu and not cause:
         return []
     fewer = min(ratios, key=ratios.__getitem__, default=1)
     counts = sorted({fewer, recording.cores} - {recording.threads})
     if recording.threads > recording.cores and ratios:
         counts = [fewer]
     # More threads help only the arithmetic on large tensors.
-    large = measured.account.share("forward", "backward", "validation", "optimizer")
+    large = measured.breakdown.share("forward", "backward", "validation", "optimizer")
     return [
-        loader_settings.candidate(measured, {"threads": count}, 0.0)._replace(
+        loader_settings.proposal(measured, {"threads": count}, 0.0)._replace(
             share=max(1 - ratios.get(count, 1.0), ALWAYS_TRIED)
             if count < recording.threads
             else large * (1 - recording.threads / count),
-            mends=("threads",),
+            causes=("threads",),
             changes="rounding",
             group="threads",
             ratios=[ratios[count]] if ratios.get(count, 0) > CLEARLY_SLOWER else (),

@@ -3,36 +3,36 @@
 import functools
 
 from slowbook.records.location import Location
-from slowbook_diagnose.fixes.candidate import AS_IT_IS, LOADER, Candidate, Causes
 from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.patching import Unwritable
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.fixes.precondition import Precondition
+from slowbook_diagnose.fixes.proposal import AS_IT_IS, LOADER, Causes, Proposal
 from slowbook_diagnose.profile.measurements import Measurements
 from slowbook_diagnose.training.inside.records import LoaderUse
 
 RISK = "if anything reads the loader's batch_size, or its sampler's length"
 
 
-def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
+def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
     """Propose fetching whole batches, if a TensorDataset is being read row by row."""
-    found, loading = causes.get("input"), measured.evidence.loading
+    cause, loading = causes.get("input"), measured.evidence.loading
     if (
-        not (found and loading.can_index_batches)
+        not (cause and loading.can_index_batches)
         or measured.workers
         or measured.restarts_every_step
     ):
         return []
     return [
-        Candidate(
+        Proposal(
             "whole batches",
-            found.share,
+            cause.share,
             f"At {measured.made_at}, pass a BatchSampler as the sampler, and batch_size=None.",
             switches.WholeBatches(),
             functools.partial(write, measured.made_at),
-            mends=(found.kind,),
+            causes=(cause.kind,),
             preconditions=(
-                Precondition(RISK, "sampler|^batch_size$", measured.made_at, _is_inspected),
+                Precondition(RISK, "sampler|^batch_size$", measured.made_at, _why_unsafe),
             ),
             group=LOADER,
             against=AS_IT_IS,
@@ -41,10 +41,10 @@ def propose(measured: Measurements, causes: Causes) -> list[Candidate]:
     ]
 
 
-def _is_inspected(loader: LoaderUse) -> str:
+def _why_unsafe(loader: LoaderUse) -> str:
     """Return a reason if the job reads this loader's sampler or batch size, or an empty string."""
-    said = f"{loader.inspected_at} reads the loader's sampler or batch size, which would change"
-    return said if loader.inspected_at else ""
+    reason = f"{loader.inspected_at} reads the loader's sampler or batch size, which would change"
+    return reason if loader.inspected_at else ""
 
 
 def write(made_at: Location | None, patch: Patch) -> None:

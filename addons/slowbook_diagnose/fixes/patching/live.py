@@ -15,16 +15,16 @@ def statements_to_run(before: str, after: str) -> list[str]:
     """Return the statements that give a kernel which has run `before` the effect of `after`."""
     old = ast.parse(before).body
     known, lines = set(map(ast.dump, old)), after.splitlines()
-    new = [each for each in ast.parse(after).body if ast.dump(each) not in known]
+    new = [node for node in ast.parse(after).body if ast.dump(node) not in known]
     kept = set(map(ast.dump, ast.parse(after).body))
-    replaced = [each for each in old if ast.dump(each) not in kept]
+    replaced = [node for node in old if ast.dump(node) not in kept]
     code = []
     for statement in new:
         if isinstance(statement, ast.ClassDef):
             code += _changed_methods(statement, replaced, lines)
         else:
             code.append(_text(statement, lines))
-    for statement in (each for each in replaced if isinstance(each, ast.Assign | ast.AnnAssign)):
+    for statement in (node for node in replaced if isinstance(node, ast.Assign | ast.AnnAssign)):
         code = _keeping_its_state(statement, before, code)
     return code
 
@@ -42,17 +42,25 @@ def _keeping_its_state(
         return code
     if not (isinstance(call, ast.Call) and ast.unparse(call.func).endswith("Loader")):
         raise Unwritable(f"it would make {name} again, and lose what that holds now")
-    given = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "dataset")]
+    given = [
+        *call.args[:1],
+        *(keyword.value for keyword in call.keywords if keyword.arg == "dataset"),
+    ]
     if not given or isinstance(given[0], ast.Name):
         return code
     dataset = ast.get_source_segment(cell, given[0]) or ""
-    return [each.replace(dataset, f"{name}.dataset", 1) for each in code]
+    return [part.replace(dataset, f"{name}.dataset", 1) for part in code]
 
 
 def _changed_methods(new: ast.ClassDef, replaced: list[ast.stmt], lines: list[str]) -> list[str]:
     """Return code that puts each changed method on the class that already exists."""
-    classes = (each for each in replaced if isinstance(each, ast.ClassDef))
-    known = {ast.dump(part) for each in classes if each.name == new.name for part in each.body}
+    classes = (node for node in replaced if isinstance(node, ast.ClassDef))
+    known = {
+        ast.dump(part)
+        for class_node in classes
+        if class_node.name == new.name
+        for part in class_node.body
+    }
     code = []
     for method in (part for part in new.body if ast.dump(part) not in known):
         if not (isinstance(method, ast.FunctionDef) and method.args.args):
@@ -66,5 +74,5 @@ def _changed_methods(new: ast.ClassDef, replaced: list[ast.stmt], lines: list[st
 
 def _text(statement: ast.stmt, lines: list[str]) -> str:
     """Return a statement's source, with its decorators."""
-    first = min(each.lineno for each in [statement, *getattr(statement, "decorator_list", ())])
+    first = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
     return "\n".join(lines[first - 1 : statement.end_lineno])

@@ -42,26 +42,28 @@ class Patch:
             self._sources[path] = Source(path)
         return self._sources[path]
 
-    def calls(self, at: Location | None, name: str) -> list["Call"]:
+    def calls(self, at: Location | None, name: str) -> list["SourceCall"]:
         """Return the calls on that line whose function matches the pattern `name`."""
         nodes = self.source(at).calls(at.line, name) if at else []
-        return [Call(self, self.source(at), node) for node in nodes]
+        return [SourceCall(self, self.source(at), node) for node in nodes]
 
-    def call(self, at: Location | None, name: str) -> "Call":
+    def call(self, at: Location | None, name: str) -> "SourceCall":
         """Return the first matching call on a line, or raise Unwritable."""
-        for found in self.calls(at, name):
-            return found
+        for call in self.calls(at, name):
+            return call
         raise Unwritable("that call is made by other code than yours, or under another name")
 
     def pass_flag(self, names: str, now: Any, value: Any) -> bool:
         """Add the job's own flag for a setting, if exactly one matches. Return whether one did."""
-        named = [each for each in self.origins.options if re.fullmatch(names, each.name)]
-        named = [each for each in named if each.sets in (None, repr(value))]
-        options = [each for each in named if each.value == now or not (each.value or now)]
+        named = [option for option in self.origins.options if re.fullmatch(names, option.name)]
+        named = [argument for argument in named if argument.sets in (None, repr(value))]
+        options = [
+            argument for argument in named if argument.value == now or not (argument.value or now)
+        ]
         # One that is not given may get its value later, from a default of the job's own.
-        options = options or [each for each in named if each.value is None]
+        options = options or [argument for argument in named if argument.value is None]
         # A flag may have a twin, such as --no-shuffle, for the same setting.
-        are_twins = len({each.name for each in options}) == 1 and options[0].flag[-1] != "="
+        are_twins = len({option.name for option in options}) == 1 and options[0].flag[-1] != "="
         if (
             not (len(options) == 1 or are_twins)
             or self._target.function
@@ -95,20 +97,20 @@ class Patch:
 
     def unused_name(self, source: Source, wanted: str) -> str:
         """Return `wanted`, with a number added if that name is already in use."""
-        names = (wanted + f"_{number}" * (number > 1) for number in itertools.count(1))
+        names = (wanted + (f"_{number}" if number > 1 else "") for number in itertools.count(1))
         in_the_kernel = self._target.copy.names if self._target.copy else []
         texts = "\n".join([*(self._target.cells or ()), *in_the_kernel])
         return next(n for n in names if not (source.uses(n) or re.search(rf"\b{n}\b", texts)))
 
     def sources(self) -> dict[str, bytes]:
         """Return the edited text of each changed file, by path."""
-        edited = {path: each.edited() for path, each in self._sources.items()}
+        edited = {path: source.edited() for path, source in self._sources.items()}
         return {str(p): text for p, text in edited.items() if text != self._sources[p].original}
 
     def diff(self, context: int = 3) -> bytes:
         """Return the patch as a diff that `git apply` takes in the job's folder."""
         lines: list[bytes] = []
-        for path, edited in (each for each in self.sources().items() if CELL not in each[0]):
+        for path, edited in (item for item in self.sources().items() if CELL not in item[0]):
             name = bytes(Path(path).relative_to(self._folder)) + b"\t" * (" " in path)
             before = io.BytesIO(self._sources[Path(path)].original).readlines()
             after = io.BytesIO(edited).readlines()
@@ -121,12 +123,12 @@ class Patch:
     def cells(self) -> dict[int, tuple[str, str]]:
         """Return each cell that is changed, by its number: as the user wrote it, and as edited."""
         edited = {int(p.partition(CELL)[2]): t for p, t in self.sources().items() if CELL in p}
-        own = cells.read(self._target.path).cells if edited else []
+        original_cells = cells.read(self._target.path).cells if edited else []
         python = self._target.cells or []
         return {
             n: (
-                own[n - 1].source,
-                cells.with_its_magics(own[n - 1].source, python[n - 1], text.decode()),
+                original_cells[n - 1].source,
+                cells.with_its_magics(original_cells[n - 1].source, python[n - 1], text.decode()),
             )
             for n, text in sorted(edited.items())
         }
@@ -153,11 +155,11 @@ class Patch:
         """Return the whole fix as one cell for a running notebook, if it changes any cell."""
         if not (self._target.copy and (changed := self.cells())):
             return ""
-        number, own = self._diagnosed_cell, ""
+        number, cell_source = self._diagnosed_cell, ""
         if number:
             as_it_was = cells.read(self._target.path).cells[number - 1].source
-            own = changed[number][1] if number in changed else as_it_was
-        return (self._earlier_statements() + "\n" + own.strip("\n")).strip("\n")
+            cell_source = changed[number][1] if number in changed else as_it_was
+        return (self._earlier_statements() + "\n" + cell_source.strip("\n")).strip("\n")
 
     @property
     def _diagnosed_cell(self) -> int:
@@ -166,7 +168,9 @@ class Patch:
 
     def _earlier_statements(self) -> str:
         """Return the code that applies the edits to earlier cells, without running them again."""
-        numbered = {int(str(p).partition(CELL)[2] or 0): each for p, each in self._sources.items()}
+        numbered = {
+            int(str(p).partition(CELL)[2] or 0): source for p, source in self._sources.items()
+        }
         return "".join(
             f"{statement}\n"
             for number, cell in sorted(numbered.items())
@@ -191,7 +195,7 @@ class Patch:
         if not (0 < number <= len(texts) and texts[number - 1].strip()):
             raise Unwritable("that line is not in a cell of this notebook")
         if path not in self._sources:
-            earlier = "import torch" * ("torch" in copy.names) if copy else earlier
+            earlier = ("import torch" if "torch" in copy.names else "") if copy else earlier
             self._sources[path] = Source(path, texts[number - 1], earlier)
         return self._sources[path]
 
@@ -212,7 +216,7 @@ class Patch:
         raise Unwritable("the model is not given a name where it is made")
 
 
-class Call:
+class SourceCall:
     """One call in the user's source."""
 
     def __init__(self, patch: Patch, source: Source, node: cst.Call) -> None:
@@ -221,7 +225,7 @@ class Call:
     @property
     def unpacks(self) -> bool:
         """Whether the call has `*args` or `**kwargs`."""
-        return any(each.star for each in self.node.args)
+        return any(argument.star for argument in self.node.args)
 
     @property
     def gives_several_results(self) -> bool:
@@ -240,7 +244,7 @@ class Call:
         if all(part.isidentifier() for part in code.split(".")):
             return code
         kinds = cst.SimpleStatementLine | cst.For | cst.While | cst.Lambda | cst.BaseComp | cst.If
-        statement = next(each for each in self.source.around(self.node) if isinstance(each, kinds))
+        statement = next(node for node in self.source.around(self.node) if isinstance(node, kinds))
         if not isinstance(statement, cst.SimpleStatementLine | cst.For):
             raise Unwritable(f"that call's {name} cannot be given a name there")
         variable = self._patch.unused_name(self.source, name)
@@ -271,7 +275,7 @@ class Call:
 
     def write(self, name: str, code: str, position: int | None = None) -> None:
         """Set an argument to this code, replacing or adding it."""
-        unpacked = [each for each in self.node.args if each.star == "**"]
+        unpacked = [argument for argument in self.node.args if argument.star == "**"]
         if given := self._argument(name, position):
             self.source.replace(given.value, code)
         elif unpacked:  # it may hold that name too, if only on another machine
@@ -281,9 +285,13 @@ class Call:
 
     def _argument(self, name: str, position: int | None) -> cst.Arg | None:
         """Return the argument with this keyword or position, if it is given."""
-        for place, each in enumerate(self.node.args):
-            if each.keyword.value == name if each.keyword else place == position and not each.star:
-                return each
+        for place, argument in enumerate(self.node.args):
+            if (
+                argument.keyword.value == name
+                if argument.keyword
+                else place == position and not argument.star
+            ):
+                return argument
         return None
 
     def _is_literal(self, node: cst.CSTNode) -> bool:

@@ -28,7 +28,7 @@ class Source:
         self.module, self._text = wrapper.module, self.original.decode(wrapper.module.encoding)
         self._places = wrapper.resolve(PositionProvider)
         self._parents = wrapper.resolve(ParentNodeProvider)
-        ends = (found.end() for found in re.finditer(r"\r\n|\r|\n", self._text))
+        ends = (newline.end() for newline in re.finditer(r"\r\n|\r|\n", self._text))
         self._line_starts = [0, *ends, len(self._text)]
         self._edits: list[tuple[int, int, str]] = []
 
@@ -49,14 +49,14 @@ class Source:
 
     def calls(self, line: int | None, name: str) -> list[cst.Call]:
         """Return the calls on that line, or any, whose function matches. The innermost is first."""
-        found = [
+        nodes = [
             node
             for node, place in self._places.items()
             if isinstance(node, cst.Call)
             if line is None or place.start.line <= line <= place.end.line
             if re.search(rf"(^|\.)({name})$", self.text(node.func))
         ]
-        return sorted(found, key=lambda node: len(self.text(node)))
+        return sorted(nodes, key=lambda node: len(self.text(node)))
 
     def statement(self, line: int) -> cst.SimpleStatementLine:
         """Return the simple statement on a line."""
@@ -88,10 +88,12 @@ class Source:
         """Return the value of a name that is assigned once, and used once."""
         target = matchers.Name(name)
         assigning = matchers.Assign([matchers.AssignTarget(target)]) | matchers.AnnAssign(target)
-        found = matchers.findall(self.module, assigning)
+        assignments = matchers.findall(self.module, assigning)
         keywords = matchers.findall(self.module, matchers.Arg(keyword=target))
-        is_its_own = len(found) == 1 and self.uses(name) - len(keywords) == 2
-        return getattr(found[0], "value", None) if is_its_own and not self._is_a_cell else None
+        is_its_own = len(assignments) == 1 and self.uses(name) - len(keywords) == 2
+        return (
+            getattr(assignments[0], "value", None) if is_its_own and not self._is_a_cell else None
+        )
 
     def quoted(self, text: str) -> str:
         """Put a text in the kind of quotes that the file mostly uses."""
@@ -107,19 +109,19 @@ class Source:
 
         Return whether there was one.
         """
-        found = [
+        assignments = [
             node
             for node in self._places
             if isinstance(node, cst.Assign)
             and re.fullmatch(target, self.text(node.targets[0].target))
         ]
-        for node in found:
+        for node in assignments:
             self.replace(node.value, code)
-        return bool(found)
+        return bool(assignments)
 
     def add_argument(self, call: cst.Call, name: str, code: str) -> None:
         """Add a keyword argument to a call, following the call's layout."""
-        named = next((each for each in call.args if each.keyword), None)
+        named = next((argument for argument in call.args if argument.keyword), None)
         equals = self.module.code_for_node(named.equal) if named else "="  # type: ignore[arg-type]
         new = f"{name}{equals}{code}"
         if not call.args:
@@ -161,13 +163,16 @@ class Source:
         end = self._lines(statement)[1]
         is_unfinished = not self._text[:end].endswith(("\n", "\r"))
         self._insert(
-            end, "\n" * is_unfinished + textwrap.indent(code, self._indent(statement)) + "\n"
+            end,
+            ("\n" if is_unfinished else "") + textwrap.indent(code, self._indent(statement)) + "\n",
         )
 
     def add_after_imports(self, code: str) -> None:
         """Insert code after the block of imports that includes torch."""
         imports = self._imports()
-        of_torch = [each for each in imports if re.search(r"\btorch\b", self.text(each))]
+        of_torch = [
+            imported for imported in imports if re.search(r"\btorch\b", self.text(imported))
+        ]
         if not imports and self._is_a_cell:
             if code.startswith("torch."):
                 self.need_import("torch")
@@ -186,7 +191,9 @@ class Source:
     def need_import(self, name: str) -> None:
         """Add `import name`, unless the module is already imported."""
         if not self._has_imported(name):
-            ordinary = [each for each in self._imports() if "__future__" not in self.text(each)]
+            ordinary = [
+                imported for imported in self._imports() if "__future__" not in self.text(imported)
+            ]
             ordinary = ordinary or list[cst.CSTNode](self.module.body if self._is_a_cell else ())
             if not ordinary:
                 raise Unwritable(f"{self.path.name} does not import {name}")
@@ -194,9 +201,9 @@ class Source:
 
     def remove_import(self, name: str, uses: int) -> None:
         """Remove `import name`, if the removed `uses` were its only ones."""
-        for each in () if self._is_a_cell else self._imports():  # another cell may use it
-            if self.text(each) == f"import {name}" and self.uses(name) == uses + 1:
-                self.remove(each)
+        for imported in () if self._is_a_cell else self._imports():  # another cell may use it
+            if self.text(imported) == f"import {name}" and self.uses(name) == uses + 1:
+                self.remove(imported)
 
     def remove_calls(self, calls: list[cst.Call]) -> None:
         """Remove the statements that are just these calls, and any `if` that is left empty."""
@@ -212,14 +219,18 @@ class Source:
         while doomed:
             block, owner, *_ = [*self.around(doomed[0]), None]
             body = list(getattr(block, "body", ()))
-            own = [each for each in doomed if each in body]
-            doomed = [each for each in doomed if each not in own]
-            if len(own) == len(body) and self._is_plain_if(owner):
+            in_body = [statement for statement in doomed if statement in body]
+            doomed = [statement for statement in doomed if statement not in in_body]
+            if len(in_body) == len(body) and self._is_plain_if(owner):
                 doomed.append(owner)
                 continue
-            for each in own:
-                filler = f"{self._indent(each)}pass\n" if own == body and each is own[0] else ""
-                self._edits.append((*self._lines(each), filler))
+            for statement in in_body:
+                placeholder = (
+                    f"{self._indent(statement)}pass\n"
+                    if in_body == body and statement is in_body[0]
+                    else ""
+                )
+                self._edits.append((*self._lines(statement), placeholder))
 
     def _is_plain_if(self, node: cst.CSTNode | None) -> bool:
         """Say whether a node is an `if` with no `else`, whose test has no side effects."""
@@ -230,7 +241,9 @@ class Source:
     def _imports(self) -> list[cst.CSTNode]:
         """Return the file's top-level import statements."""
         importing = matchers.SimpleStatementLine([matchers.Import() | matchers.ImportFrom()])
-        return [each for each in self.module.body if matchers.matches(each, importing)]
+        return [
+            statement for statement in self.module.body if matchers.matches(statement, importing)
+        ]
 
     def _has_imported(self, name: str) -> bool:
         """Say whether this file, or an earlier cell, imports the module under its own name."""

@@ -4,25 +4,25 @@ import math
 from typing import NamedTuple
 
 from slowbook.explain import wording
-from slowbook_diagnose.fixes.candidate import Candidate
 from slowbook_diagnose.fixes.patching import Unwritable
-from slowbook_diagnose.fixes.trying import memory, vetting
-from slowbook_diagnose.fixes.trying.fixing import Fixing
-from slowbook_diagnose.fixes.trying.screening import WORTH_KEEPING, Screened
+from slowbook_diagnose.fixes.proposal import Proposal
+from slowbook_diagnose.fixes.trying import memory, precondition_checks
+from slowbook_diagnose.fixes.trying.fixing import Fixer
+from slowbook_diagnose.fixes.trying.quick_tests import WORTH_KEEPING, QuickResults
 from slowbook_diagnose.training import verdicts
 from slowbook_diagnose.training.check import TrainingCheck
-from slowbook_diagnose.training.verdicts import Judged, SameTraining
+from slowbook_diagnose.training.verdicts import RunPair, SameTraining
 
 # A check can take several full runs. After this share of the budget, no runner-up is checked.
 RIVALS_SHARE = 0.5
 NO_TIME = "the time ran out before its training was checked; raise the budget"
 
 
-class Chosen(NamedTuple):
+class CheckedFixes(NamedTuple):
     """Fixes that were checked together. Either all of them have a risk, or none has."""
 
-    fixes: list[Candidate]
-    on_top_of: list[Candidate]
+    fixes: list[Proposal]
+    on_top_of: list[Proposal]
     checked: SameTraining
 
 
@@ -30,22 +30,26 @@ class Checker:
     """Chooses the fixes for the patch and the suggestions, by training checks."""
 
     def __init__(
-        self, fixing: Fixing, screened: Screened, check: TrainingCheck, proposed: list[Candidate]
+        self,
+        fixing: Fixer,
+        quick_results: QuickResults,
+        check: TrainingCheck,
+        proposed: list[Proposal],
     ) -> None:
-        self._fixing, self._screened, self._check = fixing, screened, check
+        self._fixing, self._quick_results, self._check = fixing, quick_results, check
         self._proposed = proposed
-        self._suggested: list[Candidate] = []
+        self._suggested: list[Proposal] = []
         bench = fixing.context.bench
         self._clock, self._deadline = (
             bench.clock,
             bench.clock() + RIVALS_SHARE * bench.progress.budget,
         )
 
-    def choose(self) -> list[Chosen]:
+    def choose(self) -> list[CheckedFixes]:
         """Return the fixes for the patch, and then the suggestions, where there are any."""
-        self._suggested = [fix for fix in self._screened.winners if fix.risk]
-        patch = self._choose([fix for fix in self._screened.winners if not fix.risk], [])
-        ratios = self._screened.results
+        self._suggested = [fix for fix in self._quick_results.winners if fix.risk]
+        patch = self._choose([fix for fix in self._quick_results.winners if not fix.risk], [])
+        ratios = self._quick_results.results
         by_gain = sorted(self._suggested, key=lambda fix: -ratios[fix.change].time_ratio)
         best = {fix.group or fix.change: fix for fix in by_gain}  # of each group of alternatives
         on_top_of = [fix for fix in patch.fixes if fix.group not in best] if patch else []
@@ -54,19 +58,19 @@ class Checker:
         )
         return [chosen for chosen in (patch, suggestions) if chosen]
 
-    def _choose(self, winners: list[Candidate], on_top_of: list[Candidate]) -> Chosen | None:
+    def _choose(self, winners: list[Proposal], on_top_of: list[Proposal]) -> CheckedFixes | None:
         """Return the largest set of these fixes that passes the training check.
 
         They usually pass together. If not, each is added in turn, or its best alternative that
         passes.
         """
-        if self._screened.saved_by(winners) < self._screened.precision:
+        if self._quick_results.saved_by(winners) < self._quick_results.precision:
             return None
         chosen, _, _ = self._checked(winners, on_top_of)
         for winner in () if chosen else winners:
-            for fix in [winner, *self._rivals(winner)]:
+            for fix in [winner, *self._runners_up(winner)]:
                 if fix is not winner and self._clock() > self._deadline:
-                    self._screened.untried[fix.change] = NO_TIME
+                    self._quick_results.untried[fix.change] = NO_TIME
                     continue
                 passed, unsafe, risk = self._checked(
                     [*(chosen.fixes if chosen else ()), fix], on_top_of
@@ -80,16 +84,16 @@ class Checker:
                     self._refuse(fix, unsafe)
         return chosen
 
-    def _refuse(self, fix: Candidate, why: str) -> None:
+    def _refuse(self, fix: Proposal, why: str) -> None:
         """Record that a fix is unsafe, and add a caveat that says why."""
-        self._screened.unsafe.append((fix, why))
-        gain = wording.speed_up(self._screened.ratio(fix))
+        self._quick_results.unsafe.append((fix, why))
+        gain = wording.speed_up(self._quick_results.ratio(fix))
         text = f"{fix.change} was {gain} in a quick test, but is not advised: {why}."
-        self._fixing.context.note(f"refused_{len(self._screened.unsafe)}", text)
+        self._fixing.context.note(f"refused_{len(self._quick_results.unsafe)}", text)
 
     def _checked(
-        self, fixes: list[Candidate], on_top_of: list[Candidate]
-    ) -> tuple[Chosen | None, str, str]:
+        self, fixes: list[Proposal], on_top_of: list[Proposal]
+    ) -> tuple[CheckedFixes | None, str, str]:
         """Check fixes together. Return them if they pass, or why they are unsafe, or a new risk."""
         try:
             checked = self._check.of(self._fixing.arm([*on_top_of, *fixes]))
@@ -102,11 +106,13 @@ class Checker:
         if not fixes[0].risk and (risk := _risk(judged, fixes)):
             return None, "", risk
         self._fixing.context.keep(checked)
-        return Chosen(fixes, on_top_of, checked), "", ""
+        return CheckedFixes(fixes, on_top_of, checked), "", ""
 
-    def _rivals(self, winner: Candidate) -> list[Candidate]:
+    def _runners_up(self, winner: Proposal) -> list[Proposal]:
         """Return the other fixes in a winner's group that also gained, best first."""
-        ratios = {change: each.time_ratio for change, each in self._screened.results.items()}
+        ratios = {
+            change: result.time_ratio for change, result in self._quick_results.results.items()
+        }
         rivals = [
             f for f in self._proposed if f.group == winner.group != "" and f.change != winner.change
         ]
@@ -115,17 +121,19 @@ class Checker:
         return sorted(gaining, key=lambda fix: ratios[fix.change])
 
 
-def _risk(judged: Judged, fixes: list[Candidate]) -> str:
+def _risk(judged: RunPair, fixes: list[Proposal]) -> str:
     """Return why fixes in which no difference was found must still stay out of the patch."""
     original, changed = judged.original, judged.changed
     if too_much := original.outputs.peak_bytes and memory.risk(original, changed, len(fixes) == 1):
         return too_much
     if judged.verdict.same is None:
         return f"Its training could not be checked: {judged.verdict.why}."
-    risks = [each.risk for fix in fixes for each in fix.preconditions]
+    risks = [precondition.risk for fix in fixes for precondition in fix.preconditions]
     if original.reached_end and not changed.reached_end:
         ended = f"the patched job did not reach its end: {verdicts.why_it_ended(changed)}"
-        return vetting.unchecked(risks or ["in its last lines"], ended)
+        return precondition_checks.unchecked(risks or ["in its last lines"], ended)
     if risks and judged.verdict.last_step < math.inf:
-        return vetting.unchecked(risks, "a dry run shortens the patched job differently")
+        return precondition_checks.unchecked(
+            risks, "a dry run shortens the patched job differently"
+        )
     return ""

@@ -6,10 +6,10 @@ from functools import cached_property
 
 from slowbook.measure.arm import Arm, Change
 from slowbook.measure.planning import Plan
-from slowbook_diagnose.fixes.candidate import Candidate
-from slowbook_diagnose.fixes.inside.changed import HeldOn, Patched, WholeTime
+from slowbook_diagnose.fixes.inside.changed import IncludePauses, Patched, SwitchedOn
 from slowbook_diagnose.fixes.patching import Unwritable
 from slowbook_diagnose.fixes.patching.patch import Patch
+from slowbook_diagnose.fixes.proposal import Proposal
 from slowbook_diagnose.profile.context import Context
 from slowbook_diagnose.profile.measurements import Measurements
 from slowbook_diagnose.scripts.inside.target import JobTarget
@@ -17,7 +17,7 @@ from slowbook_diagnose.scripts.inside.target import JobTarget
 LONGEST_CYCLE_SECONDS = 2.0
 
 
-class Fixing:
+class Fixer:
     """Builds patches and patched variants for one job."""
 
     def __init__(self, context: Context, job: Arm, measured: Measurements) -> None:
@@ -28,12 +28,12 @@ class Fixing:
     @cached_property
     def cycle_steps(self) -> int:
         """The steps after which epochs, validation and checkpoints repeat, if those are few."""
-        if rollout_steps := self.measured.account.rollout_steps:
+        if rollout_steps := self.measured.breakdown.rollout_steps:
             return rollout_steps  # however long: without a rollout, the steps are another job
-        periods = [round(each) for each in self.measured.account.periods.values()]
+        periods = [round(period) for period in self.measured.breakdown.periods.values()]
         epoch = self.measured.recording.epoch_steps or 1
         # A period is estimated from samples, and is mostly just the epoch.
-        periods = [epoch if abs(each / epoch - 1) < 0.25 else each for each in periods]
+        periods = [epoch if abs(period / epoch - 1) < 0.25 else period for period in periods]
         for steps in (math.lcm(epoch, *periods), math.lcm(*periods) if periods else epoch):
             if steps * self.measured.whole < LONGEST_CYCLE_SECONDS:
                 return steps
@@ -42,23 +42,23 @@ class Fixing:
     @property
     def counts_everything(self) -> bool:
         """Whether validation and checkpoints come often enough to be timed with the steps."""
-        account = self.measured.account
-        return bool(account.periods and self.cycle_steps and not account.rollout_steps)
+        breakdown = self.measured.breakdown
+        return bool(breakdown.periods and self.cycle_steps and not breakdown.rollout_steps)
 
     @cached_property
     def original(self) -> Arm:
         """The job with no fix, timed in the same way as the patched variants."""
         arm = self.job.but(self.job.label)
-        arm.changes += (Change(WholeTime()),) if self.counts_everything else ()
+        arm.changes += (Change(IncludePauses()),) if self.counts_everything else ()
         return arm
 
-    def obstacle(self, fix: Candidate) -> str:
+    def obstacle(self, fix: Proposal) -> str:
         """Return why a fix cannot be written into the source, or an empty string if it can."""
         if fix.change not in self._obstacles:
             try:
                 patch = self._empty_patch()
                 if fix.write is None:
-                    raise Unwritable("only you can write it")
+                    raise Unwritable("slowbook cannot write this change")
                 fix.write(patch)
                 patch.for_trials()
                 self._obstacles[fix.change] = ""
@@ -66,17 +66,17 @@ class Fixing:
                 self._obstacles[fix.change] = str(error)
         return self._obstacles[fix.change]
 
-    def with_its_risk(self, fix: Candidate) -> Candidate:
+    def with_its_risk(self, fix: Proposal) -> Proposal:
         """In a running notebook, mark a fix that cannot be written as a suggestion."""
-        if not (self.target.copy and self.obstacle(fix)) or fix.risk or fix.is_apart:
+        if not (self.target.copy and self.obstacle(fix)) or fix.risk or fix.changes_results:
             return fix
         return fix._replace(risk=f"It is not in the code for this kernel: {self.obstacle(fix)}.")
 
-    def can_apply(self, fix: Candidate) -> bool:
+    def can_apply(self, fix: Proposal) -> bool:
         """Say whether a fix can be tried, by its switch or by its edit."""
         return fix.switch is not None or not self.obstacle(fix)
 
-    def patch(self, fixes: Sequence[Candidate]) -> Patch:
+    def patch(self, fixes: Sequence[Proposal]) -> Patch:
         """Return the patch with every one of these fixes that can be written."""
         patch = self._empty_patch()
         for place, fix in enumerate(fixes):
@@ -84,7 +84,7 @@ class Fixing:
                 fix.write(patch)
         return patch
 
-    def arm(self, fixes: Sequence[Candidate]) -> Arm:
+    def arm(self, fixes: Sequence[Proposal]) -> Arm:
         """Return the variant that runs these fixes.
 
         One that cannot be written is switched on instead.
@@ -93,15 +93,15 @@ class Fixing:
             return self.original
         unwritten = [fix for fix in fixes if self.obstacle(fix)]
         patch = self.patch([fix for fix in fixes if fix not in unwritten])
-        outside = {name: v for fix in unwritten for name, v in (fix.outside or {}).items()}
-        arm = self.original.but("; ".join(fix.change for fix in fixes), outside=outside)
+        overrides = {name: v for fix in unwritten for name, v in (fix.overrides or {}).items()}
+        arm = self.original.but("; ".join(fix.change for fix in fixes), outside=overrides)
         sources = {path: text.decode("latin-1") for path, text in patch.for_trials().items()}
-        switches = (fix.switch for fix in unwritten if not fix.outside)
-        held = [HeldOn(switch) for switch in switches if switch is not None]
+        switches = (fix.switch for fix in unwritten if not fix.overrides)
+        held = [SwitchedOn(switch) for switch in switches if switch is not None]
         arm.changes += tuple(map(Change, [Patched(sources, patch.flags), *held]))
         return arm
 
-    def amounts(self, fixes: Sequence[Candidate], start_seconds: float = 0.0) -> tuple[int, int]:
+    def amounts(self, fixes: Sequence[Proposal], start_seconds: float = 0.0) -> tuple[int, int]:
         """Return a trial's steps and warm-up. It covers whole epochs where their start matters."""
         measured, cycle = self.measured, self.cycle_steps
         # A process that is slow to start is worth timing for longer.
@@ -121,6 +121,8 @@ class Fixing:
         return Patch(self.target, self.measured.recording.origins, self.context.bench.run.folder)
 
 
-def _is_overruled(fix: Candidate, later: Sequence[Candidate]) -> bool:
+def _is_overruled(fix: Proposal, later: Sequence[Proposal]) -> bool:
     """Say whether a later fix sets all of the same settings as this one."""
-    return any(fix.outside and fix.outside.keys() <= (each.outside or {}).keys() for each in later)
+    return any(
+        fix.overrides and fix.overrides.keys() <= (other.overrides or {}).keys() for other in later
+    )

@@ -13,14 +13,14 @@ def in_words(original: TrainingRun, changed: TrainingRun, changes: str) -> str:
     ours, theirs = original.outputs, changed.outputs
     if not (ours.peak_bytes and theirs.peak_bytes):
         return ""
-    said = f"With {changes.replace('; ', ' and ')}, peak memory went from "
-    said += f"{_mib(ours.peak_bytes)} to {_mib(theirs.peak_bytes)}"
+    text = f"With {changes.replace('; ', ' and ')}, peak memory went from "
+    text += f"{_mib(ours.peak_bytes)} to {_mib(theirs.peak_bytes)}"
     if theirs.gpu_peak_bytes:
-        said += (
+        text += (
             f", and on the GPU from {_mib(ours.gpu_peak_bytes)} to {_mib(theirs.gpu_peak_bytes)}"
         )
     is_rising = _rise(changed, "memory_bytes", changed.steps) > MOST_RISE_BYTES
-    return f"{said}, and was still rising." if is_rising else f"{said}."
+    return f"{text}, and was still rising." if is_rising else f"{text}."
 
 
 def risk(original: TrainingRun, changed: TrainingRun, is_only_fix: bool) -> str:

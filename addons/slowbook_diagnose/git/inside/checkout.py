@@ -37,7 +37,7 @@ class Checkout(JobChange):
             sys.path.insert(next(installed, len(sys.path)), source)
         if paths:
             os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-        sys.meta_path.insert(0, _Finder(self))
+        sys.meta_path.insert(0, _CheckoutFinder(self))
 
 
 def _holds(folder: str, path: str) -> bool:
@@ -45,7 +45,7 @@ def _holds(folder: str, path: str) -> bool:
     return (path + os.sep).startswith(folder + os.sep)
 
 
-class _Finder:
+class _CheckoutFinder:
     """An import finder that moves the working tree's modules to the checkout."""
 
     def __init__(self, checkout: Checkout) -> None:

@@ -26,12 +26,12 @@ def sampled_stacks(samples: list[Sample]) -> tuple[list[Frame], list[tuple[list[
         if known[id(sample.stack)]:
             seconds[known[id(sample.stack)]] += sample.seconds
     places: dict[Frame, int] = {}
-    largest, total = sorted(seconds, key=lambda each: -seconds[each]), sum(seconds.values())
-    found = [
+    largest, total = sorted(seconds, key=lambda key: -seconds[key]), sum(seconds.values())
+    sampled = [
         ([places.setdefault(frame, len(places)) for frame in stack], seconds[stack] / total)
         for stack in largest[:MOST_STACKS]
     ]
-    return list(places), found
+    return list(places), sampled
 
 
 def _frame(code: Code, line: int) -> Frame | None:

@@ -11,7 +11,7 @@ from typing import Any
 from slowbook.worker import patching
 from slowbook.worker.batches import tensors
 from slowbook.worker.recorder import Routine
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.sampler import TICK_SECONDS
 from slowbook_diagnose.profile.inside.timeline import GRADIENTS, WAITING, Moment, Place
 from slowbook_diagnose.scripts.inside import hooks
@@ -20,25 +20,30 @@ from slowbook_diagnose.scripts.inside import hooks
 class Collectives:
     """Finds the time in collectives, including the all-reduce at the end of a backward pass."""
 
-    def __init__(self, lab: Lab) -> None:
-        self._lab, self._recorder = lab, lab.recorder
+    def __init__(self, live: LiveJob) -> None:
+        self._live, self._recorder = live, live.recorder
         self._tails: list[tuple[float, float]] = []  # from the last gradient to backward's return
         self._graph_ended: float | None = None
         self._hooks: list[Any] = []  # on the first node of the backward pass that is running
-        lab.job.events.before_backward.append(self._before_backward)
-        lab.job.events.after_backward.append(self._after_backward)
+        live.job.events.before_backward.append(self._before_backward)
+        live.job.events.after_backward.append(self._after_backward)
         patching.wrap(hooks.COLLECTIVE_AWAITED, _awaiting_work)
 
     def forget(self) -> None:
         """Drop the all-reduces that have been recorded so far."""
         self._tails = []
 
-    def told_apart(self, moments: list[Moment]) -> Routine:
+    def split_waiting(self, moments: list[Moment]) -> Routine:
         """Return the samples, split wherever communication or waiting for a rank begins or ends."""
         if self._recorder.team.size == 1:
             return moments
-        places = [[(n, self._place(each.place, n)) for n in _ticks(each)] for each in moments]
-        working = [n for own in places for n, place in own if place.phase != "communication"]
+        places = [[(n, self._place(moment.place, n)) for n in _ticks(moment)] for moment in moments]
+        working = [
+            n
+            for rank_places in places
+            for n, place in rank_places
+            if place.phase != "communication"
+        ]
         everyone = yield from self._recorder.team.gather(working)
         return _cut(moments, places, set().union(*everyone))
 
@@ -53,7 +58,7 @@ class Collectives:
     def _before_backward(self, loss: Any) -> None:
         """Hook the first node of the backward pass, if there are several ranks."""
         if self._recorder.team.size > 1:
-            nodes = [each.grad_fn for each in tensors(loss)][:1]
+            nodes = [tensor.grad_fn for tensor in tensors(loss)][:1]
             self._hooks = [node.register_prehook(self._on_first_node) for node in nodes if node]
 
     def _after_backward(self) -> None:
@@ -74,7 +79,7 @@ class Collectives:
     def _on_end(self) -> None:
         """Note when the last gradient was computed."""
         self._graph_ended = self._recorder.clock()
-        self._lab.dataflow.note_end_of_graph()
+        self._live.dataflow.note_end_of_graph()
 
 
 def _awaiting_work(wait: Any, *arguments: Any, **options: Any) -> Any:
@@ -102,8 +107,8 @@ def _cut(
         )
 
     parts = []
-    for moment, own in zip(moments, places):
-        for place, run in itertools.groupby(own, placed):
+    for moment, rank_places in zip(moments, places):
+        for place, run in itertools.groupby(rank_places, placed):
             ticks = [tick for tick, _ in run]
             start, seconds = (ticks[0] - 1) * TICK_SECONDS, len(ticks) * TICK_SECONDS
             parts.append(Moment(start, seconds, moment.step, place))

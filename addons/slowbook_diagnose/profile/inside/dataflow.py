@@ -22,7 +22,7 @@ _BY_ROWS = ("linear", "matmul")
 _ASKING = ("size", "dim", "numel", "len", "stride", "is_floating_point", "is_contiguous", "hash")
 
 
-class Call:
+class TorchCall:
     """One call of a torch function, with its times in the forward and backward passes."""
 
     __slots__ = ("at", "stack", "name", "is_large", "span", "backward_spans", "zero_rows")
@@ -38,7 +38,7 @@ class Dataflow:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.calls: list[Call] = []
+        self.calls: list[TorchCall] = []
         self.readers = Readers()
         self.backward_stacks: list[Stack] = []
         self.model_calls: list[tuple[Stack, bool]] = []  # with whether it trains on the last input
@@ -50,7 +50,7 @@ class Dataflow:
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # that no other module calls
         self._stacks: dict[Stack, Stack] = {}
         self._nodes: dict[Any, Any] = {}  # of autograd, each with the handle of our hook
-        self._in_backward: list[tuple[Any, Call]] = []
+        self._in_backward: list[tuple[Any, TorchCall]] = []
         self._depth, self._last_input = 0, None
         self._graph_ended: float | None = None
 
@@ -61,7 +61,7 @@ class Dataflow:
 
         flow = self
 
-        class Following(torch.overrides.TorchFunctionMode):
+        class CallFollower(torch.overrides.TorchFunctionMode):
             def __torch_function__(
                 self, function: Any, _: Any, args: Any = (), kwargs: Any = None
             ) -> Any:
@@ -78,7 +78,7 @@ class Dataflow:
                 self._depth -= 1
 
         try:
-            with models.module_calls_through(calling), Following():
+            with models.module_calls_through(calling), CallFollower():
                 yield
         finally:
             self.forget_nodes()
@@ -100,16 +100,16 @@ class Dataflow:
             self._end_backward(last)
             return result
         written = arguments[0] if name == "setitem" else result  # which returns nothing
-        results = [each for each in tensors(written) if hasattr(each, "grad_fn")]
-        is_large = any(_elements(each) >= LARGE_ELEMENTS for each in (*arguments, *results))
-        self.calls.append(Call(at, self._stack(), name, is_large, (at, last)))
+        results = [tensor for tensor in tensors(written) if hasattr(tensor, "grad_fn")]
+        is_large = any(_elements(value) >= LARGE_ELEMENTS for value in (*arguments, *results))
+        self.calls.append(TorchCall(at, self._stack(), name, is_large, (at, last)))
         if name not in _ASKING:
             changes = getattr(function, "__name__", "") == name + "_"
             given = list(tensors([arguments, options]))
             self._note_writes(given, results, changes)
-            changes |= any(each is made for each in given for made in results)
+            changes |= any(argument is made for argument in given for made in results)
             self.readers.note(self.calls[-1], given, results, changes)
-        self._hook_new_nodes([each.grad_fn for each in results], self.calls[-1])
+        self._hook_new_nodes([result.grad_fn for result in results], self.calls[-1])
         announce(self._recorder.events.after_torch_call, function, arguments, options)
         return result
 
@@ -147,7 +147,7 @@ class Dataflow:
         with torch._C.DisableTorchFunction():  # noqa: SLF001
             announce(self._recorder.events.before_model, given)
 
-    def _hook_new_nodes(self, waiting: list[Any], call: Call) -> None:
+    def _hook_new_nodes(self, waiting: list[Any], call: TorchCall) -> None:
         """Hook the autograd nodes that a call created, to time them in the backward pass."""
         hook = functools.partial(self._on_node, call)
         while waiting and len(self._nodes) < MOST_CALLS:
@@ -156,7 +156,7 @@ class Dataflow:
                 self._nodes[node] = node.register_prehook(hook)
                 waiting += [earlier for earlier, _ in node.next_functions]
 
-    def _on_node(self, call: Call, gradients: Any) -> None:
+    def _on_node(self, call: TorchCall, gradients: Any) -> None:
         """Note when an autograd node starts, and how many rows of its gradient are zero."""
         is_its_first = not self._in_backward or self._in_backward[-1][1] is not call
         if is_its_first and call.is_large and call.name in _BY_ROWS:
@@ -185,7 +185,7 @@ class Dataflow:
 
 def _is_within_a_module() -> bool:
     """Say whether a module's call is on the stack, as it is when an inference step ends."""
-    return any(each.f_code.co_name == "_call_impl" for each in stacks.frames(sys._getframe(2)))
+    return any(caller.f_code.co_name == "_call_impl" for caller in stacks.frames(sys._getframe(2)))
 
 
 def _address(tensor: Any) -> tuple[int, int] | None:

@@ -7,13 +7,13 @@ from slowbook.records.location import Location
 from slowbook.records.passes import Operator
 from slowbook_diagnose.profile.inside.timeline import LineTime
 
-LEAST_TRIMMABLE = 0.3  # of a `Filler`'s width, beyond its longest row, that is worth cutting
-# The names of a `Mode`.
+LEAST_TRIMMABLE = 0.3  # of a `PaddingStats`'s width, beyond its longest row, that is worth cutting
+# The names of a `DebugMode`.
 ANOMALY, PROFILER, TRACEMALLOC = "anomaly detection", "torch's profiler", "tracemalloc"
 CPROFILE, BLOCKING = "cProfile", "CUDA_LAUNCH_BLOCKING"
 
 
-class Pile(NamedTuple):
+class GrowingValue(NamedTuple):
     """Something that got larger with every step."""
 
     what: str
@@ -23,26 +23,26 @@ class Pile(NamedTuple):
     has_tensors: bool
 
 
-class Piles(NamedTuple):
-    piles: list[Pile]
+class GrowthEvidence(NamedTuple):
+    growing_values: list[GrowingValue]
     does_more: bool  # a list that is filled anew in each step has grown, as an episode's does
     memory: list[tuple[int, int]]  # a step's number, and the bytes in use after it
 
 
-class Mode(NamedTuple):
+class DebugMode(NamedTuple):
     name: str
     turned_on_at: Location | None
     ratio_without: float | None  # None where it cannot be switched off
 
 
-class Table(NamedTuple):
+class EmbeddingUse(NamedTuple):
     made_at: Location | None
     rows: int
     rows_used: int
     share_of_weights: float  # of all that the optimizers update
 
 
-class Filler(NamedTuple):
+class PaddingStats(NamedTuple):
     width: float
     mean_length: float
     longest: float  # in a batch, on average
@@ -63,14 +63,14 @@ class Accumulation(NamedTuple):
     backward: Location | None
 
 
-class Search(NamedTuple):
+class UnusedParameterSearch(NamedTuple):
     made_at: Location | None
     seconds: float  # of a step
 
 
-class Needless(NamedTuple):
+class DdpOverhead(NamedTuple):
     accumulation: Accumulation | None
-    search: Search | None
+    search: UnusedParameterSearch | None
 
 
 class Loading(NamedTuple):
@@ -92,7 +92,7 @@ class ThreadTime(NamedTuple):
     seconds: float
 
 
-class Calls(NamedTuple):
+class CallSummary(NamedTuple):
     """A summary of the steps that were followed call by call."""
 
     input_elements: int = 0  # that the models were given
@@ -105,7 +105,7 @@ class Calls(NamedTuple):
     product_types: list[str] = []  # the dtypes of its matrix products and convolutions
 
 
-class Repeated(NamedTuple):
+class RepeatedCall(NamedTuple):
     """A function or a module that was given the same inputs again, and gave the same result."""
 
     name: str
@@ -215,15 +215,15 @@ class LoaderAlone(NamedTuple):
 class Evidence(NamedTuple):
     """A field for each probe. It keeps its default if that had nothing to say, or was left out."""
 
-    growth: Piles | None = None
-    calls: Calls = Calls()
-    ddp: Needless | None = None
-    debugging: list[Mode] = []
-    tables: list[Table] = []
+    growth: GrowthEvidence | None = None
+    calls: CallSummary = CallSummary()
+    ddp: DdpOverhead | None = None
+    debugging: list[DebugMode] = []
+    embeddings: list[EmbeddingUse] = []
     optimizer: FasterForm | None = None
-    padding: Filler | None = None
+    padding: PaddingStats | None = None
     rates: list[Rate] = []
-    repeated: Repeated | None = None
+    repeated: RepeatedCall | None = None
     prefix: Prefix | None = None
     steady_samples: SteadySamples | None = None
     unweighed_ratio: float | None = None  # of a step, with need_weights=False

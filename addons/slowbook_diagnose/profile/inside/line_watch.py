@@ -37,7 +37,7 @@ class Tally:
             return
         kind = made.dtype, len(made.shape)
         known = self._by_kind.get(kind, ResultHistory(made, made, made, 0, 0))
-        largest = max(known.largest, made, key=lambda each: each.nbytes)
+        largest = max(known.largest, made, key=lambda array: array.nbytes)
         rises = known.rises + int(made.nbytes > known.last.nbytes)
         self._by_kind[kind] = ResultHistory(known.first, made, largest, known.calls + 1, rises)
 
@@ -53,7 +53,7 @@ class Tally:
         return Callee(name, calls, steps / all_steps, self.results, within, self.seconds / steps)
 
 
-class Line:
+class LineTally:
     """What has been seen of one line so far."""
 
     def __init__(self, location: Location, functions: set[str]) -> None:
@@ -106,9 +106,9 @@ class LineWatch:
 
     def __init__(self, recorder: Recorder, wanted: dict[Location, set[str]]) -> None:
         self._recorder, self.step = recorder, 0
-        self.lines = {location: Line(location, names) for location, names in wanted.items()}
+        self.lines = {location: LineTally(location, names) for location, names in wanted.items()}
         self._scopes = {(location.path, location.function) for location in wanted}
-        names = (name.partition(" ")[0] for own in wanted.values() for name in own)
+        names = (name.partition(" ")[0] for numbers in wanted.values() for name in numbers)
         self._function_names = {name.rpartition(".")[2] for name in names}
 
     def summaries(self) -> list[WatchedLine]:
@@ -122,7 +122,7 @@ class LineWatch:
 
         watch, earlier = self, sys.gettrace()
 
-        class Operators(torch.overrides.TorchFunctionMode):
+        class OperatorWatch(torch.overrides.TorchFunctionMode):
             def __torch_function__(
                 self, function: Any, _: Any, args: Any = (), kwargs: Any = None
             ) -> Any:
@@ -132,7 +132,7 @@ class LineWatch:
             frame.f_trace = frame.f_trace or self._trace_lines(frame)
         sys.settrace(self._on_call)
         try:
-            with Operators():
+            with OperatorWatch():
                 yield
         finally:
             sys.settrace(earlier)
@@ -156,9 +156,9 @@ class LineWatch:
         tally.note_result(result)
         return result
 
-    def _running_line(self) -> Line | None:
+    def _running_line(self) -> LineTally | None:
         """Return the watched line that is running, if any."""
-        location = stacks.caller() if identity.is_the_loop() else None
+        location = stacks.caller() if identity.is_training_thread() else None
         line = self.lines.get(location) if location else None
         if line:
             line.steps.add(self.step)
@@ -191,11 +191,11 @@ class LineWatch:
         code = frame.f_code
         if (code.co_filename, code.co_name) not in self._scopes:
             return None
-        users = (each for each in stacks.frames(frame.f_back) if stacks.is_users(each.f_code))
-        caller = next((stacks.location(each.f_code, each.f_lineno) for each in users), None)
-        running: Line | None = None
+        users = (caller for caller in stacks.frames(frame.f_back) if stacks.is_users(caller.f_code))
+        caller = next((stacks.location(caller.f_code, caller.f_lineno) for caller in users), None)
+        running: LineTally | None = None
         # Python comes back to a line within one statement, as for each item of a comprehension.
-        counted: set[Line] = set()
+        counted: set[LineTally] = set()
 
         def on_event(frame: Any, event: str, result: Any) -> Any:
             """Count a watched line as it starts, and record what it made as it ends."""
@@ -228,5 +228,5 @@ def _largest_array(value: Any, depth: int = 2) -> ArrayInfo | None:
     if not (depth and isinstance(value, (tuple, list, dict))):
         return None
     items = itertools.islice(value.values() if isinstance(value, dict) else value, ITEMS_SEEN)
-    found = filter(None, (_largest_array(item, depth - 1) for item in items))
-    return max(found, key=lambda made: made.nbytes, default=None)
+    arrays = filter(None, (_largest_array(item, depth - 1) for item in items))
+    return max(arrays, key=lambda made: made.nbytes, default=None)

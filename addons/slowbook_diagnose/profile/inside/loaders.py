@@ -4,7 +4,7 @@ from typing import Any
 
 from slowbook.worker.batches import length, tensors
 from slowbook.worker.overrides import Overrides
-from slowbook.worker.recorder import Pass, Recorder
+from slowbook.worker.recorder import LoaderPass, Recorder
 from slowbook_diagnose.profile.inside.recording import HeldOut, Loader
 
 MOST_LOADERS = 20
@@ -22,14 +22,14 @@ class BatchWatch:
 
     def held_out(self, overrides: Overrides) -> HeldOut | None:
         """Describe the loader, other than the training one, that the job waits for most."""
-        others = [each for each in self._waits.values() if each[0] is not self._recorder.loader]
-        others = [each for each in others if hasattr(each[0], "num_workers") and each[1]]
+        others = [wait for wait in self._waits.values() if wait[0] is not self._recorder.loader]
+        others = [other for other in others if hasattr(other[0], "num_workers") and other[1]]
         if not others:
             return None
-        loader, waited, starting = max(others, key=lambda each: each[1])
+        loader, waited, starting = max(others, key=lambda other: other[1])
         return HeldOut(describe(loader, overrides), min(1.0, starting / waited))
 
-    def _fetched(self, source: Pass, batch: Any) -> None:
+    def _fetched(self, source: LoaderPass, batch: Any) -> None:
         """Note a training batch's shapes, or the wait for another loader."""
         if source.loader is not self._recorder.loader:
             if not source.training and len(self._waits) < MOST_LOADERS:
@@ -38,11 +38,14 @@ class BatchWatch:
         if batch is not None:
             self.shapes.add(tuple(tuple(tensor.shape) for tensor in tensors(batch)))
 
-    def _note_wait(self, source: Pass, is_start: bool) -> None:
+    def _note_wait(self, source: LoaderPass, is_start: bool) -> None:
         """Add one fetch to a loader's total wait, and to its wait for starting a pass."""
         waits = self._waits.setdefault(id(source.loader), [source.loader, 0.0, 0.0])
         seconds = max(0.0, source.waited - (self._waited if source.count else 0.0))
-        self._waited, waits[1:] = source.waited, [waits[1] + seconds, waits[2] + seconds * is_start]
+        self._waited = source.waited
+        waits[1] += seconds
+        if is_start:
+            waits[2] += seconds
 
 
 def describe(loader: Any, overrides: Overrides) -> Loader:

@@ -89,13 +89,17 @@ class Phases:
         forward, spine = set(forward), set(spine)
         self._has_loader, self._trains = has_loader, trains
         self._forward_points = {point for stack in forward for point in _from_its_caller(stack)[:1]}
-        self._forward = {each for stack in forward for each in _statements(stack)}
-        self._spine = {each for stack in spine for each in _statements(stack)}
-        self._repeats = {each for stack in set(repeats) for each in _statements(stack)}
+        self._forward = {statement for stack in forward for statement in _statements(stack)}
+        self._spine = {statement for stack in spine for statement in _statements(stack)}
+        self._repeats = {statement for stack in set(repeats) for statement in _statements(stack)}
         updating: set[object] = {code for stack in spine for code, _ in stack}
         self._rollouts = Rollouts(acting, self._forward | self._spine, updating)
         self._training_code = updating | {code for stack in forward for code, _ in stack}
-        self._branches = {self._branch(s): phase for phase, own in effects.items() for s in own}
+        self._branches = {
+            self._branch(s): phase
+            for phase, phase_effects in effects.items()
+            for s in phase_effects
+        }
         self._branches.pop(None, None)
         self._feeding: dict[Any, set[Statement]] = {}
         self._places: dict[tuple[Stack, bool], Place] = {}
@@ -114,10 +118,10 @@ class Phases:
         location, within = innermost(stack[: roles.index("fetch")] if is_fetch else stack)
         loop_line = innermost(stack[roles.index("fetch") :])[0] if is_fetch else location
         location = location or loop_line
-        calls = [n for n, each in enumerate(roles) if each == "module"]
-        outside = stack[calls[-1] + 1 :] if calls else stack  # of the outermost module's call
+        calls = [n for n, frame_role in enumerate(roles) if frame_role == "module"]
+        outer_frames = stack[calls[-1] + 1 :] if calls else stack  # of the outermost module's call
         aside = next(
-            (s for s in _statements(outside) if s not in self._forward | self._spine), None
+            (s for s in _statements(outer_frames) if s not in self._forward | self._spine), None
         )
 
         if "communication" in roles:
@@ -176,13 +180,15 @@ class Phases:
     def _is_in_closure(self, stack: Stack, roles: list[str]) -> bool:
         """Say whether a stack within an optimizer's step is running the job's closure."""
         depth = roles.index("optimizer")
-        inner, computing = _statements(stack[:depth]), {each.scope for each in self._forward}
-        return "closure" in roles[:depth] or any(each.scope in computing for each in inner)
+        inner, computing = _statements(stack[:depth]), {forward.scope for forward in self._forward}
+        return "closure" in roles[:depth] or any(other.scope in computing for other in inner)
 
     def _phase_aside(self, statement: Statement, stack: Stack, in_module: bool) -> str:
         """Classify a statement of the loop that neither computes the loss nor updates."""
         scope = statement.scope
-        forward_lines = [each.location.line for each in scope.statements if each in self._forward]
+        forward_lines = [
+            other.location.line for other in scope.statements if other in self._forward
+        ]
         reads_gradients = any(getattr(part, "attr", "") == "grad" for part in statement.parts)
         if reads_gradients and _in_place(statement):
             return "optimizer"
@@ -200,20 +206,24 @@ class Phases:
         """Return the statements in this one's function that the training depends on."""
         scope = statement.scope
         if scope not in self._feeding:
-            seeds = [each for each in scope.statements if each in self._forward | self._spine]
+            seeds = [other for other in scope.statements if other in self._forward | self._spine]
             # A helper's result is used by the statement that called it, but not a callback's.
             is_helper = not seeds and _is_called_by_the_user(scope.name, stack)
             computes = self._trains and seeds and not self._spine.intersection(seeds)
             if is_helper or computes:
-                seeds += [each for each in scope.statements if isinstance(each.node, ast.Return)]
+                seeds += [other for other in scope.statements if isinstance(other.node, ast.Return)]
             self._feeding[scope] = statements.feeding(seeds)
         return self._feeding[scope]
 
 
 def _statements(stack: Stack) -> list[Statement]:
     """Return the user's statements, outermost first."""
-    own = [(code.co_filename, line) for code, line in reversed(stack) if role(code) == "user"]
-    return [found for found in (statements.at(*point) for point in own) if found]
+    users_frames = [
+        (code.co_filename, line) for code, line in reversed(stack) if role(code) == "user"
+    ]
+    return [
+        statement for statement in (statements.at(*point) for point in users_frames) if statement
+    ]
 
 
 def _from_its_caller(stack: Stack) -> Stack:
@@ -237,12 +247,12 @@ def _in_place(statement: Statement) -> bool:
 def _writes_weights(statement: Statement) -> bool:
     """Say whether it saves the model's state by other means than torch's, such as NumPy's."""
 
-    def calls(each: Statement, names: Any) -> bool:
+    def calls(statement: Statement, names: Any) -> bool:
         """Say whether a statement calls a method whose name matches."""
-        return any(names.fullmatch(getattr(call.func, "attr", "")) for call in each.calls)
+        return any(names.fullmatch(getattr(call.func, "attr", "")) for call in statement.calls)
 
     return calls(statement, _WRITERS) and any(
-        calls(each, _WEIGHTS) for each in statements.feeding([statement])
+        calls(other, _WEIGHTS) for other in statements.feeding([statement])
     )
 
 

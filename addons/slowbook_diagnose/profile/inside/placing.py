@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from slowbook.records.location import Location
-from slowbook_diagnose.profile.inside.dataflow import DISPATCH_SECONDS, Call, Dataflow
+from slowbook_diagnose.profile.inside.dataflow import DISPATCH_SECONDS, Dataflow, TorchCall
 from slowbook_diagnose.profile.inside.phases import Phases, role
 from slowbook_diagnose.profile.inside.sampler import Sample, Stack
 from slowbook_diagnose.profile.inside.timeline import APART, Moment, Operation, Place, Timeline
@@ -25,23 +25,33 @@ class Placer:
         has_updates: bool,
     ) -> None:
         self._flow, self._validations = flow, validations
-        own = [each for each in samples if not self.is_validating(each.seen_at)]
-        spine = [each.stack for each in own if _has(each.stack, "backward", "optimizer")]
+        training_samples = [sample for sample in samples if not self.is_validating(sample.seen_at)]
+        spine = [
+            sample.stack
+            for sample in training_samples
+            if _has(sample.stack, "backward", "optimizer")
+        ]
         spine += flow.backward_stacks
         self.trains = bool(spine) or has_updates  # a host that waits for its GPU is seldom in one
         forward = [call.stack for call in flow.calls if call.backward_spans]
         if not forward:
             forward = [stack for stack, _ in flow.model_calls] if not self.trains else []
             modules = [
-                each for each in own if _has(each.stack, "module") and not _has(each.stack, "fetch")
+                sample
+                for sample in training_samples
+                if _has(sample.stack, "module") and not _has(sample.stack, "fetch")
             ]
-            forward += [each.stack for each in modules if each.with_gradients or not self.trains]
+            forward += [
+                module.stack for module in modules if module.with_gradients or not self.trains
+            ]
         forward = forward or [call.stack for call in flow.calls]  # work with no model at all
         repeats = [stack for stack, same_input in flow.model_calls if same_input]
         acting = {
-            each.stack
-            for each in own
-            if self.trains and not (has_loader or each.with_gradients) and _has(each.stack, "layer")
+            sample.stack
+            for sample in training_samples
+            if self.trains
+            and not (has_loader or sample.with_gradients)
+            and _has(sample.stack, "layer")
         }
         effects = {"optimizer": flow.update_stacks, "data": flow.input_stacks}
         self._phases = Phases(forward, spine, repeats, acting, effects, has_loader, self.trains)
@@ -53,7 +63,7 @@ class Placer:
 
     def moments(self, samples: Iterable[Sample]) -> list[Moment]:
         """Return the samples with their places, leaving out slowbook's own time."""
-        found = [
+        placed = [
             Moment(s.start, s.seconds, s.step, self._place(s.stack, s.seen_at), s.page_faults)
             for s in samples
             # That is our time, and not the job's, unless it is spent waiting for a rank.
@@ -61,25 +71,25 @@ class Placer:
         ]
         # A statement that validates or saves also gathers metrics or state, which belong with it.
         leading: dict[Location | None, Any] = defaultdict(Counter)
-        for each in found:
+        for moment in placed:
             if (
-                each.place.phase in (*APART, "other")
-                and each.place.loop_line != each.place.location
+                moment.place.phase in (*APART, "other")
+                and moment.place.loop_line != moment.place.location
             ):
-                leading[each.place.loop_line][each.place.phase] += each.seconds
-        for index, each in enumerate(found):
-            seconds = leading[each.place.loop_line]
+                leading[moment.place.loop_line][moment.place.phase] += moment.seconds
+        for index, moment in enumerate(placed):
+            seconds = leading[moment.place.loop_line]
             phase = max(APART, key=lambda name: seconds[name])
-            if each.place.phase == "other" and seconds[phase] > seconds["other"] / 2:
-                found[index] = each._replace(place=each.place._replace(phase=phase))
-        return found
+            if moment.place.phase == "other" and seconds[phase] > seconds["other"] / 2:
+                placed[index] = moment._replace(place=moment.place._replace(phase=phase))
+        return placed
 
     def operations(self, steps: int, pace: float) -> list[Operation]:
         """Summarize the followed calls by place and name. `pace` scales them to the timed steps."""
-        groups: dict[tuple[Place, str], list[Call]] = defaultdict(list)
+        groups: dict[tuple[Place, str], list[TorchCall]] = defaultdict(list)
         for call in self._flow.calls:
             groups[self._place(call.stack, call.at), call.name].append(call)
-        found, unread = [], self._flow.readers.unread()
+        operations, unread = [], self._flow.readers.unread()
         for (place, name), calls in groups.items():
             large = [
                 s for call in calls if call.is_large for s in (call.span, *call.backward_spans)
@@ -92,9 +102,11 @@ class Placer:
                 min(call.zero_rows for call in calls) * sum(map(_length, large)),
             ]
             small = sum(not call.is_large for call in calls) / steps
-            scaled = [pace * each / steps for each in times]
-            found.append(Operation(place, name, len(calls) / steps, small, *scaled))
-        return [each for each in found if each.place.phase not in (*APART, "unexplained")]
+            scaled = [pace * time_taken / steps for time_taken in times]
+            operations.append(Operation(place, name, len(calls) / steps, small, *scaled))
+        return [
+            moment for moment in operations if moment.place.phase not in (*APART, "unexplained")
+        ]
 
     def _place(self, stack: Stack, moment: float) -> Place:
         """Return the place of a stack that was seen at this time."""
@@ -103,8 +115,8 @@ class Placer:
 
 def sources(timeline: Timeline) -> dict[str, str]:
     """Return the text of each line in a timeline, by "path:line"."""
-    places = {each.place for each in timeline.moments} | {
-        each.place for each in timeline.operations
+    places = {moment.place for moment in timeline.moments} | {
+        operation.place for operation in timeline.operations
     }
     lines = {place.location for place in places}
     return {

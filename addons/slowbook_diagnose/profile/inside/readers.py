@@ -14,14 +14,14 @@ class Readers:
 
     def note(self, call: Any, given: list[Any], results: list[Any], has_effects: bool) -> None:
         """Record a call's inputs and results. One with side effects makes its inputs needed."""
-        known = (self._made.get(id(each), (bool, None)) + (each,) for each in given)
+        known = (self._made.get(id(tensor), (bool, None)) + (tensor,) for tensor in given)
         sources = [maker for reference, maker, tensor in known if reference() is tensor]
         if has_effects or not results:
             self._needed += sources
             return
         self._calls.append(call)
         self._sources[call] = sources
-        self._made.update({id(each): (weakref.ref(each), call) for each in results})
+        self._made.update({id(result): (weakref.ref(result), call) for result in results})
 
     def end(self) -> None:
         """Mark the results that the job still holds as needed, since it may yet read them."""

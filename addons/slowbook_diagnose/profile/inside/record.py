@@ -9,23 +9,23 @@ from slowbook.worker import patching
 from slowbook.worker.process.job import Command, Job
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.evidence import Evidence
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.probes import PROBES
 from slowbook_diagnose.profile.inside.recording import Recording, own_failure
 from slowbook_diagnose.profile.inside.replay import Replay
-from slowbook_diagnose.profile.inside.stretch import FOLLOWING, Stretch
+from slowbook_diagnose.profile.inside.step_profiler import FOLLOWING, StepProfiler
 from slowbook_diagnose.scripts.inside import hooks, requirements
 
-NO_TIME = "its steps are slow, and the time for examining ran out. Raise the budget"
+NO_TIME = "its steps are slow, and the time for profiling ran out. Raise the budget"
 TOO_FEW_STEPS = "the job stops too soon. Give it more epochs or steps"
 
 
 @dataclass(frozen=True)
-class Record(Command):
+class RecordProfile(Command):
     needs_torch = True
 
     seconds: float  # for which the steps are timed
-    only_account: bool = False
+    only_breakdown: bool = False
     pauses_after_timing: bool = False  # the same command without this then goes on with the probes
     budget: float = math.inf  # that the user gave
     probing_seconds: float = math.inf  # after which the probes that take steps are left out
@@ -40,7 +40,7 @@ class Record(Command):
 
     def prepare(self, job: Job) -> None:
         requirements.enforce(job)
-        job.prepared = Probing(Lab(job, self.seconds), self)
+        job.prepared = Probing(LiveJob(job, self.seconds), self)
 
     def run(self, job: Job) -> Routine:
         return job.prepared.run(self)
@@ -49,67 +49,67 @@ class Record(Command):
 class Probing:
     """Runs the timed steps and the probes, and resumes them in a new launch if the job ends."""
 
-    def __init__(self, lab: Lab, planned: Record) -> None:
-        self._lab, self._replay = lab, Replay(lab)
+    def __init__(self, live: LiveJob, planned: RecordProfile) -> None:
+        self._live, self._replay = live, Replay(live)
         self._left_out = dict(planned.failed)
         self._timed: Recording | None = None  # in this launch of the job
-        self._stretch = Stretch(
-            lab, FOLLOWING not in planned.failed, lambda: self._tell("on_timed_step", lab)
+        self._profiler = StepProfiler(
+            live, FOLLOWING not in planned.failed, lambda: self._tell("on_timed_step", live)
         )
-        names = ["gpu_trace"] if planned.only_account else list(PROBES)
+        names = ["gpu_trace"] if planned.only_breakdown else list(PROBES)
         self._probes = {name: PROBES[name](self._replay) for name in names}
-        lab.job.events.after_torch_call.append(functools.partial(self._tell, "on_call"))
-        lab.job.events.before_model.append(functools.partial(self._tell, "on_model_input"))
-        self._tell("watch", lab)
+        live.job.events.after_torch_call.append(functools.partial(self._tell, "on_call"))
+        live.job.events.before_model.append(functools.partial(self._tell, "on_model_input"))
+        self._tell("watch", live)
 
-    def run(self, asked: Record) -> Routine:
+    def run(self, asked: RecordProfile) -> Routine:
         """Time the steps, run the probes, and return the recording."""
-        lab, stretch = self._lab, self._stretch
+        live, profiler = self._live, self._profiler
         recording = self._timed
         if recording is None and asked.timed:
-            recording = yield from stretch.rejoin(asked.timed)
+            recording = yield from profiler.resume(asked.timed)
         elif recording is None:
-            recording = self._timed = yield from stretch.record(asked.budget)
-            lab.job.save_progress(timed=recording)
+            recording = self._timed = yield from profiler.record(asked.budget)
+            live.job.save_progress(timed=recording)
         if asked.pauses_after_timing:
             return recording
-        lab.evidence.update(asked.evidence)
-        lab.origins = recording.origins
-        if not asked.only_account:
+        live.evidence.update(asked.evidence)
+        live.origins = recording.origins
+        if not asked.only_breakdown:
             yield from self._look(asked)
-        elif lab.on_gpu:  # whose time breakdown is read from a trace
-            lab.evidence["gpu_trace"] = yield from self._probes["gpu_trace"].look(lab)
+        elif live.on_gpu:  # whose time breakdown is read from a trace
+            live.evidence["gpu_trace"] = yield from self._probes["gpu_trace"].look(live)
         return recording._replace(
-            background=recording.background or lab.recorder.background,
-            evidence=Evidence(**{n: v for n, v in lab.evidence.items() if v is not None}),
+            background=recording.background or live.recorder.background,
+            evidence=Evidence(**{n: v for n, v in live.evidence.items() if v is not None}),
             left_out=self._left_out,
             missing_hooks=sorted(patching.missing & hooks.all_names()),
         )
 
-    def _look(self, asked: Record) -> Routine:
+    def _look(self, asked: RecordProfile) -> Routine:
         """Run each probe that has not run yet, as far as the time allows."""
-        lab, left_out, has_the_start = self._lab, self._left_out, self._timed is None
+        live, left_out, has_the_start = self._live, self._left_out, self._timed is None
         left_out.update(asked.left_out)
         if asked.begun:
             left_out.setdefault(asked.begun, TOO_FEW_STEPS)
-        deadline = lab.recorder.clock() + asked.probing_seconds
+        deadline = live.recorder.clock() + asked.probing_seconds
         for name, probe in self._probes.items():
-            if lab.recorder.clock() + probe.least_steps * lab.step_seconds > deadline:
-                left_out.update({name: NO_TIME} if probe.least_steps and lab.is_slow else {})
+            if live.recorder.clock() + probe.least_steps * live.step_seconds > deadline:
+                left_out.update({name: NO_TIME} if probe.least_steps and live.is_slow else {})
             # All ranks intervene together, or not at all.
-            for theirs in (yield from lab.recorder.team.gather(left_out)):
+            for theirs in (yield from live.recorder.team.gather(left_out)):
                 left_out.update(theirs)
-            if name in lab.evidence or name in left_out:
+            if name in live.evidence or name in left_out:
                 continue
             begun = name if has_the_start else ""
-            lab.job.save_progress(evidence=lab.evidence, left_out=left_out, begun=begun)
-            count = lab.recorder.count
-            with lab.attempting(name):
+            live.job.save_progress(evidence=live.evidence, left_out=left_out, begun=begun)
+            count = live.recorder.count
+            with live.attempting(name):
                 if probe.replays and "replay" not in asked.failed:
                     yield from self._replay.begin()
-                lab.evidence[name] = yield from probe.look(lab)
-            has_the_start &= lab.recorder.count == count
-            lab.recorder.beat()
+                live.evidence[name] = yield from probe.look(live)
+            has_the_start &= live.recorder.count == count
+            live.recorder.beat()
 
     def _tell(self, event: str, *details: Any) -> None:
         """Pass an event to every probe. A probe's error must never reach the job's own code."""

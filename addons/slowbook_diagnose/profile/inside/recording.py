@@ -6,7 +6,7 @@ from slowbook.records.location import Location
 from slowbook.records.steps import Step
 from slowbook_diagnose.profile.inside.evidence import Evidence
 from slowbook_diagnose.profile.inside.timeline import LineTime, Timeline
-from slowbook_diagnose.traces.inside.traced import Traced
+from slowbook_diagnose.traces.inside.traced import TraceSummary
 from slowbook_diagnose.training.inside.outline import Outline
 
 # Raise it with any change but a new field that has a default, and migrate in storage.py.
@@ -71,7 +71,7 @@ class Recording(NamedTuple):
     evidence: Evidence = Evidence()
     left_out: dict[str, str] = {}  # why, by the name of the probe
     missing_hooks: list[str] = []  # of scripts/inside/hooks.py, in the job's releases
-    traced: Traced | None = None  # on a GPU
+    traced: TraceSummary | None = None  # on a GPU
     threads_constant: str = ""  # as module.NAME, if a library set the threads from one
     held_out: HeldOut | None = None
     free_bytes: int = 0  # on the job's device
@@ -84,5 +84,5 @@ class Recording(NamedTuple):
 
 def own_failure(error: Exception) -> str:
     """Describe an error in slowbook's own code, in one line."""
-    said = str(error).strip().partition("\n")[0]
-    return f"{OWN_FAILURE} {type(error).__name__}: {said}"
+    message = str(error).strip().partition("\n")[0]
+    return f"{OWN_FAILURE} {type(error).__name__}: {message}"

@@ -41,8 +41,10 @@ def standing_in(code: Any, wrapper: Wrapper) -> Iterator[None]:
 @functools.cache
 def _functions_with(code: Any) -> list[Any]:
     """Return every function object that has this code."""
-    holders = (each for each in gc.get_referrers(code) if type(each) is types.FunctionType)
-    return [each for each in holders if each.__code__ is code]
+    holders = (
+        referrer for referrer in gc.get_referrers(code) if type(referrer) is types.FunctionType
+    )
+    return [holder for holder in holders if holder.__code__ is code]
 
 
 def _calling(wrapper: Wrapper, function: Any) -> Any:
@@ -55,23 +57,25 @@ def _calling(wrapper: Wrapper, function: Any) -> Any:
     names = [f"free{n}" for n in range(len(code.co_freevars))]
     made: dict[str, Any] = {}
     exec(compile(_STAND_IN.format(names=", ".join(names)), __file__, "exec"), made)
-    own = made["outer"](*names).__code__
+    inner_code = made["outer"](*names).__code__
 
     def calling(arguments: Any, options: Any) -> Any:
         """Call the wrapper with the original function."""
         return wrapper(original, arguments, options)
 
-    return own.replace(co_consts=tuple(calling if c == "calling" else c for c in own.co_consts))
+    return inner_code.replace(
+        co_consts=tuple(calling if c == "calling" else c for c in inner_code.co_consts)
+    )
 
 
-def mark(value: Any) -> Hashable:
+def value_key(value: Any) -> Hashable:
     """Return a hashable key that is equal for equal data. Other objects go by identity."""
     if isinstance(value, _PLAIN):
         return repr(value)
     if isinstance(value, (list, tuple)) and len(value) <= MOST_ITEMS:
-        return tuple(map(mark, value))
+        return tuple(map(value_key, value))
     if hasattr(value, "keys") and hasattr(value, "values") and len(value) <= MOST_ITEMS:
-        return mark(list(value.keys())), mark(list(value.values()))
+        return value_key(list(value.keys())), value_key(list(value.values()))
     if isinstance(value, sys.modules["torch"].Tensor):
         return tuple(value.shape), repr(fingerprint(value))
     if hasattr(value, "tobytes"):  # an array, or an image
@@ -83,6 +87,6 @@ def mark(value: Any) -> Hashable:
 _objects: dict[int, Any] = {}  # so that no id is used twice
 
 
-def forget_marks() -> None:
+def forget_keys() -> None:
     """Release the objects that were kept alive to keep their ids unique."""
     _objects.clear()

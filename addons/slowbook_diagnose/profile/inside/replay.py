@@ -17,7 +17,7 @@ from slowbook.worker.batches import tensors
 from slowbook.worker.machine import facts
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.evidence import ReplayTime, ThreadTime
-from slowbook_diagnose.profile.inside.lab import MOST_HOST_BYTES, Lab
+from slowbook_diagnose.profile.inside.live_job import MOST_HOST_BYTES, LiveJob
 from slowbook_diagnose.scripts.inside import random_state
 
 BLOCK_STEPS = 3  # the first of each is dropped, as a framework may hold one batch ahead
@@ -25,8 +25,8 @@ MOST_BLOCKS = 20
 
 
 class Replay:
-    def __init__(self, lab: Lab) -> None:
-        self._lab, self._recorder, self._has_begun = lab, lab.recorder, False
+    def __init__(self, live: LiveJob) -> None:
+        self._live, self._recorder, self._has_begun = live, live.recorder, False
         self._batches: list[Any] = []
         self._blocks = 1
 
@@ -39,15 +39,15 @@ class Replay:
     def begin(self) -> Routine:
         """From now on, give the job one usual batch again and again."""
         if not self._has_begun:
-            self._has_begun, self._seconds = True, self._lab.seconds / 6
+            self._has_begun, self._seconds = True, self._live.seconds / 6
             self._block = BLOCK_STEPS * self._recorder.batches_a_step
-            yield from self._load(self._lab.step_seconds or self._lab.seconds)
+            yield from self._load(self._live.step_seconds or self._live.seconds)
             self.feed([self.usual_batch])
 
     def _load(self, step_seconds: float) -> Routine:
         """Fetch the job's next batches, and let its loader fill up and fall idle."""
         team, fitting = self._recorder.team, int(self._seconds / BLOCK_STEPS / step_seconds)
-        fitting = int(min(fitting, (self._lab.steps_left - 1) / (2 * BLOCK_STEPS + 1)))
+        fitting = int(min(fitting, (self._live.steps_left - 1) / (2 * BLOCK_STEPS + 1)))
         blocks = self._blocks = yield from team.agree(min(MOST_BLOCKS, max(1, fitting)))
 
         def loading(fetch: Callable[[], Any]) -> Any:
@@ -57,7 +57,7 @@ class Replay:
                 block = [converted(fetch(), _clone) for _ in range(self._block)]
                 size += sum(getattr(tensor, "nbytes", 0) for tensor in tensors(block))
                 if any(getattr(tensor, "is_cuda", False) for tensor in tensors(block)):
-                    most_bytes = self._lab.spare_bytes // 2  # each is copied again as it is given
+                    most_bytes = self._live.spare_bytes // 2  # each is copied again as it is given
                 self._batches += block
                 self._recorder.beat()
             _wait_for_quiet(self._seconds)
@@ -69,7 +69,7 @@ class Replay:
         self._recorder.feed = loading
         for _ in range(BLOCK_STEPS):
             if not self._batches:
-                yield from self._lab.steps(1)
+                yield from self._live.steps(1)
         if not self._batches:  # it no longer asks its loader
             self._recorder.feed = None
         self._blocks = len(self._batches) // self._block or blocks
@@ -84,7 +84,7 @@ class Replay:
             A GPU reuses an unchanged copy.
             """
             copied, version = copies.get(id(tensor), (None, 0))
-            if copied is None or not self._lab.on_gpu or _version(copied) != version:
+            if copied is None or not self._live.on_gpu or _version(copied) != version:
                 copied = _clone(tensor)
                 copies[id(tensor)] = copied, _version(copied)
             return copied
@@ -93,9 +93,9 @@ class Replay:
             rotation = itertools.cycle(batches)
             self._recorder.feed = lambda fetch: converted(next(rotation), fresh)
 
-    def twice_over(self) -> Routine:
+    def time_twice(self) -> Routine:
         """Time steps on new batches, and each again on the same batches. Return the pairs."""
-        lab, number, state = self._lab, -1, dict[str, Any]()
+        live, number, state = self._live, -1, dict[str, Any]()
 
         def measure(is_again: bool) -> Routine:
             """Time a block of steps, on new batches or on the previous block's."""
@@ -103,15 +103,17 @@ class Replay:
             if not is_again:
                 number += 1
                 if number % 2:  # so that a cost on every few steps does not keep to one side
-                    yield from lab.steps(1)
+                    yield from live.steps(1)
                 state = random_state.get_state()
             random_state.set_state(state)  # a step may draw its own sizes
             self.feed(self._batches[number * self._block : (number + 1) * self._block])
-            steps = yield from lab.block(contextlib.nullcontext, Amount(1), Amount(BLOCK_STEPS - 1))
+            steps = yield from live.block(
+                contextlib.nullcontext, Amount(1), Amount(BLOCK_STEPS - 1)
+            )
             return statistics.fmean(step.step for step in steps)
 
         blocks = min((yield from self._recorder.team.gather(self._blocks)))
-        times = yield from lab.interleave((False, True), measure, 3 * self._seconds, 1, blocks)
+        times = yield from live.interleave((False, True), measure, 3 * self._seconds, 1, blocks)
         self.feed([self.usual_batch])
         return list(map(ReplayTime, times[False], times[True]))
 
@@ -121,13 +123,13 @@ class Replay:
         @contextlib.contextmanager
         def on(count: int) -> Iterator[None]:
             """Set the number of threads."""
-            self._lab.overrides.set_threads(count)
+            self._live.overrides.set_threads(count)
             if count < counts[0] and counts[0] > facts.usable_cores():
                 _wait_for_quiet(0.5)  # the threads that are left over spin for a while
             yield
 
-        times = yield from self._lab.step_times({n: functools.partial(on, n) for n in counts})
-        self._lab.overrides.set_threads(counts[0])
+        times = yield from self._live.step_times({n: functools.partial(on, n) for n in counts})
+        self._live.overrides.set_threads(counts[0])
         return [ThreadTime(count, statistics.median_high(times[count])) for count in counts]
 
 

@@ -40,13 +40,17 @@ class Rollouts:
 def _with_its_loop(statement: Statement, training: set[Statement]) -> set[Statement]:
     """Return all statements of the innermost loop around this one, unless it also trains."""
     loops = [block for block in statement.around if isinstance(block[0], (ast.For, ast.While))]
-    inside = {each for each in statement.scope.statements if loops and loops[-1] in each.around}
+    inside = {
+        statement
+        for statement in statement.scope.statements
+        if loops and loops[-1] in statement.around
+    }
     return set() if inside & training else inside
 
 
 def _keeps(cycle: set[Statement], scope: statements.Scope) -> bool:
     """Say whether a loop's results go into an object that was passed in, such as a buffer."""
     return any(
-        each.changes.intersection(scope.parameters) and cycle & statements.feeding([each])
-        for each in scope.statements
+        statement.changes.intersection(scope.parameters) and cycle & statements.feeding([statement])
+        for statement in scope.statements
     )

@@ -24,7 +24,9 @@ class Sampling(NamedTuple):
         def so_far(_kept_open: Any = sampling) -> list[Moment]:
             """Return the time at each place, up to the last finished step."""
             edges = [edge for span in validations for edge in span]
-            return _moments([each for each in samples[:] if each.step < recorder.count], edges)
+            return _moments(
+                [sample for sample in samples[:] if sample.step < recorder.count], edges
+            )
 
         return so_far
 

@@ -49,15 +49,15 @@ class Sample(NamedTuple):
 
 def snapshot(frame: Any) -> Stack:
     """Return a frame's stack as pairs of code and line, innermost first."""
-    found = []
+    frames = []
     while frame is not None:
         code = frame.f_code
         if id(code) not in _codes:
             qualified = getattr(code, "co_qualname", code.co_name)
             _codes[id(code)] = Code(code.co_filename, code.co_name, qualified), code
-        found.append((_codes[id(code)][0], frame.f_lineno or 0))
+        frames.append((_codes[id(code)][0], frame.f_lineno or 0))
         frame = frame.f_back
-    return tuple(found)
+    return tuple(frames)
 
 
 def sampled_stack(frame: Any) -> Stack:
@@ -112,7 +112,7 @@ class Sampler:
             if self.has_signals:
                 self._timer = Timer(self._on_signal)
                 undoing.callback(self._timer.close)
-                self._arm()
+                self._schedule()
             else:
                 undoing.callback(sys.setswitchinterval, sys.getswitchinterval())
                 sys.setswitchinterval(LATE_SECONDS)  # or it would see only calls that drop the GIL
@@ -121,7 +121,7 @@ class Sampler:
             _thread.start_new_thread(self._watch, (samples, self.has_signals))
             yield samples
 
-    def _arm(self) -> None:
+    def _schedule(self) -> None:
         """Set the timer for the next tick."""
         now = self._recorder.clock()
         delay = max((self._tick + 1) * TICK_SECONDS - now, 5e-5)
@@ -153,7 +153,7 @@ class Sampler:
         has_gradients = getattr(sys.modules.get("torch._C"), "is_grad_enabled", bool)
         self._note(self._samples, stack, has_gradients())
         if self._samples is not None:
-            self._arm()
+            self._schedule()
 
     def _note(self, samples: list[Sample], stack: Stack, with_gradients: bool) -> None:
         """Add a sample that covers the ticks since the last one."""

@@ -30,7 +30,7 @@ class Statement:
         self.location = Location(path, node.lineno, scope.name)
         heads = [value for name, value in ast.iter_fields(node) if name not in _BLOCKS]
         heads = [
-            each for value in heads for each in (value if isinstance(value, list) else [value])
+            item for value in heads for item in (value if isinstance(value, list) else [value])
         ]
         self.parts = [
             part for head in heads if isinstance(head, ast.AST) for part in ast.walk(head)
@@ -73,11 +73,14 @@ class Scope:
     @functools.cached_property
     def own_names(self) -> set[str]:
         """The function's local variables."""
-        own = {*self.parameters, *(name for each in self.statements for name in each.replaces)}
-        for each in self.statements:
-            if isinstance(each.node, (ast.Global, ast.Nonlocal)):
-                own -= set(each.node.names)
-        return {name for name in own if "." not in name}
+        names = {
+            *self.parameters,
+            *(name for statement in self.statements for name in statement.replaces),
+        }
+        for statement in self.statements:
+            if isinstance(statement.node, (ast.Global, ast.Nonlocal)):
+                names -= set(statement.node.names)
+        return {name for name in names if "." not in name}
 
 
 @functools.cache
@@ -89,7 +92,7 @@ def of_file(path: str) -> list[Statement]:
         """Add the statements in these nodes to their scopes."""
         for node in nodes:
             if isinstance(node, _FUNCTIONS):
-                scopes.append(Scope(node.name, [each.arg for each in node.args.args]))
+                scopes.append(Scope(node.name, [parameter.arg for parameter in node.args.args]))
                 visit(node.body, scopes[-1], ())
                 continue
             if isinstance(node, ast.stmt):
@@ -103,37 +106,37 @@ def of_file(path: str) -> list[Statement]:
         visit(ast.parse("".join(linecache.getlines(path))).body, scopes[0], ())
     except (SyntaxError, ValueError, RecursionError):
         return []
-    found = [statement for scope in scopes for statement in scope.statements]
+    in_file = [statement for scope in scopes for statement in scope.statements]
     by_name = {scope.name: scope for scope in scopes}
-    for statement in found * 2:  # twice, for a function that calls another
+    for statement in in_file * 2:  # twice, for a function that calls another
         _add_effects_of_calls(statement, by_name)
-    return found
+    return in_file
 
 
 @functools.cache
 def at(path: str, line: int) -> Statement | None:
     """Return the statement on a line of a file."""
-    around = [each for each in of_file(path) if each.location.line <= line <= each.last_line]
-    return max(around, key=lambda each: each.location.line, default=None)
+    around = [other for other in of_file(path) if other.location.line <= line <= other.last_line]
+    return max(around, key=lambda statement: statement.location.line, default=None)
 
 
 def feeding(seeds: Iterable[Statement]) -> set[Statement]:
     """Return these statements, and all others in their functions that they depend on."""
-    found, waiting = set(seeds), list(seeds)
+    feeders, waiting = set(seeds), list(seeds)
     while waiting:
         statement = waiting.pop()
-        new = {each for name in statement.reads for each in _sources(statement, name)} - found
-        found |= new
+        new = {source for name in statement.reads for source in _sources(statement, name)} - feeders
+        feeders |= new
         waiting += new
-    return found
+    return feeders
 
 
 def cycle_of(statement: Statement) -> set[Statement]:
     """Return the statements through which its result comes back to it, as a call's argument."""
-    given = [each for call in statement.calls for each in (*call.args, *call.keywords)]
-    names = {_name(part) for each in given for part in ast.walk(each)} & statement.reads
+    given = [argument for call in statement.calls for argument in (*call.args, *call.keywords)]
+    names = {_name(part) for argument in given for part in ast.walk(argument)} & statement.reads
     before = feeding(source for name in names for source in _sources(statement, name))
-    return {each for each in before if statement in feeding([each])}
+    return {earlier for earlier in before if statement in feeding([earlier])}
 
 
 def argument(call_at: Location, name: str) -> Location:
@@ -147,9 +150,9 @@ def argument(call_at: Location, name: str) -> Location:
 def accumulating(path: str, name: str) -> Location | None:
     """Return a statement that adds to the variable or attribute of this name."""
     for statement in of_file(path):
-        own = Statement(statement.node, path, statement.scope, ())  # without what its calls do
-        changed = own.changes | (own.replaces & own.reads)
-        attributes = {part.attr for part in own.parts if isinstance(part, ast.Attribute)}
+        alone = Statement(statement.node, path, statement.scope, ())  # without what its calls do
+        changed = alone.changes | (alone.replaces & alone.reads)
+        attributes = {part.attr for part in alone.parts if isinstance(part, ast.Attribute)}
         repeats = statement.around or statement.scope.name not in ("<module>", "__init__")
         if repeats and (name in changed or (changed and name in attributes)):
             return statement.location
@@ -163,7 +166,7 @@ def _sources(reader: Statement, name: str) -> Iterator[Statement]:
         if name in earlier.replaces | earlier.changes:
             yield earlier
         if name in earlier.replaces and reader.around[: len(earlier.around)] == earlier.around:
-            reached = len(earlier.around) + isinstance(earlier.node, ast.For)
+            reached = len(earlier.around) + (1 if isinstance(earlier.node, ast.For) else 0)
             break
     # What a loop writes later is read on its next round, unless it has been replaced by then.
     loops = [

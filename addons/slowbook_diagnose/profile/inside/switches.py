@@ -6,17 +6,17 @@ from typing import Any, NamedTuple, Protocol
 
 from slowbook.records.location import Location
 from slowbook.worker import patching, stacks
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 
 
 class Switch(Protocol):
-    def on(self, lab: Lab) -> contextlib.AbstractContextManager[object]:
+    def on(self, live: LiveJob) -> contextlib.AbstractContextManager[object]:
         """Return a context manager within which the running job is changed."""
 
 
 class NoAnomaly(NamedTuple):
     @contextlib.contextmanager
-    def on(self, lab: Lab) -> Iterator[None]:
+    def on(self, live: LiveJob) -> Iterator[None]:
         """Turn anomaly detection off, and keep the job from turning it on again."""
         import torch
 
@@ -33,7 +33,7 @@ class NoAnomaly(NamedTuple):
 class NoAttentionWeights(NamedTuple):
     lines: list[Location]
 
-    def on(self, lab: Lab) -> Any:
+    def on(self, live: LiveJob) -> Any:
         """Pass `need_weights=False` to the attention that these lines call."""
         import torch
 

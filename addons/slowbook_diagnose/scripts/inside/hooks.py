@@ -61,7 +61,7 @@ LOADER_READ = "torch.utils.data:DataLoader.__getattribute__"
 SEEDED = ("torch:manual_seed", "torch:seed")
 PERMUTATION = "torch:randperm"
 NORMAL_NOISE = ("torch:randn", "torch:randn_like")
-DROPOUT = tuple("torch.nn.functional:dropout" + each for each in ("", "1d", "2d", "3d"))
+DROPOUT = tuple("torch.nn.functional:dropout" + suffix for suffix in ("", "1d", "2d", "3d"))
 ATTENTION = "torch.nn.functional:scaled_dot_product_attention"
 RECURRENT = tuple(f"torch.nn:{name}.forward" for name in ("RNN", "LSTM", "GRU"))
 LIGHTNING_FIT_BEGUN = tuple(n + ".loops.fit_loop:_FitLoop.on_run_start" for n in _LIGHTNINGS)
@@ -80,4 +80,4 @@ def all_names() -> set[str]:
     """Return the name of every function that slowbook hooks."""
     tables = {**vars(library), **globals()}
     listed = [value for name, value in tables.items() if name.isupper() and name[0] != "_"]
-    return {name for each in listed for name in ([each] if isinstance(each, str) else each)}
+    return {name for hook in listed for name in ([hook] if isinstance(hook, str) else hook)}

@@ -21,11 +21,11 @@ def is_a_model(module: Any) -> bool:
 
 def input_size(model: Any, given: Any) -> float | None:
     """Return the batch size of a model's input, or None if that would be a guess."""
-    shape: Any = next((each.shape for each in tensors(given)), ())
+    shape: Any = next((tensor.shape for tensor in tensors(given)), ())
     if len(shape) < 2:  # one sample's features look just like a batch of numbers
         return None
     if model not in _sequence_first:
-        layouts = (getattr(each, "batch_first", None) for each in model.modules())
+        layouts = (getattr(module, "batch_first", None) for module in model.modules())
         _sequence_first[model] = False in layouts
     # Either of the first two dimensions may then be the batch.
     return shape[0] * shape[1] if _sequence_first[model] else shape[0]

@@ -29,7 +29,7 @@ def run(target: JobTarget, on_start: Callable[[], object]) -> None:
         return
     folder = os.getcwd() if target.module else os.path.dirname(os.path.realpath(target.path))
     sys.path.insert(0, folder)
-    imports.make_way()
+    imports.unload_shadowing_modules()
     if target.module:
         _run_module(target.module)
     elif target.cells is not None:

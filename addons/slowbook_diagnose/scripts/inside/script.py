@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from slowbook.records.messages import Ended
+from slowbook.records.messages import JobEnded
 from slowbook.records.steps import PAUSES
 from slowbook.worker import patching
 from slowbook.worker.batches import RANK_SEED, seed_on_import
@@ -14,11 +14,11 @@ from slowbook.worker.machine import devices
 from slowbook.worker.process import identity
 from slowbook.worker.process.failures import BadSetting, Misuse, exit_now, say_and_exit
 from slowbook.worker.process.job import Job, Runner
-from slowbook.worker.recorder import Pass, Routine
+from slowbook.worker.recorder import LoaderPass, Routine
 from slowbook.worker.settings import fill
 from slowbook_diagnose.scripts.inside import programs, requirements
-from slowbook_diagnose.scripts.inside.elsewhere import Elsewhere
-from slowbook_diagnose.scripts.inside.ranks.member import Member
+from slowbook_diagnose.scripts.inside.children import ChildFollower
+from slowbook_diagnose.scripts.inside.ranks.member import RankMembership
 from slowbook_diagnose.scripts.inside.step_ends import StepEnds
 from slowbook_diagnose.scripts.inside.target import JobTarget
 from slowbook_sandbox.inside import natives
@@ -60,9 +60,9 @@ class Script(Runner):
 
     def __init__(self, job: Job, command: list[str] | None = None) -> None:
         self._job, self._recorder, self.command = job, job.recorder, command
-        self.member = Member(job, self.to_its_end)
+        self.member = RankMembership(job, self.run_to_end)
         self._ends: StepEnds | None = None  # until it has imported torch
-        self._elsewhere = Elsewhere(job, self.member, self.to_its_end)
+        self._elsewhere = ChildFollower(job, self.member, self.run_to_end)
         if job.start.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -94,17 +94,17 @@ class Script(Runner):
         patching.after_import("torch", self._watch)
         seed_on_import(self._job.start.seed + RANK_SEED * self._recorder.team.rank)
         next(routine)
-        if self.command and self.command[0] == "-c":  # from mp.spawn, which will call `to_its_end`
+        if self.command and self.command[0] == "-c":  # from mp.spawn, which will call `run_to_end`
             self._begin()
             _run_spawned(self.command)
-        self.to_its_end(lambda: programs.run(target, self._begin))
+        self.run_to_end(lambda: programs.run(target, self._begin))
 
     def _begin(self) -> None:
         """Start the clock for the job's own time."""
         self._recorder.began = self._recorder.clock()
         announce(self._job.events.job_starts)
 
-    def to_its_end(self, run: Callable[[], object], may_be_a_helper: bool = False) -> None:
+    def run_to_end(self, run: Callable[[], object], may_be_a_helper: bool = False) -> None:
         """Run the script to its end, tell slowbook how many steps it took, and exit.
 
         It returns only in a helper process that took no step.
@@ -130,10 +130,10 @@ class Script(Runner):
                 return
             why = "before a second step" if recorder.count else "without taking a step"
             name = "The cell" if target.copy else target.module or os.path.basename(target.path)
-            remedy = FOR_A_CELL if target.copy else FOR_A_SCRIPT
-            raise BadSetting(NO_STEPS.format(name, why) + remedy)
-        self._job.guard.keep_caches()
-        say_and_exit(self._job.channel, Ended(recorder.count, self.marked_by))
+            advice = FOR_A_CELL if target.copy else FOR_A_SCRIPT
+            raise BadSetting(NO_STEPS.format(name, why) + advice)
+        self._job.sandbox.keep_caches()
+        say_and_exit(self._job.channel, JobEnded(recorder.count, self.marked_by))
 
     def _resume(self, step: Any) -> None:
         """Pass a finished step to the running command, and exit if slowbook is done."""
@@ -155,7 +155,7 @@ class Script(Runner):
 
     def _end_step(self, device: str) -> None:
         """Record the end of a step. After the first, apply overrides and connect to the device."""
-        if not (identity.is_the_loop() or self._elsewhere.take_over()):
+        if not (identity.is_training_thread() or self._elsewhere.take_over()):
             return
         step = self._recorder.end_step()
         if self._recorder.count == 1:
@@ -167,7 +167,7 @@ class Script(Runner):
         apart = dict(zip(PAUSES, (step.validation, step.checkpoint)))
         self._resume(step._replace(signals=apart))
 
-    def _check_patience(self, source: Pass, batch: Any) -> None:
+    def _check_patience(self, source: LoaderPass, batch: Any) -> None:
         """Stop a job that keeps loading batches without taking a step."""
         waited = self._recorder.clock() - self._recorder.fetching_since
         times = PATIENCE_BETWEEN_STEPS if self._recorder.count else 1

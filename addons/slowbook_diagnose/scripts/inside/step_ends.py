@@ -25,17 +25,17 @@ class Leader:
 
     def __init__(self) -> None:
         self._leader: int | None = None
-        self._since_its_turn: set[int] = set()
+        self._since_main_stepped: set[int] = set()
 
-    def is_it(self, thing: Any) -> bool:
+    def leads(self, thing: Any) -> bool:
         """Note that this thing has acted, and say whether it is the one that marks steps."""
         # If another one acts twice before the main one acts again, treat it as the main one.
-        if self._leader is None or id(thing) in self._since_its_turn:
+        if self._leader is None or id(thing) in self._since_main_stepped:
             self._leader = id(thing)
         if id(thing) == self._leader:
-            self._since_its_turn.clear()
+            self._since_main_stepped.clear()
             return True
-        self._since_its_turn.add(id(thing))
+        self._since_main_stepped.add(id(thing))
         return False
 
 
@@ -111,7 +111,7 @@ class StepEnds:
         # ZeRO steps one optimizer once for each part of the weights, and then empties its groups.
         first = next((w for group in optimizer.param_groups for w in group["params"]), None)
         self.marked_by = UPDATES
-        leads = self._optimizers.is_it(optimizer if first is None else first)
+        leads = self._optimizers.leads(optimizer if first is None else first)
         # Of several optimizers on one batch, the first marks the step.
         if self._recorder.note_training() or leads:
             self._end_step(None if first is None else str(first.device))
@@ -142,7 +142,7 @@ class StepEnds:
         self._inputs.note_model(module, arguments)
         if self._first_call_at is None:
             self._first_call_at = self._recorder.clock()
-        if self.marked_by == MODEL_CALLS and not self._has_optimizer and self._models.is_it(module):
+        if self.marked_by == MODEL_CALLS and not self._has_optimizer and self._models.leads(module):
             self._recorder.input_size = input_size(module, arguments)
             self._end_step(None)
         elif self._recorder.clock() - self._first_call_at > GRACE_SECONDS:

@@ -12,7 +12,7 @@ from slowbook.worker.process.job import Job, Runner, Target
 
 
 @dataclass
-class Copy(Message):
+class KernelVariables(Message):
     """A running notebook's variables, on which one cell or one function is run."""
 
     path: str
@@ -37,7 +37,7 @@ class JobTarget(Target):
     module: str | None = None  # what `python -m` would be given; if installed, it has no path
     cells: list[str] | None = None  # a notebook's, as plain Python
     launcher: list[str] | None = None  # the module that starts its ranks, and that one's options
-    copy: Copy | None = None  # then only the last cell is run
+    copy: KernelVariables | None = None  # then only the last cell is run
 
     @classmethod
     def of(cls, target: Target) -> JobTarget:

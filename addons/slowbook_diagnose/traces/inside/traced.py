@@ -35,7 +35,7 @@ class Bar(NamedTuple):
     seconds: float
 
 
-class Traced(NamedTuple):
+class TraceSummary(NamedTuple):
     device: str | None  # None if the trace has no work of a GPU's
     rank: int | None
     world_size: int | None
@@ -51,8 +51,8 @@ class Traced(NamedTuple):
     @property
     def step_seconds(self) -> float:
         """The total time of one step."""
-        return sum(each.seconds for each in self.charges)
+        return sum(charge.seconds for charge in self.charges)
 
     def seconds_in(self, *parts: str) -> float:
         """Return a step's time in these parts, such as computing or idle."""
-        return sum(each.seconds for each in self.charges if each.part in parts)
+        return sum(charge.seconds for charge in self.charges if charge.part in parts)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from slowbook.records.messages import Alive, Attempt
+from slowbook.records.messages import Alive, BlockedSend
 from slowbook.records.steps import Step
 from slowbook.worker import patching, stacks
 from slowbook.worker.machine import devices, facts
@@ -111,7 +111,7 @@ class JobRunner:
         """Install the hooks that need torch, once the job has imported it."""
         job, asked = self._job, self._asked
         if asked.fixes_randomness:
-            randomness.fix()
+            randomness.fix_randomness()
         if not asked.is_only_timed:
             self._datasets = DatasetWatch(job, self._own_work)
             self._watch = TrainingWatch(job, self._own_work, asked.perturbs_from)
@@ -175,7 +175,7 @@ class JobRunner:
     def _wait_for_the_device(self) -> float:
         """Wait for the GPU before reading tensors, and return that time, which is the job's."""
         began = self._clock()
-        if self._watch and identity.is_the_loop():
+        if self._watch and identity.is_training_thread():
             devices.wait_for_gpus()
         return self._clock() - began
 
@@ -231,7 +231,7 @@ class JobRunner:
                 self._ending = self._ending or ending
                 channel.send(Alive())
             channel.send(self._reply(*self._ending))
-            while isinstance(channel.receive(), Attempt):  # until it is told to finish
+            while isinstance(channel.receive(), BlockedSend):  # until it is told to finish
                 pass
             channel.send(job.ending())
             if job.runner.is_a_rank:  # its launcher would take its end for a failure

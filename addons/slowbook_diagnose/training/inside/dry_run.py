@@ -86,7 +86,7 @@ class ShortPass:
         """Say whether this pass has had enough training steps or validation batches."""
         recorder, given = self._shortener.recorder, len(self._asked_at)
         # Another thread's batches would be cut at a different step in each run.
-        if not (recorder.count and identity.is_the_loop()):
+        if not (recorder.count and identity.is_training_thread()):
             return False
         if steps:
             is_enough = min(steps, given) >= STEPS_AN_EPOCH

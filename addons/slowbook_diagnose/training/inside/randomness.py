@@ -38,7 +38,7 @@ def record_seeds() -> list[Seed]:
     def seeding(seed: Any, *arguments: Any, **options: Any) -> Any:
         """Call a seeding function, and note the user's line and its seed."""
         frames = stacks.frames(sys._getframe(2))
-        frame = next(each for each in frames if each.f_globals.get("__name__") != "random")
+        frame = next(frame for frame in frames if frame.f_globals.get("__name__") != "random")
         if stacks.is_users(frame.f_code) and len(seeds) < 100:
             given = [
                 a
@@ -64,8 +64,8 @@ def record_seeds() -> list[Seed]:
 
 def _unseeded_generator_at(frames: list[Any]) -> Location | None:
     """Return the user's line that has NumPy make a generator with no seed, if these frames do."""
-    frames = [each for each in frames if not each.f_code.co_filename.startswith(stacks.OURS)]
-    maker = next((each for each in frames if each.f_globals.get("__name__") != "random"), None)
+    frames = [frame for frame in frames if not frame.f_code.co_filename.startswith(stacks.OURS)]
+    maker = next((frame for frame in frames if frame.f_globals.get("__name__") != "random"), None)
     source = linecache.getline(maker.f_code.co_filename, maker.f_lineno) if maker else ""
     # RandomState(7) draws entropy too, and then discards it.
     if not re.search(r"RandomState\((None)?\)|SeedSequence\(|default_rng\(|PCG64\(", source):
@@ -83,7 +83,7 @@ def reseed(job: Job, step: int) -> None:
     seed_all((job.start.seed + step + RANK_SEED * job.recorder.team.rank) % 2**32)
 
 
-def fix() -> None:
+def fix_randomness() -> None:
     """Make loaders, shuffles, noise and dropout independent of how their numbers are drawn."""
 
     def permuting(size: int) -> Any:
@@ -145,7 +145,7 @@ class WorkerStart(NamedTuple):
 def _separate_stream(seed: int) -> Iterator[None]:
     """Draw from this seed, and leave the host's generators as they were."""
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
-    if not (identity.is_the_loop() or torch.utils.data.get_worker_info()):
+    if not (identity.is_training_thread() or torch.utils.data.get_worker_info()):
         yield  # another thread's seed would land in the middle of a step
         return
     state = random_state.get_state()

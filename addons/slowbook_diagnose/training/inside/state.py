@@ -62,7 +62,7 @@ def _parts(loader: Any) -> list[tuple[str, Any, str]]:
         elif id(value) not in visited and not _is_shared(value):
             visited.add(id(value))
             with contextlib.suppress(Exception):  # any object at all may be met here
-                parts.append((path, value, _mark(value)))
+                parts.append((path, value, _state_text(value)))
                 waiting.extend(_children(path, value))
     return parts
 
@@ -89,7 +89,7 @@ def _is_shared(value: Any) -> bool:
     return package.startswith(("multiprocessing", "logging", "ctypes"))
 
 
-def _mark(value: Any) -> str:
+def _state_text(value: Any) -> str:
     """Return a short text that changes when this value's own state does."""
     package = type(value).__module__ or ""
     if isinstance(value, io.IOBase):
@@ -130,13 +130,15 @@ def _children(path: str, value: Any) -> Children:
     elif isinstance(value, types.FunctionType):
         yield from _used_by(value)
     elif isinstance(value, types.MethodType):
-        yield from ((path, each) for each in (value.__self__, value.__func__))
+        yield from ((path, part) for part in (value.__self__, value.__func__))
     elif isinstance(value, functools.partial):
         yield path + ".func", (value.func, *value.args, *value.keywords.values())
     elif isinstance(value, (staticmethod, classmethod, property)):
         yield path, getattr(value, "__func__", None) or value.fget  # type: ignore[union-attr]
     elif isinstance(value, types.GeneratorType) and value.gi_frame:
-        yield from ((path + "." + n, each) for n, each in dict(value.gi_frame.f_locals).items())
+        yield from (
+            (path + "." + n, variable) for n, variable in dict(value.gi_frame.f_locals).items()
+        )
     elif not isinstance(value, (type, types.ModuleType)) or _is_users(value):
         is_users = _is_users(value) or _is_users(type(value))
         for name, item in list(getattr(value, "__dict__", {}).items()):
@@ -153,7 +155,9 @@ def _is_users(owner: Any) -> bool:
         return stacks.is_users_file(vars(owner).get("__file__") or "<built in>")
     if not isinstance(owner, type):
         return False
-    functions = [each for each in vars(owner).values() if isinstance(each, types.FunctionType)]
+    functions = [
+        member for member in vars(owner).values() if isinstance(member, types.FunctionType)
+    ]
     return owner.__module__ == "__main__" or any(stacks.is_users(f.__code__) for f in functions)
 
 
@@ -163,10 +167,13 @@ def _used_by(function: Any) -> Children:
         return
     codes = [function.__code__]
     for code in codes:  # grows by the lambdas and comprehensions within
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-        for each in dis.get_instructions(code):
-            if each.opname.endswith("_GLOBAL") and each.argval in function.__globals__:
-                yield each.argval, function.__globals__[each.argval]
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+        for instruction in dis.get_instructions(code):
+            if (
+                instruction.opname.endswith("_GLOBAL")
+                and instruction.argval in function.__globals__
+            ):
+                yield instruction.argval, function.__globals__[instruction.argval]
     yield function.__name__ + ".defaults", function.__defaults__
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         yield name, cell.cell_contents

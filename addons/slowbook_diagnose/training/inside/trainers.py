@@ -41,7 +41,7 @@ class Trainers:
         every = (trainer.val_check_batch or math.inf) * (trainer.check_val_every_n_epoch or 1)
         validations = epochs * batches / every if trainer.enable_validation else 0
         self._note_plan(
-            steps, validations, (validations or epochs) * bool(trainer.checkpoint_callback)
+            steps, validations, (validations or epochs) if trainer.checkpoint_callback else 0
         )
         loop.max_epochs = trainer.current_epoch + math.ceil(epochs)
         loop.max_batches = trainer.limit_train_batches = STEPS_AN_EPOCH * accumulated

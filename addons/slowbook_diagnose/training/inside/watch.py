@@ -79,7 +79,9 @@ class TrainingWatch:
     def take_snapshot(self, step: int) -> None:
         """Record the weights' changes, the loss, the batch and the memory after a step."""
         now, cuda = map(fingerprint, self._tensors.values()), sys.modules["torch"].cuda
-        groups = [group for each in self._optimizers.values() for group in each.param_groups]
+        groups = [
+            group for optimizer in self._optimizers.values() for group in optimizer.param_groups
+        ]
         self._snapshots.append(
             Snapshot(
                 step,
@@ -176,8 +178,8 @@ class TrainingWatch:
         """Add a scalar loss to this step's total."""
         self._has_backward = True
         with self._own_work():
-            scalars = [local(each).detach() for each in tensors(loss) if each.numel() == 1]
-            self._loss += sum(float(each.real) for each in scalars)
+            scalars = [local(tensor).detach() for tensor in tensors(loss) if tensor.numel() == 1]
+            self._loss += sum(float(scalar.real) for scalar in scalars)
 
     def _on_fetch(self, source: Any, batch: Any) -> None:
         """Remember the latest training batch."""

@@ -131,7 +131,7 @@ def choose_device(wanted: str) -> DeviceChoice:
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         why = "torch {} {}".format(
             torch.__version__,
-            "sees {} GPU{}".format(gpus, "s" * (gpus != 1))
+            "sees {} GPU{}".format(gpus, "s" if gpus != 1 else "")
             if torch.version.cuda
             else "is a CPU-only build",
         )

@@ -45,7 +45,7 @@ class Card:
         self._library = None if failed else library
         # In a container, ids cannot tell who is who. A script has its context by its first step.
         count = self._process_count()
-        self._others = count and count - has_context
+        self._others = count - 1 if count and has_context else count
 
     def sensors(self) -> Sensors:
         """Read the GPU's clocks, and why it is throttled."""

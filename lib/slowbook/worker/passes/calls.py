@@ -4,7 +4,7 @@ import contextlib
 import time
 from typing import Any, Iterator, List
 
-from slowbook.records.passes import Call
+from slowbook.records.passes import OperatorCall
 from slowbook.worker.batches import tensors
 from slowbook.worker.machine.devices import Device
 
@@ -12,13 +12,13 @@ MOST_CALLS = 50000
 
 
 @contextlib.contextmanager
-def recorded(device: Device, steps: int) -> Iterator[List[Call]]:
+def recorded(device: Device, steps: int) -> Iterator[List[OperatorCall]]:
     """Record and time every operator call in the block. Yield the list of calls."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    calls: List[Call] = []
+    calls: List[OperatorCall] = []
 
-    class Recording(TorchDispatchMode):
+    class CallRecorder(TorchDispatchMode):
         def __torch_dispatch__(
             self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
@@ -33,10 +33,10 @@ def recorded(device: Device, steps: int) -> Iterator[List[Call]]:
             result = operator(*args, **kwargs)
             device.synchronize()
             seconds = (time.perf_counter() - began) / steps
-            calls.append(Call(str(operator), arguments, shapes, seconds))
+            calls.append(OperatorCall(str(operator), arguments, shapes, seconds))
             return result
 
-    with Recording():
+    with CallRecorder():
         yield calls
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, List
 
-from slowbook.records.passes import Checksum, Output
+from slowbook.records.passes import Checksum, OutputFingerprint
 from slowbook.records.steps import Amount
 from slowbook.worker.batches import tensors
 from slowbook.worker.fingerprints import digest, fingerprint
@@ -30,9 +30,9 @@ def _digests(batch: Any) -> List[str]:
     return [digest([tuple(tensor.shape), tensor]) for tensor in _as_tensors(batch)]
 
 
-def _output(tensor: Any) -> Output:
+def _output(tensor: Any) -> OutputFingerprint:
     """Return an output tensor's shape and fingerprint."""
-    return Output(list(tensor.shape), fingerprint(tensor))
+    return OutputFingerprint(list(tensor.shape), fingerprint(tensor))
 
 
 def _as_tensors(value: Any) -> List[Any]:

@@ -3,7 +3,7 @@
 import time
 from typing import Any, Callable, List
 
-from slowbook.records.passes import EpochDigest, Samples
+from slowbook.records.passes import EpochDigest, LoaderSamples
 from slowbook.worker.batches import seed_all
 from slowbook.worker.fingerprints import digest
 from slowbook.worker.overrides import changed_copy
@@ -12,7 +12,7 @@ MOST_INDICES, MOST_SAMPLES = 2000000, 200000
 BATCHES_FOR_CONTENT = 8
 
 
-def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> Samples:
+def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> LoaderSamples:
     """Fingerprint an epoch's indices, and the content of as many samples as time allows."""
     from torch.utils.data import BatchSampler, IterableDataset
     from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -26,7 +26,7 @@ def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> Samples:
         """Stand in for `collate_fn`, and return a digest of each sample."""
         if is_whole and isinstance(given, tuple):
             return [digest(row) for row in zip(*given)]
-        return [digest(each) for each in (given if batched or is_whole else [given])]
+        return [digest(item) for item in (given if batched or is_whole else [given])]
 
     vars(probe)["collate_fn"] = digests_of
     probe.multiprocessing_context = "fork" if probe.num_workers else None
@@ -55,19 +55,19 @@ def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> Samples:
     epochs = []
     for epoch in range(0 if iterable else 2):  # persistence changes the order from the second
         batches = iter(probe) if epoch else batches
-        for _ in iter(lambda own=batches: _next_or_none(own), None):  # type: ignore[misc]
+        for _ in iter(lambda iterator=batches: _next_or_none(iterator), None):  # type: ignore[misc]
             if len(drawn) >= MOST_INDICES:
                 break
         epochs.append(EpochDigest(digest("".join(drawn)), digest("".join(sorted(drawn)))))
         del drawn[:]
     _BaseDataLoaderIter._next_index = draw
-    return Samples(epochs, content, complete)
+    return LoaderSamples(epochs, content, complete)
 
 
 def seed_generators(loader: Any, seed: int) -> None:
     """Seed the generators of a loader and its samplers."""
     samplers = (loader.sampler, loader.batch_sampler)
-    for owner in (loader, *samplers, *(getattr(each, "sampler", None) for each in samplers)):
+    for owner in (loader, *samplers, *(getattr(sampler, "sampler", None) for sampler in samplers)):
         generator: Any = getattr(owner, "generator", None)
         if hasattr(generator, "manual_seed"):
             generator.manual_seed(seed)

@@ -89,8 +89,8 @@ def _described(error: BaseException) -> Failure:
         text += "\nA workload must not exit. Move that call under `if __name__ == '__main__':`."
     if any(words in str(error).lower() for words in _REFUSED):
         text += (
-            "\nThe guard on your files may have refused a write. Give that output a new relative "
-            "path, or switch it off. docs/safety.md says what each level of the guard allows."
+            "\nThe sandbox may have refused a write. Give that output a new relative "
+            "path, or switch it off. docs/safety.md says what each level allows."
         )
     if os.environ.get("WANDB_MODE") == "disabled" and re.search("wandb|mlflow|artifact", text):
         text += (

@@ -27,6 +27,6 @@ def is_a_worker() -> bool:
     return is_a_fork() and multiprocessing.current_process().daemon
 
 
-def is_the_loop() -> bool:
+def is_training_thread() -> bool:
     """Say whether this is the thread and process that run the training loop."""
     return threading.get_ident() == _own[1] and not is_a_fork()

@@ -34,7 +34,7 @@ def standard_only() -> Iterator[None]:
         sys.path[:] = whole
 
 
-def make_way() -> None:
+def unload_shadowing_modules() -> None:
     """Unload modules of ours that would shadow the job's. Our code keeps its references."""
     ahead = _ahead_of_the_standard()
     loaded = {name.partition(".")[0] for name in sys.modules} - _AT_START
@@ -70,6 +70,10 @@ def code_in_use(script: str) -> Dict[str, str]:
 
 def modules_in_use() -> Dict[str, str]:
     """Return the file of each module that has been imported, by its name."""
-    modules = [(n, each) for n, each in list(sys.modules.items()) if isinstance(each, type(os))]
-    files = {n: object.__getattribute__(each, "__dict__").get("__file__") for n, each in modules}
+    modules = [
+        (n, module) for n, module in list(sys.modules.items()) if isinstance(module, type(os))
+    ]
+    files = {
+        n: object.__getattribute__(module, "__dict__").get("__file__") for n, module in modules
+    }
     return {name: file for name, file in files.items() if isinstance(file, str)}

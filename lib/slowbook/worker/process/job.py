@@ -4,7 +4,7 @@ import tokenize
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 from slowbook.records.codec import Message
-from slowbook.records.messages import Alive, Ending, Progress, Span
+from slowbook.records.messages import Alive, JobLength, SavedProgress, TrialSummary
 from slowbook.records.steps import Amount, Step
 from slowbook.worker.machine import devices, facts
 from slowbook.worker.overrides import Overrides
@@ -83,7 +83,7 @@ class Command(JobChange):
         raise NotImplementedError
 
 
-class Start(NamedTuple):
+class JobSpec(NamedTuple):
     """Everything that a new process needs to run a job."""
 
     target: Target
@@ -94,12 +94,12 @@ class Start(NamedTuple):
     changes: Sequence[JobChange]
     patience_seconds: float
     planned: Optional[Command] = None  # the untimed command that will follow
-    span: Span = Span()
+    span: JobLength = JobLength()
     keeps_memory: bool = False  # glibc never returns freed memory, so it causes no page faults
     allow_network: bool = False
 
 
-class Guard:
+class NoSandbox:
     """The interface of a sandbox. This one protects nothing, and is for bundled workloads."""
 
     level: Optional[str] = None
@@ -114,10 +114,10 @@ class Job:
     runner: Runner
     prepared: Any  # what the planned command has set up for itself
 
-    def __init__(self, channel: Channel, start: Start) -> None:
+    def __init__(self, channel: Channel, start: JobSpec) -> None:
         self.channel, self.start = channel, start
         self.first: Optional[Step] = None
-        self.guard = Guard()
+        self.sandbox = NoSandbox()
         self.recorder = Recorder(devices.Device(), lambda: self.channel.send(Alive()))
         self.events = self.recorder.events
         self._overrides: Optional[Overrides] = None
@@ -149,7 +149,7 @@ class Job:
 
     def save_progress(self, **changes: Any) -> None:
         """Save changes to the running command, so that a new launch can resume it."""
-        self.channel.send(Progress(changes))
+        self.channel.send(SavedProgress(changes))
 
     def apply_overrides(self) -> None:
         """Apply the variant's overrides of threads and autotuning, if it has any."""
@@ -166,13 +166,13 @@ class Job:
             (self.first,), _ = yield from self.recorder.window(Amount(1))
         return self.first
 
-    def ending(self) -> Ending:
+    def ending(self) -> TrialSummary:
         """Return the summary that the trial sends as it finishes."""
         device = self.recorder.device
-        self.guard.keep_caches()
+        self.sandbox.keep_caches()
         needs_modules = any(change.needs_modules for change in self.changes)
-        return Ending(
-            facts.describe(device)._replace(guard=self.guard.level),
+        return TrialSummary(
+            facts.describe(device)._replace(guard=self.sandbox.level),
             device.usage(facts.peak_bytes()),
             self.recorder.background,
             self.recorder.epoch_steps(),

@@ -13,7 +13,7 @@ def pipe_folder(variables: Mapping[str, str] = os.environ) -> str:
     return folder if os.path.exists(os.path.join(folder, "control")) else ""
 
 
-def is_its_own(path: str, variables: Mapping[str, str] = os.environ) -> bool:
+def is_mps_file(path: str, variables: Mapping[str, str] = os.environ) -> bool:
     """Say whether a path is one of MPS's sockets or locks. Its folder may hold other files."""
     folder, name = os.path.split(os.path.realpath(path))
     return folder == pipe_folder(variables) and name.startswith(("control", "log"))
@@ -23,4 +23,4 @@ def own_files() -> List[str]:
     """Return the paths of MPS's sockets and locks."""
     folder = pipe_folder()
     paths = [os.path.join(folder, name) for name in os.listdir(folder)] if folder else []
-    return [path for path in paths if is_its_own(path) and not os.path.isdir(path)]
+    return [path for path in paths if is_mps_file(path) and not os.path.isdir(path)]

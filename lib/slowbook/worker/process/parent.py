@@ -12,7 +12,7 @@ import time
 import traceback
 from typing import Set
 
-from slowbook.records.messages import Child, End, Fork, Ready
+from slowbook.records.messages import Child, EndTrial, Ready, StartTrial
 from slowbook.worker.process import mps, orphans, scratch, serving, shared_memory
 from slowbook.worker.process.channel import Channel
 
@@ -30,11 +30,11 @@ def serve(control_descriptor: str, lease_descriptor: str, kind: str) -> None:
     try:
         control.send(Ready())
         for request in iter(control.receive, None):
-            if isinstance(request, Fork):
+            if isinstance(request, StartTrial):
                 pid = _fork(request, control, lease)
                 children.add(pid)
                 control.send(Child(pid))
-            elif isinstance(request, End):
+            elif isinstance(request, EndTrial):
                 status = _end(request.pid, request.grace_seconds)
                 children.remove(request.pid)
                 if not children:  # until then, an orphan may be serving a trial that is alive
@@ -60,7 +60,7 @@ def signal_group(pid: int, number: int) -> None:
             os.kill(pid, number)
 
 
-def _fork(request: Fork, control: Channel, lease: int) -> int:
+def _fork(request: StartTrial, control: Channel, lease: int) -> int:
     """Start a trial as a fork or as a new interpreter, and return its process id."""
     commands, given, output = received = control.received_descriptors[:]
     del control.received_descriptors[:]

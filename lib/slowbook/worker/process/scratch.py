@@ -42,8 +42,8 @@ def of_trial(pid: int) -> str:
 def remove(path: str) -> None:
     """Remove a tree, though a script or the kernel may have made its folders unwritable."""
     for parent, folders, _ in os.walk(path):
-        for each in (os.path.join(parent, name) for name in folders):
+        for subfolder in (os.path.join(parent, name) for name in folders):
             with contextlib.suppress(OSError):
-                if not os.path.islink(each):
-                    os.chmod(each, 0o700)
+                if not os.path.islink(subfolder):
+                    os.chmod(subfolder, 0o700)
     shutil.rmtree(path, ignore_errors=True)

@@ -7,10 +7,10 @@ import os
 import signal
 import sys
 
-from slowbook.records.messages import Probe, Ready
+from slowbook.records.messages import DescribeDevice, Ready
 from slowbook.worker import patching
 from slowbook.worker.commands import Finish
-from slowbook.worker.function import Function
+from slowbook.worker.function import BuildRunner
 from slowbook.worker.machine import devices, facts
 from slowbook.worker.process import failures, identity, imports, scratch
 from slowbook.worker.process.channel import Channel
@@ -28,14 +28,14 @@ def serve(descriptor: str) -> None:
     with failures.reported_to(channel):
         with imports.standard_only():
             request = channel.receive()
-        if isinstance(request, Probe):
-            found = devices.choose_device(request.device)
-            device = found.device and devices.connect(found.device, has_run=False)
+        if isinstance(request, DescribeDevice):
+            choice = devices.choose_device(request.device)
+            device = choice.device and devices.connect(choice.device, has_run=False)
             described = facts.describe(device) if device else None
-            channel.send(found._replace(facts=described))
+            channel.send(choice._replace(facts=described))
         elif request is not None:
             job = Job(channel, request)
-            job.runner = request.target.runner(job) or Function(job)
+            job.runner = request.target.runner(job) or BuildRunner(job)
             run(job)
     sys.stdout.flush()
     os._exit(0)
@@ -64,7 +64,7 @@ def run(job: Job) -> None:
     for change in job.changes:
         change.before_start(job)
     patching.after_import("torch", lambda: _prepare(job))
-    job.runner.run(_obey(job))
+    job.runner.run(_serve_commands(job))
     # Dropping its batches lets a DataLoader stop its workers and remove its files.
     for holder in (job.runner, job.recorder, job):
         vars(holder).clear()
@@ -80,14 +80,14 @@ def _prepare(job: Job) -> None:
         change.prepare(job)
 
 
-def _obey(job: Job) -> Routine:
+def _serve_commands(job: Job) -> Routine:
     """Receive commands and run them between the job's steps, until told to finish."""
     if job.runner.starts_with_a_step:
         job.first = yield
     try:
         # Starting may have queued work, which must not run into another variant's slice.
         job.recorder.device.synchronize()
-        job.guard.keep_caches()  # now, in case the job is stopped for sending
+        job.sandbox.keep_caches()  # now, in case the job is stopped for sending
         job.channel.send(Ready())
         for command in iter(job.channel.receive, None):
             if isinstance(command, Finish):

@@ -20,7 +20,7 @@ def entry_of(path: str) -> str:
     return path.split("/")[3] if path.startswith(FOLDER + "/") else ""
 
 
-def is_a_librarys(name: str) -> bool:
+def from_a_library(name: str) -> bool:
     """Say whether an entry belongs to OpenMP or CUDA, which must be able to open it."""
     return name.startswith(("__KMP_", "cuda", "nvidia"))
 
@@ -32,7 +32,7 @@ def files_of_cuda() -> List[str]:
 
 def has_others_files() -> bool:
     """Say whether /dev/shm has any entries besides those of OpenMP and CUDA."""
-    return os.path.isdir(FOLDER) and not all(map(is_a_librarys, os.listdir(FOLDER)))
+    return os.path.isdir(FOLDER) and not all(map(from_a_library, os.listdir(FOLDER)))
 
 
 def claim(name: str, trial_folder: str) -> None:
@@ -60,8 +60,8 @@ def remove_claimed(trial_folder: str) -> None:
 def remove_registrations(also_of: int = 0) -> None:
     """Remove the OpenMP registration files left by processes that ended since we started."""
     for name in os.listdir(FOLDER) if os.path.isdir(FOLDER) else ():
-        found, path = _REGISTRATION.fullmatch(name), os.path.join(FOLDER, name)
-        if found and (int(found.group(1)) == also_of or not os.path.exists("/proc/" + found[1])):
+        match, path = _REGISTRATION.fullmatch(name), os.path.join(FOLDER, name)
+        if match and (int(match.group(1)) == also_of or not os.path.exists("/proc/" + match[1])):
             with contextlib.suppress(OSError):
                 if os.stat(path).st_ctime > _began:
                     os.unlink(path)

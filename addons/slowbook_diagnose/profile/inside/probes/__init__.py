@@ -1,19 +1,27 @@
 """The probes. Each gives the field of `Evidence` under which it is listed here."""
 
-from slowbook_diagnose.profile.inside.probes.allocator import PageFaults
-from slowbook_diagnose.profile.inside.probes.calls import CallKinds, Unweighed
+from slowbook_diagnose.profile.inside.probes.allocator import PageFaultsProbe
+from slowbook_diagnose.profile.inside.probes.calls import AttentionWeightsProbe, CallKinds
 from slowbook_diagnose.profile.inside.probes.ddp import Ddp
 from slowbook_diagnose.profile.inside.probes.debugging import Debugging
+from slowbook_diagnose.profile.inside.probes.embeddings import EmbeddingsProbe
 from slowbook_diagnose.profile.inside.probes.gpu import GpuTrace
 from slowbook_diagnose.profile.inside.probes.growth import Growth
 from slowbook_diagnose.profile.inside.probes.lines import SlowLines
-from slowbook_diagnose.profile.inside.probes.loading import Alone, Batches
+from slowbook_diagnose.profile.inside.probes.loading import BatchesProbe, LoaderAloneProbe
 from slowbook_diagnose.profile.inside.probes.optimizer import OptimizerForms
-from slowbook_diagnose.profile.inside.probes.padding import Padding
+from slowbook_diagnose.profile.inside.probes.padding import PaddingProbe
 from slowbook_diagnose.profile.inside.probes.rates import Rates
-from slowbook_diagnose.profile.inside.probes.repeats import Prefixes, RepeatedCalls, Samples
-from slowbook_diagnose.profile.inside.probes.replayed import FewerThreads, Profiling, TwiceOver
-from slowbook_diagnose.profile.inside.probes.tables import Tables
+from slowbook_diagnose.profile.inside.probes.repeats import (
+    Prefixes,
+    RepeatedCalls,
+    SteadySamplesProbe,
+)
+from slowbook_diagnose.profile.inside.probes.replayed import (
+    FewerThreads,
+    OperatorsProbe,
+    ReplayProbe,
+)
 from slowbook_diagnose.profile.inside.probes.workers import Workers
 
 # In the order in which they look. Once one has replayed, the job gets no more real batches.
@@ -23,20 +31,20 @@ PROBES = {
     "rates": Rates,
     "ddp": Ddp,
     "debugging": Debugging,
-    "tables": Tables,
+    "embeddings": EmbeddingsProbe,
     "optimizer": OptimizerForms,
-    "padding": Padding,
+    "padding": PaddingProbe,
     "prefix": Prefixes,
     "repeated": RepeatedCalls,
-    "steady_samples": Samples,
-    "unweighed_ratio": Unweighed,
+    "steady_samples": SteadySamplesProbe,
+    "unweighed_ratio": AttentionWeightsProbe,
     "workers": Workers,
     "lines": SlowLines,
     "gpu_trace": GpuTrace,
-    "replay": TwiceOver,
+    "replay": ReplayProbe,
     "fewer_threads": FewerThreads,
-    "loading": Batches,
-    "operators": Profiling,
-    "faults": PageFaults,  # it cannot be undone
-    "loader_alone": Alone,
+    "loading": BatchesProbe,
+    "operators": OperatorsProbe,
+    "faults": PageFaultsProbe,  # it cannot be undone
+    "loader_alone": LoaderAloneProbe,
 }

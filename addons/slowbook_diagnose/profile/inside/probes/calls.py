@@ -12,8 +12,8 @@ from slowbook.worker import stacks
 from slowbook.worker.batches import tensors
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside import statements
-from slowbook_diagnose.profile.inside.evidence import Calls
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.evidence import CallSummary
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 from slowbook_diagnose.profile.inside.switches import NoAttentionWeights
 from slowbook_diagnose.profile.inside.timeline import CONVOLUTIONS, PRODUCTS
@@ -22,26 +22,28 @@ from slowbook_diagnose.profile.inside.timeline import CONVOLUTIONS, PRODUCTS
 class CallKinds(Probe):
     """Summarizes the followed calls: input sizes, dtypes, layouts and attention weights."""
 
-    def watch(self, lab: Lab) -> None:
+    def watch(self, live: LiveJob) -> None:
         self._elements, self._has_channels_first = 0, False
         self._types: set[str] = set()  # of the inputs of products and convolutions
         self._saved: dict[int, int] = {}  # bytes, by the step
-        self._recorder, self._weighing = lab.recorder, {}  # type: Any, dict[Location, None]
+        self._recorder, self._weighing = live.recorder, {}  # type: Any, dict[Location, None]
 
     def on_model_input(self, given: Any) -> None:
         """Count the elements of a model's input."""
-        self._elements += sum(each.numel() for each in tensors(given) if hasattr(each, "numel"))
+        self._elements += sum(
+            tensor.numel() for tensor in tensors(given) if hasattr(tensor, "numel")
+        )
 
     def on_call(self, function: Any, arguments: Any, options: Any) -> None:
         """Note a torch call's activations, dtype and layout, and any dropped attention weights."""
         import torch
 
         name = getattr(function, "__name__", "")
-        kept = [each for each in arguments if isinstance(each, torch.Tensor)]
-        kept = [each for each in kept if not isinstance(each, torch.nn.Parameter)]
+        kept = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+        kept = [tensor for tensor in kept if not isinstance(tensor, torch.nn.Parameter)]
         step = self._recorder.count
         self._saved[step] = self._saved.get(step, 0) + sum(
-            each.numel() * each.element_size() for each in kept
+            tensor.numel() * tensor.element_size() for tensor in kept
         )
         if name == "multi_head_attention_forward":
             given = inspect.signature(function).bind(*arguments, **options).arguments
@@ -58,19 +60,19 @@ class CallKinds(Probe):
             is_last = deciding.is_contiguous(memory_format=torch.channels_last)
             self._has_channels_first |= not is_last
 
-    def read(self, lab: Lab) -> Calls:
+    def read(self, live: LiveJob) -> CallSummary:
         """Return the summary of the followed calls."""
         import torch
 
         autotunes = bool(torch.backends.cudnn.benchmark)
-        settings = lab.origins.settings.get("TrainingArguments")
-        return Calls(
+        settings = live.origins.settings.get("TrainingArguments")
+        return CallSummary(
             self._elements,
             self._has_channels_first,
             autotunes,
             max(self._saved.values(), default=0),
             list(self._weighing),
-            torch.cuda.mem_get_info()[0] if lab.on_gpu else 0,
+            torch.cuda.mem_get_info()[0] if live.on_gpu else 0,
             settings and statements.argument(settings, "gradient_checkpointing"),
             sorted(self._types),
         )
@@ -86,15 +88,15 @@ def _drops_its_second_result(line: Location) -> bool:
             return getattr(part.slice, "value", None) == 0
     names: Any = getattr(getattr(statement.node, "targets", [None])[0], "elts", ())
     second = getattr(names[1], "id", "") if len(names) == 2 else ""
-    return bool(second) and not any(second in each.reads for each in statement.scope.statements)
+    return bool(second) and not any(second in other.reads for other in statement.scope.statements)
 
 
-class Unweighed(Probe):
-    def look(self, lab: Lab) -> Routine:
+class AttentionWeightsProbe(Probe):
+    def look(self, live: LiveJob) -> Routine:
         """Return a step's time ratio with `need_weights=False`, if any line drops those weights."""
-        lines = (lab.evidence.get("calls") or Calls()).weighing_lines
+        lines = (live.evidence.get("calls") or CallSummary()).weighing_lines
         if not lines:
             return None
-        without = functools.partial(NoAttentionWeights(lines).on, lab)
-        times = yield from lab.step_times({"with": contextlib.nullcontext, "without": without})
+        without = functools.partial(NoAttentionWeights(lines).on, live)
+        times = yield from live.step_times({"with": contextlib.nullcontext, "without": without})
         return statistics.median_high(times["without"]) / statistics.median_high(times["with"])

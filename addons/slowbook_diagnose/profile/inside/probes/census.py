@@ -14,7 +14,7 @@ DEEPEST, MOST_OBJECTS, MOST_NODES = 4, 20_000, 50_000
 _CONTAINERS = (list, dict, set, collections.deque)
 
 
-class Held(NamedTuple):
+class HeldValue(NamedTuple):
     name: str
     path: str  # of the file in which it was found
     unit: str
@@ -23,10 +23,10 @@ class Held(NamedTuple):
     first: Any = None  # of a list: if it is another one later, the list was emptied meanwhile
 
 
-def take(step: Any = None) -> dict[tuple[str, ...], Held]:
+def take(step: Any = None) -> dict[tuple[str, ...], HeldValue]:
     """Return the size of each container, array and autograd graph, by the names that lead to it."""
     waiting = collections.deque(_roots(step))
-    found = {}
+    held_values = {}
     sizes: dict[int, tuple[Any, ...] | None] = {}  # by id
     while waiting and len(sizes) < MOST_OBJECTS:
         path, names, value = waiting.popleft()
@@ -36,12 +36,14 @@ def take(step: Any = None) -> dict[tuple[str, ...], Held]:
         elif not hasattr(type(value), "grad_fn"):
             continue
         if size := sizes[id(value)]:
-            found[names] = Held(
+            held_values[names] = HeldValue(
                 "".join(names[-2:]) if names[-1] == "[-1]" else names[-1], path, *size
             )
         if len(names) <= DEEPEST:
-            waiting += [(own or path, (*names, name), inner) for own, name, inner in _parts(value)]
-    return found
+            waiting += [
+                (owner or path, (*names, name), inner) for owner, name, inner in _parts(value)
+            ]
+    return held_values
 
 
 def name_of(wanted: Any) -> str:
@@ -56,7 +58,7 @@ def name_of(wanted: Any) -> str:
         if name.count(".") < 2 and not isinstance(value, (type, type(sys))):
             parts = getattr(value, "__dict__", {})
             parts = {**parts, **parts.get("_modules", {})}
-            waiting += [(f"{name}.{n}", each) for n, each in parts.items() if n[:1] != "_"]
+            waiting += [(f"{name}.{n}", part) for n, part in parts.items() if n[:1] != "_"]
     return ""
 
 
@@ -78,8 +80,8 @@ def _roots(step: Any) -> Iterator[tuple[str, tuple[str, ...], Any]]:
             spaces += [(frame.f_code, frame.f_locals), (frame.f_code, frame.f_globals)]
     if hasattr(step, "__code__"):  # a `build` target's, which is not running now
         cells = zip(step.__code__.co_freevars, step.__closure__ or ())
-        own = {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)}
-        spaces += [(step.__code__, own), (step.__code__, step.__globals__)]
+        closure = {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)}
+        spaces += [(step.__code__, closure), (step.__code__, step.__globals__)]
     for code, space in spaces:
         for name, value in list(space.items()):
             if not name.startswith("__"):
@@ -94,12 +96,16 @@ def _parts(value: Any) -> list[tuple[str, str, Any]]:
         return [
             ("", key, v) for key, v in itertools.islice(value.items(), 50) if isinstance(key, str)
         ]
-    methods = (getattr(each, "__code__", None) for each in vars(type(value)).values())
-    own = next((code for code in methods if code and stacks.is_users(code)), None)
-    if own is None and not isinstance(value, sys.modules["torch"].nn.Module):
+    methods = (getattr(member, "__code__", None) for member in vars(type(value)).values())
+    users_method = next((code for code in methods if code and stacks.is_users(code)), None)
+    if users_method is None and not isinstance(value, sys.modules["torch"].nn.Module):
         return []
     parts = {**getattr(value, "__dict__", {}), **getattr(value, "__dict__", {}).get("_modules", {})}
-    return [(own.co_filename if own else "", n, v) for n, v in parts.items() if "hooks" not in n]
+    return [
+        (users_method.co_filename if users_method else "", n, v)
+        for n, v in parts.items()
+        if "hooks" not in n
+    ]
 
 
 def _size(value: Any) -> tuple[Any, ...] | None:

@@ -12,42 +12,48 @@ from slowbook.records.location import Location
 from slowbook.worker import stacks
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside import creation
-from slowbook_diagnose.profile.inside.evidence import Accumulation, Needless, Search
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.evidence import (
+    Accumulation,
+    DdpOverhead,
+    UnusedParameterSearch,
+)
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 
 STEPS_WATCHED = 20
 
 
 class Ddp(Probe):
-    def look(self, lab: Lab) -> Routine:
+    def look(self, live: LiveJob) -> Routine:
         """Watch some steps, and return DDP's needless all-reduces and its parameter search."""
-        models = [each for each in lab.models if hasattr(each, "no_sync")]
-        if lab.recorder.team.size == 1 or len(models) != 1 or not hasattr(models[0], "reducer"):
+        models = [model for model in live.models if hasattr(model, "no_sync")]
+        if live.recorder.team.size == 1 or len(models) != 1 or not hasattr(models[0], "reducer"):
             return None
-        with _Watch(lab, models[0]).watching() as watch:
-            steps = yield from lab.steps(STEPS_WATCHED, limit=lab.seconds / 10)
+        with _DdpWatch(live, models[0]).watching() as watch:
+            steps = yield from live.steps(STEPS_WATCHED, limit=live.seconds / 10)
         search = None
         if models[0].find_unused_parameters and not models[0].static_graph:
-            search = Search(creation.line_of(models[0]), watch.searching / len(steps))
+            search = UnusedParameterSearch(
+                creation.line_of(models[0]), watch.searching / len(steps)
+            )
         batches = watch.synced / len(steps)
-        accumulates = batches > 1 and batches == int(batches) and len(lab.optimizers) == 1
-        return Needless(
+        accumulates = batches > 1 and batches == int(batches) and len(live.optimizers) == 1
+        return DdpOverhead(
             Accumulation(int(batches), watch.backward_at) if accumulates else None, search
         )
 
 
-class _Watch:
+class _DdpWatch:
     """Counts the all-reduces of one DistributedDataParallel model, and times its search."""
 
-    def __init__(self, lab: Lab, model: Any) -> None:
-        self._clock, self._model = lab.recorder.clock, model
+    def __init__(self, live: LiveJob, model: Any) -> None:
+        self._clock, self._model = live.recorder.clock, model
         self.synced, self.searching = 0, 0.0
-        self._listeners, self._is_armed = lab.job.events.before_backward, False
+        self._listeners, self._is_armed = live.job.events.before_backward, False
         self.backward_at: Location | None = None
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[_Watch]:
+    def watching(self) -> Iterator[_DdpWatch]:
         """Watch the model's forward and backward passes for the length of the block."""
         after = functools.partial(self._after_forward, self._model._post_forward)  # noqa: SLF001
         vars(self._model)["_post_forward"] = after

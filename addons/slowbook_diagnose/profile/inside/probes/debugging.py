@@ -19,27 +19,27 @@ from slowbook_diagnose.profile.inside.evidence import (
     CPROFILE,
     PROFILER,
     TRACEMALLOC,
-    Mode,
+    DebugMode,
 )
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 from slowbook_diagnose.profile.inside.switches import NoAnomaly
 from slowbook_diagnose.scripts.inside import hooks
 
 
 class Debugging(Probe):
-    def watch(self, lab: Lab) -> None:
+    def watch(self, live: LiveJob) -> None:
         """Wrap the functions that start each debugging tool."""
         self._lines: dict[str, Location | None] = {}
         self._on: set[str] = set()  # during the timed steps
-        self._lab = lab
+        self._live = live
         starts = {hooks.PROFILER_STARTED: PROFILER, hooks.ANOMALY_SET: ANOMALY}
         starts.update({"tracemalloc:start": TRACEMALLOC, "cProfile:Profile.enable": CPROFILE})
         for function, name in starts.items():
             patching.wrap(function, functools.partial(self._starting, name))
         self._started: set[str] | None = None  # since the last timed step
 
-    def on_timed_step(self, lab: Lab) -> None:
+    def on_timed_step(self, live: LiveJob) -> None:
         """Note which debugging tools were on during this step."""
         import torch
 
@@ -52,10 +52,10 @@ class Debugging(Probe):
         self._on |= {name for name in is_on if is_on[name]} | (self._started or set())
         self._started = set()
 
-    def look(self, lab: Lab) -> Routine:
+    def look(self, live: LiveJob) -> Routine:
         """Time the step with each debugging tool on and off."""
         lines = dict(self._lines)  # before we start any ourselves
-        switches: dict[str, Any] = {ANOMALY: lambda: NoAnomaly().on(lab)}
+        switches: dict[str, Any] = {ANOMALY: lambda: NoAnomaly().on(live)}
         switches.update({PROFILER: _no_recording, TRACEMALLOC: _no_tracemalloc})
         switches[CPROFILE] = _no_cprofile
         modes = []
@@ -63,13 +63,19 @@ class Debugging(Probe):
             variants = {"on": contextlib.nullcontext, "off": switches[name]}
             # A profiler's report may fall into any round, and is counted apart.
             of_rounds: Any = min if name == PROFILER else statistics.median_high
-            times = yield from lab.step_times(variants, with_wait=True)
+            times = yield from live.step_times(variants, with_wait=True)
             ratio = of_rounds(times["off"]) / of_rounds(times["on"])
-            modes.append(Mode(name, lines.get(name), ratio))
-        if lab.on_gpu and os.environ.get(BLOCKING) == "1":
-            own = statements.of_file(lab.job.start.target.path)
-            naming = (s for s in own if BLOCKING in [getattr(p, "value", None) for p in s.parts])
-            modes.append(Mode(BLOCKING, next((each.location for each in naming), None), None))
+            modes.append(DebugMode(name, lines.get(name), ratio))
+        if live.on_gpu and os.environ.get(BLOCKING) == "1":
+            script_statements = statements.of_file(live.job.start.target.path)
+            naming = (
+                s
+                for s in script_statements
+                if BLOCKING in [getattr(p, "value", None) for p in s.parts]
+            )
+            modes.append(
+                DebugMode(BLOCKING, next((statement.location for statement in naming), None), None)
+            )
         return modes
 
     def _starting(self, name: str, start: Any, *arguments: Any, **options: Any) -> Any:
@@ -79,7 +85,7 @@ class Debugging(Probe):
             made_at = creation.latest.get("profiler") if name == PROFILER else None
             # Later, a block that turned it off only turns it back on.
             self._lines[name] = self._lines.get(name) or made_at or stacks.caller()
-            self._lab.has_own_profiler |= name == PROFILER
+            self._live.has_own_profiler |= name == PROFILER
             if self._started is not None:
                 self._started.add(name)
         return start(*arguments, **options)

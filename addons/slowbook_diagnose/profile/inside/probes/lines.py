@@ -9,8 +9,8 @@ from slowbook.records.location import Location
 from slowbook.worker.overrides import changed_copy
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.evidence import WatchedLine
-from slowbook_diagnose.profile.inside.lab import Lab
 from slowbook_diagnose.profile.inside.line_watch import LineWatch
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 
 LEAST_SHARE = 0.02  # of the samples, for a line or a function to be watched
@@ -19,26 +19,26 @@ FEWEST_STEPS, USUAL_STEPS, BATCHES = 2, 12, 2
 
 
 class SlowLines(Probe):
-    def look(self, lab: Lab) -> Routine:
+    def look(self, live: LiveJob) -> Routine:
         """Watch the slowest lines for some steps, and return what happened at each."""
-        in_workers = _watch_workers(lab)
-        if not lab.timeline.operations:  # a compiled job would be compiled again
+        in_workers = _watch_workers(live)
+        if not live.timeline.operations:  # a compiled job would be compiled again
             return in_workers
         shares = _line_shares(
-            (m.place.location, m.place.within, m.seconds) for m in lab.timeline.moments
+            (m.place.location, m.place.within, m.seconds) for m in live.timeline.moments
         )
-        watch, recorder = LineWatch(lab.recorder, _wanted(shares)), lab.recorder
+        watch, recorder = LineWatch(live.recorder, _wanted(shares)), live.recorder
         awaited = [key for key, share in shares.items() if share >= LEAST_AWAITED_SHARE]
-        began, most = recorder.clock(), max(1, lab.steps_left / 4)
+        began, most = recorder.clock(), max(1, live.steps_left / 4)
 
         def needs_more() -> bool:
             """Say whether to watch another step."""
             spent = recorder.clock() - began
-            if watch.step < FEWEST_STEPS - lab.is_slow:
+            if watch.step < (FEWEST_STEPS - 1 if live.is_slow else FEWEST_STEPS):
                 return True
             if all(_was_seen(watch, *key) for key in awaited):
-                return watch.step < USUAL_STEPS and spent < lab.seconds / 5
-            return spent < lab.seconds
+                return watch.step < USUAL_STEPS and spent < live.seconds / 5
+            return spent < live.seconds
 
         with watch.watching():
             while watch.step < most and recorder.team.goes_on(needs_more()):
@@ -47,18 +47,26 @@ class SlowLines(Probe):
         return watch.summaries() + in_workers
 
 
-def _watch_workers(lab: Lab) -> list[WatchedLine]:
+def _watch_workers(live: LiveJob) -> list[WatchedLine]:
     """Watch the workers' slow lines by loading a few batches in this process."""
-    sampled = [each for each in lab.evidence.get("workers") or () if each.during == "worker"]
-    wanted = _wanted(_line_shares((each.location, each.within, each.seconds) for each in sampled))
+    sampled = [
+        line_time
+        for line_time in live.evidence.get("workers") or ()
+        if line_time.during == "worker"
+    ]
+    wanted = _wanted(
+        _line_shares(
+            (line_time.location, line_time.within, line_time.seconds) for line_time in sampled
+        )
+    )
     if not wanted:
         return []
-    watch, began = LineWatch(lab.recorder, wanted), lab.recorder.clock()
+    watch, began = LineWatch(live.recorder, wanted), live.recorder.clock()
     with contextlib.suppress(Exception), watch.watching():  # it may work only in a worker
-        alone = changed_copy(lab.loader, num_workers=0, pin_memory=False)
+        alone = changed_copy(live.loader, num_workers=0, pin_memory=False)
         for _ in itertools.islice(alone, BATCHES):
             watch.step += 1
-            if lab.recorder.clock() - began > lab.seconds / 5:
+            if live.recorder.clock() - began > live.seconds / 5:
                 break
         return [line._replace(called_from=None) for line in watch.summaries()]
     return []

@@ -14,53 +14,55 @@ from slowbook.worker.batches import tensors
 from slowbook.worker.overrides import changed_copy
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside.evidence import LoaderAlone, LoaderTimes, Loading
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.phases import innermost
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 from slowbook_diagnose.profile.inside.timeline import LineTime
 
 
-class Batches(Probe):
+class BatchesProbe(Probe):
     replays = True
 
-    def read(self, lab: Lab) -> Loading:
+    def read(self, live: LiveJob) -> Loading:
         """Return a batch's number of tensors, the workers' cores and the collating line."""
         workers, cores = multiprocessing.active_children(), set()
         for worker in workers if hasattr(os, "sched_getaffinity") else ():
             with contextlib.suppress(OSError):
                 cores |= os.sched_getaffinity(worker.pid or 0)
-        collate = getattr(getattr(lab.loader, "collate_fn", None), "__code__", None)
+        collate = getattr(getattr(live.loader, "collate_fn", None), "__code__", None)
         collated_at = None
         if collate and stacks.is_users(collate):
             lines = [line for _, line in dis.findlinestarts(collate) if line]
             collated_at = stacks.location(collate, max(lines))
         in_a_batch = len(list(tensors(self.replay.usual_batch)))
-        return Loading(in_a_batch, len(cores) or None, collated_at, _can_index_batches(lab.loader))
+        return Loading(in_a_batch, len(cores) or None, collated_at, _can_index_batches(live.loader))
 
 
-class Alone(Probe):
-    def look(self, lab: Lab) -> Routine:
+class LoaderAloneProbe(Probe):
+    def look(self, live: LiveJob) -> Routine:
         """Time the loader by itself, in this process and with one worker."""
         import torch
 
-        if (loader := lab.loader) is None:
+        if (loader := live.loader) is None:
             return None
         threads, lines = torch.get_num_threads(), []
-        lab.overrides.set_threads(min(threads, lab.cores))
+        live.overrides.set_threads(min(threads, live.cores))
 
         def measure(workers: int) -> Routine:
             """Time one pass over the loader with this many workers."""
             yield from ()  # it takes no step of the job's
-            lab.recorder.beat()
-            return _time_alone(loader, workers, lab.seconds / 5)
+            live.recorder.beat()
+            return _time_alone(loader, workers, live.seconds / 5)
 
-        passes = yield from lab.interleave((0, 1), measure, lab.seconds / 5, most_rounds=3)
+        passes = yield from live.interleave((0, 1), measure, live.seconds / 5, most_rounds=3)
         in_process, in_a_worker = map(_together, passes.values())
         # A worker that is spawned, not forked, has no sampler. So its work is sampled here.
-        was_sampled = any(each.during == "worker" for each in lab.evidence.get("workers") or ())
+        was_sampled = any(
+            line_time.during == "worker" for line_time in live.evidence.get("workers") or ()
+        )
         if in_process and loader.num_workers and not was_sampled:
-            lines = _lines_alone(lab, lab.seconds / 10)
-        lab.overrides.set_threads(threads)
+            lines = _lines_alone(live, live.seconds / 10)
+        live.overrides.set_threads(threads)
         return LoaderAlone(in_process, in_a_worker, lines)
 
 
@@ -105,17 +107,17 @@ def _together(passes: list[Any]) -> LoaderTimes | None:
     return LoaderTimes(list(itertools.chain(*times)), statistics.fmean(cpu_seconds), min(starts))
 
 
-def _lines_alone(lab: Lab, seconds: float) -> list[LineTime]:
+def _lines_alone(live: LiveJob, seconds: float) -> list[LineTime]:
     """Sample the loading in this process, and return the time at each line."""
-    with lab.sampler.sampling() as samples:
-        _time_alone(lab.loader, 0, seconds)
-    found = []
+    with live.sampler.sampling() as samples:
+        _time_alone(live.loader, 0, seconds)
+    line_times = []
     for sample in samples:
         names = [code.co_name for code, _ in sample.stack]
         stack = sample.stack[: names.index("_time_alone")] if "_time_alone" in names else ()
         if stack:
             line, within = innermost(stack)
-            found.append(
+            line_times.append(
                 LineTime("worker", line or stacks.location(*stack[0]), sample.seconds, within)
             )
-    return found
+    return line_times

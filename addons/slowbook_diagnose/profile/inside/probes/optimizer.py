@@ -11,7 +11,7 @@ from slowbook.worker.batches import local
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside import creation
 from slowbook_diagnose.profile.inside.evidence import FasterForm
-from slowbook_diagnose.profile.inside.lab import Lab, size_of, weights_of
+from slowbook_diagnose.profile.inside.live_job import LiveJob, size_of, weights_of
 from slowbook_diagnose.profile.inside.probes.census import name_of
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 
@@ -20,39 +20,47 @@ BYTES_AN_ELEMENT = 32  # a weight, its gradient, and two moments for each of thr
 
 
 class OptimizerForms(Probe):
-    def look(self, lab: Lab) -> Routine:
+    def look(self, live: LiveJob) -> Routine:
         """Time the optimizer's fused and foreach forms, and return the best."""
-        moments = lab.timeline.moments
-        updating = sum(each.seconds for each in moments if each.place.phase == "optimizer")
-        if updating <= LEAST_SHARE * sum(each.seconds for each in moments) or not lab.optimizers:
+        moments = live.timeline.moments
+        updating = sum(moment.seconds for moment in moments if moment.place.phase == "optimizer")
+        if (
+            updating <= LEAST_SHARE * sum(moment.seconds for moment in moments)
+            or not live.optimizers
+        ):
             return None
-        optimizer = max(lab.optimizers, key=size_of)
+        optimizer = max(live.optimizers, key=size_of)
         accepted = inspect.signature(type(optimizer)).parameters
         usual = {name: value for name, value in optimizer.defaults.items() if name in accepted}
         forms = {"as it is": usual}
         for option, other in (("fused", "foreach"), ("foreach", "fused")):
             if option in accepted and not (usual.get(option) or usual.get("fused")):
                 forms[option] = {**usual, option: True, **({other: None} if other in usual else {})}
-        times = (yield from _update_seconds(lab, optimizer, forms)) if len(forms) > 1 else {}
+        times = (yield from _update_seconds(live, optimizer, forms)) if len(forms) > 1 else {}
         if not times.get("as it is") or len(times) < 2:
             return None
         # The copies may fit in a cache where the weights do not, which flatters foreach.
-        best = min(times.keys() - {"as it is"}, key=lambda o: times[o] * (1 + (o == "foreach") / 2))
+        best = min(
+            times.keys() - {"as it is"}, key=lambda o: times[o] * (1.5 if o == "foreach" else 1)
+        )
         name, ratio = type(optimizer).__name__, times[best] / times["as it is"]
         return FasterForm(name, creation.line_of(optimizer), best, ratio, name_of(optimizer))
 
 
-def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> Routine:
+def _update_seconds(live: LiveJob, optimizer: Any, forms: dict[str, Any]) -> Routine:
     """Return the median time of each form. A form that this torch refuses is left out."""
     import torch
 
     originals = list(map(local, weights_of(optimizer)))
     every = (
-        math.ceil(sum(each.numel() for each in originals) * BYTES_AN_ELEMENT / lab.spare_bytes) or 1
+        math.ceil(
+            sum(original.numel() for original in originals) * BYTES_AN_ELEMENT / live.spare_bytes
+        )
+        or 1
     )
     copies = [torch.nn.Parameter(p.detach().flatten()[::every].clone()) for p in originals]
-    for each in copies:
-        each.grad = torch.full_like(each, 0.01)
+    for clone in copies:
+        clone.grad = torch.full_like(clone, 0.01)
     updates = {}
     for name, options in forms.items():
         with contextlib.suppress(RuntimeError, ValueError, TypeError, AttributeError):
@@ -65,12 +73,12 @@ def _update_seconds(lab: Lab, optimizer: Any, forms: dict[str, Any]) -> Routine:
     def measure(name: str) -> Routine:
         """Time one update in one form."""
         yield from ()  # it takes no step of the job's
-        lab.recorder.device.synchronize()
-        began = lab.recorder.clock()
+        live.recorder.device.synchronize()
+        began = live.recorder.clock()
         updates[name]()
-        lab.recorder.device.synchronize()
-        return max(lab.recorder.clock() - began, 1e-9)
+        live.recorder.device.synchronize()
+        return max(live.recorder.clock() - began, 1e-9)
 
-    times = yield from lab.interleave(updates, measure, lab.seconds / 10, least_rounds=3)
+    times = yield from live.interleave(updates, measure, live.seconds / 10, least_rounds=3)
     # The shortest time would hide page faults, which the job pays too.
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: statistics.median(seconds_taken) for name, seconds_taken in times.items()}

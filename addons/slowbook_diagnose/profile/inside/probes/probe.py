@@ -3,7 +3,7 @@
 from typing import Any
 
 from slowbook.worker.recorder import Routine
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.replay import Replay
 
 
@@ -19,10 +19,10 @@ class Probe:
     def __init__(self, replay: Replay) -> None:
         self.replay = replay
 
-    def watch(self, lab: Lab) -> None:
+    def watch(self, live: LiveJob) -> None:
         """Called before any of the user's code runs."""
 
-    def on_timed_step(self, lab: Lab) -> None:
+    def on_timed_step(self, live: LiveJob) -> None:
         """Called after each timed step."""
 
     def on_call(self, function: Any, arguments: Any, options: Any) -> None:
@@ -31,12 +31,12 @@ class Probe:
     def on_model_input(self, given: Any) -> None:
         """Called before each call of a model, in those steps."""
 
-    def look(self, lab: Lab) -> Routine:
+    def look(self, live: LiveJob) -> Routine:
         """Run steps, with `yield from`, and return its field of `Evidence`, or None."""
         yield from ()
-        return self.read(lab)
+        return self.read(live)
 
-    def read(self, lab: Lab) -> Any:
+    def read(self, live: LiveJob) -> Any:
         """Return the probe's evidence.
 
         A probe that needs no more steps has this in place of `look`.

@@ -6,7 +6,7 @@ from typing import Any
 from slowbook.worker import stacks
 from slowbook_diagnose.profile.inside import statements
 from slowbook_diagnose.profile.inside.evidence import Rate
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 
 # Lightning's settings, and the Hugging Face Trainer's, with the phase that each causes.
@@ -19,9 +19,9 @@ SETTINGS = {
 
 
 class Rates(Probe):
-    def read(self, lab: Lab) -> list[Rate]:
+    def read(self, live: LiveJob) -> list[Rate]:
         """Return the running trainer's settings for how often it logs and evaluates."""
-        made_at = next(filter(None, lab.origins.settings.values()), None)
+        made_at = next(filter(None, live.origins.settings.values()), None)
         values = {name: getattr(_trainer_setting(name), name, None) for name in SETTINGS}
         return [
             Rate(SETTINGS[name], name, int(value), made_at and statements.argument(made_at, name))
@@ -39,5 +39,5 @@ def _trainer_setting(name: str) -> Any:
             if name == "eval_steps" and strategy != "steps":
                 return None
             holders = (getattr(owner, "state", None), owner)
-            return next((each for each in holders if hasattr(each, name)), None)
+            return next((holder for holder in holders if hasattr(holder, name)), None)
     return None

@@ -17,10 +17,10 @@ from slowbook.worker.overrides import changed_copy
 from slowbook.worker.process import identity
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside import remembering
-from slowbook_diagnose.profile.inside.evidence import Prefix, Repeated, SteadySamples
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.evidence import Prefix, RepeatedCall, SteadySamples
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.probes.probe import Probe
-from slowbook_diagnose.profile.inside.remembering import mark
+from slowbook_diagnose.profile.inside.remembering import value_key
 from slowbook_diagnose.profile.inside.sampler import Code, real_code
 from slowbook_diagnose.training.inside.randomness import state_digest
 
@@ -32,7 +32,7 @@ SAMPLES_TRIED = 48
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class Calls:
+class CallHistory:
     """The calls of one function or module, from one line."""
 
     def __init__(self, name: str, defined_at: Location | None) -> None:
@@ -54,11 +54,14 @@ class Calls:
         self.is_pure &= is_a_value and not any(getattr(t, "requires_grad", False) for t in held)
         if not self.is_pure:
             return
-        is_new, marked = inputs not in self.results, mark(result)
+        is_new, marked = inputs not in self.results, value_key(result)
         self.is_pure = self.results.setdefault(inputs, marked) == marked
-        self.count, self.new_in_a_row = self.count + 1, (self.new_in_a_row + 1) * is_new
+        self.count += 1
+        self.new_in_a_row = self.new_in_a_row + 1 if is_new else 0
         if step:
-            self.later, self.repeats = self.later + 1, self.repeats + (not is_new)
+            self.later += 1
+            if not is_new:
+                self.repeats += 1
 
 
 class RepeatedCalls(Probe):
@@ -66,66 +69,68 @@ class RepeatedCalls(Probe):
 
     least_steps = WATCHED_STEPS
 
-    def look(self, lab: Lab) -> Routine:
+    def look(self, live: LiveJob) -> Routine:
         """Watch the slow functions and modules for three steps, and return the largest repeat."""
-        if not lab.timeline.operations:  # a compiled job would be compiled again
+        if not live.timeline.operations:  # a compiled job would be compiled again
             return None
-        self._lab, self._first, self._ours = lab, lab.recorder.count, 0.0
-        self._calls: dict[tuple[Any, Location], Calls] = {}
+        self._live, self._first, self._ours = live, live.recorder.count, 0.0
+        self._calls: dict[tuple[Any, Location], CallHistory] = {}
         self._is_noting = False  # what we call meanwhile may be one of the watched functions
         self._batches = 0  # that were made here, in place of the loader's workers
 
-        def calling(own: Any, module: Any, arguments: Any, options: Any) -> Any:
+        def calling(method: Any, module: Any, arguments: Any, options: Any) -> Any:
             """Call a module, and record the call if the user's code made it."""
             if not _is_called_by_the_user():
-                return own(*arguments, **options)
-            return self._call(id(module), type(module).__name__, None, own, arguments, options)
+                return method(*arguments, **options)
+            return self._call(id(module), type(module).__name__, None, method, arguments, options)
 
         with contextlib.ExitStack() as watching:
             watching.enter_context(models.module_calls_through(calling))
-            watching.callback(remembering.forget_marks)
-            for code in _hot_functions(lab):
+            watching.callback(remembering.forget_keys)
+            for code in _hot_functions(live):
                 at = stacks.location(code, code.co_firstlineno)
                 wrapper = functools.partial(self._call, at, code.co_name, at)
                 watching.enter_context(remembering.standing_in(code, wrapper))
-            yield from lab.steps(1)
+            yield from live.steps(1)
             self._ours = 0.0
-            steps = yield from lab.steps(WATCHED_STEPS - 1)
+            steps = yield from live.steps(WATCHED_STEPS - 1)
             whole = sum(s.wait + s.step + s.validation for s in steps) - self._ours
-            found = self._largest(whole)
-            if not found and _waits_for_workers(lab):
-                found = self._in_the_loader(lab)
-        return found
+            repeated_calls = self._largest(whole)
+            if not repeated_calls and _waits_for_workers(live):
+                repeated_calls = self._in_the_loader(live)
+        return repeated_calls
 
-    def _in_the_loader(self, lab: Lab) -> Repeated | None:
+    def _in_the_loader(self, live: LiveJob) -> RepeatedCall | None:
         """Look for a repeated call while loading batches here, and scale its share by the wait."""
-        self._calls, self._first = {}, lab.recorder.count
+        self._calls, self._first = {}, live.recorder.count
         with contextlib.suppress(Exception):  # it may work only in a worker
-            batches = iter(changed_copy(lab.loader, num_workers=0, pin_memory=False))
+            batches = iter(changed_copy(live.loader, num_workers=0, pin_memory=False))
             next(batches)
-            self._batches, self._ours, began = 1, 0.0, lab.recorder.clock()
+            self._batches, self._ours, began = 1, 0.0, live.recorder.clock()
             list(itertools.islice(batches, WATCHED_STEPS - 1))
-            found = self._largest(lab.recorder.clock() - began - self._ours)
-            return found and found._replace(share=found.share * _waiting(lab))
+            repeated_calls = self._largest(live.recorder.clock() - began - self._ours)
+            return repeated_calls and repeated_calls._replace(
+                share=repeated_calls.share * _waiting(live)
+            )
         return None
 
     def _call(
         self, key: Any, name: str, at: Any, function: Any, arguments: Any, options: Any
     ) -> Any:
         """Call a watched function, and record its time, inputs and result."""
-        clock, line = self._lab.recorder.clock, stacks.caller()
-        if self._is_noting or not (line and identity.is_the_loop()):
+        clock, line = self._live.recorder.clock, stacks.caller()
+        if self._is_noting or not (line and identity.is_training_thread()):
             return function(*arguments, **options)
-        calls = self._calls.setdefault((key, line), Calls(name, at))
-        step = self._lab.recorder.count - self._first + self._batches
+        calls = self._calls.setdefault((key, line), CallHistory(name, at))
+        step = self._live.recorder.count - self._first + self._batches
         # It is watched again in each step, however many calls the last one had.
         is_watched = calls.is_watched or (calls.is_pure and step and calls.later < NEW_IN_A_ROW)
         self._is_noting, asked = True, clock()
-        inputs = mark([arguments, options]) if is_watched else None
+        inputs = value_key([arguments, options]) if is_watched else None
         self._is_noting, began, ours = False, clock(), self._ours
         result = function(*arguments, **options)
         self._is_noting = True
-        self._lab.recorder.device.synchronize()
+        self._live.recorder.device.synchronize()
         ended = clock()
         if step:
             calls.seconds += ended - began - (self._ours - ours)
@@ -135,10 +140,10 @@ class RepeatedCalls(Probe):
         self._ours += began - asked + clock() - ended
         return result
 
-    def _largest(self, whole: float) -> Repeated | None:
+    def _largest(self, whole: float) -> RepeatedCall | None:
         """Return the repeated call with the largest share of `whole` seconds."""
-        found = [
-            Repeated(
+        repeated_calls = [
+            RepeatedCall(
                 calls.name,
                 line,
                 calls.defined_at,
@@ -154,19 +159,21 @@ class RepeatedCalls(Probe):
         # A function of the user's is easier to change, so it is preferred
         # to a module that takes about as long.
         return max(
-            found, key=lambda each: each.share * (1 + bool(each.defined_at) / 10), default=None
+            repeated_calls,
+            key=lambda repeated: repeated.share * (1.1 if repeated.defined_at else 1),
+            default=None,
         )
 
 
-def _waiting(lab: Lab) -> float:
+def _waiting(live: LiveJob) -> float:
     """Return the share of the time that the job waits for batches."""
-    waiting = sum(each.seconds for each in lab.timeline.moments if each.place.is_fetch)
-    return waiting / (sum(each.seconds for each in lab.timeline.moments) or 1)
+    waiting = sum(moment.seconds for moment in live.timeline.moments if moment.place.is_fetch)
+    return waiting / (sum(moment.seconds for moment in live.timeline.moments) or 1)
 
 
-def _waits_for_workers(lab: Lab) -> bool:
+def _waits_for_workers(live: LiveJob) -> bool:
     """Say whether the job spends noticeable time waiting for loader workers."""
-    return bool(getattr(lab.loader, "num_workers", 0)) and _waiting(lab) >= LEAST_SHARE
+    return bool(getattr(live.loader, "num_workers", 0)) and _waiting(live) >= LEAST_SHARE
 
 
 def _is_called_by_the_user() -> bool:
@@ -176,18 +183,18 @@ def _is_called_by_the_user() -> bool:
     return stacks.is_users_file(next(callers, "<none>"))
 
 
-def _hot_functions(lab: Lab) -> list[Any]:
+def _hot_functions(live: LiveJob) -> list[Any]:
     """Return the code of the user's functions that take time, here or in the loader's workers."""
     seconds: dict[Code, float] = defaultdict(float)
-    for sample in lab.samples:
+    for sample in live.samples:
         for code in {code for code, _ in sample.stack if stacks.is_users(code)}:
             seconds[code] += sample.seconds
-    least = LEAST_SHARE * sum(sample.seconds for sample in lab.samples)
+    least = LEAST_SHARE * sum(sample.seconds for sample in live.samples)
     hot = [real for code in seconds if seconds[code] >= least for real in real_code(code)]
-    if _waits_for_workers(lab):
-        with contextlib.suppress(Exception), lab.sampler.sampling() as samples:
-            next(iter(changed_copy(lab.loader, num_workers=0, pin_memory=False)))
-        loading = {code for each in samples for code, _ in each.stack if stacks.is_users(code)}
+    if _waits_for_workers(live):
+        with contextlib.suppress(Exception), live.sampler.sampling() as samples:
+            next(iter(changed_copy(live.loader, num_workers=0, pin_memory=False)))
+        loading = {code for sample in samples for code, _ in sample.stack if stacks.is_users(code)}
         hot += [real for code in loading - seconds.keys() for real in real_code(code)]
     running = {frame.f_code for frame in stacks.frames(sys._getframe())}
     plain = [c for c in hot if c not in running and c.co_name[0] != "<"]
@@ -197,7 +204,7 @@ def _hot_functions(lab: Lab) -> list[Any]:
 class Prefixes(Probe):
     """Finds a model that is given its last input again, with a little more at the end."""
 
-    def watch(self, lab: Lab) -> None:
+    def watch(self, live: LiveJob) -> None:
         self._last: dict[Location | None, Any] = {}  # by line, as a job may call several models
         self._old: dict[Location | None, int] = defaultdict(int)
         self._all = 0
@@ -206,7 +213,7 @@ class Prefixes(Probe):
         """Check whether this input starts with the previous one from the same line."""
         import torch
 
-        now = next((each for each in tensors(given) if isinstance(each, torch.Tensor)), None)
+        now = next((tensor for tensor in tensors(given) if isinstance(tensor, torch.Tensor)), None)
         line = stacks.caller()
         last, self._last[line] = self._last.get(line), now
         if now is None or last is None or now.dim() < 2 or now.is_sparse or torch.is_grad_enabled():
@@ -217,20 +224,20 @@ class Prefixes(Probe):
             if 1 < kept < now.shape[axis] and torch.equal(now.narrow(axis, 0, kept), last):
                 self._old[line] += last.numel()
 
-    def read(self, lab: Lab) -> Prefix | None:
+    def read(self, live: LiveJob) -> Prefix | None:
         """Return the line that repeats most input, with the share that is repeated."""
         self._last, old = {}, self._old
         return Prefix(max(old, key=old.__getitem__), sum(old.values()) / self._all) if old else None
 
 
-class Samples(Probe):
+class SteadySamplesProbe(Probe):
     """Checks whether a dataset's samples are the same each time, with no random draws."""
 
-    def read(self, lab: Lab) -> SteadySamples | None:
+    def read(self, live: LiveJob) -> SteadySamples | None:
         """Fetch some samples twice. If they match, return their size and cost."""
         from torch.utils.data import IterableDataset
 
-        dataset, clock = getattr(lab.loader, "dataset", None), lab.recorder.clock
+        dataset, clock = getattr(live.loader, "dataset", None), live.recorder.clock
         if isinstance(dataset, (IterableDataset, list)) or not (count := length(dataset)):
             return None
         assert dataset is not None
@@ -238,18 +245,18 @@ class Samples(Probe):
         samples: list[Any] = []
         before, began = state_digest(), clock()
         try:
-            while len(samples) < len(indices) and clock() - began < lab.seconds / 10:
+            while len(samples) < len(indices) and clock() - began < live.seconds / 10:
                 samples.append(dataset[indices[len(samples)]])
             began, again = clock(), [dataset[index] for index in indices[: len(samples)]]
             making = (clock() - began) / len(samples)
-            is_steady = mark(samples) == mark(again) and state_digest() == before
+            is_steady = value_key(samples) == value_key(again) and state_digest() == before
             began = clock()
-            lab.loader.collate_fn(again if lab.loader.batch_sampler else again[0])
+            live.loader.collate_fn(again if live.loader.batch_sampler else again[0])
             collating = (clock() - began) / len(samples)
         except Exception:  # it may work only in a worker, or by other keys
             return None
         finally:
-            remembering.forget_marks()
+            remembering.forget_keys()
         if not (is_steady and making):
             return None
         size = sum(map(_bytes_of, leaves(samples))) / len(samples)

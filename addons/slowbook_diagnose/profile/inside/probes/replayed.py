@@ -2,48 +2,50 @@
 
 from slowbook.worker.commands import ProfileOperators
 from slowbook.worker.recorder import Routine
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 
 PROFILED_STEPS = 2
 
 
-class TwiceOver(Probe):
+class ReplayProbe(Probe):
     replays, least_steps = True, 7
 
-    def look(self, lab: Lab) -> Routine:
+    def look(self, live: LiveJob) -> Routine:
         """Time steps on preloaded batches, and then the same steps again."""
-        return self.replay.twice_over()
+        return self.replay.time_twice()
 
 
 class FewerThreads(Probe):
     replays, least_steps = True, 8
 
-    def look(self, lab: Lab) -> Routine:
+    def look(self, live: LiveJob) -> Routine:
         """Time the step on fewer threads."""
         import torch
 
-        threads, cores = torch.get_num_threads(), lab.cores
-        workers = getattr(lab.loader, "num_workers", 0)
+        threads, cores = torch.get_num_threads(), live.cores
+        workers = getattr(live.loader, "num_workers", 0)
         counts = (1, cores // 2, cores - min(cores - 1, workers or 1), cores)
         fewer = sorted({count for count in counts if 1 <= count < threads})
         return (yield from self.replay.by_threads([threads, *fewer])) if fewer else None
 
 
-class Profiling(Probe):
+class OperatorsProbe(Probe):
     replays, least_steps = True, 2
 
-    def look(self, lab: Lab) -> Routine:
+    def look(self, live: LiveJob) -> Routine:
         """Profile two steps, and return the quicker one's operators, to avoid a validation."""
-        if lab.has_own_profiler or lab.on_gpu:
+        if live.has_own_profiler or live.on_gpu:
             return None  # two profilers cannot run at once, and a GPU's trace has the operators
-        found = []
+        replays = []
         for number in range(PROFILED_STEPS):
-            if number and (lab.steps_left < 2 or lab.is_slow):
+            if number and (live.steps_left < 2 or live.is_slow):
                 break
             # A step ends within the optimizer's own annotation. One that opens under one profiler
             # and closes under the next corrupts memory, so a step goes between them.
             yield
-            found.append((yield from ProfileOperators(1).run(lab.job)))
-        best = min(found, key=lambda result: sum(each.host_seconds for each in result.operators))
+            replays.append((yield from ProfileOperators(1).run(live.job)))
+        best = min(
+            replays, key=lambda result: sum(operator.host_seconds for operator in result.operators)
+        )
         return best.operators

@@ -14,7 +14,7 @@ from slowbook.worker import patching, stacks
 from slowbook.worker.process import scratch
 from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside import timer
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.phases import innermost
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 from slowbook_diagnose.profile.inside.sampler import snapshot
@@ -28,24 +28,24 @@ _FETCHING = os.path.join("_utils", "fetch.py")
 class Workers(Probe):
     """Samples the loader's workers. Those that are forked after `watch` inherit the sampler."""
 
-    def watch(self, lab: Lab) -> None:
+    def watch(self, live: LiveJob) -> None:
         """Wrap the workers' main loop, and note any pinning to cores."""
         self._last, self._has_fetched = 0.0, False
         # A spawned worker is sent the function by its name, and so gets torch's own.
         patching.wrap(hooks.WORKER_LOOP, self._sampled_loop)
         patching.wrap("os:sched_setaffinity", self._pinning)
 
-    def look(self, lab: Lab) -> Routine:
+    def look(self, live: LiveJob) -> Routine:
         """Sample the workers for some steps, or for a whole short epoch.
 
         Return their lines' times.
         """
-        if not getattr(lab.loader, "num_workers", 0):
+        if not getattr(live.loader, "num_workers", 0):
             return None
-        epoch_steps = lab.recorder.epoch_steps() or 0
-        is_short = epoch_steps * lab.step_seconds < lab.seconds / 2
+        epoch_steps = live.recorder.epoch_steps() or 0
+        is_short = epoch_steps * live.step_seconds < live.seconds / 2
         with self._sampling() as lines:
-            yield from lab.steps(2 + epoch_steps * is_short, lab.seconds / 5)
+            yield from live.steps(2 + epoch_steps if is_short else 2, live.seconds / 5)
         return lines
 
     @property
@@ -59,12 +59,12 @@ class Workers(Probe):
 
         Yield a list that gets their lines at its end.
         """
-        found: list[LineTime] = []
+        line_times: list[LineTime] = []
         open(self._switch, "w").close()
         for child in multiprocessing.active_children():
             with contextlib.suppress(ProcessLookupError):  # one that began earlier is told by this
                 os.kill(cast(int, child.pid), timer.SIGNAL)
-        yield found
+        yield line_times
         os.remove(self._switch)
         totals: dict[tuple[str, Location, str], float] = {}
         for path in glob.glob(os.path.join(glob.escape(scratch.folder()), "samples-*")):
@@ -72,14 +72,16 @@ class Workers(Probe):
                 for during, at, within, seconds in (json.loads(r) for r in file if r[-1] == "\n"):
                     key = during, Location(*at), within
                     totals[key] = totals.get(key, 0.0) + seconds
-        found += [LineTime(during, at, s, within) for (during, at, within), s in totals.items()]
+        line_times += [
+            LineTime(during, at, s, within) for (during, at, within), s in totals.items()
+        ]
 
     def _sampled_loop(self, worker_loop: Any, *arguments: Any, **options: Any) -> None:
         """Run a worker's main loop, with a sampling timer."""
         self._timer = timer.Timer(self._sample)
         self._has_fetched = not os.path.exists(self._switch)
         if not self._has_fetched:
-            self._arm()
+            self._schedule()
         worker_loop(*arguments, **options)
 
     def _pinning(self, pin: Any, *arguments: Any) -> None:
@@ -89,7 +91,7 @@ class Workers(Probe):
         if line:
             self._write("pinning", line, "", 0.0)
 
-    def _arm(self) -> None:
+    def _schedule(self) -> None:
         """Set the timer for the next sample."""
         self._last = time.perf_counter()
         self._timer.ring_in(INTERVAL_SECONDS)
@@ -110,7 +112,7 @@ class Workers(Probe):
             line, within = innermost(stack)
             at = line or stacks.location(*stack[0])
             self._write("worker" if fetching else "restart", at, within, seconds)
-        self._arm()
+        self._schedule()
 
     def _write(self, *row: Any) -> None:
         """Append a row to this process's file of samples."""

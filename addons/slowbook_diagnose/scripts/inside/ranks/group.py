@@ -6,7 +6,7 @@ from typing import Any
 
 from slowbook.worker import patching
 from slowbook_diagnose.scripts.inside import hooks
-from slowbook_diagnose.scripts.inside.ranks.messages import Launch
+from slowbook_diagnose.scripts.inside.ranks.messages import RankLaunch
 
 _ARGUMENTS = ("backend", "init_method", "timeout", "world_size", "rank", "store", "group_name")
 
@@ -14,7 +14,7 @@ _ARGUMENTS = ("backend", "init_method", "timeout", "world_size", "rank", "store"
 class Group:
     """Moves the job's process group to a free port. `joining` returns the launch for a rank."""
 
-    def __init__(self, joining: Callable[[int], Launch | None]) -> None:
+    def __init__(self, joining: Callable[[int], RankLaunch | None]) -> None:
         self._joining = joining
         # Noted now, since many a script sets these whatever its launcher chose.
         has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"

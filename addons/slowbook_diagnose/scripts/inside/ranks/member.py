@@ -13,31 +13,31 @@ from slowbook.worker.process.job import Job
 from slowbook_diagnose.scripts.inside import hooks
 from slowbook_diagnose.scripts.inside.ranks import starting
 from slowbook_diagnose.scripts.inside.ranks.group import Group
-from slowbook_diagnose.scripts.inside.ranks.guard import RankGuard
-from slowbook_diagnose.scripts.inside.ranks.messages import Joined, Launch, Left
+from slowbook_diagnose.scripts.inside.ranks.messages import Joined, Left, RankLaunch
+from slowbook_diagnose.scripts.inside.ranks.sandbox import RankSandbox
 from slowbook_diagnose.scripts.inside.ranks.team import Ranks
 from slowbook_diagnose.scripts.inside.target import JobTarget
 from slowbook_sandbox.inside import Sandbox
 
 
-def inherited_launch() -> Launch:
+def inherited_launch() -> RankLaunch:
     """Return the details of the launch, from this process's environment."""
     return codec.decode(os.environ[starting.VARIABLE])
 
 
-def report(rank: int, launch: Launch) -> Channel:
+def report(rank: int, launch: RankLaunch) -> Channel:
     """Connect this rank to slowbook, which answers with the job to run."""
     channel = Channel(sockets.connect(launch.folder, sockets.TO_SLOWBOOK))
     channel.send(Joined(rank, launch.size, os.getpid()))
     return channel
 
 
-class Member:
+class RankMembership:
     """Tracks whether this process starts ranks, or becomes one."""
 
-    def __init__(self, job: Job, to_its_end: Callable[..., None]) -> None:
-        self._job, self._to_its_end = job, to_its_end
-        self.launch: Launch | None = None  # once this process is a rank
+    def __init__(self, job: Job, run_to_end: Callable[..., None]) -> None:
+        self._job, self._to_its_end = job, run_to_end
+        self.launch: RankLaunch | None = None  # once this process is a rank
         self._starter: starting.Starter | None = None
 
     @property
@@ -48,21 +48,21 @@ class Member:
     def watch(self) -> None:
         """Wrap the functions that start ranks and join a process group."""
         job = self._job
-        if isinstance(job.guard, Sandbox):  # and so this is the first process, and not a rank
-            self._starter = starting.Starter(JobTarget.of(job.start.target), job.guard, job.fail)
+        if isinstance(job.sandbox, Sandbox):  # and so this is the first process, and not a rank
+            self._starter = starting.Starter(JobTarget.of(job.start.target), job.sandbox, job.fail)
         Group(self._joining_group)
         patching.wrap(hooks.SPAWNED, self._spawned)
 
-    def become(self, rank: int, launch: Launch) -> None:
+    def become(self, rank: int, launch: RankLaunch) -> None:
         """Make this process the rank with this number."""
         self.launch = launch
         if launch.size > 1:
             self._job.recorder.team = Ranks(rank, launch.size, launch.folder)
-        self._job.guard = RankGuard(launch.guard)
+        self._job.sandbox = RankSandbox(launch.sandbox)
         if self._starter:
             self._starter.is_watching = False
 
-    def _joining_group(self, world_size: int) -> Launch | None:
+    def _joining_group(self, world_size: int) -> RankLaunch | None:
         """Handle `init_process_group`. Return the launch, or refuse ranks that we cannot follow."""
         job, starter = self._job, self._starter
         if not self.launch and starter and starter.launch and not identity.is_a_fork():

@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from slowbook_sandbox.inside.messages import Guarded
+from slowbook_sandbox.inside.messages import SharedSandbox
 
 
-class Launch(NamedTuple):
+class RankLaunch(NamedTuple):
     """What every rank needs to know about the job's launch."""
 
     size: int
     folder: str  # the trial's
     port: int
-    guard: Guarded
+    sandbox: SharedSandbox
 
 
 class Joined(NamedTuple):

@@ -13,7 +13,7 @@ from slowbook.worker import packages, patching
 from slowbook.worker.process import scratch
 from slowbook.worker.process.failures import BadSetting
 from slowbook_diagnose.scripts.inside import hooks
-from slowbook_diagnose.scripts.inside.ranks.messages import Launch
+from slowbook_diagnose.scripts.inside.ranks.messages import RankLaunch
 from slowbook_diagnose.scripts.inside.target import JobTarget
 from slowbook_sandbox.inside import Sandbox
 
@@ -35,10 +35,10 @@ class Starter:
     """Intercepts the starting of ranks, so that each one runs through slowbook's worker."""
 
     def __init__(
-        self, target: JobTarget, guard: Sandbox, fail: Callable[[Exception], None]
+        self, target: JobTarget, sandbox: Sandbox, fail: Callable[[Exception], None]
     ) -> None:
-        self._target, self._guard, self._fail = target, guard, fail
-        self.launch: Launch | None = None  # once a rank has been started
+        self._target, self._sandbox, self._fail = target, sandbox, fail
+        self.launch: RankLaunch | None = None  # once a rank has been started
         self.started, self.is_watching = 0, True
         patching.wrap("subprocess:Popen.__init__", self._opening)
         patching.wrap(hooks.TORCHRUN, self._running_torchrun)
@@ -100,7 +100,7 @@ class Starter:
     def _prepare(self, size: int) -> None:
         """Put the details of the launch in the environment, for the ranks to inherit."""
         port = self.launch.port if self.launch else _free_port()
-        self.launch = Launch(size, scratch.folder(), port, self._guard.for_ranks())
+        self.launch = RankLaunch(size, scratch.folder(), port, self._sandbox.for_ranks())
         os.environ[VARIABLE] = codec.encode(self.launch)
 
     def _through_us(self, command: list[Any], rank: int) -> list[Any]:
@@ -108,7 +108,7 @@ class Starter:
         self.started += 1
         place = 1
         while command[place].startswith("-") and command[place] not in ("-c", "-m"):
-            place += 1 + (command[place] in ("-X", "-W"))
+            place += 2 if command[place] in ("-X", "-W") else 1
         return [*command[:place], "-u", "-B", WORKER, SERVE_RANK, str(rank), *command[place:]]
 
 

@@ -48,22 +48,24 @@ class Ranks(Team):
 
     def least(self, value: float) -> float:
         """Return the smallest of all the ranks' values."""
-        return min(each[2] for each in self._exchange(ARRIVED, value))
+        return min(ballot[2] for ballot in self._exchange(ARRIVED, value))
 
     def _vote(self, vote: str, value: Any = None) -> list[Any]:
         """Exchange votes with the other ranks, and note how many steps they agreed on."""
         ballots = self._exchange(vote, value)
-        self._steps_owed = min((steps for _, each, steps in ballots if each == STEP), default=0)
+        self._steps_owed = min(
+            (steps for _, rank_vote, steps in ballots if rank_vote == STEP), default=0
+        )
         return ballots
 
     def _exchange(self, vote: str, value: Any) -> list[Any]:
         """Send a vote through rank 0, and return every rank's."""
-        own = [self.rank, vote, value]
+        my_vote = [self.rank, vote, value]
         self._others = self._others or self._connect()
         if self.rank:
-            self._others[0].send(own)
+            self._others[0].send(my_vote)
             return _received(self._others[0])
-        ballots = sorted([own, *map(_received, self._others)], key=lambda ballot: ballot[0])
+        ballots = sorted([my_vote, *map(_received, self._others)], key=lambda ballot: ballot[0])
         for other in self._others:
             other.send(ballots)
         return ballots

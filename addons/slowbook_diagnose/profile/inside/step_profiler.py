@@ -12,7 +12,7 @@ from slowbook.worker.recorder import Routine
 from slowbook_diagnose.profile.inside import loaders
 from slowbook_diagnose.profile.inside.call_tree import sampled_stacks
 from slowbook_diagnose.profile.inside.collectives import Collectives
-from slowbook_diagnose.profile.inside.lab import Lab
+from slowbook_diagnose.profile.inside.live_job import LiveJob
 from slowbook_diagnose.profile.inside.origins import OriginWatch
 from slowbook_diagnose.profile.inside.placing import Placer, sources
 from slowbook_diagnose.profile.inside.recording import Recording
@@ -26,49 +26,49 @@ FEWEST_STEPS = 5  # of a script: its first, one to warm up, two to time and one 
 TOO_SHORT = "The job ends after {} steps, and a diagnosis needs {} or more. Give it more epochs."
 FEWEST_SLOW_STEPS = 4  # after the first: one to warm up, two to time and one to follow
 TOO_SLOW = (
-    "A step takes {:.3g} s, and the account of the time needs {} of them. Give --budget {:.0f} "
+    "A step takes {:.3g} s, and the time breakdown needs {} of them. Give --budget {:.0f} "
     "for that, or about {:.0f} to try fixes too."
 )
 FOLLOWING = "following calls"
 
 
-class Stretch:
+class StepProfiler:
     """Warms the job up, times and samples its steps, and follows a few call by call."""
 
-    def __init__(self, lab: Lab, may_follow: bool, on_timed_step: Callable[[], None]) -> None:
-        self._lab, self._may_follow, self._on_timed_step = lab, may_follow, on_timed_step
-        self._collectives, self._origins = Collectives(lab), OriginWatch()
-        self.batches = loaders.BatchWatch(lab.recorder)
+    def __init__(self, live: LiveJob, may_follow: bool, on_timed_step: Callable[[], None]) -> None:
+        self._live, self._may_follow, self._on_timed_step = live, may_follow, on_timed_step
+        self._collectives, self._origins = Collectives(live), OriginWatch()
+        self.batches = loaders.BatchWatch(live.recorder)
         self._compiles: list[int] = []
         self._numbers: list[int] = []  # of the steps that were timed, as the recorder counts
         self._validations: list[Any] = []
-        lab.recorder.validations = self._validations
+        live.recorder.validations = self._validations
 
     def record(self, budget: float) -> Routine:
         """Profile the job's steps, and return a recording that has no probe's evidence yet."""
         import torch
 
-        lab, job, recorder = self._lab, self._lab.job, self._lab.recorder
+        live, job, recorder = self._live, self._live.job, self._live.recorder
         first = yield from job.first_step()
-        if lab.steps_left + 1 < FEWEST_STEPS:
+        if live.steps_left + 1 < FEWEST_STEPS:
             raise BadSetting(TOO_SHORT.format(job.start.span.most_steps, FEWEST_STEPS))
         self._compiles.append(_graphs_compiled())
         most = max(1, self._part_of_rest(8))
-        warming = lab.steps(WARMUP_STEPS, lab.seconds / 10, lab.seconds / 2, most)
+        warming = live.steps(WARMUP_STEPS, live.seconds / 10, live.seconds / 2, most)
         warmup = yield from self._noting(warming)
         self.batches.shapes.clear()
         team, pace = recorder.team, statistics.median(step.wait + step.step for step in warmup)
         if pace * FEWEST_SLOW_STEPS > budget and not self._compiles[-1]:
             needed = math.ceil(pace * FEWEST_SLOW_STEPS)
             raise BadSetting(TOO_SLOW.format(pace, FEWEST_SLOW_STEPS, needed, 20 * needed))
-        lab.step_seconds = pace
-        stride = yield from team.agree(max(1, int(lab.seconds / STRIDES / max(pace, 1e-3))))
+        live.step_seconds = pace
+        stride = yield from team.agree(max(1, int(live.seconds / STRIDES / max(pace, 1e-3))))
         self._collectives.forget()
-        with lab.sampler.sampling() as samples, team.in_strides(stride):
-            steps = yield from self._noting(self._timed_stretch(), timed=True)
+        with live.sampler.sampling() as samples, team.in_strides(stride):
+            steps = yield from self._noting(self._run_timed_steps(), timed=True)
         epoch_steps, distinct_shapes = recorder.epoch_steps(), len(self.batches.shapes)
-        lab.go_at(_pace(steps))
-        yield from self._draw_timeline(samples, steps)
+        live.set_pace(_pace(steps))
+        yield from self._build_timeline(samples, steps)
         return Recording(
             first=first,
             warmup=warmup,
@@ -79,48 +79,48 @@ class Stretch:
             batches_a_step=recorder.batches_a_step,
             background=recorder.background,
             threads=torch.get_num_threads(),
-            threads_set_at=lab.overrides.threads_set_at,
-            threads_constant=lab.overrides.threads_constant,
-            held_out=self.batches.held_out(lab.overrides),
-            cores=lab.cores,
-            on_gpu=lab.on_gpu,
+            threads_set_at=live.overrides.threads_set_at,
+            threads_constant=live.overrides.threads_constant,
+            held_out=self.batches.held_out(live.overrides),
+            cores=live.cores,
+            on_gpu=live.on_gpu,
             capability=recorder.device.describe().capability or [],
-            timeline=lab.timeline,
+            timeline=live.timeline,
             marked_by=job.runner.marked_by or "",
             rank=team.rank,
-            loader=None if lab.loader is None else loaders.describe(lab.loader, lab.overrides),
-            other_threads=list(lab.sampler.other_threads),
-            origins=self._origins.found(lab.models),
+            loader=None if live.loader is None else loaders.describe(live.loader, live.overrides),
+            other_threads=list(live.sampler.other_threads),
+            origins=self._origins.found(live.models),
         )
 
-    def rejoin(self, earlier: Recording) -> Routine:
+    def resume(self, earlier: Recording) -> Routine:
         """Bring a new launch to where the probes can go on, using the earlier recording."""
-        lab = self._lab
-        yield from lab.job.first_step()
-        lab.timeline = earlier.timeline
-        lab.go_at(_pace(earlier.steps))
+        live = self._live
+        yield from live.job.first_step()
+        live.timeline = earlier.timeline
+        live.set_pace(_pace(earlier.steps))
         self._on_timed_step()
         if earlier.timeline.operations and self._may_follow:
             yield from self._follow(most=1)
         else:
-            with lab.noting_models():
-                yield from lab.steps(1)
+            with live.noting_models():
+                yield from live.steps(1)
         return earlier
 
     def _part_of_rest(self, parts: int) -> float:
         """Return one in `parts` of the steps that a short script has left."""
-        left = self._lab.steps_left
+        left = self._live.steps_left
         return left if math.isinf(left) else left // parts
 
-    def _timed_stretch(self) -> Routine:
+    def _run_timed_steps(self) -> Routine:
         """Run the steps that are timed and sampled, and return them."""
-        lab, compiles = self._lab, self._compiles
-        most = lab.steps_left - min(max(1, self._part_of_rest(4)), 4 * MOST_FOLLOWED_STEPS)
-        steps = yield from lab.steps(TIMED_STEPS, lab.seconds, 1.5 * lab.seconds, most)
+        live, compiles = self._live, self._compiles
+        most = live.steps_left - min(max(1, self._part_of_rest(4)), 4 * MOST_FOLLOWED_STEPS)
+        steps = yield from live.steps(TIMED_STEPS, live.seconds, 1.5 * live.seconds, most)
         # A compilation can fill all the time, and leave no ordinary step to go by.
-        fewest = 2 if lab.is_slow and not compiles[-1] else 4
+        fewest = 2 if live.is_slow and not compiles[-1] else 4
         while len(steps) < min(most, 60 if compiles[-4:][0] < compiles[-1] else fewest):
-            steps += yield from lab.steps(1)
+            steps += yield from live.steps(1)
         return steps
 
     def _noting(self, routine: Routine, timed: bool = False) -> Routine:
@@ -130,51 +130,56 @@ class Stretch:
             step = yield
             self._compiles.append(_graphs_compiled())
             if timed:
-                self._numbers.append(self._lab.recorder.count - 1)
+                self._numbers.append(self._live.recorder.count - 1)
                 self._on_timed_step()
-                self._lab.recorder.began = self._lab.recorder.clock()  # that was our time
+                self._live.recorder.began = self._live.recorder.clock()  # that was our time
             try:
                 routine.send(step)
             except StopIteration as stop:
                 return stop.value
 
-    def _draw_timeline(self, samples: list[Sample], steps: list[Step]) -> Routine:
+    def _build_timeline(self, samples: list[Sample], steps: list[Step]) -> Routine:
         """Follow a few steps call by call, and assign the samples to phases and lines."""
-        lab, flow, followed, pace = self._lab, self._lab.dataflow, 0, 1.0
-        team = lab.recorder.team
+        live, flow, followed, pace = self._live, self._live.dataflow, 0, 1.0
+        team = live.recorder.team
         # Following its calls would have it compiled again.
         if not any((yield from team.gather(self._compiles[-1]))) and self._may_follow:
-            if (yield from team.agree(lab.steps_left >= 4 and not lab.is_slow)):
+            if (yield from team.agree(live.steps_left >= 4 and not live.is_slow)):
                 most = self._part_of_rest(2)
-                plain = yield from lab.steps(2, lab.seconds / 20, lab.seconds / 10, most)
-                then, now = (statistics.median(s.step for s in each) for each in (steps, plain))
+                plain = yield from live.steps(2, live.seconds / 20, live.seconds / 10, most)
+                then, now = (statistics.median(s.step for s in series) for series in (steps, plain))
                 pace = min(max(then / now, 0.5), 2.0) if now else 1.0
-            followed = yield from self._follow(min(MOST_FOLLOWED_STEPS, lab.steps_left))
+            followed = yield from self._follow(min(MOST_FOLLOWED_STEPS, live.steps_left))
         counts = self._compiles[-len(steps) - 1 :]
         compiled = [n for n, a, b in zip(self._numbers, counts, counts[1:]) if b > a]
         # One recompilation is warm-up.
         numbers = set(self._numbers) - set(compiled if len(compiled) == 1 else ())
         samples = [sample for sample in samples if sample.step in numbers]
         placer = Placer(
-            samples, flow, self._validations, lab.recorder.loader is not None, bool(lab.optimizers)
+            samples,
+            flow,
+            self._validations,
+            live.recorder.loader is not None,
+            bool(live.optimizers),
         )
         operations = placer.operations(max(followed, 1), pace)
-        moments = yield from self._collectives.told_apart(placer.moments(samples))
+        moments = yield from self._collectives.split_waiting(placer.moments(samples))
         timeline = Timeline(moments, sorted(numbers), operations, placer.trains)
         frames, stacks = sampled_stacks(samples)
-        lab.timeline = timeline._replace(sources=sources(timeline), frames=frames, stacks=stacks)
-        lab.samples = samples
+        live.timeline = timeline._replace(sources=sources(timeline), frames=frames, stacks=stacks)
+        live.samples = samples
 
     def _follow(self, most: float) -> Routine:
         """Follow some steps call by call, and return their number."""
-        lab, recorder, followed = self._lab, self._lab.recorder, 0
+        live, recorder, followed = self._live, self._live.recorder, 0
         began = recorder.clock()
-        with lab.attempting(FOLLOWING), lab.dataflow.following():
+        with live.attempting(FOLLOWING), live.dataflow.following():
             while followed < most and recorder.team.goes_on(
-                followed < 2 - lab.is_slow or recorder.clock() - began < lab.seconds / 12
+                followed < (1 if live.is_slow else 2)
+                or recorder.clock() - began < live.seconds / 12
             ):
                 yield
-                lab.dataflow.forget_nodes()
+                live.dataflow.forget_nodes()
                 followed += 1
         recorder.device.synchronize()
         return followed

@@ -8,10 +8,15 @@ import pandas as pd
 
 from slowbook.explain import caveats
 from slowbook.explain.passes import OPERATORS_SHOWN
-from slowbook.explain.results import Result, Shown
+from slowbook.explain.results import Result, TextResult
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, Named, OperatorRow
-from slowbook_diagnose.causes.weighing import account_in_words, arithmetic_share, judged, weighed
+from slowbook_diagnose.causes.weighing import (
+    arithmetic_share,
+    breakdown_in_words,
+    find_causes,
+    with_compute_verdict,
+)
 from slowbook_diagnose.profile import rows, storage
 from slowbook_diagnose.profile.inside.recording import Recording
 from slowbook_diagnose.profile.measurements import Measurements, least_waiting
@@ -24,26 +29,28 @@ def analyse(path: str | os.PathLike[str]) -> "Analysis":
     return Analysis(storage.load(Path(path)))
 
 
-class Analysis(Shown):
+class Analysis(TextResult):
     """The `causes` in a recording, with `facts` about the job and a frame of its operators."""
 
     def __init__(self, recordings: Sequence[Recording]) -> None:
         self.measured = least_waiting(recordings)
-        self.found, failed_rules = weighed(self.measured)
+        self.found, failed_rules = find_causes(self.measured)
         if any(cause.kind == "growth" and cause.share for cause in self.found):
             self.measured.whole_run = None  # the timed steps do not show what later ones take
-            self.found, failed_rules = weighed(self.measured)
-        self.left_out = {n: why for each in recordings for n, why in each.left_out.items()}
+            self.found, failed_rules = find_causes(self.measured)
+        self.left_out = {
+            n: why for recording in recordings for n, why in recording.left_out.items()
+        }
         self.left_out |= failed_rules
-        self.causes = [each.as_row() for each in judged(self.measured, self.found)]
+        self.causes = [cause.as_row() for cause in with_compute_verdict(self.measured, self.found)]
         self.facts = _facts(self.measured)
 
     @property
     def frame(self) -> pd.DataFrame:
         """A row for each operator. Its `seconds` is the longer of its host and device times."""
         return pd.DataFrame(
-            {"seconds": max(each.host_seconds, each.device_seconds)} | each._asdict()
-            for each in self.measured.operators
+            {"seconds": max(operator.host_seconds, operator.device_seconds)} | operator._asdict()
+            for operator in self.measured.operators
         )
 
     @property
@@ -60,16 +67,16 @@ class Analysis(Shown):
         return [{"name": row.name, "added_seconds": row.seconds} for row in top.itertuples()]
 
     def lines(self) -> list[str]:
-        return account_in_words(self.measured).splitlines()
+        return breakdown_in_words(self.measured).splitlines()
 
     def table(self) -> pd.DataFrame | None:
         """Return the causes, each with its share of the steps' time."""
-        causes = judged(self.measured, self.found)
+        causes = with_compute_verdict(self.measured, self.found)
         rows = [{**cause.as_row(), "share": f"{cause.share:.0%}"} for cause in causes]
         return pd.DataFrame(rows) if rows else None
 
 
-class Examination(Analysis, Result):
+class ProfilingRun(Analysis, Result):
     """The analysis of a job that has just been recorded."""
 
     def __init__(

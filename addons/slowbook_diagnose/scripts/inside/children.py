@@ -10,7 +10,7 @@ from slowbook.worker import patching
 from slowbook.worker.process import identity, scratch
 from slowbook.worker.process.failures import Misuse, exit_now, reported_to
 from slowbook.worker.process.job import Job
-from slowbook_diagnose.scripts.inside.ranks.member import Member
+from slowbook_diagnose.scripts.inside.ranks.member import RankMembership
 
 CHILD_ENDED = (
     "The process that trains ended with the code {}. If it printed no traceback, it called "
@@ -18,15 +18,15 @@ CHILD_ENDED = (
 )
 
 
-class Elsewhere:
+class ChildFollower:
     """Lets a thread or a fork take over as the job, if that is where it trains.
 
     A script that waits in `join`, with no step of its own, creates a file as an offer. The first
     fork to end a step removes the file, and is the job from then on.
     """
 
-    def __init__(self, job: Job, member: Member, to_its_end: Callable[..., None]) -> None:
-        self._member, self._to_its_end = member, to_its_end
+    def __init__(self, job: Job, member: RankMembership, run_to_end: Callable[..., None]) -> None:
+        self._member, self._to_its_end = member, run_to_end
         self._job, self._offer = job, os.path.join(scratch.trial_folder(), "offer")
         self._thread_error: Any = None
 
@@ -47,7 +47,7 @@ class Elsewhere:
 
     def wait(self) -> None:
         """Wait for the script's threads and children at its end, unless this thread trained."""
-        if identity.is_a_fork() or (self._job.recorder.count and identity.is_the_loop()):
+        if identity.is_a_fork() or (self._job.recorder.count and identity.is_training_thread()):
             return
         threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
         if self._thread_error:
@@ -77,11 +77,14 @@ class Elsewhere:
         join(child, *arguments, **options)
         if self._take_offer():
             return
-        children = [child, *(each for each in multiprocessing.active_children() if not each.daemon)]
-        for each in children:
-            join(each)
-            if each.exitcode:
-                self._job.fail(Misuse(CHILD_ENDED.format(each.exitcode)))
+        children = [
+            child,
+            *(child for child in multiprocessing.active_children() if not child.daemon),
+        ]
+        for process in children:
+            join(process)
+            if process.exitcode:
+                self._job.fail(Misuse(CHILD_ENDED.format(process.exitcode)))
         exit_now()
 
     def _starting_a_fork(self, bootstrap: Any, child: Any, *arguments: Any, **options: Any) -> Any:
@@ -99,6 +102,6 @@ class Elsewhere:
 
     def _failing_in_a_thread(self, report: Any, failure: Any) -> None:
         """Report a thread's uncaught error, and keep it if that thread trains."""
-        if identity.is_the_loop():
+        if identity.is_training_thread():
             self._thread_error = failure.exc_value
         report(failure)

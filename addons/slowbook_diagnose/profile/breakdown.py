@@ -19,7 +19,7 @@ from slowbook_diagnose.profile.inside.timeline import (
     Timeline,
 )
 from slowbook_diagnose.profile.traced import joined
-from slowbook_diagnose.traces.inside.traced import COMPUTING, Traced
+from slowbook_diagnose.traces.inside.traced import COMPUTING, TraceSummary
 
 MODEL = ("forward", "backward", "optimizer")
 PHASES = ("data", ROLLOUT, *MODEL, *APART, "communication", "other", "unexplained")
@@ -27,22 +27,22 @@ SAMPLES_OF_A_LONG_ROLLOUT = 3  # a shorter one may fall between two samples
 K = TypeVar("K")
 
 
-class Rare(NamedTuple):
+class RarePhase(NamedTuple):
     """What a full or dry run shows of a phase that the timed steps may have missed."""
 
     period: float  # in steps
     seconds: dict[Place, float]
 
 
-class Account:
+class Breakdown:
     """The seconds that a step spends at each place."""
 
     def __init__(
         self,
         timeline: Timeline,
         wait: float | None = None,  # with an epoch's start at its true weight
-        traced: Traced | None = None,
-        seen_later: Mapping[str, Rare] = {},  # by phase
+        traced: TraceSummary | None = None,
+        seen_later: Mapping[str, RarePhase] = {},  # by phase
     ) -> None:
         self.timeline, self.operations = timeline, timeline.operations
         self.periods: dict[str, float] = {}  # of validation and checkpoints, in steps
@@ -101,11 +101,11 @@ class Account:
 
     def shares_by(self, key: Callable[[Place], K], *phases: str) -> dict[K, float]:
         """Return the shares of the time by `key`, largest first, in these phases or in all."""
-        found: dict[K, float] = defaultdict(float)
+        shares: dict[K, float] = defaultdict(float)
         for place, seconds in self.seconds.items():
             if key(place) and seconds and (not phases or place.phase in phases):
-                found[key(place)] += seconds / self.step_seconds
-        return dict(sorted(found.items(), key=lambda item: -item[1]))
+                shares[key(place)] += seconds / self.step_seconds
+        return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
     def hottest(self, *phases: str) -> Location | None:
         """Return the line that takes most time, in these phases or in all."""
@@ -114,9 +114,9 @@ class Account:
     def leading_part(self, line: Location | None, *phases: str) -> str:
         """Return the library function or module that takes over a quarter of a line's time."""
         inside = self.shares_by(lambda place: place.location == line and place.within, *phases)
-        own = self.share_of(lambda place: place.location == line and place.phase in phases)
+        line_share = self.share_of(lambda place: place.location == line and place.phase in phases)
         name, share = next(iter(inside.items()), ("", 0.0))
-        return name if name and share > own / 4 else ""
+        return name if name and share > line_share / 4 else ""
 
     def within(self, line: Location | None, *phases: str) -> str:
         """Return a sentence that names the largest part of a line, or an empty string."""
@@ -127,17 +127,19 @@ class Account:
         """Return the share of the time in which these phases compute on large tensors."""
         seconds = sum(op.arithmetic_seconds for op in self.operations if op.place.phase in phases)
         if self.traced:
-            charges = (each for each in self.traced.charges if each.phase in phases)
-            seconds = sum(each.seconds for each in charges if each.part == COMPUTING)
+            charges = (charge for charge in self.traced.charges if charge.phase in phases)
+            seconds = sum(charge.seconds for charge in charges if charge.part == COMPUTING)
         return min(seconds / self.step_seconds, self.share(*phases)) if self.step_seconds else 0.0
 
     def operator_share(self, names: tuple[str, ...]) -> float:
         """Return the share of the time in these functions of torch, forward and backward."""
-        own = (each.arithmetic_seconds for each in self.operations if each.name in names)
+        times = (
+            operation.arithmetic_seconds for operation in self.operations if operation.name in names
+        )
         if self.traced:
-            charges = (each for each in self.traced.charges if each.part == COMPUTING)
-            own = (c.seconds for c in charges if c.operator.removeprefix("aten::") in names)
-        return min(sum(own) / self.step_seconds, self.share(*MODEL)) if self.step_seconds else 0.0
+            charges = (charge for charge in self.traced.charges if charge.part == COMPUTING)
+            times = (c.seconds for c in charges if c.operator.removeprefix("aten::") in names)
+        return min(sum(times) / self.step_seconds, self.share(*MODEL)) if self.step_seconds else 0.0
 
     def _add(self, moments: Iterable[Moment], steps: float) -> None:
         """Add samples to the breakdown, divided by a number of steps."""
@@ -146,8 +148,8 @@ class Account:
 
     def _add_rollouts(self) -> None:
         """Add the rollouts at their true rate. The timed steps may hold only a few of them."""
-        moments = [each for each in self.timeline.moments if each.place.phase == ROLLOUT]
-        counts, steps = Counter(each.step for each in moments), len(self.timeline.numbers)
+        moments = [moment for moment in self.timeline.moments if moment.place.phase == ROLLOUT]
+        counts, steps = Counter(moment.step for moment in moments), len(self.timeline.numbers)
         starts = sorted(step for step in counts if counts[step] >= SAMPLES_OF_A_LONG_ROLLOUT)
         if sum(counts[step] for step in starts) > 0.8 * len(moments):
             # The rollout before the first step counts, if the timed steps hold just one more.
@@ -157,10 +159,10 @@ class Account:
                 steps = self.rollout_steps * len(starts)
         self._add(moments, steps)
 
-    def _add_rare(self, phase: str, seen_later: Rare | None) -> None:
+    def _add_rare(self, phase: str, seen_later: RarePhase | None) -> None:
         """Add validation or checkpoints at their true rate, however many the timed steps held."""
         numbers = self.timeline.numbers
-        moments = [each for each in self.timeline.moments if each.place.phase == phase]
+        moments = [moment for moment in self.timeline.moments if moment.place.phase == phase]
         times = sorted({moment.step for moment in moments})
         if len(times) > 1:
             period = max((times[-1] - times[0]) / (len(times) - 1), len(numbers) / (len(times) + 1))
@@ -199,7 +201,7 @@ class Account:
 def _backward_weights(operations: list[Operation]) -> dict[Place, float]:
     """Return each forward line's time in the backward pass."""
     weights: dict[Place, float] = defaultdict(float)
-    for each in operations:
-        if each.backward_seconds:
-            weights[each.place._replace(phase="backward")] += each.backward_seconds
+    for operation in operations:
+        if operation.backward_seconds:
+            weights[operation.place._replace(phase="backward")] += operation.backward_seconds
     return weights

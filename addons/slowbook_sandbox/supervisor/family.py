@@ -15,7 +15,7 @@ import psutil
 from slowbook.records.location import Location
 from slowbook.worker import stacks
 from slowbook.worker.process import scratch
-from slowbook_sandbox.inside.warden import STACK_SIGNAL, STACKS
+from slowbook_sandbox.inside.client import STACK_SIGNAL, STACKS
 
 STACK_SECONDS = 0.2
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -34,7 +34,7 @@ class Family:
         if not is_local(address[0]):
             return False
         kind = "tcp" if is_stream else "udp"
-        return any(_receives(each, address) for _, each in self._sockets(kind))
+        return any(_receives(info, address) for _, info in self._sockets(kind))
 
     def origin(self, thread: int, repeat: Callable[[], None]) -> tuple[str, Location | None]:
         """Return the name of the program, unless it is the job's Python, and the user's line.
@@ -45,18 +45,18 @@ class Family:
             process = psutil.Process(int(_status(thread, "Tgid")))
             program = "" if _tells_its_stack(process.pid) else process.name()
             time.sleep(STACK_SECONDS)  # for news of a program that has only just been started
-            for each in [process, *process.parents()]:
-                if _tells_its_stack(each.pid):
+            for ancestor in [process, *process.parents()]:
+                if _tells_its_stack(ancestor.pid):
                     earlier = Path(self._folder, STACKS).stat().st_size
-                    if each == process and not _has_stack_signal(thread, "SigBlk"):
+                    if ancestor == process and not _has_stack_signal(thread, "SigBlk"):
                         os.kill(thread, STACK_SIGNAL)
                         repeat()
                     else:
-                        each.send_signal(STACK_SIGNAL)
+                        ancestor.send_signal(STACK_SIGNAL)
                     return program, self._line_after(earlier)
-                if each.pid in self.started_at:
-                    return program, self.started_at[each.pid]
-                if each == self._trial or each == self._parent:
+                if ancestor.pid in self.started_at:
+                    return program, self.started_at[ancestor.pid]
+                if ancestor == self._trial or ancestor == self._parent:
                     return program, None
         return "", None
 
@@ -64,13 +64,13 @@ class Family:
         """Yield every process of the trial, including daemons."""
         with suppress(psutil.Error):
             yield self._trial
-            own = self._trial.children(recursive=True)
-            yield from own
+            children = self._trial.children(recursive=True)
+            yield from children
             # A daemon has been adopted by the parent, and is known by what it inherited.
-            for each in self._parent.children(recursive=True):
+            for child in self._parent.children(recursive=True):
                 with suppress(psutil.Error):
-                    if each not in own and self._is_ours(each):
-                        yield each
+                    if child not in children and self._is_ours(child):
+                        yield child
 
     def _is_ours(self, process: psutil.Process) -> bool:
         """Say whether an adopted process came from this trial."""
@@ -83,13 +83,13 @@ class Family:
         """Yield each socket of this kind that the trial's processes have, with its process's id."""
         for member in self._members():
             with suppress(psutil.Error):
-                yield from ((member.pid, each) for each in member.net_connections(kind))
+                yield from ((member.pid, info) for info in member.net_connections(kind))
 
     def _has_bound(self, asker: int, path: str) -> bool:
         """Say whether a Unix socket belongs to the trial."""
         if path.startswith("\0"):
             shown = path.replace("\0", "@")
-            return any(each.laddr == shown for _, each in self._sockets("unix"))
+            return any(info.laddr == shown for _, info in self._sockets("unix"))
         wanted = _as_seen_by(asker, path)
         if not os.path.exists(wanted):
             return False
@@ -98,9 +98,9 @@ class Family:
         real_path = os.path.realpath(wanted).removeprefix(root)
         if real_path.startswith(os.path.dirname(self._folder) + "/"):
             return True
-        for pid, each in self._sockets("unix"):
+        for pid, info in self._sockets("unix"):
             with suppress(OSError):
-                if each.laddr and os.path.samefile(wanted, _as_seen_by(pid, each.laddr)):
+                if info.laddr and os.path.samefile(wanted, _as_seen_by(pid, info.laddr)):
                     return True
         return False
 
@@ -130,10 +130,10 @@ def is_served(asker: int, address: Any, is_stream: bool) -> bool:
     """Say whether any process of this machine would receive what is sent there."""
     if not isinstance(address, str):
         listed = psutil.net_connections("tcp" if is_stream else "udp")
-        return any(_receives(each, address) for each in listed)
+        return any(_receives(info, address) for info in listed)
     if address.startswith("\0"):
         shown = address.replace("\0", "@")
-        return any(each.laddr == shown for each in psutil.net_connections("unix"))
+        return any(info.laddr == shown for info in psutil.net_connections("unix"))
     return os.path.exists(_as_seen_by(asker, address))
 
 

@@ -11,21 +11,20 @@ from typing import Any
 import psutil
 
 from slowbook import redaction
-from slowbook.records.messages import Attempt
+from slowbook.records.messages import BlockedSend
 from slowbook.worker.process import sockets
 from slowbook.worker.process.channel import Channel
-from slowbook_sandbox.inside import seccomp
-from slowbook_sandbox.inside.messages import OUTSIDE, OWN, Held, LookUp, Program, Reaching, Variable
-from slowbook_sandbox.inside.warden import SOCKET
-from slowbook_sandbox.warden import addresses, files, held
-from slowbook_sandbox.warden.family import Family
+from slowbook_sandbox.inside import messages, seccomp
+from slowbook_sandbox.inside.client import SOCKET
+from slowbook_sandbox.supervisor import addresses, files, paused
+from slowbook_sandbox.supervisor.family import Family
 
 
-class Warden:
+class Supervisor:
     """Answers a trial's requests and paused system calls, in threads of its own."""
 
     def __init__(self, trial: psutil.Process, folder: str) -> None:
-        self.attempts: list[Attempt] = []
+        self.attempts: list[BlockedSend] = []
         self._family, self._folder = Family(trial, folder), folder
         self._reception = sockets.listen(folder, SOCKET)
         self._closed, self._closing = os.pipe()
@@ -33,9 +32,9 @@ class Warden:
         self._serve(self._reception.fileno(), self._admit)
 
     @property
-    def stopped_for(self) -> Attempt | None:
+    def stopped_for(self) -> BlockedSend | None:
         """The attempt to send at which the job is blocked, if any."""
-        return next((each for each in self.attempts if each.stops), None)
+        return next((attempt for attempt in self.attempts if attempt.stops), None)
 
     def close(self) -> None:
         """Stop the threads, and close the sockets."""
@@ -51,8 +50,8 @@ class Warden:
         def serving() -> None:
             """Answer until the supervisor is closed."""
             waiting = select.poll()
-            for each in (descriptor, self._closed):
-                waiting.register(each, select.POLLIN)
+            for file in (descriptor, self._closed):
+                waiting.register(file, select.POLLIN)
             try:
                 while waiting.poll() == [(descriptor, select.POLLIN)]:
                     with suppress(OSError):  # the asker has ended
@@ -79,34 +78,34 @@ class Warden:
 
     def _answer(self, request: Any, descriptors: list[int]) -> Any:
         """Carry out one request, and return the reply."""
-        if isinstance(request, Reaching):
+        if isinstance(request, messages.AddressQuery):
             is_own = self._family.listens_at(request.pid, request.address, request.is_stream)
-            return OWN if is_own else OUTSIDE
-        if isinstance(request, LookUp):
+            return messages.OWN if is_own else messages.EXTERNAL
+        if isinstance(request, messages.LookUp):
             with suppress(OSError, UnicodeError):
-                return list({each[4][0]: 0 for each in socket.getaddrinfo(request.host, None)})
+                return list({entry[4][0]: 0 for entry in socket.getaddrinfo(request.host, None)})
             return []
-        if isinstance(request, Held) and descriptors:
+        if isinstance(request, messages.Listener) and descriptors:
             listener, protects = descriptors[0], request.protects_files
             self._serve(listener, lambda: self._judge(listener, protects), closes=True)
-        elif isinstance(request, Held):
-            return held.can_read(request.pid)
-        elif isinstance(request, Attempt):
+        elif isinstance(request, messages.Listener):
+            return paused.can_read(request.pid)
+        elif isinstance(request, BlockedSend):
             self._note(request)
-        elif isinstance(request, Variable):
+        elif isinstance(request, messages.Variable):
             redaction.learn_variable(*request)
-        elif isinstance(request, Program):
+        elif isinstance(request, messages.Program):
             self._family.started_at[request.pid] = request.line
         return True
 
-    def _note(self, attempt: Attempt) -> None:
+    def _note(self, attempt: BlockedSend) -> None:
         """Record an attempt to send, once."""
         if attempt not in self.attempts:
             self.attempts.append(attempt)
 
     def _judge(self, listener: int, protects_files: bool) -> None:
         """Receive one paused system call, and allow it, refuse it or leave it blocked."""
-        call = held.receive(listener)
+        call = paused.receive(listener)
         try:
             if call.kind in seccomp.SENDING:
                 error = self._judge_sending(listener, call)
@@ -115,18 +114,17 @@ class Warden:
         except (OSError, psutil.Error):  # what cannot be read cannot be allowed
             error = errno.EPERM
         if error is not None:
-            held.answer(listener, call, error)
+            paused.answer(listener, call, error)
 
-    def _judge_sending(self, listener: int, call: held.Call) -> int | None:
+    def _judge_sending(self, listener: int, call: paused.PausedCall) -> int | None:
         """Return 0 to allow a send, an error number to refuse it, or None to leave it blocked."""
         for destination in addresses.of_call(call):
             error = addresses.judge(destination, call, self._family)
             if error is None and not self.stopped_for:
                 what = "a connection" if destination.is_stream else "a datagram"
-                program, line = self._family.origin(call.pid, lambda: held.repeat(listener, call))
-                self._note(
-                    Attempt(what + f", from {program}," * bool(program), str(destination), line)
-                )
+                program, line = self._family.origin(call.pid, lambda: paused.repeat(listener, call))
+                what += f", from {program}," if program else ""
+                self._note(BlockedSend(what, str(destination), line))
             if error != 0:
                 return error
         return 0

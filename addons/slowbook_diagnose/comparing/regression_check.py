@@ -60,5 +60,5 @@ def code(text: str) -> str:
     """Format the user's text as inline code for a Markdown table, without its secrets."""
     text = redaction.redactor()(text).replace("\n", " ")
     fence = "`" * (1 + text.count("`"))
-    padding = " " * ("`" in text)
+    padding = " " if "`" in text else ""
     return fence + padding + text.replace("|", "\\|") + padding + fence

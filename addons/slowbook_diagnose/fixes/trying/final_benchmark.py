@@ -2,17 +2,17 @@
 
 from slowbook.explain import finding, wording
 from slowbook.explain.comparison import Comparison, Question
-from slowbook.measure.stopping import Allowance, Standing
+from slowbook.measure.stopping import StoppingStatus, TimeAllowance
 from slowbook.measure.trials import Experiment, Trial
-from slowbook_diagnose.fixes.candidate import Candidate
-from slowbook_diagnose.fixes.trying.fixing import Fixing
+from slowbook_diagnose.fixes.proposal import Proposal
+from slowbook_diagnose.fixes.trying.fixing import Fixer
 from slowbook_diagnose.profile.context import Context
 
 USUAL_PAIRS, FEWEST_PAIRS, LEAST_SECONDS = 8, 4, 35
 
 
-def compared(
-    fixing: Fixing, chosen: list[Candidate], earlier: list[Candidate], trial: Trial, part: float
+def benchmark(
+    fixing: Fixer, chosen: list[Proposal], earlier: list[Proposal], trial: Trial, part: float
 ) -> Comparison:
     """Benchmark the chosen fixes, using this `part` of the remaining time.
 
@@ -22,7 +22,7 @@ def compared(
     context, bench, fixes = fixing.context, fixing.context.bench, [*earlier, *chosen]
     steps, warmup = fixing.amounts(fixes, trial.startup_seconds)
     pair_seconds = 2 * (trial.startup_seconds + (steps + warmup) * fixing.measured.whole)
-    allowance = allowed(context, pair_seconds, part)
+    allowance = time_allowance(context, pair_seconds, part)
     arms = fixing.arm(earlier), fixing.arm(fixes)
     if earlier:  # its gain is then not that of all the fixes together
         arms[1].label = "; ".join(fix.change for fix in chosen) + ", on top of the patch"
@@ -36,32 +36,32 @@ def compared(
         quick=bench.quick,
     )
 
-    def standing(so_far: Experiment) -> Standing:
+    def stopping_status(so_far: Experiment) -> StoppingStatus:
         """Say whether the benchmark can stop: it is decided, or 8 pairs confirm a gain."""
         comparison = Comparison(so_far, question)
         # A small gain's interval may exclude 1, yet never exclude the precision.
         is_confirmed = finding.fixes([comparison], context.precision)
         if is_confirmed and len(so_far.counted_rounds) >= USUAL_PAIRS:
-            return Standing(decided=True, precise=True)
-        return comparison.standing()
+            return StoppingStatus(decided=True, precise=True)
+        return comparison.stopping_status()
 
     separately = ""
-    if fixing.measured.workers or any((fix.outside or {}).get("num_workers") for fix in fixes):
+    if fixing.measured.workers or any((fix.overrides or {}).get("num_workers") for fix in fixes):
         # The check for interleaving would fail, and cost six launches.
         separately = "a loader has workers"
     experiment = bench.compare(
-        question.name, arms, allowance, standing, steps, warmup, separately=separately
+        question.name, arms, allowance, stopping_status, steps, warmup, separately=separately
     )
     return Comparison(experiment, question)
 
 
-def allowed(context: Context, pair_seconds: float, part: float) -> Allowance:
+def time_allowance(context: Context, pair_seconds: float, part: float) -> TimeAllowance:
     """Return a benchmark's time limits. While undecided, it may use the rest of the budget."""
     progress = context.bench.progress
     left = max(progress.budget_left(), 0.1 * progress.budget) * part
     usual = min(max(USUAL_PAIRS * pair_seconds, LEAST_SECONDS), left)
     if context.has_budget:
-        return Allowance(usual, left, left)
+        return TimeAllowance(usual, left, left)
     # A job that is slow to start goes beyond the usual time, or it would get no interval.
     least = min((FEWEST_PAIRS + 1) * pair_seconds, progress.ceiling / 2 * part)
-    return Allowance(max(usual, least), max(left, least), max(left, least))
+    return TimeAllowance(max(usual, least), max(left, least), max(left, least))

@@ -1,18 +1,22 @@
 """Check each fix's preconditions against the job's own run, before the fix is tried."""
 
-from slowbook_diagnose.fixes.candidate import Candidate
+from slowbook_diagnose.fixes.proposal import Proposal
 from slowbook_diagnose.training import coverage, verdicts
 from slowbook_diagnose.training.inside.records import FULL_RUN, TrainingRun
 
 
-def vetted(
-    fixes: list[Candidate], run: TrainingRun
-) -> tuple[list[Candidate], list[tuple[Candidate, str]]]:
+def check_preconditions(
+    fixes: list[Proposal], run: TrainingRun
+) -> tuple[list[Proposal], list[tuple[Proposal, str]]]:
     """Return the fixes to try, each with any risk, and why each of the others is unsafe."""
     kept, unsafe = [], []
     not_run = coverage.not_run(coverage.pieces(run.coverage))
     for fix in fixes:
-        reasons = [each.broken_by(use) for each in fix.preconditions for use in each.loaders(run)]
+        reasons = [
+            precondition.broken_by(use)
+            for precondition in fix.preconditions
+            for use in precondition.loaders(run)
+        ]
         if any(reasons):
             unsafe.append((fix, next(filter(None, reasons))))
         else:
@@ -27,16 +31,20 @@ def unchecked(risks: list[str], because: str) -> str:
     )
 
 
-def _risk(fix: Candidate, run: TrainingRun, not_run: list[coverage.Piece]) -> str:
+def _risk(fix: Proposal, run: TrainingRun, not_run: list[coverage.Piece]) -> str:
     """Return why a fix's preconditions could not be checked, or an empty string."""
     if fix.preconditions and not run.reached_end:
         ended = f"the job's end was not reached in {verdicts.covered(run)}"
-        risks = [each.risk for each in fix.preconditions]
+        risks = [precondition.risk for precondition in fix.preconditions]
         return unchecked(risks, f"{ended}: {verdicts.why_it_ended(run)}")
-    for each in fix.preconditions:
-        if pieces := [piece for piece in not_run if each.could_be_broken_by(piece, run)]:
-            return unchecked([each.risk], f"the code at {coverage.in_words(pieces)} did not run")
-        changed = [use.changed_by_the_job for use in each.loaders(run) if use.changed_by_the_job]
+    for precondition in fix.preconditions:
+        if pieces := [piece for piece in not_run if precondition.could_be_broken_by(piece, run)]:
+            return unchecked(
+                [precondition.risk], f"the code at {coverage.in_words(pieces)} did not run"
+            )
+        changed = [
+            use.changed_by_the_job for use in precondition.loaders(run) if use.changed_by_the_job
+        ]
         if changed and run.kind != FULL_RUN:
             risk = f"if the job changes {changed[0]} within an epoch, which workers would not see"
             return unchecked([risk], "a dry run has only the first steps of each epoch")

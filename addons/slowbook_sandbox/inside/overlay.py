@@ -17,9 +17,9 @@ _OVERLAY_OPTIONS = ["redirect_dir=on,metacopy=on,volatile", "userxattr,volatile"
 _LARGEST_COPY_BYTES = 1 << 20
 
 
-class View:
+class Overlay:
     @classmethod
-    def enter(cls, places: List[str]) -> Optional["View"]:
+    def enter(cls, places: List[str]) -> Optional["Overlay"]:
         """Move this process into an overlay.
 
         Return None if `places` could not work normally in one.
@@ -40,9 +40,9 @@ class View:
                 kernel.take_own_mounts_as_user()
                 as_user = True
             kernel.mount(None, "/", kernel.RECURSIVE | kernel.PRIVATE)  # no one else sees the rest
-            view = cls(places, as_user)
-            view._move_in()
-            return view
+            overlay = cls(places, as_user)
+            overlay._move_in()
+            return overlay
         except OSError:
             os.chdir(start)
             return None
@@ -115,17 +115,17 @@ class View:
         copy = self._new_folder("entries")
         kernel.mount(copy, self._top + path, kernel.BIND)
         for entry in os.scandir(path):
-            own = os.path.join(copy, entry.name)
+            copied = os.path.join(copy, entry.name)
             if entry.is_symlink():
-                os.symlink(os.readlink(entry.path), own)
+                os.symlink(os.readlink(entry.path), copied)
             elif os.path.isdir(entry.path):
-                os.mkdir(own)
+                os.mkdir(copied)
                 if os.access(entry.path, os.X_OK):
                     self._show(entry.path)
             elif _is_small_and_writable(entry.path):
-                shutil.copy2(entry.path, own)
+                shutil.copy2(entry.path, copied)
             else:
-                open(own, "w").close()
+                open(copied, "w").close()
                 self._show_file(entry.path)
         self._uppers[path] = copy
         _copy_rights(path, copy)
@@ -172,8 +172,8 @@ class View:
 
     def _mounts_below(self, path: str) -> List[str]:
         """Return the nearest mount points below a path."""
-        below = [each for each in self._mounts if _holds(path, each) and each != path]
-        return [each for each in below if not set(_ancestors(each)[1:]).intersection(below)]
+        below = [mount for mount in self._mounts if _holds(path, mount) and mount != path]
+        return [mount for mount in below if not set(_ancestors(mount)[1:]).intersection(below)]
 
     def _new_folder(self, purpose: str) -> str:
         """Create a folder for the overlay's own use."""
@@ -183,10 +183,10 @@ class View:
         """Unmount and remove an overlay that could not be finished."""
         # Every mount goes first: removing files below one would remove the real ones.
         while True:
-            own = [each for each in kernel.mount_table() if _holds(self._folder, each)]
-            if not own:
+            mounts = [mount for mount in kernel.mount_table() if _holds(self._folder, mount)]
+            if not mounts:
                 return scratch.remove(self._folder)
-            kernel.unmount(min(own, key=len))
+            kernel.unmount(min(mounts, key=len))
 
 
 def _holds(folder: str, path: str) -> bool:
@@ -239,6 +239,6 @@ def _sockets() -> List[str]:
     """Return the paths of the machine's Unix sockets."""
     with contextlib.suppress(OSError), open("/proc/net/unix", errors="surrogateescape") as file:
         named = {"/" + line.rstrip("\n").partition(" /")[2] for line in file}
-        found = map(os.path.realpath, filter(os.path.exists, named))
-        return [path for path in found if stat.S_ISSOCK(os.stat(path).st_mode)]
+        paths = map(os.path.realpath, filter(os.path.exists, named))
+        return [path for path in paths if stat.S_ISSOCK(os.stat(path).st_mode)]
     return []

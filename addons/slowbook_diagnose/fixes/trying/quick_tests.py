@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 
 from slowbook.errors import WorkloadError, last_line
 from slowbook.measure.rounds import shuffled
-from slowbook.measure.running import Running
+from slowbook.measure.running import RunningTrial
 from slowbook.measure.statistics import FEWEST_PAIRS, Estimate, estimate
-from slowbook.measure.stopping import Allowance, Standing
+from slowbook.measure.stopping import StoppingStatus, TimeAllowance
 from slowbook.measure.trials import Trial
 from slowbook.records.findings import Ratio
 from slowbook.records.steps import Amount
-from slowbook_diagnose.fixes.candidate import COMPILING, Candidate
-from slowbook_diagnose.fixes.inside.switching import OPENING_STEPS, TakeTurns, Turn
+from slowbook_diagnose.fixes.inside.switching import OPENING_STEPS, NamedSwitch, TimeSwitches
 from slowbook_diagnose.fixes.patching import Unwritable
-from slowbook_diagnose.fixes.trying.fixing import Fixing
-from slowbook_diagnose.profile.context import AttemptFailed, ask
+from slowbook_diagnose.fixes.proposal import COMPILING, Proposal
+from slowbook_diagnose.fixes.trying.fixing import Fixer
+from slowbook_diagnose.profile.context import InterventionFailed, ask
 
 # Time ratios.
 WORTH_KEEPING = 0.97
@@ -26,111 +26,111 @@ MOST_ROUNDS = 40
 ROUNDS_TO_GIVE_UP = 6  # on one that has shown no gain so far
 LONGER = 3  # times the usual time, for one that seems to gain
 SECOND_LOOKS = 2  # at undecided fixes, unless the user gave a budget to spend
-SCREENING_SHARE = 0.45  # of the budget
+QUICK_TEST_SHARE = 0.45  # of the budget
 NO_GAIN = "no gain"
 LEAST_BUDGET_TO_COMPILE = 600
 
 
 @dataclass
-class Screened:
+class QuickResults:
     """The results of the quick A/B tests."""
 
     precision: float
     results: dict[str, Estimate] = field(default_factory=dict)  # by the change
-    winners: list[Candidate] = field(default_factory=list)  # in the order in which they won
-    gaining_apart: list[Candidate] = field(default_factory=list)  # which are never in a patch
-    unsafe: list[tuple[Candidate, str]] = field(default_factory=list)  # each with why
+    winners: list[Proposal] = field(default_factory=list)  # in the order in which they won
+    suggested: list[Proposal] = field(default_factory=list)  # which are never in a patch
+    unsafe: list[tuple[Proposal, str]] = field(default_factory=list)  # each with why
     untried: dict[str, str] = field(default_factory=dict)  # why, by the change
     compiling: str = ""  # what that cost, in words
 
-    def ratio(self, fix: Candidate) -> Ratio:
+    def ratio(self, fix: Proposal) -> Ratio:
         """Return a fix's time ratio and interval."""
         result = self.results[fix.change]
         return Ratio(time_ratio=result.time_ratio, low=result.low, high=result.high)
 
-    def least_ratio(self, fix: Candidate) -> float:
+    def least_ratio(self, fix: Proposal) -> float:
         """Return the best ratio that an undecided fix could have, or 1 for any other."""
         result = self.results.get(fix.change)
         return result.low if result and result.low and (result.high or 0) >= 1 else 1.0
 
-    def has_a_winner(self, fix: Candidate) -> bool:
+    def has_a_winner(self, fix: Proposal) -> bool:
         """Say whether this fix has won, or an alternative to it has."""
-        sets_threads = any((winner.outside or {}).get("threads") for winner in self.winners)
+        sets_threads = any((winner.overrides or {}).get("threads") for winner in self.winners)
         groups = set(map(_group_of, self.winners))
         return _group_of(fix) in groups or (fix.group == "threads" and sets_threads)
 
-    def saved_by(self, fixes: list[Candidate]) -> float:
+    def saved_by(self, fixes: list[Proposal]) -> float:
         """Return the share of the time that these fixes save together."""
         return 1 - math.prod(self.results[fix.change].time_ratio for fix in fixes)
 
 
-class Screening:
+class QuickTester:
     """Runs the quick A/B tests. `seconds` is about how long each group of alternatives gets."""
 
-    def __init__(self, fixing: Fixing, seconds: float) -> None:
+    def __init__(self, fixing: Fixer, seconds: float) -> None:
         self._fixing, self._context, self._seconds = fixing, fixing.context, seconds
-        self._screened = Screened(fixing.context.precision)
+        self._quick_results = QuickResults(fixing.context.precision)
         self._ratios: dict[str, list[float]] = {}  # of each round, by the change
         progress = self._context.bench.progress
-        allowed = min(SCREENING_SHARE * progress.budget, progress.seconds_left() / 2)
+        allowed = min(QUICK_TEST_SHARE * progress.budget, progress.seconds_left() / 2)
         self._deadline = self._context.bench.clock() + allowed
 
-    def of(self, fixes: list[Candidate]) -> Screened:
+    def of(self, fixes: list[Proposal]) -> QuickResults:
         """Test these fixes, by switching where possible and otherwise in new processes."""
         known, fixes = [fix for fix in fixes if fix.ratios], [f for f in fixes if not f.ratios]
         switched = [fix for fix in fixes if fix.switch is not None and not fix.needs_new_process]
-        groups = [each for each in _grouped(switched) if self._room_for_a_turn(each) >= 2]
+        groups = [group for group in _grouped(switched) if self._steps_per_switch(group) >= 2]
         try:
             self._by_switching(groups)
         except WorkloadError as error:
             why = f"The job could not be started again: {last_line(error)}"
             self._context.not_run("the remaining quick A/B tests", why)
-        rest = [fix for fix in fixes if not any(fix in each for each in groups)]
-        for fix in [fix for fix in rest if fix.is_apart or not self._fixing.can_apply(fix)]:
+        rest = [fix for fix in fixes if not any(fix in group for group in groups)]
+        for fix in [fix for fix in rest if fix.changes_results or not self._fixing.can_apply(fix)]:
             has_a_switch = fix.switch is not None
             obstacle = "the job is too short" if has_a_switch else self._fixing.obstacle(fix)
-            self._screened.untried[fix.change] = obstacle
+            self._quick_results.untried[fix.change] = obstacle
             rest.remove(fix)
-        for alternatives in sorted(_grouped(rest), key=lambda each: each[0].group == COMPILING):
+        for alternatives in sorted(_grouped(rest), key=lambda group: group[0].group == COMPILING):
             first, budget = alternatives[0], self._context.bench.progress.budget
             if first.group == COMPILING and budget < LEAST_BUDGET_TO_COMPILE:
                 why = f"It can take minutes. Pass --budget {LEAST_BUDGET_TO_COMPILE} to try it."
                 self._context.not_run(first.change, why)
-                self._screened.untried[first.change] = (
+                self._quick_results.untried[first.change] = (
                     f"it needs --budget {LEAST_BUDGET_TO_COMPILE}"
                 )
-            elif self._screened.has_a_winner(first):
+            elif self._quick_results.has_a_winner(first):
                 self._leave(alternatives, "another change to the same thing was faster")
             elif self._could_gain(alternatives):
                 self._in_new_processes(alternatives)
         for fix in known:
             result = estimate([1.0] * len(fix.ratios), fix.ratios)
-            self._screened.results[fix.change] = result
+            self._quick_results.results[fix.change] = result
             if result.time_ratio < WORTH_KEEPING and self._fixing.can_apply(fix):
                 self._keep(fix)
-        return self._screened
+        return self._quick_results
 
-    def _leave(self, fixes: list[Candidate], why: str) -> None:
+    def _leave(self, fixes: list[Proposal], why: str) -> None:
         """Record why these fixes are not tried."""
-        self._screened.untried |= {fix.change: why for fix in fixes}
+        self._quick_results.untried |= {fix.change: why for fix in fixes}
 
     def _fail(self, change: str, why: str) -> None:
         """Record that a fix failed, and why."""
         self._context.not_run(change, why)
-        self._screened.untried[change] = why[0].lower() + why[1:].rstrip(".")
+        self._quick_results.untried[change] = why[0].lower() + why[1:].rstrip(".")
 
-    def _keep(self, fix: Candidate) -> None:
+    def _keep(self, fix: Proposal) -> None:
         """Add a fix to the winners, or to the gains that stay out of the patch."""
-        kept = self._screened.gaining_apart if fix.is_apart else self._screened.winners
-        if fix.change not in [each.change for each in kept]:  # two groups may hold one change
+        kept = self._quick_results.suggested if fix.changes_results else self._quick_results.winners
+        if fix.change not in [earlier.change for earlier in kept]:  # two groups may hold one change
             kept.append(fix)
 
-    def _could_gain(self, alternatives: list[Candidate]) -> bool:
+    def _could_gain(self, alternatives: list[Proposal]) -> bool:
         """Say whether a group is worth testing, given its share and the time left.
 
         Record why not.
         """
-        remaining = 1 - self._screened.saved_by(self._screened.winners)
+        remaining = 1 - self._quick_results.saved_by(self._quick_results.winners)
         bench, share = self._context.bench, _share(alternatives)
         # The fewest rounds, each with a lead-in and a timed step for each switch.
         least = FEWEST_PAIRS * 2 * (len(alternatives) + 1) * self._fixing.measured.total
@@ -140,11 +140,11 @@ class Screening:
             self._leave(alternatives, "the time ran out; raise the budget")
         else:
             for fix in alternatives:
-                self._screened.untried.pop(fix.change, None)
+                self._quick_results.untried.pop(fix.change, None)
             return True
         return False
 
-    def _by_switching(self, groups: list[list[Candidate]]) -> None:
+    def _by_switching(self, groups: list[list[Proposal]]) -> None:
         """Test each group of alternatives by switching them on and off in one running job."""
         if not list(filter(self._could_gain, groups)):
             return
@@ -153,32 +153,32 @@ class Screening:
         with opened as (experiment, running):
             self._deadline += running.startup_seconds
             for alternatives in groups:
-                if self._screened.has_a_winner(alternatives[0]):
+                if self._quick_results.has_a_winner(alternatives[0]):
                     self._leave(alternatives, "the threads were chosen with the workers")
                 elif self._could_gain(alternatives):
                     self._try(running, alternatives)
             self._look_again(running, [fix for group in groups for fix in group])
             bench.run.write(f"{experiment.folder}/rounds.json", {"time_ratios": self._ratios})
 
-    def _look_again(self, running: Running, fixes: list[Candidate]) -> None:
+    def _look_again(self, running: RunningTrial, fixes: list[Proposal]) -> None:
         """Spend the time that is left on the undecided fixes, the largest possible gain first."""
-        screened, bench = self._screened, self._context.bench
-        hopes = {fix.change: max(screened.least_ratio(fix), 1 - fix.share) for fix in fixes}
+        quick_results, bench = self._quick_results, self._context.bench
+        hopes = {fix.change: max(quick_results.least_ratio(fix), 1 - fix.share) for fix in fixes}
         undecided = [
             fix
             for fix in sorted(fixes, key=lambda fix: hopes[fix.change])
-            if hopes[fix.change] < 1 - screened.precision and not fix.is_apart
+            if hopes[fix.change] < 1 - quick_results.precision and not fix.changes_results
         ]
         looks_left = math.inf if self._context.has_budget else SECOND_LOOKS
         for fix in [] if bench.quick else undecided:
             has_time = bench.clock() + 2 * LONGER * self._seconds < self._deadline
-            if looks_left and has_time and not screened.has_a_winner(fix):
+            if looks_left and has_time and not quick_results.has_a_winner(fix):
                 looks_left -= 1
                 self._ratios[fix.change] = []  # the winners since then have changed its baseline
                 self._try(running, [fix], is_second_look=True)
 
     def _try(
-        self, running: Running, alternatives: list[Candidate], is_second_look: bool = False
+        self, running: RunningTrial, alternatives: list[Proposal], is_second_look: bool = False
     ) -> None:
         """Test one group of alternatives, and relaunch the job if it fails."""
         try:
@@ -186,21 +186,21 @@ class Screening:
         except WorkloadError as error:
             why = f"The job failed with it switched off: {last_line(error)}"
             self._fail(alternatives[0].change, why)
-            running.start_again()
+            running.relaunch()
 
     def _run_rounds(
-        self, running: Running, alternatives: list[Candidate], is_second_look: bool
+        self, running: RunningTrial, alternatives: list[Proposal], is_second_look: bool
     ) -> None:
         """Run rounds until the best alternative is decided, and keep it if it gains.
 
         Each round is a pair for every alternative. After two rounds, only the best goes on.
         """
-        screened, bench = self._screened, self._context.bench
+        quick_results, bench = self._quick_results, self._context.bench
         began, usual = bench.clock(), self._seconds * math.sqrt(len(alternatives))
         going_on = alternatives
         while going_on := self._run_round(running, alternatives, going_on):
             best = self._best(going_on)
-            result, rounds = screened.results[best.change], len(self._ratios[best.change])
+            result, rounds = quick_results.results[best.change], len(self._ratios[best.change])
             seems_to_gain = result.time_ratio < WORTH_KEEPING
             is_gain = (result.high or 1) < 1 and seems_to_gain
             allowed = LONGER * usual if seems_to_gain or is_second_look else usual
@@ -217,43 +217,46 @@ class Screening:
                 return
             going_on = going_on if rounds < 2 else [best]
             limit = HOPELESS if rounds > 1 else 2 * HOPELESS
-            going_on = [f for f in going_on if screened.results[f.change].time_ratio < limit]
+            going_on = [f for f in going_on if quick_results.results[f.change].time_ratio < limit]
 
     def _run_round(
-        self, running: Running, alternatives: list[Candidate], going_on: list[Candidate]
-    ) -> list[Candidate]:
+        self, running: RunningTrial, alternatives: list[Proposal], going_on: list[Proposal]
+    ) -> list[Proposal]:
         """Time one round, and return the fixes that were measured. One that fails is dropped."""
         while going_on:
             try:
                 times = ask(running, self._round(alternatives, going_on))[0]
-            except AttemptFailed as failure:
+            except InterventionFailed as failure:
                 if not any(fix.change == failure.name for fix in going_on):  # an earlier winner
                     raise WorkloadError(failure.why) from failure
                 self._fail(failure.name, failure.why.replace("the job", "The job", 1))
-                self._screened.results.pop(failure.name, None)
+                self._quick_results.results.pop(failure.name, None)
                 going_on = [fix for fix in going_on if fix.change != failure.name]
-                running.start_again()
+                running.relaunch()
                 continue
             for fix in going_on:
                 ratios = self._ratios.setdefault(fix.change, [])
                 ratios.append(times[fix.change][0] / times[""][0])
-                self._screened.results[fix.change] = estimate([1.0] * len(ratios), ratios)
+                self._quick_results.results[fix.change] = estimate([1.0] * len(ratios), ratios)
             break
         return going_on
 
-    def _best(self, fixes: list[Candidate]) -> Candidate:
+    def _best(self, fixes: list[Proposal]) -> Proposal:
         """Return the fastest fix, preferring an earlier and simpler one when they are close."""
-        ratios = [self._screened.results[fix.change].time_ratio for fix in fixes]
+        ratios = [self._quick_results.results[fix.change].time_ratio for fix in fixes]
         return fixes[min(range(len(fixes)), key=lambda n: ratios[n] * SIMPLER_FIRST**n)]
 
-    def _round(self, alternatives: list[Candidate], going_on: list[Candidate]) -> TakeTurns:
+    def _round(self, alternatives: list[Proposal], going_on: list[Proposal]) -> TimeSwitches:
         """Return the command that times these fixes against the baseline, in a random order."""
-        turns = [Turn("", alternatives[0].against), *(Turn(f.change, f.switch) for f in going_on)]
-        held = [Turn(fix.change, fix.switch) for fix in self._screened.winners]
+        switches = [
+            NamedSwitch("", alternatives[0].against),
+            *(NamedSwitch(f.change, f.switch) for f in going_on),
+        ]
+        held = [NamedSwitch(fix.change, fix.switch) for fix in self._quick_results.winners]
         amounts = self._amounts(alternatives)
-        return TakeTurns(shuffled(turns), held, *amounts, self._fixing.measured.whole)
+        return TimeSwitches(shuffled(switches), held, *amounts, self._fixing.measured.whole)
 
-    def _amounts(self, alternatives: list[Candidate]) -> tuple[Amount, Amount]:
+    def _amounts(self, alternatives: list[Proposal]) -> tuple[Amount, Amount]:
         """Return the untimed lead-in, and the timed steps, for each switch in a round."""
         seconds, cycle = self._seconds, self._fixing.cycle_steps
         lead_in, timed = Amount(1, seconds / 250), Amount(2, seconds / 40, seconds / 4)
@@ -263,23 +266,23 @@ class Screening:
                 Amount(3, seconds / 50, seconds / 4),
                 Amount(16, seconds / 16, seconds / 4),
             )
-        has_rollouts = self._fixing.measured.account.rollout_steps
+        has_rollouts = self._fixing.measured.breakdown.rollout_steps
         if cycle > 1 and (renews_loader or has_rollouts or self._fixing.counts_everything):
             cycles = max(1, round(timed.seconds / (cycle * self._fixing.measured.whole)))
             lead_in, timed = Amount(1), Amount(cycles * cycle)
-        if (room := self._room_for_a_turn(alternatives)) < math.inf:
+        if (room := self._steps_per_switch(alternatives)) < math.inf:
             lead_in = lead_in._replace(most_steps=max(1, room // 4))
             timed = timed._replace(most_steps=room - lead_in.most_steps)
         return lead_in, timed
 
-    def _room_for_a_turn(self, alternatives: list[Candidate]) -> float:
+    def _steps_per_switch(self, alternatives: list[Proposal]) -> float:
         """Return how many steps each switch can have, if a round is to fit in one launch."""
         most_steps = self._fixing.job.span.most_steps
         return (most_steps - OPENING_STEPS) // (len(alternatives) + 1) if most_steps else math.inf
 
-    def _in_new_processes(self, alternatives: list[Candidate]) -> None:
+    def _in_new_processes(self, alternatives: list[Proposal]) -> None:
         """Test fixes that cannot be switched, with one pair of new processes each."""
-        screened, gaining = self._screened, []
+        quick_results, gaining = self._quick_results, []
         for fix in alternatives:
             try:
                 usual, trial = self._one_pair(fix)
@@ -291,45 +294,49 @@ class Screening:
                 self._fail(fix.change, f"The job failed {failing}: {last_line(error)}")
                 continue
             ratio = trial.seconds_per() / usual.seconds_per()
-            screened.results[fix.change] = Estimate(ratio)
+            quick_results.results[fix.change] = Estimate(ratio)
             gaining += [fix] if ratio < WORTH_KEEPING else []
             if ratio < WORTH_KEEPING and fix.group == COMPILING:
                 cost = max(0.0, trial.fixed_seconds - usual.fixed_seconds)
                 steps = math.ceil(cost / (usual.seconds_per() - trial.seconds_per()))
-                screened.compiling = f"Compiling took {cost:.0f} s, which {steps:,} steps pay for."
-        screened.winners += [self._best(gaining)] if gaining else []
+                quick_results.compiling = (
+                    f"Compiling took {cost:.0f} s, which {steps:,} steps pay for."
+                )
+        quick_results.winners += [self._best(gaining)] if gaining else []
 
-    def _one_pair(self, fix: Candidate) -> list[Trial]:
+    def _one_pair(self, fix: Proposal) -> list[Trial]:
         """Return a trial of the winners so far, and one with this fix added."""
-        winners = self._screened.winners
+        winners = self._quick_results.winners
         arms = self._fixing.arm(winners), self._fixing.arm([*winners, fix])
         return self._context.bench.compare(
             f"screen {arms[1].label}",
             arms,
-            Allowance(0, 0, 0),
-            lambda _: Standing(),
+            TimeAllowance(0, 0, 0),
+            lambda _: StoppingStatus(),
             *self._fixing.amounts([*winners, fix]),
             separately="this fix cannot be switched",
         ).trials
 
 
-def _grouped(fixes: list[Candidate]) -> list[list[Candidate]]:
+def _grouped(fixes: list[Proposal]) -> list[list[Proposal]]:
     """Return the alternatives together, the largest shares first.
 
     Those for the patch come before the rest, so that their gain rests on nothing outside it.
     """
-    groups: dict[tuple[str, bool], list[Candidate]] = {}
+    groups: dict[tuple[str, bool], list[Proposal]] = {}
     # Specific fixes before settings.
-    for fix in sorted(fixes, key=lambda fix: fix.outside is not None):
+    for fix in sorted(fixes, key=lambda fix: fix.overrides is not None):
         groups.setdefault(_group_of(fix), []).append(fix)
-    return sorted(groups.values(), key=lambda g: (g[0].is_apart, bool(g[0].risk), -_share(g)))
+    return sorted(
+        groups.values(), key=lambda g: (g[0].changes_results, bool(g[0].risk), -_share(g))
+    )
 
 
-def _group_of(fix: Candidate) -> tuple[str, bool]:
+def _group_of(fix: Proposal) -> tuple[str, bool]:
     """Return the key that a fix shares with its alternatives."""
     return fix.group or fix.change, bool(fix.risk)
 
 
-def _share(alternatives: list[Candidate]) -> float:
+def _share(alternatives: list[Proposal]) -> float:
     """Return the largest share of the time that any of these fixes could save."""
     return max(fix.share for fix in alternatives)

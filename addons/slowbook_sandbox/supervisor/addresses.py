@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 
 from slowbook.worker.process import mps
-from slowbook_sandbox.warden import family as families
-from slowbook_sandbox.warden.held import Call
+from slowbook_sandbox.supervisor import family as families
+from slowbook_sandbox.supervisor.paused import PausedCall
 
 # The C library asks these for the names of hosts and users, and CUDA needs its daemons.
 _NEEDED = re.compile(
@@ -42,7 +42,7 @@ class Destination:
         return self.address.replace("\0", "@") or f"an address of family {self.family}"
 
 
-def of_call(call: Call) -> Iterator[Destination]:
+def of_call(call: PausedCall) -> Iterator[Destination]:
     """Yield the destinations of a paused system call."""
     given = call.arguments
     if call.kind.name in ("connect", "sendto"):
@@ -56,7 +56,7 @@ def of_call(call: Call) -> Iterator[Destination]:
             yield _destination(call, call.read(pointer, min(size & 0xFFFFFFFF, _LONGEST_ADDRESS)))
 
 
-def judge(destination: Destination, call: Call, family: families.Family) -> int | None:
+def judge(destination: Destination, call: PausedCall, family: families.Family) -> int | None:
     """Return 0 to allow a destination, an error to refuse it quietly, or None to stop the job."""
     address, is_stream = destination.address, destination.is_stream
     if destination.family in (socket.AF_UNSPEC, socket.AF_NETLINK):
@@ -79,15 +79,15 @@ def judge(destination: Destination, call: Call, family: families.Family) -> int 
     return errno.ECONNREFUSED  # a rank may be quicker than the one that is to listen, and retries
 
 
-def _is_of_mps(address: str, call: Call) -> bool:
+def _is_of_mps(address: str, call: PausedCall) -> bool:
     """Say whether an address is a socket of NVIDIA's Multi-Process Service."""
     with suppress(psutil.Error):
         variables = psutil.Process(call.pid).environ()
-        return address.startswith("/") and mps.is_its_own(address, variables)
+        return address.startswith("/") and mps.is_mps_file(address, variables)
     return False
 
 
-def _is_anothers(address: Any, is_stream: bool, call: Call, family: families.Family) -> bool:
+def _is_anothers(address: Any, is_stream: bool, call: PausedCall, family: families.Family) -> bool:
     """Say whether another program listens there.
 
     We look twice, as the job's own may open or close.
@@ -99,7 +99,7 @@ def _is_anothers(address: Any, is_stream: bool, call: Call, family: families.Fam
     )
 
 
-def _destination(call: Call, packed: bytes) -> Destination:
+def _destination(call: PausedCall, packed: bytes) -> Destination:
     """Parse a packed socket address."""
     (family,), rest = struct.unpack_from("H", packed), packed[2:].ljust(26, b"\0")
     protocol = os.getxattr(call.descriptor(0), "system.sockprotoname")

@@ -6,12 +6,12 @@ import re
 
 from slowbook.worker.process import shared_memory
 from slowbook_sandbox.inside import seccomp
-from slowbook_sandbox.warden.held import Call
+from slowbook_sandbox.supervisor.paused import PausedCall
 
 _DO_NOT_FOLLOW = 0x100
 
 
-def judge(call: Call, trial_folder: str, protects: bool) -> int:
+def judge(call: PausedCall, trial_folder: str, protects: bool) -> int:
     """Return 0 to allow a call on files, or an error. New entries in /dev/shm are recorded."""
     for path in (_path(call, operand) for operand in call.kind.files):
         entry = shared_memory.entry_of(path)
@@ -29,7 +29,7 @@ def judge(call: Call, trial_folder: str, protects: bool) -> int:
     return 0
 
 
-def _path(call: Call, operand: seccomp.Operand) -> str:
+def _path(call: PausedCall, operand: seccomp.Operand) -> str:
     """Return the real path that one operand of a paused call names."""
     path = "" if operand.path is None else call.path(operand.path)
     path = re.sub(r"^/(proc/(thread-)?self|dev(?=/fd/))", f"/proc/{call.pid}", path)
@@ -47,20 +47,20 @@ def _path(call: Call, operand: seccomp.Operand) -> str:
 
 def _is_the_jobs(entry: str, trial_folder: str) -> bool:
     """Say whether the job may use this entry of /dev/shm."""
-    return shared_memory.is_a_librarys(entry) or shared_memory.is_claimed(entry, trial_folder)
+    return shared_memory.from_a_library(entry) or shared_memory.is_claimed(entry, trial_folder)
 
 
-def _open_flags(call: Call) -> int | None:
+def _open_flags(call: PausedCall) -> int | None:
     """Return the flags of a call that opens a file, or None for any other."""
     return {"open": call.arguments[1], "openat": call.arguments[2]}.get(call.kind.name)
 
 
-def _makes(call: Call) -> bool:
+def _makes(call: PausedCall) -> bool:
     """Say whether a call would create its file."""
     flags = _open_flags(call)
     return call.kind in seccomp.MAKING and (flags is None or bool(flags & os.O_CREAT))
 
 
-def _must_be_new(call: Call) -> bool:
+def _must_be_new(call: PausedCall) -> bool:
     """Say whether a call fails if its file exists."""
     return call.kind.name.startswith("mkdir") or bool((_open_flags(call) or 0) & os.O_EXCL)

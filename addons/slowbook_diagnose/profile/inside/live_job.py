@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from slowbook.records.messages import Attempting
+from slowbook.records.messages import InterventionBegun
 from slowbook.records.steps import Amount
 from slowbook.worker import models
 from slowbook.worker.machine import facts
@@ -36,7 +36,7 @@ def size_of(optimizer: Any) -> int:
     return sum(weight.numel() for weight in weights_of(optimizer))
 
 
-class Lab:
+class LiveJob:
     """The running job, with the means to run, time and sample its steps."""
 
     timeline: Timeline  # these three are there once the job has been timed
@@ -88,7 +88,7 @@ class Lab:
         """Whether even a few steps take longer than a probe is meant to."""
         return self.step_seconds > self.seconds / 5
 
-    def go_at(self, step_seconds: float) -> None:
+    def set_pace(self, step_seconds: float) -> None:
         """Record the job's own step time, before anything is done that could make it faster."""
         start, self.step_seconds = self.job.start, step_seconds
         if start.span.most_steps:
@@ -106,12 +106,12 @@ class Lab:
 
         The job's own errors never pass through here, as it runs while this generator waits.
         """
-        self.job.channel.send(Attempting(name))
+        self.job.channel.send(InterventionBegun(name))
         try:
             yield
         except Exception as error:
             raise Misuse(own_failure(error)) from error
-        self.job.channel.send(Attempting(""))
+        self.job.channel.send(InterventionBegun(""))
 
     def steps(
         self, count: int, seconds: float = 0.0, limit: float = math.inf, most: float = math.inf
@@ -139,8 +139,8 @@ class Lab:
                 break
             if number >= least_rounds and self.recorder.clock() - began >= seconds:
                 break
-            for variant, own in results.items():
-                own.append((yield from measure(variant)))
+            for variant, variant_results in results.items():
+                variant_results.append((yield from measure(variant)))
         return results
 
     def block(self, variant: Variant, lead_in: Amount, timed: Amount) -> Routine:

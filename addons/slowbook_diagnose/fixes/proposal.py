@@ -22,7 +22,7 @@ AS_IT_IS = Settings({})  # the job's own loader settings, with a new iterator
 Causes = Mapping[str, Found]  # by their kind
 
 
-class Candidate(NamedTuple):
+class Proposal(NamedTuple):
     """A fix that is proposed for this job. It has a `switch`, an edit to `write`, or both."""
 
     change: str
@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
     advice: str  # what the user should write, once it is confirmed
     switch: Switch | None = None  # from inside/switches.py
     write: Callable[[Patch], None] | None = None  # it raises `Unwritable` where it cannot
-    mends: tuple[str, ...] = ()  # the kinds of cause that it fixes
+    causes: tuple[str, ...] = ()  # the kinds of cause that it fixes
     changes: str = "nothing"  # one of CHANGES
     preconditions: tuple[Precondition, ...] = ()
     risk: str = ""  # in sentences: why it is only suggested, and never in the patch
@@ -43,23 +43,25 @@ class Candidate(NamedTuple):
     changes_loading: bool = False
 
     @property
-    def is_apart(self) -> bool:
+    def changes_results(self) -> bool:
         """Whether it changes the precision or the training, and so is never in a patch."""
         return self.changes in CHANGES[-2:]
 
     @property
-    def outside(self) -> dict[str, Any] | None:
+    def overrides(self) -> dict[str, Any] | None:
         """The overrides that apply this fix from the job's start, if it is only settings."""
-        return self.switch.outside if isinstance(self.switch, Settings) else None
+        return self.switch.overrides if isinstance(self.switch, Settings) else None
 
 
-def proposed(measured: Measurements, causes: list[Found]) -> tuple[list[Candidate], dict[str, str]]:
+def propose_fixes(
+    measured: Measurements, causes: list[Found]
+) -> tuple[list[Proposal], dict[str, str]]:
     """Return every fix that applies, and why any could not be proposed."""
-    by_kind, found, failed = {cause.kind: cause for cause in causes}, list[Candidate](), {}
+    by_kind, proposals, failed = {cause.kind: cause for cause in causes}, list[Proposal](), {}
     for name in sorted(module.name for module in pkgutil.iter_modules(kinds.__path__)):
         module = importlib.import_module(f"{kinds.__name__}.{name}")
         try:
-            found += module.propose(measured, by_kind) if hasattr(module, "propose") else []
+            proposals += module.propose(measured, by_kind) if hasattr(module, "propose") else []
         except Exception as error:  # one fix must not lose the others
             failed[f"the fix {name}"] = own_failure(error)
-    return found, failed
+    return proposals, failed

@@ -15,10 +15,10 @@ LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True)
-class Call:
+class PausedCall:
     identity: int
     pid: int  # of the thread
-    kind: seccomp.Call
+    kind: seccomp.Syscall
     arguments: list[int]
 
     def read(self, address: int, size: int) -> bytes:
@@ -46,25 +46,25 @@ def can_read(pid: int) -> bool:
     return True
 
 
-def receive(listener: int) -> Call:
+def receive(listener: int) -> PausedCall:
     """Receive the next paused system call."""
     notice = bytearray(_NOTICE.size)
     fcntl.ioctl(listener, _RECEIVE, notice)
     identity, pid, _, number, _, _, *arguments = _NOTICE.unpack(notice)
-    return Call(identity, pid, _kinds()[number], arguments)
+    return PausedCall(identity, pid, _kinds()[number], arguments)
 
 
-def answer(listener: int, call: Call, error: int) -> None:
+def answer(listener: int, call: PausedCall, error: int) -> None:
     """Make a paused call fail with this error, or let it go on if that is 0."""
     fcntl.ioctl(listener, _SEND, _ANSWER.pack(call.identity, 0, -error, 0 if error else _GO_ON))
 
 
-def repeat(listener: int, call: Call) -> None:
+def repeat(listener: int, call: PausedCall) -> None:
     """Have its thread handle the signal that is waiting for it, and make the call again."""
     answer(listener, call, _RESTART_AFTER_SIGNAL)
 
 
 @cache
-def _kinds() -> dict[int, seccomp.Call]:
+def _kinds() -> dict[int, seccomp.Syscall]:
     """Return the system calls that can be paused, by number."""
     return seccomp.by_number(seccomp.SENDING + seccomp.MAKING + seccomp.REMOVING + seccomp.ALTERING)

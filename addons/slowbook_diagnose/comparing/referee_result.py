@@ -6,14 +6,14 @@ from slowbook.explain.comparison import Comparison
 from slowbook.explain.results import Result
 from slowbook.measure.statistics import Estimate
 from slowbook.records.findings import Caveat, ComparisonRow, Named
-from slowbook_diagnose.comparing import gate, scope
+from slowbook_diagnose.comparing import regression_check, scope
 from slowbook_diagnose.comparing.run_times import NOTABLE, EstimatedTimes, RunTimes
 from slowbook_diagnose.training import verdicts
 from slowbook_diagnose.training.inside.records import FULL_RUN
 from slowbook_diagnose.training.verdicts import SameTraining
 
 
-class Ruling(Result):
+class RefereeResult(Result):
     """The result of `referee`: `is_same`, `gate`, and a frame of the whole runs' times.
 
     `times` and `doubts` are keyed by the candidate's label. A doubt is a reason why it cannot pass
@@ -45,7 +45,7 @@ class Ruling(Result):
         rows = self._comparison.rows()
         if not (limit := rows[0].get("threshold")):
             return None
-        outcomes = {each.outcome(limit) for row in rows for each in self._estimates(row)}
+        outcomes = {ratio.outcome(limit) for row in rows for ratio in self._estimates(row)}
         if "reproduced" in outcomes:
             return "tripped"
         return "passed" if outcomes == {"not reproduced"} and not self._doubts else "undecided"
@@ -77,9 +77,9 @@ class Ruling(Result):
 
     def details(self) -> Named:
         """Return the entries for the finding's `details`."""
-        found: Named = {"training": self._checked.checks(), "same_training": self.is_same}
-        found["whole_run"] = [times.as_row() for times in self._times.values()]
-        return found | ({"scope": self._scope()} if self.gate else {})
+        fields: Named = {"training": self._checked.checks(), "same_training": self.is_same}
+        fields["whole_run"] = [times.as_row() for times in self._times.values()]
+        return fields | ({"scope": self._scope()} if self.gate else {})
 
     def lines(self) -> list[str]:
         runs = [f"{t.sentence()} {t.largest_other_change()}".strip() for t in self._times.values()]
@@ -93,7 +93,9 @@ class Ruling(Result):
 
     def markdown(self) -> str:
         """Return the result and its caveats as Markdown."""
-        return "\n\n".join(map(gate.text, [*self.lines(), *(c["text"] for c in self.caveats())]))
+        return "\n\n".join(
+            map(regression_check.text, [*self.lines(), *(c["text"] for c in self.caveats())])
+        )
 
     def caveats(self) -> list[Caveat]:
         return [
@@ -104,14 +106,14 @@ class Ruling(Result):
     def _scope(self) -> str:
         """Describe what the regression check timed, and what it left out."""
         experiment, judged = self._comparison.experiment, self._checked.judged
-        timed = [self._times.get(each.candidate) for each in judged]
+        timed = [self._times.get(pair.candidate) for pair in judged]
         if not all(timed):
             return scope.in_words(experiment)
         pairs = min(len(times.runs) for times in self._times.values())
         if not any(isinstance(times, EstimatedTimes) for times in timed):
             return scope.of_whole_command(experiment, pairs)
         shortened = next(
-            (each.changed for each in judged if each.kind != FULL_RUN), judged[0].changed
+            (pair.changed for pair in judged if pair.kind != FULL_RUN), judged[0].changed
         )
         is_whole = all(times.is_length_known for times in self._times.values())
         return scope.in_words(experiment, verdicts.covered(shortened), is_whole)

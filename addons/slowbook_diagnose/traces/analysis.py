@@ -14,7 +14,7 @@ import numpy as np
 
 from slowbook.errors import BadInput
 from slowbook_diagnose.traces import names, reading, steps
-from slowbook_diagnose.traces.host import Doing, Host, Launch
+from slowbook_diagnose.traces.host import Activity, Host, RuntimeCall
 from slowbook_diagnose.traces.idling import LONG_PAUSE, Pieces, computes_on_the_cpu, idle_pieces
 from slowbook_diagnose.traces.inside.traced import (
     COMMUNICATING,
@@ -23,45 +23,45 @@ from slowbook_diagnose.traces.inside.traced import (
     IDLE,
     Charge,
     Kernel,
-    Traced,
+    TraceSummary,
 )
 from slowbook_diagnose.traces.lanes import bars
-from slowbook_diagnose.traces.reading import FRAME, KERNEL, RUNTIME, Events, GpuEvent
+from slowbook_diagnose.traces.reading import FRAME, KERNEL, RUNTIME, GpuEvent, TraceEvents
 from slowbook_diagnose.traces.spans import Spans
 
 LONG_OPERATOR = 30  # µs. On a CPU, one that takes longer does more than be dispatched
 LAUNCHING, HOST_WORK = "small_operators", "host_work"
-_UNRECORDED = Launch(0, -np.inf, -np.inf, 0, -1)  # it was launched before the trace began
+_UNRECORDED = RuntimeCall(0, -np.inf, -np.inf, 0, -1)  # it was launched before the trace began
 
 
-def account(path: Path, whole: bool = False) -> Traced:
+def analyse_trace(path: Path, whole: bool = False) -> TraceSummary:
     """Read a trace, and divide up its time. With `whole`, steps are never inferred."""
-    return Accounting(reading.read(path), path.name, whole).traced()
+    return TraceAnalyser(reading.read(path), path.name, whole).traced()
 
 
-class Accounting:
+class TraceAnalyser:
     """Divides a trace's time among kernels, idle time and their causes."""
 
-    def __init__(self, events: Events, name: str, whole: bool) -> None:
-        self._facts, self._lacks = events.facts, ["end"] * events.is_cut_off
+    def __init__(self, events: TraceEvents, name: str, whole: bool) -> None:
+        self._facts, self._lacks = events.facts, ["end"] if events.is_cut_off else []
         self._steps, threads = steps.marked(events)
         if not (self._steps or whole):
             self._steps = steps.between_updates(threads[0])
             self._lacks += ["step marks"] if self._steps else []
         self._collectives = [
             (e[0], -e[1])
-            for each in threads
-            for e in each
+            for thread in threads
+            for e in thread
             if e[3].startswith(names.HOST_COLLECTIVES)
         ]
-        self._has_stacks = any(e[5] for each in threads for e in each[:1000])
-        self._has_frames = any(e[2] == FRAME for each in threads for e in each)
+        self._has_stacks = any(e[5] for thread in threads for e in thread[:1000])
+        self._has_frames = any(e[2] == FRAME for thread in threads for e in thread)
         self._regions = Counter(
-            e[3] for each in threads for e in each if e[3].startswith(names.COMPILED_REGION)
+            e[3] for thread in threads for e in thread if e[3].startswith(names.COMPILED_REGION)
         )
         self._device: Any = max(events.devices, key=lambda n: len(events.devices[n]), default=None)
         work = events.devices.get(self._device, [])
-        self._lacks += ["other GPUs"] * (len(events.devices) > 1)
+        self._lacks += ["other GPUs"] if len(events.devices) > 1 else []
         # torch writes the GPU's events last, so a file that is cut off may have lost them all.
         if not work and (_uses_a_device(events, threads) or (events.is_cut_off and self._card())):
             self._lacks.append("kernels")
@@ -86,26 +86,31 @@ class Accounting:
         self._charges: dict[tuple[str, str, int], float] = defaultdict(float)
         self._counts: dict[str, float] = defaultdict(float)
 
-    def traced(self) -> Traced:
+    def traced(self) -> TraceSummary:
         """Return the trace's time breakdown, kernels, counts and timeline."""
         parts = np.array([_part_of(event[2], event[3]) for event in self._work], object)
         busy, exposed = Spans([], []), {}
         for part in (COMPUTING, COMMUNICATING, COPYING):
-            own = Spans(self._starts[parts == part], self._ends[parts == part]) & self._window
-            exposed[part], busy = own - busy, own | busy
+            part_spans = (
+                Spans(self._starts[parts == part], self._ends[parts == part]) & self._window
+            )
+            exposed[part], busy = part_spans - busy, part_spans | busy
             self._charge_work(part, np.flatnonzero(parts == part), exposed[part])
         pieces = idle_pieces(self._host, self._window - busy, self._starts, self._launches)
         self._charge_idle(pieces, busy)
         collectives = self._collectives + [
             e[:2] for e in itertools.compress(self._work, parts == COMMUNICATING)
         ]
-        communicating = Spans([each[0] for each in collectives], [each[1] for each in collectives])
-        threads = sorted({0, *(each.thread for each in self._launches)})
+        communicating = Spans(
+            [collective[0] for collective in collectives],
+            [collective[1] for collective in collectives],
+        )
+        threads = sorted({0, *(launch.thread for launch in self._launches)})
         team = self._facts.get("distributedInfo")
         rank, size = (
             team.get(n) if isinstance(team, dict) else None for n in ("rank", "world_size")
         )
-        return Traced(
+        return TraceSummary(
             device=str(self._card().get("name") or "a GPU with no name") if self._work else None,
             rank=rank if isinstance(rank, int) else None,
             world_size=size if isinstance(size, int) else None,
@@ -141,30 +146,34 @@ class Accounting:
         for place, time in zip(places.tolist(), shown.tolist(), strict=True):
             launch, name = self._launches[place], self._work[place][3]
             cause = "attention" if launch.operation in attention else causes[name]
-            self._charges[part, cause, self._host.launching(launch.doing, name)] += time
-            if cause == "transfer" and self._window.hold(self._starts[place]):
+            self._charges[part, cause, self._host.launching(launch.activity, name)] += time
+            if cause == "transfer" and self._window.contain(self._starts[place]):
                 self._counts[names.without_folders(name)] += 1e6 * self._per_step
 
     def _charge_idle(self, pieces: Pieces, busy: Spans) -> None:
         """Charge the GPU's idle time to what the host was doing, or to the wait before it."""
         host, waits = self._host, self._waits()
-        copying = {launch.doing for launch, _, is_a_copy in waits if is_a_copy}
+        copying = {launch.activity for launch, _, is_a_copy in waits if is_a_copy}
         kinds = np.array(
-            [self._cause_of_idling(d, n in copying) for n, d in enumerate(host.doings)], object
+            [self._cause_of_idling(d, n in copying) for n, d in enumerate(host.activities)], object
         )
-        causes = kinds[pieces.doings]
+        causes = kinds[pieces.activities]
         causes[(causes == LAUNCHING) & pieces.is_paused] = HOST_WORK
         if self._work:
             causes[(causes == LAUNCHING) & computes_on_the_cpu(host, pieces)] = "cpu_compute"
-            in_driver = np.array([steps.is_driver_work(each.call) for each in host.doings])
-            is_slow_call = in_driver[pieces.doings] & (pieces.stretches > LONG_PAUSE)
+            in_driver = np.array(
+                [steps.is_driver_work(activity.call) for activity in host.activities]
+            )
+            is_slow_call = in_driver[pieces.activities] & (pieces.periods > LONG_PAUSE)
             causes[(causes == LAUNCHING) & is_slow_call] = HOST_WORK
             if self._is_cold:
                 causes[is_slow_call] = "startup"
         causes[(causes != "transfer") & pieces.is_stalled] = "stall"
         lengths, parts = pieces.lengths, np.full(len(causes), IDLE, object)
         if not self._work:
-            is_inside = np.array([bool(each.innermost) for each in host.doings])[pieces.doings]
+            is_inside = np.array([bool(activity.innermost) for activity in host.activities])[
+                pieces.activities
+            ]
             is_arithmetic = (causes == LAUNCHING) & is_inside & (lengths > LONG_OPERATOR)
             causes[is_arithmetic], parts[is_arithmetic] = "", COMPUTING
         elif waits:
@@ -172,77 +181,90 @@ class Accounting:
             began, ended = (np.array([launch[n] for launch, _, _ in waits]) for n in (1, 2))
             latest = np.searchsorted(ended, pieces.starts, "right")  # from 1
             leads = np.concatenate([[0], busy.between(began, ended)])[latest]
-            own = lengths * np.isin(causes, (LAUNCHING, HOST_WORK))
-            before = np.cumsum(own) - own
-            lost = np.clip(leads - before + before[np.searchsorted(latest, latest)], 0, own)
+            host_lengths = lengths * np.isin(causes, (LAUNCHING, HOST_WORK))
+            before = np.cumsum(host_lengths) - host_lengths
+            lost = np.clip(
+                leads - before + before[np.searchsorted(latest, latest)], 0, host_lengths
+            )
             by_wait = np.bincount(latest, lost, len(waits) + 1)[1:]
             for (launch, kind, _), time in zip(waits, by_wait.tolist(), strict=True):
-                self._charges[IDLE, kind, launch.doing] += time
+                self._charges[IDLE, kind, launch.activity] += time
                 self._counts[f"waits for {kind}"] += 1e6 * self._per_step
             lengths = lengths - lost
         for key, time in zip(
-            zip(parts, causes, pieces.doings.tolist(), strict=True), lengths.tolist(), strict=True
+            zip(parts, causes, pieces.activities.tolist(), strict=True),
+            lengths.tolist(),
+            strict=True,
         ):
             self._charges[key] += time
 
-    def _waits(self) -> list[tuple[Launch, str, bool]]:
+    def _waits(self) -> list[tuple[RuntimeCall, str, bool]]:
         """Return the calls that wait for the GPU, each with its cause and whether it copies."""
         copies = {
             e[4]: e[3] for e in self._work if names.TO_THE_GPU in e[3] or names.FROM_THE_GPU in e[3]
         }
-        found = []
+        waits = []
         latest: dict[int, str] = {}  # each operation's latest copy
         for launch, link in self._host.calls:
-            call = self._host.doings[launch.doing].call
+            call = self._host.activities[launch.activity].call
             copy = latest[launch.operation] = copies.get(link) or latest.get(launch.operation, "")
             if names.ALLOCATES.match(call):
-                found.append((launch, "allocator", False))
+                waits.append((launch, "allocator", False))
             elif names.WAITS.match(call) or link in copies:
                 kind = "transfer" if names.TO_THE_GPU in copy else "sync"
-                found.append((launch, kind, bool(copy)))
-        found = [each for each in found if self._window.hold(np.array(each[0].start))]
-        return sorted(found, key=lambda each: each[0].end)
+                waits.append((launch, kind, bool(copy)))
+        waits = [wait for wait in waits if self._window.contain(np.array(wait[0].start))]
+        return sorted(waits, key=lambda wait: wait[0].end)
 
-    def _cause_of_idling(self, doing: Doing, is_copying: bool) -> str:
+    def _cause_of_idling(self, activity: Activity, is_copying: bool) -> str:
         """Return the kind of cause for idle time, from what the host was doing."""
-        if doing.is_compiling:
+        if activity.is_compiling:
             return "shapes"
-        if names.ALLOCATES.match(doing.call):
+        if names.ALLOCATES.match(activity.call):
             return "allocator"
-        if is_copying or names.WAITS.match(doing.call):
+        if is_copying or names.WAITS.match(activity.call):
             return "transfer" if is_copying else "sync"
-        own = {"data": "input", "checkpoint": "checkpoint"}
-        own |= {} if self._work else {"communication": "communication"}
-        return own.get(doing.phase, LAUNCHING)
+        causes_by_part = {"data": "input", "checkpoint": "checkpoint"}
+        causes_by_part |= {} if self._work else {"communication": "communication"}
+        return causes_by_part.get(activity.phase, LAUNCHING)
 
     def _merged_charges(self) -> list[Charge]:
         """Total the charges by part, cause, phase and code, for one step."""
         merged: dict[tuple[Any, ...], float] = defaultdict(float)
         for (part, cause, place), time in self._charges.items():
-            doing = self._host.doings[place]
-            phase = "communication" if part == COMMUNICATING else doing.phase
+            activity = self._host.activities[place]
+            phase = "communication" if part == COMMUNICATING else activity.phase
             if not phase and cause == "transfer":
                 phase = "data"
-            elif not phase and doing.operator and not (self._has_frames or self._has_stacks):
+            elif not phase and activity.operator and not (self._has_frames or self._has_stacks):
                 phase = "forward" if part == COMPUTING or cause == LAUNCHING else "other"
-            phase = phase or ("other" if any(doing) else "unexplained")
+            phase = phase or ("other" if any(activity) else "unexplained")
             merged[
-                part, cause, phase, doing.location, doing.module, doing.operator or doing.within
+                part,
+                cause,
+                phase,
+                activity.location,
+                activity.module,
+                activity.operator or activity.within,
             ] += time
         rows = (Charge(*key, time * self._per_step) for key, time in merged.items() if time > 0)  # type: ignore[call-arg]
         return sorted(rows, key=lambda row: -row.seconds)
 
     def _kernels(self, pieces: Pieces) -> list[Kernel]:
         """Return each kernel's calls and time in a step, or each operator's on a CPU."""
-        doings, calls, times = self._host.doings, Counter[Any](), defaultdict[Any, float](float)
+        activities, calls, times = (
+            self._host.activities,
+            Counter[Any](),
+            defaultdict[Any, float](float),
+        )
         within = self._window.between(self._starts, self._ends).tolist()
         for event, launch, time in zip(self._work, self._launches, within, strict=True):
-            calls[event[3], doings[launch.doing].innermost] += time > 0
-            times[event[3], doings[launch.doing].innermost] += time
+            calls[event[3], activities[launch.activity].innermost] += 1 if time > 0 else 0
+            times[event[3], activities[launch.activity].innermost] += time
         for place, time in enumerate(
-            () if self._work else np.bincount(pieces.doings, pieces.lengths)
+            () if self._work else np.bincount(pieces.activities, pieces.lengths)
         ):
-            if name := doings[place].innermost:
+            if name := activities[place].innermost:
                 calls[name, name] += self._host.calls_of.get(place, 0)
                 times[name, name] += float(time)
         rows = (
@@ -259,18 +281,24 @@ class Accounting:
 
     def _other_counts(self, is_computing: np.ndarray) -> dict[str, float]:
         """Count the launches, allocations and compiled regions, for use as evidence."""
-        is_counted = is_computing.astype(bool) & self._window.hold(self._starts)
+        is_counted = is_computing.astype(bool) & self._window.contain(self._starts)
         lengths, host = (self._ends - self._starts)[is_counted], self._host
-        allocating = {n for n, each in enumerate(host.doings) if names.ALLOCATES.match(each.call)}
-        allocations = [each.start for each in host.launches.values() if each.doing in allocating]
+        allocating = {
+            n for n, activity in enumerate(host.activities) if names.ALLOCATES.match(activity.call)
+        }
+        allocations = [
+            launch.start for launch in host.launches.values() if launch.activity in allocating
+        ]
         return {
             "launches": (len(lengths) or len(host.operations)) * 1e6 * self._per_step,
             "median kernel seconds": 1e-6 * float(np.median(lengths)) if len(lengths) else 0.0,
-            "allocations": int(self._window.hold(np.array(allocations)).sum())
+            "allocations": int(self._window.contain(np.array(allocations)).sum())
             * 1e6
             * self._per_step,
             "compiled regions": len(self._regions),
-            "graph launches": float(any("GraphLaunch" in each.call for each in host.doings)),
+            "graph launches": float(
+                any("GraphLaunch" in activity.call for activity in host.activities)
+            ),
         }
 
     def _usual_step(self) -> tuple[float, float]:
@@ -282,15 +310,17 @@ class Accounting:
         """Return the GPU's properties, as the trace records them."""
         cards = self._facts.get("deviceProperties")
         cards = (
-            [each for each in cards if isinstance(each, dict)] if isinstance(cards, list) else []
+            [card for card in cards if isinstance(card, dict)] if isinstance(cards, list) else []
         )
         return next(
-            (each for each in cards if each.get("id") == self._device), cards[0] if cards else {}
+            (card for card in cards if card.get("id") == self._device), cards[0] if cards else {}
         )
 
     def _what_it_lacks(self) -> list[str]:
         """Return what the trace lacks, such as step marks or stacks."""
-        is_unlaunched = sum(each is _UNRECORDED for each in self._launches) > len(self._work) / 2
+        is_unlaunched = (
+            sum(launch is _UNRECORDED for launch in self._launches) > len(self._work) / 2
+        )
         lacks = {
             "steps": not self._steps,
             "stacks": not (self._has_frames or self._has_stacks),
@@ -300,11 +330,11 @@ class Accounting:
         return [name for name, is_lacking in lacks.items() if is_lacking]
 
 
-def _uses_a_device(events: Events, threads: list[list[Any]]) -> bool:
+def _uses_a_device(events: TraceEvents, threads: list[list[Any]]) -> bool:
     """Say whether the host's events show that the job ran on a GPU or another accelerator."""
     if any(category.endswith("_runtime") for category in events.categories):
         return True
-    called = {(e[2] == RUNTIME, e[3]) for each in threads for e in each if e[2] != FRAME}
+    called = {(e[2] == RUNTIME, e[3]) for thread in threads for e in thread if e[2] != FRAME}
     return any(
         "Launch" in name if is_a_call else name.startswith("nccl:") for is_a_call, name in called
     )
@@ -326,9 +356,9 @@ def _part_of(kind: str, name: str) -> str:
 def _cause_of_work(part: str, name: str, has_tensor_cores: bool) -> str:
     """Return the kind of cause that a kernel or copy counts towards, if any."""
     if part == COMPUTING:
-        return "precision" * bool(has_tensor_cores and names.FLOAT32_PRODUCT.search(name))
+        return "precision" if has_tensor_cores and names.FLOAT32_PRODUCT.search(name) else ""
     if part == COPYING and names.BETWEEN_GPUS in name:
         return "peer_copies"
     if part == COPYING:
-        return "transfer" * bool(re.search(f"{names.TO_THE_GPU}|{names.FROM_THE_GPU}", name))
+        return "transfer" if re.search(f"{names.TO_THE_GPU}|{names.FROM_THE_GPU}", name) else ""
     return "communication"

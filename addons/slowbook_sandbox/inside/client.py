@@ -11,9 +11,9 @@ from slowbook.records.location import Location
 from slowbook.worker import patching, stacks
 from slowbook.worker.process import scratch, shared_memory, sockets
 from slowbook.worker.process.channel import Channel
-from slowbook_sandbox.inside.messages import Held, Program, Variable
+from slowbook_sandbox.inside.messages import Listener, Program, Variable
 
-SOCKET, STACKS = "warden.socket", "stacks"
+SOCKET, STACKS = "supervisor.socket", "stacks"
 STACK_SIGNAL = signal.SIGRTMIN + 7  # one that no trainer uses
 _told: Set[Tuple[str, str]] = set()
 
@@ -26,14 +26,14 @@ def ask(request: Any, descriptors: Sequence[int] = ()) -> Any:
         return channel.receive()
 
 
-def can_hold(protects_files: bool) -> bool:
+def can_pause(protects_files: bool) -> bool:
     """Say whether the supervisor can read this process's memory, where a call's arguments are."""
-    return ask(Held(os.getpid(), protects_files))
+    return ask(Listener(os.getpid(), protects_files))
 
 
 def hand_over(listener: int, protects_files: bool) -> None:
     """Give the seccomp listener to the supervisor."""
-    ask(Held(os.getpid(), protects_files), [listener])
+    ask(Listener(os.getpid(), protects_files), [listener])
     os.close(listener)
 
 

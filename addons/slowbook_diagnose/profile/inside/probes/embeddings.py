@@ -5,15 +5,15 @@ from typing import Any
 
 from slowbook.worker import stacks
 from slowbook_diagnose.profile.inside import creation
-from slowbook_diagnose.profile.inside.evidence import Table
-from slowbook_diagnose.profile.inside.lab import Lab, weights_of
+from slowbook_diagnose.profile.inside.evidence import EmbeddingUse
+from slowbook_diagnose.profile.inside.live_job import LiveJob, weights_of
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 
 MOST_ROWS_USED = 0.1  # of an embedding that is worth noting
 
 
-class Tables(Probe):
-    def watch(self, lab: Lab) -> None:
+class EmbeddingsProbe(Probe):
+    def watch(self, live: LiveJob) -> None:
         self._owners: dict[int, Any] = {}
 
     def on_call(self, function: Any, arguments: Any, options: Any) -> None:
@@ -23,10 +23,10 @@ class Tables(Probe):
                 if frame.f_code.co_filename.endswith("sparse.py") and "self" in frame.f_locals:
                     self._owners[id(frame.f_locals["self"])] = frame.f_locals["self"]
 
-    def read(self, lab: Lab) -> list[Table]:
+    def read(self, live: LiveJob) -> list[EmbeddingUse]:
         """Return the embeddings that have a dense gradient, though few of their rows were used."""
-        tables = []
-        weights = [weight for each in lab.optimizers for weight in weights_of(each)]
+        embeddings = []
+        weights = [weight for optimizer in live.optimizers for weight in weights_of(optimizer)]
         for module in self._owners.values():
             weight, gradient = module.weight, module.weight.grad
             if gradient is None or gradient.is_sparse:
@@ -35,6 +35,8 @@ class Tables(Probe):
             # row.
             used = int(gradient.any(dim=1).sum())
             if used <= MOST_ROWS_USED * len(weight):
-                share = weight.numel() / max(sum(each.numel() for each in weights), weight.numel())
-                tables.append(Table(creation.line_of(module), len(weight), used, share))
-        return tables
+                share = weight.numel() / max(
+                    sum(weight.numel() for weight in weights), weight.numel()
+                )
+                embeddings.append(EmbeddingUse(creation.line_of(module), len(weight), used, share))
+        return embeddings

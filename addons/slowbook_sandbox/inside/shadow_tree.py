@@ -29,11 +29,11 @@ _MOST_LINKS = 40
 _ENTRIES_SEARCHED_FOR_LINKS = 1000
 
 
-class Mirror:
+class ShadowTree:
     """Maps a *name*, a path as the job knows it, to the *place* where it really is."""
 
     @classmethod
-    def create(cls, folder: str) -> "Mirror":
+    def create(cls, folder: str) -> "ShadowTree":
         """Create a new, empty tree in this folder."""
         for name, size in (("/began", 0), ("/changes", 8)):
             with open(folder + name, "wb") as file:
@@ -75,7 +75,7 @@ class Mirror:
             if not (missing_ok or stat.S_ISDIR(real.stat(place).st_mode)):
                 raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
             if part in ("", ".", ".."):
-                del trail[max(1, len(trail) - (part == "..")) :]
+                del trail[max(1, len(trail) - 1 if part == ".." else len(trail)) :]
                 continue
             if self._is_kernels(name + "/" + part):
                 return ("/".join([name, part] + parts[::-1]),) * 2
@@ -116,10 +116,10 @@ class Mirror:
         """Return the place of an entry that is to be removed, renamed or replaced."""
         name, place = self.locate(path, follow=False)
         mode = mode_at(place)
-        own = self.own_folder(name) if stat.S_ISDIR(mode) else self._own_entry(name, place)
+        shadow_path = self.own_folder(name) if stat.S_ISDIR(mode) else self._own_entry(name, place)
         if stat.S_ISDIR(mode) or stat.S_ISLNK(mode):
             self._note_change()
-        return own
+        return shadow_path
 
     def to_change(self, path: str, follow: bool = True, keep: bool = True) -> str:
         """Return the place of our own copy of a file, making it if needed.
@@ -132,12 +132,12 @@ class Mirror:
             return self.own_folder(name)
         if not self.is_users(place):
             return place
-        own = self._own_entry(name, place)
+        shadow_path = self._own_entry(name, place)
         if mode and not stat.S_ISLNK(mode):
-            with self._changing(os.path.dirname(own)):
-                if not stat.S_ISREG(mode_at(own)):  # or another process has just copied it
-                    _copy_file(place, own, keep)
-        return own
+            with self._changing(os.path.dirname(shadow_path)):
+                if not stat.S_ISREG(mode_at(shadow_path)):  # or another process has just copied it
+                    _copy_file(place, shadow_path, keep)
+        return shadow_path
 
     def to_open(self, path: str, flags: int) -> str:
         """Return the place to open for a path, with these flags."""
@@ -163,16 +163,16 @@ class Mirror:
         name, place = self.locate(path)
         if not (self.is_users(place) and stat.S_ISDIR(mode_at(place))):
             return place
-        own = self._own_entry(name, place)
-        with self._changing(os.path.dirname(own)):
-            if not stat.S_ISDIR(mode_at(own)):
-                aside = _beside(own)
+        shadow_path = self._own_entry(name, place)
+        with self._changing(os.path.dirname(shadow_path)):
+            if not stat.S_ISDIR(mode_at(shadow_path)):
+                aside = _beside(shadow_path)
                 _fill(aside, place)
-                _swap(aside, own)
+                _swap(aside, shadow_path)
                 if mode_at(aside):  # the placeholder that the folder has replaced
                     real.unlink(aside)
                 self._note_change()
-        return own
+        return shadow_path
 
     def _own_entry(self, name: str, place: str) -> str:
         """Return the place for an entry that may be changed, shadowing its folder if needed."""
@@ -190,8 +190,8 @@ class Mirror:
         if name + "/" == self._own:
             return name, None
         # A folder that we cannot change may have entries that it does not list.
-        mirrored = (folder + "/").startswith(self.root + "/")
-        if mirrored and not mode_at(place) and _is_beyond_us(folder_name or "/"):
+        redirected = (folder + "/").startswith(self.root + "/")
+        if redirected and not mode_at(place) and _is_beyond_us(folder_name or "/"):
             place = name if mode_at(name) else place
         try:
             target = real.readlink(place)
@@ -272,13 +272,13 @@ def _fill(copy: str, folder: str) -> None:
     _copy_status(folder, copy)
 
 
-def _copy_file(place: str, own: str, keep: bool) -> None:
+def _copy_file(place: str, shadow_path: str, keep: bool) -> None:
     """Copy a real file over its placeholder. Without `keep`, the copy is empty."""
     if not stat.S_ISREG(mode_at(place)):
         raise OSError(errno.EPERM, "slowbook protects this special file")
     if keep and real.stat(place).st_size > LARGEST_COPY_BYTES:
         raise OSError(errno.EACCES, TOO_LARGE)
-    aside = _beside(own)
+    aside = _beside(shadow_path)
     with contextlib.ExitStack() as stack:
         target = real.open(aside, os.O_WRONLY | os.O_CREAT, 0o600)
         stack.callback(real.close, target)
@@ -288,7 +288,7 @@ def _copy_file(place: str, own: str, keep: bool) -> None:
             while real.sendfile(target, source, None, LARGEST_COPY_BYTES):
                 pass
     _copy_status(place, aside)
-    real.rename(aside, own)
+    real.rename(aside, shadow_path)
 
 
 def _copy_status(place: str, copy: str) -> None:
