@@ -44,7 +44,7 @@ class VersionSearch:
     def compare_ends(self) -> Comparison:
         """Compare the good and bad versions, and decide whether there is a slowdown to find."""
         calibration = experiments.trace(
-            self.arms[self.bad], steps=5, warmup=WARMUP_STEPS, name="pilot"
+            self.arms[self.bad], steps=5, warmup=WARMUP_STEPS, name="calibration"
         )
         self._count = self._steps_for(calibration.frame.seconds[0])
         pair = self.arms[self.good], self.arms[self.bad]

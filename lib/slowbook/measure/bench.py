@@ -290,7 +290,7 @@ class Bench:
         then: Command | None = None,
     ) -> list[Trial]:
         """Run each variant once by itself, and decide whether they can be interleaved."""
-        self.progress.say("pilot")
+        self.progress.say("calibrating")
         lead_in = amount(1, CALIBRATION_WARMUP_SECONDS) if warmup is None else amount(warmup)
         watched = timed and timed._replace(watch=True)
         calibration = self._round(experiment, 0)
