@@ -53,6 +53,7 @@ class SandboxObserver(Observer):
         return f"\n{NOT_SENT.format(self.attempts[-1])}" if self.attempts else ""
 
     def close(self) -> None:
+        """Stop the trial's supervisor."""
         if self._supervisor:
             self._supervisor.close()
 

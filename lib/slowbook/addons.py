@@ -50,7 +50,7 @@ def names(point: Point) -> list[str]:
 
 
 def get(point: Point, name: str) -> Any:
-    """Return the entry with that name, or None if no add-on has one."""
+    """Return what an add-on registered under this name at an extension point, or None."""
     entry = _entries()[point].get(name)
     return entry and pkgutil.resolve_name(entry)
 

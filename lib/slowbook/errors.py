@@ -13,6 +13,7 @@ LEAST_ROOM_BYTES = 256 << 10
 
 class SlowbookError(Exception):
     def _render_traceback_(self) -> list[str]:
+        """Have IPython show only the message, without a traceback."""
         # Jupyter shows this in place of the library's frames, which would bury the message.
         return [f"{type(self).__name__}: {self}"]
 
@@ -47,6 +48,7 @@ class Unmeasured(SlowbookError):
 
 
 def is_linux() -> bool:
+    """Say whether this system is Linux."""
     return sys.platform == "linux" and hasattr(signal, "SIGRTMIN")
 
 

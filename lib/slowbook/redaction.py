@@ -80,6 +80,7 @@ def learn_variable(name: str, value: str) -> None:
 
 
 def learn_from_source(source: str) -> None:
+    """Remember the secrets that a script assigns, so that they are hidden in its output."""
     pairs = (pair for pair in _PAIR.finditer(source) if pair["quoted"])
     _remember(pair["quoted"] for pair in pairs if _holds_a_secret(pair))
 

@@ -115,25 +115,31 @@ class Run:
 
     @property
     def name(self) -> str:
+        """The name of the run's folder."""
         return self.folder.name
 
     @property
     def notebook_path(self) -> Path:
+        """The path of the executed notebook."""
         return self.folder / "notebook.ipynb"
 
     @property
     def figure_path(self) -> Path:
+        """The path of the report's first figure."""
         return self.folder / "figure.png"
 
     @property
     def progress_path(self) -> Path:
+        """The path of the file through which the kernel reports progress."""
         return self.folder / "progress.txt"
 
     @property
     def news_path(self) -> Path:
+        """The path of the file through which the kernel reports early results."""
         return self.folder / "news.txt"
 
     def workload_path(self, name: str) -> Path:
+        """Return the path of a `%%workload` cell's source file."""
         return self.folder / "workloads" / f"{name}.py"
 
     def new_experiment(self, name: str) -> str:
@@ -153,10 +159,12 @@ class Run:
 
     @property
     def patch_path(self) -> Path:
+        """The path of a diagnosis's patch."""
         return self.folder / "fix.patch"
 
     @property
     def fixed_notebook_path(self) -> Path:
+        """The path of a diagnosed notebook's patched copy."""
         return self.folder / "fixed.ipynb"
 
     def opening(self) -> RunHeader:

@@ -124,6 +124,7 @@ class VersionSearch:
         ]
 
     def lies_between(self, first: str, version: str, last: str) -> bool:
+        """Say whether a version comes after `first` and before `last`."""
         return self._order(first) < self._order(version) < self._order(last)
 
     @property

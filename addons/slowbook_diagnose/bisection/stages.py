@@ -168,6 +168,7 @@ class Bisection:
         return "was not shown to reproduce it"
 
     def _headline(self) -> str:
+        """Return the sentence that names the first slow version, or says why there is none."""
         search = self._search
         if not search.confirmation:
             how = "is not" if search.ends.gate == "passed" else "was not shown to be"

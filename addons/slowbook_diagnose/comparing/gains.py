@@ -91,6 +91,7 @@ class Gains(Result):
         return {"phases": self.phases, "lines": self.by_line, "rank": self.rank}
 
     def lines(self) -> list[str]:
+        """Return the sentences that name the phases and source lines that got slower."""
         if not self.phases:
             return ["No phase got slower by enough to stand out."]
         listed = ", ".join(

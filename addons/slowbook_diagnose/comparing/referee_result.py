@@ -82,6 +82,7 @@ class RefereeResult(Result):
         return fields | ({"scope": self._scope()} if self.gate else {})
 
     def lines(self) -> list[str]:
+        """Return the sentences on the whole run's time and on the training check."""
         runs = [f"{t.sentence()} {t.largest_other_change()}".strip() for t in self._times.values()]
         return [*runs, *self._checked.lines()]
 
@@ -98,6 +99,7 @@ class RefereeResult(Result):
         )
 
     def caveats(self) -> list[Caveat]:
+        """Return a caveat for each candidate that cannot pass the regression check."""
         return [
             Caveat(code="unreached", text=f"“{label}” cannot pass the regression check: {doubt}.")
             for label, doubt in self._doubts.items()

@@ -114,4 +114,5 @@ class DiagnosisResult:
         return "\n".join([*lines, f"Report: {self.report}"])
 
     def _repr_html_(self) -> str:
+        """Show the diagnosis under a notebook's cell."""
         return sections.under_a_cell(self._run, self.report)

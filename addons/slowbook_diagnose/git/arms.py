@@ -50,6 +50,7 @@ class InCommit(Change):
         self.checkout = checkout
 
     def located(self, target: Target) -> Target:
+        """Return the target as it is in this commit's checkout."""
         return _in_checkout(JobTarget.of(target), self.checkout)
 
     def check_modules(self, arms: Sequence[Arm], arm: Arm, modules: Mapping[str, str]) -> None:
@@ -59,6 +60,7 @@ class InCommit(Change):
                 copies.require_own_code((arm.label, other.label), self.checkout, theirs, modules)
 
     def shown_path(self, path: str) -> str:
+        """Return a path relative to the checkout, for display."""
         return path.removeprefix(self.checkout.folder + os.sep)
 
     def __str__(self) -> str:

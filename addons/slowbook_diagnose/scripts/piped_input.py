@@ -31,7 +31,10 @@ def is_given() -> bool:
 
 
 def tell_the_kernels(*_: object) -> None:
-    """Note whether input was piped to this command, since its kernels do not inherit that input."""
+    """Record in the environment whether this command's standard input is piped.
+
+    The Jupyter kernels that the command starts do not inherit that input, so they cannot tell.
+    """
     os.environ[VARIABLE] = "1" if is_given() else ""
 
 
@@ -50,6 +53,7 @@ class InputObserver(Observer):
             raise BadInput(REFUSAL)
 
     def close(self) -> None:
+        """Close the pipe that stands in for the job's standard input."""
         if self.standard_input:
             os.close(self.standard_input)
 

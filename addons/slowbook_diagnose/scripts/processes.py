@@ -32,7 +32,10 @@ class ScriptProcess(TrialProcess):
 
     @property
     def exits_when_finished(self) -> bool:
-        """Whether it exits by itself. A rank does not, as its launcher would see a failure."""
+        """Whether the process exits by itself.
+
+        A rank does not, as its launcher would see a failure.
+        """
         return not self._ranks  # whose launcher would take that for a failure
 
     def merged(self, replies: list[Any]) -> Any:
@@ -134,6 +137,7 @@ class ScriptProcess(TrialProcess):
         )
 
     def _close_descriptors(self) -> None:
+        """Close the sockets to the script, its ranks and its launcher."""
         super()._close_descriptors()
         for connection in [
             *(helper.channel.connection for helper in self._helpers),

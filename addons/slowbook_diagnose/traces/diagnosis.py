@@ -117,10 +117,12 @@ class TraceDiagnosis(TextResult):
         return {"type": "cpu", "name": "the trace's processor"}
 
     def lines(self) -> list[str]:
+        """Return the lines of text that summarize the trace."""
         skipped = [caveat["text"] for caveat in self.caveats() if caveat["code"] == "skipped_files"]
         return [f"{name}: {text}" for name, text in self._listing().items()] + skipped
 
     def answers(self) -> list[str]:
+        """Return the sentences that name the causes."""
         return [sentence[0].upper() + sentence[1:] for sentence in self.sentences()]
 
     def finding(self) -> Named:

@@ -31,9 +31,11 @@ class TraceDifference(TextResult):
         self.kernels = _changes(*(trace.kernels.groupby("name").seconds.sum() for trace in both))
 
     def lines(self) -> list[str]:
+        """Return the lines of text that list what changed between the two traces."""
         return [f"{name}: {text}" for name, text in self._listing().items()]
 
     def answers(self) -> list[str]:
+        """Return the headline as a sentence."""
         return [self._headline()[0].upper() + self._headline()[1:]]
 
     def finding(self) -> Named:
@@ -93,6 +95,7 @@ class TraceDifference(TextResult):
         }
 
     def _headline(self) -> str:
+        """Return a phrase that compares the two traces' step times."""
         (first, second), (before, after) = self._names, self._seconds
         return (
             f"a step of “{second}” takes {after / before:.2f}× the time of one of “{first}”: "

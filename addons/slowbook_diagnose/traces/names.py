@@ -67,7 +67,11 @@ FLOAT32_PRODUCT = re.compile(
 
 @lru_cache(maxsize=1 << 16)
 def frame(name: str) -> tuple[Location | None, str]:
-    """Return a frame of the user's as a line, or else any other as a name with no private path."""
+    """Parse the name of a Python frame in a trace.
+
+    A frame in the user's code gives its source location. A library's gives a name with no private
+    path.
+    """
     match = _FRAME.fullmatch(name)
     if not match:
         return None, without_folders(re.sub(r" of .*|at 0x\w+", "", name))

@@ -33,6 +33,7 @@ class Piece(NamedTuple):
 
     @property
     def has_run(self) -> bool:
+        """Whether this piece of code ran."""
         return self.first_step is not None
 
 
@@ -46,7 +47,7 @@ def pieces(coverage: Coverage) -> list[Piece]:
 
 
 def differing(first: Coverage, second: Coverage) -> list[Piece]:
-    """Return the pieces that one version has and the other lacks, the first one's first."""
+    """Return the pieces of code that only one of two versions has, the first version's first."""
     # A fix for a running notebook replaces a function, and so never enters the cell that had it.
     unentered = {path for path in first.keys() ^ second.keys() if KERNEL in path}
     both = [pieces({p: c for p, c in run.items() if p not in unentered}) for run in (first, second)]

@@ -56,9 +56,11 @@ class SameTraining(CheckResult):
         self.baseline, self.judged, self._stronger = baseline, judged, stronger
 
     def checks(self) -> list[Check]:
+        """Return each candidate's entry for the finding's `details.training`."""
         return list(map(self._check, self.judged))
 
     def lines(self) -> list[str]:
+        """Return a sentence for each candidate, on whether it trains the same."""
         return [in_words(check) for check in self.checks()]
 
     def _check(self, judged: RunPair) -> Check:

@@ -217,6 +217,7 @@ def _copy_rights(real: str, copy: str) -> None:
 
 
 def _is_small_and_writable(path: str) -> bool:
+    """Say whether a path is a writable file that is small enough to copy."""
     writable = os.path.isfile(path) and os.access(path, os.R_OK | os.W_OK)
     return writable and os.path.getsize(path) <= _LARGEST_COPY_BYTES
 

@@ -228,9 +228,11 @@ class _DirEntry:
         return self.path
 
     def inode(self) -> int:
+        """Return the entry's inode number."""
         return self.stat(follow_symlinks=False).st_ino
 
     def is_junction(self) -> bool:
+        """Return False, since only Windows has junctions."""
         return False
 
     def _is(self, kind: Callable[[int], bool], *, follow_symlinks: bool = True) -> bool:
@@ -244,6 +246,7 @@ class _DirEntry:
     is_symlink = functools.partialmethod(_is, S_ISLNK, follow_symlinks=False)
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        """Return the status of the entry's redirected file."""
         return os.stat(self._whole, follow_symlinks=follow_symlinks)
 
 

@@ -60,7 +60,7 @@ def answer(listener: int, call: PausedCall, error: int) -> None:
 
 
 def repeat(listener: int, call: PausedCall) -> None:
-    """Have its thread handle the signal that is waiting for it, and make the call again."""
+    """Let the thread of a paused system call handle its pending signal, and repeat the call."""
     answer(listener, call, _RESTART_AFTER_SIGNAL)
 
 

@@ -135,6 +135,7 @@ def declared_calls(source: str, functions: tuple[str, ...]) -> list[Named]:
     assigned = parameters.assignments(source)
 
     def arguments(call: ast.Call) -> Named:
+        """Return a call's literal arguments, by keyword."""
         given = {word.arg or "": word.value for word in call.keywords}
         given |= {"": call.args[0]} if call.args and isinstance(call.args[0], ast.Constant) else {}
         return {n: ast.literal_eval(assigned.get(ast.unparse(v), v)) for n, v in given.items()}

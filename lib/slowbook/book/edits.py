@@ -37,4 +37,5 @@ def describe_edits(
 
 
 def _lines(text: str) -> list[str]:
+    """Split a text into lines, without trailing spaces."""
     return [line.rstrip() for line in text.strip().splitlines()]

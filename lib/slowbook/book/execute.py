@@ -167,6 +167,7 @@ def _kernel_manager(scratch: str) -> type:
 
         @property
         def kernel_spec(self) -> KernelSpec:
+            """The command that starts a Jupyter kernel in this Python."""
             command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
             # So that torch is imported beside the notebook's first cell, not after it.
             early = "__import__('slowbook.measure.interpreters', fromlist='_').SHARED.start_own()"

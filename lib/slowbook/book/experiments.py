@@ -328,6 +328,7 @@ def _require_time(arms: Sequence[Arm]) -> None:
 
 
 def _default_name(kind: str, arms: Sequence[Arm]) -> str:
+    """Name an experiment after its kind and its variants."""
     return f"{kind} of {' and '.join(arm.label for arm in arms)}"
 
 

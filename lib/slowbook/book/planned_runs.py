@@ -41,6 +41,7 @@ class PlannedRun:
         return " ".join([self.notebook.name, *(f"{name}={v}" for name, v in point.items())])
 
     def create_run(self) -> Run:
+        """Create the folder for this run."""
         return Run.create(self.runs_dir, self.notebook.name, self.values, self.grid)
 
 

@@ -513,4 +513,5 @@ class Session(InstallMethods):
         )
 
     def _repr_html_(self) -> str:
+        """Show the run's description in Jupyter."""
         return TextResult(repr(self)).html()

@@ -63,6 +63,7 @@ class State:
 
     @property
     def device(self) -> DeviceName:
+        """The type and name of the device that the run measures on."""
         return wording.device_name(self.facts.device)
 
     @property
@@ -165,6 +166,7 @@ class State:
         return environment_of(self.facts, self.builds.values())
 
     def record_environment(self) -> None:
+        """Save the machine's description and the device in the run's folder."""
         self.run.write("environment.json", self.environment())
         self.run.amend_finding(device=self.device)
 
@@ -200,6 +202,7 @@ def _is_alike(first: Result, second: Result) -> bool:
 
 
 def _own_version() -> str:
+    """Return slowbook's installed version."""
     try:
         return metadata.version("slowbook")
     except metadata.PackageNotFoundError:

@@ -264,6 +264,7 @@ class Comparison(Result):
         return [{"code": "inconclusive", "text": text}]
 
     def lines(self) -> list[str]:
+        """Return the sentences that say how the comparison was measured."""
         if self._question.second_reading:
             return [f"These are the trials of “{self.experiment.name}”, read another way."]
         how = "interleaved" if self.experiment.method == "turns" else "one after the other"
@@ -279,9 +280,11 @@ class Comparison(Result):
         ]
 
     def answers(self) -> list[str]:
+        """Return a sentence with each candidate's verdict."""
         return [wording.sentence(row) for row in self.rows()]
 
     def table(self) -> pd.DataFrame:
+        """Return a table with each variant's time."""
         return pd.DataFrame(
             {
                 "variant": trials[0].arm,

@@ -68,9 +68,11 @@ class Trace(Result):
         return axes
 
     def lines(self) -> list[str]:
+        """Return the note shown above the table, that this is only one run of each variant."""
         return ["Exploratory: one run of each variant."]
 
     def table(self) -> pd.DataFrame:
+        """Return the table of steps to display."""
         return self.frame.drop(columns="output").rename(columns={"arm": "variant"})
 
 
@@ -116,12 +118,14 @@ class Profile(Result):
         ]
 
     def lines(self) -> list[str]:
+        """Return the note shown above the table, on how the operators were timed."""
         note = "Each operator's own time in a step, from one profiled pass, which is exploratory."
         if any("CUDA_LAUNCH_BLOCKING" in arm.env for arm in self.experiment.arms):
             note += " Each kernel was waited for, so that its time is its own operator's."
         return [note]
 
     def table(self) -> pd.DataFrame | None:
+        """Return the table of each operator's time in each variant."""
         table = self._by_arm()
         if len(table.columns) > 1:
             table["difference"] = table.iloc[:, -1] - table.iloc[:, 0]
@@ -166,6 +170,7 @@ class SameWork(CheckResult):
         self._tolerance = tolerance
 
     def checks(self) -> list[Check]:
+        """Return whether each candidate's batches and outputs match the baseline's."""
         baseline, *candidates = self.counted()
         return [
             {
@@ -180,6 +185,7 @@ class SameWork(CheckResult):
         ]
 
     def lines(self) -> list[str]:
+        """Return a sentence for each candidate, on whether its batches and outputs match."""
         words = {True: "the same", False: "DIFFERENT", None: "not checked"}
         steps = len(self.counted()[0].found.checksums)
         return [
@@ -193,6 +199,7 @@ class SameSamples(CheckResult):
     """The result of `same_work(epoch=True)`: whether the loaders give the same samples."""
 
     def checks(self) -> list[Check]:
+        """Return whether each candidate's loader gives the baseline's samples."""
         baseline, *candidates = self.counted()
         results = [
             compared_samples(baseline.found.samples, trial.found.samples) for trial in candidates
@@ -209,6 +216,7 @@ class SameSamples(CheckResult):
         ]
 
     def lines(self) -> list[str]:
+        """Return a sentence for each candidate, on whether its samples match."""
         words = {True: "the same samples", False: "DIFFERENT samples", None: "not checked"}
         return [
             f"“{check['candidate']}”: {words[check['same_samples']]}"

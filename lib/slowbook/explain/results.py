@@ -39,6 +39,7 @@ class TextResult:
         return "\n".join([*lines, *shown, *answers])
 
     def _repr_html_(self) -> str:
+        """Show the result in Jupyter."""
         return self.html()
 
     def _without_secrets(self) -> tuple[list[str], pd.DataFrame | None, list[str]]:
@@ -48,6 +49,7 @@ class TextResult:
         return redaction.redacted(self.lines()), table, redaction.redacted(self.answers())
 
     def html(self) -> str:
+        """Render the result's sentences, table and answers as HTML."""
         lines, table, answers = self._without_secrets()
         paragraphs = "".join(map(_paragraph, lines))
         shown = "" if table is None else table.to_html(index=False, border=0, **_NUMBERS)
@@ -66,9 +68,11 @@ class Conclusion(TextResult):
     """Concluding sentences, shown in bold."""
 
     def lines(self) -> list[str]:
+        """Return no introduction, since a conclusion has only answers."""
         return []
 
     def answers(self) -> list[str]:
+        """Return the conclusion's sentences."""
         return self.given
 
 
@@ -83,6 +87,7 @@ class ReportLink(TextResult):
         return f"{super().__repr__()}\nReport: {self._page}"
 
     def html(self) -> str:
+        """Render the result as HTML, with a link to the report."""
         link = f'<a href="{quote(self._page)}">{escape(self._page)}</a>'
         return f'{super().html()}<p class="mathjax_ignore">Report: {link}</p>'
 

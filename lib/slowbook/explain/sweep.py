@@ -87,14 +87,14 @@ class Sweep(Result):
         return f"Against the time of “{self._labels[0]}”, {'; '.join(sentences)}."
 
     def rises(self) -> bool | None:
-        """Say whether the ratio rises from the first point to the last, beyond the runs' range.
+        """Say whether the last variant gets clearly slower, relative to the first, along the sweep.
 
         It is False if it clearly falls anywhere, or ends no higher; and None if it is unclear.
         """
         return _rises(self._last_arm[["lowest", "time_ratio", "highest"]].to_numpy())
 
     def falls(self) -> bool | None:
-        """Say whether the ratio falls from the first point to the last.
+        """Say whether the last variant gets clearly faster, relative to the first, along the sweep.
 
         It is the reverse of `rises`.
         """
@@ -106,12 +106,15 @@ class Sweep(Result):
         return self.points[self.points.arm == self._labels[-1]]
 
     def counted(self) -> list[Trial]:
+        """Return the trials of every point of the sweep."""
         return [trial for _, _, trials in self._arms() for trial in trials]
 
     def tags(self, trial: Trial) -> Named:
+        """Return the settings of the point that a trial belongs to."""
         return self._tags[id(trial)]
 
     def rows(self) -> list[ComparisonRow]:
+        """Return each point's entry for the finding's `comparisons`."""
         return [
             {
                 "id": f"{self.experiment.name}: {trials[0].arm}",
@@ -134,6 +137,7 @@ class Sweep(Result):
         ]
 
     def lines(self) -> list[str]:
+        """Return the notes shown above the sweep's table."""
         runs = wording.count(len(self.experiment.counted_rounds), "run")
         return [
             f"Exploratory: {runs} of each variant, and no interval.",
@@ -147,6 +151,7 @@ class Sweep(Result):
         ]
 
     def table(self) -> pd.DataFrame:
+        """Return a table with each point's time and time ratio."""
         points = self.points
         ratios = points.time_ratio.map(wording.ratio) + "×"
         names = points[[*self._points[0].settings, "arm"]].rename(columns={"arm": "variant"})

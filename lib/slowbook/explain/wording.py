@@ -286,6 +286,7 @@ def facts(environment: Named) -> dict[str, str]:
     builds = environment.get("builds") or [environment["build"]]
 
     def used(name: str) -> str:
+        """List the values that one build fact has across the variants."""
         return ", ".join(dict.fromkeys(str(build[name]) for build in builds if build.get(name)))
 
     known = {

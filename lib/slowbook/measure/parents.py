@@ -62,6 +62,7 @@ class Parent:
             theirs.close()
 
     def wait_until_ready(self) -> None:
+        """Wait until the parent process has started and can launch trials."""
         if not self.ready:
             self._reply()
             self.ready = True

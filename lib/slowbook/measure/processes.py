@@ -367,6 +367,7 @@ class TrialProcess:
         return "".join(observer.remark() for observer in self._observers)
 
     def _close_descriptors(self) -> None:
+        """Close the trial's sockets and observers."""
         for observer in self._observers:
             observer.close()
         for member in self._members:

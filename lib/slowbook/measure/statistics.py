@@ -56,7 +56,7 @@ class Estimate:
         return "inconclusive"
 
     def half_width(self) -> float:
-        """Return half the interval's width, relative to the ratio."""
+        """Return half the confidence interval's width, as a fraction of the time ratio."""
         if self.low is None or self.high is None:
             return math.inf
         return math.log(self.high / self.low) / 2

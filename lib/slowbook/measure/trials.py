@@ -41,7 +41,7 @@ class Trial:
 
     @property
     def wait_seconds(self) -> float:
-        """The part of that time that was spent waiting for data."""
+        """The time in which the trial's timed steps waited for data."""
         return sum(sum(window.wait_seconds) for window in self.windows)
 
     @property
@@ -62,6 +62,7 @@ class Trial:
 
     @property
     def warmup_steps(self) -> int:
+        """The number of untimed warm-up steps."""
         return len(self.warmup.start) if self.warmup else 0
 
     @property
@@ -71,6 +72,7 @@ class Trial:
 
     @property
     def on_gpu(self) -> bool:
+        """Whether the trial ran on a GPU."""
         return self.facts.device.type == "cuda"
 
     def seconds_per(self, unit: str = "step") -> float:

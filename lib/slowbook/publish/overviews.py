@@ -38,6 +38,7 @@ class Entry:
 
     @property
     def all_runs(self) -> list[Summary]:
+        """This notebook's runs, from all machines."""
         return [run for runs in self.runs.values() for run in runs]
 
     @property

@@ -67,6 +67,7 @@ class TimeRatio(SurveyModel):
 
     @property
     def ratio(self) -> Ratio:
+        """The time ratio with its interval."""
         return Ratio(time_ratio=self.time_ratio, low=self.low, high=self.high)
 
     @property
@@ -137,6 +138,7 @@ class Survey(SurveyModel):
     notebooks: Annotated[dict[Name, NotebookResult], Field(max_length=MOST_ITEMS)]
 
     def as_json(self) -> str:
+        """Return the text of the survey's file."""
         return self.model_dump_json(indent=1) + "\n"
 
 

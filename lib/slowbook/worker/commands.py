@@ -20,6 +20,7 @@ class RunSteps(Command):
         self.warmup, self.timed = warmup, timed
 
     def run(self, job: Job) -> Routine:
+        """Run the warm-up and the timed steps, and return their times."""
         # No pause between the two, since a loader would prefetch during it.
         warmup = timed = None
         if self.warmup:
@@ -42,9 +43,11 @@ class ProfileOperators(Command):
         self.steps, self.with_trace = steps, with_trace
 
     def within(self, most_steps: int) -> "ProfileOperators":
+        """Return this command, shortened to fit a script of `most_steps` steps."""
         return self.replace(steps=min(self.steps, most_steps - 1))
 
     def run(self, job: Job) -> Routine:
+        """Run steps under torch's profiler, and return each operator's time."""
         with operators.profiler(job.recorder.device) as profiler:
             yield from job.recorder.window(Amount(self.steps))
         summary = operators.summary(profiler, self.steps)
@@ -60,9 +63,11 @@ class RecordCalls(Command):
         self.steps = steps
 
     def within(self, most_steps: int) -> "RecordCalls":
+        """Return this command, shortened to fit a script of `most_steps` steps."""
         return RecordCalls(min(self.steps, most_steps - 1))
 
     def run(self, job: Job) -> Routine:
+        """Run steps, and return each operator call with its arguments."""
         with calls.recorded(job.recorder.device, self.steps) as recorded:
             yield from job.recorder.window(Amount(self.steps))
         return PassResult(calls=recorded)
@@ -75,6 +80,7 @@ class TakeChecksums(Command):
         self.steps = steps
 
     def run(self, job: Job) -> Routine:
+        """Run steps, and return fingerprints of their batches and outputs."""
         taken = yield from checksums.collect(job.recorder, self.steps)
         return PassResult(checksums=taken)
 
@@ -88,9 +94,11 @@ class ListSamples(Command):
         self.seconds = seconds
 
     def prepare(self, job: Job) -> None:
+        """Start noting the job's DataLoaders."""
         job.watch_loaders()
 
     def run(self, job: Job) -> Routine:
+        """Iterate over the job's DataLoader, and return fingerprints of its samples."""
         yield from job.first_step()  # which shows the DataLoader, however deep it lies
         loader = job.data_loader()
         collected = (
@@ -103,6 +111,7 @@ class SaveModelAndBatch(Command):
     """Take one step, and reply with the path of a file that has its batch and its model."""
 
     def run(self, job: Job) -> Routine:
+        """Run one step, and save the model and the batch that it used."""
         import torch
 
         outputs: Dict[str, Any] = {}

@@ -67,6 +67,7 @@ class Analysis(TextResult):
         return [{"name": row.name, "added_seconds": row.seconds} for row in top.itertuples()]
 
     def lines(self) -> list[str]:
+        """Return the time breakdown as lines of text."""
         return breakdown_in_words(self.measured).splitlines()
 
     def table(self) -> pd.DataFrame | None:
@@ -91,6 +92,7 @@ class ProfilingRun(Analysis, Result):
         self.experiment, self.run, self._checked = experiment, run, tuple(checked)
 
     def caveats(self) -> list[Caveat]:
+        """Return the caveats of the profiling run."""
         return caveats.of_experiment(self.experiment, self._checked)
 
 

@@ -18,6 +18,7 @@ class Patched(JobChange):
     flags: list[str]
 
     def before_start(self, job: Job) -> None:
+        """Have the job run the patched source, with the fix's flags."""
         target = JobTarget.of(job.start.target)
         if self.flags:
             arguments = [*target.arguments, *self.flags]
@@ -34,6 +35,7 @@ class SwitchedOn(JobChange):
     switch: Switch
 
     def prepare(self, job: Job) -> None:
+        """Arrange for the fix's switch to be turned on after the job's first step."""
         live, held = LiveJob(job, 0.0), contextlib.ExitStack()
         held.enter_context(live.noting_models())
 
@@ -51,4 +53,5 @@ class IncludePauses(JobChange):
     """Counts validation and checkpoints as part of the step in which they happen."""
 
     def before_start(self, job: Job) -> None:
+        """Count validation and checkpoints in the timed steps."""
         job.recorder.times_pauses = True

@@ -36,9 +36,11 @@ class TimeSwitches(Command):
     step_seconds: float  # the job's own pace
 
     def prepare(self, job: Job) -> None:
+        """Set up switching, before the job's code runs."""
         job.prepared = Switchboard(LiveJob(job, 0.0))
 
     def run(self, job: Job) -> Routine:
+        """Time steps with each switch on in turn, and return the times."""
         return job.prepared.run(self)
 
 

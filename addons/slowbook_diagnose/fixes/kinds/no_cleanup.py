@@ -38,7 +38,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
 
 
 def write(lines: list[Location], patch: Patch) -> None:
-    """Remove those calls, and `import gc` if nothing else uses it."""
+    """Remove the loop's `gc.collect()` and `empty_cache()` calls, and any unused `import gc`."""
     for path in dict.fromkeys(at.path for at in lines):
         in_file = [at for at in lines if at.path == path]
         source = patch.source(in_file[0])

@@ -56,7 +56,7 @@ class Collectives:
         return place
 
     def _before_backward(self, loss: Any) -> None:
-        """Hook the first node of the backward pass, if there are several ranks."""
+        """With several ranks, hook the backward pass, to time the all-reduce at its end."""
         if self._recorder.team.size > 1:
             nodes = [tensor.grad_fn for tensor in tensors(loss)][:1]
             self._hooks = [node.register_prehook(self._on_first_node) for node in nodes if node]

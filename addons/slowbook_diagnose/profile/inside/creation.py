@@ -19,7 +19,7 @@ _lines: dict[int, list[Location]] = {}  # by the object's id
 
 
 def watch() -> None:
-    """Start noting those lines. Call it before any of the user's code runs."""
+    """Start noting the lines that create modules, optimizers and trainers, before the job runs."""
     for kind, constructors in {**TRAINERS, **_OTHERS}.items():
         patching.wrap(constructors, functools.partial(_constructing, kind))
 

@@ -58,6 +58,7 @@ class LiveJob:
 
     @property
     def on_gpu(self) -> bool:
+        """Whether the job runs on a GPU."""
         return self.recorder.device.type == "cuda"
 
     @property

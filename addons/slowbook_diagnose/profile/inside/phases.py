@@ -237,7 +237,7 @@ def _from_its_caller(stack: Stack) -> Stack:
 
 
 def _in_place(statement: Statement) -> bool:
-    """Say whether it writes into a tensor, as `weight -= rate * weight.grad` does."""
+    """Say whether a statement writes into a tensor, as `weight -= rate * weight.grad` does."""
     if isinstance(statement.node, ast.AugAssign):
         return isinstance(statement.node.op, ast.Sub)
     return any(getattr(call.func, "attr", "").endswith("_") for call in statement.calls)
@@ -245,7 +245,7 @@ def _in_place(statement: Statement) -> bool:
 
 @functools.cache
 def _writes_weights(statement: Statement) -> bool:
-    """Say whether it saves the model's state by other means than torch's, such as NumPy's."""
+    """Say whether a statement saves the model's state without torch, as with NumPy."""
 
     def calls(statement: Statement, names: Any) -> bool:
         """Say whether a statement calls a method whose name matches."""

@@ -39,10 +39,12 @@ class RecordProfile(Command):
     begun: str = ""  # a probe that had a whole launch to itself
 
     def prepare(self, job: Job) -> None:
+        """Check the job's library versions, and install the probes."""
         requirements.enforce(job)
         job.prepared = Probing(LiveJob(job, self.seconds), self)
 
     def run(self, job: Job) -> Routine:
+        """Profile the job, and return the recording."""
         return job.prepared.run(self)
 
 

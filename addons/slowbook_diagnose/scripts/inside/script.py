@@ -68,13 +68,16 @@ class Script(Runner):
 
     @property
     def marked_by(self) -> str | None:
+        """The kind of event that ends a step, such as an optimizer's step."""
         return self._ends.marked_by if self._ends else None
 
     @property
     def is_a_rank(self) -> bool:
+        """Whether this process is one rank of a distributed job."""
         return self.member.launch is not None
 
     def follow(self, loader: Any, begin: Callable[[], Any]) -> Any:
+        """Start a pass over a loader, and return an iterator that times its fetches."""
         return self._recorder.follow(loader, begin)
 
     def run(self, routine: Routine) -> None:

@@ -28,7 +28,7 @@ class Leader:
         self._since_main_stepped: set[int] = set()
 
     def leads(self, thing: Any) -> bool:
-        """Note that this thing has acted, and say whether it is the one that marks steps."""
+        """Note that an optimizer, loader or model has acted, and say whether it marks the steps."""
         # If another one acts twice before the main one acts again, treat it as the main one.
         if self._leader is None or id(thing) in self._since_main_stepped:
             self._leader = id(thing)

@@ -13,6 +13,7 @@ class RecordTrace(Command):
     steps: int
 
     def within(self, most_steps: int) -> "RecordTrace":
+        """Return this command, shortened to fit a script of `most_steps` steps."""
         return RecordTrace(max(1, min(self.steps, most_steps - 3)))
 
     def run(self, job: Job) -> Routine:

@@ -62,13 +62,16 @@ class RunJob(Command):
     sampling: Any = None  # its `begin(job)` returns a function that gives the stack's samples
 
     def before_start(self, job: Job) -> None:
+        """Set up the full or dry run, before torch is imported."""
         job.prepared = JobRunner(job, self)
 
     def prepare(self, job: Job) -> None:
+        """Install the hooks on loaders and on torch."""
         job.watch_loaders()
         job.prepared.watch_torch()
 
     def run(self, job: Job) -> Routine:
+        """Run the job as far as was asked, and return what was recorded."""
         return job.prepared.run()
 
 

@@ -79,6 +79,7 @@ class Card:
         return None
 
     def _driver_version(self) -> Optional[str]:
+        """Return the NVIDIA driver's version, if NVML gives it."""
         text = ctypes.create_string_buffer(80)
         if self._library and self._library.nvmlSystemGetDriverVersion(text, len(text)) == _SUCCESS:
             return text.value.decode()

@@ -143,7 +143,7 @@ class Job:
         return self._overrides
 
     def before_users_code(self, arguments: List[str]) -> None:
-        """Tell each change that the user's code is about to run."""
+        """Tell the add-ons' changes to this variant that the user's code is about to run."""
         for change in self.changes:
             change.before_users_code(self, arguments)
 

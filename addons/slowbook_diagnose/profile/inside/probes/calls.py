@@ -23,6 +23,7 @@ class CallKinds(Probe):
     """Summarizes the followed calls: input sizes, dtypes, layouts and attention weights."""
 
     def watch(self, live: LiveJob) -> None:
+        """Reset the counts of torch calls, before the job runs."""
         self._elements, self._has_channels_first = 0, False
         self._types: set[str] = set()  # of the inputs of products and convolutions
         self._saved: dict[int, int] = {}  # bytes, by the step

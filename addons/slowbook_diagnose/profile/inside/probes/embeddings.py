@@ -14,6 +14,7 @@ MOST_ROWS_USED = 0.1  # of an embedding that is worth noting
 
 class EmbeddingsProbe(Probe):
     def watch(self, live: LiveJob) -> None:
+        """Reset the list of embeddings, before the job runs."""
         self._owners: dict[int, Any] = {}
 
     def on_call(self, function: Any, arguments: Any, options: Any) -> None:

@@ -20,7 +20,7 @@ class Probe:
         self.replay = replay
 
     def watch(self, live: LiveJob) -> None:
-        """Called before any of the user's code runs."""
+        """Install any hooks that the probe needs, before the user's code runs."""
 
     def on_timed_step(self, live: LiveJob) -> None:
         """Called after each timed step."""

@@ -43,7 +43,7 @@ class CallHistory:
 
     @property
     def is_watched(self) -> bool:
-        """Whether its inputs are still worth fingerprinting."""
+        """Whether this function's inputs are still worth fingerprinting."""
         return self.is_pure and self.new_in_a_row < NEW_IN_A_ROW and self.count < MOST_CALLS
 
     def note(self, inputs: Hashable, result: Any, step: int) -> None:
@@ -205,6 +205,7 @@ class Prefixes(Probe):
     """Finds a model that is given its last input again, with a little more at the end."""
 
     def watch(self, live: LiveJob) -> None:
+        """Reset the remembered model inputs, before the job runs."""
         self._last: dict[Location | None, Any] = {}  # by line, as a job may call several models
         self._old: dict[Location | None, int] = defaultdict(int)
         self._all = 0
