@@ -1,1 +1,1 @@
-"""Names the causes of a recorded job's time."""
+"""Finds the causes of slowness in a job's recording."""

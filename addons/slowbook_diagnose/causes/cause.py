@@ -17,7 +17,7 @@ Finder = Callable[[Measurements], Found | None]
 
 
 class Rule(NamedTuple):
-    """Used as a decorator, it registers a function that looks for one kind of cause."""
+    """A decorator that registers a function which looks for one cause of slowness."""
 
     kind: str
     least_share: float = LEAST_SHARE
@@ -27,7 +27,7 @@ class Rule(NamedTuple):
     see_also: tuple[str, ...] = ()  # notebooks of the workbook
 
     def __call__(self, finder: Finder) -> Finder:
-        """Register a function as the one that looks for this kind of cause."""
+        """Register `finder` as the function that looks for this rule's cause of slowness."""
         _rules[finder] = self
         return finder
 
@@ -36,19 +36,22 @@ _rules: dict[Finder, Rule] = {}
 
 
 def all_rules() -> dict[Finder, Rule]:
-    """Import every file in kinds/, and return their rules, sorted by kind."""
+    """Import every file in kinds/, and return the functions that look for causes of slowness.
+
+    Each function maps to its `Rule`. They are sorted by the kind of cause.
+    """
     for module in pkgutil.iter_modules(kinds.__path__):
         importlib.import_module(f"{kinds.__name__}.{module.name}")
     return dict(sorted(_rules.items(), key=lambda entry: entry[1].kind))
 
 
 def largest(*causes: Found | None) -> Found | None:
-    """Return the cause with the largest share, ignoring None."""
+    """Return the cause of slowness with the largest share of the time, ignoring None."""
     return max(filter(None, causes), key=lambda cause: cause.share, default=None)
 
 
 def traced_cause(measured: Measurements, kind: str) -> Found | None:
-    """Return the cause of that kind in a GPU's trace, scaled to the unprofiled step."""
+    """Return one kind of slowness found in the GPU trace, scaled to the unprofiled step time."""
     traced = measured.breakdown.traced
     if not (traced and (cause := cause_of(traced, kind))):
         return None

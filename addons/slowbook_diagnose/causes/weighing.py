@@ -1,4 +1,4 @@
-"""Find a job's causes in its measurements, and divide the time among them."""
+"""Find the causes of a job's slowness in its measurements, and divide the time among them."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,10 @@ COMPUTE = "compute"  # the verdict on a job that is mostly arithmetic. It has no
 
 
 def find_causes(measured: Measurements) -> tuple[list[Found], dict[str, str]]:
-    """Return each cause with a share worth fixing, largest first, and why any rule failed."""
+    """Return the causes of slowness that are worth fixing, largest first.
+
+    Also return the error of each rule (a function that looks for one cause) that failed.
+    """
     clear, failed, breakdown = dict[Rule, Found](), {}, measured.breakdown
     for find, rule in all_rules().items():
         try:
@@ -42,10 +45,11 @@ def find_causes(measured: Measurements) -> tuple[list[Found], dict[str, str]]:
 
 
 def _without_overlap(measured: Measurements, causes: dict[Rule, Found]) -> Iterator[Found]:
-    """Divide the measured time among the causes, so that none of it is counted twice.
+    """Yield the causes of slowness with their shares reduced, so that no time is counted twice.
 
-    Each takes its time from its own phases. The specific causes go first. Two of those in one
-    phase multiply, so the second gets its part of what is left. A general one gets the rest.
+    Each cause takes its time from its own phases. The specific causes go first. Two of those in one
+    phase multiply, so the second gets its part of what is left. A general cause, which describes a
+    whole phase, gets the rest.
     """
     waiting = measured.share(measured.wait)
     unsampled = {"data": waiting, "forward": 1 - waiting}
@@ -53,7 +57,7 @@ def _without_overlap(measured: Measurements, causes: dict[Rule, Found]) -> Itera
     left = dict(whole)
 
     def priority(rule: Rule) -> tuple[bool, bool, bool, float]:
-        """Return a sort key for the order in which causes take their time."""
+        """Return a sort key for the order in which causes claim their share of the step time."""
         cause = causes[rule]
         return not cause.is_traced, _is_a_symptom(cause), rule.is_general, -cause.share
 
@@ -83,7 +87,10 @@ def _without_overlap(measured: Measurements, causes: dict[Rule, Found]) -> Itera
 
 
 def _take(left: dict[str, float], phases: list[str], share: float) -> float:
-    """Take a share from these phases, in proportion. Return the part that they did not have."""
+    """Subtract `share` from the unclaimed time of `phases` in `left`, in proportion to each.
+
+    Return the part of `share` that those phases could not cover.
+    """
     available = sum(left[phase] for phase in phases)
     for phase in phases if available else ():
         left[phase] *= max(0.0, 1 - share / available)
@@ -96,7 +103,7 @@ def _is_a_symptom(cause: Found) -> bool:
 
 
 def _with_its_lines_share(measured: Measurements, cause: Found) -> Found:
-    """Add the line's own share to a cause, if that is much smaller than the cause's."""
+    """Return a cause with `line_share` set, if its line takes far less time than the cause."""
     line_share = measured.breakdown.own_share(cause.where)
     is_known = cause.where and measured.breakdown.step_seconds and not cause.sentence
     is_part = is_known and cause.share - line_share >= thresholds.SURPRISE
@@ -106,7 +113,7 @@ def _with_its_lines_share(measured: Measurements, cause: Found) -> Found:
 def with_compute_verdict(
     measured: Measurements, causes: list[Found], confirmed: bool = False
 ) -> list[Found]:
-    """Return the causes to report, with `compute` first if the job is mostly arithmetic.
+    """Return the causes of slowness to report, with `compute` first if arithmetic dominates.
 
     With no cause, and too little arithmetic, the list is empty.
     """
@@ -146,7 +153,7 @@ def arithmetic_share(measured: Measurements) -> float:
     """Return the share of the time in which the model computes on large tensors."""
     breakdown = measured.breakdown
     if measured.recording.on_gpu and not breakdown.traced:
-        return 0.0  # the host's times say nothing of it
+        return 0.0  # the host's times say nothing about the GPU's arithmetic
     if breakdown.operations or breakdown.traced:
         return breakdown.arithmetic_share(*MODEL)
     # A compiled job's calls are not followed, so the profiler's long operators stand for them.
@@ -168,6 +175,6 @@ def breakdown_in_words(measured: Measurements) -> str:
 
 
 def _phases_in_words(measured: Measurements) -> str:
-    """List one rank's phases with their shares."""
+    """Return text that lists one rank's phases, each with its share of the step time."""
     shares = measured.breakdown.shares_by(lambda place: place.phase)
     return ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items() if share >= 0.005)

@@ -28,19 +28,22 @@ K = TypeVar("K")
 
 
 class RarePhase(NamedTuple):
-    """What a full or dry run shows of a phase that the timed steps may have missed."""
+    """The period and cost of validation or checkpoints, as a full or dry run measured them.
+
+    The timed steps may have missed such a rare phase.
+    """
 
     period: float  # in steps
     seconds: dict[Place, float]
 
 
 class Breakdown:
-    """The seconds that a step spends at each place."""
+    """The seconds that a step spends in each phase, source line and library function."""
 
     def __init__(
         self,
         timeline: Timeline,
-        wait: float | None = None,  # with an epoch's start at its true weight
+        wait: float | None = None,  # the wait for data, with an epoch's start averaged in
         traced: TraceSummary | None = None,
         seen_later: Mapping[str, RarePhase] = {},  # by phase
     ) -> None:
@@ -69,11 +72,11 @@ class Breakdown:
         self.step_seconds = sum(self.seconds.values())
 
     def share(self, *phases: str) -> float:
-        """Return the share of the time in these phases."""
+        """Return the share of the step time that is spent in the given phases."""
         return self.share_of(lambda place: place.phase in phases)
 
     def own_share(self, line: Location | None) -> float:
-        """Return a line's share, added up over the phases."""
+        """Return a source line's share of the step time, added up over all phases."""
         return self.share_of(lambda place: line and place.location == line)
 
     def phases_of(self, line: Location | None) -> tuple[str, ...]:
@@ -89,18 +92,21 @@ class Breakdown:
         return +faults
 
     def share_under(self, pattern: str) -> float:
-        """Return the share of the samples that are within a function that matches file:name."""
+        """Return the share of the sampled time inside functions whose file:name fits a regex."""
         frames = self.timeline.frames
         wanted = {n for n, f in enumerate(frames) if re.search(pattern, f"{f.file}:{f.name}")}
         return sum(share for stack, share in self.timeline.stacks if wanted.intersection(stack))
 
     def share_of(self, is_wanted: Callable[[Place], object]) -> float:
-        """Return the share of the time at the places that pass a test."""
+        """Return the share of the step time at the phases and lines that `is_wanted` accepts."""
         wanted = sum(seconds for place, seconds in self.seconds.items() if is_wanted(place))
         return wanted / self.step_seconds if self.step_seconds else 0.0
 
     def shares_by(self, key: Callable[[Place], K], *phases: str) -> dict[K, float]:
-        """Return the shares of the time by `key`, largest first, in these phases or in all."""
+        """Group the step time by `key`, and return each group's share, largest first.
+
+        If `phases` are given, only their time is grouped. A false key is left out.
+        """
         shares: dict[K, float] = defaultdict(float)
         for place, seconds in self.seconds.items():
             if key(place) and seconds and (not phases or place.phase in phases):
@@ -108,7 +114,7 @@ class Breakdown:
         return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
     def hottest(self, *phases: str) -> Location | None:
-        """Return the line that takes most time, in these phases or in all."""
+        """Return the source line that takes most time in the given phases, or in all phases."""
         return next(iter(self.shares_by(lambda place: place.location, *phases)), None)
 
     def leading_part(self, line: Location | None, *phases: str) -> str:
@@ -119,12 +125,15 @@ class Breakdown:
         return name if name and share > line_share / 4 else ""
 
     def within(self, line: Location | None, *phases: str) -> str:
-        """Return a sentence that names the largest part of a line, or an empty string."""
+        """Return a sentence on the library function with the largest part of a line's time.
+
+        The string is empty if no function or module takes over a quarter of that time.
+        """
         part = self.leading_part(line, *phases)
         return f" The largest part of that line is {part}." if part else ""
 
     def arithmetic_share(self, *phases: str) -> float:
-        """Return the share of the time in which these phases compute on large tensors."""
+        """Return the share of the step time that the given phases compute on large tensors."""
         seconds = sum(op.arithmetic_seconds for op in self.operations if op.place.phase in phases)
         if self.traced:
             charges = (charge for charge in self.traced.charges if charge.phase in phases)
@@ -132,7 +141,7 @@ class Breakdown:
         return min(seconds / self.step_seconds, self.share(*phases)) if self.step_seconds else 0.0
 
     def operator_share(self, names: tuple[str, ...]) -> float:
-        """Return the share of the time in these functions of torch, forward and backward."""
+        """Return the share of the step time in the named torch functions and their backward."""
         times = (
             operation.arithmetic_seconds for operation in self.operations if operation.name in names
         )
@@ -142,12 +151,15 @@ class Breakdown:
         return min(sum(times) / self.step_seconds, self.share(*MODEL)) if self.step_seconds else 0.0
 
     def _add(self, moments: Iterable[Moment], steps: float) -> None:
-        """Add samples to the breakdown, divided by a number of steps."""
+        """Add stack samples to the time breakdown, dividing their seconds by `steps`."""
         for moment in moments:
             self.seconds[moment.place] += moment.seconds / steps
 
     def _add_rollouts(self) -> None:
-        """Add the rollouts at their true rate. The timed steps may hold only a few of them."""
+        """Add the time of reinforcement-learning rollouts to the breakdown, averaged per step.
+
+        Their true rate is used, since the timed steps may hold only a few of them.
+        """
         moments = [moment for moment in self.timeline.moments if moment.place.phase == ROLLOUT]
         counts, steps = Counter(moment.step for moment in moments), len(self.timeline.numbers)
         starts = sorted(step for step in counts if counts[step] >= SAMPLES_OF_A_LONG_ROLLOUT)
@@ -160,7 +172,10 @@ class Breakdown:
         self._add(moments, steps)
 
     def _add_rare(self, phase: str, seen_later: RarePhase | None) -> None:
-        """Add validation or checkpoints at their true rate, however many the timed steps held."""
+        """Add the time of validation or checkpoints to the breakdown, averaged per step.
+
+        Their true rate is used, however many the timed steps held.
+        """
         numbers = self.timeline.numbers
         moments = [moment for moment in self.timeline.moments if moment.place.phase == phase]
         times = sorted({moment.step for moment in moments})
@@ -170,14 +185,14 @@ class Breakdown:
             self.periods[phase] = seen_later.period
             self.seconds.update(seen_later.seconds)
             return
-        else:  # it did not come in the steps before, nor in those after
+        else:  # seen once at most: the period is at least the gap on either side
             period = max(times[0], numbers[-1] - times[0], 1) if times else 0
         if moments:
             self.periods[phase] = period
             self._add(moments, period * len(times))
 
     def _rescale(self, is_wanted: Callable[[Place], bool], total: float) -> None:
-        """Scale the places that pass a test, so that they add up to `total`."""
+        """Scale the breakdown's entries that `is_wanted` accepts, so they add up to `total`."""
         places = [place for place in self.seconds if is_wanted(place)]
         sampled = sum(self.seconds[place] for place in places)
         for place in places:
@@ -192,14 +207,14 @@ class Breakdown:
             self._spread(sum(self.seconds.pop(place) for place in callers), weights)
 
     def _spread(self, seconds: float, weights: dict[Place, float]) -> None:
-        """Divide some seconds among places, in proportion to their weights."""
+        """Add `seconds` to the time breakdown, divided among entries by their weights."""
         total = sum(weights.values())
         for place, weight in weights.items() if total else ():
             self.seconds[place] += seconds * weight / total
 
 
 def _backward_weights(operations: list[Operation]) -> dict[Place, float]:
-    """Return each forward line's time in the backward pass."""
+    """Return the backward-pass seconds that each line of the forward pass gives rise to."""
     weights: dict[Place, float] = defaultdict(float)
     for operation in operations:
         if operation.backward_seconds:

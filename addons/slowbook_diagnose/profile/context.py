@@ -16,23 +16,27 @@ from slowbook_diagnose.profile.inside.recording import OWN_FAILURE
 class Context:
     bench: Bench
     precision: float  # the least gain that counts, as a share
-    has_budget: bool  # one that the user gave, which is never exceeded
-    keep: Callable[[Result], object]  # for the finding
-    note: Callable[[str, str], None]  # a caveat's code and text
-    not_run: Callable[[str, str], None]  # what, and why
-    tell: Callable[[list[str]], None]  # the user, at once
+    has_budget: bool  # whether the user gave a time budget, which is never exceeded
+    keep: Callable[[Result], object]  # keeps a result for the final diagnosis
+    note: Callable[[str, str], None]  # records a caveat, from its code and text
+    not_run: Callable[[str, str], None]  # records what was skipped, and why
+    tell: Callable[[list[str]], None]  # shows lines to the user at once
 
 
 @dataclass
 class InterventionFailed(Exception):
-    """The job's process failed during a probe or a switch. It has to be started again."""
+    """The job's process failed while slowbook probed or changed it, and must be relaunched."""
 
     name: str
     why: str
 
 
 def ask(running: RunningTrial, command: Command) -> list[Any]:
-    """Send a command, and return each rank's reply. A failure during a probe or switch names it."""
+    """Send a command to the running job, and return each rank's reply.
+
+    If the job fails during a probe (a measurement) or a switch (a temporary change), raise
+    `InterventionFailed` with the name of that probe or switch.
+    """
     try:
         return running.ask(command)
     except WorkloadError as error:

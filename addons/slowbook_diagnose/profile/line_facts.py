@@ -29,7 +29,11 @@ K = TypeVar("K")
 
 
 def slowest_lines(measured: Measurements) -> list[Location]:
-    """Return the user's slow lines. One that waits for workers is followed by their slowest."""
+    """Return the user's source lines that take at least 5% of a step, slowest first.
+
+    A line that mostly waits for batches is followed by the slowest line of the workers or threads
+    that make them.
+    """
     breakdown, slowest = measured.breakdown, []
     for line, share in breakdown.shares_by(lambda place: place.location).items():
         if line and share >= LEAST_SHARE:
@@ -40,7 +44,7 @@ def slowest_lines(measured: Measurements) -> list[Location]:
 
 
 def heading(measured: Measurements, line: Location) -> str:
-    """Return a sentence with the line's time, or an empty string if it takes little itself."""
+    """Return a sentence on how much time a source line takes, or "" if it takes little itself."""
     share, background = measured.breakdown.own_share(line), _background_shares(measured)
     repeated = measured.evidence.repeated
     if repeated and repeated.defined_at and line == repeated.called_at and repeated.share > share:
@@ -58,7 +62,10 @@ def heading(measured: Measurements, line: Location) -> str:
 
 
 def facts(measured: Measurements, line: Location) -> list[str]:
-    """Return a sentence for each thing that was observed at the line."""
+    """Return sentences on how often a source line runs, what it calls and what it makes.
+
+    For a line that mostly waits for batches, say so, and name the work that it waits for.
+    """
     if _waiting_share(measured, line) > measured.breakdown.own_share(line) / 2:
         parts = _shares((entry.within, entry.seconds) for entry in _background(measured))
         largest = [f"{part:.0%} in {name}" for name, part in parts.items() if name][:MOST_CALLEES]
@@ -118,17 +125,17 @@ class LineFacts:
                 yield f"{part:.0%} of its time is {phase}{inside if name else ''}."
 
     def _function(self, name: str, suffix: str = "") -> str:
-        """Name a library function, with its calls if they were counted."""
+        """Return a library function's name for a report, with its call count if it has one."""
         seen = [function for function in self._watched.functions if function.name == name]
         return f"{name}{suffix}: {self._calls(seen[0])}" if seen else f"{name}{suffix}"
 
     def _has_backward_time(self, function: str) -> bool:
-        """Say whether that function's part of the line includes a backward pass."""
+        """Say whether the line's time in a library function includes a backward pass."""
         wanted = (self._line, function, "backward")
         return self._breakdown.share_of(lambda at: (at.location, at.within, at.phase) == wanted) > 0
 
     def _function_parts(self) -> dict[str, float]:
-        """Return the part of the line's time in each library function, the largest first."""
+        """Return the share of the line's time in each library function, the largest first."""
         if not self._is_in_background:
             shares = self._shares_by("within")
             return {name: shares[name] / self._share for name in shares if name != IN_BACKWARD}
@@ -180,14 +187,17 @@ class LineFacts:
             yield f"It has {faults:,.0f} page faults a step, from newly allocated memory."
 
     def _shares_by(self, field: str) -> dict[str, float]:
-        """Return the line's shares of a step, by that field of its places."""
+        """Return the line's share of the step time, grouped by phase or by library function.
+
+        `field` is "phase" or "within".
+        """
         return self._breakdown.shares_by(
             lambda place: getattr(place, field) if place.location == self._line else ""
         )
 
 
 def _made(results: ResultHistory) -> str:
-    """Describe what a line or a call makes, such as "[64, 3] float32 (768 bytes)"."""
+    """Describe the tensors that a line or a call makes, such as "[64, 3] float32 (768 bytes)"."""
     first, last, largest, calls, _ = results
     if not largest.shape and calls >= MANY_CALLS:
         return "a single value each time"
@@ -202,7 +212,7 @@ def _array(made: ArrayInfo) -> str:
 
 
 def _background(measured: Measurements) -> list[LineTime]:
-    """Return the samples of the workers, or of the threads, that make the job's batches."""
+    """Return the stack samples of the loader's workers, or threads, that make the batches."""
     return measured.lines("worker") if measured.workers else measured.lines("thread")
 
 
@@ -221,7 +231,10 @@ def _shares(amounts: Iterable[tuple[K, float]]) -> dict[K, float]:
 
 
 def _waiting_share(measured: Measurements, line: Location | None = None) -> float:
-    """Return the share in which the step, or only that line, waits for the background."""
+    """Return the share of the step time spent waiting for batches made in the background.
+
+    If `line` is given, only the wait at that source line counts.
+    """
     if not (measured.workers or _background(measured)):
         return 0.0
     return measured.breakdown.share_of(

@@ -1,4 +1,4 @@
-"""Quantities that follow from one rank's recording, for the rules to use."""
+"""Quantities derived from one rank's recording, from which the causes of slowness are found."""
 
 import math
 import re
@@ -39,7 +39,7 @@ class Measurements:
         self.in_process, self.in_a_worker, _ = self.evidence.loader_alone
         self.workers = self.loader.num_workers if self.loader else 0
         self.made_at = self.loader.made_at if self.loader else None
-        self.ranks = [self]  # all of the job's
+        self.ranks = [self]  # the measurements of all the job's ranks
         self.drift = thresholds.GPU_DRIFT if recording.on_gpu else thresholds.CPU_DRIFT
 
     @cached_property
@@ -61,7 +61,7 @@ class Measurements:
 
     @cached_property
     def epoch_start(self) -> float:
-        """What an epoch's end and start add to the wait, spread over its steps."""
+        """The extra wait for data at an epoch's end and start, averaged over its steps."""
         steps = [step for step in self.recording.warmup + self.steps if step.restart]
         if self.loader and self.loader.persistent_workers and not steps:
             return 0.0  # the first epoch's start is the only one that starts workers
@@ -77,13 +77,16 @@ class Measurements:
 
     @cached_property
     def avoidable_wait(self) -> float:
-        """The part of the wait that preloaded batches remove. A GPU may be busy in the rest."""
+        """The seconds of a step's wait for data that preloading the batches removes.
+
+        A GPU may be busy during the rest of the wait.
+        """
         saved = self.wait + self.step - self.replayed + self.drift * self.total
         return min(self.wait, max(saved, 0.0))
 
     @property
     def avoidable_restart(self) -> float:
-        """The part of the avoidable wait that is for starting the loader again."""
+        """The seconds per step spent restarting the DataLoader that preloading would remove."""
         return min(self.restart, self.avoidable_wait)
 
     @property
@@ -94,7 +97,7 @@ class Measurements:
 
     @cached_property
     def restart(self) -> float:
-        """The part of an epoch's start that goes to starting workers, spread over its steps."""
+        """The seconds spent starting the DataLoader's workers, averaged over an epoch's steps."""
         if self.restarts_every_step:
             in_process = self.in_process
             loading = statistics.median(in_process.seconds) if in_process else 0.0
@@ -131,8 +134,9 @@ class Measurements:
         return Breakdown(self.recording.timeline, self.wait, self.recording.traced, self._rare())
 
     def _rare(self) -> dict[str, RarePhase]:
-        """Return the rate and lines of validation and checkpoints, as a full or dry run showed
-        them.
+        """Return how often validation and checkpoints happen, and their seconds by line.
+
+        Both come from a full or dry run.
         """
         outline, rare = self.recording.outline, {}
         for kind in (VALIDATION, CHECKPOINT):
@@ -155,11 +159,14 @@ class Measurements:
 
     @cached_property
     def whole_run(self) -> Seconds | None:
-        """The estimated time in each part of the whole run, if that is known."""
+        """The estimated seconds in each part of the whole run, such as start-up, if known."""
         return self.recording.outline and self.run_of(self.recording.outline, 1.0)
 
     def run_of(self, outline: Outline, step_ratio: float) -> Seconds:
-        """Estimate the parts of a run with this outline, with its steps scaled by `step_ratio`."""
+        """Estimate the seconds in each part of a whole run, such as start-up and validation.
+
+        `outline` describes the run's structure. The step time is multiplied by `step_ratio`.
+        """
         # An epoch's start is counted with the outline, unless the timed steps held some.
         between = [part for part in outline.parts if part.kind == BETWEEN_EPOCHS]
         is_counted = any(not is_timed(outline, part, self.reached) for part in between)
@@ -204,7 +211,7 @@ class Measurements:
 
     @property
     def replay_in_words(self) -> str:
-        """A sentence on how the step ran on preloaded batches."""
+        """A sentence that compares the step time on preloaded batches with the usual time."""
         if not self.evidence.replay:
             return "The step was not run on batches that were loaded beforehand"
         ratio = self.replayed / (self.wait + self.step)
@@ -219,7 +226,7 @@ class Measurements:
 
     @property
     def quiet_step(self) -> float:
-        """A step's time with no loader at work beside it."""
+        """A step's estimated time when no DataLoader competes with it in the background."""
         # A progress bar has a thread too, so a DataLoader with no workers needs more evidence.
         # And where no batch is ever waited for, replay has stopped nothing: any gain is drift.
         beside = self.workers or (self.wait and not self.loader) or self.lines("thread")
@@ -237,13 +244,16 @@ class Measurements:
 
     @cached_property
     def planning(self) -> float:
-        """The time that a step saves when the same shapes have just run."""
+        """The seconds that a step spends planning or tuning kernels for new input shapes.
+
+        It is measured as the time saved when a step runs again on the same shapes.
+        """
         gains = [(first - again) / self.replayed for first, again in self.evidence.replay]
         error = statistics.stdev(gains) / math.sqrt(len(gains)) if len(gains) > 2 else 0.15
         gain = statistics.fmean(gains or [0.0])
         # Where the batches are all of one shape, a small gain is more likely a warm cache.
         least = 0.0 if self.recording.distinct_shapes > 2 else 0.2
-        if least and len(gains) <= 2:  # and a large one a cost that comes on every few steps
+        if least and len(gains) <= 2:  # a large gain may be a cost paid every few steps
             return 0.0
         # A gain that is larger than the model's whole time comes from some rare cost beside it.
         beside = self.breakdown.share("other") * self.whole / self.step if self.step else 0.0
@@ -256,7 +266,10 @@ class Measurements:
 
     @cached_property
     def thread_ratios(self) -> dict[int, float]:
-        """A replayed step's time on fewer threads, over its time on the job's own number."""
+        """The step time on each smaller thread count, divided by that on the job's own count.
+
+        All are measured on preloaded batches.
+        """
         if not self.evidence.fewer_threads:
             return {}
         as_it_is, *fewer = self.evidence.fewer_threads
@@ -266,7 +279,10 @@ class Measurements:
 
     @property
     def busy_threads(self) -> int:
-        """How many threads compute. A GPU job counts as one, unless they outnumber the cores."""
+        """The number of CPU threads that compute.
+
+        A GPU job counts as one, unless its threads outnumber the cores.
+        """
         return (
             1
             if self.recording.on_gpu and self.recording.threads <= self.recording.cores
@@ -280,16 +296,16 @@ class Measurements:
 
     @cached_property
     def crowding(self) -> float:
-        """The time that a step loses to a loader that runs beside it."""
+        """The seconds that a step loses because background loading competes for the CPU."""
         return self.beyond_drift(min(self.step - self.quiet_step, self.loading))
 
     def beyond_drift(self, lost: float) -> float:
-        """Return a lost time if the machine's drift cannot explain it, and otherwise 0."""
+        """Return `lost` seconds, or 0 if drift in the machine's speed could explain that loss."""
         return lost if lost > self.drift * self.total else 0.0
 
     @property
     def held_out_restart(self) -> float:
-        """The share in which a validation waits for workers that are started for each pass."""
+        """The share of the time spent restarting the validation loader's workers on each pass."""
         held = self.recording.held_out
         if not (held and held.loader.num_workers) or held.loader.persistent_workers:
             return 0.0
@@ -297,7 +313,7 @@ class Measurements:
 
     @property
     def epochs(self) -> float:
-        """The epochs that the job is known to run. It is 0 where that is not known."""
+        """The number of epochs that the job runs, or 0 if that is not known."""
         outline, steps = self.recording.outline, self.recording.epoch_steps
         return outline.steps / steps if outline and steps else 0.0
 
@@ -314,17 +330,20 @@ class Measurements:
         return [at for at in lines if at and re.search(r"\bcheckpoint\(", self.source(at))]
 
     def rate_of(self, phase: str) -> Rate | None:
-        """Return the trainer's setting for how often a phase happens, if it has one."""
+        """Return the trainer's setting for how often a phase happens, such as `eval_steps`.
+
+        Return None if it has no such setting.
+        """
         return next((rate for rate in self.evidence.rates if rate.phase == phase), None)
 
     def source(self, line: Location | None) -> str:
-        """Return the text of one of the user's lines."""
+        """Return the source code of one of the user's lines, or "" if it was not recorded."""
         timelines = (self.recording.timeline, self.recording.rest)
         texts = (timeline.sources.get(f"{line.path}:{line.line}") for timeline in timelines if line)
         return next(filter(None, texts), "")
 
     def lines(self, during: str) -> list[LineTime]:
-        """Return the lines' times in a phase, or in background work such as "worker"."""
+        """Return each source line's time in a phase, or in background work such as "worker"."""
         line_times = [
             LineTime(during, place.location._replace(in_library=_is_idle(place)), s, place.within)
             for place, s in self.breakdown.seconds.items()
@@ -344,7 +363,7 @@ def least_waiting(recordings: Sequence[Recording]) -> Measurements:
 
 
 def _gpu_operators(traced: TraceSummary) -> list[Operator]:
-    """Total a trace's kernels by the operator that launched them."""
+    """Total a trace's GPU kernels by the torch operator that launched them."""
     by_name: dict[str, list[Kernel]] = defaultdict(list)
     for kernel in traced.kernels:
         by_name[kernel.operator or kernel.name].append(kernel)
@@ -357,12 +376,12 @@ def _gpu_operators(traced: TraceSummary) -> list[Operator]:
 
 
 def _is_idle(place: Place) -> bool:
-    """Say whether the user's line only asks for a batch, which a library makes."""
+    """Say whether a sampled line of the user's only asks for a batch, which a library makes."""
     return place.is_fetch and place.location == place.loop_line
 
 
 def busiest(lines: Iterable[LineTime]) -> Location | None:
-    """Return the busiest line of the busiest function."""
+    """Return the source line with the most time, within the function with the most time."""
     by_function: dict[tuple[str, str], float] = defaultdict(float)
     by_line: dict[Location, float] = defaultdict(float)
     for line in lines:

@@ -22,9 +22,10 @@ def record(
     asked: RecordProfile,
     on_timed: Callable[[list[Recording]], None] | None = None,
 ) -> tuple[Experiment, list[Recording]]:
-    """Profile a job, and return a recording of each rank. After a failed probe, it is relaunched.
+    """Profile a job, and return the stored experiment and a recording of each rank.
 
-    `on_timed` is given the recordings as soon as the job has been timed, before any probe.
+    If a probe (one extra measurement) fails, the job is relaunched without that probe. `on_timed`
+    is given the recordings as soon as the job has been timed, before any probe.
     """
     with bench.opened(name, "examine", job, asked, 3 * asked.seconds) as (experiment, running):
         while True:
@@ -49,7 +50,10 @@ def record(
 
 
 def _with_its_trace(recording: Recording) -> Recording:
-    """Read a recording's GPU trace into it, or note why that failed."""
+    """Return the recording with its GPU trace read in, or with the reason why that failed.
+
+    The trace's file is deleted.
+    """
     if not (path := recording.evidence.gpu_trace):
         return recording
     recording = recording._replace(evidence=recording.evidence._replace(gpu_trace=""))
@@ -76,6 +80,6 @@ def _without_secrets(recording: Recording) -> Recording:
 
 
 def _redacted(texts: Mapping[str, str]) -> dict[str, str]:
-    """Return these texts without their secrets."""
+    """Return a copy of a mapping, with secrets removed from its text values."""
     redact = redaction.redactor()
     return {name: redact(text) for name, text in texts.items()}

@@ -11,7 +11,10 @@ from slowbook_diagnose.training.inside.records import TrainingRun
 
 
 def with_the_rest(recording: Recording, run: TrainingRun, has_an_end: bool) -> Recording:
-    """Return the recording, with the outline and samples of a full or dry run added."""
+    """Return the recording, plus the structure and stack samples of a full or dry run.
+
+    They cover what the timed steps miss: start-up, validation and checkpoints.
+    """
     is_changed = any(use.changed_by_the_job for use in run.loaders)
     recording = recording._replace(dataset_is_changed=is_changed)
     outline = whole_run.outline_of(run)

@@ -20,7 +20,7 @@ STARTUP_LINES = 5
 
 
 def phases(measured: Measurements) -> list[PhaseRow]:
-    """Return each phase with its share, for the finding's `time`."""
+    """Return a row for each phase with its share of the step time, for a diagnosis's `time`."""
     if not measured.breakdown.step_seconds:
         return [{"phase": "unexplained", "share": 1.0}]
     shares = measured.breakdown.shares_by(lambda place: reported_phase(place.phase))
@@ -43,7 +43,10 @@ def ranks(measured: Measurements) -> list[Named]:
 
 
 def whole_run(measured: Measurements) -> Named | None:
-    """Return the estimate of the whole run. One that has no end has no total."""
+    """Return a record of the whole run's estimated time, by part and by start-up line.
+
+    A run that never ends has no total. Return None if there is no estimate.
+    """
     outline, parts = measured.recording.outline, measured.whole_run
     if not (outline and parts):
         return None
@@ -62,12 +65,15 @@ def whole_run(measured: Measurements) -> Named | None:
 
 
 def reported_phase(phase: str) -> str:
-    """Map an internal phase to the one that a finding shows."""
+    """Map an internal phase name to the one that a diagnosis shows to the user."""
     return {WAITING: "other", HELD_OUT: "data"}.get(phase, phase)
 
 
 def lines(measured: Measurements, folder: Path) -> list[LineRow]:
-    """Return the user's lines, largest first. A file is named from `folder`, where the job runs."""
+    """Return a row for each of the user's source lines and phases, the slowest line first.
+
+    File names are relative to `folder`, where the job runs.
+    """
     rows = []
     shares = measured.breakdown.shares_by(lambda place: (place.location, place.phase))
     # The line that costs most comes first, with all of its phases.
@@ -94,7 +100,10 @@ def lines(measured: Measurements, folder: Path) -> list[LineRow]:
 
 
 def _parts(measured: Measurements, at: Location, phase: str) -> list[Named]:
-    """Return the library's own functions below a line, such as a trainer's below its train()."""
+    """Return the library functions that a source line spends time in, with their shares.
+
+    An example is a trainer's functions below its train(). With fewer than two, the list is empty.
+    """
     shares = measured.breakdown.shares_by(
         lambda place: place.location == at and place.within, phase
     )

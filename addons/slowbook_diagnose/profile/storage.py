@@ -55,7 +55,7 @@ def load(path: Path) -> list[Recording]:
 
 
 def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
-    """Bring one JSON object of an earlier version up to date."""
+    """Convert one JSON object of an older recording to the current format."""
     for name in fields.keys() & _REMOVED_FIELDS.keys():
         for record in fields[name] if isinstance(fields[name], list) else [fields[name]]:
             for field in _REMOVED_FIELDS[name] if isinstance(record, dict) else ():

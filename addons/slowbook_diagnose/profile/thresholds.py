@@ -1,4 +1,4 @@
-"""The numbers by which the rules judge. A cause's own least share stands in its file."""
+"""The thresholds for naming a cause of slowness. Each cause's minimum share is in its own file."""
 
 from slowbook_diagnose.traces.causes import CLEAR_SHARE as CLEAR_SHARE
 from slowbook_diagnose.traces.causes import MOSTLY_ARITHMETIC as MOSTLY_ARITHMETIC
@@ -7,7 +7,8 @@ LONG_CALL_SECONDS = 30e-6  # an operator that takes longer does more than be dis
 
 # Replay runs some seconds after the timed steps, and a shared processor's speed drifts.
 CPU_DRIFT, GPU_DRIFT = 0.15, 0.03
-SURPRISE = 0.05  # of a step, between a replay and the wait, beyond which the words give both
+# If a replay's gain and the wait for data differ by this share of a step, the report gives both.
+SURPRISE = 0.05
 REPLAY_ERRORS = 2.5  # standard errors, by which a repeated step must be faster
 
 # Loading.

@@ -1,4 +1,4 @@
-"""Join a live job's trace, which has the function, to its samples, which have the line."""
+"""Combine a profiler trace, which names functions, with stack samples, which name lines."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,15 +8,15 @@ from slowbook_diagnose.profile.inside.timeline import APART, IN_BACKWARD, Place,
 from slowbook_diagnose.traces.inside.traced import IDLE, Charge, TraceSummary
 
 Weights = dict[Place, float]
-_SLOWED = ("small_operators", "host_work")  # by the profiler, far more than waiting is
+_SLOWED = ("small_operators", "host_work")  # the profiler slows these far more than waiting
 
 
 def joined(
     traced: TraceSummary, timeline: Timeline, step_seconds: float
 ) -> tuple[TraceSummary, Weights]:
-    """Assign a trace's time to running lines, at the job's unprofiled pace.
+    """Assign a profiler trace's time to source lines, scaled to the unprofiled step time.
 
-    Also return it by place.
+    Return the updated trace, and its seconds by phase, line and library function.
     """
     lines, charges, seconds = _LineFinder(timeline), [], defaultdict[Place, float](float)
     for charge in _at_its_own_pace(traced, step_seconds):
@@ -31,12 +31,12 @@ def joined(
 
 
 def _at_its_own_pace(traced: TraceSummary, step_seconds: float) -> Iterator[Charge]:
-    """Scale a trace's charges to the unprofiled step time.
+    """Yield a profiler trace's time entries, scaled to add up to the unprofiled step time.
 
-    Kernels take as long with a profiler as without, so the idle time absorbs the difference.
+    GPU kernels take as long with a profiler as without, so the idle time absorbs the difference.
     """
     charges = [charge for charge in traced.charges if charge.phase not in APART]
-    groups: list[list[Charge]] = [[], [], []]  # in the order in which they are believed
+    groups: list[list[Charge]] = [[], [], []]  # the most reliable times first
     for charge in charges:
         doubts = [charge.part == IDLE, charge.cause in _SLOWED].count(True)
         groups[doubts].append(charge)
@@ -61,8 +61,10 @@ class _LineFinder:
             self._calls[operation.name][operation.place] += operation.calls
 
     def of(self, charge: Charge) -> Weights:
-        """Return the lines to charge, with weights: those that call the operator, or else its
-        phase's.
+        """Return the source lines among which to divide a trace entry's time, with weights.
+
+        They are the lines that call the entry's operator, or else those sampled in the entry's
+        phase.
         """
         phase = "forward" if charge.phase == "backward" else charge.phase
         calling = self._calls.get(charge.operator.removeprefix("aten::").strip("_"), {})
@@ -88,7 +90,7 @@ class _LineFinder:
 
 
 def _in_its_function(weights: Weights, charge: Charge) -> Weights:
-    """Keep only the places in the function that the trace names for this charge."""
+    """Keep only the weights of source lines in the function that a trace entry names."""
     at = charge.location
     named = at and (PurePath(at.path).name, at.function)
     return {

@@ -1,1 +1,1 @@
-"""One file for each cause: its evidence and its words. A new file is found without being listed."""
+"""One file for each cause of slowness and its message. A new file is found without being listed."""

@@ -13,7 +13,7 @@ def debugging(measured: Measurements) -> Found | None:
 
 
 def cost_of(measured: Measurements, mode: DebugMode) -> Found:
-    """Return the cause for one debugging tool, with the share of the time that it costs."""
+    """Return the share of the time that one debugging tool costs, as a cause of slowness."""
     if mode.ratio_without is None:
         share = measured.share(measured.step - (measured.gpu_busy_seconds or measured.step))
         text = "The host waits for each kernel, and the GPU is idle for that share of the time."

@@ -31,7 +31,7 @@ def growth(measured: Measurements) -> Found | None:
 
 
 def _in_time(measured: Measurements, growing_values: list[GrowingValue]) -> Found | None:
-    """Find steps that get steadily slower, with evidence that the machine's drift cannot give."""
+    """Find steps that get steadily slower, in a way that drift in machine speed cannot explain."""
     times = [statistics.median(b) for b in _blocks([s.wait + s.step for s in measured.steps])]
     rises = sum(later > earlier for earlier, later in itertools.pairwise(times))
     line = _growing_line(measured.recording.timeline.moments) or _slow_line_using(
@@ -65,7 +65,7 @@ def _in_time(measured: Measurements, growing_values: list[GrowingValue]) -> Foun
         and growing.unit in ("items", "values")
         and _is_used_at(measured, growing, line)
     ):
-        where = line  # the one that goes through all of it, every step
+        where = line  # the line that goes through the whole value in every step
     first = times[0] - a_step * (steps / BLOCKS / 2 + measured.recording.timeline.numbers[0])
     share = 1 - max(first, times[0] / 2) / times[-1]
     if where == line:
@@ -89,7 +89,7 @@ def _in_a_result(measured: Measurements) -> Found | None:
 
 
 def _in_memory(measured: Measurements, evidence: GrowthEvidence) -> Found | None:
-    """Find memory that grows steadily, along with a container of tensors."""
+    """Find steady growth in memory use, if a variable that holds tensors grows too."""
     growing_values = [value for value in evidence.growing_values if value.has_tensors]
     if (
         not (growing_values and measured.recording.timeline.trains)
@@ -109,7 +109,7 @@ def _in_memory(measured: Measurements, evidence: GrowthEvidence) -> Found | None
 
 
 def _in_hooks(measured: Measurements, growing_values: list[GrowingValue]) -> Found | None:
-    """Find hooks that are added in every step, even if their cost does not show yet."""
+    """Find PyTorch hooks that are added in every step, even if their cost does not show yet."""
     growing = next(
         (value for value in growing_values if value.unit == "hooks" and value.where), None
     )
@@ -147,7 +147,10 @@ def _growing_line(moments: list[Moment]) -> Location | None:
 
 
 def _slow_line_using(growing_values: list[GrowingValue], measured: Measurements) -> Location | None:
-    """Return a line that uses a growing value, and whose share is too large to grow further."""
+    """Return a slow source line that uses a growing variable, or None.
+
+    Such a line already takes so much of a step that its share can hardly be seen to grow.
+    """
     for line, share in measured.breakdown.shares_by(lambda place: place.location).items():
         if share >= thresholds.LARGE_SHARE and any(
             _is_used_at(measured, growing, line) for growing in growing_values
@@ -165,24 +168,24 @@ def _copies_to_grow(line: Location | None, growing_values: list[GrowingValue]) -
 
 
 def _grows_at(growing: GrowingValue, line: Location | None) -> bool:
-    """Say whether this is the line that makes the value grow."""
+    """Say whether `line` is the source line that makes a growing variable larger."""
     return bool(growing.where and line and growing.where[:2] == line[:2])
 
 
 def _is_used_at(measured: Measurements, growing: GrowingValue, line: Location | None) -> bool:
-    """Say whether a line makes the value grow, or mentions it."""
+    """Say whether a source line makes a growing variable larger, or mentions its name."""
     return _grows_at(growing, line) or growing.what in re.findall(r"\w+", measured.source(line))
 
 
 def _suspicion(
     measured: Measurements, growing: GrowingValue, growing_line: Location | None
 ) -> tuple[bool, ...]:
-    """Return a sort key for how likely a growing value is to be the cause."""
+    """Return a sort key for how likely a growing variable is to be the cause of the slowdown."""
     is_used_there = _is_used_at(measured, growing, growing_line)
     return growing.unit == "hooks", is_used_there, "graph" in growing.unit, growing.has_tensors
 
 
 def _in_words(growing: GrowingValue) -> str:
-    """Describe a growing value in a sentence."""
+    """Return a sentence on how much a variable grows in each step, and at which line."""
     gained = f"{significant(growing.a_step)} {growing.unit}"
     return f"With each step, {growing.what} gains {gained}, at {growing.where}."

@@ -51,7 +51,7 @@ def waiting_for_data(measured: Measurements) -> Found:
 
 
 def _made_in_the_loop(measured: Measurements, share: float) -> Found:
-    """Describe data preparation that happens in the training loop itself."""
+    """Return the cause of slowness for data that is prepared in the training loop itself."""
     lines = measured.breakdown.shares_by(
         lambda place: not place.is_fetch and place.location, "data"
     )
@@ -65,7 +65,7 @@ def _made_in_the_loop(measured: Measurements, share: float) -> Found:
 
 
 def _mechanism(measured: Measurements) -> tuple[Location | None, str]:
-    """Return the line at which loading is slow, and a sentence of evidence."""
+    """Return the source line at which data loading is slow, and a sentence on why it is slow."""
     in_process, loading = measured.in_process, measured.evidence.loading
     if _are_pinned(measured):
         cores = f"{count(loading.worker_cores or 0, 'core')} of {measured.recording.cores}"
@@ -104,7 +104,7 @@ def _mechanism(measured: Measurements) -> tuple[Location | None, str]:
 
 
 def _are_pinned(measured: Measurements) -> bool:
-    """Say whether the workers are pinned to fewer cores than they could use."""
+    """Say whether the DataLoader's workers are pinned to fewer cores than they could use."""
     return (
         0
         < (measured.evidence.loading.worker_cores or 0)

@@ -1,4 +1,4 @@
-"""The update is a large share of a step, and the same optimizer has a faster form."""
+"""The update is a large share of a step, and the optimizer is faster with fused or foreach."""
 
 from slowbook_diagnose.causes.cause import Found, Rule
 from slowbook_diagnose.profile import thresholds

@@ -28,7 +28,7 @@ def checkpoint(measured: Measurements) -> Found | None:
 
 
 def _pause(measured: Measurements, phase: str, what: str) -> Found | None:
-    """Describe a phase that recurs between steps: how long it takes, and how often."""
+    """Return validation or checkpoints as a cause of slowness, with their length and period."""
     breakdown = measured.breakdown
     if not (period := breakdown.periods.get(phase)):
         return None

@@ -9,13 +9,13 @@ RECOMPUTING = r"^torch/utils/checkpoint.py:.*(recompute_fn|CheckpointFunction.fo
 
 @Rule("repeated_work")
 def repeated_work(measured: Measurements) -> Found | None:
-    """Find the largest piece of work that is done again on the same inputs."""
+    """Find the costliest computation that is repeated on the same inputs."""
     return largest(_of_calls(measured), _of_a_prefix(measured), _of_checkpoints(measured))
 
 
 def _of_checkpoints(measured: Measurements) -> Found | None:
     """Find recomputation by gradient checkpointing, where the activations would fit anyway."""
-    if not measured.has_room_for_activations:  # it is then the price of fitting at all
+    if not measured.has_room_for_activations:  # the job then needs checkpointing to fit
         return None
     recording = measured.recording
     lines = [*measured.checkpointing_lines, measured.evidence.calls.checkpointing_set_at]

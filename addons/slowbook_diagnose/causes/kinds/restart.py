@@ -28,7 +28,7 @@ def restart(measured: Measurements) -> Found:
 
 
 def _for_every_step(measured: Measurements, lost: float) -> Found:
-    """Describe a job that makes a new loader iterator for every batch."""
+    """Return the cause of slowness for a job that makes a new loader iterator for every batch."""
     asking = measured.breakdown.shares_by(lambda place: place.is_fetch and place.loop_line, "data")
     where = next(iter(asking), None) or measured.made_at
     # That line also ends the last iterator, which waits for its workers.

@@ -8,7 +8,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 @Rule(ROLLOUT, least_share=0.3, is_general=True, phases=(ROLLOUT,))
 def rollout(measured: Measurements) -> Found:
-    """Find the share of the time that is spent collecting experience."""
+    """Find the share of the time spent collecting experience for reinforcement learning."""
     breakdown = measured.breakdown
     where, steps = breakdown.hottest(ROLLOUT), breakdown.rollout_steps
     text = (

@@ -13,7 +13,7 @@ from slowbook_diagnose.profile.measurements import Measurements, busiest
     see_also=("variable_size_convolution", "compile_recompiles"),
 )
 def shapes(measured: Measurements) -> Found | None:
-    """Find the time spent planning or compiling for new input shapes."""
+    """Find the time spent choosing kernels or recompiling for new input shapes."""
     if not measured.evidence.replay:
         return None
     again = (

@@ -53,7 +53,10 @@ def straggler(measured: Measurements) -> Found | None:
 
 
 def _by_line(ranks: list[Measurements]) -> dict[Location, float]:
-    """Return the mean seconds of a step that these ranks work at each line."""
+    """Return the seconds per step at each source line, averaged over `ranks`.
+
+    Communication and waiting for other ranks are left out.
+    """
     line_shares: dict[Location, float] = defaultdict(float)
     for rank in ranks:
         for place, spent in rank.breakdown.seconds.items():
@@ -65,6 +68,9 @@ def _by_line(ranks: list[Measurements]) -> dict[Location, float]:
 def _rest_slower(
     rank_lines: dict[Location, float], usual: dict[Location, float], line: Location, overall: float
 ) -> float:
-    """Return how much slower the rank is on its other lines, if those take any time to speak of."""
+    """Return a slow rank's time divided by the other ranks', on all source lines but `line`.
+
+    Return `overall` if those lines take too little time to compare.
+    """
     ours, theirs = sum(rank_lines.values()) - rank_lines[line], sum(usual.values()) - usual[line]
     return ours / theirs if theirs > 0.1 * sum(usual.values()) else overall

@@ -8,7 +8,7 @@ from slowbook_diagnose.causes.cause import Found, Rule, largest
 from slowbook_diagnose.profile.inside.timeline import Operation
 from slowbook_diagnose.profile.measurements import Measurements
 
-MOST_ROWS = 0.5  # of a layer's, that must have no gradient
+MOST_ROWS = 0.5  # the share of a layer's output rows that must have no gradient
 
 
 @Rule("unused_work", phases=("forward", "backward"))
@@ -31,7 +31,7 @@ def _attention_weights(measured: Measurements) -> Found | None:
 
 
 def _unread(measured: Measurements) -> Found | None:
-    """Find results that nothing reads."""
+    """Find time in the forward pass that is spent computing tensors that nothing reads."""
     share, where = _by_line(measured, lambda operation: operation.unread_seconds)
     return Found(
         share,
@@ -62,9 +62,10 @@ def _without_gradient(measured: Measurements) -> Found | None:
 def _by_line(
     measured: Measurements, seconds: Callable[[Operation], float]
 ) -> tuple[float, Location | None]:
-    """Return the total share of some wasted time in the forward pass, and its largest line.
+    """Return the share of a step that the forward pass wastes, and the line that wastes most.
 
-    Outside the model, such work counts as `bookkeeping`.
+    `seconds` gives an operation's wasted time. Outside the model, such work counts as
+    `bookkeeping`.
     """
     breakdown, lines = measured.breakdown, defaultdict[Location | None, float](float)
     for operation in () if measured.recording.on_gpu else breakdown.operations:

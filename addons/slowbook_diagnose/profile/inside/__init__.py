@@ -1,1 +1,1 @@
-"""Runs in the measured process. It watches the job and intervenes in it, and judges nothing."""
+"""Code that runs in the measured process. It observes and changes the job, and judges nothing."""

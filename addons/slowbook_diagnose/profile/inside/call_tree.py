@@ -15,7 +15,10 @@ _PASSING_ON = re.compile(
 
 
 def sampled_stacks(samples: list[Sample]) -> tuple[list[Frame], list[tuple[list[int], float]]]:
-    """Return the frames, and each stack with its share of the time."""
+    """Return the samples' distinct frames, and each call stack with its share of the time.
+
+    A stack is a list of indices into the frames, outermost first.
+    """
     seconds: dict[tuple[Frame, ...], float] = defaultdict(float)
     known: dict[int, tuple[Frame, ...]] = {}  # the sampler holds each stack once
     for sample in samples:

@@ -34,7 +34,10 @@ class Collectives:
         self._tails = []
 
     def split_waiting(self, moments: list[Moment]) -> Routine:
-        """Return the samples, split wherever communication or waiting for a rank begins or ends."""
+        """Return the stack samples, split where communication or a wait for a rank starts or ends.
+
+        A rank in a collective counts as waiting while any other rank is still working.
+        """
         if self._recorder.team.size == 1:
             return moments
         places = [[(n, self._place(moment.place, n)) for n in _ticks(moment)] for moment in moments]
@@ -48,7 +51,10 @@ class Collectives:
         return _cut(moments, places, set().union(*everyone))
 
     def _place(self, place: Place, tick: int) -> Place:
-        """Return a place, changed to communication if this tick fell in a gradient all-reduce."""
+        """Relabel a sample's phase as communication if its clock tick is in an all-reduce.
+
+        This applies to the all-reduce of gradients at the end of a backward pass.
+        """
         at = tick * TICK_SECONDS
         latest = bisect.bisect(self._tails, (at, at)) - 1
         if place.phase == "backward" and latest >= 0 and at <= self._tails[latest][1]:
@@ -70,7 +76,7 @@ class Collectives:
             self._graph_ended = None
 
     def _on_first_node(self, gradients: Any) -> None:
-        """Ask autograd to call us when the graph is done."""
+        """As the backward pass starts, ask autograd to call `_on_end` after the last gradient."""
         import torch
 
         # Callbacks run in order when the graph is done, and DDP queues its own later than this.
@@ -96,10 +102,13 @@ def _ticks(moment: Moment) -> range:
 def _cut(
     moments: list[Moment], places: list[list[tuple[int, Place]]], working: set[int]
 ) -> list[Moment]:
-    """Split samples into runs of ticks that have the same place."""
+    """Split stack samples into runs of clock ticks that have the same phase and source line.
+
+    Communication becomes waiting at the ticks in `working`, when another rank was still busy.
+    """
 
     def placed(sample: tuple[int, Place]) -> Place:
-        """Return a tick's place, changed to waiting if another rank was still working."""
+        """Return a clock tick's phase and line, marked as waiting if another rank was busy."""
         tick, place = sample
         is_waiting = place.phase == "communication" and tick in working
         return (

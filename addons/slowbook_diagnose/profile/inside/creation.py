@@ -14,7 +14,7 @@ TRAINERS = {
 }
 _OTHERS = {"part": (hooks.MODULE_MADE, hooks.OPTIMIZER_MADE), "profiler": hooks.PROFILER_MADE}
 
-latest: dict[str, Location | None] = {}  # the line that last made one, by the names above
+latest: dict[str, Location | None] = {}  # the line that last made each kind of object above
 _lines: dict[int, list[Location]] = {}  # by the object's id
 
 
@@ -25,7 +25,7 @@ def watch() -> None:
 
 
 def lines_of(made: Any) -> list[Location]:
-    """Return the user's lines that led to that object, the innermost first."""
+    """Return the user's lines on the stack when an object was created, the innermost first."""
     return _lines.get(id(made), [])
 
 

@@ -1,4 +1,4 @@
-"""Follow every call of torch for a few steps, and each into the backward pass."""
+"""Record every torch call for a few steps, with its time in the forward and backward passes."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ class TorchCall:
 
     def __init__(self, at: float, stack: Stack, name: str, is_large: bool, span: Any) -> None:
         self.at, self.stack, self.name, self.is_large, self.span = at, stack, name, is_large, span
-        self.backward_spans: list[Any] = []  # none unless the loss rests on it
+        self.backward_spans: list[Any] = []  # empty unless the loss depends on the call
         self.zero_rows = 0.0  # the share of its result's rows whose gradient was zero
 
 
@@ -41,15 +41,16 @@ class Dataflow:
         self.calls: list[TorchCall] = []
         self.readers = Readers()
         self.backward_stacks: list[Stack] = []
-        self.model_calls: list[tuple[Stack, bool]] = []  # with whether it trains on the last input
+        # The stack of each model call, and whether the model trains on its previous input again.
+        self.model_calls: list[tuple[Stack, bool]] = []
         # The calls that wrote to a model's weights, and those that made a model's input.
         self.update_stacks: set[Stack] = set()
         self.input_stacks: set[Stack] = set()
-        self._weights: set[Any] = set()  # by their address
-        self._writers: dict[Any, Stack] = {}  # by the address that each last wrote to
-        self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # that no other module calls
+        self._weights: set[Any] = set()  # the memory addresses of the models' weights
+        self._writers: dict[Any, Stack] = {}  # the last call that wrote to each address
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # outermost modules only
         self._stacks: dict[Stack, Stack] = {}
-        self._nodes: dict[Any, Any] = {}  # of autograd, each with the handle of our hook
+        self._nodes: dict[Any, Any] = {}  # autograd nodes, each with the handle of our hook
         self._in_backward: list[tuple[Any, TorchCall]] = []
         self._depth, self._last_input = 0, None
         self._graph_ended: float | None = None
@@ -90,7 +91,7 @@ class Dataflow:
         name = getattr(function, "__name__", "").strip("_")
         if name in ("get", "set") or self._recorder.fetching or len(self.calls) > MOST_CALLS:
             result = function(*arguments, **options)
-            if name != "get" or hasattr(result, "grad_fn"):  # as .data and .T do, and .shape not
+            if name != "get" or hasattr(result, "grad_fn"):  # true of .data and .T, but not .shape
                 self.readers.note(None, list(tensors([arguments, options])), [], True)
             return result
         at = self._recorder.clock()
@@ -114,7 +115,7 @@ class Dataflow:
         return result
 
     def _note_writes(self, given: list[Any], results: list[Any], is_in_place: bool) -> None:
-        """Note which memory the latest call wrote to.
+        """Note which tensors' memory the latest torch call wrote to, and if it updated weights.
 
         A view or a needless `.to()` writes nothing.
         """
@@ -157,19 +158,22 @@ class Dataflow:
                 waiting += [earlier for earlier, _ in node.next_functions]
 
     def _on_node(self, call: TorchCall, gradients: Any) -> None:
-        """Note when an autograd node starts, and how many rows of its gradient are zero."""
+        """Note when an autograd node starts, and the share of its gradient's rows that are zero."""
         is_its_first = not self._in_backward or self._in_backward[-1][1] is not call
         if is_its_first and call.is_large and call.name in _BY_ROWS:
             call.zero_rows = _zero_rows(gradients[0])
         self._in_backward.append((self._recorder.clock(), call))
 
     def note_end_of_graph(self) -> None:
-        """Note that the graph is done. The rest of the backward pass is communication."""
+        """Note when autograd computed its last gradient. The rest of backward is communication."""
         if self._in_backward:
             self._graph_ended = self._recorder.clock()
 
     def _end_backward(self, last: Any) -> None:
-        """Give each call its backward time. A node runs until the next one starts."""
+        """Assign the finished backward pass's time to the forward calls that made its nodes.
+
+        An autograd node is taken to run until the next one starts.
+        """
         ends = [stamp for stamp, _ in self._in_backward[1:]] + [self._graph_ended or last]
         for (stamp, call), end in zip(self._in_backward, ends):
             call.backward_spans.append((stamp, end))
@@ -184,7 +188,7 @@ class Dataflow:
 
 
 def _is_within_a_module() -> bool:
-    """Say whether a module's call is on the stack, as it is when an inference step ends."""
+    """Say whether an `nn.Module` call is on the stack, as it is when an inference step ends."""
     return any(caller.f_code.co_name == "_call_impl" for caller in stacks.frames(sys._getframe(2)))
 
 

@@ -1,4 +1,4 @@
-"""What each probe returns. Times are in seconds."""
+"""What each probe (one extra measurement of the running job) returns. Times are in seconds."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,14 +7,14 @@ from slowbook.records.location import Location
 from slowbook.records.passes import Operator
 from slowbook_diagnose.profile.inside.timeline import LineTime
 
-LEAST_TRIMMABLE = 0.3  # of a `PaddingStats`'s width, beyond its longest row, that is worth cutting
+LEAST_TRIMMABLE = 0.3  # the share of the padded width, past the longest row, worth cutting
 # The names of a `DebugMode`.
 ANOMALY, PROFILER, TRACEMALLOC = "anomaly detection", "torch's profiler", "tracemalloc"
 CPROFILE, BLOCKING = "cProfile", "CUDA_LAUNCH_BLOCKING"
 
 
 class GrowingValue(NamedTuple):
-    """Something that got larger with every step."""
+    """A container, array, autograd graph or list of hooks that got larger with every step."""
 
     what: str
     where: Location | None
@@ -47,7 +47,7 @@ class PaddingStats(NamedTuple):
     mean_length: float
     longest: float  # in a batch, on average
     padded_at: Location | None = None
-    part: float = 1.0  # of the inputs of that shape, which are padded at all
+    part: float = 1.0  # the share of the inputs of that shape that are padded at all
 
 
 class FasterForm(NamedTuple):
@@ -81,7 +81,7 @@ class Loading(NamedTuple):
 
 
 class ReplayTime(NamedTuple):
-    """A step on batches that were loaded beforehand, and then the very same step again."""
+    """The seconds of a step on preloaded batches, and of the very same step run again."""
 
     first: float
     again: float
@@ -93,13 +93,13 @@ class ThreadTime(NamedTuple):
 
 
 class CallSummary(NamedTuple):
-    """A summary of the steps that were followed call by call."""
+    """A summary of the few steps in which every torch call was recorded."""
 
     input_elements: int = 0  # that the models were given
     has_channels_first: bool = False  # in any convolution
     autotunes: bool = False  # cuDNN
     saved_bytes: int = 0  # the most that a step could keep for its backward pass
-    weighing_lines: list[Location] = []  # whose attention's weights are made, and dropped
+    weighing_lines: list[Location] = []  # lines that compute attention weights and drop them
     gpu_free_bytes: int = 0
     checkpointing_set_at: Location | None = None  # if a trainer's settings may have turned it on
     product_types: list[str] = []  # the dtypes of its matrix products and convolutions
@@ -116,7 +116,7 @@ class RepeatedCall(NamedTuple):
     distinct: int  # sets of inputs among those calls
 
     def includes(self, line: Location | None) -> bool:
-        """Say whether that line makes the call, or is in the function."""
+        """Say whether a source line makes the repeated call, or is in the repeated function."""
         if line is None or self.defined_at is None:
             return line == self.called_at
         return line == self.called_at or line._replace(line=self.defined_at.line) == self.defined_at
@@ -131,7 +131,10 @@ class ArrayInfo(NamedTuple):
 
 
 class ResultHistory(NamedTuple):
-    """What many calls made, of the type and rank that had the most bytes."""
+    """The first, last and largest arrays that a series of calls returned.
+
+    It covers only the dtype and number of dimensions that had the most bytes.
+    """
 
     first: ArrayInfo
     last: ArrayInfo
@@ -141,7 +144,10 @@ class ResultHistory(NamedTuple):
 
     @property
     def is_growing(self) -> bool:
-        """Whether nearly every call made a larger one. A few may do that by chance."""
+        """Whether nearly every call returned a larger array than the call before.
+
+        At least seven must have, since a few may do so by chance.
+        """
         return self.rises >= max(7, 0.8 * (self.calls - 1))
 
 
@@ -149,19 +155,22 @@ class Callee(NamedTuple):
     """A library's function, or an operator of torch, as one line calls it."""
 
     name: str
-    calls: float  # in a step that has any
-    share_of_steps: float  # that have any
+    calls: float  # per step, among the steps that call it
+    share_of_steps: float  # the share of the steps that call it
     results: ResultHistory | None = None
     within: str = ""  # of an operator: the library's function that calls it, if any
     seconds: float = 0.0  # of an operator, in such a step, without its backward pass
 
 
 class WatchedLine(NamedTuple):
-    """What happened at one slow line. In a loader's worker, a batch stands for a step."""
+    """How often one slow source line ran, what it called and what it made.
+
+    In a loader's worker, a batch stands for a step.
+    """
 
     location: Location
     runs: float  # in a step that reaches the line
-    share_of_steps: float  # that reach it
+    share_of_steps: float  # the share of the steps that reach the line
     called_from: Location | None  # if only one line calls its function
     results: ResultHistory | None
     functions: list[Callee]
@@ -170,7 +179,7 @@ class WatchedLine(NamedTuple):
 
 class Prefix(NamedTuple):
     called_at: Location | None
-    share: float  # of the positions that the model is given, those that it has just had
+    share: float  # the share of the model's input that repeats its previous input
 
 
 class SteadySamples(NamedTuple):
@@ -183,7 +192,7 @@ class SteadySamples(NamedTuple):
 
 
 class Faults(NamedTuple):
-    """Page faults in a step, and the system's seconds; each as it is, and with memory kept."""
+    """A step's page faults and system seconds, before and after glibc keeps freed memory."""
 
     counts: tuple[float, float]
     seconds: tuple[float, float]
@@ -205,15 +214,21 @@ class LoaderTimes(NamedTuple):
 
 
 class LoaderAlone(NamedTuple):
-    """The loader, timed with no step behind it. A dataset may work in only one of the two."""
+    """The DataLoader's times with no training step, in the main process and in a worker.
+
+    A dataset may work in only one of the two.
+    """
 
     in_process: LoaderTimes | None = None
     in_a_worker: LoaderTimes | None = None
-    lines: list[LineTime] = []  # where its workers could not be sampled
+    lines: list[LineTime] = []  # sampled in the main process, if the workers could not be
 
 
 class Evidence(NamedTuple):
-    """A field for each probe. It keeps its default if that had nothing to say, or was left out."""
+    """The results of the probes (extra measurements of the running job), a field for each.
+
+    A field keeps its default if its probe found nothing, or was skipped.
+    """
 
     growth: GrowthEvidence | None = None
     calls: CallSummary = CallSummary()
@@ -226,13 +241,13 @@ class Evidence(NamedTuple):
     repeated: RepeatedCall | None = None
     prefix: Prefix | None = None
     steady_samples: SteadySamples | None = None
-    unweighed_ratio: float | None = None  # of a step, with need_weights=False
+    unweighed_ratio: float | None = None  # the step time ratio with need_weights=False
     faults: Faults | None = None
     workers: list[LineTime] = []
     lines: list[WatchedLine] = []
     gpu_trace: str = ""  # its path, until slowbook has read it
     replay: list[ReplayTime] = []
-    fewer_threads: list[ThreadTime] = []  # a replayed step's, on the job's own count and on fewer
+    fewer_threads: list[ThreadTime] = []  # step times on the job's thread count, then on fewer
     loading: Loading = Loading(0, None, None)
     operators: Sequence[Operator] = ()
     loader_alone: LoaderAlone = LoaderAlone()

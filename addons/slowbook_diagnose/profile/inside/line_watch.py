@@ -29,7 +29,8 @@ class Tally:
     def __init__(self) -> None:
         self.calls: Counter[int] = Counter()  # by the step
         self.seconds = 0.0
-        self._by_kind: dict[tuple[str, int], ResultHistory] = {}  # by the dtype and the rank
+        # By dtype and number of dimensions.
+        self._by_kind: dict[tuple[str, int], ResultHistory] = {}
 
     def note_result(self, result: Any) -> None:
         """Record the shape and size of a result, and whether it is larger than the last."""
@@ -43,18 +44,18 @@ class Tally:
 
     @property
     def results(self) -> ResultHistory | None:
-        """The history of the results whose dtype and rank had the most bytes."""
+        """The first, last and largest results, for the dtype and ndim that had the most bytes."""
         return max(self._by_kind.values(), key=lambda r: r.largest.nbytes, default=None)
 
     def as_callee(self, name: str, all_steps: int, within: str = "") -> Callee:
-        """Summarize these calls as a `Callee`."""
+        """Summarize a function's calls per step, their time and their results as a `Callee`."""
         # The median leaves out a validation that fell into one of the few steps.
         steps, calls = len(self.calls), statistics.median_low(self.calls.values())
         return Callee(name, calls, steps / all_steps, self.results, within, self.seconds / steps)
 
 
 class LineTally:
-    """What has been seen of one line so far."""
+    """The runs, calls and results of one watched source line, counted so far."""
 
     def __init__(self, location: Location, functions: set[str]) -> None:
         self.location, self.statement = location, statements.at(location.path, location.line)
@@ -65,12 +66,12 @@ class LineTally:
         self.operators: dict[tuple[str, str], Tally] = defaultdict(Tally)  # by function and name
 
     def holds(self, line_number: int) -> bool:
-        """Say whether that line is part of the same statement."""
+        """Say whether a line number lies within the watched line's statement."""
         statement = self.statement
         return bool(statement and statement.location.line <= line_number <= statement.last_line)
 
     def assigned(self, variables: dict[str, Any]) -> list[Any]:
-        """Return the values that its statement has just given to variables, or to self's."""
+        """Return the values that the watched statement just assigned to locals or to `self`."""
         attributes = getattr(variables.get("self"), "__dict__", {})
         return [
             attributes.get(name[len("self.") :]) if "." in name else variables.get(name)
@@ -78,7 +79,7 @@ class LineTally:
         ]
 
     def summary(self, all_steps: int) -> WatchedLine:
-        """Summarize what was seen of this line."""
+        """Summarize how often the watched line ran, what it called and what it made."""
         return WatchedLine(
             self.location,
             statistics.median_low(self.own.calls[step] for step in self.steps),
@@ -112,7 +113,7 @@ class LineWatch:
         self._function_names = {name.rpartition(".")[2] for name in names}
 
     def summaries(self) -> list[WatchedLine]:
-        """Return a summary of each line that ran."""
+        """Return a summary of the runs, calls and results of each watched line that ran."""
         return [line.summary(self.step) for line in self.lines.values() if line.steps]
 
     @contextlib.contextmanager
@@ -187,7 +188,7 @@ class LineWatch:
         return on_return
 
     def _trace_lines(self, frame: Any) -> Any:
-        """Return the trace function for one frame, if its function has a wanted line."""
+        """Return a `sys.settrace` function for a frame, or None if it has no watched line."""
         code = frame.f_code
         if (code.co_filename, code.co_name) not in self._scopes:
             return None

@@ -1,4 +1,4 @@
-"""The interface through which probes and switches use the running job."""
+"""The interface for measuring and temporarily changing the running job."""
 
 import contextlib
 import math
@@ -39,7 +39,7 @@ def size_of(optimizer: Any) -> int:
 class LiveJob:
     """The running job, with the means to run, time and sample its steps."""
 
-    timeline: Timeline  # these three are there once the job has been timed
+    timeline: Timeline  # these three are set once the job has been timed
     step_seconds: float
     origins: Origins
 
@@ -52,7 +52,7 @@ class LiveJob:
         self.evidence: dict[str, Any] = {}  # so far, by the name of the probe
         self.has_own_profiler = False
         self.samples: list[Sample] = []  # of the timed steps
-        self.kept_samples: list[Any] = []  # they are kept from one round to the next
+        self.kept_samples: list[Any] = []  # cached dataset samples, kept from one round to the next
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # that have stepped
         updates.connect(job.events).after_update.append(self.optimizers.add)
 
@@ -63,7 +63,7 @@ class LiveJob:
 
     @property
     def spare_bytes(self) -> int:
-        """The most memory that a probe may use on the job's device."""
+        """The most memory that slowbook's extra measurements may use on the job's device."""
         if not self.on_gpu:
             return MOST_HOST_BYTES
         peak = self.recorder.device.usage(0).gpu_peak_bytes or 0
@@ -86,7 +86,7 @@ class LiveJob:
 
     @property
     def is_slow(self) -> bool:
-        """Whether even a few steps take longer than a probe is meant to."""
+        """Whether steps are so slow that five of them exceed the time allowed for timing."""
         return self.step_seconds > self.seconds / 5
 
     def set_pace(self, step_seconds: float) -> None:
@@ -96,16 +96,15 @@ class LiveJob:
             self.seconds = min(self.seconds, start.span.most_steps * step_seconds)
         if start.span.most_steps or start.allow_network:
             self.recorder.own_pace = step_seconds
-        # A job that may send must not come to the end of its epoch, and its upload, any sooner.
+        # A job with network access must not reach its epoch's end, and its upload, any sooner.
         self.recorder.keeps_pace = start.allow_network
 
     @contextlib.contextmanager
     def attempting(self, name: str) -> Iterator[None]:
-        """Name the probe or switch that runs in this block, so that a failure is blamed on it.
+        """Tell slowbook which measurement or change runs in this block, to blame it on failure.
 
-        slowbook then relaunches the job without it.
-
-        The job's own errors never pass through here, as it runs while this generator waits.
+        slowbook then relaunches the job without that measurement or change. The job's own errors
+        never pass through here, as the job runs while this generator waits.
         """
         self.job.channel.send(InterventionBegun(name))
         try:
@@ -117,7 +116,10 @@ class LiveJob:
     def steps(
         self, count: int, seconds: float = 0.0, limit: float = math.inf, most: float = math.inf
     ) -> Routine:
-        """Run at least this many steps and seconds, and return them."""
+        """Run the job for at least `count` steps and `seconds`, and return the steps' times.
+
+        Stop early after `limit` seconds or `most` steps.
+        """
         return (yield from self._window(Amount(count, seconds, limit, False, most)))
 
     def interleave(
@@ -145,16 +147,16 @@ class LiveJob:
         return results
 
     def block(self, variant: Variant, lead_in: Amount, timed: Amount) -> Routine:
-        """Run an untimed lead-in and then timed steps within a context manager.
-
-        Return the latter.
-        """
+        """Run untimed and then timed steps inside `variant()`, and return the timed steps."""
         with variant():
             yield from self._window(lead_in)
             return (yield from self._window(timed))
 
     def step_times(self, variants: Mapping[K, Variant], with_wait: bool = False) -> Routine:
-        """Return a step's time within each context manager, in each of a few short rounds."""
+        """Time a step inside each variant's context manager, in a few interleaved rounds.
+
+        Return each variant's list of mean step times, one for each round.
+        """
         lead_in = Amount(1, self.seconds / 125)
         timed = Amount(4 if self.on_gpu else 1, self.seconds / 200)
 
@@ -166,7 +168,10 @@ class LiveJob:
         return self.interleave(variants, measure, 0.4 * self.seconds, 1 if self.is_slow else 2)
 
     def _window(self, amount: Amount) -> Routine:
-        """Run some steps, and return them. The last includes the wait for the device to finish."""
+        """Run an `amount` of steps, and return their times.
+
+        The last step's time includes the wait for the device to finish.
+        """
         steps, window = yield from self.recorder.window(amount)
         # The last step waits for all the work that the device still has.
         draining = max(0.0, window.seconds - sum(step.wait + step.step for step in steps))

@@ -1,4 +1,4 @@
-"""The job's DataLoader: its settings, and what is done to it."""
+"""Record the job's DataLoaders: their settings, their batches' shapes and the wait for them."""
 
 from typing import Any
 
@@ -16,7 +16,8 @@ class BatchWatch:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.shapes: set[Any] = set()
-        self._waits: dict[int, list[Any]] = {}  # of other loaders: each, all its wait, its starts'
+        # For each other loader: the loader, its total wait and its start-up wait.
+        self._waits: dict[int, list[Any]] = {}
         self._waited = 0.0  # in the pass that was last fetched from
         recorder.events.after_fetch.append(self._fetched)
 
@@ -39,7 +40,7 @@ class BatchWatch:
             self.shapes.add(tuple(tuple(tensor.shape) for tensor in tensors(batch)))
 
     def _note_wait(self, source: LoaderPass, is_start: bool) -> None:
-        """Add one fetch to a loader's total wait, and to its wait for starting a pass."""
+        """Add one fetch's time to a loader's total wait, and to its start-up wait if `is_start`."""
         waits = self._waits.setdefault(id(source.loader), [source.loader, 0.0, 0.0])
         seconds = max(0.0, source.waited - (self._waited if source.count else 0.0))
         self._waited = source.waited

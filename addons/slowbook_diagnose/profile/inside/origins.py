@@ -19,7 +19,7 @@ class OriginWatch:
         creation.watch()
 
     def found(self, models: Iterable[Any]) -> Origins:
-        """Return the job's options, and the lines that made its trainer and these models."""
+        """Return the job's command-line options, and the lines that made its trainer and models."""
         settings = {kind: at for kind, at in creation.latest.items() if kind in creation.TRAINERS}
         return Origins(list(self._options.values()), settings, list(map(creation.lines_of, models)))
 
@@ -45,7 +45,10 @@ class OriginWatch:
 
 
 def _kept(value: Any) -> Any:
-    """Return a value that is safe to store. Text is dropped, unless it names an optimizer."""
+    """Return an option's value in a form that is safe to store.
+
+    A string becomes "", unless it names an optimizer.
+    """
     return value if not isinstance(value, str) or value.startswith(("torch.optim", "adam")) else ""
 
 

@@ -8,14 +8,17 @@ from slowbook_diagnose.profile.inside.evidence import PaddingStats
 
 
 def first_padding(given: Any) -> PaddingStats | None:
-    """Measure the padding of the first input whose rows vary in length."""
+    """Measure the padding of the first input tensor whose rows vary in length."""
     shaped = [t for t in tensors(given) if hasattr(t, "grad_fn") and 2 <= t.dim() <= 4]
     paddings = (_padding_of(tensor, axis) for tensor in shaped[:2] for axis in _axes(tensor))
     return next(filter(None, paddings), None)
 
 
 def rows_of_data(given: Any) -> Iterator[tuple[Any, bool]]:
-    """Yield each input's kind, and whether it is padded. Masks and positions are left out."""
+    """Yield each input tensor's shape and dtype, and whether the tensor is padded.
+
+    Masks and position indices are left out.
+    """
     for tensor in tensors(given):
         if hasattr(tensor, "grad_fn") and 2 <= tensor.dim() <= 4 and not tensor.is_sparse:
             is_mask = bool(((tensor == 0) | (tensor == 1)).all())
@@ -25,7 +28,7 @@ def rows_of_data(given: Any) -> Iterator[tuple[Any, bool]]:
 
 
 def _axes(tensor: Any) -> list[tuple[int, int]]:
-    """Return the ways in which a batch may be laid out: its axis of rows, and of positions."""
+    """Return the pairs of batch axis and sequence axis that a tensor may have."""
     is_matrix = tensor.dim() == 2 and tensor.is_floating_point()  # whose columns are features
     return list(
         dict.fromkeys([(0, 1), (0, tensor.dim() - 1), *([(1, 0)] if not is_matrix else [])])

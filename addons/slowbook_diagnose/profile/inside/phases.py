@@ -1,4 +1,4 @@
-"""Work out from a stack which phase the job is in, and which line to charge."""
+"""Work out from a call stack which phase the job is in, and which line the time belongs to."""
 
 import ast
 import functools
@@ -49,7 +49,7 @@ def role(code: Any) -> str:
 
 
 def innermost(stack: Stack) -> tuple[Location | None, str]:
-    """Return the user's innermost line, and the part of a library that it is in."""
+    """Return the user's innermost line in a stack, and the library function that it is running."""
     depth = next((n for n, (code, _) in enumerate(stack) if role(code) == "user"), len(stack))
     library = [code for code, _ in stack[:depth] if not code.co_filename.startswith(stacks.OURS)]
     library = [code for code in library if not _is_plumbing(code)]
@@ -62,7 +62,10 @@ def innermost(stack: Stack) -> tuple[Location | None, str]:
 
 
 def _is_plumbing(code: Any) -> bool:
-    """Say whether a function only passes a call on. A module's `load_state_dict` does more."""
+    """Say whether a function is a wrapper that only passes a call on, such as `_call_impl`.
+
+    A module's `load_state_dict` does more, so it does not count.
+    """
     if code.co_filename.endswith("torch/nn/modules/module.py"):
         return code.co_name.startswith("_") or code.co_name == "inner"
     return os.path.basename(code.co_filename) in _PLUMBING
@@ -74,7 +77,7 @@ def library_name(code: Any) -> str:
 
 
 class Phases:
-    """Assigns stacks to phases, using the stacks that are known to train."""
+    """Assigns call stacks to phases, by comparing them with stacks that are known to train."""
 
     def __init__(
         self,
@@ -159,9 +162,10 @@ class Phases:
         )
 
     def _branch(self, stack: Stack) -> Any:
-        """Return the call by which a library's loop leaves the code for the loss and gradients.
+        """Return the outermost library call in a stack that is outside the loss and gradient code.
 
-        All that happens within one such call has one phase, as in fastai's own optimizer.
+        Return None if the first frame outside that code is the user's. All that happens within one
+        such call has one phase, as in fastai's own optimizer.
         """
         for depth in reversed(range(len(stack))):
             code = stack[depth][0]
@@ -184,7 +188,7 @@ class Phases:
         return "closure" in roles[:depth] or any(other.scope in computing for other in inner)
 
     def _phase_aside(self, statement: Statement, stack: Stack, in_module: bool) -> str:
-        """Classify a statement of the loop that neither computes the loss nor updates."""
+        """Return the phase of a training-loop statement that is not part of the loss or update."""
         scope = statement.scope
         forward_lines = [
             other.location.line for other in scope.statements if other in self._forward
@@ -203,7 +207,7 @@ class Phases:
         return "validation" if runs_the_model and statement not in self._repeats else "other"
 
     def _feeding_in(self, statement: Statement, stack: Stack) -> set[Statement]:
-        """Return the statements in this one's function that the training depends on."""
+        """Return the statements that the training depends on, in `statement`'s function."""
         scope = statement.scope
         if scope not in self._feeding:
             seeds = [other for other in scope.statements if other in self._forward | self._spine]
@@ -217,7 +221,7 @@ class Phases:
 
 
 def _statements(stack: Stack) -> list[Statement]:
-    """Return the user's statements, outermost first."""
+    """Return the user's statements that are running in a call stack, outermost first."""
     users_frames = [
         (code.co_filename, line) for code, line in reversed(stack) if role(code) == "user"
     ]
@@ -227,7 +231,7 @@ def _statements(stack: Stack) -> list[Statement]:
 
 
 def _from_its_caller(stack: Stack) -> Stack:
-    """Leave out the frames within a call of torch."""
+    """Return a stack without its innermost torch and slowbook frames, so from their caller on."""
     depth = 0
     while depth < len(stack) and (
         role(stack[depth][0]) == "torch call" or stack[depth][0].co_filename.startswith(stacks.OURS)
@@ -257,7 +261,7 @@ def _writes_weights(statement: Statement) -> bool:
 
 
 def _is_called_by_the_user(function: str, stack: Stack) -> bool:
-    """Say whether the user's code, and not a library's, called this function."""
+    """Say whether the user's code, and not a library's, called the named function in a stack."""
     callers = [
         outer for (inner, _), (outer, _) in zip(stack, stack[1:]) if inner.co_name == function
     ]
@@ -265,7 +269,7 @@ def _is_called_by_the_user(function: str, stack: Stack) -> bool:
 
 
 def from_its_package(path: str) -> str:
-    """Return a library's file without the folder in which it is installed."""
+    """Return a library file's path relative to site-packages, or to the standard library."""
     return path.partition("-packages" + os.sep)[2] or os.path.relpath(path, stacks.STANDARD)
 
 

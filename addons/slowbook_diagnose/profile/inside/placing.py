@@ -1,4 +1,4 @@
-"""Assign the stack samples and the followed calls to phases and lines."""
+"""Assign the stack samples and the recorded torch calls to phases and source lines."""
 
 import bisect
 import linecache
@@ -32,7 +32,8 @@ class Placer:
             if _has(sample.stack, "backward", "optimizer")
         ]
         spine += flow.backward_stacks
-        self.trains = bool(spine) or has_updates  # a host that waits for its GPU is seldom in one
+        # On a GPU, the samples may miss every backward pass and update.
+        self.trains = bool(spine) or has_updates
         forward = [call.stack for call in flow.calls if call.backward_spans]
         if not forward:
             forward = [stack for stack, _ in flow.model_calls] if not self.trains else []
@@ -62,7 +63,7 @@ class Placer:
         return place > 0 and moment < self._validations[place - 1][1]
 
     def moments(self, samples: Iterable[Sample]) -> list[Moment]:
-        """Return the samples with their places, leaving out slowbook's own time."""
+        """Return the stack samples with their phases and lines, without slowbook's own time."""
         placed = [
             Moment(s.start, s.seconds, s.step, self._place(s.stack, s.seen_at), s.page_faults)
             for s in samples
@@ -85,7 +86,10 @@ class Placer:
         return placed
 
     def operations(self, steps: int, pace: float) -> list[Operation]:
-        """Summarize the followed calls by place and name. `pace` scales them to the timed steps."""
+        """Total the recorded torch calls per step, by phase, source line and function name.
+
+        Times are multiplied by `pace`, to match the speed of the timed steps.
+        """
         groups: dict[tuple[Place, str], list[TorchCall]] = defaultdict(list)
         for call in self._flow.calls:
             groups[self._place(call.stack, call.at), call.name].append(call)
@@ -109,7 +113,7 @@ class Placer:
         ]
 
     def _place(self, stack: Stack, moment: float) -> Place:
-        """Return the place of a stack that was seen at this time."""
+        """Return the phase and source line of a call stack that was seen at time `moment`."""
         return self._phases.place(stack, self.is_validating(moment))
 
 
@@ -125,7 +129,7 @@ def sources(timeline: Timeline) -> dict[str, str]:
 
 
 def _has(stack: Stack, *roles: str) -> bool:
-    """Say whether a stack has a frame with any of these roles."""
+    """Say whether a call stack has a frame with any of the roles, such as "backward" or "fetch"."""
     return any(role(code) in roles for code, _ in stack)
 
 

@@ -1,4 +1,4 @@
-"""Note which call reads whose result, to find the results that nothing uses."""
+"""Note which torch call reads which call's result, to find the results that nothing uses."""
 
 import weakref
 from collections import defaultdict
@@ -13,7 +13,10 @@ class Readers:
         self._needed: list[Any] = []
 
     def note(self, call: Any, given: list[Any], results: list[Any], has_effects: bool) -> None:
-        """Record a call's inputs and results. One with side effects makes its inputs needed."""
+        """Record a torch call's input and result tensors, to find unused results later.
+
+        A call with side effects, or with no results, marks its inputs as needed.
+        """
         known = (self._made.get(id(tensor), (bool, None)) + (tensor,) for tensor in given)
         sources = [maker for reference, maker, tensor in known if reference() is tensor]
         if has_effects or not results:

@@ -1,4 +1,4 @@
-"""The command that profiles a job: timed steps, and then one probe after another."""
+"""The command that profiles a job: timed steps, and then each probe (an extra measurement)."""
 
 import functools
 import math
@@ -31,7 +31,7 @@ class RecordProfile(Command):
     probing_seconds: float = math.inf  # after which the probes that take steps are left out
     failed: dict[str, str] = field(
         default_factory=dict
-    )  # why, by the name of what an earlier launch was running
+    )  # the reason for each failure in an earlier launch, by the name of what was running
     # What earlier launches have saved.
     timed: Recording | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class RecordProfile(Command):
     begun: str = ""  # a probe that had a whole launch to itself
 
     def prepare(self, job: Job) -> None:
-        """Check the job's library versions, and install the probes."""
+        """Check the job's library versions, and install the hooks that profiling needs."""
         requirements.enforce(job)
         job.prepared = Probing(LiveJob(job, self.seconds), self)
 
@@ -65,7 +65,7 @@ class Probing:
         self._tell("watch", live)
 
     def run(self, asked: RecordProfile) -> Routine:
-        """Time the steps, run the probes, and return the recording."""
+        """Time the steps, take the extra measurements (probes), and return the recording."""
         live, profiler = self._live, self._profiler
         recording = self._timed
         if recording is None and asked.timed:
@@ -89,7 +89,7 @@ class Probing:
         )
 
     def _look(self, asked: RecordProfile) -> Routine:
-        """Run each probe that has not run yet, as far as the time allows."""
+        """Take each extra measurement (probe) that is still missing, as far as time allows."""
         live, left_out, has_the_start = self._live, self._left_out, self._timed is None
         left_out.update(asked.left_out)
         if asked.begun:
@@ -114,7 +114,10 @@ class Probing:
             live.recorder.beat()
 
     def _tell(self, event: str, *details: Any) -> None:
-        """Pass an event to every probe. A probe's error must never reach the job's own code."""
+        """Call the method named `event` on every probe (an object that takes a measurement).
+
+        A probe that raises is left out, since its error must never reach the job's own code.
+        """
         for name, probe in self._probes.items():
             try:
                 if name not in self._left_out:

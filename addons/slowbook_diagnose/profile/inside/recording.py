@@ -9,7 +9,7 @@ from slowbook_diagnose.profile.inside.timeline import LineTime, Timeline
 from slowbook_diagnose.traces.inside.traced import TraceSummary
 from slowbook_diagnose.training.inside.outline import Outline
 
-# Raise it with any change but a new field that has a default, and migrate in storage.py.
+# Raise VERSION with any change but a new field that has a default, and migrate in storage.py.
 VERSION = 4
 OWN_FAILURE = "slowbook's own code failed, with"
 
@@ -28,7 +28,7 @@ class Loader(NamedTuple):
 
 
 class HeldOut(NamedTuple):
-    """The validation's loader that is waited for most."""
+    """The validation DataLoader that the job waits for most."""
 
     loader: Loader
     starting: float  # the share of that wait in which a pass begins or ends
@@ -45,8 +45,8 @@ class Option(NamedTuple):
 
 class Origins(NamedTuple):
     options: list[Option]
-    settings: dict[str, Location | None]  # where a framework's were made, by their class
-    models: list[list[Location]]  # the user's lines that led to each, the innermost first
+    settings: dict[str, Location | None]  # the line that made a trainer's settings, by class
+    models: list[list[Location]]  # the user's lines that made each model, the innermost first
 
 
 class Recording(NamedTuple):
@@ -60,7 +60,7 @@ class Recording(NamedTuple):
     background: bool
     threads: int
     threads_set_at: Location | None
-    cores: int  # a rank's part of them
+    cores: int  # this rank's share of the CPU cores
     on_gpu: bool
     loader: Loader | None = None
     other_threads: list[LineTime] = []  # what they did while the job waited for a batch
@@ -69,8 +69,9 @@ class Recording(NamedTuple):
     rank: int = 0
     origins: Origins = Origins([], {}, [])
     evidence: Evidence = Evidence()
-    left_out: dict[str, str] = {}  # why, by the name of the probe
-    missing_hooks: list[str] = []  # of scripts/inside/hooks.py, in the job's releases
+    left_out: dict[str, str] = {}  # why each skipped probe was skipped, by its name
+    # Names in scripts/inside/hooks.py that the job's library versions lack.
+    missing_hooks: list[str] = []
     traced: TraceSummary | None = None  # on a GPU
     threads_constant: str = ""  # as module.NAME, if a library set the threads from one
     held_out: HeldOut | None = None

@@ -1,4 +1,4 @@
-"""Stand in for one of the job's functions, and tell whether two values are the same."""
+"""Intercept the calls of one of the job's functions, and tell whether two values are the same."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from slowbook.worker.fingerprints import fingerprint
 
 MOST_ITEMS = 256
 Wrapper = Callable[[Any, Any, Any], Any]  # it gets the function, its arguments and its options
-# Its free variables are only there to be as many as the function's own.
+# Replacement code must have as many free variables as the original, so it is given dummy ones.
 _STAND_IN = """
 def outer({names}):
     def stand_in(*arguments, **options):
@@ -27,7 +27,10 @@ _PLAIN = (type(None), bool, int, float, str, bytes, slice, range)
 
 @contextlib.contextmanager
 def standing_in(code: Any, wrapper: Wrapper) -> Iterator[None]:
-    """Have every function with this code call `wrapper`, under whichever name it is held."""
+    """During the block, redirect every function that has this code object to `wrapper`.
+
+    The function's code is replaced, so this works under whichever name the function is held.
+    """
     functions = _functions_with(code)
     for function in functions:
         function.__code__ = _calling(wrapper, function)
@@ -69,7 +72,10 @@ def _calling(wrapper: Wrapper, function: Any) -> Any:
 
 
 def value_key(value: Any) -> Hashable:
-    """Return a hashable key that is equal for equal data. Other objects go by identity."""
+    """Return a hashable key that is equal for equal tensors, arrays and plain values.
+
+    Other objects are keyed by their identity.
+    """
     if isinstance(value, _PLAIN):
         return repr(value)
     if isinstance(value, (list, tuple)) and len(value) <= MOST_ITEMS:
@@ -88,5 +94,5 @@ _objects: dict[int, Any] = {}  # so that no id is used twice
 
 
 def forget_keys() -> None:
-    """Release the objects that were kept alive to keep their ids unique."""
+    """Release the objects that `value_key` kept alive so that their ids stayed unique."""
     _objects.clear()

@@ -20,7 +20,7 @@ from slowbook_diagnose.profile.inside.evidence import ReplayTime, ThreadTime
 from slowbook_diagnose.profile.inside.live_job import MOST_HOST_BYTES, LiveJob
 from slowbook_diagnose.scripts.inside import random_state
 
-BLOCK_STEPS = 3  # the first of each is dropped, as a framework may hold one batch ahead
+BLOCK_STEPS = 3  # the first step of a block is not timed, as a framework may hold one batch ahead
 MOST_BLOCKS = 20
 
 
@@ -37,7 +37,7 @@ class Replay:
         return by_size[len(by_size) // 2] if by_size else None
 
     def begin(self) -> Routine:
-        """From now on, give the job one usual batch again and again."""
+        """Preload batches, and from now on give the job the median-sized one in every step."""
         if not self._has_begun:
             self._has_begun, self._seconds = True, self._live.seconds / 6
             self._block = BLOCK_STEPS * self._recorder.batches_a_step
@@ -75,13 +75,13 @@ class Replay:
         self._blocks = len(self._batches) // self._block or blocks
 
     def feed(self, batches: list[Any]) -> None:
-        """From now on, give the job these batches in rotation."""
+        """From now on, give the job `batches` in rotation, in place of its DataLoader's."""
         copies: dict[int, tuple[Any, float]] = {}
 
         def fresh(tensor: Any) -> Any:
             """Return a copy of a tensor, since a step may change it.
 
-            A GPU reuses an unchanged copy.
+            On a GPU, an earlier copy is reused if it has not been changed.
             """
             copied, version = copies.get(id(tensor), (None, 0))
             if copied is None or not self._live.on_gpu or _version(copied) != version:
@@ -118,7 +118,7 @@ class Replay:
         return list(map(ReplayTime, times[False], times[True]))
 
     def by_threads(self, counts: list[int]) -> Routine:
-        """Return a step's time on each number of threads. The first is the job's own."""
+        """Return a step's time on each thread count in `counts`, whose first is the job's own."""
 
         @contextlib.contextmanager
         def on(count: int) -> Iterator[None]:
@@ -134,7 +134,10 @@ class Replay:
 
 
 def converted(batch: Any, convert: Callable[[Any], Any]) -> Any:
-    """Return the batch in new containers, with each tensor converted."""
+    """Return a deep copy of a batch with `convert` applied to each tensor.
+
+    A batch that cannot be copied is returned as it is.
+    """
     replacements = {id(t): convert(t) for t in tensors(batch) if hasattr(t, "clone")}
     try:
         return copy.deepcopy(batch, replacements)

@@ -1,4 +1,4 @@
-"""Find where a job collects its own experience.
+"""Find where a reinforcement-learning job collects its experience (its rollouts).
 
 That is a loop in which the model, with no gradient, is given what followed from its last result.
 """
@@ -22,7 +22,8 @@ class Rollouts:
     def __init__(
         self, acting: Iterable[Stack], training: set[Statement], updating: set[object]
     ) -> None:
-        self.statements: set[Statement] = set()  # the user's. Their phase says if they are needed
+        # The user's. They count only if the training depends on them.
+        self.statements: set[Statement] = set()
         self.functions: set[object] = set()  # a library's, which keep what they have collected
         for code, line in {point for stack in acting for point in stack}:
             if code.co_filename.startswith((*stacks.OURS, "<")) or "/torch/" in code.co_filename:
@@ -38,7 +39,7 @@ class Rollouts:
 
 
 def _with_its_loop(statement: Statement, training: set[Statement]) -> set[Statement]:
-    """Return all statements of the innermost loop around this one, unless it also trains."""
+    """Return all statements of the innermost loop around `statement`, unless that loop trains."""
     loops = [block for block in statement.around if isinstance(block[0], (ast.For, ast.While))]
     inside = {
         statement

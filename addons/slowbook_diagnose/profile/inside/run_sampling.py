@@ -15,14 +15,17 @@ from slowbook_diagnose.training.inside.outline import CHECKPOINT, STARTUP, VALID
 
 class Sampling(NamedTuple):
     def begin(self, job: Job) -> Callable[[], list[Moment]]:
-        """Start sampling. Return a function that gives the time so far at each place."""
+        """Start sampling the job's stack, and return a function that reports the totals so far.
+
+        The totals cover start-up, validation and checkpoints, by phase and source line.
+        """
         sampling, recorder = Sampler(job.recorder).sampling(), job.recorder
         samples = sampling.__enter__()
         validations: list[tuple[float, float]] = []
         recorder.validations = validations
 
         def so_far(_kept_open: Any = sampling) -> list[Moment]:
-            """Return the time at each place, up to the last finished step."""
+            """Return the sampled time by phase and source line, up to the last finished step."""
             edges = [edge for span in validations for edge in span]
             return _moments(
                 [sample for sample in samples[:] if sample.step < recorder.count], edges
@@ -32,7 +35,7 @@ class Sampling(NamedTuple):
 
 
 def _moments(samples: list[Sample], validation_edges: list[float]) -> list[Moment]:
-    """Total the samples of start-up, validation and checkpoints, by place."""
+    """Total the stack samples of start-up, validation and checkpoints, by phase and source line."""
     seconds: dict[tuple[Stack, str], float] = defaultdict(float)
     for sample in samples:
         is_validating = bisect.bisect(validation_edges, sample.seen_at) % 2
@@ -45,7 +48,10 @@ def _moments(samples: list[Sample], validation_edges: list[float]) -> list[Momen
 
 
 def _place(stack: Stack, phase: str, loops: set[Any]) -> Place:
-    """Return a stack's place. `loops` has the user's functions that drive the training."""
+    """Return the phase, source line and library function of a sampled call stack.
+
+    `loops` has the user's functions that drive the training.
+    """
     (line, within), roles = innermost(stack), [role(code) for code, _ in stack]
     in_libraries = stack[: roles.index("user")] if "user" in roles else stack
     if phase == STARTUP and any(code.co_name == "_find_and_load" for code, _ in in_libraries):

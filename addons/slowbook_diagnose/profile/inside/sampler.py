@@ -22,7 +22,7 @@ _RESUME_OPCODE = dis.opmap.get("RESUME")  # a function's first instruction, from
 
 
 class Code(NamedTuple):
-    """Stands for a code object, which is slow to hash."""
+    """The file and names of a Python code object, used in its place as that is slow to hash."""
 
     co_filename: str
     co_name: str
@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 
     @property
     def seen_at(self) -> float:
-        """When the stack was read, which is at the end of the time that it stands for."""
+        """The time at which the stack was read: the end of the interval that the sample covers."""
         return self.start + self.seconds - 1e-6
 
 
@@ -61,7 +61,7 @@ def snapshot(frame: Any) -> Stack:
 
 
 def sampled_stack(frame: Any) -> Stack:
-    """Return the stack whose time a sample measures.
+    """Return the call stack that a sample's time belongs to, given the interrupted frame.
 
     After a long call into C, Python's first chance to take a sample may be as it enters some
     function. That function has not run yet, so the time is its caller's.
@@ -72,12 +72,12 @@ def sampled_stack(frame: Any) -> Stack:
 
 
 def page_faults() -> int:
-    """Return how often this process has touched memory that the system then had to supply."""
+    """Return the number of minor page faults that this process has had so far."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def real_code(code: Code) -> list[Any]:
-    """Return the code objects that a `Code` stands for."""
+    """Return the Python code objects seen so far that have `code`'s file and names."""
     return [real for known, real in list(_codes.values()) if known == code]
 
 
@@ -104,7 +104,7 @@ class Sampler:
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[list[Sample]]:
-        """Sample during the block. Yield the list to which samples are added."""
+        """Sample the calling thread's stack during the block, and yield the list of samples."""
         samples = self._samples = []
         self._training_thread = _thread.get_ident()
         self._tick, self._page_faults = int(self._recorder.clock() / TICK_SECONDS), page_faults()
@@ -122,14 +122,17 @@ class Sampler:
             yield samples
 
     def _schedule(self) -> None:
-        """Set the timer for the next tick."""
+        """Set the timer for the next stack sample."""
         now = self._recorder.clock()
         delay = max((self._tick + 1) * TICK_SECONDS - now, 5e-5)
         self._seen_while_late, self._due = None, now + delay
         self._timer.ring_in(delay)
 
     def _watch(self, samples: list[Sample], has_signals: bool) -> None:
-        """Run in a thread. Note the running line while a signal is late, or take all samples."""
+        """In a helper thread, read the training thread's stack whenever the timer signal is late.
+
+        Where there are no signals, this thread takes all the samples.
+        """
         while self._samples is samples:
             if not has_signals:
                 self._note(samples, self._running_now(), with_gradients=True)
@@ -142,7 +145,7 @@ class Sampler:
         return sampled_stack(sys._current_frames().get(self._training_thread))
 
     def _on_signal(self, number: int, frame: Any) -> None:
-        """Take a sample, and set the timer for the next."""
+        """Handle the timer's signal: take a stack sample, and set the timer for the next."""
         self._due = math.inf
         if self._samples is None:
             return
@@ -156,7 +159,7 @@ class Sampler:
             self._schedule()
 
     def _note(self, samples: list[Sample], stack: Stack, with_gradients: bool) -> None:
-        """Add a sample that covers the ticks since the last one."""
+        """Append a stack sample that covers the clock ticks since the previous sample."""
         tick = int(self._recorder.clock() / TICK_SECONDS)
         last, self._tick = self._tick, tick
         if tick > last:

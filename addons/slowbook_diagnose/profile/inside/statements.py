@@ -1,4 +1,4 @@
-"""The user's statements, and which of them feed which, by the names that they read and write.
+"""Parse the user's statements, and find their dependencies from the names they read and write.
 
 Much of a batch is made by NumPy or plain Python, where no tensor can be followed.
 """
@@ -49,7 +49,7 @@ class Statement:
 
     @property
     def calls(self) -> Iterator[ast.Call]:
-        """The calls in the statement."""
+        """The function calls in the statement, as syntax nodes."""
         return (part for part in self.parts if isinstance(part, ast.Call))
 
     def _note(self, part: Any) -> None:
@@ -121,7 +121,7 @@ def at(path: str, line: int) -> Statement | None:
 
 
 def feeding(seeds: Iterable[Statement]) -> set[Statement]:
-    """Return these statements, and all others in their functions that they depend on."""
+    """Return the `seeds` statements, and all others in their functions that they depend on."""
     feeders, waiting = set(seeds), list(seeds)
     while waiting:
         statement = waiting.pop()
@@ -132,7 +132,10 @@ def feeding(seeds: Iterable[Statement]) -> set[Statement]:
 
 
 def cycle_of(statement: Statement) -> set[Statement]:
-    """Return the statements through which its result comes back to it, as a call's argument."""
+    """Return the statements through which `statement`'s result returns to it as an argument.
+
+    An example is a loop in which a model's action produces the model's next input.
+    """
     given = [argument for call in statement.calls for argument in (*call.args, *call.keywords)]
     names = {_name(part) for argument in given for part in ast.walk(argument)} & statement.reads
     before = feeding(source for name in names for source in _sources(statement, name))
@@ -140,7 +143,10 @@ def cycle_of(statement: Statement) -> set[Statement]:
 
 
 def argument(call_at: Location, name: str) -> Location:
-    """Return the line on which that statement passes this keyword, or else its own."""
+    """Return the line on which the call at `call_at` passes the keyword argument `name`.
+
+    Return the call's own line if it has no such argument.
+    """
     statement = at(call_at.path, call_at.line)
     words = [word for call in statement.calls for word in call.keywords] if statement else []
     lines = (word.value.lineno for word in words if word.arg == name)
@@ -148,7 +154,7 @@ def argument(call_at: Location, name: str) -> Location:
 
 
 def accumulating(path: str, name: str) -> Location | None:
-    """Return a statement that adds to the variable or attribute of this name."""
+    """Return the line in a file that may repeatedly add to the variable or attribute `name`."""
     for statement in of_file(path):
         alone = Statement(statement.node, path, statement.scope, ())  # without what its calls do
         changed = alone.changes | (alone.replaces & alone.reads)
@@ -160,7 +166,7 @@ def accumulating(path: str, name: str) -> Location | None:
 
 
 def _sources(reader: Statement, name: str) -> Iterator[Statement]:
-    """Yield the statements that may have written a name which this statement reads."""
+    """Yield the statements that may have written the variable `name` before `reader` reads it."""
     statements, reached = reader.scope.statements, 0
     for earlier in reversed(statements[: statements.index(reader)]):
         if name in earlier.replaces | earlier.changes:

@@ -1,4 +1,4 @@
-"""Time the job as it is, while its stack is sampled, and then follow a few steps call by call."""
+"""Time the unchanged job while sampling its stack, then record every torch call in a few steps."""
 
 import math
 import statistics
@@ -33,7 +33,7 @@ FOLLOWING = "following calls"
 
 
 class StepProfiler:
-    """Warms the job up, times and samples its steps, and follows a few call by call."""
+    """Warms the job up, times and samples its steps, and records every torch call in a few."""
 
     def __init__(self, live: LiveJob, may_follow: bool, on_timed_step: Callable[[], None]) -> None:
         self._live, self._may_follow, self._on_timed_step = live, may_follow, on_timed_step
@@ -45,7 +45,10 @@ class StepProfiler:
         live.recorder.validations = self._validations
 
     def record(self, budget: float) -> Routine:
-        """Profile the job's steps, and return a recording that has no probe's evidence yet."""
+        """Warm up, time and sample the job's steps, and return the recording.
+
+        The extra measurements (probes) are added to it later.
+        """
         import torch
 
         live, job, recorder = self._live, self._live.job, self._live.recorder
@@ -94,7 +97,7 @@ class StepProfiler:
         )
 
     def resume(self, earlier: Recording) -> Routine:
-        """Bring a new launch to where the probes can go on, using the earlier recording."""
+        """Prepare a relaunched job for the remaining measurements, reusing the earlier timings."""
         live = self._live
         yield from live.job.first_step()
         live.timeline = earlier.timeline
@@ -108,7 +111,7 @@ class StepProfiler:
         return earlier
 
     def _part_of_rest(self, parts: int) -> float:
-        """Return one in `parts` of the steps that a short script has left."""
+        """Return the script's remaining steps divided by `parts`, or infinity with no limit."""
         left = self._live.steps_left
         return left if math.isinf(left) else left // parts
 
@@ -124,7 +127,10 @@ class StepProfiler:
         return steps
 
     def _noting(self, routine: Routine, timed: bool = False) -> Routine:
-        """Run the routine, and after each step count compiled graphs and tell the probes."""
+        """Drive a generator that runs steps, and count the compiled graphs after each step.
+
+        If `timed`, also record each step's number and call the `on_timed_step` callback.
+        """
         next(routine)
         while True:
             step = yield
@@ -132,17 +138,17 @@ class StepProfiler:
             if timed:
                 self._numbers.append(self._live.recorder.count - 1)
                 self._on_timed_step()
-                self._live.recorder.began = self._live.recorder.clock()  # that was our time
+                self._live.recorder.began = self._live.recorder.clock()  # not the job's time
             try:
                 routine.send(step)
             except StopIteration as stop:
                 return stop.value
 
     def _build_timeline(self, samples: list[Sample], steps: list[Step]) -> Routine:
-        """Follow a few steps call by call, and assign the samples to phases and lines."""
+        """Record the torch calls of a few steps, and assign the samples to phases and lines."""
         live, flow, followed, pace = self._live, self._live.dataflow, 0, 1.0
         team = live.recorder.team
-        # Following its calls would have it compiled again.
+        # Recording a compiled job's torch calls would make it recompile.
         if not any((yield from team.gather(self._compiles[-1]))) and self._may_follow:
             if (yield from team.agree(live.steps_left >= 4 and not live.is_slow)):
                 most = self._part_of_rest(2)
@@ -170,7 +176,7 @@ class StepProfiler:
         live.samples = samples
 
     def _follow(self, most: float) -> Routine:
-        """Follow some steps call by call, and return their number."""
+        """Record every torch call for up to `most` steps, and return how many steps ran."""
         live, recorder, followed = self._live, self._live.recorder, 0
         began = recorder.clock()
         with live.attempting(FOLLOWING), live.dataflow.following():

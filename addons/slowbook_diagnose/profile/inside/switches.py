@@ -1,4 +1,4 @@
-"""Changes to a running job that both a probe and a fix make. Each `on` is a context manager."""
+"""Temporary changes to a running job, to measure it or fix it. Each `on` is a context manager."""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,13 +34,16 @@ class NoAttentionWeights(NamedTuple):
     lines: list[Location]
 
     def on(self, live: LiveJob) -> Any:
-        """Pass `need_weights=False` to the attention that these lines call."""
+        """Return a context manager that sets `need_weights=False` on `MultiheadAttention` calls.
+
+        Only the calls from the source lines in `self.lines` are changed.
+        """
         import torch
 
         forward = torch.nn.MultiheadAttention.forward
 
         def attending(layer: Any, *arguments: Any, **options: Any) -> Any:
-            """Call the attention layer, without weights if one of the lines is its caller."""
+            """Call the attention layer, with `need_weights=False` if a listed line calls it."""
             if len(arguments) < 5 and stacks.caller() in self.lines:
                 options["need_weights"] = False
             return forward(layer, *arguments, **options)

@@ -1,17 +1,17 @@
-"""Where a job was, and when. Times are in seconds."""
+"""Records of which phase and source line a job was in, and when. Times are in seconds."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from slowbook.records.location import Location
 
-IN_BACKWARD = "the backward pass"  # what a place is within, until its forward line is known
+IN_BACKWARD = "the backward pass"  # a `Place.within`, until the forward line is known
 WAITING = "waiting"  # for another rank: a phase in a rank's own time breakdown
 ROLLOUT = "rollout"  # running the model in its environment, to collect data to train on
-HELD_OUT = "validation data"  # waiting for a validation's loader, which a finding counts as data
-BUILDING = "building a model"  # what a place may be within
+HELD_OUT = "validation data"  # waiting for a validation's loader, which is reported as data
+BUILDING = "building a model"  # a value of `Place.within`
 IMPORTING = "importing"  # a library: a phase of the start-up
-GRADIENTS = "the all-reduce of gradients"  # what a place of communication may be within
+GRADIENTS = "the all-reduce of gradients"  # a `Place.within`, in the communication phase
 PAGE_FAULT_SECONDS = 1e-6  # about the least that one takes
 # The names of some operations.
 CONVOLUTIONS = ("conv2d", "conv_transpose2d")
@@ -28,7 +28,7 @@ class LineTime(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where the job can be, and what it is doing there."""
+    """The phase, source line and library function to which some of a job's time belongs."""
 
     phase: str
     location: Location | None  # the user's innermost line
@@ -38,7 +38,7 @@ class Place(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """A sample of the stack, with the time that it stands for."""
+    """A stack sample, reduced to its phase and source line, with the time that it covers."""
 
     start: float
     seconds: float
@@ -48,7 +48,7 @@ class Moment(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """The calls of one torch function at one place, in one step. Times are the host's."""
+    """The calls of one torch function from one line and phase, per step. Times are the host's."""
 
     place: Place
     name: str
@@ -56,13 +56,13 @@ class Operation(NamedTuple):
     small_calls: float
     seconds: float
     backward_seconds: float
-    arithmetic_seconds: float  # of both, in calls on large tensors, and without their dispatch
+    arithmetic_seconds: float  # forward and backward, on large tensors, without dispatch
     unread_seconds: float = 0.0  # in calls whose results nothing read
-    ungraded_seconds: float = 0.0  # of both, on rows whose gradient was zero
+    ungraded_seconds: float = 0.0  # forward and backward, on rows whose gradient was zero
 
 
 class Frame(NamedTuple):
-    """A running line of the user's, or a function of a library, whose line is 0."""
+    """A frame of a sampled call stack: a line of the user's, or a library function with line 0."""
 
     name: str  # with its class
     file: str  # a library's is named from its package
@@ -76,4 +76,5 @@ class Timeline(NamedTuple):
     trains: bool = True
     sources: Mapping[str, str] = {}  # the text of the user's lines, by path:line
     frames: list[Frame] = []
-    stacks: list[tuple[list[int], float]] = []  # places in `frames`, outermost first; and a share
+    # Each stack as indices into `frames`, outermost first, with its share of the time.
+    stacks: list[tuple[list[int], float]] = []

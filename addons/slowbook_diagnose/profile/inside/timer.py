@@ -25,7 +25,7 @@ class Timer:
             raise OSError(ctypes.get_errno(), "no timer could be made")
 
     def ring_in(self, seconds: float) -> None:
-        """Call the handler once, after this many seconds."""
+        """Set the timer to call its handler once, after `seconds`."""
         once = (ctypes.c_long * 4)(0, 0, int(seconds), int(seconds % 1 * 1e9))
         self._library.timer_settime(self._id, 0, once, None)
 

@@ -1,4 +1,4 @@
-"""The probes. Each gives the field of `Evidence` under which it is listed here."""
+"""The probes: extra measurements of a running job. Each fills the `Evidence` field of its name."""
 
 from slowbook_diagnose.profile.inside.probes.allocator import PageFaultsProbe
 from slowbook_diagnose.profile.inside.probes.calls import AttentionWeightsProbe, CallKinds
@@ -24,7 +24,7 @@ from slowbook_diagnose.profile.inside.probes.replayed import (
 )
 from slowbook_diagnose.profile.inside.probes.workers import Workers
 
-# In the order in which they look. Once one has replayed, the job gets no more real batches.
+# The probes run in this order. Once one has preloaded batches, the job gets no more real ones.
 PROBES = {
     "growth": Growth,  # first, before other probes' steps add to what the job holds
     "calls": CallKinds,

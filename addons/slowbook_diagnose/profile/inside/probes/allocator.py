@@ -20,7 +20,10 @@ class PageFaultsProbe(Probe):
     """
 
     def look(self, live: LiveJob) -> Routine:
-        """Return the page faults and system time of a step, before and after the change."""
+        """Measure a step's page faults and system time, then again with freed memory kept.
+
+        glibc is told to keep that memory, which cannot be undone.
+        """
         usual = sum(moment.page_faults for moment in live.timeline.moments)
         usual_seconds = usual * PAGE_FAULT_SECONDS / len(live.timeline.numbers)
         is_worth_it = usual_seconds >= LEAST_SHARE * live.step_seconds

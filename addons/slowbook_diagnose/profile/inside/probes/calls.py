@@ -1,4 +1,4 @@
-"""Note what the job computes on, from the calls that are followed."""
+"""Summarize the sizes, dtypes and layouts in the job's recorded torch calls."""
 
 import ast
 import contextlib
@@ -20,7 +20,7 @@ from slowbook_diagnose.profile.inside.timeline import CONVOLUTIONS, PRODUCTS
 
 
 class CallKinds(Probe):
-    """Summarizes the followed calls: input sizes, dtypes, layouts and attention weights."""
+    """Summarizes the recorded torch calls: input sizes, dtypes, layouts and attention weights."""
 
     def watch(self, live: LiveJob) -> None:
         """Reset the counts of torch calls, before the job runs."""
@@ -62,7 +62,7 @@ class CallKinds(Probe):
             self._has_channels_first |= not is_last
 
     def read(self, live: LiveJob) -> CallSummary:
-        """Return the summary of the followed calls."""
+        """Return a summary of the recorded torch calls: input sizes, dtypes, layouts and memory."""
         import torch
 
         autotunes = bool(torch.backends.cudnn.benchmark)
@@ -94,7 +94,10 @@ def _drops_its_second_result(line: Location) -> bool:
 
 class AttentionWeightsProbe(Probe):
     def look(self, live: LiveJob) -> Routine:
-        """Return a step's time ratio with `need_weights=False`, if any line drops those weights."""
+        """Return the step time with `need_weights=False`, divided by the usual step time.
+
+        Return None unless some line computes attention weights and drops them.
+        """
         lines = (live.evidence.get("calls") or CallSummary()).weighing_lines
         if not lines:
             return None

@@ -1,4 +1,4 @@
-"""Measure all that the running job holds by name, to see later what has grown."""
+"""Measure the size of everything that the job's variables hold, to see later what has grown."""
 
 import collections
 import itertools
@@ -24,7 +24,10 @@ class HeldValue(NamedTuple):
 
 
 def take(step: Any = None) -> dict[tuple[str, ...], HeldValue]:
-    """Return the size of each container, array and autograd graph, by the names that lead to it."""
+    """Return the size of each container, array and autograd graph in the job's variables.
+
+    Each is keyed by its file and the chain of names that leads to it.
+    """
     waiting = collections.deque(_roots(step))
     held_values = {}
     sizes: dict[int, tuple[Any, ...] | None] = {}  # by id
@@ -47,7 +50,7 @@ def take(step: Any = None) -> dict[tuple[str, ...], HeldValue]:
 
 
 def name_of(wanted: Any) -> str:
-    """Return how the user's running code can reach an object, such as agent.policy.optimizer."""
+    """Return an expression for an object in the user's code, such as agent.policy.optimizer."""
     waiting = collections.deque((names[1], value) for _, names, value in _roots(None))
     for _ in range(MOST_OBJECTS):
         if not waiting:
@@ -73,12 +76,15 @@ def private_bytes() -> int:
 
 
 def _roots(step: Any) -> Iterator[tuple[str, tuple[str, ...], Any]]:
-    """Yield the variables of the user's running functions, and of a `build`'s step."""
+    """Yield the local and global variables of the user's running functions.
+
+    The variables of `step`, the function that a user's `build()` returned, are included.
+    """
     spaces = []
     for frame in stacks.frames(sys._getframe()):
         if stacks.is_users(frame.f_code):
             spaces += [(frame.f_code, frame.f_locals), (frame.f_code, frame.f_globals)]
-    if hasattr(step, "__code__"):  # a `build` target's, which is not running now
+    if hasattr(step, "__code__"):  # the step from a `build()`, which is not running now
         cells = zip(step.__code__.co_freevars, step.__closure__ or ())
         closure = {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)}
         spaces += [(step.__code__, closure), (step.__code__, step.__globals__)]
@@ -89,7 +95,7 @@ def _roots(step: Any) -> Iterator[tuple[str, tuple[str, ...], Any]]:
 
 
 def _parts(value: Any) -> list[tuple[str, str, Any]]:
-    """Return the values inside an object that are worth following, each with its file and name."""
+    """Return the items or attributes of an object that may grow, each with its file and name."""
     if isinstance(value, (list, tuple)):
         return [("", "[-1]", last) for last in value[-1:] if hasattr(type(last), "grad_fn")]
     if isinstance(value, dict):

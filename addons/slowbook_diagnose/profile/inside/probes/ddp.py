@@ -1,4 +1,4 @@
-"""Watch what DistributedDataParallel all-reduces, and what it searches for."""
+"""Watch DistributedDataParallel's all-reduces, and its search for unused parameters."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ STEPS_WATCHED = 20
 
 class Ddp(Probe):
     def look(self, live: LiveJob) -> Routine:
-        """Watch some steps, and return DDP's needless all-reduces and its parameter search."""
+        """Count DDP's all-reduces during gradient accumulation, and time its parameter search.
+
+        That search is the one that `find_unused_parameters=True` turns on.
+        """
         models = [model for model in live.models if hasattr(model, "no_sync")]
         if live.recorder.team.size == 1 or len(models) != 1 or not hasattr(models[0], "reducer"):
             return None
@@ -44,7 +47,7 @@ class Ddp(Probe):
 
 
 class _DdpWatch:
-    """Counts the all-reduces of one DistributedDataParallel model, and times its search."""
+    """Counts a DDP model's all-reduces, and times its search for unused parameters."""
 
     def __init__(self, live: LiveJob, model: Any) -> None:
         self._clock, self._model = live.recorder.clock, model

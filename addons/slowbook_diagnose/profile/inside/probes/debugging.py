@@ -29,7 +29,7 @@ from slowbook_diagnose.scripts.inside import hooks
 
 class Debugging(Probe):
     def watch(self, live: LiveJob) -> None:
-        """Wrap the functions that start each debugging tool."""
+        """Wrap the functions that start each debugging tool, to note the line that starts it."""
         self._lines: dict[str, Location | None] = {}
         self._on: set[str] = set()  # during the timed steps
         self._live = live

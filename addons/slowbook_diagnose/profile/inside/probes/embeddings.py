@@ -9,7 +9,7 @@ from slowbook_diagnose.profile.inside.evidence import EmbeddingUse
 from slowbook_diagnose.profile.inside.live_job import LiveJob, weights_of
 from slowbook_diagnose.profile.inside.probes.probe import Probe
 
-MOST_ROWS_USED = 0.1  # of an embedding that is worth noting
+MOST_ROWS_USED = 0.1  # an embedding is noted only if a step uses at most this share of its rows
 
 
 class EmbeddingsProbe(Probe):

@@ -17,7 +17,7 @@ from slowbook_diagnose.scripts.inside import hooks
 
 class Growth(Probe):
     def watch(self, live: LiveJob) -> None:
-        """Start counting the hooks that the job registers."""
+        """Start counting the PyTorch hooks that the job registers."""
         self._handles: dict[Location | None, list[Any]] = collections.defaultdict(list)
         self._memory: list[tuple[int, int]] = []
         self._first: Any = None
@@ -25,7 +25,7 @@ class Growth(Probe):
         patching.wrap(hooks.HOOK_REGISTERED, self._registering)
 
     def on_timed_step(self, live: LiveJob) -> None:
-        """Measure the job's variables after the first step, and its memory now and then."""
+        """Measure the size of the job's variables after the first step, and memory now and then."""
         recorder = live.recorder
         if self._first is None:
             held = census.take(getattr(live.job.runner, "step", None))
@@ -36,7 +36,7 @@ class Growth(Probe):
             self._memory.append((recorder.count, census.private_bytes() + on_gpu))
 
     def read(self, live: LiveJob) -> GrowthEvidence:
-        """Return the values and hooks that have grown since the first timed step."""
+        """Return the job's variables and PyTorch hooks that grew since the first timed step."""
         number, before, handles = self._first
         steps, growing_values, does_more = live.recorder.count - number, [], False
         for line, count in self._live_hooks().items():
@@ -59,13 +59,13 @@ class Growth(Probe):
         return GrowthEvidence(growing_values, does_more, self._memory)
 
     def _registering(self, register: Any, *arguments: Any, **options: Any) -> Any:
-        """Register a hook, and keep its handle by the line that did so."""
+        """Register a PyTorch hook, and keep its handle under the line that registered it."""
         handle = register(*arguments, **options)
         self._handles[stacks.caller()].append(handle)
         return handle
 
     def _live_hooks(self) -> dict[Location | None, int]:
-        """Count the hooks that are still registered, by line."""
+        """Count the job's PyTorch hooks that are still registered, by the line that added them."""
         return {
             line: sum(handle.id in (handle.hooks_dict_ref() or ()) for handle in handles)
             for line, handles in self._handles.items()

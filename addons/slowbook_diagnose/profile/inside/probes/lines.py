@@ -20,7 +20,7 @@ FEWEST_STEPS, USUAL_STEPS, BATCHES = 2, 12, 2
 
 class SlowLines(Probe):
     def look(self, live: LiveJob) -> Routine:
-        """Watch the slowest lines for some steps, and return what happened at each."""
+        """Trace the slowest lines for some steps, and return each one's runs, calls and results."""
         in_workers = _watch_workers(live)
         if not live.timeline.operations:  # a compiled job would be compiled again
             return in_workers
@@ -32,7 +32,7 @@ class SlowLines(Probe):
         began, most = recorder.clock(), max(1, live.steps_left / 4)
 
         def needs_more() -> bool:
-            """Say whether to watch another step."""
+            """Say whether to trace the slow lines for another step."""
             spent = recorder.clock() - began
             if watch.step < (FEWEST_STEPS - 1 if live.is_slow else FEWEST_STEPS):
                 return True
@@ -48,7 +48,7 @@ class SlowLines(Probe):
 
 
 def _watch_workers(live: LiveJob) -> list[WatchedLine]:
-    """Watch the workers' slow lines by loading a few batches in this process."""
+    """Trace the DataLoader workers' slow lines, by loading a few batches in this process."""
     sampled = [
         line_time
         for line_time in live.evidence.get("workers") or ()
@@ -75,7 +75,7 @@ def _watch_workers(live: LiveJob) -> list[WatchedLine]:
 def _line_shares(
     samples: Iterable[tuple[Location | None, str, float]],
 ) -> dict[tuple[Location, str], float]:
-    """Return the share of each of the user's lines, and of each library function below one."""
+    """Return the share of the time at each user's line, and in each library function it calls."""
     seconds: dict[tuple[Location, str], float] = defaultdict(float)
     total = 0.0
     for location, function, sampled in samples:

@@ -24,7 +24,10 @@ class BatchesProbe(Probe):
     replays = True
 
     def read(self, live: LiveJob) -> Loading:
-        """Return a batch's number of tensors, the workers' cores and the collating line."""
+        """Return the tensors per batch, the workers' CPU cores and the line of `collate_fn`.
+
+        The result also says whether one indexing of the dataset could give a whole batch.
+        """
         workers, cores = multiprocessing.active_children(), set()
         for worker in workers if hasattr(os, "sched_getaffinity") else ():
             with contextlib.suppress(OSError):
@@ -100,7 +103,7 @@ def _time_alone(loader: Any, workers: int, seconds: float) -> LoaderTimes | None
 
 
 def _together(passes: list[Any]) -> LoaderTimes | None:
-    """Join the times of several passes, unless one of them failed."""
+    """Merge the times of several passes over a DataLoader, or return None if any pass failed."""
     if None in passes:
         return None
     times, cpu_seconds, starts = zip(*passes)
@@ -108,7 +111,7 @@ def _together(passes: list[Any]) -> LoaderTimes | None:
 
 
 def _lines_alone(live: LiveJob, seconds: float) -> list[LineTime]:
-    """Sample the loading in this process, and return the time at each line."""
+    """Sample the stack while the DataLoader runs in this process, and return each line's time."""
     with live.sampler.sampling() as samples:
         _time_alone(live.loader, 0, seconds)
     line_times = []

@@ -1,4 +1,4 @@
-"""Time the optimizer's other forms, on copies of the weights."""
+"""Time the optimizer's fused and foreach implementations, on copies of the weights."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ BYTES_AN_ELEMENT = 32  # a weight, its gradient, and two moments for each of thr
 
 class OptimizerForms(Probe):
     def look(self, live: LiveJob) -> Routine:
-        """Time the optimizer's fused and foreach forms, and return the best."""
+        """Time the optimizer with `fused=True` and `foreach=True`, and return the better option."""
         moments = live.timeline.moments
         updating = sum(moment.seconds for moment in moments if moment.place.phase == "optimizer")
         if (
@@ -48,7 +48,10 @@ class OptimizerForms(Probe):
 
 
 def _update_seconds(live: LiveJob, optimizer: Any, forms: dict[str, Any]) -> Routine:
-    """Return the median time of each form. A form that this torch refuses is left out."""
+    """Return the median time of an optimizer step with each set of options in `forms`.
+
+    The steps run on copies of the weights. Options that this torch refuses are left out.
+    """
     import torch
 
     originals = list(map(local, weights_of(optimizer)))
@@ -71,7 +74,7 @@ def _update_seconds(live: LiveJob, optimizer: Any, forms: dict[str, Any]) -> Rou
             updates[name] = update
 
     def measure(name: str) -> Routine:
-        """Time one update in one form."""
+        """Time one optimizer step with the named set of options."""
         yield from ()  # it takes no step of the job's
         live.recorder.device.synchronize()
         began = live.recorder.clock()

@@ -33,14 +33,14 @@ class PaddingProbe(Probe):
         patching.wrap(hooks.TOKENIZED, self._tokenizing)
 
     def on_model_input(self, given: Any) -> None:
-        """Measure the padding in one input."""
+        """Measure the padding in one input of the model."""
         self._inputs += 1
         if self._inputs <= MOST_INPUTS:
             self._seen += filter(None, [first_padding(given)])
             self._rows += rows_of_data(given)
 
     def look(self, live: LiveJob) -> Routine:
-        """Return the mean padding and the line that adds it, if there is much."""
+        """Return the mean padding in the model's inputs, if large, and the line that adds it."""
         if not self._inputs:  # a compiled model's input cannot be followed, but its batch can
             live.recorder.events.after_fetch.append(lambda _, batch: self.on_model_input(batch))
             yield from live.steps(3)
@@ -71,7 +71,7 @@ def _matters(padding: PaddingStats) -> bool:
 
 
 def _find_padding_line(live: LiveJob, widths: list[float]) -> Routine:
-    """Trace the making of a batch, and return the first line that makes something this wide."""
+    """Trace the making of a batch, and return the first line that pads to one of `widths`."""
     places: list[Location] = []
     held: dict[Any, tuple[int, set[int]]] = {}  # by frame: its last line, and its wide values
 
@@ -107,7 +107,7 @@ def _find_padding_line(live: LiveJob, widths: list[float]) -> Routine:
 
 
 def _choosing_the_width(padding: statements.Statement, widths: list[float]) -> statements.Statement:
-    """Return the statement that sets the padded width, such as `width = 512`, or this one."""
+    """Return the statement that sets the padded width, such as `width = 512`, or else `padding`."""
     for statement in statements.feeding([padding]):
         if (
             isinstance(statement.node, ast.Assign)

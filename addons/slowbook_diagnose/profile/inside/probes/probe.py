@@ -8,9 +8,9 @@ from slowbook_diagnose.profile.inside.replay import Replay
 
 
 class Probe:
-    """Collects one field of `Evidence`.
+    """Takes one extra measurement of the running job, which fills one field of `Evidence`.
 
-    If it fails, it is left out and named, and the rest go on.
+    A probe that fails is left out and named in the recording, and the other probes go on.
     """
 
     replays = False  # whether `look` needs batches that were loaded beforehand, and the loader idle
@@ -20,25 +20,28 @@ class Probe:
         self.replay = replay
 
     def watch(self, live: LiveJob) -> None:
-        """Install any hooks that the probe needs, before the user's code runs."""
+        """Install any hooks that this measurement needs, before the user's code runs."""
 
     def on_timed_step(self, live: LiveJob) -> None:
-        """Called after each timed step."""
+        """Observe the job after each timed step. By default, do nothing."""
 
     def on_call(self, function: Any, arguments: Any, options: Any) -> None:
-        """Called after each call of torch, in the few steps that are followed."""
+        """Observe a finished torch call, in the few steps whose calls are all recorded."""
 
     def on_model_input(self, given: Any) -> None:
-        """Called before each call of a model, in those steps."""
+        """Observe a model's input before the model runs, in the few steps that are recorded."""
 
     def look(self, live: LiveJob) -> Routine:
-        """Run steps, with `yield from`, and return its field of `Evidence`, or None."""
+        """Take the measurement, and return its value for `Evidence`, or None.
+
+        This is a generator, so that it can run the job's steps with `yield from`.
+        """
         yield from ()
         return self.read(live)
 
     def read(self, live: LiveJob) -> Any:
-        """Return the probe's evidence.
+        """Return the measurement from what has been observed, without running more steps.
 
-        A probe that needs no more steps has this in place of `look`.
+        A subclass that needs no more steps overrides this in place of `look`.
         """
         raise NotImplementedError

@@ -31,7 +31,7 @@ class Rates(Probe):
 
 
 def _trainer_setting(name: str) -> Any:
-    """Return the running trainer, or its state, whichever has that setting."""
+    """Return the running Trainer, or its state, whichever has the attribute `name`."""
     for frame in stacks.frames(sys._getframe()):
         owner = frame.f_locals.get("self")
         if any(kind.__name__ == "Trainer" for kind in type(owner).__mro__):

@@ -26,7 +26,7 @@ from slowbook_diagnose.training.inside.randomness import state_digest
 
 LEAST_SHARE = 0.05  # of the time, in a function that is worth watching
 MOST_FUNCTIONS, WATCHED_STEPS, MOST_CALLS = 12, 3, 300
-NEW_IN_A_ROW = 40  # calls with new inputs, after which one is no longer watched
+NEW_IN_A_ROW = 40  # calls with new inputs, after which a function is no longer watched
 MOSTLY = 0.8  # of the calls after the first step, that must be repeats
 SAMPLES_TRIED = 48
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -39,7 +39,7 @@ class CallHistory:
         self.name, self.defined_at, self.is_pure = name, defined_at, True
         self.results: dict[Hashable, Hashable] = {}  # by the inputs
         self.count = self.later = self.repeats = self.new_in_a_row = 0
-        self.seconds = 0.0  # of a call after the first step, in all
+        self.seconds = 0.0  # the total of the calls after the first step
 
     @property
     def is_watched(self) -> bool:
@@ -70,7 +70,10 @@ class RepeatedCalls(Probe):
     least_steps = WATCHED_STEPS
 
     def look(self, live: LiveJob) -> Routine:
-        """Watch the slow functions and modules for three steps, and return the largest repeat."""
+        """Return the costliest call that is repeated with the same inputs and the same result.
+
+        The slow functions and modules are watched for three steps.
+        """
         if not live.timeline.operations:  # a compiled job would be compiled again
             return None
         self._live, self._first, self._ours = live, live.recorder.count, 0.0
@@ -101,7 +104,10 @@ class RepeatedCalls(Probe):
         return repeated_calls
 
     def _in_the_loader(self, live: LiveJob) -> RepeatedCall | None:
-        """Look for a repeated call while loading batches here, and scale its share by the wait."""
+        """Load batches in this process, and return the costliest call repeated on equal inputs.
+
+        Its share is multiplied by the share of the time that the job waits for batches.
+        """
         self._calls, self._first = {}, live.recorder.count
         with contextlib.suppress(Exception):  # it may work only in a worker
             batches = iter(changed_copy(live.loader, num_workers=0, pin_memory=False))
@@ -177,14 +183,14 @@ def _waits_for_workers(live: LiveJob) -> bool:
 
 
 def _is_called_by_the_user() -> bool:
-    """Say whether the module whose call we are in was called by a line of the user's."""
+    """Say whether the `nn.Module` that is being called was called directly by the user's code."""
     paths = (frame.f_code.co_filename for frame in stacks.frames(sys._getframe()))
     callers = (p for p in paths if not (p.startswith(stacks.OURS) or p.endswith("module.py")))
     return stacks.is_users_file(next(callers, "<none>"))
 
 
 def _hot_functions(live: LiveJob) -> list[Any]:
-    """Return the code of the user's functions that take time, here or in the loader's workers."""
+    """Return the code objects of the user's slow functions, including those that load data."""
     seconds: dict[Code, float] = defaultdict(float)
     for sample in live.samples:
         for code in {code for code, _ in sample.stack if stacks.is_users(code)}:
@@ -211,7 +217,10 @@ class Prefixes(Probe):
         self._all = 0
 
     def on_model_input(self, given: Any) -> None:
-        """Check whether this input starts with the previous one from the same line."""
+        """Count how much of a model's input repeats the previous input from the same line.
+
+        Only an input that starts with the whole previous one counts, as in text generation.
+        """
         import torch
 
         now = next((tensor for tensor in tensors(given) if isinstance(tensor, torch.Tensor)), None)
@@ -226,7 +235,10 @@ class Prefixes(Probe):
                 self._old[line] += last.numel()
 
     def read(self, live: LiveJob) -> Prefix | None:
-        """Return the line that repeats most input, with the share that is repeated."""
+        """Return the line where a model is given the most input that it has just processed.
+
+        Also return the share of the models' input that is repeated in this way.
+        """
         self._last, old = {}, self._old
         return Prefix(max(old, key=old.__getitem__), sum(old.values()) / self._all) if old else None
 
@@ -235,7 +247,10 @@ class SteadySamplesProbe(Probe):
     """Checks whether a dataset's samples are the same each time, with no random draws."""
 
     def read(self, live: LiveJob) -> SteadySamples | None:
-        """Fetch some samples twice. If they match, return their size and cost."""
+        """Fetch some dataset samples twice, and return their size and cost if they are the same.
+
+        Return None if they differ, or if fetching them draws random numbers.
+        """
         from torch.utils.data import IterableDataset
 
         dataset, clock = getattr(live.loader, "dataset", None), live.recorder.clock

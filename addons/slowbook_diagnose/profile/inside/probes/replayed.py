@@ -20,7 +20,7 @@ class FewerThreads(Probe):
     replays, least_steps = True, 8
 
     def look(self, live: LiveJob) -> Routine:
-        """Time the step on fewer threads."""
+        """Time the step on the job's own number of CPU threads, and on smaller numbers."""
         import torch
 
         threads, cores = torch.get_num_threads(), live.cores
@@ -34,7 +34,10 @@ class OperatorsProbe(Probe):
     replays, least_steps = True, 2
 
     def look(self, live: LiveJob) -> Routine:
-        """Profile two steps, and return the quicker one's operators, to avoid a validation."""
+        """Profile two steps, and return the operators of the quicker one.
+
+        The slower step may include a validation.
+        """
         if live.has_own_profiler or live.on_gpu:
             return None  # two profilers cannot run at once, and a GPU's trace has the operators
         replays = []

@@ -29,16 +29,16 @@ class Workers(Probe):
     """Samples the loader's workers. Those that are forked after `watch` inherit the sampler."""
 
     def watch(self, live: LiveJob) -> None:
-        """Wrap the workers' main loop, and note any pinning to cores."""
+        """Wrap the DataLoader workers' main loop to sample it, and note any pinning to cores."""
         self._last, self._has_fetched = 0.0, False
         # A spawned worker is sent the function by its name, and so gets torch's own.
         patching.wrap(hooks.WORKER_LOOP, self._sampled_loop)
         patching.wrap("os:sched_setaffinity", self._pinning)
 
     def look(self, live: LiveJob) -> Routine:
-        """Sample the workers for some steps, or for a whole short epoch.
+        """Sample the DataLoader workers' stacks, and return the time at each source line.
 
-        Return their lines' times.
+        Sampling lasts for some steps, or for a whole epoch if that is short.
         """
         if not getattr(live.loader, "num_workers", 0):
             return None
@@ -50,19 +50,20 @@ class Workers(Probe):
 
     @property
     def _switch(self) -> str:
-        """The path of a file that exists while the workers should sample."""
+        """The path of a file whose existence tells the DataLoader workers to sample stacks."""
         return os.path.join(scratch.folder(), "sampling")
 
     @contextlib.contextmanager
     def _sampling(self) -> Iterator[list[LineTime]]:
-        """Have the workers sample during the block.
+        """Have the DataLoader workers sample their stacks during the block.
 
-        Yield a list that gets their lines at its end.
+        Yield a list that is filled with each source line's time when the block ends.
         """
         line_times: list[LineTime] = []
         open(self._switch, "w").close()
         for child in multiprocessing.active_children():
-            with contextlib.suppress(ProcessLookupError):  # one that began earlier is told by this
+            # The signal tells a worker that is already running to start sampling.
+            with contextlib.suppress(ProcessLookupError):
                 os.kill(cast(int, child.pid), timer.SIGNAL)
         yield line_times
         os.remove(self._switch)
@@ -77,7 +78,7 @@ class Workers(Probe):
         ]
 
     def _sampled_loop(self, worker_loop: Any, *arguments: Any, **options: Any) -> None:
-        """Run a worker's main loop, with a sampling timer."""
+        """Run a DataLoader worker's main loop, with a timer that samples its stack."""
         self._timer = timer.Timer(self._sample)
         self._has_fetched = not os.path.exists(self._switch)
         if not self._has_fetched:
