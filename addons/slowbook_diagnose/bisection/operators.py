@@ -42,7 +42,7 @@ if __name__ == "__main__":
 
 
 class SlowOperator:
-    """The operator that gained most time, found by profiling both releases."""
+    """The torch operator that slowed down most between two releases, found by profiling both."""
 
     def __init__(self, search: VersionSearch) -> None:
         pair, steps = search.pair, min(MOST_PROFILED_STEPS, search.pair_steps)

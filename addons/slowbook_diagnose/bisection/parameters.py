@@ -1,4 +1,4 @@
-"""Check the parameters of a bisection, before any kernel is started."""
+"""Check the parameters of a bisection, before any Jupyter kernel is started."""
 
 from typing import Any
 
@@ -10,8 +10,9 @@ from slowbook_diagnose.scripts.command import require_one_python
 
 
 def revision(value: Any) -> str:
-    """Check that a value names a release or a commit. papermill reads an all-digit hash as a
-    number.
+    """Return a parameter that names a torch release or a commit as a string, or raise BadInput.
+
+    An integer is accepted, because papermill reads an all-digit hash as a number.
     """
     if isinstance(value, int) and not isinstance(value, bool):
         return str(value)
@@ -21,14 +22,17 @@ def revision(value: Any) -> str:
 
 
 def check(values: Named) -> None:
-    """Check a bisection's parameters together. A user's own `bisect` notebook may have others."""
+    """Raise BadInput if the parameters of `slowbook bisect` do not fit together.
+
+    A user's own notebook named `bisect` may have other parameters, so missing ones are allowed.
+    """
     if {"good", "bad", "interpreters"} <= values.keys():
         _check_ends(values)
     require_one_python("bisect", values)
 
 
 def _check_ends(values: Named) -> None:
-    """Raise BadInput unless `good` and `bad` are of one kind, and in the right order."""
+    """Raise BadInput unless `good` and `bad` are both releases or both commits, `good` first."""
     good, bad = values["good"], values["bad"]
     if releases.is_a_version(good) != releases.is_a_version(bad):
         raise BadInput(

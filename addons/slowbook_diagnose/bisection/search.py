@@ -1,4 +1,4 @@
-"""The search itself: compare the ends, probe between them, and confirm the pair that is left."""
+"""The binary search: compare the good and bad versions, bisect, and confirm the final pair."""
 
 import itertools
 import math
@@ -33,13 +33,13 @@ class VersionSearch:
         self.last_good, self.first_slow = self.good, self.bad
         self._job, self._steps = job, steps
         self.arms = {version: self._arm(version) for version in (self.good, self.bad)}
-        self.ratios = {self.good: 1.0}  # each version's time, over the good one's
+        self.ratios = {self.good: 1.0}  # each version's time ratio to the good one
         self.skipped: list[str] = []
         self.between: list[str] = []
         self.builds: list[pd.DataFrame] = []
         self.differ = self.found = False
         self.confirmation: Comparison | None = None
-        self._seconds: dict[str, float] = {}  # of a step
+        self._seconds: dict[str, float] = {}  # the time of one step, by version
 
     def compare_ends(self) -> Comparison:
         """Compare the good and bad versions, and decide whether there is a slowdown to find."""
@@ -51,7 +51,7 @@ class VersionSearch:
         self.ends = self.gate(*pair, "the two ends", self._count, share=0.4)
         self._note(self.bad, self.ends)
         ratio = self.ratios[self.bad]
-        # A smoke run has no interval to go by.
+        # A quick run has no confidence interval, so the ratio alone decides.
         self.differ = (
             ratio > 1 + self.precision / 100 if self._quick else self.ends.gate == "tripped"
         )
@@ -59,7 +59,7 @@ class VersionSearch:
         return self.ends
 
     def narrow(self) -> None:
-        """Bisect the versions between the ends, until one good and one slow version are left."""
+        """Binary-search the versions, to find the last good one and the first slow one."""
         known = (self.subjects or self._run.releases()) if self.differ else []
         self.between = remaining = [v for v in known if self.lies_between(self.good, v, self.bad)]
         self.last_good, self.first_slow = self.good, self.bad
@@ -74,18 +74,24 @@ class VersionSearch:
                 self.last_good, remaining = version, remaining[middle + 1 :]
 
     def confirm(self) -> Comparison | None:
-        """Measure the final pair again in fresh processes, if the ends differed."""
+        """Compare the last good and first slow versions again, in fresh processes.
+
+        Return None if the original good and bad versions showed no slowdown.
+        """
         if self.differ:
             self.confirmation = self.gate(*self.pair, "the final pair", self.pair_steps, share=0.7)
             self.found = self._quick or self.confirmation.gate == "tripped"
-            if self.last_good == self.good:  # it then replaces the probe of the same two
+            if self.last_good == self.good:  # replace the earlier timing of the same pair
                 self._note(self.first_slow, self.confirmation)
         return self.confirmation
 
     def gate(
         self, first: Arm, second: Arm, name: str, steps: int, share: float, limit: float = 0.0
     ) -> Comparison:
-        """Compare two variants against a slowdown limit, in percent."""
+        """Time two variants, and check whether the second is over `limit` percent slower.
+
+        `limit` defaults to the search's precision. `share` is the share of the time budget to use.
+        """
         amounts: dict = {"steps": steps, "warmup": WARMUP_STEPS, "share": share, "unit": "step"}
         return experiments.compare(
             first, second, name=name, limit=limit or self.precision, **amounts
@@ -98,7 +104,7 @@ class VersionSearch:
 
     @property
     def pair_steps(self) -> int:
-        """The number of steps in each trial of the final pair."""
+        """The number of steps per trial when timing the last good and first slow versions."""
         return self._steps_for(self._seconds[self.first_slow])
 
     @property
@@ -112,7 +118,7 @@ class VersionSearch:
         return self.measured[self.measured.index(self.first_slow) :] if self.found else []
 
     def later_changes(self) -> list[str]:
-        """Return a phrase for each change in time after the first slow version."""
+        """Return a phrase for each slowdown or recovery after the first slow version."""
         beyond = self.margin**2  # two probes are compared, and each has its own noise
         changes = {
             (a, b): self.ratios[b] / self.ratios[a] for a, b in itertools.pairwise(self.later)
@@ -134,7 +140,7 @@ class VersionSearch:
         return (lambda commit: (commits.index(commit),)) if commits else builds.parse_version
 
     def _arm(self, version: str) -> Arm:
-        """Return the job as a variant in this version, installing or checking it out."""
+        """Install a torch release or check out a commit, and return the job variant using it."""
         job = self._job.but(self.prefix + version)
         if self.by_commit:
             return at_commit(self._run, job, version)
@@ -143,8 +149,12 @@ class VersionSearch:
         return job.but(job.label, python=python)
 
     def _steps_for(self, seconds: float) -> int:
-        """Return a round number of steps, or fewer if they would take over half a second."""
-        if self.by_commit:  # a project's steps are less alike, and it starts more slowly
+        """Return how many steps a trial should time, given the seconds that one step takes.
+
+        The user's own count is used if given. Otherwise commits get about a second of steps, and
+        releases a multiple of 50, or fewer if that would take over half a second. The least is 3.
+        """
+        if self.by_commit:  # a project's steps vary more, and it starts more slowly
             return self._steps or max(3, round(1 / seconds))
         return self._steps or max(3, min(50 * math.ceil(0.002 / seconds), int(0.5 / seconds)))
 
@@ -172,7 +182,7 @@ class VersionSearch:
         return True
 
     def _note(self, version: str, result: Result) -> None:
-        """Record a version's ratio, step time and build."""
+        """Record a measured version's time ratio, step time and torch build information."""
         (row,) = result.rows()
         self.ratios[version], self._seconds[version] = row["time_ratio"], row["candidate_seconds"]
         self.builds.append(result.builds)

@@ -33,11 +33,11 @@ class Bisection:
         self._alone: Comparison | None = None
 
     def compare_ends(self) -> Comparison:
-        """Compare the good version with the bad one."""
+        """Time the known good version against the known bad one, and return the comparison."""
         return self._search.compare_ends()
 
     def narrow(self) -> Comparison | None:
-        """Probe the versions between the ends, and measure the pair that is left afresh."""
+        """Bisect to the last good and first slow versions, then compare those two again."""
         self._search.narrow()
         return self._search.confirm()
 
@@ -58,7 +58,7 @@ class Bisection:
         self._run.answer(f"How does each {search.kind} compare?", text)
 
     def explain(self) -> None:
-        """Name the lines that got slower, between commits; or the operator, between releases."""
+        """Report what got slower: source lines for commits, or the operator for torch releases."""
         search = self._search
         if search.found and search.confirmation and search.by_commit:
             self._by_line = gains(search.confirmation)
@@ -72,7 +72,10 @@ class Bisection:
             self._run.answer("Which operator?", text, why=True)
 
     def compare_builds(self) -> pd.DataFrame | None:
-        """Report what else differs between the versions' builds. Return a table for releases."""
+        """Report how the measured versions' builds differ, such as in Python, NumPy or BLAS.
+
+        Return a table of the builds when bisecting torch releases, and None for commits.
+        """
         search = self._search
         known = pd.concat(search.builds).drop_duplicates("arm")
         labels = [search.arms[version].label for version in search.measured]
@@ -86,7 +89,7 @@ class Bisection:
         return None if search.by_commit else builds.table(known, labels)
 
     def isolate(self) -> Comparison | None:
-        """Write the slow operator's calls to a script, and test whether that is slower too."""
+        """Write the slow operator's calls to a stand-alone script, and time it in both releases."""
         if not self._operator:
             return None
         self._script = self._operator.script(self._run.device)
@@ -103,7 +106,7 @@ class Bisection:
         return self._alone
 
     def bug_report(self) -> str:
-        """Return the text for PyTorch's maintainers, or nothing if no release is to blame."""
+        """Return a bug report for PyTorch's maintainers, or "" if no release is to blame."""
         search, operator = self._search, self._operator
         if not (operator and search.confirmation):
             return ""
@@ -120,7 +123,7 @@ class Bisection:
         )
 
     def conclude(self) -> TextResult:
-        """Save the bisection's finding."""
+        """Save the bisection's result, with its headline and advice, as the run's finding."""
         search, operator = self._search, self._operator
         if search.found and (gaps := self._gaps()):
             text = f"The change may be anywhere after {search.last_good}: {'; '.join(gaps)}."
@@ -152,7 +155,7 @@ class Bisection:
 
     @property
     def _changed(self) -> str:
-        """What changed in the build between the final pair, in words."""
+        """How the builds of the last good and first slow versions differ, in words."""
         return builds.in_words(self._changes)
 
     @property
@@ -162,7 +165,7 @@ class Bisection:
 
     @property
     def _script_result(self) -> str:
-        """The stand-alone script's result, as part of a sentence."""
+        """A phrase that says whether the stand-alone script reproduced the slowdown."""
         if self._alone and self._reproduces:
             return f"reproduces it, at {_ratio(self._alone)} the time"
         return "was not shown to reproduce it"
@@ -187,7 +190,7 @@ class Bisection:
         )
 
     def _listing(self) -> dict[str, str]:
-        """Return the labelled facts that are shown with the headline."""
+        """Return the labelled sentences shown under the headline, such as the first slow commit."""
         search = self._search
         good, bad = (
             version
@@ -209,7 +212,7 @@ class Bisection:
         return listing
 
     def _advice(self) -> str | tuple[str, str]:
-        """Return the advice, and a command: a diff to read, or a release to install."""
+        """Return advice for the user, with a `git diff` or `pip install` command to run."""
         search = self._search
         if search.by_commit:
             return "See what it changed.", f"git diff {search.last_good} {search.first_slow}"
@@ -227,7 +230,7 @@ class Bisection:
         return f"{words} {script}", f"pip install torch=={best}"
 
     def _gaps(self) -> list[str]:
-        """Return a phrase for each version between the final pair that was not measured."""
+        """Return a phrase for each unmeasured version between the last good and first slow one."""
         search, first, last = self._search, self._search.last_good, self._search.first_slow
         gaps = [f"{v} was skipped" for v in search.skipped if search.lies_between(first, v, last)]
         if search.by_commit:
@@ -240,5 +243,5 @@ class Bisection:
 
 
 def _ratio(result: Comparison) -> str:
-    """Format a comparison's ratio with its interval."""
+    """Format a comparison's time ratio with its confidence interval."""
     return wording.ratio_with_interval(result.rows()[0])

@@ -28,11 +28,14 @@ from slowbook_diagnose.cells.inside import copied
 from slowbook_diagnose.scripts.cells import as_python
 from slowbook_diagnose.scripts.inside.random_state import get_state, set_state
 
-ROOM = 2.5  # times its size: the file, which may be in memory too, and a trial at work on it
+ROOM = 2.5  # times the copy's size: for its file, which may be in RAM, and a trial that loads it
 
 
 class KernelCopy(Change):
-    """Runs a cell or function on a copy of the kernel's variables, saved during `measuring`."""
+    """Makes trials run a cell or function on a copy of the Jupyter kernel's variables.
+
+    The copy is on disk while the `measuring` context is open.
+    """
 
     allows_forks = False
 
@@ -48,14 +51,17 @@ class KernelCopy(Change):
         return "a copy of the notebook's variables"
 
     def located(self, target: Target) -> Target:
-        """Point the target at the copied variables."""
+        """Return the description of what to run, changed to use the copied notebook variables."""
         function = "build" if callable(self._job) else None
         return target.replace(function=function, copy=self._copy, folder=str(Path.cwd()))
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """Keep the copy on disk. Afterwards, the kernel's random state is as it was."""
-        import torch  # noqa: F401 - its generator is among those that are saved
+        """Keep a copy of the notebook's variables on disk for the length of the block.
+
+        Afterwards, delete the copy and restore the Jupyter kernel's random state.
+        """
+        import torch  # noqa: F401 - so that torch's random generator is saved too
 
         path, self._depth = self._folder / "variables.pt", self._depth + 1
         generators = get_state()
@@ -70,7 +76,7 @@ class KernelCopy(Change):
                 path.unlink(missing_ok=True)
 
     def _write(self, path: Path) -> None:
-        """Save the variables that the job uses, with torch's settings and the random state."""
+        """Save the notebook variables that the job uses, torch's settings and the random state."""
         import torch
 
         history = History()
@@ -86,7 +92,7 @@ class KernelCopy(Change):
             line, reads = history.assignment(names[0]) if names else (None, set[str]())
             if line or torch_state.is_needed(constructor):
                 made.append((constructor, instance, line))
-            # A patch may make a loader again, from the same things.
+            # A patch may rebuild a DataLoader, so copy the variables that it was built from.
             for name in filter(history.is_the_users, reads if "Loader" in constructor else ()):
                 with suppress(BadInput):
                     _inspect_variables({name: history.variables[name]}, history, set())
@@ -97,14 +103,14 @@ class KernelCopy(Change):
             "made": made,
             "modules": self._submodules(variables),
         }
-        # An optimizer imports this at its first step. The kernel has paid for that already.
+        # An optimizer imports this at its first step. The notebook has already paid that cost.
         stored["modules"] += ["torch._dynamo"] if "torch._dynamo" in sys.modules else []
         stored |= {"settings": torch_state.settings(history), "random": get_state(with_gpus=True)}
         torch.save(stored, path, pickle_module=pickling.module_for(history))
         self._write_notebook(history)
 
     def _variables(self, history: History) -> Named:
-        """Return the kernel's variables that the cell names, or else the function to measure."""
+        """Return the notebook variables that the measured cell reads, or the measured function."""
         names = ["torch"] if "torch" in history.variables else []
         if isinstance(self._job, str):
             names += filter(history.is_the_users, sorted(names_in(self._tree(), ast.Load)))
@@ -112,11 +118,11 @@ class KernelCopy(Change):
         return {name: history.variables[name] for name in names} | functions
 
     def _assigned(self) -> set[str]:
-        """Return the names that the cell assigns, whose present values it may never read."""
+        """Return the names that the measured cell assigns, whose old values it may never read."""
         return names_in(self._tree(), ast.Store) if isinstance(self._job, str) else set()
 
     def _tree(self) -> ast.Module:
-        """Parse the cell."""
+        """Return the syntax tree of the measured cell, or raise BadInput on a syntax error."""
         try:
             return ast.parse(as_python(f"\n{self._job}"))
         except SyntaxError as error:
@@ -136,11 +142,14 @@ class KernelCopy(Change):
         return [".".join(p) for p in parts if p[0] in packages and p[1:] and set(p[1:]) <= words]
 
     def _write_notebook(self, history: History) -> None:
-        """Write a notebook with only the cells that the job refers to, each at its own number."""
+        """Write a notebook file for trials, holding only the cells that the job refers to.
+
+        The other cells are left empty, so that each cell keeps its execution number.
+        """
         numbers = range(1, len(history.cells))
         sources = [history.cells[n] if n in history.used else "" for n in numbers]
         if isinstance(self._job, str):
-            sources[-1:] = [f"\n{self._job}"]  # the magic's own line stays, empty
+            sources[-1:] = [f"\n{self._job}"]  # a blank line stands for the %%diagnose line
         plain: Named = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
         variables, search_path = str(self._folder / "variables.pt"), list(map(str, sys.path))
         self._copy = copied.CopiedVariables(variables, search_path, list(history.variables))
@@ -168,16 +177,14 @@ class _CopyInspector:
         self.bytes[None] += memoryview(data).nbytes
 
     def inspect(self, value: Any, history: History) -> None:
-        """Pickle a value, and note its tensors' sizes and the objects in it."""
+        """Pickle a value without saving it, and record its size and the objects that it holds."""
         import torch
 
         survey, named = self, set(map(id, history.variables.values()))
 
         class Surveying(pickling.module_for(history).Pickler):  # type: ignore[misc]
             def persistent_id(self, variable: Any) -> Any:
-                """Note each object as it is pickled, and count a storage's bytes without copying
-                it.
-                """
+                """Record each object being pickled, and count tensor bytes without copying them."""
                 survey.latest = variable
                 if id(variable) in named:
                     survey.seen.add(id(variable))
@@ -197,9 +204,10 @@ class _CopyInspector:
 
 
 def _inspect_variables(variables: Named, history: History, assigned: set[str]) -> _CopyInspector:
-    """Inspect the variables, and raise BadInput for one that cannot be copied.
+    """Return the size and contents of notebook variables, or raise BadInput if one can't pickle.
 
-    If the cell assigns that variable, only its use is refused.
+    A variable in `assigned`, which the cell overwrites, is instead replaced by a placeholder that
+    raises only if it is used.
     """
     survey = _CopyInspector()
     with suppress(Exception):
@@ -233,7 +241,7 @@ def _not_copied(name: str, value: Any, part: Any, error: Exception, history: His
 
 
 def _require_room(survey: _CopyInspector, folder: Path) -> None:
-    """Raise BadInput if the copy would not fit in memory, on disk or on the GPU."""
+    """Raise BadInput if the copied variables would not fit in memory, on disk or on the GPU."""
     import torch
 
     whole, on_host = survey.bytes.total(), survey.bytes[None]
@@ -256,7 +264,7 @@ def _require_room(survey: _CopyInspector, folder: Path) -> None:
 
 
 def _free_gpu_cache() -> None:
-    """Free the kernel's cached GPU memory, and check that a trial can share the GPU."""
+    """Free this process's cached GPU memory, and raise BadInput if its GPU cannot be shared."""
     import torch
 
     gc.collect()

@@ -1,4 +1,4 @@
-"""What a running notebook's cells say, by the [n] that each has on screen."""
+"""The source of a running notebook's cells, by the execution number [n] shown beside each."""
 
 import ast
 import linecache
@@ -15,7 +15,10 @@ from slowbook_diagnose.scripts.cells import as_python
 
 
 class History:
-    """The kernel's cells and variables. `used` collects the cells that have been referred to."""
+    """The executed cells and the variables of the running Jupyter kernel.
+
+    `used` collects the numbers of the cells in which a definition or a line was looked up.
+    """
 
     def __init__(self) -> None:
         self._shell = get_ipython()
@@ -24,19 +27,21 @@ class History:
         self.used: set[int] = set()
 
     def is_the_users(self, name: str) -> bool:
-        """Say whether a variable exists and is the user's, not one of IPython's own."""
+        """Say whether a notebook variable exists and is the user's, not one of IPython's own."""
         hidden = self._shell.user_ns_hidden
         return name in self.variables and hidden.get(name, self) is not self.variables[name]
 
     def place_of(self, code: CodeType) -> tuple[int, str, int] | None:
-        """Return the arguments for `code_of`, if the code is from a cell.
+        """Find the notebook cell that defined a code object, or return None.
 
-        Each front end names a cell's file in its own way, so the cell is found by its text.
+        Return the cell's number, the qualified name and the index among functions of that name: the
+        arguments for `code_of`. Each front end names a cell's file in its own way, so the cell is
+        found by its text.
         """
         text = "".join(linecache.getlines(code.co_filename))
         if not (number := self._numbers.get(text.strip())):
             return None
-        # IPython drops a cell's leading blank lines, so its own text is asked for the place.
+        # IPython drops a cell's leading blank lines, so match line numbers in IPython's text.
         with suppress(SyntaxError, ValueError):
             whole = compile(text, "", "exec")
             namesakes = [
@@ -52,7 +57,10 @@ class History:
         return None
 
     def assignment(self, name: str) -> tuple[Line, set[str]]:
-        """Return the latest line that makes that variable, and the names that it reads."""
+        """Return the latest notebook line that assigns `name`, and the names that the line reads.
+
+        An assignment that also reads `name`, such as `x = x.cuda()`, does not count.
+        """
         for number, statement in self._statements:
             is_assigning = isinstance(statement, ast.Assign | ast.AnnAssign)
             stored, read = names_in(statement, ast.Store), names_in(statement, ast.Load)
@@ -62,7 +70,7 @@ class History:
         return None, set()
 
     def call(self, function: str) -> Line:
-        """Return the latest top-level line that calls a function with that name."""
+        """Return the cell and line number of the latest top-level call to the named function."""
         for number, statement in self._statements:
             called = getattr(getattr(statement, "value", None), "func", None)
             if getattr(called, "attr", getattr(called, "id", None)) == function:
@@ -72,7 +80,7 @@ class History:
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
-        """The latest number of each cell, by its text as Python."""
+        """Each cell's latest execution number, keyed by its source as IPython translated it."""
         cells = self._shell.history_manager.input_hist_parsed if self._shell else []
         return {text.strip(): number for number, text in enumerate(cells) if text.strip()}
 

@@ -12,14 +12,17 @@ from slowbook_diagnose.cells.inside import copied
 
 
 class _Globals(dict):
-    """Stands for the notebook's variables, so that its functions share the trial's."""
+    """A placeholder for the notebook's globals, which unpickles as the trial's own globals."""
 
     def __reduce__(self) -> Any:
         return copied.namespace, ()
 
 
 def module_for(history: History) -> Any:
-    """Return a pickling module for `torch.save`, which preserves tensors that share memory."""
+    """Return a `pickle_module` with which `torch.save` can save a notebook's variables.
+
+    `torch.save` is used because it preserves tensors that share memory.
+    """
 
     class Pickler(cloudpickle.Pickler):
         def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -27,7 +30,7 @@ def module_for(history: History) -> Any:
             self.globals_ref[id(history.variables)] = _Globals()
 
         def reducer_override(self, value: Any) -> Any:
-            """Use our own way to rebuild a value, if there is one."""
+            """Tell pickle how to rebuild a value, using cloudpickle unless it is a special case."""
             return _reduced(value, history) or super().reducer_override(value)
 
     module = types.ModuleType("pickle")
@@ -36,7 +39,7 @@ def module_for(history: History) -> Any:
 
 
 def _reduced(value: Any, history: History) -> Any:
-    """Return how to rebuild a value that pickle would refuse or would change, or else None."""
+    """Return a `__reduce__` tuple for a value that pickle would refuse or alter, or else None."""
     import torch
     from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
@@ -67,7 +70,7 @@ def _reduced(value: Any, history: History) -> Any:
                 return copied.batches_of, (loader,)
     if any(base.__module__ == "tqdm.std" for base in kind.__mro__) and hasattr(value, "total"):
         return copied.progress_bar, (value.iterable, value.total)
-    shared = getattr(kind, "_shared_state", None)  # as Accelerate keeps its own
+    shared = getattr(kind, "_shared_state", None)  # Accelerate's state objects share one dict
     if isinstance(shared, dict) and getattr(value, "__dict__", None) is shared:
         return copied.sharing, (kind, dict(vars(value)))
     return None

@@ -38,7 +38,10 @@ _ATTRIBUTES = (
 
 
 def constructor_of(value: Any) -> str | None:
-    """Return the name of the watched constructor that makes such an object, if there is one."""
+    """Return the name of the constructor that slowbook hooks for this object's class, or None.
+
+    DataLoaders, optimizers, modules and trainers have such a constructor.
+    """
     kinds = (
         (str(base.__module__).partition(".")[0], base.__name__) for base in type(value).__mro__
     )
@@ -46,12 +49,18 @@ def constructor_of(value: Any) -> str | None:
 
 
 def is_needed(constructor: str) -> bool:
-    """Say whether a trial must be told of such an object, even with no line that made it."""
+    """Say whether a constructor's name is that of a DataLoader or an optimizer.
+
+    A trial must be told of these objects even if no notebook line is known to have created them.
+    """
     return constructor in (hooks.LOADER_MADE[0], hooks.OPTIMIZER_MADE)
 
 
 def settings(history: History) -> list[tuple[str, Any, Line]]:
-    """Return each setter within torch, its value, and any line of the user's that calls it."""
+    """Return torch's current global settings, as (setter name, value, notebook line) tuples.
+
+    The line is the latest that calls the setter, or None.
+    """
     torch = sys.modules["torch"]
     values = {
         "set_num_threads": torch.get_num_threads(),
@@ -63,7 +72,7 @@ def settings(history: History) -> list[tuple[str, Any, Line]]:
             torch.distributions.Distribution._validate_args  # noqa: SLF001
         ),
     }
-    # These are slow to set, or refuse to be, so only what the user has changed is.
+    # Setting these is slow or can fail, so they are copied only if the user changed them.
     if torch.are_deterministic_algorithms_enabled():
         values["use_deterministic_algorithms"] = True
     if (device := str(torch.empty(0).device)) != "cpu":

@@ -18,7 +18,7 @@ def caveats(experiment: Experiment) -> list[Caveat]:
 
 
 def wrongly_shared(experiment: Experiment) -> list[str]:
-    """Return the caveats for variants that have their own copy of a file, but ran another's."""
+    """Return a warning for each variant pair that has two versions of a file but imported one."""
     return [caveat["text"] for caveat in caveats(experiment) if _OWN_COPY in caveat["text"]]
 
 
@@ -57,7 +57,10 @@ def _differ_only_in_files(first: Arm, second: Arm, *codes: dict[str, str]) -> bo
 
 
 def _wrongly_shared(ours: dict[str, str], theirs: dict[str, str]) -> str:
-    """Return a file that both imported from one arm's copy of the project, if the copies differ."""
+    """Return a file that two variants imported from one project copy, though their copies differ.
+
+    Return an empty string if there is none.
+    """
     first, second = (Path(next(iter(code))) for code in (ours, theirs))  # the scripts
     while first.name == second.name and first != second:
         first, second = first.parent, second.parent

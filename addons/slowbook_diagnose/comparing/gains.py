@@ -23,9 +23,9 @@ from slowbook_diagnose.profile.measurements import Measurements, least_waiting
 from slowbook_diagnose.profile.rows import lines, phases
 
 SAMPLED_SECONDS, QUICK_SECONDS = 3.0, 0.5
-LEAST_GAIN = 0.015  # of the baseline's step, below which sampling cannot tell
+LEAST_GAIN = 0.015  # share of the baseline's step. A smaller slowdown is sampling noise
 LINES_SHOWN = 5
-BLOCKS, ERRORS = 6, 3  # of the samples, and the standard errors by which a line must have gained
+BLOCKS, ERRORS = 6, 3  # blocks of samples; standard errors by which a line must have slowed
 
 
 class Gains(Result):
@@ -87,7 +87,7 @@ class Gains(Result):
         return pd.DataFrame(self.by_line)
 
     def details(self) -> Named:
-        """Return the phases and lines, for the finding's `details`."""
+        """Return the phases and source lines that got slower, for the finding's `details`."""
         return {"phases": self.phases, "lines": self.by_line, "rank": self.rank}
 
     def lines(self) -> list[str]:
@@ -104,7 +104,7 @@ class Gains(Result):
         ]
 
     def markdown(self) -> str:
-        """Return the phases and lines as Markdown, for a pull request."""
+        """Return the phases and source lines that got slower as Markdown, for a pull request."""
         rows = [
             [
                 regression_check.code(_place(rows)),
@@ -118,13 +118,13 @@ class Gains(Result):
         return self.lines()[0] + (f"\n\n{table}" if rows else "")
 
     def _added(self, row: Named) -> str:
-        """Format a row's added time, in seconds and in percent."""
+        """Format how much slower a phase or line got, in seconds and as a percentage of a step."""
         seconds = wording.seconds(row["added"] * self._row["baseline_seconds"])
         return f"{seconds} (+{row['added']:.0%})"
 
 
 def line_gains(old: list[LineRow], new: list[LineRow]) -> list[Named]:
-    """Return the time that each line of the new version added.
+    """Return how much slower each source line of the new version is, as a share of the time.
 
     Lines move between commits, so they are matched by their text. The time of an old line with no
     match is subtracted from the unmatched new lines of its function, which probably replaced it.
@@ -146,7 +146,10 @@ def line_gains(old: list[LineRow], new: list[LineRow]) -> list[Named]:
 
 
 def _standard_errors(measured: Measurements) -> dict[str, float]:
-    """Return the standard error of each line's share, by its text, over six blocks of samples."""
+    """Return the standard error of each source line's share of the time, keyed by its text.
+
+    The error is estimated by splitting the profiler's samples into six consecutive blocks.
+    """
     moments = [m for m in measured.recording.timeline.moments if m.place.phase not in APART]
     shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * BLOCKS)
     for number in range(BLOCKS):
@@ -162,7 +165,7 @@ def _standard_errors(measured: Measurements) -> dict[str, float]:
 
 
 def _by_text(rows: list[LineRow]) -> dict[tuple[str, str], list[LineRow]]:
-    """Group rows by their function and source text, without validation and checkpoints."""
+    """Group profiled lines by function and source text, leaving out validation and checkpoints."""
     grouped = defaultdict(list)
     for row in rows:
         if row["phase"] not in APART:
@@ -171,7 +174,7 @@ def _by_text(rows: list[LineRow]) -> dict[tuple[str, str], list[LineRow]]:
 
 
 def _total(rows: list[LineRow], phase: str | None = None) -> float:
-    """Return the total share of these rows, in one phase or in all."""
+    """Sum the profiled lines' shares of the time, in one phase or in all phases."""
     return sum(row["share"] for row in rows if phase in (None, row["phase"]))
 
 
@@ -181,18 +184,19 @@ def _timed_share(measured: Measurements) -> float:
 
 
 def _largest(rows: list[Named]) -> list[Named]:
-    """Return the rows that added most, and leave out those that are small beside the first."""
+    """Return the phases or lines that slowed down most, largest first.
+
+    Leave out any that added under a fifth as much as the first, or under 1.5% of a step.
+    """
     rows = sorted(rows, key=lambda row: -row["added"])
     return [row for row in rows if row["added"] >= max(LEAST_GAIN, rows[0]["added"] / 5)]
 
 
 def _place(row: Named) -> str:
-    """Format a row's file and line."""
+    """Format a profiled line's location as "file:line", with its notebook cell if it has one."""
     return f"{row['file']}:{row['line']}" + (f" in cell {row['cell']}" if row["cell"] else "")
 
 
 def gains(comparison: Comparison) -> Gains:
-    """Profile the baseline and the slowest candidate, and return the phases and lines that got
-    slower.
-    """
+    """Profile the baseline and slowest candidate, and return the phases and lines that slowed."""
     return experiments.keep_result(Gains(active()[0].bench, comparison))

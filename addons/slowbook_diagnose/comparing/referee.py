@@ -31,7 +31,8 @@ NEGLIGIBLE_SHARE = 0.005  # of the steps' time. If all else takes less, it is no
 def referee(comparison: Comparison) -> RefereeResult:
     """Check whether a comparison's variants train the same, by full runs if they fit the budget.
 
-    If the comparison has a limit, the result's `gate` is decided on as much as could be run.
+    If the comparison has a slowdown limit, the result's `gate` says whether the regression check
+    passed, judged on as much of the job as could be run.
     """
     if not isinstance(comparison, Comparison):
         raise BadInput("Pass what compare() returned.")
@@ -72,7 +73,7 @@ def referee(comparison: Comparison) -> RefereeResult:
 def _estimated_times(
     comparison: Comparison, arm: Arm, row: ComparisonRow, judged: RunPair, reached: int
 ) -> EstimatedTimes:
-    """Set up the estimate of a long job's time from its steps and from shorter runs."""
+    """Return an empty estimator of a long job's total time, to which short runs can be added."""
     experiment = comparison.experiment
     ours, theirs = (
         experiment.counted(variant)[0].epoch_steps for variant in (experiment.arms[0], arm)
@@ -83,7 +84,10 @@ def _estimated_times(
 
 
 def _has_more_than_steps(judged: RunPair) -> bool:
-    """Say whether either run spent noticeable time outside its steps and start-up."""
+    """Say whether either variant's run has work to time besides its steps.
+
+    That is so if the run reached its end, or spent noticeable time outside its steps and start-up.
+    """
     for run in (judged.original, judged.changed):
         if outline := whole_run.outline_of(run):
             rest = sum(part.seconds for part in outline.parts if part.kind != STARTUP)
@@ -95,7 +99,10 @@ def _has_more_than_steps(judged: RunPair) -> bool:
 def _time_runs(
     check: TrainingCheck, bench: Bench, arms: list[Arm], times: dict[str, RunTimes]
 ) -> None:
-    """Time pairs of full or dry runs, until each candidate is decided or the time is up."""
+    """Time full or dry runs of the baseline and each candidate, adding each pair to `times`.
+
+    Stop when every candidate is shown to be over or under its slowdown limit, or time runs out.
+    """
     baseline, *candidates = arms
     if not (undecided := [arm for arm in candidates if arm.label in times]):
         return
@@ -127,7 +134,10 @@ def _time_runs(
 
 
 def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], times: RunTimes) -> bool:
-    """Say whether a pair of runs can count. A candidate that timed out gives a lower bound."""
+    """Say whether a baseline run and a candidate run got far enough to compare their times.
+
+    In full runs, a candidate that timed out still counts, as a lower bound.
+    """
     baseline, candidate = pair
     if isinstance(times, EstimatedTimes):
         return not times.is_length_known or (baseline.reached_end and candidate.reached_end)
@@ -135,7 +145,7 @@ def _came_far_enough(pair: tuple[TrainingRun, TrainingRun], times: RunTimes) -> 
 
 
 def _doubt(judged: RunPair) -> str:
-    """Return why a candidate cannot pass the check without full runs, or an empty string."""
+    """Return why a candidate's partial run is too incomplete to pass a regression check, or ""."""
     original, changed = judged.original, judged.changed
     for run in (original, changed):
         if not run.coverage:
@@ -149,7 +159,10 @@ def _doubt(judged: RunPair) -> str:
 
 
 def _rising_cost(check: TrainingCheck, arm: Arm, judged: RunPair, reached: int) -> str:
-    """Time the changed lines in one more run. Return a message if their cost rises."""
+    """Time a candidate's changed lines in one more run, and return a message if they get slower.
+
+    Return an empty string if their cost does not rise as the job goes on.
+    """
     pieces, lines = dict[str, coverage.Piece](), dict[str, list[int]]()
     for piece in coverage.differing(judged.changed.coverage, judged.original.coverage):
         for line in range(piece.where.line, piece.last_line + 1):

@@ -1,4 +1,4 @@
-"""What `referee` returns: whether arms train the same, and the result of a regression check."""
+"""What `referee` returns: whether variants train the same, and a regression check's result."""
 
 import pandas as pd
 
@@ -51,7 +51,11 @@ class RefereeResult(Result):
         return "passed" if outcomes == {"not reproduced"} and not self._doubts else "undecided"
 
     def _estimates(self, row: ComparisonRow) -> list[Estimate]:
-        """Return the ratios that decide a candidate's check. A full run's ratio decides alone."""
+        """Return the time ratios on which a candidate's regression check is decided.
+
+        If full runs were timed, only their ratio is used. Otherwise it is the steps' ratio, along
+        with the estimate for the whole run if there is one.
+        """
         steps = Estimate(row["time_ratio"], row["low"], row["high"])
         if (times := self._times.get(row["candidate"])) is None:
             return [steps]
@@ -64,7 +68,7 @@ class RefereeResult(Result):
 
     @property
     def headline(self) -> str | None:
-        """A headline about the whole run, or None if its ratio is close to that of the steps."""
+        """A headline on the whole run's time ratio, or None if it is near the steps' ratio."""
         sentence = self._headline_sentence()
         return sentence[0].lower() + sentence[1:] if sentence else None
 
@@ -76,7 +80,7 @@ class RefereeResult(Result):
         return max(timed, key=lambda times: times.estimate.time_ratio).sentence()
 
     def details(self) -> Named:
-        """Return the entries for the finding's `details`."""
+        """Return the training check's results and whole-run times, for the finding's `details`."""
         fields: Named = {"training": self._checked.checks(), "same_training": self.is_same}
         fields["whole_run"] = [times.as_row() for times in self._times.values()]
         return fields | ({"scope": self._scope()} if self.gate else {})
@@ -87,13 +91,13 @@ class RefereeResult(Result):
         return [*runs, *self._checked.lines()]
 
     def conclusions(self) -> list[str]:
-        """Return the lines that follow the headline, without the sentence that it already has."""
+        """Return the sentences on run time and training, except the one used as the headline."""
         sentence = self._headline_sentence()
         rest = [line.removeprefix(sentence).strip() for line in self.lines()]
         return [line for line in rest if line]
 
     def markdown(self) -> str:
-        """Return the result and its caveats as Markdown."""
+        """Return the whole run's time, the training check and the caveats as Markdown."""
         return "\n\n".join(
             map(regression_check.text, [*self.lines(), *(c["text"] for c in self.caveats())])
         )

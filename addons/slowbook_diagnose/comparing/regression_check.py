@@ -8,7 +8,7 @@ from slowbook import redaction
 from slowbook.explain import wording
 from slowbook.records.findings import Finding
 
-# Those that bear on the verdict itself. The report has the rest.
+# The caveats that bear on the verdict itself. The report has the rest.
 CAVEATS = {"same_code", "quick", "no_interval", "inconclusive", "busy_machine", "different_devices"}
 CAVEATS |= {"unsent", "unprotected", "batch_sizes"}
 STATES = wording.CHECK_STATES | {"undecided": "is undecided"}

@@ -5,12 +5,15 @@ import numpy as np
 from slowbook_diagnose.training.inside.records import TrainingRun
 
 RISING_RATIO = 1.5
-# Shares of a step. A steady rise goes on, so less is asked of it than of a cost that begins later.
+# Shares of a step. A steady rise keeps growing, so its threshold is below that of a late cost.
 LEAST_STEADY_RISE, LEAST_LATER_COST = 0.001, 0.01
 
 
 def rising_lines(run: TrainingRun, timed_steps: int) -> list[str]:
-    """Return the lines whose share of a step rises, as "path:line". Drift does not move a share."""
+    """Return the source lines, as "path:line", whose share of a step's time rises during a run.
+
+    Shares are compared instead of seconds, because drift in the machine's speed leaves them alone.
+    """
     steps = np.array(
         [
             n
@@ -37,7 +40,10 @@ def rising_lines(run: TrainingRun, timed_steps: int) -> list[str]:
 
 
 def _is_larger(before: float, after: float, least: float) -> bool:
-    """Say whether a line's share has grown by `least`, and by half against the rest of the step."""
+    """Say whether a source line's share of a step's time grew clearly from `before` to `after`.
+
+    It must grow by more than `least`, and by more than half relative to the rest of the step.
+    """
     return bool(
         after - before > least and after * (1 - before) > RISING_RATIO * before * (1 - after)
     )

@@ -1,4 +1,4 @@
-"""The ratio of two arms' times beyond their steps: of the whole command, or of an epoch."""
+"""The ratio of two variants' times beyond their steps: of the whole command, or of an epoch."""
 
 import math
 import statistics
@@ -25,13 +25,13 @@ class RunTimes:
         self.covers, self.is_length_known = "the whole command", True
 
     def add(self, baseline: TrainingRun, candidate: TrainingRun) -> None:
-        """Add a pair of full runs."""
+        """Record one full run of the baseline and one of the candidate, as a timed pair."""
         self.runs.append((baseline, candidate))
         self._parts.append((_full_parts(baseline), _full_parts(candidate)))
 
     @property
     def estimate(self) -> Estimate:
-        """The ratio of the whole command's times, with its interval."""
+        """The candidate's time for the whole command over the baseline's, with its interval."""
         baseline, candidate = ([pair[n].seconds for pair in self.runs] for n in (0, 1))
         result = estimate(baseline, candidate, self._candidates)
         if result.low and not all(run.reached_end for _, run in self.runs):
@@ -40,14 +40,14 @@ class RunTimes:
 
     @property
     def parts(self) -> list[whole_run.Seconds]:
-        """The mean time in each part of the run, for the baseline and for the candidate."""
+        """The mean seconds in start-up, steps, validation and so on: baseline, then candidate."""
         return [
             {k: statistics.fmean(pair[n][k] for pair in self._parts) for k in whole_run.NAMES}
             for n in (0, 1)
         ]
 
     def as_row(self) -> Named:
-        """Return the entry for the finding's `details.whole_run`."""
+        """Return both variants' whole-run times and their ratio, for `details.whole_run`."""
         result, (ours, theirs) = self.estimate, self.parts
         return {
             "baseline": self.row["baseline"],
@@ -64,7 +64,7 @@ class RunTimes:
         }
 
     def sentence(self) -> str:
-        """Describe the whole run's ratio, and that of the timed steps."""
+        """Return a sentence with the candidate's time ratio over the whole run and the steps."""
         result, row = self.estimate, self.row
         before, after = (rough(sum(parts.values())) for parts in self.parts)
         ratio = wording.ratio_with_interval(
@@ -81,7 +81,10 @@ class RunTimes:
         )
 
     def largest_other_change(self) -> str:
-        """Name the part outside the steps that changed most, if the change is notable."""
+        """Return a sentence on the non-step part of the run, such as start-up, that changed most.
+
+        Return an empty string if the change is small.
+        """
         ours, theirs = self.parts
         kind = max(ours.keys() - {STEPS}, key=lambda kind: abs(theirs[kind] - ours[kind]))
         if abs(theirs[kind] - ours[kind]) < NOTABLE * sum(ours.values()) + 0.2 * ours[kind]:
@@ -103,7 +106,7 @@ class EstimatedTimes(RunTimes):
         is_length_known: bool,
     ) -> None:
         super().__init__(row, candidates)
-        # Where the row is by the sample, the candidate's step may hold more of them.
+        # If the comparison is per sample, the candidate's step may hold more samples.
         size = (
             step_seconds[1] / step_seconds[0] / (row["candidate_seconds"] / row["baseline_seconds"])
         )
@@ -126,7 +129,7 @@ class EstimatedTimes(RunTimes):
             self._parts.append((self._scaled(ours, 0), self._scaled(theirs, 1)))
 
     def _scaled(self, outline: Outline, arm: int) -> whole_run.Seconds:
-        """Scale a short run's parts to the whole run, an epoch or 1,000 steps."""
+        """Extrapolate a short run's time breakdown to the whole run, an epoch or 1,000 steps."""
         outline = outline._replace(parts=[part for part in outline.parts if part.kind != STEPS])
         parts = whole_run.estimated(outline, self._step_seconds[arm], self._reached)
         scale = 1 if self.is_length_known else self._steps[arm] / outline.steps
@@ -134,7 +137,10 @@ class EstimatedTimes(RunTimes):
 
     @property
     def estimate(self) -> Estimate:
-        """The estimated ratio, with an interval that covers the steps and the other parts."""
+        """The estimated candidate-to-baseline time ratio of the long run.
+
+        Its interval covers the error in both the steps and the other parts, such as validation.
+        """
         from scipy.stats import t
 
         row, (ours, theirs) = self.row, self.parts
@@ -153,7 +159,7 @@ class EstimatedTimes(RunTimes):
 
 
 def _full_parts(run: TrainingRun) -> whole_run.Seconds:
-    """Return the time in each part of a full run."""
+    """Return the seconds that a full run spent in start-up, steps, validation and so on."""
     outline = whole_run.outline_of(run._replace(ending="finished"))
     if outline is None:
         return dict.fromkeys(whole_run.NAMES, 0.0) | {STEPS: run.seconds}

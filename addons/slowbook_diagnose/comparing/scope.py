@@ -30,7 +30,10 @@ def steps_reached(experiment: Experiment) -> int:
 
 
 def in_words(experiment: Experiment, also_timed: str = "", has_ended: bool = False) -> str:
-    """Describe what a check timed and left out. `also_timed` names a run that covered more."""
+    """Describe which parts of the job a regression check timed, and which it left out.
+
+    `also_timed` names a run that also timed validation, checkpoints and the work between epochs.
+    """
     trials = [trial for arm in experiment.arms for trial in experiment.counted(arm)]
     text = f"It timed {wording.count(min(trial.steps for trial in trials), 'step')} in each run"
     later = f"the time of any step after step {steps_reached(experiment):,}"
@@ -44,13 +47,13 @@ def in_words(experiment: Experiment, also_timed: str = "", has_ended: bool = Fal
 
 
 def of_whole_command(experiment: Experiment, pairs: int) -> str:
-    """Describe a check that timed the whole command."""
+    """Return the sentence that says a regression check timed the whole command, in full runs."""
     text = f"It timed the whole command, in {wording.count(pairs, 'pair')} of full runs"
     return _with_left_out(text, [], experiment)
 
 
 def _with_left_out(text: str, left_out: list[str], experiment: Experiment) -> str:
-    """Complete a description with what was left out, including changed dependencies."""
+    """Append to `text` what a regression check did not time, including changed dependencies."""
     first, *others = map(checkout_of, experiment.arms)
     changed = [n for c in others if first and c for n in copies.changed_files(first, c)]
     if listed := sorted(set(filter(_DEPENDENCIES.search, changed))):
@@ -59,10 +62,14 @@ def _with_left_out(text: str, left_out: list[str], experiment: Experiment) -> st
 
 
 def require_all_measured(experiment: Experiment, checked: Sequence[Trial] = ()) -> None:
-    """Raise if a candidate's change did not run, because of blocked sending or shared code."""
+    """Raise Unmeasured if part of a candidate's change was never timed.
+
+    That happens if the candidate tried to send data that the baseline did not and was blocked, or
+    if both imported the same copy of a file in which they differ.
+    """
 
     def addresses(arm: Arm) -> dict[tuple[str, str], str]:
-        """Return what a variant tried to send, keyed by its kind and address."""
+        """Return a variant's blocked attempts to send data, keyed by their kind and address."""
         trials = (trial for trial in (*experiment.trials, *checked) if trial.arm == arm.label)
         return {
             (attempt.what, attempt.address): str(attempt) for t in trials for attempt in t.unsent

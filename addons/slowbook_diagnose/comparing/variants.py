@@ -30,7 +30,7 @@ class Variants:
 
     @property
     def are_scripts(self) -> bool:
-        """Whether every target is a script, and not a `build` function."""
+        """Whether every job to compare is a script, and not a `build` function."""
         return bool(self.targets) and not any(re.search(r"\.py:\w+$", t) for t in self.targets)
 
     @property
@@ -39,7 +39,7 @@ class Variants:
         return len(self.targets) > 1 or bool(self.git)
 
     def check(self) -> None:
-        """Refuse options that do not give two or more variants in just one way."""
+        """Raise BadInput unless exactly one option, such as --git, gives two or more variants."""
         ways: dict[str, Sequence[object]] = {
             "several targets": self.targets if self.targets[1:] else [],
             "--vary": _alternatives(self.vary),
@@ -79,7 +79,7 @@ class Variants:
         return arms
 
     def _unnumbered_arms(self, run: "Session") -> list[Arm]:
-        """Return the variants, whose labels may still repeat."""
+        """Build the variants from the options, before duplicate labels are given numbers."""
         shared = dict(text.split("=", 1) for text in self.settings)
         python = self.interpreters[0] if len(self.interpreters) == 1 else None
         if self.targets[1:]:
@@ -100,14 +100,14 @@ class Variants:
 
 
 def check_parameters(values: Named) -> None:
-    """Check the parameters of the `compare` notebook together."""
+    """Raise BadInput unless the `compare` notebook's parameters give a valid set of variants."""
     names = [field.name for field in fields(Variants)]
     if all(name in values for name in names):  # a user's own notebook may be called compare too
         Variants(*(values[name] for name in names)).check()
 
 
 def _alternatives(text: str | None) -> list[tuple[str, str]]:
-    """Return the name with each value, from a text such as "size=1,2"."""
+    """Parse a text such as "size=1,2" into pairs: [("size", "1"), ("size", "2")]."""
     if not text:
         return []
     name, equals, listed = text.partition("=")

@@ -26,5 +26,5 @@ def run_command(options: argparse.Namespace) -> int:
 
 
 def check_parameters(values: Named) -> None:
-    """Check the parameters of the `diagnose` notebook together."""
+    """Raise BadInput if the `diagnose` notebook is given more than one Python interpreter."""
     require_one_python("diagnose", values)

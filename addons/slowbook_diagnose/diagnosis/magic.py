@@ -1,4 +1,4 @@
-"""`%%diagnose`: diagnose a cell as it stands, on a copy of the kernel's variables."""
+"""`%%diagnose`: diagnose a cell as it stands, on a copy of the Jupyter kernel's variables."""
 
 import argparse
 import inspect
@@ -17,7 +17,7 @@ from slowbook_diagnose.diagnosis.whole import run_diagnosis
 
 class _Options(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Raise BadInput, where argparse would exit the kernel."""
+        """Raise BadInput for a bad option, where argparse would exit the Jupyter kernel."""
         raise BadInput(f"{message}. {' '.join(self.format_usage().split())}")
 
 

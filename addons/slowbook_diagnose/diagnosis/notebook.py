@@ -23,14 +23,14 @@ class Diagnosis:
         self._begun: Pipeline | None = None
 
     def examine(self, seconds: float | None = None) -> ProfilingRun:
-        """Profile the job for `seconds`, run the probes, and name its causes."""
+        """Profile the job for `seconds`, and return its time breakdown and why it is slow."""
         experiments.check_amounts(seconds, None, None)
         state, run = self._state, self._run
         self._forget_earlier_diagnosis()
         messages: list[str] = []
 
         def tell_what_is_new(lines: list[str]) -> None:
-            """Print the lines that have not been printed yet."""
+            """Print the early results that have not been printed yet."""
             if new := [line for line in lines if line not in messages]:
                 state.tell(new)
                 messages.extend(new)
@@ -53,21 +53,22 @@ class Diagnosis:
         figures.show_time(self._pipeline.profiling_run)
 
     def screen(self) -> pd.DataFrame | None:
-        """Run a quick A/B test of each fix in the running job, and return the gains."""
+        """Run a quick A/B test of each proposed fix, and return a table of their speed-ups."""
         self._pipeline.screen()
         gains = self._gains()
         return gains.add_suffix(", times faster").round(2) if len(gains) else None
 
     def check(self) -> TextResult | None:
-        """Write the fixes that gained into the source, and keep those that train the same."""
+        """Run the job with the fixes that were faster, and keep those that train the same."""
         checks = [outcome.checked for outcome in self._pipeline.check()]
         lines = [line for check in checks for line in check.lines()]
         return TextResult(*lines) if checks[1:] else next(iter(checks), None)
 
     def confirm(self) -> Comparison | None:
-        """Measure the patch against the original, on fresh pairs of processes.
+        """Benchmark the patched job against the original, in fresh pairs of processes.
 
-        Suggestions are then measured on top of it. The first result is returned.
+        Fixes that are only suggested are then measured on top of the patch. The first comparison is
+        returned.
         """
         self._pipeline.confirm()
         return self._confirmation
@@ -77,18 +78,18 @@ class Diagnosis:
         figures.show_steps(self._pipeline.profiling_run, self._confirmation)
 
     def show_gains(self) -> None:
-        """Plot each fix's gain."""
+        """Plot each fix's measured speed-up."""
         if self._pipeline.quick_results.results:
             figures.show_gains(self._gains())
 
     def conclude(self) -> TextResult:
-        """Save the finding, and the patch."""
+        """Save the diagnosis's result as the run's finding, along with its patch."""
         self._state.reopen()  # the patch is saved first, and must not go into a published run
         return self._run.conclude(**self._pipeline.finding())
 
     @property
     def _pipeline(self) -> Pipeline:
-        """The diagnosis that `examine` began."""
+        """The diagnosis pipeline that `examine` started. Raises BadInput before that."""
         if self._begun is None:
             raise BadInput("The job has not been profiled yet. Call examine() first.")
         return self._begun

@@ -75,7 +75,7 @@ class Pipeline:
             self._context.note(f"unsafe_{number}", f"{change} is not safe here: {why}.")
 
     def check(self) -> list[CheckedFixes]:
-        """Check the training with the fixes that gained, and choose the patch and suggestions."""
+        """Run the training check on the faster fixes, and choose the patch and suggestions."""
         self._chosen = Checker(self._fixing, self.quick_results, self._check, self.fixes).choose()
         return self._chosen
 
@@ -108,7 +108,7 @@ class Pipeline:
         return "".join(outcome.code() for outcome in self.tried)
 
     def finding(self) -> Named:
-        """Return the arguments for a run's `conclude`."""
+        """Save the patch and report data, and return the diagnosis as arguments for `conclude`."""
         explorer.save(self._fixing, self.profiling_run, self.tried)
         return conclusion.conclude(
             self._fixing, self.profiling_run, self.fixes, self.quick_results, self.tried
@@ -117,7 +117,7 @@ class Pipeline:
     def _tell_the_slowest_line(self, recordings: list[Recording]) -> None:
         """Print the slowest line as soon as the steps have been timed."""
         measured = least_waiting(recordings)
-        # A host that waits for its GPU is at any line, so that takes the trace to tell.
+        # The CPU may wait for the GPU at any line, so only the GPU trace can find the slow one.
         line = None if measured.recording.on_gpu else measured.breakdown.hottest()
         if line and (heading := line_facts.heading(measured, line)):
             self._context.tell([heading])

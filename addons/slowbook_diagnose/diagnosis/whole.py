@@ -34,7 +34,11 @@ def run_diagnosis(
     runs_dir: str | os.PathLike[str] | None = None,
     reports_dir: str | os.PathLike[str] | None = None,
 ) -> "DiagnosisResult":
-    """Diagnose a target, an `Arm` or a function that takes one step, in a separate run."""
+    """Find why a job is slow and test fixes for it, in a slowbook run of its own.
+
+    `job` is a script or other target as `slowbook diagnose` takes it, an `Arm`, or a function that
+    runs one step.
+    """
     arm = job if isinstance(job, Arm) else Arm(job, "as it is")
     copying = arm.change(KernelCopy)
     if copying and device == "auto" and "torch" in sys.modules and devices.in_use() != "cpu":
@@ -101,7 +105,7 @@ class DiagnosisResult:
 
     @property
     def causes(self) -> pd.DataFrame:
-        """A row for each cause."""
+        """A table with a row for each cause of slowness that was found."""
         return pd.DataFrame(self.finding["causes"])
 
     @property

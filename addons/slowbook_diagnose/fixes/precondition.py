@@ -13,12 +13,12 @@ class Precondition(NamedTuple):
     """Something that must hold for a fix to be safe. The training check catches the rest."""
 
     risk: str  # how the fix could change the job if this does not hold, beginning with "if"
-    names: str = ""  # a pattern. Code that did not run could break it, if it uses such a name
-    loader_at: Location | None = None  # and if it could change a loader that this line makes
-    broken_by: Callable[[LoaderUse], str] = lambda use: ""  # why such a loader breaks it
+    names: str = ""  # a regex. Code that did not run could break the fix if it uses such a name
+    loader_at: Location | None = None  # or if that code could change a loader that this line makes
+    broken_by: Callable[[LoaderUse], str] = lambda use: ""  # why a loader is unsafe, or ""
 
     def loaders(self, run: TrainingRun) -> list[LoaderUse]:
-        """Return every loader that the edited line makes, since the edit changes all of them."""
+        """Return every DataLoader created at the line that the fix edits, as all are affected."""
         return [use for use in run.loaders if self.loader_at and use.made_at == self.loader_at]
 
     def could_be_broken_by(self, piece: Piece, run: TrainingRun) -> bool:

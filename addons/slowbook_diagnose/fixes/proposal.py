@@ -23,7 +23,7 @@ Causes = Mapping[str, Found]  # by their kind
 
 
 class Proposal(NamedTuple):
-    """A fix that is proposed for this job. It has a `switch`, an edit to `write`, or both."""
+    """A proposed fix. It has a `switch` for the running job, a source edit to `write`, or both."""
 
     change: str
     share: float  # the most of the job's time that it could save
@@ -44,19 +44,19 @@ class Proposal(NamedTuple):
 
     @property
     def changes_results(self) -> bool:
-        """Whether it changes the precision or the training, and so is never in a patch."""
+        """Whether the fix changes the precision or the training, and so is never in a patch."""
         return self.changes in CHANGES[-2:]
 
     @property
     def overrides(self) -> dict[str, Any] | None:
-        """The overrides that apply this fix from the job's start, if it is only settings."""
+        """The settings that apply this fix at the job's launch, or None if it needs more."""
         return self.switch.overrides if isinstance(self.switch, Settings) else None
 
 
 def propose_fixes(
     measured: Measurements, causes: list[Found]
 ) -> tuple[list[Proposal], dict[str, str]]:
-    """Return every fix that applies, and why any could not be proposed."""
+    """Return every fix that applies to the profiled job, and any errors in proposing fixes."""
     by_kind, proposals, failed = {cause.kind: cause for cause in causes}, list[Proposal](), {}
     for name in sorted(module.name for module in pkgutil.iter_modules(kinds.__path__)):
         module = importlib.import_module(f"{kinds.__name__}.{name}")

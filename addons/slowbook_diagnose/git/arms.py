@@ -1,4 +1,4 @@
-"""Arms that run the code of a commit. `at_commit` and `commits` become methods of a run."""
+"""Variants that run the code of a commit. `at_commit` and `commits` become methods of a run."""
 
 import os
 import re
@@ -20,7 +20,7 @@ _repositories = weakref.WeakKeyDictionary[Session, Repository]()
 
 
 def at_commit(run: Session, arm: Arm, commit: str) -> Arm:
-    """Return the variant as it is in a commit, checked out separately. "." is the working tree."""
+    """Return a copy of a variant that runs in a checkout of `commit`. "." is the working tree."""
     moved, checkout = arm.but(arm.label), _repository(run).checkout(commit)
     others = (change for change in arm.changes if not isinstance(change, InCommit))
     moved.changes = (InCommit(checkout), *others)
@@ -50,11 +50,11 @@ class InCommit(Change):
         self.checkout = checkout
 
     def located(self, target: Target) -> Target:
-        """Return the target as it is in this commit's checkout."""
+        """Return the description of what to run, with its paths moved to the commit's checkout."""
         return _in_checkout(JobTarget.of(target), self.checkout)
 
     def check_modules(self, arms: Sequence[Arm], arm: Arm, modules: Mapping[str, str]) -> None:
-        """Raise if this variant imported a copy of code that differs between the commits."""
+        """Raise if a variant imported an installed copy of code that differs between commits."""
         for other in arms:
             if (theirs := checkout_of(other)) and theirs != self.checkout:
                 copies.require_own_code((arm.label, other.label), self.checkout, theirs, modules)
@@ -68,17 +68,17 @@ class InCommit(Change):
 
 
 def _repository(run: Session) -> Repository:
-    """Return the run's one repository. Its checkouts last as long as the run does."""
+    """Return the project's git repository, cached so that checkouts last as long as the run."""
     if run not in _repositories:
         _repositories[run] = Repository(project_folder())
     return _repositories[run]
 
 
 def _in_checkout(target: JobTarget, checkout: Checkout) -> JobTarget:
-    """Return the target with its paths moved into a checkout."""
+    """Return the job with its script, folder and path arguments moved into a commit's checkout."""
 
     def moved(word: str) -> str:
-        """Move an argument that is a path, or NAME=PATH, into the checkout."""
+        """Redirect an argument that is an absolute path, or NAME=PATH, into the checkout."""
         match = re.fullmatch(r"(?s)(|.*?=)(/.*)", word)
         return match[1] + checkout.counterpart(match[2]) if match else word
 

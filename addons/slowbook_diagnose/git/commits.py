@@ -13,7 +13,7 @@ from slowbook.store import project_folder
 from slowbook_diagnose.git.inside.checkout import Checkout
 
 WORKING_TREE = "."
-LEVELS_ABOVE = 2  # of the tree, whose contents a path such as ../data still reaches
+LEVELS_ABOVE = 2  # parent folders that are mirrored, so that a path such as ../data still works
 _PLAIN_INDEX = ["-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false"]
 _PLAIN_INDEX += ["-c", "core.fsmonitor=false", "-c", f"core.hooksPath={os.devnull}"]
 
@@ -75,7 +75,7 @@ class Repository:
 
 
 def repository_for(target: object) -> Repository:
-    """Return the project's repository, having checked that there is a target to run in it."""
+    """Return the project's git repository, or raise BadInput if no job to run was named."""
     if not target:
         raise BadInput("Name the target that each commit is to run.")
     return Repository(project_folder())
@@ -130,7 +130,7 @@ def _require_submodule(tree: Path, its_commit: str, commit: str) -> None:
 
 
 def _link(in_checkout: Path, aside: Path) -> None:
-    """Link an untracked file or folder into the checkout, without hiding the commit's own."""
+    """Symlink an untracked file or folder at `aside`, without hiding the commit's own files."""
     if "__pycache__" in in_checkout.parts:  # which was compiled from other code
         return
     if not os.path.lexists(aside):
@@ -142,7 +142,7 @@ def _link(in_checkout: Path, aside: Path) -> None:
 
 
 def _link_missing(in_checkout: Path, aside: Path, but: str = "") -> None:
-    """Link each entry of a folder that the checkout lacks."""
+    """Symlink into the folder `aside` each entry of `in_checkout` that it lacks, except `but`."""
     for entry in in_checkout.iterdir() if os.access(in_checkout, os.R_OK) else ():
         if entry.name != but and not aside.is_relative_to(entry):
             _link(entry, aside / entry.name)

@@ -51,7 +51,10 @@ def _differ(first: Path, second: Path) -> bool:
 def _unmeasured(
     changed: list[str], variant: Checkout, other: Checkout, modules: Mapping[str, str]
 ) -> tuple[str, str] | None:
-    """Return a changed file that did not run, and the copy that ran instead."""
+    """Find a file changed between commits for which the job used an installed or prebuilt copy.
+
+    Return the changed file and that copy, or None.
+    """
     compiled = next((name for name in changed if name.endswith(_COMPILED_SOURCES)), None)
     packages: dict[str, dict[str, str]] = {}  # their files, by the path from the package's root
     for name, path in modules.items():

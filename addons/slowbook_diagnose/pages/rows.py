@@ -16,15 +16,15 @@ class LineRow(PhaseRow):
     cell: int | None  # of a notebook, from 1; the line is then counted within it
     function: str
     source: str
-    within: str  # the library's module, transform or callback that takes most of it
+    within: str  # the library's module, transform or callback that takes most of the line's time
     parts: NotRequired[list[Named]]  # each `within` with its `share`, where there are several
 
 
 class SlowLine(TypedDict):
-    """A line that an answer shows, with what was observed there."""
+    """A slow source line that a diagnosis shows, with what was observed there."""
 
     where: str
-    heading: str  # a sentence with its place and its time
+    heading: str  # a sentence with the line's location and its time
     line: int
     source: str
     facts: list[str]

@@ -17,7 +17,7 @@ from slowbook.store import EXPLORER, TIMELINE, Run
 
 
 def of_a_report(run: Run, finding: Finding, scrub: Callable[[str], str]) -> dict[str, Markup]:
-    """Render the sections that a diagnosis adds to its report, by their place."""
+    """Render the HTML that a diagnosis adds to a report, keyed by page slot, such as "opening"."""
     macros, explorer = (
         _templates().get_template("sections.html.j2").module,
         _explorer(run, finding, scrub),
@@ -26,7 +26,10 @@ def of_a_report(run: Run, finding: Finding, scrub: Callable[[str], str]) -> dict
 
 
 def under_a_cell(run: Run, report_path: str) -> str:
-    """Render a diagnosis for a notebook's cell. Paths stay, since its reader is their owner."""
+    """Render a diagnosis as HTML to show under a notebook's cell.
+
+    File paths are not hidden as in a report, since the reader is the user who owns them.
+    """
     finding, template = run.finding(), _templates().get_template("cell.html.j2")
     explorer, caveats = _explorer(run, finding, str), pages.caveats(finding)
     return template.render(finding=finding, explorer=explorer, caveats=caveats, report=report_path)
@@ -36,7 +39,7 @@ def _explorer(run: Run, finding: Finding, scrub: Callable[[str], str]) -> Named:
     """Load the source view and call tree, and encode the files that the page offers to download."""
 
     def stored(name: str) -> Named:
-        """Read one of the run's files without secrets or private names, if it exists."""
+        """Read a JSON file of the run without secrets or private names, or {} if it is missing."""
         is_there = (run.folder / name).is_file()
         return scrubbed(redaction.redacted(run.read(name)), scrub) if is_there else {}
 
@@ -44,7 +47,7 @@ def _explorer(run: Run, finding: Finding, scrub: Callable[[str], str]) -> Named:
     if timeline:
         downloads[f"{TIMELINE}.gz"] = gzip.compress(json.dumps(timeline).encode(), mtime=0)
     patch = run.patch_path.read_bytes() if run.patch_path.is_file() else b""
-    # One from which anything was taken out would not apply.
+    # A redacted patch would not apply, so only an intact one is offered.
     if patch and (finding.get("patch") or "").encode().endswith(patch):
         downloads[run.patch_path.name] = patch
     code = finding["details"].get("code")

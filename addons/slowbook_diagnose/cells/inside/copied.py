@@ -1,7 +1,7 @@
 """Set up the copy of a running notebook's variables that copying.py has written.
 
-None of its earlier cells is run. Their functions are given code that is compiled from their text,
-so that they have their cells' lines, and so that line coverage reaches into them.
+None of the notebook's earlier cells is run. Their functions are recompiled from the cells' text, so
+that they keep their cell and line numbers, and so that line coverage includes them.
 """
 
 import functools
@@ -23,17 +23,17 @@ from slowbook.worker.process.job import Job
 from slowbook_diagnose.scripts.inside import random_state, sources
 from slowbook_diagnose.scripts.inside.target import JobTarget, KernelVariables
 
-FUNCTION = "slowbook_function"  # the variable that holds it, where a function is the job
-BEFORE_THE_FUNCTION = CELL + "0"  # ends the path of the code that a fix runs before that job
+FUNCTION = "slowbook_function"  # the variable that holds the function to measure, if any
+BEFORE_THE_FUNCTION = CELL + "0"  # path suffix of a fix's code that runs before that function
 Line = tuple[int, int] | None  # a cell's number, and a line of it
 
-_cells: dict[int, tuple[str, str]] = {}  # each one's path, and its text as the user has it
+_cells: dict[int, tuple[str, str]] = {}  # by cell number: its path and its unpatched text
 _namespaces: list[dict[str, Any]] = []
 
 
 class CopiedVariables(KernelVariables):
     def restore(self, target: JobTarget, variables: dict[str, Any]) -> None:
-        """Load the copied variables, settings and random state into this process."""
+        """Load a notebook's copied variables, torch settings and random state in this process."""
         sys.path[:] = self.search_path
         import torch
 
@@ -63,9 +63,10 @@ class CopiedFunction(BuildRunner):
         self._copy = copy
 
     def _load(self) -> Any:
-        """Load the function.
+        """Load the function copied from the notebook, and return an object with a `build`.
 
-        If its first argument is `device` it is a `build`, and otherwise a step.
+        A function whose first argument is `device` is itself the `build`, which returns the batches
+        and the step. Any other function is called as one step.
         """
         variables: dict[str, Any] = {"__name__": "__main__"}
         target = JobTarget.of(self._job.start.target)
@@ -84,7 +85,7 @@ class CopiedFunction(BuildRunner):
         return types.SimpleNamespace(build=build)
 
     def _connect(self) -> None:
-        """Use the GPU that the copied variables are on, or else the requested device."""
+        """Select the trial's device: the copied variables' GPU, or else the requested device."""
         if self._job.start.device == "cpu" or devices.in_use() == "cpu":
             super()._connect()
         else:  # the notebook's variables are on their GPU already
@@ -97,7 +98,7 @@ def namespace() -> dict[str, Any]:
 
 
 class NotCopied:
-    """Stands for a variable that could not be copied, and says so if the cell uses it."""
+    """A placeholder for a notebook variable that could not be copied. Using it raises."""
 
     def __init__(self, refusal: str) -> None:
         self.refusal = refusal
@@ -110,7 +111,7 @@ class NotCopied:
         raise BadSetting(self.refusal)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # as pickle and IPython look for
+        if name.startswith("_"):  # pickle and IPython probe for such attributes
             raise AttributeError(name)
         self._refuse()
 
@@ -123,12 +124,12 @@ def compiled(compiler: Any, function: Any) -> Any:
 
 
 def batches_of(loader: Any) -> Iterator[Any]:
-    """Replace an iterator of a loader. It starts a new epoch when it is first used."""
+    """Yield a loader's batches from a new epoch, in place of an iterator that can't be pickled."""
     yield from loader
 
 
 def progress_bar(iterable: Any, total: Any) -> Any:
-    """Return a bar in place of one that writes to the notebook."""
+    """Return a new tqdm progress bar, to replace a copied one that writes to the notebook."""
     return importlib.import_module("tqdm").tqdm(iterable, total=total)
 
 
@@ -141,7 +142,10 @@ def sharing(kind: Any, state: dict[str, Any]) -> Any:
 
 
 def code_of(cell: int, name: str, place: int) -> Any:
-    """Return the code of the function with that qualified name, of which there may be several."""
+    """Return the code object of a function defined in a notebook cell, by its qualified name.
+
+    `place` is its index among the cell's functions of that name, as there may be several.
+    """
     return [piece for piece in _compiled(cell) if piece.co_qualname == name][place]
 
 
@@ -154,7 +158,7 @@ def nested_code(code: Any) -> Iterator[Any]:
 
 
 def _set(setter: str, value: Any) -> None:
-    """Call the function of torch with that name, or else assign to that name."""
+    """Apply a torch setting by its dotted name: call it if it is a function, or else assign it."""
     *path, name = setter.split(".")
     owner = functools.reduce(getattr, path, sys.modules["torch"])
     if callable(getattr(owner, name)):
@@ -178,7 +182,7 @@ def _text(cell: int) -> str:
 
 
 def _as_if_at(line: Line, act: Callable[[], object]) -> None:
-    """Call `act` as if from a line of a cell, so that our hooks note that line."""
+    """Call `act` from a stack frame at a given cell and line, so that hooks record that line."""
     if line is None:
         act()
         return

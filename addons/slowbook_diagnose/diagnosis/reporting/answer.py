@@ -1,4 +1,4 @@
-"""The opening of a diagnosis: the line, what was observed there, and the causes."""
+"""The opening of a diagnosis: the slowest lines, what was observed at each, and the causes."""
 
 from typing import NamedTuple
 
@@ -14,12 +14,15 @@ LEAST_PART_OF_THE_SLOWEST = 0.25  # for a further line to be shown
 
 class Answer(NamedTuple):
     headline: str
-    lines: list[SlowLine]  # the first one's heading is the headline
-    causes: list[str]  # those that the headline does not give
+    lines: list[SlowLine]  # the first line's heading also serves as `headline`
+    causes: list[str]  # a sentence for each cause that the headline does not give
 
 
 def answer(measured: Measurements, causes: list[Found], texts: SourceTexts) -> Answer:
-    """Choose the headline and the lines to show: the first cause's line, then the slowest."""
+    """Return the opening of a diagnosis: its headline, up to three slow lines, and the causes.
+
+    The main cause's source line comes first, followed by the slowest lines.
+    """
     breakdown, first = measured.breakdown, causes[0].where if causes else None
     least = LEAST_PART_OF_THE_SLOWEST * breakdown.own_share(breakdown.hottest())
     slowest = [
@@ -40,7 +43,7 @@ def answer(measured: Measurements, causes: list[Found], texts: SourceTexts) -> A
         for line in list(dict.fromkeys(filter(None, [first, *slowest])))[:LINES_SHOWN]
     ]
     sentences = [cause.in_words(with_line=cause.where != first) for cause in causes]
-    if first and not lines[0]["heading"]:  # it only sets up what takes the time
+    if first and not lines[0]["heading"]:  # the line only sets up the slow work
         lines[0]["heading"] = f"{first.short}: {sentences.pop(0)}"
     elif sentences:
         sentences[0] = f"The cause: {sentences[0]}"

@@ -31,7 +31,10 @@ from slowbook_diagnose.training import verdicts, whole_run
 
 
 def time_fields(fixing: Fixer) -> Named:
-    """Return the finding's `gpu`, `time` and `lines`, with paths relative to the job's folder."""
+    """Return the job's time breakdown by GPU activity, phase and source line, for the finding.
+
+    The keys are `gpu`, `time` and `lines`. Paths are relative to the job's folder.
+    """
     folder = Path(fixing.target.folder).resolve()
     measured, traced = fixing.measured, fixing.measured.breakdown.traced
     gpu = traced and shares_of_the_gpu(traced)
@@ -39,7 +42,7 @@ def time_fields(fixing: Fixer) -> Named:
 
 
 def first_words(fixing: Fixer, profiled: Analysis) -> list[str]:
-    """Return the slow lines and the causes, before any fix has been tried."""
+    """Return the early text on a job's slow lines and their causes, before any fix is tried."""
     measured = profiled.measured
     headline, lines, causes = answer(
         measured, with_compute_verdict(measured, profiled.found), SourceTexts(fixing)
@@ -54,7 +57,10 @@ def conclude(
     quick_results: QuickResults,
     tried: list[Benchmarked],
 ) -> Named:
-    """Save the patch, note the caveats, and return the arguments for the run's `conclude`."""
+    """Assemble a diagnosis's headline, causes and advice, as arguments for the run's `conclude`.
+
+    Also save the patch, and record the caveats.
+    """
     measured, bench = profiled.measured, fixing.context.bench
     fixed_causes = {
         kind for outcome in tried if outcome.gain for f in outcome.chosen.fixes for kind in f.causes
@@ -145,7 +151,7 @@ def _is_in_git(path: Path) -> bool:
 
 
 def _fix_row(fix: Proposal, result: Estimate | None) -> Named:
-    """Return a fix's entry for the finding's `details.candidates`."""
+    """Return a proposed fix and its quick A/B test's time ratio, for `details.candidates`."""
     return {
         "change": fix.change,
         "outside": fix.overrides,
@@ -155,7 +161,7 @@ def _fix_row(fix: Proposal, result: Estimate | None) -> Named:
 
 
 def _caveats(profiled: ProfilingRun, fixes: list[Proposal]) -> dict[str, str]:
-    """Return the diagnosis's own caveats, by code."""
+    """Return warnings about the diagnosis, such as that no training was seen, by caveat code."""
     recording = profiled.measured.recording
     caveats = {}
     if not recording.timeline.trains and recording.marked_by != "build":
@@ -183,7 +189,7 @@ def _caveats(profiled: ProfilingRun, fixes: list[Proposal]) -> dict[str, str]:
 
 
 def _listing(profiled: ProfilingRun) -> dict[str, str]:
-    """Return labelled facts about the job, such as the length of a step and of an epoch."""
+    """Return labelled sentences about the job, such as how long a step and an epoch take."""
     measured, facts = profiled.measured, profiled.facts
     batches = wording.count(measured.recording.batches_a_step, "batch", "batches")
     steps, epoch = (
@@ -241,7 +247,7 @@ def _ranks_in_words(profiled: ProfilingRun) -> str:
 
 
 def left_out_in_words(left_out: Mapping[str, str]) -> str:
-    """Describe which probes and rules were left out, and why."""
+    """Describe which of a diagnosis's measurements and checks were skipped, and why."""
     names: dict[str, list[str]] = defaultdict(list)
     for name, why in left_out.items():
         names[why].append(name.replace("_", " "))

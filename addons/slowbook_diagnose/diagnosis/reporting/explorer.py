@@ -26,7 +26,7 @@ AROUND, LEAST_SHARE, MOST_FILES, DEEPEST = 3, 0.005, 8, 100
 
 
 def save(fixing: Fixer, profiled: ProfilingRun, tried: list[Benchmarked]) -> None:
-    """Write explorer.json in the run."""
+    """Write explorer.json: the data for the report's source view, call tree and whole-run chart."""
     measured, texts = profiled.measured, SourceTexts(fixing)
     timeline, outline = measured.recording.timeline, measured.recording.outline
     calls = [texts.call(frame) for frame in timeline.frames]
@@ -50,7 +50,7 @@ class SourceTexts:
         self._folder, self._known = Path(fixing.target.folder), dict[str, list[str]]()
 
     def lines(self, path: str) -> list[str]:
-        """Return the lines of a file or cell."""
+        """Return the source lines of a file or notebook cell, with secrets removed."""
         if path not in self._known:
             (name, _, cell), text = path.partition(CELL), ""
             with suppress(OSError, BadInput, IndexError):  # the job may have written it itself
@@ -78,14 +78,14 @@ class SourceTexts:
         return self.source(line), str(line)
 
     def source(self, line: Location) -> str:
-        """Return the text of one line, shortened."""
+        """Return the source text at a location, without secrets and cut to 120 characters."""
         return "".join(self.lines(line.path)[line.line - 1 : line.line]).strip()[:120]
 
 
 def _to_change(
     fixing: Fixer, profiled: ProfilingRun, tried: list[Benchmarked]
 ) -> set[tuple[str, int]]:
-    """Return the lines that the patch changes, or else those of the causes."""
+    """Return the (path, line) pairs that the patch edits, or else those where causes were found."""
     changed = set()
     for patch in (fixing.patch(outcome.chosen.fixes) for outcome in tried if outcome.is_advised):
         for path, edited in patch.sources().items():
@@ -100,7 +100,7 @@ def _to_change(
 def _sources(
     profiled: ProfilingRun, marked: set[tuple[str, int]], texts: SourceTexts
 ) -> list[Named]:
-    """Return each important file's lines, with their shares of the time."""
+    """Return the report's source view: lines of the slow or marked files, with time shares."""
     shares: dict[str, dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
     by_line = profiled.measured.breakdown.shares_by(lambda p: (p.location, reported_phase(p.phase)))
     for (at, phase), share in by_line.items():
@@ -123,5 +123,5 @@ def _sources(
 
 
 def _real(path: str) -> str:
-    """Resolve the links in an absolute path."""
+    """Resolve the symbolic links in an absolute path. Return a relative path unchanged."""
     return os.path.realpath(path) if os.path.isabs(path) else path

@@ -30,7 +30,7 @@ def show_time(profiled: ProfilingRun) -> None:
 
 
 def show_steps(profiled: ProfilingRun, confirmation: Comparison | None) -> None:
-    """Plot the first steps as waiting and computing, with and without the change."""
+    """Plot the first steps as data waiting and computing, without the fix and with it."""
     lanes = {"as it is": profiled.steps}
     if confirmation:
         steps = confirmation.steps.query("phase == 'timed' and round == round.max()")
@@ -54,7 +54,7 @@ def show_steps(profiled: ProfilingRun, confirmation: Comparison | None) -> None:
 
 
 def show_gains(gains: pd.DataFrame) -> None:
-    """Plot the speed-ups. `gains` has a row for each change, and a column for each test."""
+    """Plot each fix's speed-up. `gains` has a row for each fix, and a column for each test."""
     tidy = gains.rename_axis("change").reset_index().melt("change").dropna()
     changes = tidy.change.str.wrap(32)
     axes = sns.barplot(x=tidy.value, y=changes, hue=tidy.variable)

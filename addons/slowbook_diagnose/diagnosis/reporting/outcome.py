@@ -20,7 +20,7 @@ from slowbook_diagnose.training.inside.outline import STARTUP, STEPS
 from slowbook_diagnose.training.whole_run import Seconds, outline_of
 
 LEAST_PART = 0.02  # of the run, by which a part that was timed once must change to be believed
-ONE_TIMING = 0.3  # how far off such a part may be
+ONE_TIMING = 0.3  # the relative error assumed for a part that was timed once
 CONFIRMED, QUICK_TEST_ONLY = "in fresh processes", wording.QUICKLY_TESTED
 NOT_CONFIRMED = "There was too little time to confirm its gain in fresh processes."
 _WHAT_CHANGES = {"precision": "the precision", "behaviour": "the training"}
@@ -37,7 +37,7 @@ class Benchmarked(NamedTuple):
 
     @property
     def confirmed(self) -> bool:
-        """Whether the fixes gained enough over the run.
+        """Whether the benchmarked fixes save enough time, over the whole run if it is known.
 
         Start-up does not count, since a long job is often diagnosed on a short run.
         """
@@ -53,7 +53,7 @@ class Benchmarked(NamedTuple):
         """The fixes' time ratio over the whole run, or None if its length is unknown."""
 
         def ratio(of_steps: float | None, error: float = 0.0) -> float | None:
-            """Convert a ratio of the steps to one of the whole run."""
+            """Convert the fixes' time ratio for steps into their time ratio for the whole run."""
             runs = self._runs(of_steps, error) if of_steps else None
             return runs and sum(runs[1].values()) / sum(runs[0].values())
 
@@ -63,9 +63,10 @@ class Benchmarked(NamedTuple):
         return Ratio(time_ratio=whole, low=low, high=high) if whole else None
 
     def _runs(self, step_ratio: float, error: float = 0.0) -> tuple[Seconds, Seconds] | None:
-        """Return the parts of the run without the fixes and with them, if its length is known.
+        """Estimate the whole run's seconds in start-up, steps and so on, without and with fixes.
 
-        A part whose change rests on a single timing is moved by `error`, as a share of its time.
+        Return None if the run's length is unknown, or the fixes are only suggestions. A part whose
+        change rests on a single timing is moved by `error`, as a share of its time.
         """
         measured, run = self.fixing.measured, self.chosen.checked.judged[0].changed
         before, known = measured.whole_run, measured.recording.outline
@@ -90,22 +91,22 @@ class Benchmarked(NamedTuple):
 
     @property
     def has_risk(self) -> bool:
-        """Whether these fixes are suggestions, and not the patch."""
+        """Whether the fixes carry a risk, and so are only suggested instead of being patched in."""
         return bool(self.chosen.fixes[0].risk)
 
     @property
     def check(self) -> Check:
-        """The result of the training check."""
+        """The result of checking that the job trains the same with these fixes."""
         return self.chosen.checked.checks()[0]
 
     @property
     def gain(self) -> float:
-        """The share of the time that is confirmed to be saved."""
+        """The share of the steps' time that the fixes save, or 0 if that was not confirmed."""
         return 1 - self.comparison.rows()[0]["time_ratio"] if self.confirmed else 0.0
 
     @property
     def untimed_share(self) -> float:
-        """The share of validation and checkpoints that were too rare to time with the steps."""
+        """The job's share of time in validation and checkpoints, if the benchmark left them out."""
         share = self.fixing.measured.breakdown.share(*APART, HELD_OUT)
         return 0.0 if self.fixing.counts_everything else share
 
@@ -116,22 +117,22 @@ class Benchmarked(NamedTuple):
 
     @property
     def is_advised(self) -> bool:
-        """Whether these fixes are confirmed, and make up the patch."""
+        """Whether the fixes have a confirmed speed-up and no risk, and so make up the patch."""
         return self.confirmed and not self.has_risk
 
     @property
     def is_undecided(self) -> bool:
-        """Whether the benchmark neither confirmed nor ruled out a gain."""
+        """Whether the final benchmark neither confirmed nor ruled out a speed-up."""
         return self.comparison.gate == "undecided" and not self.is_faster
 
     @property
     def may_gain(self) -> bool:
-        """Whether it is undecided, and was faster than the original at the best estimate."""
+        """Whether the benchmark was undecided, but its best estimate is that the fixes help."""
         return self.is_undecided and self.comparison.rows()[0]["time_ratio"] < 1
 
     @property
     def suggested(self) -> list[Proposal]:
-        """The fixes that gained, but stay out of the patch, each with its risk."""
+        """The fixes that seem faster but stay out of the patch, each with the reason as `risk`."""
         if self.may_gain:
             return [
                 fix._replace(risk=f"{fix.risk} {NOT_CONFIRMED}".strip())
@@ -152,7 +153,7 @@ class Benchmarked(NamedTuple):
         return [together, *parts] if len(fixes) > 1 else [together]
 
     def suggestions(self) -> list[Named]:
-        """Return the words for each suggestion, and its diff."""
+        """Return the name, description and diff of each fix that is suggested but not patched."""
         rows = {row["change"]: row for row in self.fixes()}
         judged, sentences = self.chosen.checked.judged[0], []
         memory_use = memory.in_words(judged.original, judged.changed, judged.candidate)
@@ -225,7 +226,7 @@ class Benchmarked(NamedTuple):
 
     @property
     def whole_runs(self) -> tuple[Seconds, Seconds] | None:
-        """The time in each part of the run, without the patch and with it."""
+        """The run's seconds in start-up, steps and so on, without the patch and with it."""
         return self._runs(self.comparison.rows()[0]["time_ratio"]) if self.is_advised else None
 
     def in_words(self) -> str:
@@ -259,7 +260,7 @@ class Benchmarked(NamedTuple):
         return f"{words} {self.quick_results.compiling}" if compiles else words
 
     def advice(self) -> list[str]:
-        """Return the advice: what to change and how, or how to get a gain confirmed."""
+        """Return advice for the user: how to apply the fixes, or how to confirm their speed-up."""
         if self.may_gain:
             is_quick = self.fixing.context.bench.quick
             how = "run this again without quick" if is_quick else "raise the budget"
@@ -275,7 +276,10 @@ class Benchmarked(NamedTuple):
         return advice + self.how_to_apply()
 
     def _changes(self, fixes: list[Proposal]) -> str:
-        """Return what these fixes change in the training, by their own claim and by the check."""
+        """Return the most serious effect of these fixes on training, such as "rounding".
+
+        Both what each fix declares and what the training check observed are considered.
+        """
         seen, declared = self.check["changes"] or "nothing", [fix.changes for fix in fixes]
         if seen == "nothing":
             declared = [precondition for precondition in declared if precondition != "rounding"]
@@ -285,7 +289,7 @@ class Benchmarked(NamedTuple):
         return max(declared, key=CHANGES.index, default="nothing")
 
     def _row(self, change: str, ratio: Ratio, fixes: list[Proposal]) -> Fix:
-        """Return one entry for the finding's `fixes`."""
+        """Return the finding's entry for some fixes: their time ratio, checks, memory and diff."""
         row = _fix(self.fixing, change, ratio, self._changes(fixes))
         row["same_samples"], row["same_outputs"] = (
             self.check["same_samples"],
@@ -310,7 +314,7 @@ def risks(fixes: list[Proposal]) -> str:
 
 
 def precision_changes(fixing: Fixer, quick_results: QuickResults) -> list[tuple[Fix, str]]:
-    """Return the fixes that gained but change the precision or training, each with a sentence."""
+    """Return the faster fixes that change the precision or training, each with a sentence on it."""
     offers = []
     for fix in quick_results.suggested:
         result = quick_results.results[fix.change]
@@ -324,7 +328,10 @@ def precision_changes(fixing: Fixer, quick_results: QuickResults) -> list[tuple[
 
 
 def _fix(fixing: Fixer, change: str, ratio: Ratio, changes: str) -> Fix:
-    """Return a basic entry for the finding's `fixes`, measured in a quick test."""
+    """Return a fix's entry for the finding, with only its name, time ratio and effect filled in.
+
+    The entry is marked as measured only in a quick A/B test.
+    """
     return Fix(
         change=change,
         baseline=fixing.job.label,

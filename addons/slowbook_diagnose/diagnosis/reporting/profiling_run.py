@@ -25,12 +25,15 @@ from slowbook_diagnose.training.inside.records import TrainingRun
 
 
 def analyse(path: str | os.PathLike[str]) -> "Analysis":
-    """Name the causes in a stored diagnosis again, from its run's folder or its recording.json."""
+    """Analyse a saved diagnosis again, and return why its job is slow, without running the job.
+
+    `path` is the run's folder or its recording.json.
+    """
     return Analysis(storage.load(Path(path)))
 
 
 class Analysis(TextResult):
-    """The `causes` in a recording, with `facts` about the job and a frame of its operators."""
+    """Why a profiled job is slow: its `causes`, summary numbers in `facts`, and operator times."""
 
     def __init__(self, recordings: Sequence[Recording]) -> None:
         self.measured = least_waiting(recordings)
@@ -71,7 +74,7 @@ class Analysis(TextResult):
         return breakdown_in_words(self.measured).splitlines()
 
     def table(self) -> pd.DataFrame | None:
-        """Return the causes, each with its share of the steps' time."""
+        """Return a table of the causes of slowness, each with its share of the steps' time."""
         causes = with_compute_verdict(self.measured, self.found)
         rows = [{**cause.as_row(), "share": f"{cause.share:.0%}"} for cause in causes]
         return pd.DataFrame(rows) if rows else None
@@ -97,7 +100,10 @@ class ProfilingRun(Analysis, Result):
 
 
 def _facts(measured: Measurements) -> Named:
-    """Return the facts about the job that go into the finding's `details`."""
+    """Return summary numbers for a profiled job, such as its step, epoch and start-up times.
+
+    They go into the finding's `details`.
+    """
     recording, loader = measured.recording, None
     if recording.loader:
         loader = recording.loader._asdict() | {

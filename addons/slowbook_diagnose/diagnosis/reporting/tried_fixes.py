@@ -49,7 +49,7 @@ def why_no_patch(rows: list[TriedFixRow], precision: float) -> str:
 
 
 def other_gains(rows: list[TriedFixRow]) -> list[str]:
-    """Return a sentence on the gains that were measured, and are neither patched nor suggested."""
+    """Return a sentence on fixes that were faster in a quick test, but not patched or suggested."""
     gains = []
     for row in rows:
         ratio = row["time_ratio"]

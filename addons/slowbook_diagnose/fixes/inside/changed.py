@@ -12,7 +12,7 @@ from slowbook_diagnose.scripts.inside.target import JobTarget
 
 @dataclass(frozen=True)
 class Patched(JobChange):
-    """Has Python read the patched text in place of these files, and adds flags to the command."""
+    """Makes Python read patched text instead of the user's files, and adds command-line flags."""
 
     sources: dict[str, str]  # the bytes as Latin-1, by the real path
     flags: list[str]
@@ -28,19 +28,19 @@ class Patched(JobChange):
 
 @dataclass(frozen=True)
 class SwitchedOn(JobChange):
-    """Turns a fix's switch on after the first step. It is for a fix that could not be written."""
+    """Applies a fix at run time, after the first step, when it cannot be written as an edit."""
 
     needs_torch = True
 
     switch: Switch
 
     def prepare(self, job: Job) -> None:
-        """Arrange for the fix's switch to be turned on after the job's first step."""
+        """Arrange for a fix to be applied to the running job after its first step."""
         live, held = LiveJob(job, 0.0), contextlib.ExitStack()
         held.enter_context(live.noting_models())
 
         def switch_on(steps: int) -> None:
-            """Turn the switch on, once the first step has shown which models the job has."""
+            """Apply the fix after the first step, which has shown what models the job has."""
             if steps == 1:
                 held.close()
                 held.enter_context(self.switch.on(live))

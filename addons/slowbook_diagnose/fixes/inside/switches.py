@@ -13,7 +13,7 @@ from slowbook_diagnose.profile.inside.replay import converted
 
 
 class Settings(NamedTuple):
-    """Overrides loader settings and threads. A variant can also take these from its start."""
+    """Overrides DataLoader settings and threads. A variant can also apply these at launch."""
 
     overrides: dict[str, Any]  # as `Arm.outside` names them
 
@@ -61,11 +61,11 @@ class NoCleanup(NamedTuple):
 
     @contextlib.contextmanager
     def on(self, live: LiveJob) -> Iterator[None]:
-        """Skip `gc.collect` and `torch.cuda.empty_cache` on these lines."""
+        """Make `gc.collect` and `torch.cuda.empty_cache` do nothing when `self.lines` call them."""
         import torch
 
         def skipped_here(cleanup: Any) -> Any:
-            """Wrap a function so that it does nothing when these lines call it."""
+            """Wrap a cleanup function so that it does nothing when called from `self.lines`."""
             return lambda *a, **k: 0 if stacks.caller() in self.lines else cleanup(*a, **k)
 
         with (
@@ -77,14 +77,14 @@ class NoCleanup(NamedTuple):
 
 class NoArgumentChecks(NamedTuple):
     def on(self, live: LiveJob) -> Any:
-        """Turn off the validation of distributions' arguments."""
+        """Turn off argument validation in `torch.distributions`."""
         import torch
 
         return patching.replaced(torch.distributions.Distribution, "_validate_args", False)
 
 
 class NoCheckpointing(NamedTuple):
-    """For the modules that have a flag for it, as Hugging Face's do."""
+    """Turns off gradient checkpointing in modules that have a flag for it, as Hugging Face's do."""
 
     @contextlib.contextmanager
     def on(self, live: LiveJob) -> Iterator[None]:
@@ -160,7 +160,10 @@ class Tf32(NamedTuple):
 
 @contextlib.contextmanager
 def loading_with(live: LiveJob, **attributes: Any) -> Iterator[None]:
-    """Feed the job from a new iterator with these settings, so that no old batch is used."""
+    """Temporarily set attributes on the job's DataLoader, and feed the job from a new iterator.
+
+    The iterator is new so that no batch prefetched under the old settings is used.
+    """
     source, loader = live.recorder.loader, live.job.data_loader()
     if source is None or loader is None:
         yield
@@ -186,7 +189,10 @@ def _endless(source: Any) -> Any:
 
 
 def _move_counters(optimizer: Any) -> None:
-    """Move an optimizer's step counts to where its form needs them: the device or the host."""
+    """Move an optimizer's step counts to the device on which it needs them.
+
+    That is the weights' device for a fused or capturable optimizer, and otherwise the CPU.
+    """
     for group in optimizer.param_groups:
         is_beside = group.get("fused") or group.get("capturable")
         for weight in group["params"]:

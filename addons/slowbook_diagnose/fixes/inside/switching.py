@@ -1,4 +1,4 @@
-"""The command that times a few steps under each of several switches."""
+"""The command that times a few steps under each switch: a fix applied to the running job."""
 
 import contextlib
 import functools
@@ -25,34 +25,34 @@ class NamedSwitch(NamedTuple):
 
 @dataclass(frozen=True)
 class TimeSwitches(Command):
-    """Times one round of switches. The reply has each change's step time, in a list."""
+    """Times a few steps with each fix switched on in turn. Replies with step times by fix."""
 
     needs_torch = True
 
     switches: list[NamedSwitch]
-    held: list[NamedSwitch]  # on throughout. A later command may add to them
+    held: list[NamedSwitch]  # fixes that stay on throughout. A later command may add more
     lead_in: Amount
     timed: Amount
-    step_seconds: float  # the job's own pace
+    step_seconds: float  # the job's usual time for a step
 
     def prepare(self, job: Job) -> None:
-        """Set up switching, before the job's code runs."""
+        """Create the object that switches fixes on and off, before the job's code runs."""
         job.prepared = Switchboard(LiveJob(job, 0.0))
 
     def run(self, job: Job) -> Routine:
-        """Time steps with each switch on in turn, and return the times."""
+        """Time a few steps with each fix switched on in turn, and return the times."""
         return job.prepared.run(self)
 
 
 class Switchboard:
-    """Keeps the earlier winners' switches on, and times others on top of them."""
+    """Keeps the fixes that won earlier tests switched on, and times other fixes on top of them."""
 
     def __init__(self, live: LiveJob) -> None:
         self._live, self._has_opened = live, False
         self._holding, self._held = contextlib.ExitStack(), 0
 
     def run(self, asked: TimeSwitches) -> Routine:
-        """Time one round, and return the step times by change."""
+        """Time a few steps with each requested fix on in turn, and return step times by fix."""
         live = self._live
         if not self._has_opened:
             self._has_opened = True
@@ -66,7 +66,7 @@ class Switchboard:
         self._held = len(asked.held)
 
         def measure(change: str) -> Routine:
-            """Time a few steps with one switch on."""
+            """Return the mean seconds per step, data waiting included, with the named fix on."""
             yield from live.recorder.team.gather()  # so that every rank switches at the same step
             with live.attempting(change):
                 variant = functools.partial(_on, dict(asked.switches)[change], live)
@@ -77,5 +77,5 @@ class Switchboard:
 
 
 def _on(switch: Switch | None, live: LiveJob) -> contextlib.AbstractContextManager[object]:
-    """Return a context manager that turns a switch on, or does nothing for None."""
+    """Return a context manager that applies a fix to the running job, or does nothing for None."""
     return contextlib.nullcontext() if switch is None else switch.on(live)

@@ -12,7 +12,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose turning anomaly detection off, if it is on."""
+    """Propose turning autograd's anomaly detection off, if it is on."""
     return [
         Proposal(
             "anomaly detection off",

@@ -10,7 +10,7 @@ LEAST_SHARE = 0.01
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose turning the validation off, if it takes 1% of the time or more."""
+    """Propose turning off `torch.distributions` argument checks, if they take 1% or more."""
     if (share := measured.breakdown.share_under(CHECKS)) < LEAST_SHARE:
         return []
     return [

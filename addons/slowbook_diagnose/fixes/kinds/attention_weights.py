@@ -1,4 +1,4 @@
-"""Do not make attention weights that are dropped. torch then uses its fused attention."""
+"""Skip computing attention weights that are never used, so that torch uses fused attention."""
 
 import functools
 
@@ -14,7 +14,7 @@ RISK = "if later code reads those weights through a hook"
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose `need_weights=False` where attention weights are dropped."""
+    """Propose `need_weights=False` for attention calls whose returned weights are never used."""
     if not (lines := measured.evidence.calls.weighing_lines):
         return []
     return [

@@ -10,7 +10,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose the opposite of the job's `cudnn.benchmark`, if its shapes call for that."""
+    """Propose `cudnn.benchmark` on if convolutions see few input shapes, or off if they vary."""
     if not measured.recording.on_gpu:
         return []
     cause, on = causes.get("shapes"), not measured.evidence.calls.autotunes

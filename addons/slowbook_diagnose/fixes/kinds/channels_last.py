@@ -8,7 +8,7 @@ from slowbook_diagnose.profile.inside.timeline import CONVOLUTIONS
 from slowbook_diagnose.profile.measurements import Measurements
 
 RISK = "if later code calls .view() on the weights or on a layer's output"
-LEAST_SHARE = 0.15  # in convolutions, of which it saves only a part
+LEAST_SHARE = 0.15  # of the time, in convolutions. The fix saves only a part of that
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:

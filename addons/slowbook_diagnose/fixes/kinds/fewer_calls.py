@@ -6,7 +6,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose `torch.compile`, if small operators are a cause."""
+    """Propose `torch.compile`, if the job is slowed by many small operator calls."""
     if not (cause := causes.get("small_operators")):
         return []
     # CUDA graphs launch all of a compiled region's kernels at once.

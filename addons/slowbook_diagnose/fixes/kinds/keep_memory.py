@@ -11,7 +11,7 @@ CODE = """if platform.libc_ver()[0] == "glibc":  # keep freed memory, for the ne
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose keeping freed memory, if that removed most page faults."""
+    """Propose that glibc keep freed memory, if a test showed that this removes most page faults."""
     if not (cause := page_faults(measured)):
         return []
     return [

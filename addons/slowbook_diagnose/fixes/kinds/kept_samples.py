@@ -13,12 +13,12 @@ from slowbook_diagnose.training.inside.records import LoaderUse
 
 RISK = "if the dataset or its transforms change later, or that line makes a loader that augments"
 MOST_BYTES, MOST_MEMORY_SHARE = 1 << 30, 0.1  # the second is of the host's free memory
-MOST_SECONDS = 30.0  # to make them all, which every trial has to wait for
-TIMED_SECONDS = 1.0  # of those, for the samples that the quick test uses
+MOST_SECONDS = 30.0  # to load all samples, which every trial has to wait for
+TIMED_SECONDS = 1.0  # to load the few samples that the quick A/B test uses
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose caching the samples, if they never change and fit in memory."""
+    """Propose caching the dataset's samples in a list, if they never change and fit in memory."""
     samples, recording = measured.evidence.steady_samples, measured.recording
     if not (samples and measured.loader) or measured.epochs < 2 or measured.restarts_every_step:
         return []

@@ -24,7 +24,7 @@ DEEP_BUFFER = 8
 HEADROOM = 1.25  # workers also pass their batches on, and some batches take longer
 COSTLY_START = 0.03  # of an epoch
 CAUSES_FIXED: tuple[str, ...] = ("input", "restart", "threads")
-# For each setting: its risk, and what in the job's use of a loader shows that to be so.
+# For each setting: its risk, and a function that says why the risk applies to a loader, or "".
 RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
     "num_workers": (
         "if the dataset keeps an open file, a count, a cache or other state, of which each worker "
@@ -52,7 +52,7 @@ RISKS: dict[str, tuple[str, Callable[[LoaderUse], str]]] = {
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose a few combinations of loader settings, if loading is a cause."""
+    """Propose a few combinations of DataLoader settings and threads, if loading slows the job."""
     kinds = {"threads", "restart"} if measured.restarts_every_step else set(CAUSES_FIXED)
     if not measured.workers:  # its threads then have a fix of their own
         kinds.remove("threads")
@@ -129,7 +129,10 @@ def _workers_to_keep_up(measured: Measurements, alone: LoaderTimes) -> int:
 
 
 def _threads_beside(measured: Measurements, workers: int) -> int:
-    """Return a thread count that leaves each worker a core, since one stalled thread stalls all."""
+    """Return a torch thread count that leaves a core free for each DataLoader worker.
+
+    A thread that shares a core with a worker stalls, and one stalled thread stalls all the others.
+    """
     recording = measured.recording
     if measured.busy_threads == 1:
         return recording.threads
@@ -137,7 +140,7 @@ def _threads_beside(measured: Measurements, workers: int) -> int:
 
 
 def proposal(measured: Measurements, overrides: dict[str, Any], share: float) -> Proposal:
-    """Return the fix for one change of loader settings or threads."""
+    """Build the proposed fix that applies `overrides`: DataLoader settings or a thread count."""
     options = [f"{name}={overrides[name]}" for name in LOADER_SETTINGS if name in overrides]
     changes, advice = [], []
     if options and measured.loader:
@@ -154,7 +157,7 @@ def proposal(measured: Measurements, overrides: dict[str, Any], share: float) ->
         place = f"in place of {set_at}" if set_at else "after the imports"
         setting = f"{constant} = {overrides['threads']} after the imports"
         advice.append(f"Put {setting}." if constant else f"Put {changes[-1]} {place}.")
-    # A block of switched steps would miss the start of a long epoch.
+    # A few steps timed in the running job would miss the start of a long epoch.
     is_long = (measured.recording.epoch_steps or 0) * measured.total > LONG_EPOCH_SECONDS
     is_missed = is_long and measured.restart > 0.05 * measured.total
     return Proposal(

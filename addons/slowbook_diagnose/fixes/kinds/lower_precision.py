@@ -7,7 +7,7 @@ from slowbook_diagnose.fixes.proposal import Causes, Proposal
 from slowbook_diagnose.profile.inside.timeline import PRODUCTS
 from slowbook_diagnose.profile.measurements import Measurements
 
-LEAST_SHARE = 0.2  # in products, of which it saves only a part
+LEAST_SHARE = 0.2  # of the time, in matrix products. The fix saves only a part of that
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:

@@ -15,7 +15,7 @@ _ITS_OWN_OPTIONS = ("use_reentrant", "preserve_rng_state")
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose turning gradient checkpointing off, if the activations would fit."""
+    """Propose turning gradient checkpointing off, if the activations would fit in memory."""
     share = measured.breakdown.share_under(RECOMPUTING)
     if not (share and measured.has_room_for_activations):
         return []
@@ -34,7 +34,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
 
 
 def write(lines: list[Location], patch: Patch) -> None:
-    """Replace `checkpoint` calls with plain ones, or remove the setting that enables it."""
+    """Edit the source to turn off gradient checkpointing, at `checkpoint` calls or its setting."""
     for call in (call for line in lines for call in patch.calls(line, "checkpoint")):
         given = [
             argument

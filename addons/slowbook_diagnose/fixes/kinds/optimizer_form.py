@@ -15,7 +15,7 @@ USUAL_SAVING = 0.4  # of the update. It is tried even if a few calls on copies s
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose the optimizer's fastest other form, if it has one."""
+    """Propose `fused=True` or `foreach=True` for the optimizer, if it has such a faster form."""
     form = measured.evidence.optimizer
     if not form:
         return []

@@ -10,7 +10,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose pinned memory, if copies to the GPU are a cause."""
+    """Propose `pin_memory=True` and non-blocking copies, if copies to the GPU slow the job."""
     cause, traced = causes.get("transfer"), measured.breakdown.traced
     if not (cause and traced and measured.loader) or measured.loader.pin_memory:
         return []

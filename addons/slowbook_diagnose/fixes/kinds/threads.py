@@ -4,12 +4,12 @@ from slowbook_diagnose.fixes.kinds import loader_settings
 from slowbook_diagnose.fixes.proposal import Causes, Proposal
 from slowbook_diagnose.profile.measurements import Measurements
 
-ALWAYS_TRIED = 0.05  # as a share. Which of the time fewer threads would save is not known
-CLEARLY_SLOWER = 1.25  # than the job's own number, in the probe's few rounds
+ALWAYS_TRIED = 0.05  # the least share assumed, since what fewer threads save is not known
+CLEARLY_SLOWER = 1.25  # time ratio to the job's own thread count, in the probe's few rounds
 
 
 def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
-    """Propose the best smaller thread count, and one thread for each core."""
+    """Propose other torch thread counts: the fastest smaller one, and one thread for each core."""
     recording, ratios, cause = measured.recording, measured.thread_ratios, causes.get("threads")
     if recording.on_gpu and not cause:
         return []

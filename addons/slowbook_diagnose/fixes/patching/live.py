@@ -12,7 +12,10 @@ from slowbook_diagnose.fixes.patching import Unwritable
 
 
 def statements_to_run(before: str, after: str) -> list[str]:
-    """Return the statements that give a kernel which has run `before` the effect of `after`."""
+    """Return the statements that apply a cell's edit in a Jupyter kernel that already ran it.
+
+    `before` and `after` are the cell's source without the edit and with it.
+    """
     old = ast.parse(before).body
     known, lines = set(map(ast.dump, old)), after.splitlines()
     new = [node for node in ast.parse(after).body if ast.dump(node) not in known]
@@ -32,9 +35,9 @@ def statements_to_run(before: str, after: str) -> list[str]:
 def _keeping_its_state(
     replaced: ast.Assign | ast.AnnAssign, cell: str, code: list[str]
 ) -> list[str]:
-    """Return the code for a changed assignment, or raise if rerunning it would lose state.
+    """Adjust `code` so that rerunning an edited assignment loses no state, or raise Unwritable.
 
-    Only a loader may be made again, and it keeps the dataset that it has now.
+    Only a constant or a DataLoader may be assigned again. The loader keeps its current dataset.
     """
     target = replaced.targets[0] if isinstance(replaced, ast.Assign) else replaced.target
     name, call = ast.unparse(target), replaced.value

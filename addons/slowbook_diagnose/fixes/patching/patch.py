@@ -20,7 +20,7 @@ from slowbook_diagnose.scripts.inside.target import JobTarget
 
 
 class Patch:
-    """The edits and flags that one or more fixes make."""
+    """The source edits and command-line flags that apply one or more fixes."""
 
     def __init__(self, target: JobTarget, origins: Origins, run_folder: Path) -> None:
         self.origins, self.flags = origins, list[str]()
@@ -43,18 +43,22 @@ class Patch:
         return self._sources[path]
 
     def calls(self, at: Location | None, name: str) -> list["SourceCall"]:
-        """Return the calls on that line whose function matches the pattern `name`."""
+        """Return the calls on the source line `at` whose function matches the regex `name`."""
         nodes = self.source(at).calls(at.line, name) if at else []
         return [SourceCall(self, self.source(at), node) for node in nodes]
 
     def call(self, at: Location | None, name: str) -> "SourceCall":
-        """Return the first matching call on a line, or raise Unwritable."""
+        """Return the innermost call on line `at` that matches `name`, or raise Unwritable."""
         for call in self.calls(at, name):
             return call
         raise Unwritable("that call is made by other code than yours, or under another name")
 
     def pass_flag(self, names: str, now: Any, value: Any) -> bool:
-        """Add the job's own flag for a setting, if exactly one matches. Return whether one did."""
+        """Set a value through the job's own command-line flag. Return whether that was possible.
+
+        Exactly one of the job's options must match the regex `names` and fit the current value
+        `now`.
+        """
         named = [option for option in self.origins.options if re.fullmatch(names, option.name)]
         named = [argument for argument in named if argument.sets in (None, repr(value))]
         options = [
@@ -83,9 +87,9 @@ class Patch:
             self.call(made_at, rf"\w*{kind}|\w+Config").set(name, now, value)
 
     def add_after_models(self, code: str) -> None:
-        """Add a line after the statement that makes each model.
+        """Insert a line of code after the statement that creates each of the job's models.
 
-        In `code`, {} is the model's name.
+        In `code`, {} is the model's variable name.
         """
         if not self.origins.models:
             raise Unwritable("no model was seen")
@@ -96,7 +100,7 @@ class Patch:
             source.add_after(statement, code.format(name))
 
     def unused_name(self, source: Source, wanted: str) -> str:
-        """Return `wanted`, with a number added if that name is already in use."""
+        """Return `wanted` as a new variable name, with a number added if it is already in use."""
         names = (wanted + (f"_{number}" if number > 1 else "") for number in itertools.count(1))
         in_the_kernel = self._target.copy.names if self._target.copy else []
         texts = "\n".join([*(self._target.cells or ()), *in_the_kernel])
@@ -134,13 +138,17 @@ class Patch:
         }
 
     def has_run(self, at: Location | None) -> bool:
-        """Say whether that line is at the top level of a running notebook's earlier cell."""
+        """Say whether `at` is a top-level line in a cell that the live notebook has already run."""
         if not (self._target.copy and at and at.function == "<module>" and CELL in at.path):
             return False
         return int(at.path.partition(CELL)[2]) != self._diagnosed_cell
 
     def for_trials(self) -> dict[str, bytes]:
-        """Return the edited texts by their path. A running notebook's trial runs `code`."""
+        """Return the patched source that trials should run, by the path of each file or cell.
+
+        For a running notebook, edits to earlier cells become statements that run just before the
+        measured cell or function, as in `code`.
+        """
         texts, target = self.sources(), self._target
         if not target.copy:
             return texts
@@ -163,11 +171,11 @@ class Patch:
 
     @property
     def _diagnosed_cell(self) -> int:
-        """The number of a running notebook's cell that is the job, or 0 if a function is."""
+        """The number of the notebook cell being diagnosed, or 0 if a function is diagnosed."""
         return 0 if self._target.function else len(self._target.cells or ())
 
     def _earlier_statements(self) -> str:
-        """Return the code that applies the edits to earlier cells, without running them again."""
+        """Return code that applies the edits to earlier notebook cells without rerunning them."""
         numbered = {
             int(str(p).partition(CELL)[2] or 0): source for p, source in self._sources.items()
         }
@@ -179,7 +187,7 @@ class Patch:
         )
 
     def _first_cell(self) -> int:
-        """Return the number of the cell that should hold a line which must run before the loop."""
+        """Return the number of the notebook cell in which to insert set-up code for a fix."""
         texts = self._target.cells or []
         if self._target.copy and self._target.function:
             raise Unwritable("it belongs in a cell that you run before that function")
@@ -200,9 +208,9 @@ class Patch:
         return self._sources[path]
 
     def assignment(self, lines: list[Location]) -> tuple[Source, cst.CSTNode, str]:
-        """Find the first of these lines that assigns to a name.
+        """Find the first of `lines` that assigns to a variable or attribute, or raise Unwritable.
 
-        Return its source, statement and name.
+        Return the editable source, the statement and the name that is assigned.
         """
         named = matchers.Name() | matchers.Attribute()
         assigning = matchers.Assign([matchers.AssignTarget(named)]) | matchers.AnnAssign(named)
@@ -254,12 +262,12 @@ class SourceCall:
         return variable
 
     def code(self, name: str, position: int | None = None) -> str | None:
-        """Return an argument as it is written, if it is given."""
+        """Return the source text of one of the call's arguments, or None if it is not passed."""
         given = self._argument(name, position)
         return self.source.text(given.value) if given else None
 
     def set(self, name: str, now: Any, value: Any, position: int | None = None) -> None:
-        """Change the argument where its value comes from: here, at a constant, or by a flag."""
+        """Change a call argument's value at its origin: a literal, a constant or a job's flag."""
         given = self._argument(name, position)
         code = self.source.quoted(value) if isinstance(value, str) else repr(value)
         written = self.source.text(given.value) if given else ""
@@ -274,7 +282,7 @@ class SourceCall:
             raise Unwritable(f"{name} comes from {written}, which is what to set")
 
     def write(self, name: str, code: str, position: int | None = None) -> None:
-        """Set an argument to this code, replacing or adding it."""
+        """Set a call's argument to the source text `code`, adding the argument if it is missing."""
         unpacked = [argument for argument in self.node.args if argument.star == "**"]
         if given := self._argument(name, position):
             self.source.replace(given.value, code)

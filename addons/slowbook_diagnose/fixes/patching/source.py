@@ -48,7 +48,10 @@ class Source:
         return text.encode(self.module.encoding)
 
     def calls(self, line: int | None, name: str) -> list[cst.Call]:
-        """Return the calls on that line, or any, whose function matches. The innermost is first."""
+        """Return the calls whose function matches the regex `name`, the innermost first.
+
+        Only calls on `line` are returned, unless `line` is None.
+        """
         nodes = [
             node
             for node, place in self._places.items()
@@ -67,7 +70,7 @@ class Source:
         raise Unwritable(f"{self.path.name}:{line} is not a statement of its own")
 
     def around(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
-        """Yield the nodes that enclose this one, the innermost first."""
+        """Yield the syntax nodes that enclose `node`, the innermost first."""
         while node in self._parents:
             node = self._parents[node]
             yield node
@@ -85,7 +88,10 @@ class Source:
         return len(matchers.findall(self.module, matchers.Name(name)))
 
     def constant(self, name: str) -> cst.BaseExpression | None:
-        """Return the value of a name that is assigned once, and used once."""
+        """Return the expression assigned to a variable that is assigned once and used once.
+
+        Return None for any other variable, and always in a notebook cell.
+        """
         target = matchers.Name(name)
         assigning = matchers.Assign([matchers.AssignTarget(target)]) | matchers.AnnAssign(target)
         assignments = matchers.findall(self.module, assigning)
@@ -101,13 +107,13 @@ class Source:
         return f"{mark}{text}{mark}"
 
     def replace(self, node: cst.CSTNode, code: str) -> None:
-        """Replace a node with this code."""
+        """Record an edit that replaces a syntax node's source text with `code`."""
         self._edits.append((*self._span(node), code))
 
     def assign_again(self, target: str, code: str) -> bool:
-        """Change the value of each assignment whose target matches.
+        """Replace with `code` the value of each assignment whose left side matches `target`.
 
-        Return whether there was one.
+        `target` is a regex. Return whether any assignment matched.
         """
         assignments = [
             node
@@ -200,13 +206,13 @@ class Source:
             self.add_before(ordinary[0], f"import {name}")
 
     def remove_import(self, name: str, uses: int) -> None:
-        """Remove `import name`, if the removed `uses` were its only ones."""
+        """Remove `import name`, if the module has no uses besides the `uses` being deleted."""
         for imported in () if self._is_a_cell else self._imports():  # another cell may use it
             if self.text(imported) == f"import {name}" and self.uses(name) == uses + 1:
                 self.remove(imported)
 
     def remove_calls(self, calls: list[cst.Call]) -> None:
-        """Remove the statements that are just these calls, and any `if` that is left empty."""
+        """Remove the statements that consist only of `calls`, and any `if` that is left empty."""
         doomed: list[cst.CSTNode] = []
         for call in calls:
             expression, line, *_ = self.around(call)
@@ -251,13 +257,13 @@ class Source:
         return any(map(binding.search, [*map(self.text, self._imports()), *self._earlier]))
 
     def _span(self, node: cst.CSTNode) -> tuple[int, int]:
-        """Return the offsets at which a node starts and ends."""
+        """Return the character offsets in the source at which a syntax node starts and ends."""
         start, end = self._places[node].start, self._places[node].end
         starts = self._line_starts
         return starts[start.line - 1] + start.column, starts[end.line - 1] + end.column
 
     def _lines(self, node: cst.CSTNode) -> tuple[int, int]:
-        """Return the offsets of the whole lines that hold a node."""
+        """Return the start and end character offsets of the whole lines that hold a syntax node."""
         place = self._places[node]
         return self._line_starts[place.start.line - 1], self._line_starts[place.end.line]
 

@@ -1,4 +1,4 @@
-"""Check the training with the fixes that gained, and sort them into a patch and suggestions."""
+"""Run the training check on the faster fixes, and sort them into a patch and suggestions."""
 
 import math
 from typing import NamedTuple
@@ -19,7 +19,7 @@ NO_TIME = "the time ran out before its training was checked; raise the budget"
 
 
 class CheckedFixes(NamedTuple):
-    """Fixes that were checked together. Either all of them have a risk, or none has."""
+    """Fixes that passed the training check together. Either all have a risk, or none has."""
 
     fixes: list[Proposal]
     on_top_of: list[Proposal]
@@ -46,7 +46,11 @@ class Checker:
         )
 
     def choose(self) -> list[CheckedFixes]:
-        """Return the fixes for the patch, and then the suggestions, where there are any."""
+        """Check that the faster fixes train the same, and return the sets that pass.
+
+        The set for the patch comes first, then the set that is only suggested. Either may be
+        absent.
+        """
         self._suggested = [fix for fix in self._quick_results.winners if fix.risk]
         patch = self._choose([fix for fix in self._quick_results.winners if not fix.risk], [])
         ratios = self._quick_results.results
@@ -59,9 +63,9 @@ class Checker:
         return [chosen for chosen in (patch, suggestions) if chosen]
 
     def _choose(self, winners: list[Proposal], on_top_of: list[Proposal]) -> CheckedFixes | None:
-        """Return the largest set of these fixes that passes the training check.
+        """Return the largest set of `winners` that passes the training check, or None.
 
-        They usually pass together. If not, each is added in turn, or its best alternative that
+        The fixes usually pass together. If not, each is added in turn, or its best alternative that
         passes.
         """
         if self._quick_results.saved_by(winners) < self._quick_results.precision:
@@ -94,7 +98,11 @@ class Checker:
     def _checked(
         self, fixes: list[Proposal], on_top_of: list[Proposal]
     ) -> tuple[CheckedFixes | None, str, str]:
-        """Check fixes together. Return them if they pass, or why they are unsafe, or a new risk."""
+        """Run the training check on several fixes together, and return (passed, unsafe, risk).
+
+        Only one of the three is set: the checked fixes, why they are unsafe, or a newly found risk
+        that keeps them out of the patch.
+        """
         try:
             checked = self._check.of(self._fixing.arm([*on_top_of, *fixes]))
         except Unwritable as error:
@@ -109,7 +117,7 @@ class Checker:
         return CheckedFixes(fixes, on_top_of, checked), "", ""
 
     def _runners_up(self, winner: Proposal) -> list[Proposal]:
-        """Return the other fixes in a winner's group that also gained, best first."""
+        """Return the alternatives to a winning fix that also sped the job up, fastest first."""
         ratios = {
             change: result.time_ratio for change, result in self._quick_results.results.items()
         }
@@ -122,7 +130,7 @@ class Checker:
 
 
 def _risk(judged: RunPair, fixes: list[Proposal]) -> str:
-    """Return why fixes in which no difference was found must still stay out of the patch."""
+    """Return why fixes must stay out of the patch though no change in training was seen, or ""."""
     original, changed = judged.original, judged.changed
     if too_much := original.outputs.peak_bytes and memory.risk(original, changed, len(fixes) == 1):
         return too_much

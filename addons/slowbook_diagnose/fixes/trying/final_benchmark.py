@@ -14,10 +14,10 @@ USUAL_PAIRS, FEWEST_PAIRS, LEAST_SECONDS = 8, 4, 35
 def benchmark(
     fixing: Fixer, chosen: list[Proposal], earlier: list[Proposal], trial: Trial, part: float
 ) -> Comparison:
-    """Benchmark the chosen fixes, using this `part` of the remaining time.
+    """Time the job with and without the `chosen` fixes, in fresh pairs of processes.
 
-    Both variants have the `earlier` fixes. `trial` is an earlier trial of the job, which shows how
-    long it takes to start.
+    `part` is the fraction of the remaining time to use. Both variants have the `earlier` fixes.
+    `trial` is an earlier trial of the job, which shows how long it takes to start.
     """
     context, bench, fixes = fixing.context, fixing.context.bench, [*earlier, *chosen]
     steps, warmup = fixing.amounts(fixes, trial.startup_seconds)
@@ -37,7 +37,7 @@ def benchmark(
     )
 
     def stopping_status(so_far: Experiment) -> StoppingStatus:
-        """Say whether the benchmark can stop: it is decided, or 8 pairs confirm a gain."""
+        """Say whether the benchmark can stop: it is decided, or 8 pairs confirm a speed-up."""
         comparison = Comparison(so_far, question)
         # A small gain's interval may exclude 1, yet never exclude the precision.
         is_confirmed = finding.fixes([comparison], context.precision)

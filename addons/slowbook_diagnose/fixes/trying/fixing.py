@@ -27,7 +27,11 @@ class Fixer:
 
     @cached_property
     def cycle_steps(self) -> int:
-        """The steps after which epochs, validation and checkpoints repeat, if those are few."""
+        """The number of steps after which epochs, validation and checkpoints all repeat.
+
+        It is 0 if that cycle takes too long to time. In a job with rollouts, a cycle is the steps
+        of one rollout, however long they take.
+        """
         if rollout_steps := self.measured.breakdown.rollout_steps:
             return rollout_steps  # however long: without a rollout, the steps are another job
         periods = [round(period) for period in self.measured.breakdown.periods.values()]
@@ -67,13 +71,13 @@ class Fixer:
         return self._obstacles[fix.change]
 
     def with_its_risk(self, fix: Proposal) -> Proposal:
-        """In a running notebook, mark a fix that cannot be written as a suggestion."""
+        """Return the fix, marked as only a suggestion if a running notebook cannot be given it."""
         if not (self.target.copy and self.obstacle(fix)) or fix.risk or fix.changes_results:
             return fix
         return fix._replace(risk=f"It is not in the code for this kernel: {self.obstacle(fix)}.")
 
     def can_apply(self, fix: Proposal) -> bool:
-        """Say whether a fix can be tried, by its switch or by its edit."""
+        """Say whether a fix can be applied, either to the running job or as a source edit."""
         return fix.switch is not None or not self.obstacle(fix)
 
     def patch(self, fixes: Sequence[Proposal]) -> Patch:
@@ -85,9 +89,9 @@ class Fixer:
         return patch
 
     def arm(self, fixes: Sequence[Proposal]) -> Arm:
-        """Return the variant that runs these fixes.
+        """Return the variant of the job that has these fixes applied.
 
-        One that cannot be written is switched on instead.
+        A fix that cannot be written into the source is applied at run time instead.
         """
         if not fixes:
             return self.original
@@ -102,7 +106,10 @@ class Fixer:
         return arm
 
     def amounts(self, fixes: Sequence[Proposal], start_seconds: float = 0.0) -> tuple[int, int]:
-        """Return a trial's steps and warm-up. It covers whole epochs where their start matters."""
+        """Return how many timed steps and warm-up steps a trial of these fixes should run.
+
+        The timed steps cover whole epochs where an epoch's start matters.
+        """
         measured, cycle = self.measured, self.cycle_steps
         # A process that is slow to start is worth timing for longer.
         seconds = 0.2 if self.context.bench.quick else min(max(1.0, start_seconds), 3.0)

@@ -24,7 +24,7 @@ def in_words(original: TrainingRun, changed: TrainingRun, changes: str) -> str:
 
 
 def risk(original: TrainingRun, changed: TrainingRun, is_only_fix: bool) -> str:
-    """Return a sentence if the changed job needs too much more memory, or if that rises."""
+    """Return a warning if a fix adds too much peak memory or makes memory keep rising, else ""."""
     subject = "It" if is_only_fix else "Together with the other fixes, it"
     for peak, field in (("peak_bytes", "memory_bytes"), ("gpu_peak_bytes", "gpu_bytes")):
         before, after = (getattr(run.outputs, peak) for run in (original, changed))

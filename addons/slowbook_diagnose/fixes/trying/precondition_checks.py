@@ -8,7 +8,11 @@ from slowbook_diagnose.training.inside.records import FULL_RUN, TrainingRun
 def check_preconditions(
     fixes: list[Proposal], run: TrainingRun
 ) -> tuple[list[Proposal], list[tuple[Proposal, str]]]:
-    """Return the fixes to try, each with any risk, and why each of the others is unsafe."""
+    """Split fixes into those to try and those that are unsafe, by checking their preconditions.
+
+    A fix whose preconditions could not be checked against `run` is kept, with a `risk`. Each unsafe
+    fix is paired with the reason.
+    """
     kept, unsafe = [], []
     not_run = coverage.not_run(coverage.pieces(run.coverage))
     for fix in fixes:
@@ -25,7 +29,7 @@ def check_preconditions(
 
 
 def unchecked(risks: list[str], because: str) -> str:
-    """Return the sentences for risks that could not be checked."""
+    """Return a warning that lists how a fix could change the job, and why that was not checked."""
     return (
         f"It could change the job {'; or '.join(risks)}. That was not checked, because {because}."
     )

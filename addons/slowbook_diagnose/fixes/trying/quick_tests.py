@@ -1,4 +1,4 @@
-"""Quick A/B tests: try the proposed fixes on top of one another, and keep those that gain."""
+"""Quick A/B tests: try the proposed fixes on top of one another, and keep the faster ones."""
 
 import math
 from dataclasses import dataclass, field
@@ -23,8 +23,8 @@ CLEAR_GAIN = 0.8  # kept even with a wide interval, since the final benchmark de
 HOPELESS = 2.0  # not tried again. One round can be that far off by chance, so it takes twice this
 SIMPLER_FIRST = 1.07  # a quick test cannot rank two similar fixes, so the earlier is favoured
 MOST_ROUNDS = 40
-ROUNDS_TO_GIVE_UP = 6  # on one that has shown no gain so far
-LONGER = 3  # times the usual time, for one that seems to gain
+ROUNDS_TO_GIVE_UP = 6  # on a fix that has shown no speed-up so far
+LONGER = 3  # times the usual test time, for a fix that seems faster
 SECOND_LOOKS = 2  # at undecided fixes, unless the user gave a budget to spend
 QUICK_TEST_SHARE = 0.45  # of the budget
 NO_GAIN = "no gain"
@@ -41,20 +41,20 @@ class QuickResults:
     suggested: list[Proposal] = field(default_factory=list)  # which are never in a patch
     unsafe: list[tuple[Proposal, str]] = field(default_factory=list)  # each with why
     untried: dict[str, str] = field(default_factory=dict)  # why, by the change
-    compiling: str = ""  # what that cost, in words
+    compiling: str = ""  # what torch.compile cost, in words
 
     def ratio(self, fix: Proposal) -> Ratio:
-        """Return a fix's time ratio and interval."""
+        """Return a fix's time ratio from its quick A/B test, with the confidence interval."""
         result = self.results[fix.change]
         return Ratio(time_ratio=result.time_ratio, low=result.low, high=result.high)
 
     def least_ratio(self, fix: Proposal) -> float:
-        """Return the best ratio that an undecided fix could have, or 1 for any other."""
+        """Return the low end of a fix's time ratio interval if that includes 1, and otherwise 1."""
         result = self.results.get(fix.change)
         return result.low if result and result.low and (result.high or 0) >= 1 else 1.0
 
     def has_a_winner(self, fix: Proposal) -> bool:
-        """Say whether this fix has won, or an alternative to it has."""
+        """Say whether this fix, or an alternative to it, has already won its quick A/B test."""
         sets_threads = any((winner.overrides or {}).get("threads") for winner in self.winners)
         groups = set(map(_group_of, self.winners))
         return _group_of(fix) in groups or (fix.group == "threads" and sets_threads)
@@ -76,7 +76,11 @@ class QuickTester:
         self._deadline = self._context.bench.clock() + allowed
 
     def of(self, fixes: list[Proposal]) -> QuickResults:
-        """Test these fixes, by switching where possible and otherwise in new processes."""
+        """Run a quick A/B test of each fix, and return the results.
+
+        A fix is switched on and off in one running job where possible, and otherwise timed in new
+        processes.
+        """
         known, fixes = [fix for fix in fixes if fix.ratios], [f for f in fixes if not f.ratios]
         switched = [fix for fix in fixes if fix.switch is not None and not fix.needs_new_process]
         groups = [group for group in _grouped(switched) if self._steps_per_switch(group) >= 2]
@@ -120,15 +124,16 @@ class QuickTester:
         self._quick_results.untried[change] = why[0].lower() + why[1:].rstrip(".")
 
     def _keep(self, fix: Proposal) -> None:
-        """Add a fix to the winners, or to the gains that stay out of the patch."""
+        """Record a faster fix as a winner, or as a suggestion if it changes the job's results."""
         kept = self._quick_results.suggested if fix.changes_results else self._quick_results.winners
         if fix.change not in [earlier.change for earlier in kept]:  # two groups may hold one change
             kept.append(fix)
 
     def _could_gain(self, alternatives: list[Proposal]) -> bool:
-        """Say whether a group is worth testing, given its share and the time left.
+        """Say whether a group of alternative fixes is worth testing, and record why if not.
 
-        Record why not.
+        The fixes must be able to save enough of the job's time, and there must be time left to
+        test.
         """
         remaining = 1 - self._quick_results.saved_by(self._quick_results.winners)
         bench, share = self._context.bench, _share(alternatives)
@@ -145,7 +150,7 @@ class QuickTester:
         return False
 
     def _by_switching(self, groups: list[list[Proposal]]) -> None:
-        """Test each group of alternatives by switching them on and off in one running job."""
+        """Test each group of alternative fixes by switching them on and off in one running job."""
         if not list(filter(self._could_gain, groups)):
             return
         bench, arm, planned = self._context.bench, self._fixing.original, self._round(groups[0], [])
@@ -161,7 +166,7 @@ class QuickTester:
             bench.run.write(f"{experiment.folder}/rounds.json", {"time_ratios": self._ratios})
 
     def _look_again(self, running: RunningTrial, fixes: list[Proposal]) -> None:
-        """Spend the time that is left on the undecided fixes, the largest possible gain first."""
+        """Use the remaining time to retest fixes with unclear results, the most promising first."""
         quick_results, bench = self._quick_results, self._context.bench
         hopes = {fix.change: max(quick_results.least_ratio(fix), 1 - fix.share) for fix in fixes}
         undecided = [
@@ -180,7 +185,7 @@ class QuickTester:
     def _try(
         self, running: RunningTrial, alternatives: list[Proposal], is_second_look: bool = False
     ) -> None:
-        """Test one group of alternatives, and relaunch the job if it fails."""
+        """Test a group of alternative fixes in the running job, which is relaunched on failure."""
         try:
             self._run_rounds(running, alternatives, is_second_look)
         except WorkloadError as error:
@@ -191,9 +196,10 @@ class QuickTester:
     def _run_rounds(
         self, running: RunningTrial, alternatives: list[Proposal], is_second_look: bool
     ) -> None:
-        """Run rounds until the best alternative is decided, and keep it if it gains.
+        """Time alternative fixes in rounds until the best is decided, and keep it if it is faster.
 
-        Each round is a pair for every alternative. After two rounds, only the best goes on.
+        Each round times every remaining fix against the baseline. After two rounds, only the best
+        fix continues.
         """
         quick_results, bench = self._quick_results, self._context.bench
         began, usual = bench.clock(), self._seconds * math.sqrt(len(alternatives))
@@ -222,7 +228,7 @@ class QuickTester:
     def _run_round(
         self, running: RunningTrial, alternatives: list[Proposal], going_on: list[Proposal]
     ) -> list[Proposal]:
-        """Time one round, and return the fixes that were measured. One that fails is dropped."""
+        """Time each fix in `going_on` once against the baseline, and return those that ran."""
         while going_on:
             try:
                 times = ask(running, self._round(alternatives, going_on))[0]
@@ -257,7 +263,7 @@ class QuickTester:
         return TimeSwitches(shuffled(switches), held, *amounts, self._fixing.measured.whole)
 
     def _amounts(self, alternatives: list[Proposal]) -> tuple[Amount, Amount]:
-        """Return the untimed lead-in, and the timed steps, for each switch in a round."""
+        """Return how many untimed and then timed steps to run for each fix in one test round."""
         seconds, cycle = self._seconds, self._fixing.cycle_steps
         lead_in, timed = Amount(1, seconds / 250), Amount(2, seconds / 40, seconds / 4)
         if renews_loader := alternatives[0].against is not None:
@@ -276,12 +282,15 @@ class QuickTester:
         return lead_in, timed
 
     def _steps_per_switch(self, alternatives: list[Proposal]) -> float:
-        """Return how many steps each switch can have, if a round is to fit in one launch."""
+        """Return the most steps that each fix can get, if a round must end before the job does."""
         most_steps = self._fixing.job.span.most_steps
         return (most_steps - OPENING_STEPS) // (len(alternatives) + 1) if most_steps else math.inf
 
     def _in_new_processes(self, alternatives: list[Proposal]) -> None:
-        """Test fixes that cannot be switched, with one pair of new processes each."""
+        """Time each alternative fix in one pair of new processes, and keep the best if faster.
+
+        This is for fixes that cannot be switched on and off in a running job.
+        """
         quick_results, gaining = self._quick_results, []
         for fix in alternatives:
             try:
@@ -305,7 +314,7 @@ class QuickTester:
         quick_results.winners += [self._best(gaining)] if gaining else []
 
     def _one_pair(self, fix: Proposal) -> list[Trial]:
-        """Return a trial of the winners so far, and one with this fix added."""
+        """Run and return two trials: one with the fixes kept so far, and one with `fix` added."""
         winners = self._quick_results.winners
         arms = self._fixing.arm(winners), self._fixing.arm([*winners, fix])
         return self._context.bench.compare(
@@ -319,9 +328,10 @@ class QuickTester:
 
 
 def _grouped(fixes: list[Proposal]) -> list[list[Proposal]]:
-    """Return the alternatives together, the largest shares first.
+    """Group the fixes that are alternatives to each other, the largest possible saving first.
 
-    Those for the patch come before the rest, so that their gain rests on nothing outside it.
+    Groups that may go in the patch come before the rest, so that their measured speed-up does not
+    depend on a fix outside the patch.
     """
     groups: dict[tuple[str, bool], list[Proposal]] = {}
     # Specific fixes before settings.

@@ -19,7 +19,7 @@ class Checkout(JobChange):
     commit: str | None = None  # None for the working tree itself
 
     def counterpart(self, path: str) -> str:
-        """Return where a path of the working tree is in the checkout. Any other is left alone."""
+        """Map a path in the working tree to the commit's checkout. Other paths are left alone."""
         real = os.path.realpath(path)
         if _holds(self.folder, real) or not _holds(self.repository, real):
             return path
@@ -53,7 +53,7 @@ class _CheckoutFinder:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         """Find a module in the usual way, and return its counterpart in the checkout."""
-        if self._is_searching:  # another finder is asking the rest too
+        if self._is_searching:  # avoid recursion, as other finders may also search sys.meta_path
             return None
         self._is_searching = True
         try:
