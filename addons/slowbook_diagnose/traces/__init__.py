@@ -1,4 +1,4 @@
-"""From a trace of PyTorch's profiler to the GPU's timeline, tied to the host's. docs/traces.md."""
+"""Analyse traces of PyTorch's profiler, and tie the GPU's time to the code. See docs/traces.md."""
 
 EXTENSIONS = {
     "names": {"record_trace": "record:record_trace"},

@@ -1,6 +1,6 @@
 """Assign every moment of a trace's steps to a cause and to code.
 
-Kernels are charged to the code that launched them. Idle time is charged to what the thread that
+A GPU kernel's time goes to the code that launched it. Idle time goes to what the thread that
 launched the next kernel was doing meanwhile. So a host that waits for a busy GPU costs nothing.
 """
 
@@ -29,13 +29,16 @@ from slowbook_diagnose.traces.lanes import bars
 from slowbook_diagnose.traces.reading import FRAME, KERNEL, RUNTIME, GpuEvent, TraceEvents
 from slowbook_diagnose.traces.spans import Spans
 
-LONG_OPERATOR = 30  # µs. On a CPU, one that takes longer does more than be dispatched
+LONG_OPERATOR = 30  # µs. A CPU operator that takes longer is computing, not just being dispatched
 LAUNCHING, HOST_WORK = "small_operators", "host_work"
-_UNRECORDED = RuntimeCall(0, -np.inf, -np.inf, 0, -1)  # it was launched before the trace began
+_UNRECORDED = RuntimeCall(0, -np.inf, -np.inf, 0, -1)  # a launch from before the trace began
 
 
 def analyse_trace(path: Path, whole: bool = False) -> TraceSummary:
-    """Read a trace, and divide up its time. With `whole`, steps are never inferred."""
+    """Read a PyTorch profiler trace, and break down its step time by cause and by code.
+
+    A trace with no step marks is split at each `optimizer.step()`, unless `whole` is true.
+    """
     return TraceAnalyser(reading.read(path), path.name, whole).traced()
 
 
@@ -130,9 +133,10 @@ class TraceAnalyser:
         )
 
     def _charge_work(self, part: str, places: np.ndarray, exposed: Spans) -> None:
-        """Charge one kind of GPU work to the code that launched it.
+        """Attribute one kind of GPU work, such as copying, to the code that launched it.
 
-        Overlapping kernels share time.
+        `places` are the indices of those GPU events. Only time within `exposed` counts, and
+        overlapping kernels share it.
         """
         shown = exposed.between(self._starts[places], self._ends[places])
         shown *= exposed.total / (shown.sum() or 1)
@@ -151,7 +155,11 @@ class TraceAnalyser:
                 self._counts[names.without_folders(name)] += 1e6 * self._per_step
 
     def _charge_idle(self, pieces: Pieces, busy: Spans) -> None:
-        """Charge the GPU's idle time to what the host was doing, or to the wait before it."""
+        """Attribute the GPU's idle time to what the host (CPU) was doing meanwhile.
+
+        Idle time that an earlier wait for the GPU caused, by emptying the GPU's queue, goes to that
+        wait instead.
+        """
         host, waits = self._host, self._waits()
         copying = {launch.activity for launch, _, is_a_copy in waits if is_a_copy}
         kinds = np.array(
@@ -177,7 +185,7 @@ class TraceAnalyser:
             is_arithmetic = (causes == LAUNCHING) & is_inside & (lengths > LONG_OPERATOR)
             causes[is_arithmetic], parts[is_arithmetic] = "", COMPUTING
         elif waits:
-            # With no wait, the host would have been ahead by as long as it stood there.
+            # Without a wait, the host would have been ahead of the GPU by as long as it waited.
             began, ended = (np.array([launch[n] for launch, _, _ in waits]) for n in (1, 2))
             latest = np.searchsorted(ended, pieces.starts, "right")  # from 1
             leads = np.concatenate([[0], busy.between(began, ended)])[latest]
@@ -199,7 +207,7 @@ class TraceAnalyser:
             self._charges[key] += time
 
     def _waits(self) -> list[tuple[RuntimeCall, str, bool]]:
-        """Return the calls that wait for the GPU, each with its cause and whether it copies."""
+        """List the CUDA calls that wait for the GPU, each with its cause and whether it copies."""
         copies = {
             e[4]: e[3] for e in self._work if names.TO_THE_GPU in e[3] or names.FROM_THE_GPU in e[3]
         }
@@ -217,7 +225,7 @@ class TraceAnalyser:
         return sorted(waits, key=lambda wait: wait[0].end)
 
     def _cause_of_idling(self, activity: Activity, is_copying: bool) -> str:
-        """Return the kind of cause for idle time, from what the host was doing."""
+        """Classify why the GPU was idle, such as "input" or "sync", from the host's activity."""
         if activity.is_compiling:
             return "shapes"
         if names.ALLOCATES.match(activity.call):
@@ -229,7 +237,7 @@ class TraceAnalyser:
         return causes_by_part.get(activity.phase, LAUNCHING)
 
     def _merged_charges(self) -> list[Charge]:
-        """Total the charges by part, cause, phase and code, for one step."""
+        """Total the trace's seconds per step by GPU state, cause, phase and code, largest first."""
         merged: dict[tuple[Any, ...], float] = defaultdict(float)
         for (part, cause, place), time in self._charges.items():
             activity = self._host.activities[place]
@@ -251,7 +259,7 @@ class TraceAnalyser:
         return sorted(rows, key=lambda row: -row.seconds)
 
     def _kernels(self, pieces: Pieces) -> list[Kernel]:
-        """Return each kernel's calls and time in a step, or each operator's on a CPU."""
+        """Return each GPU kernel's calls and seconds per step, or each operator's on a CPU."""
         activities, calls, times = (
             self._host.activities,
             Counter[Any](),
@@ -280,7 +288,7 @@ class TraceAnalyser:
         return sorted(rows, key=lambda row: -row.seconds)
 
     def _other_counts(self, is_computing: np.ndarray) -> dict[str, float]:
-        """Count the launches, allocations and compiled regions, for use as evidence."""
+        """Return trace statistics, such as kernel launches per step, to support a diagnosis."""
         is_counted = is_computing.astype(bool) & self._window.contain(self._starts)
         lengths, host = (self._ends - self._starts)[is_counted], self._host
         allocating = {
@@ -354,7 +362,7 @@ def _part_of(kind: str, name: str) -> str:
 
 
 def _cause_of_work(part: str, name: str, has_tensor_cores: bool) -> str:
-    """Return the kind of cause that a kernel or copy counts towards, if any."""
+    """Return the cause of slowness that a GPU kernel or copy counts towards, or an empty string."""
     if part == COMPUTING:
         return "precision" if has_tensor_cores and names.FLOAT32_PRODUCT.search(name) else ""
     if part == COPYING and names.BETWEEN_GPUS in name:

@@ -1,4 +1,4 @@
-"""From stacks with their shares to a tree that a page can open and close."""
+"""Merge call stacks and their shares of the time into a collapsible tree for the HTML report."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -6,12 +6,15 @@ from collections.abc import Iterable, Sequence
 from slowbook.records.findings import Named
 
 LEAST_SHARE = 0.005
-PASSES_ON = 0.97  # a call whose one callee takes this much of it shares that one's row
+PASSES_ON = 0.97  # a call shares a row with its only callee, if that takes this much of its time
 Call = tuple[str, str]  # a name, and where it is or what it says
 
 
 def tree(stacks: Iterable[tuple[Sequence[Call], float]]) -> list[Named]:
-    """Merge stacks, outermost call first, into nodes with `calls`, `share` and `children`."""
+    """Merge call stacks, each with its share of the time, into a call tree.
+
+    A stack lists its outermost call first. A node has `calls`, `share` and `children`.
+    """
     below: dict[Call, list[tuple[Sequence[Call], float]]] = defaultdict(list)
     for stack, share in stacks:
         if stack:

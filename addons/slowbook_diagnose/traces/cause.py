@@ -19,7 +19,7 @@ class Cause(NamedTuple):
     sentence: str = ""  # in place of the usual one, which gives the share and the line
     kind: str = ""
     advice: str = ""  # only for a trace, on which no fix can be tried
-    rank: int | None = None  # if it is one rank's
+    rank: int | None = None  # if the cause is specific to one rank
     is_clear: bool = False  # a fault whatever its share, so that the job is not called healthy
     part_of_run: float | None = None  # that `share` is of. By default, all but start-up and end
     phases: tuple[str, ...] = ()  # in which its time lies, where its rule cannot say
@@ -32,7 +32,10 @@ class Cause(NamedTuple):
         return self.share * (1.0 if self.part_of_run is None else self.part_of_run)
 
     def in_words(self, with_line: bool = True) -> str:
-        """Return a sentence with its share and, unless the reader has that already, its line."""
+        """Describe this cause of slowness and its share of the time, for the user.
+
+        With `with_line`, also name its source line.
+        """
         text = self.sentence or f"{self.what} takes {self.share:.0%} of the time"
         if not (with_line and self.where):
             text += "."
@@ -47,7 +50,7 @@ class Cause(NamedTuple):
         return text
 
     def as_row(self) -> CauseRow:
-        """Return the cause as an entry of a finding's `causes`."""
+        """Convert this cause of slowness to a row for the `causes` list in finding.json."""
         where = str(self.where) if self.where else None
         row = CauseRow(kind=self.kind, share=self.share_of_run, where=where, evidence=self.evidence)
         if self.rank is not None:

@@ -1,4 +1,4 @@
-"""Name the causes in a trace, each with its evidence and advice."""
+"""Find the causes of slowness in a trace, each with its evidence and advice."""
 
 import statistics
 from collections import defaultdict
@@ -13,9 +13,9 @@ from slowbook_diagnose.traces.inside.traced import COMPUTING, COPYING, IDLE, Cha
 LEAST_SHARE = 0.05
 CLEAR_SHARE = 0.15  # less can be the machine's drift, or a cost that no change would remove
 MOSTLY_ARITHMETIC = 0.6  # of all the time, spent on the model's own arithmetic
-STRAGGLING = 0.08  # of a step, that the other ranks spend longer in collectives
-MANY_REGIONS = 3  # compiled ones; a model and its loss are often two
-# These are part of the computing, so they are a way to shorten it, and no loss beside it.
+STRAGGLING = 0.08  # a rank is a straggler if the others wait for it for this share of a step
+MANY_REGIONS = 3  # compiled regions; a model and its loss are often two
+# These causes are part of the computing time. Fixing them shortens it, but they are not overhead.
 WITHIN_COMPUTING = ("attention", "precision")
 K = TypeVar("K")
 # For each kind: a sentence's subject, and what to do.
@@ -94,7 +94,10 @@ _ON_A_CPU = {
 def shares_by(
     charges: Iterable[Charge], key: Callable[[Charge], K], whole: float
 ) -> dict[K, float]:
-    """Return the charges' shares of `whole` by `key`, largest first, leaving out empty keys."""
+    """Group a trace's time entries by `key`, and return each group's share of `whole` seconds.
+
+    The largest share comes first. Entries with an empty key are left out.
+    """
     shares: dict[K, float] = defaultdict(float)
     for charge in charges:
         if key(charge):
@@ -103,7 +106,10 @@ def shares_by(
 
 
 def cause_of(traced: TraceSummary, kind: str) -> Cause | None:
-    """Return a trace's cause of one kind, or None if no time is charged to it."""
+    """Describe one kind of slowness in a trace, such as "input", with its evidence and advice.
+
+    Return None if no time is attributed to that kind.
+    """
     charges, whole = (
         [charge for charge in traced.charges if charge.cause == kind],
         traced.step_seconds,
@@ -124,7 +130,10 @@ def cause_of(traced: TraceSummary, kind: str) -> Cause | None:
 
 
 def causes(traced: TraceSummary, ranks: Sequence[TraceSummary] = ()) -> list[Cause]:
-    """Return a trace's causes. `compute` comes first if there is no large loss beside it."""
+    """Return the causes of slowness in a trace that take a notable share of its time.
+
+    If the job mostly computes and has no large overhead, a cause of kind "compute" comes first.
+    """
     if "kernels" in traced.lacks:
         return []
     kept = [cause for kind in _WORDS if (cause := cause_of(traced, kind))]
@@ -147,7 +156,10 @@ def causes(traced: TraceSummary, ranks: Sequence[TraceSummary] = ()) -> list[Cau
 
 
 def pace_setter(ranks: Sequence[TraceSummary]) -> TraceSummary:
-    """Return the rank that spends least time in collectives, since it arrives last."""
+    """Return the trace of the slowest rank: the one that spends the least time in collectives.
+
+    That rank reaches each collective last, so it waits least.
+    """
     return min(ranks, key=lambda rank: rank.collective_seconds)
 
 
@@ -184,24 +196,30 @@ def _straggler(ranks: Sequence[TraceSummary]) -> Cause | None:
 
 
 def _busiest(charges: Sequence[Charge]) -> Location | None:
-    """Return the line with most of these charges' time, unless little of it has any line."""
+    """Return the source line that accounts for the most time in the given entries of a trace.
+
+    Return None if no more than a quarter of their time has a known line.
+    """
     lines = shares_by(charges, lambda charge: charge.location, sum(c.seconds for c in charges) or 1)
     return next(iter(lines)) if sum(lines.values()) > 0.25 else None
 
 
 def _largest_part(charges: Sequence[Charge], whole: float) -> str:
-    """Return a sentence that names the operator with most of these charges' time."""
+    """Return a sentence that names the operator with the most time in the given trace entries.
+
+    Return an empty string if that operator takes under 1% of `whole`, the step's time.
+    """
     operators = shares_by(charges, lambda charge: charge.operator, whole)
     name, share = next(iter(operators.items()), ("", 0.0))
     return f"Its largest part is {name}, with {share:.0%} of the time." if share >= 0.01 else ""
 
 
 def _evidence(traced: TraceSummary, kind: str, charges: Sequence[Charge]) -> str:
-    """Return the sentences that back up a cause."""
+    """Return sentences with the trace's measurements that support one kind of cause of slowness."""
     counts, whole = traced.counts, traced.step_seconds
 
     def share(part: str) -> str:
-        """Format the cause's share of the time in one part, such as idling."""
+        """Format the percentage of a step that this cause spends in one GPU state, such as idle."""
         return f"{sum(charge.seconds for charge in charges if charge.part == part) / whole:.0%}"
 
     if not traced.device:

@@ -1,4 +1,4 @@
-"""A trace, or those of several ranks, as frames and as a finding."""
+"""Present the diagnosis of a trace, or of one for each rank, as DataFrames and as a finding."""
 
 import os
 import re
@@ -65,7 +65,10 @@ def read_trace(path: str | os.PathLike[str]) -> "TraceDiagnosis":
 
 
 class TraceDiagnosis(TextResult):
-    """The diagnosis of a trace: `gpu`, `causes`, and frames whose seconds are for one step."""
+    """The diagnosis of a profiler trace: the GPU's use, the causes of slowness and time tables.
+
+    The seconds in its DataFrames are for one step.
+    """
 
     def __init__(self, name: str, ranks: list[TraceSummary], skipped: list[str]) -> None:
         self.skipped = skipped  # the files in its folder that are not traces
@@ -75,38 +78,38 @@ class TraceDiagnosis(TextResult):
 
     @property
     def causes(self) -> pd.DataFrame:
-        """A row for each cause."""
+        """A DataFrame with a row for each cause of slowness found in the trace."""
         return pd.DataFrame(list(map(_with_its_ceiling, self.found)))
 
     @property
     def frame(self) -> pd.DataFrame:
-        """All the time, by what the GPU did and by the code that it is charged to."""
+        """A DataFrame of a step's time, by what the GPU was doing and by the code responsible."""
         frame = pd.DataFrame(self.traced.charges)
         return frame.assign(location=[str(charge.location or "") for charge in self.traced.charges])
 
     @property
     def phases(self) -> pd.DataFrame:
-        """The time by phase."""
+        """A DataFrame of a step's time by training phase, such as data, forward or backward."""
         return self._by("phase")
 
     @property
     def code(self) -> pd.DataFrame:
-        """The time by the user's line."""
+        """A DataFrame of a step's time by line of the user's code."""
         return self._by("location")
 
     @property
     def modules(self) -> pd.DataFrame:
-        """The time by module."""
+        """A DataFrame of a step's time by `nn.Module`."""
         return self._by("module")
 
     @property
     def operators(self) -> pd.DataFrame:
-        """The time by operator."""
+        """A DataFrame of a step's time by PyTorch operator."""
         return self._by("operator")
 
     @property
     def kernels(self) -> pd.DataFrame:
-        """A row for each kernel, with its calls and time."""
+        """A DataFrame of calls and seconds per step, by GPU kernel (on a CPU, by operator)."""
         return pd.DataFrame(self.traced.kernels, columns=["name", "operator", "calls", "seconds"])
 
     @property
@@ -122,11 +125,14 @@ class TraceDiagnosis(TextResult):
         return [f"{name}: {text}" for name, text in self._listing().items()] + skipped
 
     def answers(self) -> list[str]:
-        """Return the sentences that name the causes."""
+        """Return a capitalized sentence for each cause of slowness, or for why none was found."""
         return [sentence[0].upper() + sentence[1:] for sentence in self.sentences()]
 
     def finding(self) -> Named:
-        """Return the arguments for a run's `conclude`."""
+        """Return the trace's headline, advice, details and figure, from which its report is made.
+
+        They are the keyword arguments for a run's `conclude`.
+        """
         traced, (headline, *others) = self.traced, self.sentences()
         evidence = {f"Evidence for {c.kind.replace('_', ' ')}": c.evidence for c in self.found}
         operators = self._shares(lambda charge: charge.part != "idle" and charge.operator)
@@ -170,7 +176,7 @@ class TraceDiagnosis(TextResult):
         """Return the call tree for the report: from phase to line, module and operator."""
 
         def calls(charge: Charge) -> list[call_tree.Call]:
-            """Return a charge's path in the call tree."""
+            """Return a time entry's path in the call tree: phase, line, module and operator."""
             named = (charge.phase, ""), (str(charge.location or ""), ""), (charge.module, "module")
             return [call for call in (*named, (charge.operator, charge.part)) if call[0]]
 
@@ -200,7 +206,7 @@ class TraceDiagnosis(TextResult):
         return [Caveat(code=code, text=text) for code, text in texts.items()]
 
     def advice(self) -> list[str]:
-        """Return what to do about each cause, in the order of the causes."""
+        """Return what to do about each cause of slowness, or how to get a usable trace."""
         if "kernels" not in self.traced.lacks:
             return [_advice(cause) for cause in self.found if cause.advice]
         if "end" in self.traced.lacks:
@@ -208,7 +214,7 @@ class TraceDiagnosis(TextResult):
         return ["Record ProfilerActivity.CUDA too, with a build of torch that has CUPTI."]
 
     def sentences(self) -> list[str]:
-        """Return a sentence for each cause, or one that says why the trace supports none."""
+        """Return a sentence for each cause of slowness, or one on why the trace shows none."""
         if "kernels" in self.traced.lacks:
             why = "the job ran on an accelerator, and the trace has no CUDA or ROCm kernels"
             if "end" in self.traced.lacks:
@@ -240,7 +246,10 @@ class TraceDiagnosis(TextResult):
         return listing
 
     def _line_rows(self) -> list[LineRow]:
-        """Return the rows for the finding's `lines`, largest first."""
+        """Return each source line's share of a step, by training phase, largest first.
+
+        These rows are the `lines` of finding.json.
+        """
         by_line, rows = defaultdict(list), []
         for charge in self.traced.charges:
             by_line[charge.location, charge.phase].append(charge)
@@ -267,11 +276,14 @@ class TraceDiagnosis(TextResult):
         return sorted(rows, key=lambda row: -row["share"])
 
     def _shares(self, key: Callable[[Charge], Any]) -> dict[Any, float]:
-        """Return the shares of a step by `key`, largest first."""
+        """Group a trace's time by `key`, and return each group's share of a step, largest first."""
         return causes.shares_by(self.traced.charges, key, self.traced.step_seconds)
 
     def _by(self, column: str) -> pd.DataFrame:
-        """Return the time by one column, largest first, with a column for each part."""
+        """Return a DataFrame of a step's seconds, grouped by `column`, largest first.
+
+        It has a column for each GPU state, such as computing or idle, and one for the total.
+        """
         frame = self.frame[self.frame[column] != ""]
         table = frame.pivot_table("seconds", column, "part", "sum", fill_value=0.0)
         table = table.reindex(columns=[part for part in PARTS if part in table], fill_value=0.0)
@@ -281,22 +293,28 @@ class TraceDiagnosis(TextResult):
 
 
 def shares_of_the_gpu(traced: TraceSummary) -> dict[str, float] | None:
-    """Return the GPU's shares of computing, communicating, copying and idling, or None."""
+    """Return the shares of a step that the GPU spends computing, communicating, copying and idle.
+
+    Return None if the trace has no GPU work.
+    """
     shares = {part: traced.seconds_in(part) / traced.step_seconds for part in PARTS}
     return shares if traced.device else None
 
 
 def in_words(shares: dict[str, float]) -> str:
-    """Describe the GPU's shares in a sentence."""
+    """Format the GPU's shares of time as text, such as "Computing 60%, idle 40%"."""
     return ", ".join(f"{part} {share:.0%}" for part, share in shares.items()).capitalize() + "."
 
 
 def _with_its_ceiling(cause: Cause) -> CauseRow:
-    """Return a cause's row, with the time ratio that removing it entirely would give."""
+    """Return a cause of slowness as a row for the report, with a `ceiling` on what fixing it gains.
+
+    The ceiling is the ratio of new to old step time if the cause were removed entirely.
+    """
     return cause.as_row() | {"ceiling": None if cause.kind == "compute" else 1 - cause.share}
 
 
 def _advice(cause: Cause) -> str:
-    """Return the sentence of advice for a cause."""
+    """Return a sentence that tells the user how to fix a cause of slowness, and at which line."""
     opening = f"At {cause.where}" if cause.where else f"For {cause.what.partition(',')[0]}"
     return f"{opening}: {cause.advice}."

@@ -16,7 +16,7 @@ LEAST_CHANGE = 0.01  # of the first trace's step
 
 
 class TraceDifference(TextResult):
-    """The changes between two traces, as frames of seconds `before`, `after` and `added`."""
+    """The changes between two traces, as DataFrames of seconds `before`, `after` and `added`."""
 
     def __init__(self, before: TraceDiagnosis, after: TraceDiagnosis) -> None:
         self.before, self.after = both = before, after
@@ -35,11 +35,14 @@ class TraceDifference(TextResult):
         return [f"{name}: {text}" for name, text in self._listing().items()]
 
     def answers(self) -> list[str]:
-        """Return the headline as a sentence."""
+        """Return a list of one capitalized text, which compares the two traces' step times."""
         return [self._headline()[0].upper() + self._headline()[1:]]
 
     def finding(self) -> Named:
-        """Return the arguments for a run's `conclude`."""
+        """Return the headline, advice, details and figure for the report that compares two traces.
+
+        They are the keyword arguments for a run's `conclude`.
+        """
         frames = {"phases": self.phases, "operators": self.operators, "kernels": self.kernels}
         changes = {
             n: f.head(20).reset_index(names="name").to_dict("records") for n, f in frames.items()
@@ -139,6 +142,9 @@ class TraceDifference(TextResult):
 
 
 def _changes(before: pd.Series, after: pd.Series) -> pd.DataFrame:
-    """Join two series of times into a frame of changes, largest first."""
+    """Join two Series of times into a DataFrame of `before`, `after` and `added` seconds.
+
+    The largest change, up or down, comes first.
+    """
     frame = pd.DataFrame({"before": before, "after": after}, dtype=float).fillna(0.0)
     return frame.eval("added = after - before").sort_values("added", key=abs, ascending=False)

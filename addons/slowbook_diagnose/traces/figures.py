@@ -17,7 +17,7 @@ LANES = "It shows what each thread did and, with a GPU, when that was busy and w
 
 
 def timeline(*traces: TraceSummary, titles: tuple[str, ...] = ()) -> plt.Axes:
-    """Draw a typical step of each trace, on one time scale."""
+    """Plot the CPU threads and the GPU during a typical step of each trace, on one time scale."""
     lanes = [list(dict.fromkeys(bar.lane for bar in trace.timeline)) for trace in traces]
     height = 0.9 + sum(0.36 * len(lane) + 0.35 for lane in lanes)
     figure, rows = plt.subplots(
@@ -42,7 +42,7 @@ def timeline(*traces: TraceSummary, titles: tuple[str, ...] = ()) -> plt.Axes:
 
 
 def _draw(axes: plt.Axes, place: int, bars: list[Bar], longest: float) -> None:
-    """Draw one lane's bars, and label the long idle gaps."""
+    """Draw the bars of row `place` in a timeline plot, and label the GPU's long idle gaps."""
     spans = [(1000 * bar.start, 1000 * bar.seconds) for bar in bars]
     colours = [_COLOURS.get(bar.label, _OTHER_COLOUR) for bar in bars]
     axes.broken_barh(spans, (place - 0.36, 0.72), facecolors=colours, linewidth=0)

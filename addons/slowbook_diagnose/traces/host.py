@@ -11,7 +11,7 @@ from slowbook.records.location import Location
 from slowbook_diagnose.traces import names
 from slowbook_diagnose.traces.reading import ANNOTATION, FRAME, OPERATOR, RUNTIME, HostEvent
 
-ATTENTION_WITHIN = 8  # operators, on either side of a softmax, among which its products come
+ATTENTION_WITHIN = 8  # look this many operators before and after a softmax for its matrix products
 
 
 class Activity(NamedTuple):
@@ -34,7 +34,7 @@ class RuntimeCall(NamedTuple):
     start: float
     end: float
     activity: int
-    operation: int  # the outermost operator's place; for a backward one, its forward one's
+    operation: int  # the outermost operator's index; for a backward operator, its forward one's
 
 
 class ActivityTimeline(NamedTuple):
@@ -42,33 +42,36 @@ class ActivityTimeline(NamedTuple):
     activities: np.ndarray  # from each edge to the next
 
     def at(self, moments: np.ndarray) -> np.ndarray:
-        """Return the index of the interval that holds each moment."""
+        """Return the index of the timeline's interval that contains each timestamp."""
         return np.searchsorted(self.edges, moments, "right") - 1
 
 
 class Host:
-    """The host's activity over time.
+    """What each CPU thread in a trace was doing over time, and which code launched each GPU kernel.
 
-    `activities` lists each activity once, and the rest refer to its index.
+    `activities` lists each distinct activity once, and the other attributes hold indices into it.
     """
 
     def __init__(self, threads: Iterable[list[HostEvent]]) -> None:
         self.activities, self._places = [Activity()], {Activity(): 0}
         self._derived: dict[tuple[Any, ...], int] = {}
         self.launches: dict[int, RuntimeCall] = {}  # by correlation id
-        self.calls: list[tuple[RuntimeCall, int | None]] = []  # that wait for the GPU, or may
+        self.calls: list[tuple[RuntimeCall, int | None]] = []  # that may wait for the GPU
         self.frames: list[ActivityTimeline] = []  # these two have one for each thread
         self.operators: list[ActivityTimeline] = []
         self.operations: list[str] = []
-        self.calls_of: dict[int, int] = {}  # by what it was doing
-        self._forward: dict[int, tuple[int, int]] = {}  # by sequence number: doing and operation
+        self.calls_of: dict[int, int] = {}  # the number of events, by activity index
+        self._forward: dict[int, tuple[int, int]] = {}  # (activity, operation) by sequence number
         for events in threads:
             events.sort(key=lambda event: event[:3])
             self._add_frames(event for event in events if event[2] == FRAME)
             self._add_operators(event for event in events if event[2] != FRAME)
 
     def activity_at(self, thread: int, moments: np.ndarray) -> np.ndarray:
-        """Return the index of a thread's activity at each moment, from its operators and frames."""
+        """Return what a CPU thread was doing at each timestamp, as indices into `activities`.
+
+        Each activity combines the running operator with the Python call stack.
+        """
         both = (self.operators[thread], self.frames[thread])
         outer, inner = (trace.activities[trace.at(moments)] for trace in both)
         pairs, places = np.unique(outer * len(self.activities) + inner, return_inverse=True)
@@ -77,14 +80,21 @@ class Host:
         return np.array(joined, int)[places]
 
     def launching(self, activity: int, kernel: str) -> int:
-        """Return the activity to charge a kernel to. A direct launch is named for the kernel."""
+        """Return the index of the host activity that a GPU kernel's time is attributed to.
+
+        A kernel that was launched outside any operator gets an activity named after the kernel.
+        """
         current = self.activities[activity]
         if current.innermost or not current.call:
             return activity
         return self._index_of(current._replace(operator=names.shortened(kernel)))
 
     def in_attention(self) -> set[int]:
-        """Return the operations from a product to the next, where a softmax is between them."""
+        """Return the indices of the operator calls that make up unfused attention.
+
+        Those are the calls from one matrix product to the next with a softmax between them, and
+        calls of the math backend of `scaled_dot_product_attention`.
+        """
         inside = set[int]()
         for place, name in enumerate(self.operations):
             if name == names.UNFUSED_ATTENTION:
@@ -110,7 +120,7 @@ class Host:
         self.frames.append(nesting.timeline())
 
     def _add_operators(self, events: Iterator[HostEvent]) -> None:
-        """Build a thread's timeline of operators, and note its launches and waits."""
+        """Build a thread's timeline of operators, and record its kernel launches and GPU waits."""
         nesting, thread, derived = _Nesting(), len(self.operators), self._derived
         frame_edges, in_frames = (frame.tolist() for frame in self.frames[thread])
         operation, outermost_end = -1, -math.inf
@@ -149,7 +159,10 @@ class Host:
     def _in_an_event(
         self, outer: int, kind: int, name: str, stack: str, forward: int | None, is_unlinked: bool
     ) -> Activity:
-        """Return the activity inside an event, given the activity around it."""
+        """Return what a CPU thread is doing within an operator, annotation or CUDA runtime call.
+
+        `outer` is the index of the enclosing activity, which the result extends.
+        """
         activity, name = self.activities[outer], names.without_folders(name)
         if stack and not activity.operator:
             for entry in reversed(stack.split(";")):
@@ -164,13 +177,16 @@ class Host:
             phase = "communication" if activity.phase == "communication" else "backward"
             activity = activity._replace(phase=phase, location=made.location, module=made.module)
             activity = activity._replace(operator=made.operator or activity.operator)
-        elif not (activity.phase or is_unlinked):  # autograd follows it
+        elif not (activity.phase or is_unlinked):  # autograd records this operator
             activity = activity._replace(phase="forward")
         called = name.removeprefix("autograd::engine::evaluate_function: ")
         return activity._replace(operator=activity.operator or called, innermost=called)
 
     def _joined(self, of_operators: int, of_frames: int) -> int:
-        """Combine an activity from the operators with one from the frames. Return its index."""
+        """Merge what a thread's operator events and its Python stack say that it is doing.
+
+        The arguments and the result are indices into `activities`.
+        """
         if not of_frames or self.activities[of_operators].operator:
             return of_operators
         key = "joined", of_operators, of_frames
@@ -186,7 +202,7 @@ class Host:
         return self._derived[key]
 
     def _index_of(self, activity: Activity) -> int:
-        """Return an activity's index, adding it if it is new."""
+        """Return the index of a thread's activity in `activities`, appending it if it is new."""
         if activity not in self._places:
             self._places[activity] = len(self.activities)
             self.activities.append(activity)
@@ -194,15 +210,16 @@ class Host:
 
 
 class _Nesting:
-    """Turns nested events into a flat timeline."""
+    """Turns a thread's nested trace events into a flat timeline of the innermost activity."""
 
     def __init__(self) -> None:
         self._edges, self._activities = [-math.inf], [0]
         self._open = [(math.inf, 0)]
 
     def advance(self, moment: float) -> int:
-        """Close the events that have ended by this moment, and return the activity that is still
-        open.
+        """Close the trace events that have ended by `moment`.
+
+        Return the activity index of the innermost event that is still open.
         """
         opened = self._open
         while opened[-1][0] <= moment and opened[1:2]:
@@ -211,19 +228,22 @@ class _Nesting:
         return opened[-1][1]
 
     def enter(self, start: float, end: float, activity: int) -> None:
-        """Open an event."""
+        """Push a trace event onto the stack of open events, and add its start to the timeline."""
         self._edges.append(start)
         self._activities.append(activity)
         self._open.append((min(end, self._open[-1][0]), activity))
 
     def timeline(self) -> ActivityTimeline:
-        """Close all events, and return the timeline."""
+        """Close all open trace events, and return the thread's flat timeline of activities."""
         self.advance(math.inf)
         return ActivityTimeline(np.array(self._edges), np.array(self._activities))
 
 
 def _in_a_frame(activity: Activity, name: str) -> Activity:
-    """Return the activity inside a Python frame, given the activity around it."""
+    """Return a copy of a thread's activity, updated for entering the Python frame called `name`.
+
+    The frame may set the activity's source line, module, library function or training phase.
+    """
     if name.startswith("nn.Module: "):
         return _with_phase(activity, name)._replace(module=name.removeprefix("nn.Module: "))
     line, library = names.frame(name)
@@ -233,7 +253,10 @@ def _in_a_frame(activity: Activity, name: str) -> Activity:
 
 
 def _with_phase(activity: Activity, name: str) -> Activity:
-    """Update an activity's phase from an event's name. Data loading and validation stay."""
+    """Return a copy of a thread's activity, with the training phase that an event's name implies.
+
+    Data loading and validation are never overridden, and "forward" never overrides "backward".
+    """
     phase = names.phase(name)
     is_kept = activity.phase in ("data", "validation") or (
         phase == "forward" and activity.phase == "backward"

@@ -8,21 +8,21 @@ from slowbook_diagnose.traces.host import Activity, Host, RuntimeCall
 from slowbook_diagnose.traces.spans import Spans
 
 # In microseconds, as a trace's times are.
-LONG_PAUSE = 1000  # with no operator at all, which is then not the cost of launching one
-LONG_COMPUTATION = 200  # in one operator's own code. Preparing a launch takes tens
-LONG_PREPARATION = 10_000  # if it launches kernels elsewhere, as a foreach operator does slowly
-LONG_STALL = 100  # between two kernels that were both in the queue, which is then not their latency
+LONG_PAUSE = 1000  # a gap this long with no operator is host work, and not launch overhead
+LONG_COMPUTATION = 200  # in one operator's own code. Preparing a launch takes only tens of µs
+LONG_PREPARATION = 10_000  # the same, for an operator that launches kernels (slowly, if foreach)
+LONG_STALL = 100  # a gap this long between two queued kernels is a stall, and not launch latency
 _NOT_LAUNCHED = RuntimeCall(0, np.inf, np.inf, 0, -1)
 
 
 class Pieces(NamedTuple):
-    """The time in which the GPU was idle, cut wherever the host turned to something else."""
+    """The GPU's idle intervals, split wherever the host's activity changes, as parallel arrays."""
 
     starts: np.ndarray
     lengths: np.ndarray
     activities: np.ndarray
     is_paused: np.ndarray  # the host calls no operator
-    periods: np.ndarray  # for how long the host does that without starting or ending any call
+    periods: np.ndarray  # how long the host's activity lasts, with no call starting or ending
     is_stalled: np.ndarray  # the next kernel has long been launched
 
 
@@ -45,7 +45,7 @@ def idle_pieces(
     activities, is_paused = host.activity_at(0, starts), _is_paused(host, 0, starts)
     periods = _idle_periods(host, 0, starts)
     for thread in used - {0}:
-        # While autograd's thread has no work, it waits for the main one.
+        # While autograd's thread has no work, it waits for the main thread.
         is_own = (threads[gaps] == thread) & ~_is_paused(host, thread, starts)
         thread_activities = host.activity_at(thread, starts[is_own])
         activities[is_own], is_paused[is_own] = (
@@ -68,7 +68,10 @@ def idle_pieces(
 
 
 def computes_on_the_cpu(host: Host, pieces: Pieces) -> np.ndarray:
-    """Say for each piece whether an operator works there for too long to be launching a kernel."""
+    """Say for each interval of GPU idle time whether an operator was computing on the CPU.
+
+    An operator counts as computing if it runs for too long to be only launching a kernel.
+    """
     launchers = {activity.innermost for activity in host.activities if "Launch" in activity.call}
 
     def least(activity: Activity) -> float:
@@ -84,7 +87,10 @@ def computes_on_the_cpu(host: Host, pieces: Pieces) -> np.ndarray:
 
 
 def _idle_periods(host: Host, thread: int, moments: np.ndarray) -> np.ndarray:
-    """Return the length of the thread's uninterrupted activity at each moment."""
+    """Return, for each timestamp, the length of the thread's uninterrupted activity around it.
+
+    An activity is interrupted when any operator, annotation or runtime call starts or ends.
+    """
     timeline = host.operators[thread]
     return np.diff(timeline.edges, append=np.inf)[timeline.at(moments)]
 

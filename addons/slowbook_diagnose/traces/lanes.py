@@ -1,4 +1,4 @@
-"""One step as bars for a figure: the host's threads, the GPU, and why that is idle."""
+"""Build one step's timeline bars: the host's threads, the GPU, and why the GPU is idle."""
 
 import itertools
 
@@ -17,7 +17,10 @@ IDLE_LANE = "GPU idle, for"
 def bars(
     host: Host, step: tuple[float, float], threads: list[int], parts: dict[str, Spans], idle: Pieces
 ) -> list[Bar]:
-    """Return one step's bars for the host's threads and the GPU, sampled at even intervals."""
+    """Return the bars of one step's timeline plot, for the host's threads and the GPU.
+
+    The activity of each is sampled at even intervals.
+    """
     moments, tick = np.linspace(*step, POINTS, endpoint=False), 1e-6 * (step[1] - step[0]) / POINTS
     lanes: dict[str, list[str]] = {}
     for place, thread in enumerate(threads[:MOST_THREADS]):
@@ -25,7 +28,7 @@ def bars(
         lanes[f"host, thread {place + 1}" if place else "host"] = [
             _phase(activity, not place) for activity in activities
         ]
-    if "host" in lanes:  # it waits while autograd's own thread runs the backward pass
+    if "host" in lanes:  # the main thread waits while autograd's thread runs the backward pass
         rest = [labels for lane, labels in lanes.items() if lane != "host"]
         backward = [n for labels in rest for n, label in enumerate(labels) if label == "backward"]
         for n in range(min(backward, default=0), max(backward, default=0)):
@@ -54,14 +57,14 @@ def bars(
 
 
 def _phase(activity: Activity, is_the_main_thread: bool) -> str:
-    """Return the label for a host thread's activity."""
+    """Return the timeline label, such as "forward" or "data", for what a CPU thread is doing."""
     if names.WAITS.match(activity.call):
         return "waits for the GPU"
     return activity.phase or ("other" if activity.operator or is_the_main_thread else "")
 
 
 def _why_idle(activity: Activity, is_host_work: bool, is_stalled: bool) -> str:
-    """Return the label for a moment in which the GPU is idle."""
+    """Return the timeline label for why the GPU is idle, such as "data" or "launches"."""
     reasons = {
         "copying": "Memcpy" in activity.call,
         "no known reason": is_stalled,

@@ -26,7 +26,7 @@ _LIBRARIES |= {
 _FRAME = re.compile(r"(.*)\((\d+)\): (.*)", re.DOTALL)
 _FOLDERS = re.compile(r"""(?:[A-Za-z]:)?(?<![\w.])(?:[/\\][^\s/\\'"()]+)+[/\\]""")
 
-# Of an annotation, an operator or a library's frame. The first that matches counts.
+# Patterns for the name of an annotation, an operator or a library's frame. The first match counts.
 _PHASES = {
     "communication": r"^(nccl|gloo|c10d|record_param_comms)|^torch/distributed/distributed_c10d",
     "data": (
@@ -69,8 +69,8 @@ FLOAT32_PRODUCT = re.compile(
 def frame(name: str) -> tuple[Location | None, str]:
     """Parse the name of a Python frame in a trace.
 
-    A frame in the user's code gives its source location. A library's gives a name with no private
-    path.
+    Return (source location, "") for the user's code, or (None, name) for a library's. Private
+    folders are removed from the name.
     """
     match = _FRAME.fullmatch(name)
     if not match:
@@ -87,7 +87,7 @@ def frame(name: str) -> tuple[Location | None, str]:
 
 @lru_cache(maxsize=1 << 16)
 def phase(name: str) -> str:
-    """Return the phase that an event's name implies, or an empty string."""
+    """Return the training phase, such as "backward", that a trace event's name implies, or ""."""
     return next((phase for phase, pattern in _PHASE_PATTERNS.items() if pattern.search(name)), "")
 
 
@@ -97,6 +97,6 @@ def without_folders(text: str) -> str:
 
 
 def shortened(name: str, most: int = 60) -> str:
-    """Cut a kernel's name, which may have thousands of characters, at the end of a word."""
+    """Truncate a GPU kernel's name, which may have thousands of characters, at a word's end."""
     name = without_folders(name).removeprefix("void ")
     return name if len(name) <= most else re.sub(r"(?<=\w)\W+\w*$", "", name[:most]) + "…"

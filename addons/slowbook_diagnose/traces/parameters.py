@@ -12,7 +12,11 @@ from slowbook_diagnose.traces import reading
 
 
 def trace_path(value: Any) -> str | None:
-    """Check a parameter whose rule is "trace"."""
+    """Validate a notebook parameter that names a trace file or folder, and return its path.
+
+    A path that does not exist is also looked up in the project's folder. Return None for an empty
+    value.
+    """
     if not (text := text_or_none(os.fspath(value) if isinstance(value, os.PathLike) else value)):
         return None
     path = os.path.expanduser(text)
@@ -28,6 +32,6 @@ def hide_folders(run: Run, rules: Named, values: Named) -> None:
 
 
 def trace_folders(paths: Iterable[str | None]) -> dict[str, str]:
-    """Return a stand-in for the folder of each trace that is named by its full path."""
+    """Map the folder of each absolute trace path to "<traces>", which replaces it in reports."""
     folders = {str(Path(path).parent) for path in paths if path and Path(path).is_absolute()}
     return dict.fromkeys(folders - {"/", str(Path.cwd())}, "<traces>")

@@ -17,10 +17,11 @@ MOST_BYTES = 2 << 30  # unpacked
 BLOCK_BYTES = 4 << 20
 LONGEST_EVENT = 64 << 20
 ENDINGS = (".json", ".json.gz")
-# The kinds of event on a host's thread. Of two that begin and end together, the first is outside.
+# The kinds of event on a host's thread. If two events begin and end together, the one whose kind
+# is listed first encloses the other.
 FRAME, ANNOTATION, OPERATOR, RUNTIME = range(4)
 KERNEL, COPY = "kernel", "copy"
-# The categories' names of 2021, and those of today.
+# The event categories, by the names that torch used in 2021 and those that it uses now.
 _ON_HOST = {"python_function": FRAME, "user_annotation": ANNOTATION}
 _ON_HOST |= dict.fromkeys(("Operator", "cpu_op"), OPERATOR)
 _ON_HOST |= dict.fromkeys(("Runtime", "cuda_runtime", "cuda_driver"), RUNTIME)
@@ -46,6 +47,8 @@ GpuEvent = tuple[float, float, str, str, int | None]  # start, end, kind, name a
 
 
 class TraceEvents(NamedTuple):
+    """A profiler trace's events, grouped by CPU thread and by GPU, and its metadata."""
+
     facts: dict[str, Any]  # all that the file holds beside its events
     threads: dict[Any, list[HostEvent]]
     devices: dict[Any, list[GpuEvent]]
@@ -54,15 +57,15 @@ class TraceEvents(NamedTuple):
 
 
 class NotATrace(BadInput):
-    """The file holds something else, such as a configuration."""
+    """Raised for a file that is not a profiler trace, such as a JSON configuration."""
 
 
 class _InvalidJson(BadInput):
-    """The file breaks JSON's rules before its end."""
+    """Raised for a trace whose JSON is malformed, and not merely cut off."""
 
 
 def is_a_trace(text: str) -> bool:
-    """Say whether a target names a trace, or a folder of them, and not a job."""
+    """Say whether a command-line argument names a trace file or a folder, and not a job to run."""
     with suppress(OSError, ValueError):  # a command may be too long for a path
         if Path(text).expanduser().exists():
             return text.lower().endswith(ENDINGS) or Path(text).expanduser().is_dir()
@@ -70,7 +73,10 @@ def is_a_trace(text: str) -> bool:
 
 
 def files(text: str) -> list[Path]:
-    """Return the traces that a path names, having refused any that is missing or too large."""
+    """Return the trace file that a path names, or the JSON files in the folder that it names.
+
+    Raise BadInput if there are none, or if one is too large.
+    """
     path = Path(text).expanduser()
     if not path.exists():
         raise BadInput(f"There is no trace {text}. Name a .json or .json.gz file, or their folder.")
@@ -86,7 +92,7 @@ def files(text: str) -> list[Path]:
 
 
 def read(path: Path) -> TraceEvents:
-    """Return a trace's events. If its JSON is invalid, read it again with its names repaired."""
+    """Read a profiler trace's events. If its JSON is invalid, repair bad escapes and retry."""
     try:
         return _events(_EventStream(path, repairs_names=False))
     except _InvalidJson:
@@ -94,9 +100,9 @@ def read(path: Path) -> TraceEvents:
 
 
 def _events(stream: "_EventStream") -> TraceEvents:
-    """Sort a trace's events by host thread and by GPU."""
+    """Read a trace's events from a stream, and group them by CPU thread and by GPU."""
     trace_events = TraceEvents({}, defaultdict(list), defaultdict(list), False, set())
-    texts: dict[str, str] = {}  # so that each is held once
+    texts: dict[str, str] = {}  # so that each distinct string is stored once
     for event in stream.events():
         try:
             if event.get("ph") != "X":
@@ -137,7 +143,7 @@ class _EventStream:
         self._decoder = json.JSONDecoder(strict=False)  # a name may hold a raw tab
 
     def events(self) -> Iterator[Any]:
-        """Yield each event of the file, and note whether the file is cut off."""
+        """Yield each parsed event of the trace file, and note whether the file is cut off."""
         with _opened(self.path) as file:
             blocks = self._blocks(file)
             text = next(blocks, "")
@@ -166,7 +172,7 @@ class _EventStream:
             self._note_facts("{" + (text[place + 1 :] + next(blocks, "")).lstrip(", \r\n\t"))
 
     def _require_valid_so_far(self, error: Exception) -> None:
-        """Raise unless the error only means that the text ends in the middle of an event."""
+        """Raise for a JSON decoding error, unless the text just ends in the middle of an event."""
         if not isinstance(error, json.JSONDecodeError) or error.msg.startswith("Unterminated"):
             return
         if "}" in error.doc[error.pos :]:
@@ -195,7 +201,7 @@ class _EventStream:
         yield _repaired("".join(pieces)) if self._repairs_names else "".join(pieces)
 
     def _note_facts(self, text: str) -> None:
-        """Parse the trace's fields outside its list of events."""
+        """Parse and store a trace's metadata: the JSON fields outside its list of events."""
         for attempt in (text, _repaired(text)):
             with suppress(ValueError, RecursionError):
                 self.facts |= self._decoder.decode(attempt)

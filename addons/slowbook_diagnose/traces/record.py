@@ -11,7 +11,10 @@ from slowbook_diagnose.traces.inside.command import RecordTrace
 
 
 def record_trace(arm: Arm, steps: int = 5, warmup: int = 5) -> Path:
-    """Profile a few of an arm's steps, with call stacks. Return the trace, in the run's folder."""
+    """Record a few steps of a job's variant with PyTorch's profiler, including call stacks.
+
+    Return a folder, within the run's folder, that has a trace file for each rank.
+    """
     check_arms([arm])
     experiments.check_amounts(None, steps, warmup)
     bench, asked = active()[0].bench, RecordTrace(steps)

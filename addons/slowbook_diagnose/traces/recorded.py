@@ -19,9 +19,12 @@ def read_and_delete(path: str, whole: bool = False) -> TraceSummary:
 
 
 def with_gpu_times(result: PassResult) -> PassResult:
-    """Add its kernels' time to each profiled operator, from the pass's trace."""
+    """Return a profiling result with each operator's GPU time added, as read from its trace file.
+
+    The trace file is deleted.
+    """
     traced, by_operator = None, defaultdict[str, float](float)
-    with suppress(BadInput):  # it is empty if the step calls no operator
+    with suppress(BadInput):  # the trace is empty if the step calls no operator
         traced = read_and_delete(result.trace, whole=True)
     if not (traced and traced.device):  # as with a build that has no Kineto
         return result._replace(trace="")

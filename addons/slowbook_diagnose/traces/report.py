@@ -20,7 +20,10 @@ _EMPTY |= {"time": [], "lines": []}
 
 
 def publish(paths: list[str], parameters: Named, runs_dir: Path, reports_dir: Path) -> Finding:
-    """Store and publish a run for these traces. Return its finding, with its paths."""
+    """Diagnose one trace or compare two, save the result in `runs_dir`, and write its HTML report.
+
+    Return the finding (the saved result), with the paths of the run's folder and of the report.
+    """
     require_writable(runs_dir, "--runs")
     require_writable(reports_dir, "--reports")
     require_own_page(reports_dir / "index.html")

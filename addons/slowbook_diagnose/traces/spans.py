@@ -1,11 +1,11 @@
-"""Sets of moments, as arrays of disjoint spans."""
+"""Sets of time intervals, with union, intersection and difference."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 
 class Spans:
-    """The union of some spans, which may overlap."""
+    """A set of time intervals, in which overlapping ones are merged."""
 
     def __init__(self, starts: ArrayLike, ends: ArrayLike) -> None:
         order = np.argsort(starts)
@@ -17,38 +17,38 @@ class Spans:
 
     @property
     def total(self) -> float:
-        """The total length of the spans."""
+        """The total length of the time intervals."""
         return float(self._before[-1])
 
     def __or__(self, other: "Spans") -> "Spans":
-        """Return the union of two sets of spans."""
+        """Return the union of two sets of time intervals."""
         return Spans(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
 
     def __sub__(self, other: "Spans") -> "Spans":
-        """Return the parts of these spans that the others do not cover."""
+        """Return the parts of this set's time intervals that `other` does not cover."""
         cuts = np.unique(np.concatenate([self.starts, self.ends, other.starts, other.ends]))
         is_kept = self.contain(cuts[:-1]) & ~other.contain(cuts[:-1])
         return Spans(cuts[:-1][is_kept], cuts[1:][is_kept])
 
     def __and__(self, other: "Spans") -> "Spans":
-        """Return the intersection of two sets of spans."""
+        """Return the intersection of two sets of time intervals."""
         return self - (self - other)
 
     def contain(self, moments: np.ndarray) -> np.ndarray:
-        """Say for each moment whether it is in a span.
+        """Say for each timestamp whether it lies in one of this set's time intervals.
 
-        A span includes its start, but not its end.
+        An interval includes its start, but not its end.
         """
         return np.searchsorted(self.starts, moments, "right") > np.searchsorted(
             self.ends, moments, "right"
         )
 
     def between(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Return how much of these spans lies between each start and its end."""
+        """Return how much time this set's intervals cover between each start and its end."""
         return self._until(ends) - self._until(starts)
 
     def _until(self, moments: np.ndarray) -> np.ndarray:
-        """Return the total length of the spans before each moment."""
+        """Return how much time this set's intervals cover before each timestamp."""
         begun = np.searchsorted(self.starts, moments, "right")
         unspent = np.concatenate([[-np.inf], self.ends])[begun] - moments
         return self._before[begun] - np.maximum(unspent, 0)

@@ -13,7 +13,7 @@ from slowbook_diagnose.traces.reading import FRAME, HostEvent, TraceEvents
 from slowbook_diagnose.traces.spans import Spans
 
 Span = tuple[float, float]
-WARMING_SHARE = 0.05  # of a step, that slow calls of the driver must take for it to be a first one
+WARMING_SHARE = 0.05  # a step is warm-up if slow driver calls idle the GPU for this share of it
 
 
 class Marked(NamedTuple):
@@ -22,7 +22,10 @@ class Marked(NamedTuple):
 
 
 def marked(events: TraceEvents) -> Marked:
-    """Return the marked steps and the host's threads, which it removes from `events`."""
+    """Find the steps that a trace marks, as with `ProfilerStep#`, and return their time intervals.
+
+    Also return each CPU thread's events, main thread first, and remove those from `events`.
+    """
     marks = {
         thread: [e for e in thread_events if e[3].startswith(("ProfilerStep#", STEP_MARK))]
         for thread, thread_events in events.threads.items()
@@ -43,7 +46,7 @@ def marked(events: TraceEvents) -> Marked:
     threads = [events.threads.pop(thread) for thread in order] or [[]]
     used = set(step_marks)
     threads[0] = [e for e in threads[0] if e not in used] if used else threads[0]
-    # The last call of step() opens one more, which ends with the profiler and holds no work.
+    # The last profiler.step() opens one more step, which ends with the profiler and holds no work.
     if steps[1:] and not any(
         e[0] >= steps[-1][0] and e[3].startswith("aten::") for e in threads[0]
     ):
@@ -52,9 +55,10 @@ def marked(events: TraceEvents) -> Marked:
 
 
 def between_updates(main_thread: list[HostEvent]) -> list[Span]:
-    """Return the spans from the end of one `optimizer.step()` to the end of the next.
+    """Return the time intervals from the end of one `optimizer.step()` to the end of the next.
 
-    Of several kinds of optimizer, the first to step counts. A wrapper comes before what it wraps.
+    If there are several optimizer classes, only the first to step counts. A wrapper counts as
+    stepping before the optimizer that it wraps.
     """
     updates = sorted(e[:4] for e in main_thread if e[3].startswith(names.OPTIMIZER_STEP))
     ends = {-e[1] for e in updates if e[3] == updates[0][3]}
@@ -87,5 +91,5 @@ def warming_up(host: Host, steps: list[Span], busy: Spans) -> int:
 
 
 def is_driver_work(call: str) -> bool:
-    """Say whether this is a call of the GPU's driver that neither waits for work nor copies."""
+    """Say whether `call` names a GPU driver call that neither synchronizes nor copies memory."""
     return bool(call) and not names.WAITS.match(call) and "Memcpy" not in call

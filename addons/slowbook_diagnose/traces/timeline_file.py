@@ -7,7 +7,10 @@ from slowbook_diagnose.traces.inside.traced import Bar
 
 
 def trace_events(bars_by_process: Mapping[str, Sequence[Bar]]) -> Named:
-    """Return the file's content. Each lane of a process becomes a track."""
+    """Convert timeline bars to JSON data in the Trace Event format, which Perfetto opens.
+
+    Each lane (row of the timeline) of a process becomes a track.
+    """
     events: list[Named] = []
     for pid, (process, bars) in enumerate(bars_by_process.items(), start=1):
         events.append({"ph": "M", "pid": pid, "name": "process_name", "args": {"name": process}})

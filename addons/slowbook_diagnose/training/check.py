@@ -25,17 +25,17 @@ from slowbook_diagnose.training.verdicts import RunPair, SameTraining
 from slowbook_sandbox import protection
 from slowbook_sandbox.inside import PYTHON
 
-LEAST_SECONDS = 10.0  # that one run may take after its first step, however small the budget
-UNFINISHED_SECONDS = 15.0  # that later runs repeat of a run that did not reach the script's end
+LEAST_SECONDS = 10.0  # a run may take this long after its first step, however small the budget
+UNFINISHED_SECONDS = 15.0  # if the baseline's run did not finish, later runs repeat this much of it
 UNGUARDED_STEPS = 4
-ESTIMATE_MARGIN = 1.25  # a full run is tried if this many times its estimate fits
-SLOWEST_RATIO = 3  # of the time limit, which a changed version may take to do as much
+ESTIMATE_MARGIN = 1.25  # a full run is tried if its estimated time, times this, fits the limit
+SLOWEST_RATIO = 3  # a changed version may take this many times the baseline's time limit
 # A changed version is stopped once its memory passes twice the original's, plus this.
 RUNAWAY_BYTES = 1 << 30
 
 
 def why_only_first_steps(bench: Bench) -> str:
-    """Return why only the first steps may be run, or an empty string.
+    """Return why the training check may run only a job's first steps, or "" if it may run more.
 
     Full and dry runs reach a script's last lines, which may upload or overwrite its results.
     """
@@ -47,15 +47,18 @@ def why_only_first_steps(bench: Bench) -> str:
 
 
 def check_first_steps(bench: Bench, arms: Sequence[Arm], steps: int) -> SameTraining:
-    """Do what `same_work` does, for scripts."""
+    """Check that each variant of a script trains like the first variant, for `steps` steps.
+
+    `same_work` calls this to compare scripts.
+    """
     return TrainingCheck(bench, arms[0], first_steps=steps).of(*arms[1:])
 
 
 class TrainingCheck:
-    """Checks variants against one run of a baseline. Each run may take `share` of the budget.
+    """Checks whether variants of a job train like its baseline, by comparing their runs.
 
-    `first_steps` limits the check to that many steps. `safe_steps` is the limit where the job has
-    no sandbox.
+    Each run may take `share` of the time budget. `first_steps` limits the check to that many steps.
+    `safe_steps` is the limit where the job has no sandbox.
     """
 
     def __init__(
@@ -80,11 +83,15 @@ class TrainingCheck:
 
     @cached_property
     def original(self) -> TrainingRun:
-        """The baseline's run. A dry run comes first, since it tells whether a full run fits."""
+        """The recorded run of the baseline, which the variants are compared with.
+
+        Unless the job is known to be short or only its first steps may run, a dry run (a few
+        batches per epoch) comes first, since it tells whether a full run fits the time limit.
+        """
         baseline, asked = self._baseline, RunJob(self.seconds, sampling=self._sampling)
         if self._limit:
             return self._run(baseline, asked.replace(most_steps=self._first_steps))
-        if baseline.span.most_steps:  # a timed trial has already come to its end
+        if baseline.span.most_steps:  # a timing run has already reached the script's end
             full = self._run(baseline, asked)
             if full.ending != OUT_OF_TIME:
                 return full
@@ -99,14 +106,17 @@ class TrainingCheck:
         return max(as_it_is, dry, key=lambda run: (run.reached_end, _code_covered(run)))
 
     def of(self, *arms: Arm) -> SameTraining:
-        """Check each of these variants against the baseline."""
+        """Run each given variant of the job, and report whether it trains like the baseline."""
         judged = list(map(self._check_variant, arms))
         return SameTraining(
             self._latest, self._baseline.label, judged, self._how_to_get_full_runs()
         )
 
     def timed(self, arm: Arm, lines: dict[str, list[int]] | None = None) -> TrainingRun:
-        """Run a variant as far as it was checked, and time only its steps and `lines`."""
+        """Rerun a variant for as many steps as the training check did, recording only times.
+
+        Every step is timed, and so are the source lines in `lines` (line numbers by file path).
+        """
         asked = self._like_the_original.replace(is_only_timed=True, timed_lines=lines)
         return self._launch(arm, asked)
 
@@ -123,7 +133,10 @@ class TrainingCheck:
         return RunJob(SLOWEST_RATIO * self.seconds, most_steps, most_bytes, is_dry)
 
     def _how_to_get_full_runs(self) -> str:
-        """Return a sentence on how to get full runs, if more time would give them."""
+        """Advise the user how to make the training check cover the whole job.
+
+        Return an empty string if more time would not help.
+        """
         if self._limit or self._bench.locate(self._baseline).function:
             return ""
         if self.original.kind != DRY_RUN and self.original.ending != OUT_OF_TIME:
@@ -138,9 +151,9 @@ class TrainingCheck:
         )
 
     def _check_variant(self, arm: Arm) -> RunPair:
-        """Check one variant.
+        """Run one variant of the job, and judge whether it trains like the baseline.
 
-        If it only draws other random numbers, check again with fixed seeds.
+        If the runs differ and drew different random numbers, compare them again with fixed seeds.
         """
         judged = self._pair(arm, self.original, self._like_the_original)
         if judged.verdict.same is False and _draw_differently(judged):
@@ -171,19 +184,22 @@ class TrainingCheck:
         return RunPair(arm.label, verdict, original, changed)
 
     def _run(self, arm: Arm, asked: RunJob) -> TrainingRun:
-        """Return a variant's run for this command, making it only once."""
+        """Run a variant of the job as `asked` specifies, or return that run's cached result."""
         if (arm.label, asked) not in self._done:
             self._done[arm.label, asked] = self._launch(arm, asked)
         return self._done[arm.label, asked]
 
     def _launch(self, arm: Arm, asked: RunJob) -> TrainingRun:
-        """Make one full run, dry run or run of the first steps."""
+        """Launch a variant of the job as `asked` specifies, and return what the run recorded.
+
+        The run is a full run, a dry run or the first steps. Its summary is saved as training.json.
+        """
         try:
             opened = self._bench.opened(_name(arm, asked), "training", arm, asked, 3.0)
             with opened as (experiment, running):
                 began = self._bench.clock()
                 run = _of_all_ranks(running.ask(asked))
-                # These runs have a limit of their own, and take nothing from the timed ones.
+                # These runs have their own time limit, so they do not use the budget for timing.
                 experiment.set_up_seconds = running.startup_seconds + self._bench.clock() - began
         except WorkloadError as error:
             return TrainingRun(FAILED, last_line(error))
@@ -217,12 +233,12 @@ def _name(arm: Arm, asked: RunJob) -> str:
 
 
 def _code_covered(run: TrainingRun) -> int:
-    """Count the pieces of code that ran."""
+    """Count the source positions that a run executed, as a measure of its code coverage."""
     return sum(len(file.ran) for file in run.coverage.values())
 
 
 def _draw_differently(judged: RunPair) -> bool:
-    """Say whether the two had drawn other random numbers by the time that they differed."""
+    """Say whether two runs' random states or batches had diverged when their results differed."""
     if judged.verdict.what == "ending":
         return False
     last_step = judged.verdict.step or math.inf

@@ -1,4 +1,4 @@
-"""From a run's line coverage to the code that did not run, and the code that differs."""
+"""Use line coverage to find the code that did not run, and the code that two versions differ in."""
 
 import ast
 from collections import Counter, defaultdict
@@ -24,8 +24,8 @@ class Piece(NamedTuple):
     # layout are no part of it.
     identity: str
     first_step: int | None  # the steps that had been taken when it first ran; None if it never did
-    # Whether the job passed it by after its first step. If it did so only before, as with an
-    # option that is off, a longer run would not come to it either.
+    # Whether the enclosing code ran after the job's first step. If that ran only earlier, as when
+    # an option is off, a longer run would not reach this code either.
     was_passed_by: bool
     names: frozenset[str]
     may_change: frozenset[str]  # the names that it assigns, or hands to a call for its effect
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 
     @property
     def has_run(self) -> bool:
-        """Whether this piece of code ran."""
+        """Whether this statement or branch was executed during the run."""
         return self.first_step is not None
 
 
@@ -47,7 +47,10 @@ def pieces(coverage: Coverage) -> list[Piece]:
 
 
 def differing(first: Coverage, second: Coverage) -> list[Piece]:
-    """Return the pieces of code that only one of two versions has, the first version's first."""
+    """Return the statements and branches that only one of two versions of a job has.
+
+    Those of the first version come first.
+    """
     # A fix for a running notebook replaces a function, and so never enters the cell that had it.
     unentered = {path for path in first.keys() ^ second.keys() if KERNEL in path}
     both = [pieces({p: c for p, c in run.items() if p not in unentered}) for run in (first, second)]
@@ -62,10 +65,10 @@ def differing(first: Coverage, second: Coverage) -> list[Piece]:
 
 
 def not_run(pieces: list[Piece]) -> list[Piece]:
-    """Return the pieces that did not run, but that a longer run of the same command could reach."""
+    """Return the statements and branches that did not run, but that a longer run could reach."""
     missed = [piece for piece in pieces if not piece.has_run]
     reachable = [p for p in missed if p.was_passed_by or p.where.function.startswith("on_")]
-    while True:  # add the functions that those name; `on_` begins a trainer's callback
+    while True:  # add the functions that reachable code names; `on_*` are a trainer's callbacks
         named = {name for piece in reachable for name in piece.names}
         more = [p for p in missed if p.where.function in named and p not in reachable]
         if not more:
@@ -74,13 +77,17 @@ def not_run(pieces: list[Piece]) -> list[Piece]:
 
 
 def could_act_later(piece: Piece, step: int) -> bool:
-    """Say whether a piece first ran from that step on, or is a branch that may switch there."""
+    """Say whether a statement or branch could start to affect the training at or after `step`.
+
+    That holds for executed code that first ran that late, and for any executed condition or branch,
+    whose outcome may change.
+    """
     is_a_branch = issubclass(piece.kind, ast.If | ast.While | ast.expr)
     return piece.has_run and (is_a_branch or (piece.first_step or 0) >= step)
 
 
 def in_words(pieces: Iterable[Piece]) -> str:
-    """List the first few pieces' lines, for a sentence."""
+    """List the source locations of the first few statements, and count the rest, for a message."""
     places = list(dict.fromkeys(str(piece.where) for piece in pieces))
     if more := places[PLACES_NAMED:]:
         places[PLACES_NAMED:] = [wording.count(len(more), "more line")]
@@ -96,10 +103,10 @@ class _CoveredSource:
         self._constants: dict[str, str] = defaultdict(str)
 
     def pieces(self) -> Iterator[Piece]:
-        """Yield every piece of the file."""
+        """Yield each statement and expression branch of the source file, with its coverage."""
         try:
             tree = ast.parse(self._source)
-        except (SyntaxError, ValueError):  # as for a later Python's, so nothing is known of it
+        except (SyntaxError, ValueError):  # such as a newer Python's syntax, so coverage is unknown
             where, nothing = Location(self._path, 1, "<module>"), frozenset[str]()
             yield Piece(where, 1, self._source, None, False, nothing, nothing, ast.Module)
             return
@@ -113,7 +120,7 @@ class _CoveredSource:
     def _pieces_of(
         self, node: Any, outer_line: int, function: str, conditions: str, is_passed_by: bool
     ) -> Iterator[Piece]:
-        """Yield the piece for a syntax node, and those nested in it."""
+        """Yield a coverage record for a syntax node, and for each statement or branch in it."""
         is_a_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
         is_only_a_type = isinstance(node, ast.AnnAssign) and node.value is None
         if is_a_docstring or is_only_a_type or isinstance(node, _WITHOUT_CODE):
@@ -142,7 +149,7 @@ class _CoveredSource:
             yield from self._pieces_of(child, node.lineno, function, path, is_passed_by)
 
     def _positions_in(self, node: Any, outer_line: int) -> list[list[int]]:
-        """Return the positions that ran within a node."""
+        """Return the executed source ranges (lines and columns) that lie within a syntax node."""
         start, end = [node.lineno, node.col_offset], [node.end_lineno, node.end_col_offset]
         positions = [
             position for line in range(start[0], end[0] + 1) for position in self._ran.get(line, ())
@@ -155,7 +162,10 @@ class _CoveredSource:
 
 
 def _split(node: ast.AST) -> tuple[list[ast.AST], list[tuple[str, ast.AST]]]:
-    """Return a piece's own parts, and the pieces within it, each with the name of its side."""
+    """Split a syntax node into its own parts, and the statements and branches nested in it.
+
+    Each nested statement comes with the name of its AST field, such as "body" or "orelse".
+    """
     if isinstance(node, ast.expr):
         return [node], list(_branches(node))
     outer_nodes, inner = list[ast.AST](), list[tuple[str, ast.AST]]()
@@ -186,13 +196,16 @@ def _branches(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
 
 
 def _names(nodes: Iterable[ast.AST]) -> frozenset[str]:
-    """Return every variable and attribute name in these nodes."""
+    """Return every variable and attribute name that appears in the given syntax nodes."""
     parts = (part for node in nodes for part in ast.walk(node))
     return frozenset(getattr(part, "id", "") or getattr(part, "attr", "") for part in parts) - {""}
 
 
 def _may_change(nodes: Iterable[ast.AST]) -> frozenset[str]:
-    """Return the names that these nodes assign, or pass to a call that is made for its effect."""
+    """Return the Python names whose values the given syntax nodes may change.
+
+    Those are the names that are assigned, deleted, or used in a call whose result is discarded.
+    """
 
     def has_an_effect(part: Any) -> bool:
         """Say whether a node assigns, deletes, or is a call whose result is unused."""

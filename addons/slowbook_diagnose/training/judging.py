@@ -1,4 +1,4 @@
-"""Decide whether two runs produce the same, up to what a rounding error does to the first.
+"""Decide whether two runs of a job train the same, allowing for the effect of rounding errors.
 
 docs/training.md has the method.
 """
@@ -15,36 +15,39 @@ from slowbook.quantities import count
 from slowbook_diagnose.training import coverage, printed
 from slowbook_diagnose.training.inside.records import FAILED, OUR_FAILURE, Snapshot, TrainingRun
 
-MARGIN = 10  # times the distance that a rounding error gave
-# Of a weight's change since the start. One ReLU that rounds the other way moves it about this far.
+MARGIN = 10  # two runs may differ by this many times the distance that a rounding error causes
+# A fraction of a weight's change since the start. One ReLU that rounds the other way moves a
+# weight about this far.
 ALLOWED_IN_WEIGHTS = 1e-3
-ALLOWED_IN_RESULTS = 1e-4  # of a saved tensor, or a printed number
+ALLOWED_IN_RESULTS = 1e-4  # a fraction of a saved tensor, or of a printed number
 # Beyond this distance the training is chaotic. Any two roundings then end about equally far apart,
 # so a smaller margin will do.
 MOST_NOISE, CHAOTIC_MARGIN = 0.05, 3
-# These must be compared before the training turns chaotic. Fewer show too little: Adam's first
-# update, for one, depends only on the gradient's sign.
+# This many steps must be compared before the training turns chaotic. Fewer show too little:
+# Adam's first update, for one, depends only on the gradient's sign.
 LEAST_CLOSE_STEPS = 5
 
 
 class Verdict(NamedTuple):
-    same: bool | None  # None if that could not be checked
-    why: str = ""  # unless they are the same
-    what: str = ""  # that differs: one of the kinds in docs/training.md
+    """Whether two runs train the same and, if they do not, their first difference."""
+
+    same: bool | None  # None if the runs could not be checked
+    why: str = ""  # empty if the runs train the same
+    what: str = ""  # what differs: one of the kinds in docs/training.md
     step: int | None = None
-    last_step: float = 0  # that was compared; infinite if both were compared to their ends
+    last_step: float = 0  # the last step compared; infinite if both runs were compared to the end
     is_exact: bool = False
-    weights_apart: float = 0.0  # in the end, as a share of their change
+    weights_apart: float = 0.0  # the weights' final distance, as a share of their change
     chaotic_from: int | None = None  # the step from which rounding hides a small change
     noise: float = 0.0  # how far a rounding error moved the weights
 
 
 class CannotCheck(Exception):
-    """The runs give nothing to judge by. The message says why."""
+    """Raised when two runs cannot show whether they train the same. The message says why."""
 
 
 class Difference(Exception):
-    """The two runs differ. `verdict` says how."""
+    """Raised when two runs are found to train differently. `verdict` says how."""
 
     def __init__(self, what: str, why: str, step: int | None = None) -> None:
         self.verdict = Verdict(False, why, what, step)
@@ -66,13 +69,16 @@ class Judge:
     ) -> None:
         self._original, self._changed = original, changed
         self._run_perturbed, self._run_repeated = perturbed, repeated
-        self._perturbed = original  # until the two first differ
+        self._perturbed = original  # a real perturbed run is made once the two runs differ
         self._last_step = _last_comparable_step(original, changed)
         self._noise = self._weights_apart = 0.0
         self._chaotic_from: int | None = None
 
     def verdict(self) -> Verdict:
-        """Compare the runs in every respect, and return the first difference, if any."""
+        """Judge whether the changed run trains like the original, and report the first difference.
+
+        Endings, weights, step counts, checkpoints and printed numbers are compared.
+        """
         try:
             self._compare_endings()
             self._compare_snapshots()
@@ -116,14 +122,15 @@ class Judge:
             raise CannotCheck("it has no weights, losses, outputs or batches to compare")
 
     def _compare_snapshots(self) -> None:
-        """Raise if the weights, settings or batches differ by more than rounding explains."""
+        """Raise if the two runs' weights, optimizer settings or batches differ beyond rounding."""
         original, changed = self._original, self._changed
         places = _matching_weights(original, changed)
         trains = any(np.any(snapshot.changes) for snapshot in original.outputs.snapshots)
 
         def values(snapshot: Snapshot, order: Sequence[int | None]) -> np.ndarray:
-            """Return a snapshot's weight changes in this order, or its result if the job does not
-            train.
+            """Return a snapshot's weight changes as an array, with the weights in `order`.
+
+            If the job trains no weights, return the snapshot's loss or model output instead.
             """
             if not trains:
                 return np.array([snapshot.result], dtype=float)
@@ -153,7 +160,7 @@ class Judge:
                 if apart:
                     row, share = apart
                     self._raise_for(places[row] if trains else None, share, ours, theirs, previous)
-            elif not noisy:  # rounding alone has ended it sooner, as by early stopping
+            elif not noisy:  # rounding alone ended the perturbed run sooner, as by early stopping
                 self._chaotic_from = self._chaotic_from or ours.step
             # Other samples can move the weights less than rounding does, so the batches must agree
             # too, unless they differed from the start or rounding alone changes them.
@@ -166,7 +173,11 @@ class Judge:
     def _beyond_noise(
         self, first: np.ndarray, second: np.ndarray, noisy: np.ndarray, at: Snapshot
     ) -> tuple[int, float] | None:
-        """Return the weight that is furthest off, if rounding does not explain its distance."""
+        """Find the weight that differs most between two runs, beyond what rounding explains.
+
+        Return its index and relative distance, or None. `noisy` comes from the original run with
+        rounding errors added. Raise CannotCheck if those errors hide any change from the start.
+        """
         noise = _typical_distance(first, noisy)
         if self._noise == 0 and (self._is_unseeded or not noise <= ALLOWED_IN_WEIGHTS):
             self._require_repeatable(at)
@@ -189,7 +200,10 @@ class Judge:
         theirs: Snapshot,
         previous: int,
     ) -> None:
-        """Raise the difference in a weight or result, with the step at which it began."""
+        """Raise a `Difference` that names the differing weight or loss, and the step it began at.
+
+        `place` is the weight's index in each of the two runs, or None for the loss or model output.
+        """
         original, changed = self._original, self._changed
         losses = zip(original.outputs.losses, changed.outputs.losses, strict=False)
         began = next((n for n, (a, b) in enumerate(losses, start=1) if a != b), 0)
@@ -208,7 +222,7 @@ class Judge:
         raise Difference(what, f"{when}, {description}", step)
 
     def _require_repeatable(self, at: Snapshot) -> None:
-        """Raise unless a second run of the original agrees with the first at this snapshot."""
+        """Raise CannotCheck unless a rerun of the original job reproduces the snapshot `at`."""
         again = _require_a_record(self._run_repeated())
         # Two draws of an unseeded generator can be close by chance, so then only equality counts.
         agree = _are_equal if self._is_unseeded else _are_close
@@ -253,13 +267,13 @@ class Judge:
             raise Difference("evaluation", f"it validates {counts}: not after step {step:,}", step)
 
     def _compare_saves(self) -> None:
-        """Raise if the runs save at other times, or save other tensors."""
+        """Raise if the two runs save different numbers of checkpoints, or different tensors."""
         ours, theirs, noisy = (
             [save for save in run.outputs.saves if save.step < self._last_step]
             for run in (self._original, self._changed, self._perturbed)
         )
         if [save.step for save in noisy] != [save.step for save in ours]:
-            # Rounding alone changes when it saves, as it does when the best model is kept.
+            # Rounding alone changes when the job saves, as it does when the best model is kept.
             ours, theirs, noisy = ours[-1:], theirs[-1:], noisy[-1:] or ours[-1:]
         if len(ours) != len(theirs):
             pairs = itertools.zip_longest(ours, theirs)
@@ -300,7 +314,10 @@ class Judge:
             raise Difference("printed", why, step)
 
     def _require_changes_seen(self) -> None:
-        """Raise if changed code could first act only after rounding hides small changes."""
+        """Raise CannotCheck if edited code may take effect too late for the check to notice.
+
+        Once rounding errors have grown large, they hide a small change to the weights.
+        """
         if step := self._chaotic_from:
             changed = coverage.differing(self._changed.coverage, self._original.coverage)
             if later := [piece for piece in changed if coverage.could_act_later(piece, step)]:
@@ -316,7 +333,7 @@ class Judge:
 
     @property
     def _margin(self) -> float:
-        """How many times the effect of a rounding error is allowed."""
+        """The allowed distance between two runs, as a multiple of what a rounding error causes."""
         return CHAOTIC_MARGIN if self._chaotic_from else MARGIN
 
 
@@ -330,7 +347,10 @@ def _require_a_record(run: TrainingRun, may_have_failed: bool = False) -> Traini
 
 
 def _last_comparable_step(first: TrainingRun, second: TrainingRun) -> float:
-    """Return the last step up to which two runs can be compared. Dry runs must be cut alike."""
+    """Return the last step up to which two runs can be compared.
+
+    Dry runs are comparable only while their DataLoaders were cut short at the same points.
+    """
     last = math.inf if first.reached_end and second.reached_end else min(first.steps, second.steps)
     cuts = ([tuple(cut) for cut in run.shortening.cuts] for run in (first, second))
     for ours, theirs in itertools.zip_longest(*cuts, fillvalue=(math.inf,)):
@@ -344,9 +364,10 @@ def _last_comparable_step(first: TrainingRun, second: TrainingRun) -> float:
 def _matching_weights(
     first: TrainingRun, second: TrainingRun
 ) -> list[tuple[int | None, int | None]]:
-    """Pair the weights by their first values, since a rewrite may rename them.
+    """Pair two runs' weights by shape and initial values, since a rewrite may rename them.
 
-    A weight that only one run has is paired with None, and then counts as never changing.
+    Return pairs of indices. A weight that only one run has is paired with None, and then counts as
+    never changing.
     """
     waiting: dict[str, list[int]] = defaultdict(list)
     for place, weight in enumerate(second.outputs.weights):
@@ -359,7 +380,7 @@ def _matching_weights(
 
 
 def _start(shape: list[int], start: list[float]) -> str:
-    """Return a key for a weight's shape and first values."""
+    """Return a key that identifies a weight by its shape and initial values."""
     return repr((shape, [f"{value:.5g}" for value in start]))
 
 
@@ -375,7 +396,10 @@ def _compare_settings(ours: Snapshot, theirs: Snapshot) -> None:
 
 
 def _distances(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each tensor's distance from its counterpart, and the larger one's size."""
+    """Return the L2 distance between each pair of rows in two arrays, and the pair's larger norm.
+
+    Each row is the fingerprint of one tensor: a few sums that summarize its values.
+    """
     is_equal = (first == second) | (np.isnan(first) & np.isnan(second))
     distances = np.linalg.norm(np.where(is_equal, 0, first - second), axis=1)
     sizes = (np.linalg.norm(np.nan_to_num(run), axis=1) for run in (first, second))
@@ -392,12 +416,12 @@ def _typical_distance(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _are_equal(ours: list[list[float]], theirs: list[list[float]]) -> bool:
-    """Say whether two lists of fingerprints are exactly equal."""
+    """Say whether two lists of tensor fingerprints (numeric summaries) are exactly equal."""
     return np.array_equal(ours, theirs, equal_nan=True)
 
 
 def _are_close(ours: list[list[float]], theirs: list[list[float]]) -> bool:
-    """Say whether two lists of fingerprints agree up to rounding."""
+    """Say whether two lists of tensor fingerprints (numeric summaries) agree up to rounding."""
     first, second = np.array(ours), np.array(theirs)
     if first.shape != second.shape:
         return False
@@ -407,7 +431,11 @@ def _are_close(ours: list[list[float]], theirs: list[list[float]]) -> bool:
 def _furthest_off(
     first: np.ndarray, second: np.ndarray, noisy: np.ndarray, margin: float, allowed_share: float
 ) -> tuple[int, float] | None:
-    """Return the index and distance of the tensor that is most over its allowance, if any is."""
+    """Find the tensor that differs most between two runs, among those beyond their tolerance.
+
+    Return its index and relative distance, or None. A tensor may differ by `allowed_share` of its
+    norm, or by `margin` times its distance from `noisy`, a run with rounding errors added.
+    """
     distances, sizes = _distances(first, second)
     # A tensor that is tiny beside the typical one holds only rounding errors.
     norms = np.linalg.norm(np.nan_to_num(first), axis=1)
@@ -418,7 +446,7 @@ def _furthest_off(
 
 
 def _by(share: float) -> str:
-    """Return a phrase such as "by about 3%"."""
+    """Format a relative difference as a phrase such as "by about 3%"."""
     return f"by about {percent(share)}" if math.isfinite(share) else "by being NaN"
 
 

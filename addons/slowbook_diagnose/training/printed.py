@@ -27,7 +27,11 @@ Table = dict[
 
 
 def group_lines(printed: Sequence[Sequence], before_step: float) -> Table:
-    """Group the printed lines that have the same words and as many numbers."""
+    """Group the lines that a job printed before `before_step` by their wording.
+
+    Lines in a group have the same words and the same count of numbers. Lines with no number are
+    left out.
+    """
     groups: Table = defaultdict(list)
     for step, text in printed:
         text = _STYLE.sub("", text).strip()
@@ -46,11 +50,12 @@ def differences(
     allowed_share: float,
     is_exact: bool,
 ) -> Iterator[tuple[int, str]]:
-    """Yield each difference, with its step. Extra lines in the changed run do not count.
+    """Yield the step and a description of each difference in the numbers that two runs printed.
 
-    A number that differs in a repeat of the original, such as a time, is left out. Any other may
-    differ by `margin` times what rounding does to it, by `allowed_share` of its size, and by one in
-    its last digit. If the weights agree exactly, a whole number must agree exactly too.
+    Extra lines in the changed run do not count. A number that differs in a repeat of the original,
+    such as a time, is left out. Any other may differ by `margin` times what rounding does to it, by
+    `allowed_share` of its size, and by one in its last digit. If the weights agree exactly, a whole
+    number must agree exactly too.
     """
     new = [key for key in changed if key not in original]
     for key, lines in original.items():
@@ -80,7 +85,7 @@ def differences(
 
 
 def _values(lines: list[PrintedLine]) -> np.ndarray:
-    """Return the lines' numbers as an array."""
+    """Return the numbers in a job's printed lines as an array, with a row for each line."""
     return np.array([line.numbers for line in lines], dtype=float)
 
 

@@ -20,7 +20,7 @@ from slowbook_diagnose.training.judging import Verdict, percent
 
 
 class RunPair(NamedTuple):
-    """A candidate's run, the original's, and the verdict on whether they agree."""
+    """The runs of a variant and of its baseline, and the verdict on whether they train the same."""
 
     candidate: str
     verdict: Verdict
@@ -30,24 +30,27 @@ class RunPair(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """The weaker kind of the two runs."""
+        """The kind of the less complete of two runs: "dry run", "first steps" or "full run"."""
         kinds = self.original.kind, self.changed.kind
         return next(kind for kind in (DRY_RUN, FIRST_STEPS, FULL_RUN) if kind in kinds)
 
     @property
     def is_proven(self) -> bool:
-        """Whether full runs agree, which alone allows us to say that the two train the same."""
+        """Whether both versions ran in full and agreed, which alone proves they train the same."""
         return bool(self.verdict.same) and self.kind == FULL_RUN
 
     @property
     def changed_but_not_run(self) -> list[coverage.Piece]:
-        """The pieces of code that differ between the two, and did not run."""
+        """The statements and branches that differ between the two versions, and never ran."""
         differing = coverage.differing(self.changed.coverage, self.original.coverage)
         return [piece for piece in differing if not piece.has_run]
 
 
 class SameTraining(CheckResult):
-    """The result of a training check. `stronger` is a sentence on how to get full runs."""
+    """The result of checking whether variants of a job train like its baseline.
+
+    `stronger` is a sentence that tells the user how to get a check of the whole job.
+    """
 
     def __init__(
         self, experiment: Experiment, baseline: str, judged: list[RunPair], stronger: str = ""
@@ -56,15 +59,15 @@ class SameTraining(CheckResult):
         self.baseline, self.judged, self._stronger = baseline, judged, stronger
 
     def checks(self) -> list[Check]:
-        """Return each candidate's entry for the finding's `details.training`."""
+        """Return each variant's training check result, for the report's `details.training`."""
         return list(map(self._check, self.judged))
 
     def lines(self) -> list[str]:
-        """Return a sentence for each candidate, on whether it trains the same."""
+        """Return a sentence for each variant, on whether it trains the same as the baseline."""
         return [in_words(check) for check in self.checks()]
 
     def _check(self, judged: RunPair) -> Check:
-        """Convert one pair of runs to a stored check."""
+        """Convert the verdict on whether a variant trains like the baseline to a stored record."""
         verdict, is_reordered = judged.verdict, judged.has_fixed_randomness
         changes = None if verdict.same is None else "behaviour"
         if verdict.same:
@@ -147,7 +150,7 @@ def why_it_ended(run: TrainingRun) -> str:
 
 
 def in_words(check: Check) -> str:
-    """Describe a check's result in a sentence."""
+    """Describe in a sentence whether a variant trains like its baseline, and on what evidence."""
     candidate, baseline = f"“{check['candidate']}”", f"“{check['baseline']}”"
     if check["changes"] == "behaviour":
         return f"{candidate} does NOT train like {baseline}: {check['why']}."

@@ -1,4 +1,4 @@
-"""From a full run, a dry run or first steps to the parts of a job's whole time."""
+"""Break down a job's total time, from a full run, a dry run or a run of its first steps."""
 
 import ast
 import statistics
@@ -45,13 +45,17 @@ def has_known_length(run: TrainingRun) -> bool:
 
 
 def outline_of(run: TrainingRun, is_length_known: bool | None = None) -> Outline | None:
-    """Return the run's parts, with each epoch of a dry run counted at its full length."""
+    """Break down a job's total time into start-up, validation, checkpoints and so on.
+
+    Each epoch of a dry run is counted at its full length. Return None if the run has fewer than two
+    steps, or if the number of skipped steps is unknown.
+    """
     times, planned, is_full = run.times, run.shortening.planned, run.kind == FULL_RUN
     if len(times) < 2 or run.shortening.skipped_steps is None:
         return None
     steps = planned.get("steps") or len(times) + run.shortening.skipped_steps
     ordinary, later = _ordinary_steps(run), range(1, len(times))
-    # What the skipped steps would have held is taken from the ordinary ones.
+    # The steps that a dry run skipped are estimated from the typical steps that it ran.
     weights = dict.fromkeys(later, 1.0)
     weights |= dict.fromkeys(ordinary, 1 + (steps - len(times)) / len(ordinary))
     plain = [step.seconds - step.validation - step.checkpoint for step in times]
@@ -80,7 +84,10 @@ def outline_of(run: TrainingRun, is_length_known: bool | None = None) -> Outline
 
 
 def seconds_after_first_step(dry_run: TrainingRun) -> float | None:
-    """Estimate how long a full run would go on, if a dry run shows its length."""
+    """Estimate from a dry run how many seconds the full job takes after its first step.
+
+    Return None if the dry run does not show the job's length.
+    """
     outline = outline_of(dry_run)
     if outline is None or outline.is_endless:
         return None
@@ -90,19 +97,28 @@ def seconds_after_first_step(dry_run: TrainingRun) -> float | None:
 
 
 def _ordinary_steps(run: TrainingRun) -> list[int]:
-    """Return the places of the steps that hold neither an epoch's start nor its first batch."""
+    """Return the indices of a run's typical steps: all but the first two of each epoch.
+
+    If there are no such steps, return every step but the run's first.
+    """
     starts = {0, *(n for n, step in enumerate(run.times) if step.is_new_epoch)}
     later = list(range(1, run.steps))
     return [n for n in later if not starts & {n, n - 1}] or later
 
 
 def is_timed(outline: Outline, part: Part, reached: int) -> bool:
-    """Say whether the steps up to `reached` hold that part, at about its true rate."""
+    """Say whether a step time measured up to step `reached` already includes a recurring cost.
+
+    `part` is that cost, such as validation. It must have occurred at about its true rate.
+    """
     return not part.is_apart and max(part.first_step, outline.steps / part.times) <= reached
 
 
 def estimated(outline: Outline, step_seconds: float, reached: int) -> Seconds:
-    """Return the time in each part of a run. `step_seconds` was measured up to step `reached`."""
+    """Estimate a whole job's seconds in start-up, steps, validation, checkpoints and so on.
+
+    `step_seconds` is the time of a step, measured up to step `reached`.
+    """
     part_seconds: Seconds = defaultdict(float, dict.fromkeys(NAMES, 0.0))
     for part in outline.parts:
         happens_once = part.kind in (STARTUP, END)
@@ -113,7 +129,7 @@ def estimated(outline: Outline, step_seconds: float, reached: int) -> Seconds:
 
 
 def in_words(outline: Outline, parts: Seconds) -> str:
-    """Describe the whole run's time, and its parts."""
+    """Describe a job's total time and its breakdown (start-up, steps and so on) for the user."""
     total = sum(parts.values())
     names = NAMES | {STEPS: f"{outline.steps:,} steps"}
     if outline.is_endless:

@@ -10,10 +10,12 @@ from slowbook_diagnose.traces.inside.traced import STEP_MARK
 
 @dataclass(frozen=True)
 class RecordTrace(Command):
+    """The command that records `steps` steps of a running job with PyTorch's profiler."""
+
     steps: int
 
     def within(self, most_steps: int) -> "RecordTrace":
-        """Return this command, shortened to fit a script of `most_steps` steps."""
+        """Return a copy of this profiling command that fits in a script of `most_steps` steps."""
         return RecordTrace(max(1, min(self.steps, most_steps - 3)))
 
     def run(self, job: Job) -> Routine:
@@ -21,7 +23,7 @@ class RecordTrace(Command):
         import torch
 
         with operators.profiler(job.recorder.device, with_stack=True) as profiler:
-            # The first is not counted: in it the profiler starts, and the GPU's queue fills.
+            # The first step is not counted: in it the profiler starts, and the GPU's queue fills.
             for _ in range(self.steps + 1):
                 yield
                 # A step ends within the optimizer's own annotation, so it gets a mark, not a span.

@@ -1,19 +1,22 @@
-"""What a profiler's trace comes to, for one process. Seconds are for one step."""
+"""The summary of one process's profiler trace. Seconds are for one step."""
 
 from typing import NamedTuple
 
 from slowbook.records.location import Location
 
 STEP_MARK = "slowbook: a step ends"  # in a trace that slowbook records
-# What a GPU is doing. Each counts only what those before it do not hide.
+# What a GPU is doing. Time in which several of these overlap counts towards the first one listed.
 PARTS = COMPUTING, COMMUNICATING, COPYING, IDLE = "computing", "communicating", "copying", "idle"
 
 
 class Charge(NamedTuple):
-    """Time, with the code that launched it or, if the GPU was idle, that kept it waiting."""
+    """An entry of a step's time breakdown: seconds, and the code that they are attributed to.
+
+    That code launched the GPU's work or, if the GPU was idle, kept it waiting.
+    """
 
     part: str
-    cause: str  # the kind that it counts towards, if any
+    cause: str  # the kind of slowness that this time counts towards, if any
     phase: str
     location: Location | None  # the user's innermost line
     module: str
@@ -29,6 +32,8 @@ class Kernel(NamedTuple):
 
 
 class Bar(NamedTuple):
+    """One labelled bar of a timeline plot. `lane` is its row, such as "host" or "GPU"."""
+
     lane: str
     label: str
     start: float
@@ -36,13 +41,15 @@ class Bar(NamedTuple):
 
 
 class TraceSummary(NamedTuple):
+    """One process's trace, reduced to a step's time breakdown, its kernels and a timeline."""
+
     device: str | None  # None if the trace has no work of a GPU's
     rank: int | None
     world_size: int | None
     steps: list[float]  # each one's seconds. With none, the whole trace counts as one
     charges: list[Charge]
     kernels: list[Kernel]  # on a CPU, its operators
-    collective_seconds: float  # whether hidden or not
+    collective_seconds: float  # whether or not they overlap with computation
     counts: dict[str, float]  # for evidence, by name
     timeline: list[Bar]  # of a usual step
     lacks: list[str]  # what a better trace would have; diagnosis.py words each
@@ -54,5 +61,5 @@ class TraceSummary(NamedTuple):
         return sum(charge.seconds for charge in self.charges)
 
     def seconds_in(self, *parts: str) -> float:
-        """Return a step's time in these parts, such as computing or idle."""
+        """Return the seconds per step that the GPU spends in the given states, such as idle."""
         return sum(charge.seconds for charge in self.charges if charge.part in parts)

@@ -37,7 +37,8 @@ from slowbook_sandbox.inside import landlock
 from slowbook_sandbox.inside.counter import StepCounter
 
 BUILD_STEPS = 4 * STEPS_AN_EPOCH  # a `build` has no end of its own, so its dry run ends here
-# A run's time limit is checked after each step. In a long call, it is stopped after this many.
+# A run's time limit is checked after each step. A run that is stuck in a long call is stopped at
+# this many times the limit.
 LATEST_STOP = 3
 _REPLACING_PROGRAMS = ("os:execv", "os:execve")
 _OTHER_PROGRAMS = ("subprocess:Popen.__init__", "os:system", "os:posix_spawn", "os:posix_spawnp")
@@ -50,28 +51,28 @@ class RunJob(Command):
 
     needs_torch = True
 
-    seconds: float  # the most that it may take after its first step
+    seconds: float  # the run's time limit, counted from the end of its first step
     most_steps: float = math.inf
     most_bytes: float = math.inf  # of memory
     is_dry: bool = False
-    is_only_timed: bool = False  # so that nothing that it produces is recorded
-    timed_lines: dict[str, list[int]] | None = None  # by their file, in such a run
+    is_only_timed: bool = False  # record only times, and none of the job's outputs
+    timed_lines: dict[str, list[int]] | None = None  # line numbers to time, by file path
     fixes_randomness: bool = False
     perturbs_from: int | None = None  # the step from which the weights get rounding errors
-    skews_readings: bool = False  # of clocks and memory, to show which printed numbers they are
+    skews_readings: bool = False  # distort clocks and memory use, to spot them in printed numbers
     sampling: Any = None  # its `begin(job)` returns a function that gives the stack's samples
 
     def before_start(self, job: Job) -> None:
-        """Set up the full or dry run, before torch is imported."""
+        """Set up the recording of a full run, dry run or first steps, before torch is imported."""
         job.prepared = JobRunner(job, self)
 
     def prepare(self, job: Job) -> None:
-        """Install the hooks on loaders and on torch."""
+        """Install the hooks on DataLoaders and on torch that record or shorten the job's run."""
         job.watch_loaders()
         job.prepared.watch_torch()
 
     def run(self, job: Job) -> Routine:
-        """Run the job as far as was asked, and return what was recorded."""
+        """Run the job to its end, or to its limit on time, steps or memory, and record the run."""
         return job.prepared.run()
 
 
@@ -83,7 +84,7 @@ class JobRunner:
         self._is_a_script = job.runner.starts_with_a_step
         self._times: list[StepTime] = []
         self._began = self._last_step_ended = self._clock()
-        self._overhead = 0.0  # the seconds of our own work since then
+        self._overhead = 0.0  # the seconds of our own work since the last step ended
         self._ending: tuple[str, str, float] | None = None  # its kind, why, and when
         self._samples: Any = list
         self._line_seconds: dict[str, dict[str, float]] = {}
@@ -127,9 +128,9 @@ class JobRunner:
         """Record each step until the job ends or reaches a limit."""
         job, asked = self._job, self._asked
         StepCounter.open().has_final_command = True
-        job.recorder.heartbeat = bool  # the thread below sends them
+        job.recorder.heartbeat = bool  # the thread below sends the heartbeats
         job.events.job_ends.append(self._on_end)
-        # Not one of threading's, which Python waits for at a script's end.
+        # Not a `threading.Thread`, because Python waits for those at a script's end.
         _thread.start_new_thread(self._reply_at_the_end, ())
         step = job.first if self._is_a_script else (yield)
         spent = 0.0
@@ -166,7 +167,10 @@ class JobRunner:
 
     @contextlib.contextmanager
     def _own_work(self) -> Iterator[None]:
-        """Run a block of our recording, which is not timed and never raises into the job."""
+        """Run a block of slowbook's recording code, leaving its time out of the job's step times.
+
+        An exception in the block ends the run as slowbook's failure, and never reaches the job.
+        """
         self._wait_for_the_device()
         began = self._clock()
         try:
@@ -176,7 +180,10 @@ class JobRunner:
         self._overhead += self._clock() - began
 
     def _wait_for_the_device(self) -> float:
-        """Wait for the GPU before reading tensors, and return that time, which is the job's."""
+        """Wait for the GPU's queued work before tensors are read, and return the seconds waited.
+
+        The wait is the job's own time, and not slowbook's overhead.
+        """
         began = self._clock()
         if self._watch and identity.is_training_thread():
             devices.wait_for_gpus()
@@ -197,7 +204,11 @@ class JobRunner:
             self._end(OUR_FAILURE if is_ours else FAILED, _error_in_words(error))
 
     def _stop_at_program(self, start: Any, *arguments: Any, **options: Any) -> Any:
-        """Start another program, or end the run if that could replace the job or signal others."""
+        """Intercept the job's launch of another program, and end the run instead if that is unsafe.
+
+        The program could replace the job or signal other processes. Launches before the first step,
+        by a compiler or in a DataLoader worker go ahead.
+        """
         compilers = ("torch._inductor", "triton")
         is_a_compiler = any(name.startswith(compilers) for name in stacks.modules())
         if self._times and not (is_a_compiler or identity.is_a_worker()):
@@ -205,7 +216,10 @@ class JobRunner:
         return start(*arguments, **options)
 
     def _end(self, ending: str, why: str) -> None:
-        """Have the reply sent, and block for ever. An exception would run the script's clean-up."""
+        """End the run: wake the thread that sends its results, and block this thread for ever.
+
+        Raising an exception instead would run the script's clean-up code.
+        """
         self._ending = self._ending or (ending, why, self._clock())
         os.write(self._announce_end, b"!")
         self._wait_if_ended()
@@ -216,7 +230,11 @@ class JobRunner:
             time.sleep(1)
 
     def _reply_at_the_end(self) -> None:
-        """Send heartbeats, and then the reply. It runs in a thread, as the job may be blocked."""
+        """Send heartbeats to slowbook until the run ends, then send its results and exit.
+
+        This runs in its own thread, as the job may be blocked. It also ends the run if the job
+        overruns its time limit or the sandbox stops it.
+        """
         job, channel = self._job, self._job.channel
         try:
             deadline = printing.true_time() + LATEST_STOP * self._asked.seconds
@@ -224,10 +242,10 @@ class JobRunner:
                 ready = select.select([self._ended, channel.connection], [], [], 0.5)[0]
                 attempt = channel.receive() if channel.connection in ready else None
                 ending = None
-                if attempt:  # the sandbox has stopped it
+                if attempt:  # the sandbox has blocked the job from sending something
                     line = attempt.line or "a library"
                     ending = STOPPED, f"{line} would send {attempt.what}", self._clock()
-                elif self._ended in ready:  # unless this process wrote that, a fork did
+                elif self._ended in ready:  # a fork wrote to the pipe, unless this process did
                     ending = STOPPED, "a child process would start a program", self._clock()
                 elif printing.true_time() > deadline:
                     ending = OUT_OF_TIME, "its time was up", self._clock()
@@ -244,7 +262,7 @@ class JobRunner:
         failures.exit_with_group()
 
     def _reply(self, ending: str, why: str, ended: float) -> TrainingRun:
-        """Collect everything that the run recorded."""
+        """Collect the run's step times, outputs and code coverage into a `TrainingRun`."""
         end_seconds = max(0.0, ended - self._last_step_ended - self._overhead)
         end_seconds += self._shortener.take_skipped_seconds()
         run = TrainingRun(ending, why, list(self._times), end_seconds, self._shortener.summary())

@@ -18,7 +18,7 @@ from slowbook_diagnose.training.inside.records import CoveredFile
 from slowbook_sandbox.inside import call_in_new_pythons
 
 VARIABLE = "SLOWBOOK_COVERAGE"
-_TOOL = 4  # of those that sys.monitoring has, one that no debugger or profiler claims
+_TOOL = 4  # a sys.monitoring tool id that no debugger or profiler claims
 _monitoring: Any = getattr(sys, "monitoring", None)
 _seen: set[tuple[Any, ...]] = set()
 _positions: dict[int, tuple[Any, list[Any]]] = {}  # each code object and its positions, by its id
@@ -44,9 +44,9 @@ def start() -> None:
 
 
 def note_step(step: int) -> None:
-    """Note the step count.
+    """Set the count of finished training steps, which is logged with each line that runs.
 
-    After the first step, record all code again, to show what training runs.
+    After the first step, record all code again, to show which code the training loop runs.
     """
     global _steps
     _steps = step
@@ -57,7 +57,7 @@ def note_step(step: int) -> None:
 
 
 def collect() -> dict[str, CoveredFile]:
-    """Return what ran in each of the user's files, over all processes."""
+    """Return the code coverage of each of the user's files, merged over all the job's processes."""
     files: dict[str, CoveredFile] = {}
     text = os.fsdecode(os.pread(_log[0], os.fstat(_log[0]).st_size, 0))
     for entry in set(text.split("\0")[:-1]):
@@ -75,7 +75,7 @@ def _is_generated(path: str) -> bool:
 
 
 def _on_function(code: Any, offset: int) -> Any:
-    """Start watching the instructions of one of the user's functions."""
+    """Enable per-instruction coverage for a function that is starting, if it is the user's code."""
     if stacks.is_users(code) and code.co_filename:
         _positions[id(code)] = code, list(code.co_positions())
         _monitoring.set_local_events(_TOOL, code, _monitoring.events.INSTRUCTION)
@@ -84,7 +84,7 @@ def _on_function(code: Any, offset: int) -> Any:
 
 
 def _on_instruction(code: Any, offset: int) -> Any:
-    """Record that an instruction ran, and stop watching it."""
+    """Log a bytecode instruction's source range as executed, and disable further events for it."""
     line, last_line, column, last_column = _positions[id(code)][1][offset // 2]
     if line and column is not None:
         _note(code.co_filename, line, column, last_line, last_column)
@@ -101,7 +101,10 @@ def _trace(frame: Any, event: str, _: Any) -> Any:
 
 
 def _note(path: str, *position: int) -> None:
-    """Append a position that ran to the shared log, once."""
+    """Append an executed source range to the coverage log, unless it is already logged.
+
+    `position` is the first line and column, then the last. All the job's processes share the log.
+    """
     if (path, position) not in _seen:
         _seen.add((path, position))
         entry = "{} {} {} {} {} {}\0".format(*position, _steps, path)

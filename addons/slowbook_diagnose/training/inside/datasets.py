@@ -1,4 +1,4 @@
-"""Watch what changes a dataset, which decides whether workers or kept samples are safe."""
+"""Watch what changes a dataset, to tell whether adding workers or caching samples is safe."""
 
 import itertools
 import sys
@@ -11,7 +11,7 @@ from slowbook_diagnose.scripts.inside import hooks
 from slowbook_diagnose.training.inside import state
 from slowbook_diagnose.training.inside.records import LoaderUse
 
-WATCHED_FETCHES = 3  # the first is not judged: it may open a file, as each worker would for itself
+WATCHED_FETCHES = 3  # the first is ignored: it may open a file, as each worker would for itself
 _INSPECTED = ("sampler", "batch_sampler", "batch_size")
 _EFFECTS = {
     state.FILE: "a fetch moves within the open file {}",
@@ -21,6 +21,8 @@ _EFFECTS = {
 
 
 class WatchedDataset:
+    """Tracks changes to one dataset's state, made by fetching batches or by the job's own code."""
+
     def __init__(self, loader: Any, made_at: Any) -> None:
         from torch.utils.data import RandomSampler
 
@@ -42,7 +44,7 @@ class WatchedDataset:
                 return
 
     def note_first_fetch(self) -> None:
-        """Take the dataset's state after its first fetch, which may have opened files."""
+        """Record the dataset's state after its first batch is fetched, which may open files."""
         self.latest = state.describe(self.loader)
         self.use = self.use._replace(names=state.reachable_names(self.loader))
 
@@ -55,6 +57,8 @@ class WatchedDataset:
 
 
 class DatasetWatch:
+    """Records how the job uses each DataLoader's dataset, and what changes that dataset."""
+
     def __init__(self, job: Job, own_work: Callable[[], Any]) -> None:
         self._overrides, self._own_work = job.overrides, own_work
         self._datasets: dict[int, WatchedDataset] = {}  # by the dataset's id
@@ -76,7 +80,7 @@ class DatasetWatch:
         return read(loader, name)
 
     def _watched(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        """Start watching a pass over a loader, and return its batches."""
+        """Wrap a DataLoader's iterator for one epoch, to detect changes to its dataset's state."""
         with self._own_work():
             if id(loader.dataset) not in self._datasets:
                 made_at = self._overrides.origin(loader).made_at

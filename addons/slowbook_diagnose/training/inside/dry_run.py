@@ -9,14 +9,17 @@ from slowbook.worker.process import identity
 from slowbook.worker.process.job import Job
 from slowbook_diagnose.training.inside.records import Shortening
 
-# An epoch's first step holds its start, and its second what the loop does only for batch 0. So the
-# third is the first ordinary one.
+# An epoch's first step includes the epoch's set-up, and its second includes what the loop does only
+# for batch 0. So the third is the first typical step.
 STEPS_AN_EPOCH = 3
 VALIDATION_BATCHES = 8  # enough to use up what a few workers have prefetched
 
 
 class Shortener:
-    """Ends each pass over a loader early. Nothing is cut before the first step."""
+    """Makes a dry run, by ending each epoch of a DataLoader after a few batches.
+
+    Nothing is cut before the first step.
+    """
 
     def __init__(self, job: Job, clock: Callable[[], float]) -> None:
         self._job, self.recorder, self.clock = job, job.recorder, clock
@@ -28,20 +31,20 @@ class Shortener:
         self._skipped_seconds = 0.0
 
     def begin(self) -> None:
-        """Start shortening the job's loaders."""
+        """Make each of the job's DataLoaders end its epochs after a few batches, from now on."""
         self._job.overrides.batch_filters.append(functools.partial(ShortPass, self))
 
     def summary(self) -> Shortening:
-        """Return what the dry run left out."""
+        """Return where the dry run cut its DataLoaders short, and how many steps that skipped."""
         return Shortening(list(self.cuts), self._skipped_steps, self.is_mid_epoch, self.planned)
 
     def take_skipped_seconds(self) -> float:
-        """Return the estimated time of the validation batches left out since the last call."""
+        """Return and reset the estimated time of the validation batches that a dry run skipped."""
         seconds, self._skipped_seconds = self._skipped_seconds, 0.0
         return seconds
 
     def count_skipped(self, batches: int | None, steps: int, asked_at: list[float]) -> None:
-        """Count the steps, or the validation time, that a shortened pass left out."""
+        """Add up the training steps, or validation time, skipped by ending a DataLoader early."""
         given = len(asked_at)
         if batches is None or self._skipped_steps is None:
             self._skipped_steps = None
@@ -54,7 +57,7 @@ class Shortener:
 
 
 class ShortPass:
-    """One pass over a loader, which ends early."""
+    """An iterator over one epoch of a DataLoader, which stops after a few batches."""
 
     def __init__(self, shortener: Shortener, loader: Any, batches: Iterator[Any]) -> None:
         self._shortener, self._loader, self._batches = shortener, loader, batches
@@ -66,7 +69,7 @@ class ShortPass:
         return self
 
     def __next__(self) -> Any:
-        """Return the next batch, or end the pass once it has given enough."""
+        """Return the DataLoader's next batch, or stop early once the dry run has had enough."""
         shortener, count = self._shortener, self._shortener.recorder.count
         steps = count - self._first_step
         if self._samples and not self._is_cut:
@@ -83,13 +86,13 @@ class ShortPass:
         return batch
 
     def _has_given_enough(self, steps: int) -> bool:
-        """Say whether this pass has had enough training steps or validation batches."""
+        """Say whether a dry run has had enough steps or validation batches to end this epoch."""
         recorder, given = self._shortener.recorder, len(self._asked_at)
         # Another thread's batches would be cut at a different step in each run.
         if not (recorder.count and identity.is_training_thread()):
             return False
         if steps:
             is_enough = min(steps, given) >= STEPS_AN_EPOCH
-        else:  # it validates, unless it is still accumulating gradients
+        else:  # no step yet: the job is validating, or still accumulating gradients
             is_enough = given >= max(VALIDATION_BATCHES, recorder.batches_a_step + 2)
         return is_enough and given != length(self._loader)

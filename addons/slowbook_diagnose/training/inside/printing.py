@@ -36,14 +36,15 @@ class RecordedStream:
 
 
 def record_lines(steps_taken: Callable[[], int]) -> list[tuple[int, str]]:
-    """Return a list that grows by each line with a digit that is printed after the first step.
+    """Start capturing the lines with a digit that the job prints after its first step.
 
-    Earlier lines mostly show settings, such as the number of workers, which a fix may change.
+    Return the list of (step, line), which grows as the job runs. Earlier lines mostly show
+    settings, such as the number of workers, which a fix may change.
     """
     lines: list[tuple[int, str]] = []
 
     def note(line: str) -> None:
-        """Keep a line if it has a digit, and comes after the first step."""
+        """Record a printed line if it has a digit, and comes after the job's first step."""
         if steps_taken() and re.search(r"\d", line):
             lines.append((steps_taken(), line))
 
@@ -66,7 +67,10 @@ class FastClock:
 
 
 def skew_readings() -> None:
-    """Make every printed time and amount of memory differ from that of an ordinary run."""
+    """Distort this process's clocks and memory use, so that printed times and sizes change.
+
+    Comparing the output with an ordinary run's then shows which printed numbers are not results.
+    """
     for name in _CLOCKS:
         setattr(time, name, FastClock(getattr(time, name)))
     _ballast.append(b"x" * (128 << 20))

@@ -27,12 +27,15 @@ _SAMPLERS = "torch.utils.data.sampler"
 
 
 def state_digest() -> str:
-    """Return a digest of the global generators. It differs once two runs have drawn differently."""
+    """Hash the global random generators' states, to tell whether two runs drew differently."""
     return digest(random_state.get_state(with_gpus=True))
 
 
 def record_seeds() -> list[Seed]:
-    """Return a list that grows with every seed that a line of the user's sets, or leaves open."""
+    """Start recording where the user's code seeds a random generator, or makes one with no seed.
+
+    Return the list of records, which grows as the job runs.
+    """
     seeds: list[Seed] = []
 
     def seeding(seed: Any, *arguments: Any, **options: Any) -> Any:
@@ -63,7 +66,7 @@ def record_seeds() -> list[Seed]:
 
 
 def _unseeded_generator_at(frames: list[Any]) -> Location | None:
-    """Return the user's line that has NumPy make a generator with no seed, if these frames do."""
+    """Return the user's line in a call stack that creates an unseeded NumPy generator, or None."""
     frames = [frame for frame in frames if not frame.f_code.co_filename.startswith(stacks.OURS)]
     maker = next((frame for frame in frames if frame.f_globals.get("__name__") != "random"), None)
     source = linecache.getline(maker.f_code.co_filename, maker.f_lineno) if maker else ""
@@ -79,12 +82,15 @@ def _unseeded_generator_at(frames: list[Any]) -> Location | None:
 
 
 def reseed(job: Job, step: int) -> None:
-    """Seed the generators for one step."""
+    """Seed the global random generators from the job's seed, the step number and the rank."""
     seed_all((job.start.seed + step + RANK_SEED * job.recorder.team.rank) % 2**32)
 
 
 def fix_randomness() -> None:
-    """Make loaders, shuffles, noise and dropout independent of how their numbers are drawn."""
+    """Patch loaders, shuffles, noise and dropout, so that their results depend only on the seed.
+
+    Two versions of a job then agree even if they draw in another order, shape or process.
+    """
 
     def permuting(size: int) -> Any:
         """Return a permutation that depends only on the current seed and the size."""
@@ -93,20 +99,26 @@ def fix_randomness() -> None:
         return torch.rand(size, generator=generator, device="cpu").argsort()
 
     def randperm(draw: Any, size: int, generator: Any = None, **options: Any) -> Any:
-        """Stand in for `torch.randperm`, unless the job passes a generator of its own."""
+        """Replace `torch.randperm` with a permutation that depends only on the seed and the size.
+
+        If the job passes a generator of its own, call the real function.
+        """
         # Any other generator, such as a DistributedSampler's, was seeded for a reason.
         if generator is not None and sys._getframe(2).f_globals["__name__"] != _SAMPLERS:
             return draw(size, generator=generator, **options)
         return permuting(size).to(options.get("device"), options.get("dtype"))
 
     def permutation(draw: Any, items: Any) -> Any:
-        """Stand in for NumPy's `permutation`."""
+        """Replace NumPy's `permutation` with one that depends only on the seed and the length."""
         numpy = sys.modules["numpy"]
         items = numpy.arange(items) if numpy.isscalar(items) else numpy.asarray(items)
         return items[permuting(len(items)).numpy()]
 
     def shuffle(draw: Any, items: Any) -> None:
-        """Stand in for Python's and NumPy's `shuffle`."""
+        """Shuffle `items` in place, in an order that depends only on torch's seed and the length.
+
+        This replaces Python's and NumPy's `shuffle`.
+        """
         order = permuting(len(items)).tolist()
         items[:] = items[order] if hasattr(items, "shape") else [items[n] for n in order]
 
@@ -130,12 +142,12 @@ class SeededIndices(NamedTuple):
 
 
 class WorkerStart(NamedTuple):
-    """Stands in for `worker_init_fn`, since a spawned worker has none of our hooks."""
+    """A `worker_init_fn` that seeds each batch's fetch, since a spawned worker lacks our hooks."""
 
     original: Any
 
     def __call__(self, worker: int) -> None:
-        """Install our seeded fetch in a worker, and call the job's own `worker_init_fn`."""
+        """Make a DataLoader worker seed each fetch, then call the job's `worker_init_fn`."""
         patching.wrap(hooks.FETCHED, _fetch)
         if self.original:
             self.original(worker)
@@ -143,7 +155,10 @@ class WorkerStart(NamedTuple):
 
 @contextlib.contextmanager
 def _separate_stream(seed: int) -> Iterator[None]:
-    """Draw from this seed, and leave the host's generators as they were."""
+    """Seed the CPU's global random generators for a `with` block, and restore them afterwards.
+
+    Do nothing outside the training thread and DataLoader workers.
+    """
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
     if not (identity.is_training_thread() or torch.utils.data.get_worker_info()):
         yield  # another thread's seed would land in the middle of a step
@@ -160,7 +175,7 @@ def _separate_stream(seed: int) -> Iterator[None]:
 
 
 def _start_loader(iterate: Any, loader: Any) -> Any:
-    """Start a pass over a loader, in order, without disturbing the job's random numbers."""
+    """Create a DataLoader's iterator, with batches in order and the random state unchanged."""
     settings = vars(loader)
     if not isinstance(settings["worker_init_fn"], WorkerStart):
         settings["worker_init_fn"] = WorkerStart(settings["worker_init_fn"])
@@ -171,7 +186,10 @@ def _start_loader(iterate: Any, loader: Any) -> Any:
 
 
 def _draw_indices(draw: Any, iterator: Any) -> SeededIndices:
-    """Draw a batch's indices, and attach a seed that depends on its place in the epoch."""
+    """Draw a batch's indices from the sampler, and attach a seed for loading that batch.
+
+    The seed depends on the batch's number within the epoch.
+    """
     fields = vars(iterator)
     sampler, seed = fields.get("slowbook_seed", (None, 0))
     if sampler is not fields["_sampler_iter"]:  # a new epoch
@@ -190,7 +208,7 @@ def _fetch(fetch: Any, fetcher: Any, indices: Any) -> Any:
 
 
 def _noise(draw: Any, *arguments: Any, **options: Any) -> Any:
-    """Make normal noise from uniform numbers.
+    """Replace `torch.randn` and its relatives with normal noise made from uniform numbers.
 
     Uniform numbers are drawn one by one, whatever the shape. Normal ones are drawn in blocks.
     """
@@ -203,9 +221,9 @@ def _noise(draw: Any, *arguments: Any, **options: Any) -> Any:
 def _dropout(
     drop: Any, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Any:
-    """Stand in for dropout by scaling.
+    """Replace dropout with a deterministic scaling, by a factor that depends on `p` and the seed.
 
-    That still shows another rate, eval mode or a reused seed.
+    A changed dropout rate, eval mode or a reused seed still changes the result.
     """
     if not training:
         return input
@@ -213,14 +231,14 @@ def _dropout(
 
 
 def _attention(attend: Any, *arguments: Any, **options: Any) -> Any:
-    """Run attention without its own dropout, and apply our stand-in."""
+    """Run attention with its random dropout replaced by a deterministic scaling of the output."""
     rate = arguments[4] if arguments[4:] else options.pop("dropout_p", 0.0)
     without = (*arguments[:4], 0.0, *arguments[5:]) if arguments[4:] else arguments
     return _dropout(None, attend(*without, **options), rate)
 
 
 def _recurrent(forward: Any, layer: Any, *arguments: Any, **options: Any) -> Any:
-    """Run a recurrent layer without its own dropout, and apply our stand-in."""
+    """Run an RNN layer with its random dropout replaced by a deterministic output scaling."""
     rate = layer.dropout
     with patching.replaced(layer, "dropout", 0.0):
         output, state = forward(layer, *arguments, **options)

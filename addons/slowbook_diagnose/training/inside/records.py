@@ -22,19 +22,21 @@ class Weight(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """The job's state after one step. The snapshot at a script's end has the next number."""
+    """The job's state after one step. The snapshot at a script's end counts as one more step."""
 
     step: int
     changes: list[Fingerprint]  # of each weight, since its start
     result: Fingerprint  # the latest loss or, with no backward pass, the sum of the models' outputs
     settings: list[dict[str, str]]  # of the optimizers' groups
-    batch: str  # a digest of the latest one
+    batch: str  # a digest of the latest batch
     random_state: str  # a digest
     memory_bytes: int  # of the process and its workers
     gpu_bytes: int
 
 
 class Save(NamedTuple):
+    """One checkpoint that the job saved: when, at which line, and a summary of its tensors."""
+
     step: int
     where: Location | None
     shapes: list[list[int]]
@@ -42,12 +44,14 @@ class Save(NamedTuple):
 
 
 class Seed(NamedTuple):
+    """A line of the user's code that seeds a random generator, or makes one with no seed."""
+
     where: Location
     value: str  # empty if that line gives none
 
 
 class Outputs(NamedTuple):
-    """What the job produced."""
+    """What a run of the job produced: weights, losses, checkpoints, printed lines and so on."""
 
     weights: Sequence[Weight] = ()
     snapshots: Sequence[Snapshot] = ()
@@ -61,17 +65,17 @@ class Outputs(NamedTuple):
 
 
 class StepTime(NamedTuple):
-    """The seconds from the end of one step to the end of the next. The first has the start-up."""
+    """The time from the end of one step to the end of the next. The first includes start-up."""
 
     seconds: float
-    validation: float  # these two are parts of them
+    validation: float  # this and `checkpoint` are included in `seconds`
     checkpoint: float
     is_new_epoch: bool
     skipped: float = 0.0  # an estimate for the validation batches that a dry run left out
 
 
 class Shortening(NamedTuple):
-    """What a dry run left out."""
+    """The steps that a dry run skipped by ending each epoch after a few batches."""
 
     cuts: Sequence[tuple[int, float]] = ()  # where a loader was ended: the step, and its samples
     skipped_steps: float | None = 0.0  # None if a loader has no length
@@ -92,6 +96,8 @@ class LoaderUse(NamedTuple):
 
 
 class CoveredFile(NamedTuple):
+    """A source file's text, and the ranges of it that were executed."""
+
     source: str
     # Each piece of code that ran: its first line and column, its last line and column, and the
     # steps before it first ran. Before Python 3.12 the columns are -1.
@@ -99,17 +105,19 @@ class CoveredFile(NamedTuple):
 
 
 class TrainingRun(NamedTuple):
+    """The record of a full run, a dry run or a job's first steps: its ending, times and outputs."""
+
     ending: str
-    why: str = ""  # in words, unless it finished
+    why: str = ""  # why the run ended, unless it finished
     times: Sequence[StepTime] = ()
     end_seconds: float = 0.0  # after the last step
     shortening: Shortening = Shortening()
     line_seconds: dict[str, dict[str, float]] = {}  # of any lines that were timed
-    # A run that is only timed has none of the rest.
+    # A run that is only timed leaves the fields below empty.
     outputs: Outputs = Outputs()
     loaders: Sequence[LoaderUse] = ()
     coverage: dict[str, CoveredFile] = {}  # by the file's path
-    samples: Sequence[Any] = ()  # of its stack, if they were asked for
+    samples: Sequence[Any] = ()  # samples of the call stack, if they were asked for
 
     @property
     def steps(self) -> int:
@@ -128,7 +136,7 @@ class TrainingRun(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """ "full run", "dry run" or "first steps"."""
+        """How much of the job this run covered: "full run", "dry run" or "first steps"."""
         if self.shortening.cuts:
             return DRY_RUN
         return FULL_RUN if self.reached_end else FIRST_STEPS

@@ -1,4 +1,4 @@
-"""Describe all that fetching a sample can reach, so that a change to it can be named."""
+"""Summarize the state of every object that a dataset can reach, to detect and name changes."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ from typing import Any
 from slowbook.worker import stacks
 
 MOST_PARTS, MOST_CHILDREN, MOST_ITEMS, MOST_BYTES = 20000, 40, 1000000, 64 << 20
-FILE, GENERATOR = "file ", "generator "  # how the marks of such parts begin
+FILE, GENERATOR = "file ", "generator "  # prefixes of the state texts of such objects
 _PLAIN = (type(None), bool, int, float, str, bytes)
 # A library's private attributes are mostly caches. These are a module's content.
 _CONTENT = ("_modules", "_parameters", "_buffers")
@@ -28,12 +28,19 @@ Children = Iterator[tuple[str, Any]]
 
 
 def describe(loader: Any) -> dict[str, str]:
-    """Return a short text for the state of each part, by a path such as `dataset.transform`."""
+    """Summarize the state of a DataLoader's dataset and `collate_fn`, and of the open files.
+
+    Return a short text for each reachable object, keyed by a path such as `dataset.transform`.
+    """
     return {**dict(_offsets()), **{path: mark for path, _, mark in _parts(loader)}}
 
 
 def reachable_names(loader: Any) -> list[str]:
-    """Return the names by which the user's code can get at the loader, or at any of its parts."""
+    """Return the Python names by which the user's code can reach a DataLoader or its data.
+
+    Those are the variables and attributes that refer to the loader, or to an object that its
+    dataset or `collate_fn` uses.
+    """
     parts = [
         (path, value)
         for path, value, _ in _parts(loader)
@@ -49,7 +56,10 @@ def reachable_names(loader: Any) -> list[str]:
 
 
 def _parts(loader: Any) -> list[tuple[str, Any, str]]:
-    """Return the path, value and state text of everything that a fetch can reach."""
+    """List the objects reachable from a DataLoader's dataset and `collate_fn`.
+
+    Each entry has the object's attribute path, the object, and a short text for its state.
+    """
     parts: list[tuple[str, Any, str]] = []
     visited = set()
     waiting = collections.deque([("dataset", loader.dataset), ("collate_fn", loader.collate_fn)])
@@ -68,7 +78,7 @@ def _parts(loader: Any) -> list[tuple[str, Any, str]]:
 
 
 def changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str]:
-    """Return the parts whose state differs between two descriptions."""
+    """Return the entries whose value changed between two summaries of a dataset's state."""
     return {path: mark for path, mark in after.items() if before.get(path, mark) != mark}
 
 
@@ -122,7 +132,7 @@ def _state_text(value: Any) -> str:
 
 
 def _children(path: str, value: Any) -> Children:
-    """Yield the values that this one refers to, each with its path."""
+    """Yield the objects that `value` refers to, such as items and attributes, with their paths."""
     if isinstance(value, (list, tuple, dict)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, item in itertools.islice(items, MOST_CHILDREN):

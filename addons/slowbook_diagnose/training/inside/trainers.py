@@ -9,6 +9,8 @@ from slowbook_diagnose.training.inside.dry_run import STEPS_AN_EPOCH, Shortener
 
 
 class Trainers:
+    """Shortens the epochs of Lightning and the Hugging Face Trainer, for a dry run."""
+
     def __init__(self, shortener: Shortener) -> None:
         self._shortener = shortener
         self._epochs_left = self._epoch_steps = 0  # of the Hugging Face Trainer, if it is shortened
@@ -49,7 +51,7 @@ class Trainers:
             trainer.val_check_batch = loop.max_batches
 
     def _evaluate_with_lightning(self, evaluate: Any, loop: Any) -> Any:
-        """Run Lightning's evaluation loop, and make its batch limit known meanwhile."""
+        """Run Lightning's evaluation loop, and let the dry run read its batch limit meanwhile."""
         self._shortener.evaluation_loop = loop
         try:
             return evaluate(loop)
@@ -75,7 +77,7 @@ class Trainers:
         return control
 
     def _shorten_trainer(self, handler: Any, args: Any, state: Any) -> None:
-        """Work out a Hugging Face Trainer's plan, and start shortening its epochs."""
+        """Record how many steps a Hugging Face Trainer plans, and start shortening its epochs."""
         steps = state.max_steps - state.global_step
         try:
             epoch_steps = math.ceil(

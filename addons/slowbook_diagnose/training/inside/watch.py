@@ -24,7 +24,7 @@ from slowbook_diagnose.training.inside.records import (
     Weight,
 )
 
-SNAPSHOT_SPACING = 10  # a snapshot follows the last after a tenth of the steps so far, or after one
+SNAPSHOT_SPACING = 10  # the gap between snapshots is one step, plus a tenth of the steps so far
 ROUNDING_ERROR = 16  # units in a weight's last place: rounding builds up to about that in a step
 # These choose how an update is computed, and not what it is.
 _IMPLEMENTATION_SETTINGS = ("params", "fused", "foreach", "capturable", "param_names")
@@ -32,7 +32,10 @@ _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.|_forward_module\.)+")
 
 
 class TrainingWatch:
-    """Records what the job produces. All recording is done within `own_work()`."""
+    """Records a job's weights, losses, batches and checkpoints as it trains.
+
+    All recording is done within `own_work()`, which keeps it out of the step times.
+    """
 
     def __init__(self, job: Job, own_work: Callable[[], Any], perturbs_from: int | None) -> None:
         import torch
@@ -96,7 +99,10 @@ class TrainingWatch:
         )
 
     def outputs(self, printed: list[tuple[int, str]], seeds: list[Seed]) -> Outputs:
-        """Return a copy of all that has been recorded, since the job may still be running."""
+        """Return the weights, losses, checkpoints and other outputs recorded for the job so far.
+
+        The lists are copied, since the job may still be running.
+        """
         snapshots = self._snapshots[:]
         return Outputs(
             self._weights[:],
@@ -111,7 +117,10 @@ class TrainingWatch:
         )
 
     def _perturb(self, step: int) -> None:
-        """Add a rounding error to each weight. Only its later effect counts as a change."""
+        """Add a rounding error to each weight, to measure the training's sensitivity to rounding.
+
+        The error itself is left out of the recorded weight changes. Only its later effect counts.
+        """
         for place, tensor in enumerate(self._tensors.values()):
             before = fingerprint(tensor)
             _add_rounding_error(tensor, step)
@@ -207,7 +216,7 @@ class TrainingWatch:
 
 
 def _minus(first: Fingerprint, second: Fingerprint) -> Fingerprint:
-    """Subtract one fingerprint from another."""
+    """Subtract one tensor fingerprint (a short list of sums) from another, element by element."""
     return [a - b for a, b in zip(first, second)]
 
 
@@ -235,12 +244,12 @@ def _compile_with_the_same_randomness(compile_it: Any, *arguments: Any, **option
     """Call `torch.compile`, with Inductor drawing random numbers as eager mode does."""
     from torch._inductor import config
 
-    config.fallback_random = True  # or it would draw other dropout masks
+    config.fallback_random = True  # or Inductor would draw different dropout masks
     return compile_it(*arguments, **options)
 
 
 def _saved_tensors(value: Any) -> Iterator[Any]:
-    """Yield the tensors in a value, those of its arrays and modules too."""
+    """Yield every tensor in a nested value, including modules' state and numeric NumPy arrays."""
     torch = sys.modules["torch"]
     for leaf in leaves(value):
         if isinstance(leaf, torch.Tensor):
@@ -252,7 +261,7 @@ def _saved_tensors(value: Any) -> Iterator[Any]:
 
 
 def _add_rounding_error(weight: Any, seed: int) -> None:
-    """Move a weight by a rounding error, to see how far that alone carries the training."""
+    """Perturb a weight in place by a rounding error, to see how that alone changes training."""
     import torch
 
     with contextlib.suppress(RuntimeError, TypeError, ValueError):  # lazy, or quantized
