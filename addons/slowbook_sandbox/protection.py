@@ -31,7 +31,7 @@ PROMISES = {
 
 
 def level() -> str:
-    """Return the level of sandbox that a job would get here."""
+    """Return the sandbox level that a job would get here: copy-on-write, landlock or python."""
     asked = os.environ.get(guard.VARIABLE)
     if asked and asked not in guard.LEVELS:
         raise BadInput(f"{guard.VARIABLE} cannot be {asked!r}. {nearest(asked, guard.LEVELS)}")
@@ -40,12 +40,16 @@ def level() -> str:
 
 @property  # type: ignore[misc]  # it becomes `run.guard`
 def level_in_words(run: object) -> str:
-    """How this machine keeps a script from changing files: the level, and what it means."""
+    """The name of this machine's sandbox level, and a sentence on how it protects files."""
     return f"{level()}. {PROMISES[level()]}"
 
 
 def give_notice(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> None:
-    """Say what protects the user's files, or refuse to run their code if too little does."""
+    """Tell the user how the sandbox protects their files and restricts the network.
+
+    Raise BadInput if only the weakest level is available and the user has not accepted it. Do
+    nothing if none of the planned runs has a job of the user's.
+    """
     if not any(names_a_target(planned.notebook.rules, planned.values) for planned in plans):
         return
     if level() == guard.PYTHON and os.environ.get(guard.VARIABLE) != guard.PYTHON:
@@ -57,26 +61,32 @@ def give_notice(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> None
 
 
 def warn_early(run: Run, rules: Named, values: Named) -> None:
-    """Store the caveat before anything is measured, so that a run which is stopped has it too."""
+    """Add a caveat to a run's result if the user's job will get only the weakest sandbox level.
+
+    This is done before anything is measured, so that a run which is stopped has the caveat too.
+    """
     if names_a_target(rules, values):
         run.amend_finding(caveats=_caveats(level()))
 
 
 def add_level(finding: Finding, state: State, markdown: str) -> None:
-    """Add the weakest sandbox level that any trial ran under to the finding."""
+    """Record in a run's result the weakest sandbox level of its trials, with any caveat."""
     levels = [trial.facts.guard for experiment in state.experiments for trial in experiment.trials]
     finding["guard"] = max(filter(None, levels), key=guard.LEVELS.index, default=None)
     finding["caveats"][:0] = _caveats(finding["guard"])
 
 
 def _caveats(level: str | None) -> list[Caveat]:
-    """Return a caveat if the level is the weakest one."""
+    """Return a caveat that files are not fully protected, if the sandbox level is "python"."""
     return [{"code": "unprotected", "text": PROMISES[level]}] if level == guard.PYTHON else []
 
 
 @cache
 def _tried(*circumstances: str | None) -> str:
-    """Start a process to find the best level. The arguments only key the cache."""
+    """Return the strongest available sandbox level, found by trying it in a subprocess.
+
+    The arguments only serve as the key of the cache.
+    """
     folder = tempfile.mkdtemp(dir=temporary.folder().path)
     command = [sys.executable, "-I", "-S", "-B", str(WORKER), _PRINT_LEVEL]
     env = os.environ | {scratch.VARIABLE: folder}

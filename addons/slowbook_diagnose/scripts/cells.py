@@ -1,4 +1,4 @@
-"""A notebook's cells as plain Python, line for line, and back."""
+"""Convert a notebook's cells to plain Python and back, keeping their line numbers."""
 
 import ast
 import difflib
@@ -38,9 +38,13 @@ def as_python(cell: str) -> str:
 
 
 def with_its_magics(cell: str, python: str, edited: str) -> str:
-    """Return the cell as its user wrote it, with the edits that were made to it as Python."""
+    """Return a notebook cell with edits applied, and its IPython magics kept as they were typed.
+
+    `python` is `cell` converted to plain Python, and `edited` is `python` after the edits. If the
+    conversion changed the number of lines, `edited` is returned unchanged.
+    """
     as_typed, before, after = (text.splitlines() for text in (cell, python, edited))
-    if len(as_typed) != len(before):  # a magic went on over several lines
+    if len(as_typed) != len(before):  # a magic spanned several lines
         return edited
     lines: list[str] = []
     for how, *places in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
@@ -49,10 +53,13 @@ def with_its_magics(cell: str, python: str, edited: str) -> str:
 
 
 def _without_slowbook(cell: str, ours: set[str]) -> str:
-    """Blank the statements that use slowbook. `ours` collects the names that come from it."""
+    """Return a notebook cell with blank lines in place of the statements that use slowbook.
+
+    `ours` collects, from cell to cell, the names that are imported or computed from slowbook.
+    """
     try:
         statements = ast.parse(cell).body if ours or "slowbook" in cell else []
-    except (SyntaxError, ValueError):  # the trial says what is wrong
+    except (SyntaxError, ValueError):  # running the cell will report the error
         return cell
     lines = cell.split("\n")
     for statement in statements:

@@ -1,4 +1,4 @@
-"""What the commands that take a job have in common."""
+"""Options and argument handling shared by the slowbook commands that run a job."""
 
 import argparse
 import shlex
@@ -22,11 +22,14 @@ def add_job_options(command: argparse.ArgumentParser, python: str = "the job's o
 
 
 def normalize_arguments(words: list[str]) -> list[str]:
-    """Join all that follows `--` into one target, and let a target start with "-m"."""
+    """Rewrite slowbook's command line, so that argparse reads a job's command as one argument.
+
+    The words after `--` are joined into one, and "-m module" becomes "python -m module".
+    """
     if "--" in words:
         at = words.index("--")
         command, words = words[at + 1 :], words[:at]
-        # After any other targets, which argparse wants side by side.
+        # Put it after any other jobs, since argparse needs positional arguments to be adjacent.
         place = next((n for n, word in enumerate(words) if word.startswith("--")), len(words))
         words[place:place] = [shlex.join(command)] if command[1:] else command
     return [f"python {word}" if word.startswith("-m ") else word for word in words]

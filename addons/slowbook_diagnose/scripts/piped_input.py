@@ -1,4 +1,4 @@
-"""A job is started many times, so it cannot be given what was piped to slowbook."""
+"""Refuse a job that reads piped input, which cannot be replayed for each of its many launches."""
 
 import fcntl
 import os
@@ -10,7 +10,7 @@ from contextlib import suppress
 from slowbook.errors import BadInput
 from slowbook.measure.processes import Observer
 
-VARIABLE = "SLOWBOOK_PIPED"  # how a command tells its kernel
+VARIABLE = "SLOWBOOK_PIPED"  # tells the command's Jupyter kernels whether input was piped
 REFUSAL = (
     "The job reads standard input, and slowbook cannot pass that on, since it starts the job many "
     "times. Save the input in a file, and have the job read that. If the job needs no input, add "
@@ -39,7 +39,10 @@ def tell_the_kernels(*_: object) -> None:
 
 
 class InputObserver(Observer):
-    """Gives a trial one byte of input, if any was piped to us, and refuses a job that reads it."""
+    """Refuses a job that reads standard input, if input was piped to slowbook.
+
+    The job is given a pipe that holds one byte. If the pipe becomes empty, the job has read it.
+    """
 
     def __init__(self) -> None:
         if is_given():

@@ -1,4 +1,7 @@
-"""A script's trial, seen from slowbook. Only running the script shows whether it starts ranks."""
+"""Control a script's trial from slowbook's process.
+
+Only running the script shows whether it starts ranks.
+"""
 
 import re
 import socket
@@ -22,7 +25,10 @@ FRAMES_SHOWN = 5
 
 
 class ScriptProcess(TrialProcess):
-    """A handle on a script's trial. Each rank connects to a socket in the trial's folder."""
+    """A handle on one launch (a trial) of the user's script, and on any ranks that it starts.
+
+    Each rank connects to a socket in the trial's folder.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         self._joined: set[ConnectedProcess] = set()  # a process's `place` is then its rank
@@ -32,14 +38,17 @@ class ScriptProcess(TrialProcess):
 
     @property
     def exits_when_finished(self) -> bool:
-        """Whether the process exits by itself.
+        """Whether the script's process exits by itself after slowbook's last command.
 
-        A rank does not, as its launcher would see a failure.
+        Ranks do not, since their launcher would take that for a failure.
         """
         return not self._ranks  # whose launcher would take that for a failure
 
     def merged(self, replies: list[Any]) -> Any:
-        """Merge the ranks' replies: the first one's times, with everyone's samples and memory."""
+        """Merge the replies of all ranks into one.
+
+        The times are the first rank's. Sample counts and peak memory are summed over the ranks.
+        """
         first, *others = replies
         if others and isinstance(first, RunReply):
             return RunReply(*map(_with_all_samples, zip(*replies, strict=True)))
@@ -55,15 +64,15 @@ class ScriptProcess(TrialProcess):
 
     @property
     def _ranks(self) -> list[ConnectedProcess]:
-        """The connected ranks, in order."""
+        """The rank processes that are connected to slowbook, sorted by rank."""
         return sorted(self._joined.intersection(self._members), key=lambda member: member.place)
 
     def _replying(self) -> list[ConnectedProcess]:
-        """Return the ranks, or the script's own process if it has none."""
+        """Return the processes that answer commands: the ranks, or else the script's process."""
         return self._ranks or [self._own]
 
     def _prepare(self, start: JobSpec, folder: str) -> None:
-        """Set up the trial, and listen for its ranks."""
+        """Set up the script's launch, and open the socket to which its ranks will connect."""
         super()._prepare(start, folder)
         self._start = start
         self._listeners.append(sockets.listen(folder, sockets.TO_SLOWBOOK))
@@ -71,14 +80,18 @@ class ScriptProcess(TrialProcess):
             self._subject = "The cell"
 
     def _wait(self, more_sockets: list[socket.socket]) -> list[socket.socket]:
-        """Wait for messages, and accept any rank that connects."""
+        """Wait briefly for messages, accept any new rank, and return the ready sockets."""
         ready = super()._wait(more_sockets + self._listeners)
         for listener in set(self._listeners).intersection(ready):
             self._members.append(ConnectedProcess(Channel(listener.accept()[0])))
         return ready
 
     def _receive(self, member: ConnectedProcess, message: object, replies: dict[int, Any]) -> None:
-        """Handle a process's message: a rank joining, a helper leaving, or a reply."""
+        """Handle a message from one of the job's processes.
+
+        The message announces a new rank, says that a helper process has ended without training, or
+        replies to a command. A reply is stored in `replies`, by rank.
+        """
         if isinstance(message, Joined):
             self._admit(member, message)
         elif isinstance(message, Left):
@@ -100,12 +113,15 @@ class ScriptProcess(TrialProcess):
                 member.channel.send(self._start)
 
     def _dismiss(self, members: list[ConnectedProcess]) -> None:
-        """Stop waiting for these processes, which are only helpers."""
+        """Stop expecting replies from `members`, which are helper processes that do not train."""
         self._helpers += members  # closing their channels would end them
         self._members = [member for member in self._members if member not in members]
 
     def _ask_where_it_is(self, member: ConnectedProcess) -> str:
-        """Have a stuck process print its stacks. For a rank, return its main thread's."""
+        """Have a stuck process print its stack traces, and return text for the error message.
+
+        The text is the main thread's stack if the process is a rank, and is otherwise empty.
+        """
         self._output.read()
         before = len(self._output.data)
         super()._ask_where_it_is(member)
@@ -117,7 +133,10 @@ class ScriptProcess(TrialProcess):
         return f"\nRank {member.place} was at, innermost first:\n{stack}"
 
     def _failed(self, member: ConnectedProcess, failure: Failure) -> WorkloadError:
-        """Return the error for a failure, naming the rank, or a rank that died first."""
+        """Return the error for a failure that the job reported, naming the rank that failed.
+
+        If a rank has died, return the error for that death instead, since it is the likely cause.
+        """
         if self._ranks:
             time.sleep(POLL_SECONDS)  # the others fail at once when a rank dies
             if dead := next((rank for rank in self._ranks if rank.has_died), None):
@@ -147,7 +166,10 @@ class ScriptProcess(TrialProcess):
 
 
 def _main_stack(dump: str) -> str:
-    """Return the innermost frames, and the user's, from what faulthandler printed."""
+    """Return a short stack trace of the main thread, from faulthandler's dump of all threads.
+
+    It has the two innermost frames and those in the user's files, but none of slowbook's own.
+    """
     lines = re.split(r"(?m)^.*most recent call first.*$", dump)[-1].splitlines()
     frames = [(m[1], m[0]) for line in lines if (m := re.fullmatch(r'  File "(.*)", .*', line))]
     frames = [(path, line) for path, line in frames if not path.startswith((*stacks.OURS, "<"))]
@@ -156,7 +178,7 @@ def _main_stack(dump: str) -> str:
 
 
 def _with_all_samples(windows: Any) -> Any:
-    """Return the first rank's window, with batch sizes summed over all ranks."""
+    """Return the first rank's record of timed steps, with batch sizes summed over all ranks."""
     if windows[0] is None:
         return None
     sizes = zip(*(window.size for window in windows), strict=True)

@@ -27,7 +27,10 @@ _PYTHON = r"python[\d.]*"
 
 
 def locate(text: str, run: Run | None) -> JobTarget:
-    """Return the target for a command. A `%%workload` cell runs in its own folder."""
+    """Parse a command into a `JobTarget`, which says what script, module or notebook to run.
+
+    A `%%workload` cell that was saved as a file runs in that file's folder.
+    """
     target = _locate(text, run)
     path = Path(os.path.normpath(target.path))
     if run and path.is_relative_to(run.folder.resolve()) and not target.launcher:
@@ -36,7 +39,7 @@ def locate(text: str, run: Run | None) -> JobTarget:
 
 
 def _locate(text: str, run: Run | None) -> JobTarget:
-    """Parse a command into a target, or raise BadInput."""
+    """Parse a command, such as "python train.py", into a `JobTarget`, or raise BadInput."""
     try:
         words = [text] if not _is_no_file(text) and Path(text).is_file() else shlex.split(text)
     except ValueError as error:
@@ -64,13 +67,16 @@ def _locate(text: str, run: Run | None) -> JobTarget:
 
 
 def _launched(launcher: str, program: str, words: list[str], run: Run | None) -> JobTarget:
-    """Parse a launcher's options, script and arguments into a target."""
+    """Return the `JobTarget` for a command that starts with a launcher, such as torchrun.
+
+    `words` are the launcher's options, followed by the script and its arguments.
+    """
     python = Path(program).with_name("python")
     if "/" in program and python.absolute().parent != Path(sys.executable).parent:
         raise BadInput(f"Give its Python as --python {python}, and name the launcher alone.")
 
     def is_an_option(word: str) -> bool:
-        """Say whether a word belongs to the launcher, and is not yet the script."""
+        """Say whether a command-line word is part of the launcher's options, not the script."""
         is_a_cell = run and word.isidentifier() and run.workload_path(word).is_file()
         return not (word.endswith(".py") or word in ("-m", "--module") or is_a_cell)
 
@@ -94,7 +100,10 @@ def _is_no_file(word: str) -> bool:
 
 
 def _module_file(name: str) -> str:
-    """Return a module's file in this folder, or an empty string if it may be installed."""
+    """Return the path of a module's file in the working folder.
+
+    Return an empty string if it is not there, since the module may be an installed one.
+    """
     if not all(part.isidentifier() for part in name.split(".")):
         raise BadInput(f"{name} is not a module's name. Write one such as -m package.train.")
     stem = Path(*name.split("."))

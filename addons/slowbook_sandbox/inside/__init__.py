@@ -26,9 +26,10 @@ NOT_CHOSEN = (
 
 
 class Sandbox(NoSandbox):
-    """Protects files for the rest of this process, which must still have only one thread.
+    """Keeps this process and its children from changing the user's files, until they exit.
 
-    `hints` are texts, such as its arguments, that may name places where the script will write.
+    The process must still have only one thread. `hints` are texts, such as the script's arguments,
+    that may contain paths where the script will write.
     """
 
     def __init__(self, hints: List[str]) -> None:
@@ -47,7 +48,7 @@ class Sandbox(NoSandbox):
             self.level = LANDLOCK if held else PYTHON
             os.environ[redirect.ALONE_VARIABLE] = "" if held else "1"
             redirect.install(self._files)
-            # Where native code, such as a compiler, may write too.
+            # Native code, such as a compiler, needs a temporary folder that it can write to.
             os.environ["TMPDIR"] = tempfile.tempdir = self._files.own_folder(temporary)
         os.chdir(start)
         caches.restore()
@@ -56,7 +57,10 @@ class Sandbox(NoSandbox):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
 
     def start_supervision(self, allow_network: bool) -> None:
-        """Restrict connections, signals and shared memory, with the supervisor's help."""
+        """Restrict the job's network connections, signals and use of shared memory.
+
+        Where possible, the system calls are paused for a supervisor in slowbook's process to judge.
+        """
         if self.level != PYTHON:
             landlock.forbid_signals_to_others()
         calls = [] if allow_network else list(seccomp.SENDING)
@@ -104,14 +108,21 @@ def join() -> None:
 
 
 def call_in_new_pythons(function: Callable[[], None]) -> None:
-    """Have each Python that the job starts, such as a spawned worker, call this function first."""
+    """Have each Python process that the job starts, such as a spawned worker, call `function`.
+
+    It is called at start-up, before any of the job's code.
+    """
     names = os.environ.get(AT_START_VARIABLE, "").split()
     name = "{}:{}".format(function.__module__, function.__name__)
     os.environ[AT_START_VARIABLE] = " ".join(dict.fromkeys([*names, name]))
 
 
 def _complete(files: Any) -> None:
-    """Install the hooks that must come last: reports to the supervisor, and socket paths."""
+    """Install the sandbox's hooks that must come last.
+
+    They report new environment variables and subprocesses to the supervisor. If `files` is a
+    `ShadowTree`, they also redirect Unix socket paths and record new shared memory.
+    """
     client.keep_informed()
     if isinstance(files, ShadowTree):
         redirect.install_for_sockets(files)
@@ -119,7 +130,10 @@ def _complete(files: Any) -> None:
 
 
 def print_best_level() -> None:
-    """Print the strongest level that this machine allows. The process is unusable afterwards."""
+    """Print the strongest sandbox level that this machine allows.
+
+    The process is unusable afterwards, since it may have entered an overlay.
+    """
     allowed = _allowed_levels()
     if COPY_ON_WRITE in allowed and Overlay.enter(_likely_places([])):
         print(COPY_ON_WRITE)
@@ -128,7 +142,7 @@ def print_best_level() -> None:
 
 
 def _allowed_levels() -> Any:
-    """Return the levels that the user's setting and the kernel allow, strongest first."""
+    """Return the sandbox levels that SLOWBOOK_GUARD and the Linux kernel allow, strongest first."""
     best = os.environ.get(VARIABLE) or COPY_ON_WRITE
     if best not in LEVELS:
         raise BadSetting("{} cannot be {!r}. Use {}.".format(VARIABLE, best, ", ".join(LEVELS)))

@@ -17,14 +17,20 @@ _OTHER_VARIABLES = ("XDG_CACHE_HOME", "TORCH_HOME", "NLTK_DATA", "TIKTOKEN_CACHE
 
 
 def folders() -> List[str]:
-    """Return the caches, leaving out any that holds the job itself."""
+    """Return the usual download and compiler cache folders, such as ~/.cache.
+
+    A cache that contains the job's working folder is left out.
+    """
     paths = [*_OTHERS, *map(os.getenv, _OTHER_VARIABLES), *_used_natively().values()]
     real_paths = {os.path.realpath(os.path.expanduser(path)) for path in paths if path}
     return sorted(path for path in real_paths if not (os.getcwd() + "/").startswith(path + "/"))
 
 
 def keep(folder: str, changes: str) -> None:
-    """Add a cache folder's new files, which are really in `changes`, to the command's store."""
+    """Save the files that the job added to a cache folder, for later launches to reuse.
+
+    `changes` is where the sandbox really put the files that were written to `folder`.
+    """
     if not (changes and mode_at(changes)):
         return
     kept, mode = _store() + folder, mode_at(changes)
@@ -44,7 +50,10 @@ def keep(folder: str, changes: str) -> None:
 
 
 def restore() -> None:
-    """Link what earlier trials kept into the script's own files. A real file is never hidden."""
+    """Make the cache files that earlier launches saved appear at their usual paths, as symlinks.
+
+    An existing file is never hidden.
+    """
     for parent, subfolders, files in os.walk(_store()):
         for name in subfolders + files:
             kept = os.path.join(parent, name)
@@ -57,7 +66,10 @@ def restore() -> None:
 
 
 def relocate() -> None:
-    """Point the caches of native code at writable copies, for use without an overlay."""
+    """Point cache environment variables, such as TRITON_CACHE_DIR, at writable copies.
+
+    Native code needs this where there is no overlay, since its writes cannot be redirected.
+    """
     variables = {}
     for name, path in _used_natively().items():
         path = os.path.realpath(os.path.expanduser(path))
@@ -72,7 +84,7 @@ def relocate() -> None:
 
 
 def _link_or_copy(source: str, copy: str) -> None:
-    """Link a cached file, or copy it if it is a lock or empty, since those get written."""
+    """Symlink a cached file, or copy it if it is a lock file or empty, since those get written."""
     if source.endswith(".lock") or not os.path.getsize(source):
         shutil.copyfile(source, copy)
     else:
@@ -80,7 +92,7 @@ def _link_or_copy(source: str, copy: str) -> None:
 
 
 def _used_natively() -> Dict[str, str]:
-    """Return the cache folders that native code uses, by their variables."""
+    """Return the cache folders that native code uses, keyed by their environment variables."""
     cache = os.getenv("XDG_CACHE_HOME") or "~/.cache"
     try:
         user = getpass.getuser()
@@ -98,12 +110,15 @@ def _used_natively() -> Dict[str, str]:
 
 
 def _has_its_data(path: str) -> bool:
-    """Say whether a file has its own data. An overlay stores a renamed file with none."""
+    """Say whether a file in an overlay's upper layer has contents, and not only metadata.
+
+    An overlay stores a renamed file without its contents.
+    """
     with contextlib.suppress(OSError):
         return "trusted.overlay.metacopy" not in real.listxattr(path)
     return True
 
 
 def _store() -> str:
-    """Return the folder in which the command keeps its trials' caches."""
+    """Return the temporary folder where cache files are saved between launches of the job."""
     return os.path.join(scratch.command_folder(), "kept")

@@ -1,7 +1,7 @@
 """Keep renames and NumPy's memory maps working inside the sandbox.
 
-A user's overlays cannot rename a folder, or move a file from one to another. Nor can the first
-version of Landlock move anything between folders.
+An unprivileged user's overlays cannot rename a folder, or move a file from one overlay to another.
+Nor can the first version of Landlock move anything between folders.
 """
 
 import errno
@@ -24,7 +24,10 @@ def install(began: float) -> None:
 def _mapping(
     began: float, original: Any, kind: Any, filename: Any, *rest: Any, **options: Any
 ) -> Any:
-    """Create a NumPy memory map. A large existing file is mapped copy-on-write, to avoid a copy."""
+    """Create a `numpy.memmap`, in copy-on-write mode if it would update a large existing file.
+
+    The sandbox would otherwise copy the whole file. `began` is the time when the sandbox started.
+    """
     given = dict(zip(("dtype", "mode", "offset", "shape", "order"), rest), **options)
     named = isinstance(filename, (str, os.PathLike))
     if named and given.get("mode", "r+") in ("r+", "readwrite"):
@@ -35,7 +38,7 @@ def _mapping(
 
 
 def _renaming(original: Any, src: Any, dst: Any, **options: Any) -> None:
-    """Rename a file or folder, by copying it if the sandbox has put a boundary in between."""
+    """Rename a file or folder, or copy and delete it if the sandbox causes a cross-device error."""
     try:
         return original(src, dst, **options)
     except OSError as error:

@@ -1,7 +1,7 @@
 """Let Python's HTTP clients read from the network, and the job's processes reach one another.
 
-The kernel holds every connection that is not made here. On one that leads outside, each write is
-checked, before any encryption, to be part of a request that only reads.
+The Linux kernel pauses every connection that is not made through this module. On an external
+connection, each write is checked, before any encryption, to be part of a read-only HTTP request.
 """
 
 import contextlib
@@ -21,30 +21,40 @@ from slowbook.worker.process import scratch
 from slowbook_sandbox.inside import client, reads, seccomp
 from slowbook_sandbox.inside.messages import EXTERNAL, OWN, REFUSED, AddressQuery, LookUp
 
-VARIABLE = "SLOWBOOK_CONNECTIONS"  # tells the job's own Pythons how connections are handled
+VARIABLE = "SLOWBOOK_CONNECTIONS"  # tells child Python processes how connections are handled
 HELD, KERNEL_REFUSES, PYTHON_ALONE = "held", "refused", "python"
 # Loops that write through Python's sockets. uvloop does not, so its writes could not be checked.
 _EVENT_LOOPS = ("asyncio.selector_events", "tornado.iostream", "trio._socket")
 
 _how = [os.environ.get(VARIABLE, "")]
-_names: Dict[str, str] = {}  # of hosts, by their numbers
+_names: Dict[str, str] = {}  # host names, by IP address
 _external: Dict[int, Tuple[str, reads.Stream]] = {}  # by a socket's inode, which its copies share
 _before_encryption: Any = weakref.WeakKeyDictionary()
 
 
 def how() -> str:
-    """Return how other connections are handled, or an empty string if the network is allowed."""
+    """Return what the sandbox does with connections that bypass Python's socket module.
+
+    That is `HELD` (paused for the supervisor), `KERNEL_REFUSES` or `PYTHON_ALONE` (not checked). It
+    is an empty string if the network is allowed.
+    """
     return _how[0]
 
 
 def note(arrangement: str) -> None:
-    """Record how connections are handled, for this process and its children."""
+    """Record what the sandbox does with connections that bypass Python's socket module.
+
+    Child processes inherit the record. Nothing is recorded if the network is allowed.
+    """
     if how():
         os.environ[VARIABLE] = _how[0] = arrangement
 
 
 def install(arrangement: str) -> None:
-    """Wrap Python's socket and TLS functions."""
+    """Wrap Python's socket and TLS functions, so that the job can only read from the network.
+
+    `arrangement` says what the sandbox does with connections that bypass those functions.
+    """
     os.environ[VARIABLE] = _how[0] = arrangement
     os.environ["HF_HUB_DISABLE_XET"] = "1"  # Hugging Face's native downloaders
     os.environ.pop("HF_HUB_ENABLE_HF_TRANSFER", None)
@@ -70,7 +80,10 @@ def install(arrangement: str) -> None:
 
 
 def _connecting(connect: Any, sock: socket.socket, address: Any) -> None:
-    """Connect a socket, if it leads to the job's own process or is for an HTTP client."""
+    """Wrap `socket.connect`, to refuse external stream connections except an HTTP client's.
+
+    An external socket that is allowed is recorded, so that writes to it can be checked.
+    """
     if sock.family not in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
         return connect(sock, address)
     exact, shown = _resolved(sock, address)
@@ -86,7 +99,7 @@ def _connecting(connect: Any, sock: socket.socket, address: Any) -> None:
 
 
 def _connecting_quietly(connect_ex: Any, sock: socket.socket, address: Any) -> int:
-    """Stand in for `connect_ex`, which returns an error number."""
+    """Replace `socket.connect_ex`: connect with the sandbox's checks, and return 0 or an errno."""
     try:
         sock.connect(address)
     except socket.gaierror:
@@ -97,7 +110,10 @@ def _connecting_quietly(connect_ex: Any, sock: socket.socket, address: Any) -> i
 
 
 def _resolved(sock: socket.socket, address: Any) -> Tuple[Any, str]:
-    """Return an address in numbers, and in the form that the user would recognize."""
+    """Return a socket address twice: resolved to an IP address, and as text for messages.
+
+    For a Unix socket, both are its path.
+    """
     if sock.family == socket.AF_UNIX:
         return os.fsdecode(address), os.fsdecode(address).replace("\0", "@")
     host, port = address[:2]
@@ -106,8 +122,8 @@ def _resolved(sock: socket.socket, address: Any) -> Tuple[Any, str]:
 
 
 def _whose(sock: socket.socket, address: Any) -> str:
-    """Say whether an address is the job's own, or an external one."""
-    # A DataLoader connects here for every tensor, and so do we to ask.
+    """Return `OWN` if one of the job's processes listens at an address, or else `EXTERNAL`."""
+    # Do not ask the supervisor: a DataLoader connects here for every tensor, and so does asking.
     if sock.family == socket.AF_UNIX and _is_in_our_folder(address):
         return OWN
     is_stream = bool(sock.type & socket.SOCK_STREAM)
@@ -115,7 +131,7 @@ def _whose(sock: socket.socket, address: Any) -> str:
 
 
 def _is_in_our_folder(path: str) -> bool:
-    """Say whether a socket's path is in a trial's folder."""
+    """Say whether a Unix socket's path is in one of slowbook's per-launch temporary folders."""
     folder = os.path.dirname(path)
     folder = os.readlink(folder) if folder.startswith("/proc/self/fd/") else folder
     return os.path.dirname(folder) == scratch.command_folder()
@@ -161,7 +177,10 @@ def _connect_past_the_kernel(sock: socket.socket, address: Any) -> None:
 
 
 def _writing(write: Any, sock: socket.socket, data: Any, *rest: Any) -> Any:
-    """Write to a socket, if it is the job's own or the data is part of a reading request."""
+    """Wrap `socket.send` and `sendall`, to allow only read-only HTTP on an external connection.
+
+    Any other data for an external address stops the job.
+    """
     inode = _inode_if_external(sock)
     if not inode:
         return write(sock, data, *rest)
@@ -174,7 +193,10 @@ def _writing(write: Any, sock: socket.socket, data: Any, *rest: Any) -> Any:
 
 
 def _encrypting(write: Any, channel: Any, data: Any, *rest: Any, **options: Any) -> Any:
-    """Check data for an external TLS connection before it is encrypted, and write it."""
+    """Wrap a TLS write, to allow only read-only HTTP on an external connection.
+
+    The data is checked before it is encrypted. Any other data stops the job.
+    """
     if hasattr(channel, "fileno"):
         inode = _inode_if_external(channel)
         address = _external[inode][0] if inode else ""
@@ -191,7 +213,10 @@ def _encrypting(write: Any, channel: Any, data: Any, *rest: Any, **options: Any)
 
 
 def _checked(address: str, stream: reads.Stream, data: Any, write: Callable[[], Any]) -> Any:
-    """Check and write data. Return the write's result, and the stream's new state."""
+    """Call `write` if `data` is part of a read-only HTTP request, and otherwise stop the job.
+
+    Return the write's result, and the new state of `stream`, the connection's HTTP parser.
+    """
     data = bytes(data)
     try:
         stream.after(data)
@@ -202,7 +227,7 @@ def _checked(address: str, stream: reads.Stream, data: Any, write: Callable[[], 
 
 
 def _sending_to(send: Any, sock: socket.socket, data: Any, *rest: Any) -> int:
-    """Send a datagram, if its address is the job's own."""
+    """Wrap `socket.sendto`, to stop the job if the destination is not one of its own processes."""
     *flags, address = rest
     _require_own(sock, address)
     return send(sock, data, sum(flags) | seccomp.CHECKED_FLAG, address)
@@ -211,7 +236,7 @@ def _sending_to(send: Any, sock: socket.socket, data: Any, *rest: Any) -> int:
 def _sending_message(
     send: Any, sock: socket.socket, buffers: Any, extra: Any = (), flags: int = 0, to: Any = None
 ) -> int:
-    """Stand in for `sendmsg`, with the same checks as other writes."""
+    """Wrap `socket.sendmsg`, to stop the job if it sends anything external but read-only HTTP."""
     if to is not None:
         _require_own(sock, to)
     elif _inode_if_external(sock):
@@ -220,7 +245,7 @@ def _sending_message(
 
 
 def _sending_file(send: Any, sock: socket.socket, *arguments: Any, **options: Any) -> int:
-    """Send a file, unless the socket is an external one."""
+    """Wrap `socket.sendfile`, to stop the job if the socket is connected to an external address."""
     inode = _inode_if_external(sock)
     if inode:
         _stop("a file", _external[inode][0])
@@ -228,7 +253,7 @@ def _sending_file(send: Any, sock: socket.socket, *arguments: Any, **options: An
 
 
 def _require_own(sock: socket.socket, address: Any) -> None:
-    """Stop the job unless this address is one of its own."""
+    """Stop the job unless one of its own processes listens at `address`. Netlink is allowed too."""
     if sock.family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
         exact, shown = _resolved(sock, address)
         if _whose(sock, exact) == EXTERNAL:
@@ -244,9 +269,9 @@ def _inode_if_external(sock: Any) -> int:
 
 
 def _stop(what: str, address: str) -> None:
-    """Report an attempt to send, and block for ever.
+    """Tell slowbook that the job tried to send data to `address`, and block this thread for ever.
 
-    An exception would run the script's clean-up.
+    Raising an exception instead would run the script's clean-up code.
     """
     client.ask(BlockedSend(what, address, client.line()))
     threading.Event().wait()
@@ -258,7 +283,11 @@ def _without_http_2(choose: Any, context: Any, protocols: Any) -> None:
 
 
 def _looking_up(look_up: Any, host: Any, *rest: Any, **options: Any) -> Any:
-    """Resolve a host name, through the supervisor if needed, and remember it for messages."""
+    """Wrap `socket.getaddrinfo`, to remember each IP address's host name for error messages.
+
+    If the sandbox keeps this process from reaching a name server, slowbook's process resolves the
+    name instead.
+    """
     try:
         addresses = look_up(host, *rest, **options)
     except socket.gaierror:

@@ -37,7 +37,7 @@ def mount(
 
 
 def bind_read_only(source: str, target: str) -> None:
-    """Show a file or folder at another path, read-only."""
+    """Bind-mount a file or folder at another path, read-only."""
     mount(source, target, BIND)
     try:
         mount(None, target, REMOUNT | BIND | READ_ONLY | os.statvfs(source).f_flag & _LOCKED_FLAGS)

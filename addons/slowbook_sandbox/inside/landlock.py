@@ -1,4 +1,4 @@
-"""Have the kernel refuse every write, by this process and all that it starts."""
+"""Use Landlock to have the Linux kernel refuse writes by this process and all that it starts."""
 
 import os
 import struct
@@ -13,12 +13,16 @@ _MAKE_AND_REMOVE = sum(1 << bit for bit in range(4, 13))
 
 
 def is_available() -> bool:
-    """Say whether this kernel has Landlock."""
+    """Say whether the Linux kernel supports Landlock, which can restrict access to files."""
     return _version() > 0
 
 
 def forbid_writing(but: str) -> bool:
-    """Forbid writes outside `but`, devices and shared memory. Return whether that worked."""
+    """Use Landlock to forbid writes except to the folder `but`, devices, /proc and shared memory.
+
+    The files of CUDA's Multi-Process Service stay writable too. Return False if Linux lacks
+    Landlock.
+    """
     version = _version()
     if not version:
         return False
@@ -37,7 +41,7 @@ def forbid_writing(but: str) -> bool:
 
 
 def can_forbid_signals() -> bool:
-    """Say whether the kernel can keep a process from signalling others. It needs Linux 6.12."""
+    """Say whether Landlock can keep a process from signalling others, which needs Linux 6.12."""
     return _version() >= 6
 
 
@@ -55,7 +59,7 @@ def _restrict(rules: int) -> None:
 
 
 def _version() -> int:
-    """Return the kernel's Landlock version, or 0."""
+    """Return the Linux kernel's Landlock version, or 0 if it has no Landlock."""
     try:
         return kernel.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
     except OSError:

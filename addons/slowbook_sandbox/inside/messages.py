@@ -9,17 +9,20 @@ REFUSED = "Network is unreachable (slowbook lets a job only read, by HTTP)"
 
 
 class Listener(NamedTuple):
-    """Passes the seccomp listener's descriptor. With none, it asks if our memory can be read."""
+    """A message that passes the seccomp listener's descriptor to the sandbox's supervisor.
+
+    Sent without a descriptor, it asks whether the supervisor can read the sender's memory.
+    """
 
     pid: int
     protects_files: bool
 
 
 class AddressQuery(NamedTuple):
-    """Asks whether an address is the job's own or external."""
+    """Asks the sandbox's supervisor whether a socket address is the job's own or external."""
 
     pid: int
-    address: Any  # a path, or a host's number and a port
+    address: Any  # a Unix socket's path, or an IP address and a port
     is_stream: bool
 
 
@@ -34,7 +37,7 @@ class Variable(NamedTuple):
 
 class Program(NamedTuple):
     pid: int
-    line: Optional[Location]  # that started it
+    line: Optional[Location]  # the line of code that started the subprocess
 
 
 class SharedSandbox(NamedTuple):

@@ -34,7 +34,7 @@ _KEYWORDS = ("f", "filename", "path", "database")
 
 
 def redirect(shadow: ShadowTree) -> None:
-    """Wrap the libraries' native functions that take a path, so that it is redirected."""
+    """Wrap library functions that open files in native code, so they use the sandbox's copies."""
     uses: Tuple[Any, ...] = (
         (SAVERS, 1, _REPLACING),
         (_LOADERS, 0, os.O_RDONLY),
@@ -48,10 +48,13 @@ def redirect(shadow: ShadowTree) -> None:
 def _with_place(
     shadow: ShadowTree, position: int, flags: int, original: Any, *arguments: Any, **options: Any
 ) -> Any:
-    """Call a native function with its path redirected."""
+    """Call a function such as `torch.save`, with its path redirected to the sandbox's copy.
+
+    `position` is the index of the path argument, and `flags` say how the function opens the file.
+    """
 
     def place(path: Any) -> Any:
-        """Return where a native function should really open this path."""
+        """Return the path that a native function must open in place of `path`, in the sandbox."""
         if not isinstance(path, (str, os.PathLike)):
             return path
         text = os.fsdecode(path)
@@ -59,9 +62,9 @@ def _with_place(
             return path
         try:
             path_to_open = shadow.to_open(text, flags)
-        except (FileNotFoundError, NotADirectoryError):  # the library says so in its own way
+        except (FileNotFoundError, NotADirectoryError):  # let the library raise its own error
             path_to_open = ""
-        # The library may open it through Python after all, where a moved file's place is gone.
+        # The library may open it through Python after all, where a moved file's old path is gone.
         name, shadow_path = shadow.locate(text, missing_ok=True)
         is_moved = shadow.is_users(shadow_path) and shadow_path != name
         return shadow.root + name if is_moved else path_to_open or shadow_path

@@ -20,9 +20,10 @@ _LARGEST_COPY_BYTES = 1 << 20
 class Overlay:
     @classmethod
     def enter(cls, places: List[str]) -> Optional["Overlay"]:
-        """Move this process into an overlay.
+        """Move this process into a copy-on-write overlay of the file system, and return it.
 
-        Return None if `places` could not work normally in one.
+        Return None if that fails, or if `places`, the paths where the job is likely to write, would
+        not work normally in an overlay.
         """
         start = os.getcwd()
         try:
@@ -34,12 +35,12 @@ class Overlay:
                 kernel.take_own_mounts()
                 as_user = False
             except OSError:
-                # In a user's namespace, files of another owner or group cannot be copied.
+                # In a user namespace, an overlay cannot copy files of another owner or group.
                 if any(map(_is_shared_with_a_group, places)) and landlock.is_available():
                     return None
                 kernel.take_own_mounts_as_user()
                 as_user = True
-            kernel.mount(None, "/", kernel.RECURSIVE | kernel.PRIVATE)  # no one else sees the rest
+            kernel.mount(None, "/", kernel.RECURSIVE | kernel.PRIVATE)  # keep later mounts private
             overlay = cls(places, as_user)
             overlay._move_in()
             return overlay
@@ -60,7 +61,7 @@ class Overlay:
         self._uppers: Dict[str, str] = {}  # where the changes below each overlaid folder go
 
     def _move_in(self) -> None:
-        """Mount everything below a new root, and chroot into it."""
+        """Mount a copy-on-write view of the file system under a new root, and chroot into it."""
         try:
             kernel.mount(self._top, self._top, kernel.BIND)
             kernel.mount(None, self._top, kernel.UNBINDABLE)
@@ -80,12 +81,15 @@ class Overlay:
                 kernel.drop_capabilities()
 
     def changes_in(self, folder: str) -> str:
-        """Return the real folder that holds what was written in this one."""
+        """Return the folder in the overlay's upper layer that holds what was written to `folder`.
+
+        Return an empty string if no overlay covers `folder`.
+        """
         overlaid = _deepest(self._uppers, folder)
         return overlaid and os.path.join(self._uppers[overlaid], os.path.relpath(folder, overlaid))
 
     def _show(self, path: str) -> None:
-        """Make a path, and the mounts below it, appear in the new root."""
+        """Mount a path and the mounts below it in the sandbox's root, as overlays if possible."""
         target, below = self._top + path, self._mounts_below(path)
         if path in _KERNELS_OWN:
             kernel.mount(path, target, kernel.BIND | kernel.RECURSIVE)
@@ -104,14 +108,17 @@ class Overlay:
             self._show(mounted)
 
     def _show_file(self, path: str) -> None:
-        """Make one file appear in the new root. A regular file is read-only."""
+        """Bind-mount one file into the sandbox's root. A regular file is mounted read-only."""
         if os.path.isfile(path):
             kernel.bind_read_only(path, self._top + path)
         elif os.path.exists(path):
             kernel.mount(path, self._top + path, kernel.BIND)
 
     def _show_each_entry(self, path: str) -> None:
-        """Show a folder that cannot be overlaid, by showing each of its entries."""
+        """Rebuild a folder that cannot be overlaid in the sandbox's root, one entry at a time.
+
+        Small writable files are copied, and other files and subfolders are mounted.
+        """
         copy = self._new_folder("entries")
         kernel.mount(copy, self._top + path, kernel.BIND)
         for entry in os.scandir(path):
@@ -131,7 +138,7 @@ class Overlay:
         _copy_rights(path, copy)
 
     def _overlay(self, path: str) -> bool:
-        """Mount an overlay of a folder in the new root. Return whether that worked."""
+        """Mount an overlay of a folder in the sandbox's root. Return whether that worked."""
         if self._as_user and self._mounts_below(path):
             return False
         layers = self._new_folder("layers")
@@ -161,7 +168,10 @@ class Overlay:
                 os.close(descriptor)
 
     def _copy_ancestors(self, path: str, upper: str) -> None:
-        """Copy the parents of the likely places now, since the kernel does so only for root."""
+        """Create, in an overlay's upper layer, the folders above where the job is likely to write.
+
+        The Linux kernel would copy those folders up by itself only for root.
+        """
         ancestors = {folder for place in self._places for folder in _ancestors(place)} - {path}
         folders = [folder for folder in ancestors if _holds(path, folder) and os.path.isdir(folder)]
         copies = [(f, os.path.join(upper, os.path.relpath(f, path))) for f in sorted(folders)]
@@ -190,7 +200,7 @@ class Overlay:
 
 
 def _holds(folder: str, path: str) -> bool:
-    """Say whether a path is in this folder."""
+    """Say whether `path` is `folder` itself, or is anywhere below it."""
     return (path + "/").startswith(folder.rstrip("/") + "/")
 
 
@@ -205,7 +215,7 @@ def _ancestors(path: str) -> List[str]:
 
 
 def _copy_rights(real: str, copy: str) -> None:
-    """Give a copy the original's owner, permissions and times, as far as we may."""
+    """Give a copy the original's owner, permissions and times, as far as this process may."""
     status = os.stat(real)
     mode = stat.S_IMODE(status.st_mode)
     try:
@@ -223,7 +233,10 @@ def _is_small_and_writable(path: str) -> bool:
 
 
 def _is_shared_with_a_group(place: str) -> bool:
-    """Say whether we can write in a folder that another user or group owns."""
+    """Say whether a path's nearest folder is writable, but is owned by another user or group.
+
+    A folder with the sticky bit, such as /tmp, does not count.
+    """
     folder = next(filter(os.path.isdir, _ancestors(place)))
     status = os.stat(folder)
     foreign = (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())

@@ -16,16 +16,22 @@ _END_OF_HEAD = b"\r\n\r\n"
 
 
 class NotARead(Exception):
-    """The data is not a reading request. The message says what it is, and never quotes it."""
+    """Raised when outgoing data is not a read-only HTTP request.
+
+    The message says what kind of data it is, and never quotes it.
+    """
 
 
 class Stream(NamedTuple):
-    head: bytes = b""  # of a request, as far as it has come
+    head: bytes = b""  # the current request's line and headers, as far as they have been written
     body_left: int = 0
     is_encrypted: bool = False  # if so, its requests are checked before they are encrypted
 
     def after(self, data: bytes) -> "Stream":
-        """Return the stream as it is once these bytes are written, or raise `NotARead`."""
+        """Parse more bytes of outgoing HTTP requests, and return the parser's new state.
+
+        Raise `NotARead` if they are not part of a read-only request, such as a GET.
+        """
         if self.is_encrypted or (self == Stream() and _TLS_RECORD.match(data)):
             return Stream(is_encrypted=True)
         rest, body_left = self.head + data, self.body_left
@@ -39,7 +45,7 @@ class Stream(NamedTuple):
 
 
 def _check(head: bytes, is_whole: bool) -> None:
-    """Raise NotARead unless this is the start of a request that only reads."""
+    """Raise NotARead unless `head` is the start of a read-only HTTP request, such as a GET."""
     named = _header(head, b"host") + b" " + head
     is_a_read = head.startswith(_READS) or any(re.match(method, named) for method in _OTHER_READS)
     may_become_one = not is_whole and any(method.startswith(head) for method in _READS)

@@ -18,18 +18,18 @@ from slowbook.worker.process import sockets
 from slowbook_sandbox.inside import kernel, natives
 from slowbook_sandbox.inside.shadow_tree import TOO_LARGE, ShadowTree, mode_at, real
 
-ALONE_VARIABLE = "SLOWBOOK_MIRROR_ALONE"  # set where Landlock does not back it up
+ALONE_VARIABLE = "SLOWBOOK_MIRROR_ALONE"  # set if Landlock does not back up the redirection
 LONGEST_SOCKET_PATH = 100
 _READING = frozenset(("r", "rb", "rt"))
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _REMOVING = ("os.remove", "os.rename", "os.rmdir")
 _CHANGING = ("open", "os.truncate", "os.chmod", "os.chown", "os.utime", "os.link")
 _open = builtins.open
-Finder = Callable[[str, bool], str]  # from a path, and whether to follow a last link, to its place
+Finder = Callable[[str, bool], str]  # maps (path, follow a final symlink?) to the path to use
 
 
 def install(shadow: ShadowTree) -> None:
-    """Replace Python's file functions with redirected ones."""
+    """Replace Python's file functions with ones that write to the sandbox's copies of files."""
     replacements = {
         getattr(real, name): functools.wraps(getattr(real, name))(replacement)
         for name, replacement in _os_functions(shadow).items()
@@ -45,27 +45,27 @@ def install(shadow: ShadowTree) -> None:
 
 
 def install_for_sockets(shadow: ShadowTree) -> None:
-    """Redirect Unix sockets' paths.
+    """Wrap `socket.bind` and `connect`, to redirect Unix socket paths into the sandbox.
 
-    Call it after `connections.install`, which needs the real ones.
+    Call this after `connections.install`, whose checks need the real paths.
     """
     for name in ("bind", "connect"):
         patching.wrap("socket:socket." + name, functools.partial(_with_socket, shadow, name))
 
 
 def _os_functions(shadow: ShadowTree) -> Dict[str, Any]:
-    """Return the redirected version of each `os` function, by name."""
+    """Return, by name, versions of the `os` file functions that redirect paths into the sandbox."""
 
     def added(path: str, follow: bool) -> str:
-        """Return the place for a new entry."""
+        """Return the path in the sandbox at which to create a new file, folder or link."""
         return shadow.to_add(path)
 
     def moved(path: str, follow: bool) -> str:
-        """Return the place of an entry that is being removed or renamed."""
+        """Return the path in the sandbox of a file or folder that is being removed or renamed."""
         return shadow.to_move(path)
 
     def described(path: str, follow: bool) -> str:
-        """Return the place of a file whose attributes are being changed."""
+        """Return the path of the sandbox's copy of a file whose attributes are being changed."""
         os.stat(path, follow_symlinks=follow)  # which raises as the call itself would
         return shadow.to_change(path, follow)
 
@@ -84,13 +84,13 @@ def _os_functions(shadow: ShadowTree) -> Dict[str, Any]:
     exists = _redirected("access", shadow.to_read)
 
     def access(*arguments: Any, **options: Any) -> bool:
-        """Stand in for `os.access`."""
+        """Call `os.access` on the sandbox's version of a path. Return False on any OSError."""
         with contextlib.suppress(OSError):
             return exists(*arguments, **options)
         return False
 
     def open_descriptor(path: Any, flags: int, *rest: Any, **options: Any) -> int:
-        """Stand in for `os.open`."""
+        """Call `os.open` with the path redirected, so that writes go to the sandbox's copy."""
         plain = not flags & (_WRITING | os.O_CREAT | os.O_NOFOLLOW)
         if plain and not options and not os.path.isdir(path):
             return functions["read"](path, flags, *rest)
@@ -98,13 +98,13 @@ def _os_functions(shadow: ShadowTree) -> Dict[str, Any]:
         return opening(path, flags, *rest, **options)
 
     def chdir(path: Any) -> None:
-        """Stand in for `os.chdir`, and move into the folder's shadow."""
-        # In its shadow folder, native code can use relative paths too.
+        """Replace `os.chdir`: change to the sandbox's copy of the folder."""
+        # Inside the sandbox's copy of the folder, native code can use relative paths too.
         _redirected("chdir", lambda path, follow: shadow.own_folder(path))(_named(path))
         shadow.untouched.clear()
 
     def scandir(path: Any = ".") -> Any:
-        """Stand in for `os.scandir`."""
+        """Replace `os.scandir`: list a folder as the job sees it, including the job's changes."""
         if shadow.is_untouched(os.fsdecode(_named(path))):
             return real.scandir(path)
         return _Entries(functools.partial(_DirEntry, path), functions["listdir"](path))
@@ -125,13 +125,17 @@ def _os_functions(shadow: ShadowTree) -> Dict[str, Any]:
 
 
 def _redirected(name: str, *finders: Optional[Finder]) -> Callable[..., Any]:
-    """Return an `os` function whose leading arguments, its paths, each go through a finder."""
+    """Return a version of the `os` function `name` that redirects its paths into the sandbox.
+
+    `finders` has one function for each leading argument, which maps the job's path to the path to
+    use. None leaves that argument as it is.
+    """
     original = getattr(real, name)
     keywords = ["path"] if len(finders) == 1 else ["src", "dst"]
     changes = name in ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr")
 
     def redirected(*arguments: Any, **options: Any) -> Any:
-        """Call the original function with its paths redirected."""
+        """Call the original `os` function with its paths redirected into the sandbox."""
         given = list(arguments) + [options.pop(key) for key in keywords if key in options]
         given = given or (["."] if name == "listdir" else [])
         follow = options.get("follow_symlinks", name not in ("lstat", "readlink", "lchown"))
@@ -146,7 +150,7 @@ def _redirected(name: str, *finders: Optional[Finder]) -> Callable[..., Any]:
                     return original(*places, **options)
         except OSError as error:
             if changes and error.strerror == TOO_LARGE:
-                return None  # its rights and times are not worth a copy
+                return None  # changing permissions or times is not worth copying a large file
             error.filename = given[0] if isinstance(given[0], int) else os.fspath(given[0])
             if len(finders) == 2:
                 error.filename2 = os.fspath(given[1])
@@ -156,7 +160,10 @@ def _redirected(name: str, *finders: Optional[Finder]) -> Callable[..., Any]:
 
 
 def _place(path: Any, folder: Optional[int], finder: Finder, follow: bool) -> Any:
-    """Redirect one path argument, which may be bytes, a descriptor or relative to one."""
+    """Return the path to use in the sandbox for one path argument, as `finder` maps it.
+
+    The argument may be text, bytes or a file descriptor, or be relative to the descriptor `folder`.
+    """
     named = _named(path)
     text = os.fsdecode(named)
     if not text or isinstance(path, int) and (text[0] != "/" or text.endswith(" (deleted)")):
@@ -176,15 +183,15 @@ def _named(path: Any) -> Any:
 
 
 def _opening(shadow: ShadowTree) -> Callable[..., Any]:
-    """Return a redirected version of the built-in `open`."""
+    """Return a version of the built-in `open` that redirects paths into the sandbox."""
     untouched, changes = shadow.untouched, shadow.changes
 
     def opener(path: Any, flags: int) -> int:
-        """Open a descriptor through the redirected `os.open`."""
+        """Open a file through `os.open`, which redirects the path into the sandbox."""
         return os.open(path, flags, 0o666)
 
     def opening(file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
-        """Stand in for `open`."""
+        """Replace the built-in `open`: open the sandbox's copy of a file, where one is needed."""
         # Reading a dataset takes this path, so it is kept short.
         if mode in _READING and str(file).rpartition("/")[0] in untouched:  # noqa: SIM102
             if changes[0] == shadow.changes_seen:
@@ -197,14 +204,14 @@ def _opening(shadow: ShadowTree) -> Callable[..., Any]:
 
 
 def _starting(shadow: ShadowTree, original: Any, *arguments: Any, **options: Any) -> Any:
-    """Start a subprocess, with its working folder redirected."""
+    """Start a subprocess, with its `cwd` redirected to the sandbox's copy of that folder."""
     if options.get("cwd") is not None and os.path.isdir(options["cwd"]):
         options["cwd"] = shadow.own_folder(os.fsdecode(options["cwd"]))
     return original(*arguments, **options)
 
 
 def _with_socket(shadow: ShadowTree, name: str, original: Any, sock: Any, address: Any) -> None:
-    """Bind or connect a socket, with a Unix socket's path redirected."""
+    """Bind or connect a socket, with a Unix socket's path redirected into the sandbox."""
     path = os.fsdecode(address) if sock.family == socket.AF_UNIX else ""
     if not path or path.startswith(("\0", "/proc/")):
         return original(sock, address)
@@ -218,7 +225,7 @@ def _with_socket(shadow: ShadowTree, name: str, original: Any, sock: Any, addres
 
 
 class _DirEntry:
-    """Stands in for an `os.DirEntry`, which would show a placeholder as a link."""
+    """Stands in for `os.DirEntry`, which would expose the sandbox's symlinks to the real files."""
 
     def __init__(self, folder: Any, name: Any) -> None:
         self._whole = os.path.join(_named(folder), name)
@@ -236,7 +243,7 @@ class _DirEntry:
         return False
 
     def _is(self, kind: Callable[[int], bool], *, follow_symlinks: bool = True) -> bool:
-        """Say whether the entry is of this kind, such as a folder."""
+        """Say whether the directory entry's mode passes the test `kind`, such as `stat.S_ISDIR`."""
         with contextlib.suppress(FileNotFoundError):
             return kind(self.stat(follow_symlinks=follow_symlinks).st_mode)
         return False
@@ -246,7 +253,7 @@ class _DirEntry:
     is_symlink = functools.partialmethod(_is, S_ISLNK, follow_symlinks=False)
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        """Return the status of the entry's redirected file."""
+        """Return `os.stat` of the directory entry, as the job sees it in the sandbox."""
         return os.stat(self._whole, follow_symlinks=follow_symlinks)
 
 
@@ -254,7 +261,7 @@ class _Entries(map):
     """An iterator that can be closed, as the result of `os.scandir` can."""
 
     def close(self, *error: Any) -> None:
-        """Do nothing, since no descriptor is open."""
+        """Do nothing, since unlike the result of `os.scandir`, this iterator has no open folder."""
 
     __enter__, __exit__ = map.__iter__, close
 
@@ -265,7 +272,7 @@ def _replace_everywhere(replacements: Dict[Any, Any]) -> None:
     by_identity = {id(old): replacement for old, replacement in replacements.items()}
 
     def new(value: Any) -> Any:
-        """Return a value's replacement, or the value itself."""
+        """Return the replacement for `value` if it is a replaced function, or else `value`."""
         return by_identity.get(id(value), value)
 
     modules = [m for name, m in sys.modules.items() if isinstance(m, type(os)) and name != __name__]
@@ -285,7 +292,10 @@ def _replace_everywhere(replacements: Dict[Any, Any]) -> None:
 
 
 def _refuse_what_got_past(shadow: ShadowTree, event: str, arguments: Any) -> None:
-    """Audit hook that refuses a write which bypassed the redirection, as by `io.FileIO`."""
+    """Audit hook that raises PermissionError before one of the user's real files is changed.
+
+    It catches calls that bypass the sandbox's path redirection, such as `io.FileIO`.
+    """
     if event == "open" and not arguments[2] & _WRITING or event not in _REMOVING + _CHANGING:
         return
     if sys._getframe(1).f_globals.get("__package__") == __package__:

@@ -1,7 +1,7 @@
-"""Have the kernel pause certain system calls, of this process and all that it starts.
+"""Have the Linux kernel pause certain system calls, of this process and all that it starts.
 
 slowbook's supervisor then allows or refuses each. That needs no privilege, so it works in Docker
-too. Our own Python marks the calls that it has checked, and those go straight on.
+too. The sandbox's Python hooks mark the calls that they have checked, and those are not paused.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 _SECCOMP = (317, 277)
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _HOLD, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
-# Without the first, some kernels turn off speculation for the process, which slows it.
+# Without the first flag, Linux may turn off speculative execution for the process, which slows it.
 _KEEP_SPECULATING, _WITH_LISTENER, _IGNORE_SIGNALS = 4, 8, 32
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NETLINK_ADDRESS_BYTES = 12  # too few for any address on a network
@@ -26,12 +26,15 @@ Instruction = Tuple[int, int, int, int]
 
 
 class Operand(NamedTuple):
-    """Which of a call's arguments name a file. With no path, it is the open file itself."""
+    """The positions of the system call arguments that name one file.
+
+    If `path` is None, `folder` is the position of the open file's own descriptor.
+    """
 
     folder: Optional[int]
     path: Optional[int]
     follows_links: bool = True
-    flags: Optional[int] = None  # where it can be told not to follow them
+    flags: Optional[int] = None  # the argument that can say not to follow symlinks
 
 
 class Syscall(NamedTuple):
@@ -70,7 +73,7 @@ REMOVING = [
     Syscall("rmdir", (84, None), [_ENTRY]),
     Syscall("unlinkat", (263, 35), [_ENTRY_AT]),
 ]
-# Landlock has no say in these.
+# Landlock does not restrict these system calls.
 ALTERING = [
     Syscall("truncate", (76, 45), [_PATH]),
     Syscall("chmod", (90, None), [_PATH]),
@@ -91,7 +94,7 @@ ALTERING = [
     Syscall("lremovexattr", (198, 15), [_ENTRY]),
     Syscall("fremovexattr", (199, 16), [_OPEN]),
 ]
-# These would get round the rest. Programs do without them, as on an older kernel.
+# These system calls would bypass the filter. Programs do without them, as on an older Linux.
 _WITHHELD = [Syscall("io_uring_setup", (425, 425)), Syscall("openat2", (437, 437))]
 # A script's last line may shut the machine down.
 _WITHHELD += [Syscall("reboot", (169, 142)), Syscall("kexec_load", (246, 104))]
@@ -99,15 +102,15 @@ _WITHHELD += [Syscall("kexec_file_load", (320, 294))]
 
 
 def by_number(calls: Sequence[Syscall]) -> Dict[int, Syscall]:
-    """Return these system calls by their numbers on this processor."""
+    """Return a dictionary of the system calls in `calls`, by their numbers on this processor."""
     column = _machine()[0]
     return {call.numbers[column] or 0: call for call in calls if call.numbers[column]}
 
 
 def hold(calls: Sequence[Syscall]) -> int:
-    """Have these calls wait for the supervisor.
+    """Install a seccomp filter that pauses the system calls in `calls` for a supervisor to judge.
 
-    Return the listener's descriptor. It needs Linux 5.5.
+    Return the listener: the file descriptor from which paused calls are read. This needs Linux 5.5.
     """
     if tuple(map(int, os.uname().release.split("-")[0].split(".")[:2])) < (5, 5):
         raise OSError("this kernel cannot resume a paused system call")
@@ -118,7 +121,10 @@ def hold(calls: Sequence[Syscall]) -> int:
 
 
 def refuse(calls: Sequence[Syscall]) -> None:
-    """Make these calls fail. It is used where no listener can be had, as under WSL 2."""
+    """Install a seccomp filter that makes the system calls in `calls` fail with ENETUNREACH.
+
+    This is the fallback where Linux cannot pause the calls for a supervisor, as under WSL 2.
+    """
     _install(calls, _FAIL | errno.ENETUNREACH, _KEEP_SPECULATING)
 
 
@@ -132,20 +138,23 @@ def is_available() -> bool:
 
 
 def connect_checked(descriptor: int, address: bytes) -> None:
-    """Call connect(2) with the marker that the filter lets through."""
+    """Call connect(2), marked as already checked so that the seccomp filter lets it through."""
     (number,) = by_number(SENDING[:1])
     kernel.call("syscall", number, descriptor, address, len(address), *[CHECKED] * 3)
 
 
 def _machine() -> Tuple[int, int]:
-    """Return this processor's column in the tables of calls, and its audit architecture."""
+    """Return this processor's index into `Syscall.numbers`, and its seccomp architecture id."""
     if os.uname().machine not in _MACHINES:
         raise OSError("its system calls are not known")
     return _MACHINES[os.uname().machine]
 
 
 def _install(calls: Sequence[Syscall], action: int, flags: int) -> int:
-    """Install a seccomp filter that applies `action` to these calls."""
+    """Install a seccomp filter that applies `action` to `calls`, and return seccomp(2)'s result.
+
+    The system calls in `_WITHHELD`, such as io_uring_setup and reboot, always fail with ENOSYS.
+    """
     absent = (_RETURN, 0, 0, _FAIL | errno.ENOSYS)
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _machine()[1]), absent, (_LOAD, 0, 0, 0)]
     for number, call in by_number([*calls, *_WITHHELD]).items():
@@ -160,19 +169,22 @@ def _install(calls: Sequence[Syscall], action: int, flags: int) -> int:
 
 
 def _exemption(call: Syscall, is_held: bool) -> List[Instruction]:
-    """Return instructions that allow the call if its arguments say so, and else fall through."""
+    """Return BPF instructions that allow a system call whose arguments show that it is safe.
+
+    Examples are a read-only `open`, and a `connect` marked as checked. Other calls fall through.
+    """
 
     def load(argument: int, high_half: bool = False) -> Instruction:
-        """Return the instruction that loads half of a call's argument."""
+        """Return the BPF instruction that loads the low or high half of a system call argument."""
         return _LOAD, 0, 0, 16 + 8 * argument + 4 * high_half
 
     def if_all_are(value: int, *loads: Instruction) -> List[Instruction]:
-        """Return instructions that allow the call if every loaded word has this value."""
+        """Return BPF instructions that allow a system call if each of `loads` gives `value`."""
         tests = [(_IF_EQUAL, 0, 2 * (len(loads) - n) - 1, value) for n in range(len(loads))]
         return [number for pair in zip(loads, tests) for number in pair] + [allow]
 
     def if_marked(argument: int) -> List[Instruction]:
-        """Return instructions that allow the call if this argument has our flag."""
+        """Return BPF instructions that allow a system call if an argument has `CHECKED_FLAG`."""
         return [load(argument), (_IF_ANY_BIT, 0, 1, CHECKED_FLAG), allow]
 
     allow = (_RETURN, 0, 0, _ALLOW)

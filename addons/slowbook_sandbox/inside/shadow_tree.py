@@ -1,8 +1,8 @@
 """Path redirection: a folder tree that receives a job's changes when there is no overlay.
 
-A folder is shadowed when something in it is first changed. Its copy holds a placeholder, a link,
-for each real entry. So the kernel itself renames, removes and lists there, no data is copied until
-a file is written, and every process of the job sees the same files.
+A folder is shadowed when something in it is first changed. Its copy holds a placeholder, a symlink,
+for each real entry. So Linux itself renames, removes and lists there, no data is copied until a
+file is written, and every process of the job sees the same files.
 """
 
 import contextlib
@@ -19,9 +19,9 @@ from typing import Any, Dict, Iterator, Optional, Set, Tuple
 from slowbook.worker.process import scratch, shared_memory
 from slowbook_sandbox.inside import kernel
 
-real: Any = types.SimpleNamespace(**vars(posix))  # as they were before any was redirected
+real: Any = types.SimpleNamespace(**vars(posix))  # the original `os` functions, not redirected
 
-ROOT_VARIABLE = "SLOWBOOK_MIRROR"  # how the script's own Pythons find it
+ROOT_VARIABLE = "SLOWBOOK_MIRROR"  # tells child Python processes where the tree is
 PLACEHOLDER = "/./."  # comes before the real path in a placeholder's target
 LARGEST_COPY_BYTES = 256 << 20
 TOO_LARGE = "slowbook protects this file, which is too large to copy. Open it only to read"
@@ -30,11 +30,15 @@ _ENTRIES_SEARCHED_FOR_LINKS = 1000
 
 
 class ShadowTree:
-    """Maps a *name*, a path as the job knows it, to the *place* where it really is."""
+    """A temporary folder tree that receives the job's file changes in place of the real files.
+
+    In this class, a *name* is a path as the job knows it, and a *place* is where the file really
+    is.
+    """
 
     @classmethod
     def create(cls, folder: str) -> "ShadowTree":
-        """Create a new, empty tree in this folder."""
+        """Create, in `folder`, a new tree to receive the job's file changes, and return it."""
         for name, size in (("/began", 0), ("/changes", 8)):
             with open(folder + name, "wb") as file:
                 file.write(bytes(size))
@@ -54,20 +58,23 @@ class ShadowTree:
         self._has_links: Dict[str, bool] = {}
 
     def changes_in(self, folder: str) -> str:
-        """Return the place that holds a folder's changes, or an empty string if it has none."""
+        """Return the path of the sandbox's copy of a folder, or an empty string if it has none."""
         return self.root + folder if self.locate(folder, True)[1] == self.root + folder else ""
 
     def is_users(self, place: str) -> bool:
-        """Say whether a place is one of the user's real files, which must not change."""
+        """Say whether a path on disk is one of the user's real files, which must not change."""
         return not ((place + "/").startswith(self._own) or self._is_kernels(place))
 
     def name_of(self, place: str) -> str:
-        """Return the path by which the job knows a place."""
+        """Convert a path in the sandbox's tree of copies to the path by which the job knows it."""
         is_inside = (place + "/").startswith(self.root + "/")
         return (place[len(self.root) :] or "/") if is_inside else place
 
     def locate(self, path: str, missing_ok: bool = False, follow: bool = True) -> Tuple[str, str]:
-        """Return the name and the place of a path, following links as the script sees them."""
+        """Resolve a path, and return it both as the job knows it and as it really is on disk.
+
+        Symlinks are followed as the job sees them. With `follow=False`, a final symlink is not.
+        """
         whole = self.name_of(path if path[:1] == "/" else real.getcwd() + "/" + path)
         parts, trail, links = whole.rstrip("/").split("/")[::-1], [("", self.root)], 0
         while parts:
@@ -91,7 +98,7 @@ class ShadowTree:
         return trail[-1][0] or "/", trail[-1][1]
 
     def to_read(self, path: str, follow: bool = True) -> str:
-        """Return the place from which to read a path."""
+        """Return where to read `path` from: the sandbox's copy, if any, or else the real file."""
         if self.changes[0] != self.changes_seen:
             self.changes_seen = self.changes[0]
             self.untouched.clear()
@@ -106,14 +113,17 @@ class ShadowTree:
         return place
 
     def to_add(self, path: str) -> str:
-        """Return the place for a new entry."""
+        """Return the path in the sandbox at which to create a new file, folder or link.
+
+        Raise FileExistsError if the job can already see something at `path`.
+        """
         name, place = self.locate(path, follow=False)
         if mode_at(place):
             raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
         return self._own_entry(name, place)
 
     def to_move(self, path: str) -> str:
-        """Return the place of an entry that is to be removed, renamed or replaced."""
+        """Return the path in the sandbox of a file or folder to be removed, renamed or replaced."""
         name, place = self.locate(path, follow=False)
         mode = mode_at(place)
         shadow_path = self.own_folder(name) if stat.S_ISDIR(mode) else self._own_entry(name, place)
@@ -122,9 +132,9 @@ class ShadowTree:
         return shadow_path
 
     def to_change(self, path: str, follow: bool = True, keep: bool = True) -> str:
-        """Return the place of our own copy of a file, making it if needed.
+        """Return the path of the sandbox's own copy of a file, making the copy if needed.
 
-        Without `keep` it is empty.
+        With `keep=False`, a new copy starts empty instead of with the file's contents.
         """
         name, place = self.locate(path, follow=follow)
         mode = mode_at(place)
@@ -140,13 +150,16 @@ class ShadowTree:
         return shadow_path
 
     def to_open(self, path: str, flags: int) -> str:
-        """Return the place to open for a path, with these flags."""
+        """Return the path to open in place of `path`, given the flags for `os.open`.
+
+        A user's file that is opened for writing is first copied into the sandbox.
+        """
         exclusive = flags & os.O_EXCL and flags & os.O_CREAT
         name, place = self.locate(path, follow=not (exclusive or flags & os.O_NOFOLLOW))
         mode, writes = mode_at(place), flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
         if stat.S_ISDIR(mode):
             unnamed_file = flags & kernel.O_TMPFILE
-            # A descriptor tells only its place, from which a moved folder's name cannot be had.
+            # A descriptor gives only its path on disk, which does not show a folder's new name.
             return self.own_folder(name) if unnamed_file or name != place else place
         if exclusive or (not mode and flags & os.O_CREAT):
             return self.to_add(name)
@@ -159,7 +172,10 @@ class ShadowTree:
         return self.to_change(name, keep=not flags & os.O_TRUNC)
 
     def own_folder(self, path: str) -> str:
-        """Shadow a folder, and return its place."""
+        """Return the path of the sandbox's copy of a folder, creating the copy if needed.
+
+        The copy starts with a placeholder symlink for each entry, so no data is copied.
+        """
         name, place = self.locate(path)
         if not (self.is_users(place) and stat.S_ISDIR(mode_at(place))):
             return place
@@ -175,7 +191,11 @@ class ShadowTree:
         return shadow_path
 
     def _own_entry(self, name: str, place: str) -> str:
-        """Return the place for an entry that may be changed, shadowing its folder if needed."""
+        """Return a path at which a directory entry can be changed without touching the original.
+
+        The parent folder gets a copy in the sandbox if needed. A new entry of /dev/shm is used
+        directly, and is recorded so that it is removed later.
+        """
         if not self.is_users(place):
             entry = shared_memory.entry_of(place)
             if entry and not mode_at(shared_memory.FOLDER + "/" + entry):
@@ -185,7 +205,11 @@ class ShadowTree:
         return self.own_folder(folder) + "/" + last
 
     def _entry(self, folder_name: str, folder: str, part: str) -> Tuple[str, Optional[str]]:
-        """Return an entry's place, and its target if it is one of the script's links."""
+        """Look up the entry `part` in a folder, and return its path on disk and its link target.
+
+        The target is None unless the job sees the entry as a symlink. The sandbox's placeholder
+        links are followed to the real file.
+        """
         name, place = folder_name + "/" + part, folder + "/" + part
         if name + "/" == self._own:
             return name, None
@@ -202,8 +226,9 @@ class ShadowTree:
         return place, target
 
     def _is_kernels(self, name: str) -> bool:
-        """Say whether a path is a device, a kernel file or new shared memory, which are used
-        directly.
+        """Say whether a path is in /dev, /proc or /sys, and so is used without redirection.
+
+        In /dev/shm, only entries that are missing or newer than the sandbox count.
         """
         if (name + "/").startswith(self._own) or self._own.startswith(name + "/"):
             return False
@@ -215,7 +240,7 @@ class ShadowTree:
         return name.startswith(("/proc/", "/sys/", "/dev/")) and name != "/dev/shm"
 
     def is_untouched(self, folder: str) -> bool:
-        """Say whether a folder can be read directly: it is unchanged, and has no links."""
+        """Say whether a folder is unchanged and has no symlinks, so reads need no redirection."""
         with contextlib.suppress(OSError):
             place = self.locate(folder)[1]
             if self.is_users(place) and os.path.samestat(real.stat(place), real.stat(folder)):
@@ -227,12 +252,12 @@ class ShadowTree:
         return False
 
     def _note_change(self) -> None:
-        """Tell every process that folders have moved, so that they look paths up again."""
+        """Tell the job's processes that a folder or link changed, so they resolve paths again."""
         self.changes[0] = int.from_bytes(real.urandom(8), "little")
 
     @contextlib.contextmanager
     def _changing(self, folder: str) -> Iterator[None]:
-        """Lock the tree, and make a folder writable, for the length of the block."""
+        """Lock the sandbox's tree of copies, and make `folder` writable, within a `with` block."""
         with contextlib.ExitStack() as undo:
             lock = real.open(self._changes_path, os.O_RDONLY)
             undo.callback(real.close, lock)
@@ -245,7 +270,7 @@ class ShadowTree:
 
 
 def mode_at(place: str) -> int:
-    """Return a place's file mode without following links, or 0 if it is missing."""
+    """Return a path's `st_mode` without following symlinks, or 0 if the path is missing."""
     try:
         return real.lstat(place).st_mode
     except OSError:
@@ -253,17 +278,17 @@ def mode_at(place: str) -> int:
 
 
 def _is_beyond_us(folder: str) -> bool:
-    """Say whether a real folder exists, but we may not both read and write it."""
+    """Say whether a real folder exists, but this process lacks read or write permission on it."""
     return stat.S_ISDIR(mode_at(folder)) and not real.access(folder, os.R_OK | os.W_OK)
 
 
 def _beside(place: str) -> str:
-    """Return an unused temporary name in the same folder."""
+    """Return a random temporary path in the same folder as the path `place`."""
     return "{}/.slowbook-{}".format(os.path.dirname(place), real.urandom(6).hex())
 
 
 def _fill(copy: str, folder: str) -> None:
-    """Create a folder's copy, with a placeholder for each entry."""
+    """Create the folder `copy`, with a placeholder symlink to each entry of the real `folder`."""
     real.mkdir(copy)
     for entry in real.scandir(folder) if real.access(folder, os.R_OK) else ():
         with contextlib.suppress(FileNotFoundError, PermissionError):
@@ -273,7 +298,10 @@ def _fill(copy: str, folder: str) -> None:
 
 
 def _copy_file(place: str, shadow_path: str, keep: bool) -> None:
-    """Copy a real file over its placeholder. Without `keep`, the copy is empty."""
+    """Copy a real file into the sandbox, replacing the symlink that stood in for it.
+
+    With `keep=False`, the copy is empty.
+    """
     if not stat.S_ISREG(mode_at(place)):
         raise OSError(errno.EPERM, "slowbook protects this special file")
     if keep and real.stat(place).st_size > LARGEST_COPY_BYTES:
@@ -292,7 +320,7 @@ def _copy_file(place: str, shadow_path: str, keep: bool) -> None:
 
 
 def _copy_status(place: str, copy: str) -> None:
-    """Give a copy the times of the original, and the permissions that we really have."""
+    """Give a copy the original's times, and the permissions this process has on the original."""
     status = real.stat(place)
     mode = stat.S_IMODE(status.st_mode)
     if status.st_uid != real.geteuid() and real.geteuid():  # the copy is ours, and the real is not
@@ -302,7 +330,7 @@ def _copy_status(place: str, copy: str) -> None:
 
 
 def _swap(new: str, old: str) -> None:
-    """Swap two paths, atomically if the kernel can, since another thread may be reading."""
+    """Swap two paths, atomically if Linux allows it, since another thread may be reading them."""
     try:
         kernel.exchange(new, old)
     except OSError:

@@ -1,4 +1,4 @@
-"""Switch off trackers and the trainers' own uploads, so that the sandbox need not stop the job."""
+"""Switch off experiment trackers and trainers' uploads, so the sandbox need not stop the job."""
 
 import glob
 import os
@@ -30,7 +30,7 @@ def switch_off() -> None:
     """Disable experiment trackers, or point them at the trial's temporary folder."""
     store = "file:" + os.path.join(scratch.folder(), "mlruns")
     os.environ.update(VARIABLES, MLFLOW_TRACKING_URI=store)
-    # An argument wins over a variable, and scripts often pass these.
+    # An argument overrides an environment variable, and scripts often pass these arguments.
     patching.wrap("wandb:init", _starting_wandb)
     patching.wrap(["wandb:login", PUSHED_TO_HUB], lambda *_, **__: False)
     patching.wrap("mlflow:set_tracking_uri", lambda original, *_, **__: original(store))
@@ -55,14 +55,14 @@ def _starting_wandb(init: Any, *arguments: Any, **options: Any) -> Any:
 
 
 class _LocalArtifact:
-    """Stands for a W&B artifact, by the copy that a plain run of the script has downloaded."""
+    """Stands in for a W&B artifact, using the copy downloaded by an ordinary run of the script."""
 
     def __init__(self, artifact_or_name: Any, *_: Any, **__: Any) -> None:
         self.name = getattr(artifact_or_name, "name", artifact_or_name).rpartition("/")[2]
         self.metadata: Any = {}
 
     def download(self, root: Any = None, *_: Any, **__: Any) -> str:
-        """Return the folder of the artifact's local copy."""
+        """Return the folder of the W&B artifact's existing local copy, without downloading."""
         folder = os.environ.get("WANDB_ARTIFACT_DIR", "artifacts")
         named = os.path.abspath(os.path.join(folder, self.name))
         # An alias, such as latest, is downloaded under the version that it stood for.
@@ -71,6 +71,6 @@ class _LocalArtifact:
         return os.fspath(root or (named if os.path.isdir(named) else newest))
 
     def file(self, root: Any = None) -> str:
-        """Return the path of the artifact's one file."""
+        """Return the path of the single file in the W&B artifact's local copy."""
         folder = self.download(root)
         return os.path.join(folder, os.listdir(folder)[0])

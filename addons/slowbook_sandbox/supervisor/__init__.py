@@ -21,7 +21,10 @@ from slowbook_sandbox.supervisor.family import Family
 
 
 class Supervisor:
-    """Answers a trial's requests and paused system calls, in threads of its own."""
+    """Allows or refuses a sandboxed job's paused system calls, and answers the job's requests.
+
+    It serves one launch of the job, in background threads of slowbook's process.
+    """
 
     def __init__(self, trial: psutil.Process, folder: str) -> None:
         self.attempts: list[BlockedSend] = []
@@ -33,11 +36,11 @@ class Supervisor:
 
     @property
     def stopped_for(self) -> BlockedSend | None:
-        """The attempt to send at which the job is blocked, if any."""
+        """The attempt to send data over the network for which the job was blocked, or None."""
         return next((attempt for attempt in self.attempts if attempt.stops), None)
 
     def close(self) -> None:
-        """Stop the threads, and close the sockets."""
+        """Stop the supervisor's threads, and close its sockets."""
         os.close(self._closing)
         for thread in self._threads:
             thread.join()
@@ -48,16 +51,16 @@ class Supervisor:
         """Start a thread that calls `answer` whenever a descriptor is readable."""
 
         def serving() -> None:
-            """Answer until the supervisor is closed."""
+            """Call `answer` whenever the descriptor is readable, until the supervisor closes."""
             waiting = select.poll()
             for file in (descriptor, self._closed):
                 waiting.register(file, select.POLLIN)
             try:
                 while waiting.poll() == [(descriptor, select.POLLIN)]:
-                    with suppress(OSError):  # the asker has ended
+                    with suppress(OSError):  # the requesting process has ended
                         answer()
             finally:
-                if closes:  # whatever is held then fails, and is never made
+                if closes:  # any paused system call then fails, and is never carried out
                     os.close(descriptor)
 
         self._threads.append(threading.Thread(target=serving, daemon=True))
@@ -65,19 +68,19 @@ class Supervisor:
 
     def _admit(self) -> None:
         """Accept a connection from the job, and answer it in a new thread."""
-        # One that is suspended as it asks must not keep the others waiting.
+        # A process that is suspended during its request must not keep the others waiting.
         connection = self._reception.accept()[0]
         threading.Thread(target=self._converse, args=[connection], daemon=True).start()
 
     def _converse(self, connection: socket.socket) -> None:
-        """Read one request from a connection, and reply."""
+        """Read one request from a connection to the sandboxed job, and send the reply."""
         with connection, suppress(OSError):
             channel = Channel(connection)
             request = channel.receive()
             channel.send(self._answer(request, channel.received_descriptors))
 
     def _answer(self, request: Any, descriptors: list[int]) -> Any:
-        """Carry out one request, and return the reply."""
+        """Carry out one request from the sandboxed job, such as a DNS look-up. Return the reply."""
         if isinstance(request, messages.AddressQuery):
             is_own = self._family.listens_at(request.pid, request.address, request.is_stream)
             return messages.OWN if is_own else messages.EXTERNAL
@@ -99,7 +102,7 @@ class Supervisor:
         return True
 
     def _note(self, attempt: BlockedSend) -> None:
-        """Record an attempt to send, once."""
+        """Record the job's attempt to send data over the network, unless it is already recorded."""
         if attempt not in self.attempts:
             self.attempts.append(attempt)
 
@@ -117,7 +120,11 @@ class Supervisor:
             paused.answer(listener, call, error)
 
     def _judge_sending(self, listener: int, call: paused.PausedCall) -> int | None:
-        """Return 0 to allow a send, an error number to refuse it, or None to leave it blocked."""
+        """Decide on a paused system call that connects a socket or sends data.
+
+        Return 0 to allow the call, an errno to refuse it, or None to leave it blocked. The first
+        call that is left blocked is recorded, with the line of code that made it.
+        """
         for destination in addresses.of_call(call):
             error = addresses.judge(destination, call, self._family)
             if error is None and not self.stopped_for:

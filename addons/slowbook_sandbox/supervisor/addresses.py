@@ -1,4 +1,4 @@
-"""Where a native library or another program may connect, or send."""
+"""Decide which socket addresses a native library or another program may connect or send to."""
 
 import errno
 import os
@@ -43,7 +43,7 @@ class Destination:
 
 
 def of_call(call: PausedCall) -> Iterator[Destination]:
-    """Yield the destinations of a paused system call."""
+    """Yield the socket addresses that a paused system call would connect or send to."""
     given = call.arguments
     if call.kind.name in ("connect", "sendto"):
         places = [given[1:3] if call.kind.name == "connect" else given[4:6]]
@@ -57,7 +57,10 @@ def of_call(call: PausedCall) -> Iterator[Destination]:
 
 
 def judge(destination: Destination, call: PausedCall, family: families.Family) -> int | None:
-    """Return 0 to allow a destination, an error to refuse it quietly, or None to stop the job."""
+    """Decide whether a paused system call may connect or send to a socket address.
+
+    Return 0 to allow it, an errno to refuse it quietly, or None to stop the job.
+    """
     address, is_stream = destination.address, destination.is_stream
     if destination.family in (socket.AF_UNSPEC, socket.AF_NETLINK):
         return 0
@@ -72,11 +75,11 @@ def judge(destination: Destination, call: PausedCall, family: families.Family) -
         return None if stops else errno.ECONNREFUSED
     if address[1] == _DNS_PORT and address[0] in _name_servers():
         return 0
-    if not is_stream:  # the C library connects one to rank the routes, and ping to find one
+    if not is_stream:  # the C library and ping connect a UDP socket only to look up routes
         return errno.ENETUNREACH if call.kind.name == "connect" else None
     if not families.is_local(address[0]) or _is_anothers(address, is_stream, call, family):
         return None
-    return errno.ECONNREFUSED  # a rank may be quicker than the one that is to listen, and retries
+    return errno.ECONNREFUSED  # a rank may connect before its peer listens, and will then retry
 
 
 def _is_of_mps(address: str, call: PausedCall) -> bool:
@@ -88,9 +91,9 @@ def _is_of_mps(address: str, call: PausedCall) -> bool:
 
 
 def _is_anothers(address: Any, is_stream: bool, call: PausedCall, family: families.Family) -> bool:
-    """Say whether another program listens there.
+    """Say whether a program outside the job listens at a socket address.
 
-    We look twice, as the job's own may open or close.
+    The address is checked twice, since one of the job's own sockets may open or close meanwhile.
     """
     return (
         families.is_served(call.pid, address, is_stream)

@@ -25,10 +25,10 @@ class Family:
     def __init__(self, trial: psutil.Process, folder: str) -> None:
         self._trial, self._folder = trial, folder
         self._parent = trial.parent()
-        self.started_at: dict[int, Location | None] = {}  # by the id of a program
+        self.started_at: dict[int, Location | None] = {}  # the line that started each pid
 
     def listens_at(self, asker: int, address: Any, is_stream: bool) -> bool:
-        """Say whether one of the trial's own processes listens at this address."""
+        """Say whether one of the job's own processes listens at a socket address."""
         if isinstance(address, str):
             return self._has_bound(asker, address)
         if not is_local(address[0]):
@@ -37,14 +37,15 @@ class Family:
         return any(_receives(info, address) for _, info in self._sockets(kind))
 
     def origin(self, thread: int, repeat: Callable[[], None]) -> tuple[str, Location | None]:
-        """Return the name of the program, unless it is the job's Python, and the user's line.
+        """Return the program name and the line of the user's code behind a paused system call.
 
-        `repeat` has that thread take its signals, and then make its held call again.
+        The name is empty if the program is the job's own Python. `repeat` makes the calling
+        `thread` handle its signals, and then make the paused call again.
         """
         with suppress(psutil.Error, OSError):
             process = psutil.Process(int(_status(thread, "Tgid")))
             program = "" if _tells_its_stack(process.pid) else process.name()
-            time.sleep(STACK_SECONDS)  # for news of a program that has only just been started
+            time.sleep(STACK_SECONDS)  # a new subprocess may not have been reported yet
             for ancestor in [process, *process.parents()]:
                 if _tells_its_stack(ancestor.pid):
                     earlier = Path(self._folder, STACKS).stat().st_size
@@ -61,7 +62,7 @@ class Family:
         return "", None
 
     def _members(self) -> Iterator[psutil.Process]:
-        """Yield every process of the trial, including daemons."""
+        """Yield every process of this launch of the job, including detached daemons."""
         with suppress(psutil.Error):
             yield self._trial
             children = self._trial.children(recursive=True)
@@ -73,20 +74,20 @@ class Family:
                         yield child
 
     def _is_ours(self, process: psutil.Process) -> bool:
-        """Say whether an adopted process came from this trial."""
+        """Say whether a process, such as a detached daemon, came from this launch of the job."""
         inherited = process.environ().get(scratch.TRIAL_VARIABLE) == self._folder
         with suppress(OSError):
             return inherited or os.getsid(process.pid) == self._trial.pid
         return False
 
     def _sockets(self, kind: str) -> Iterator[tuple[int, Any]]:
-        """Yield each socket of this kind that the trial's processes have, with its process's id."""
+        """Yield (pid, connection) for each of the job's sockets of a kind, such as "tcp"."""
         for member in self._members():
             with suppress(psutil.Error):
                 yield from ((member.pid, info) for info in member.net_connections(kind))
 
     def _has_bound(self, asker: int, path: str) -> bool:
-        """Say whether a Unix socket belongs to the trial."""
+        """Say whether the Unix socket at `path`, as process `asker` sees it, belongs to the job."""
         if path.startswith("\0"):
             shown = path.replace("\0", "@")
             return any(info.laddr == shown for _, info in self._sockets("unix"))
@@ -105,7 +106,10 @@ class Family:
         return False
 
     def _line_after(self, earlier_bytes: int) -> Location | None:
-        """Return the user's line in the stack dump that follows this offset."""
+        """Return the user's line of code from the newest stack dump, or None if it has none.
+
+        Wait briefly for the dump, and skip the first `earlier_bytes` of the file, which are older.
+        """
         time.sleep(STACK_SECONDS)
         dump = Path(self._folder, STACKS).read_bytes()[earlier_bytes:]
         threads = dump.decode(errors="replace").split("\n\n")
@@ -117,7 +121,7 @@ class Family:
 
 
 def is_local(host: str) -> bool:
-    """Say whether an address is one of this machine's own, by trying to bind it."""
+    """Say whether an IP address is one of this machine's own, by trying to bind it."""
     number = _number(host)
     family = socket.AF_INET if number.version == 4 else socket.AF_INET6
     with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -127,7 +131,7 @@ def is_local(host: str) -> bool:
 
 
 def is_served(asker: int, address: Any, is_stream: bool) -> bool:
-    """Say whether any process of this machine would receive what is sent there."""
+    """Say whether any process on this machine would receive data sent to a socket address."""
     if not isinstance(address, str):
         listed = psutil.net_connections("tcp" if is_stream else "udp")
         return any(_receives(info, address) for info in listed)
@@ -138,12 +142,12 @@ def is_served(asker: int, address: Any, is_stream: bool) -> bool:
 
 
 def _receives(listed: Any, address: Any) -> bool:
-    """Say whether a listed socket would receive what is sent to this address."""
+    """Say whether a socket from psutil's `net_connections` would receive data sent to `address`."""
     is_waiting = listed.status in (psutil.CONN_LISTEN, psutil.CONN_NONE)
     if not (is_waiting and listed.laddr and listed.laddr.port == address[1]):
         return False
     bound, wanted = _number(listed.laddr.ip), _number(address[0])
-    if bound.is_unspecified:  # one of version 6 takes both kinds
+    if bound.is_unspecified:  # an IPv6 wildcard socket accepts IPv4 too
         return bound.version >= wanted.version
     return bound == wanted or (wanted.is_unspecified and bound.is_loopback)
 
@@ -167,11 +171,11 @@ def _status(pid: int, field: str) -> str:
 
 
 def _has_stack_signal(pid: int, field: str) -> bool:
-    """Say whether our stack signal is in one of a process's signal masks."""
+    """Say whether slowbook's stack-dump signal is in a process's signal mask, such as "SigBlk"."""
     return bool(int(_status(pid, field), 16) >> (STACK_SIGNAL - 1) & 1)
 
 
 def _tells_its_stack(pid: int) -> bool:
-    """Say whether a process is a Python that prints its stack on our signal."""
+    """Say whether a process is a Python that dumps its stack when slowbook signals it."""
     is_python = "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
     return is_python and _has_stack_signal(pid, "SigCgt")

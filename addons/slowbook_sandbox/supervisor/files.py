@@ -1,4 +1,4 @@
-"""What Landlock cannot refuse: changes to a file's rights, times or length, and to /dev/shm."""
+"""Refuse what Landlock cannot: changes to a file's permissions, times or size, and to /dev/shm."""
 
 import errno
 import os
@@ -12,7 +12,10 @@ _DO_NOT_FOLLOW = 0x100
 
 
 def judge(call: PausedCall, trial_folder: str, protects: bool) -> int:
-    """Return 0 to allow a call on files, or an error. New entries in /dev/shm are recorded."""
+    """Return 0 to allow a paused system call that changes files, or an errno to refuse it.
+
+    New entries in /dev/shm are recorded, so that they are removed later.
+    """
     for path in (_path(call, operand) for operand in call.kind.files):
         entry = shared_memory.entry_of(path)
         if path.startswith(os.path.dirname(trial_folder) + "/") or not path.startswith("/"):
@@ -30,7 +33,7 @@ def judge(call: PausedCall, trial_folder: str, protects: bool) -> int:
 
 
 def _path(call: PausedCall, operand: seccomp.Operand) -> str:
-    """Return the real path that one operand of a paused call names."""
+    """Return the resolved path of a file that a paused system call's arguments name."""
     path = "" if operand.path is None else call.path(operand.path)
     path = re.sub(r"^/(proc/(thread-)?self|dev(?=/fd/))", f"/proc/{call.pid}", path)
     if not path.startswith("/"):
@@ -46,21 +49,21 @@ def _path(call: PausedCall, operand: seccomp.Operand) -> str:
 
 
 def _is_the_jobs(entry: str, trial_folder: str) -> bool:
-    """Say whether the job may use this entry of /dev/shm."""
+    """Say whether an entry of /dev/shm was created by the job, or belongs to OpenMP or CUDA."""
     return shared_memory.from_a_library(entry) or shared_memory.is_claimed(entry, trial_folder)
 
 
 def _open_flags(call: PausedCall) -> int | None:
-    """Return the flags of a call that opens a file, or None for any other."""
+    """Return the flags of a paused `open` or `openat`, or None for any other system call."""
     return {"open": call.arguments[1], "openat": call.arguments[2]}.get(call.kind.name)
 
 
 def _makes(call: PausedCall) -> bool:
-    """Say whether a call would create its file."""
+    """Say whether a paused system call would create the file or folder that it names."""
     flags = _open_flags(call)
     return call.kind in seccomp.MAKING and (flags is None or bool(flags & os.O_CREAT))
 
 
 def _must_be_new(call: PausedCall) -> bool:
-    """Say whether a call fails if its file exists."""
+    """Say whether a paused system call needs a new path: `mkdir`, or `open` with O_EXCL."""
     return call.kind.name.startswith("mkdir") or bool((_open_flags(call) or 0) & os.O_EXCL)

@@ -1,4 +1,4 @@
-"""System calls that the kernel holds for us: see `man 2 seccomp_unotify`."""
+"""Read and answer the system calls that Linux has paused. See `man 2 seccomp_unotify`."""
 
 import fcntl
 import os
@@ -22,23 +22,26 @@ class PausedCall:
     arguments: list[int]
 
     def read(self, address: int, size: int) -> bytes:
-        """Read bytes from the calling process's memory."""
+        """Read bytes from the memory of the process that made the paused system call."""
         with open(f"/proc/{self.pid}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), size, address)
 
     def path(self, argument: int) -> str:
-        """Return the path that one argument points to."""
+        """Return the path string that the system call's argument at index `argument` points to."""
         address = self.arguments[argument]
         return os.fsdecode(self.read(address, LONGEST_PATH).partition(b"\0")[0]) if address else ""
 
     def descriptor(self, argument: int | None) -> str:
-        """Return a link to that open file, or to the working folder."""
+        """Return the /proc link for the file descriptor in one of the system call's arguments.
+
+        If `argument` is None or holds AT_FDCWD, return the link to the process's working folder.
+        """
         number = -1 if argument is None else self.arguments[argument] & 0xFFFFFFFF
         return f"/proc/{self.pid}/" + (f"fd/{number}" if 0 <= number < 1 << 31 else "cwd")
 
 
 def can_read(pid: int) -> bool:
-    """Say whether we may read a process's memory."""
+    """Say whether this process may read the memory of process `pid`."""
     try:
         os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
     except OSError:
@@ -55,7 +58,7 @@ def receive(listener: int) -> PausedCall:
 
 
 def answer(listener: int, call: PausedCall, error: int) -> None:
-    """Make a paused call fail with this error, or let it go on if that is 0."""
+    """Make a paused system call fail with the errno `error`, or let it continue if `error` is 0."""
     fcntl.ioctl(listener, _SEND, _ANSWER.pack(call.identity, 0, -error, 0 if error else _GO_ON))
 
 

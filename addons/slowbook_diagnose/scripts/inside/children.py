@@ -19,10 +19,10 @@ CHILD_ENDED = (
 
 
 class ChildFollower:
-    """Lets a thread or a fork take over as the job, if that is where it trains.
+    """Measures a thread or forked process in place of the script, if the training runs there.
 
-    A script that waits in `join`, with no step of its own, creates a file as an offer. The first
-    fork to end a step removes the file, and is the job from then on.
+    A script that waits in `join`, with no step of its own, creates an "offer" file. The first fork
+    to end a step removes the file, and is the measured process from then on.
     """
 
     def __init__(self, job: Job, member: RankMembership, run_to_end: Callable[..., None]) -> None:
@@ -31,13 +31,17 @@ class ChildFollower:
         self._thread_error: Any = None
 
     def watch(self) -> None:
-        """Wrap the starting and joining of processes, and the errors of threads."""
+        """Hook multiprocessing and threading, to follow training that runs in a fork or thread."""
         patching.wrap("multiprocessing.process:BaseProcess.join", self._joining)
         patching.wrap("multiprocessing.process:BaseProcess._bootstrap", self._starting_a_fork)
         patching.wrap("threading:excepthook", self._failing_in_a_thread)
 
     def take_over(self) -> bool:
-        """Handle a step that ended in another thread or fork. Return whether it is now the job."""
+        """Make the calling thread or fork, which has just ended a step, the one that is measured.
+
+        Return False if it is a DataLoader or pool worker, or a fork that the script is not waiting
+        for, or if another fork has taken over.
+        """
         if identity.is_a_fork() and (identity.is_a_worker() or not self._take_offer()):
             return False
         # On a GPU, an update within a backward pass runs in a native thread of autograd's.
@@ -46,7 +50,10 @@ class ChildFollower:
         return True
 
     def wait(self) -> None:
-        """Wait for the script's threads and children at its end, unless this thread trained."""
+        """Wait for the script's threads and child processes once its main code has ended.
+
+        Do nothing in a fork, or if the calling thread ran the training itself.
+        """
         if identity.is_a_fork() or (self._job.recorder.count and identity.is_training_thread()):
             return
         threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
@@ -58,11 +65,14 @@ class ChildFollower:
 
     @property
     def _is_unclaimed(self) -> bool:
-        """Whether no process has taken a step or become a rank yet."""
+        """Whether this process has not yet taken a step, started ranks or become a rank."""
         return not (self._job.recorder.count or self._member.has_ranks)
 
     def _take_offer(self) -> bool:
-        """Remove the offer file. Return whether it was still there."""
+        """Remove the file that lets one fork take over as the measured process.
+
+        Return whether the file was still there, which means that no fork had taken over.
+        """
         try:
             os.remove(self._offer)
         except FileNotFoundError:
@@ -70,7 +80,10 @@ class ChildFollower:
         return True
 
     def _joining(self, join: Any, child: Any, *arguments: Any, **options: Any) -> None:
-        """Join a child process. If it took over the job, exit when the children have ended."""
+        """Wrap `Process.join`, so that a child that trains can become the measured process.
+
+        If a child does take over, this process waits for its non-daemon children and then exits.
+        """
         if child.daemon or identity.is_a_fork() or not self._is_unclaimed:
             return join(child, *arguments, **options)
         open(self._offer, "w").close()
@@ -88,11 +101,11 @@ class ChildFollower:
         exit_now()
 
     def _starting_a_fork(self, bootstrap: Any, child: Any, *arguments: Any, **options: Any) -> Any:
-        """Start a fork, so that its errors and its end are reported if it trains."""
+        """Start a forked process, wrapped to report its errors and its end if it trains."""
         run = child.run
 
         def running() -> None:
-            """Run the fork's own function, and report how it ends."""
+            """Call the forked process's `run` method, and tell slowbook how it ends."""
             with reported_to(self._job.channel):
                 self._to_its_end(run, may_be_a_helper=True)
 
@@ -101,7 +114,7 @@ class ChildFollower:
         return bootstrap(child, *arguments, **options)
 
     def _failing_in_a_thread(self, report: Any, failure: Any) -> None:
-        """Report a thread's uncaught error, and keep it if that thread trains."""
+        """Wrap `threading.excepthook`, to save the training thread's error for raising later."""
         if identity.is_training_thread():
             self._thread_error = failure.exc_value
         report(failure)

@@ -1,7 +1,7 @@
-"""Where slowbook reaches into torch and the trainers, as "module:Class.function".
+"""The functions of torch and the trainers that slowbook hooks, as "module:Class.function".
 
-tests/diagnose/test_hooks.py fails if an installed release lacks one.
-The sandbox has its own table, of the functions that open files, in natives.py.
+tests/diagnose/test_hooks.py fails if an installed release lacks one. The sandbox has its own table,
+of the functions that open files, in natives.py.
 """
 
 from slowbook.worker import hooks as library
@@ -18,7 +18,7 @@ GRAPH_CAPTURED = "torch.cuda:CUDAGraph.capture_end"
 GRAPH_REPLAYED = "torch.cuda:CUDAGraph.replay"
 WORKER_LOOP = "torch.utils.data._utils.worker:_worker_loop"
 
-# Which line makes or sets something.
+# Hooked to find the user's line that creates an object or switches a setting on.
 MODULE_MADE = "torch.nn:Module.__init__"
 OPTIMIZER_MADE = "torch.optim:Optimizer.__init__"
 COMPILED = "torch:compile"
@@ -41,7 +41,7 @@ LIGHTNING_TRAINER_MADE = (
     "lightning.pytorch.trainer.trainer:Trainer.__init__",
     "pytorch_lightning.trainer.trainer:Trainer.__init__",
 )
-# The second has taken it from the first already, where the job imports Hydra before torch.
+# If the job imports Hydra before torch, the second module already has its own reference to run_job.
 HYDRA_RUN = "hydra.core.utils:run_job", "hydra._internal.hydra:run_job"
 
 # Full runs and dry runs.

@@ -1,4 +1,4 @@
-"""Size a step by its model's input, for a script that has no DataLoader."""
+"""Find a step's batch size from its model's input, for a script that has no DataLoader."""
 
 import functools
 import sys
@@ -9,11 +9,14 @@ from slowbook.worker import models, stacks
 from slowbook.worker.batches import tensors
 from slowbook.worker.recorder import Recorder
 
-_sequence_first: Any = weakref.WeakKeyDictionary()  # by the model
+_sequence_first: Any = weakref.WeakKeyDictionary()  # by model: is batch_first False anywhere?
 
 
 def is_a_model(module: Any) -> bool:
-    """Say, from within a module hook, whether it has weights and no other module called it."""
+    """Say whether a module has parameters and is not being called by another module.
+
+    Call this from within the module's forward hook, since it inspects the call stack.
+    """
     calls = (f for f in stacks.frames(sys._getframe()) if f.f_code.co_name == "_call_impl")
     is_within_another = next(calls, None) and next(calls, None)
     return not is_within_another and next(module.parameters(), None) is not None
@@ -32,7 +35,7 @@ def input_size(model: Any, given: Any) -> float | None:
 
 
 class InputSizes:
-    """Sizes each step by the first model input before each backward pass.
+    """Counts each step's samples, from the first model input before each backward pass.
 
     A hook on all modules finds the models in the first step. It would slow every layer, so from
     then on only the models' own calls are followed.
@@ -44,26 +47,32 @@ class InputSizes:
         self._recorder, self._torch = recorder, torch
         self._models: Any = weakref.WeakSet()
         self._size: float | None = None
-        self._input: Any = None  # a weak reference to the first since the last backward pass
-        self._counted: Any = None  # and to the one before it
+        self._input: Any = None  # a weak reference to the first input since the last backward pass
+        self._counted: Any = None  # a weak reference to the previous backward pass's input
         self._is_compiling = models.compiling_check()
         self._is_first_step = True
 
     def note_model(self, model: Any, arguments: Any) -> None:
-        """Note a call that the hook on all modules has seen."""
+        """Remember a model that is called during the first step, and its input's batch size."""
         if self._is_first_step:
             self._models.add(model)
             self._note(model, arguments)
 
     def note_backward(self) -> None:
-        """Add the latest input's size to the step, unless that input was already counted."""
+        """Add the model input's batch size to the step's sample count, at a backward pass.
+
+        An input that was counted at the previous backward pass is not counted again.
+        """
         is_again = self._counted and self._input and self._counted() is self._input() is not None
         if self._size and not is_again:
             self._recorder.input_size = (self._recorder.input_size or 0) + self._size
         self._size, self._input, self._counted = None, None, self._input
 
     def end_step(self) -> None:
-        """After the first step, start following only the models that it showed."""
+        """Reset input counting at the end of a step. After the first, hook the models seen in it.
+
+        The hooks record each input's batch size, so they are left out if a DataLoader gives that.
+        """
         self._counted = None
         if not self._is_first_step:
             return
@@ -75,14 +84,14 @@ class InputSizes:
             vars(model)["_compiled_call_impl"] = call
 
     def _calling(self, reference: Any, compiled: Any, *arguments: Any, **options: Any) -> Any:
-        """Call a model, and note its input."""
+        """Call a model, and record the batch size of its input."""
         model = reference()
         if not self._is_compiling():
             self._note(model, (arguments, options))
         return (compiled or model._call_impl)(*arguments, **options)  # noqa: SLF001
 
     def _note(self, model: Any, given: Any) -> None:
-        """Remember the size of the first input since the last backward pass."""
+        """Remember the batch size of the first model input since the last backward pass."""
         if self._input is None and self._torch.is_grad_enabled():
             first = next(tensors(given), None)
             if isinstance(first, self._torch.Tensor):

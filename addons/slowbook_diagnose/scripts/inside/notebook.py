@@ -27,7 +27,7 @@ class Shell(InteractiveShell):
 
     @classmethod
     def start(cls) -> "Shell":
-        """Create the shell."""
+        """Create the IPython shell that runs a notebook's cells, with its history switched off."""
         # The history's thread would be taken for one of the job's.
         config = Config({"HistoryManager": {"enabled": False}})
         shell = cls.instance(
@@ -37,7 +37,10 @@ class Shell(InteractiveShell):
         return shell
 
     def run_cells(self, path: str, cells: Iterable[str], first: int = 1) -> None:
-        """Run cells in order, each named by its number. Raise the first error."""
+        """Run notebook cells in order, and raise the first error.
+
+        Each cell's code gets a file name made of the notebook's path and the cell's number.
+        """
         for number, source in enumerate(cells, start=first):
             name = f"{path}{CELL}{number}"
             self.compile.get_code_name = lambda *_, name=name: name
@@ -47,7 +50,7 @@ class Shell(InteractiveShell):
                 raise error
 
     def safe_execfile_ipy(self, fname: str, *arguments: Any, **options: Any) -> None:
-        """Handle `%run other.ipynb`, so that its lines are named by their cells too."""
+        """Run a file for `%run`. For a notebook, each cell's code is named by its cell number."""
         if not str(fname).endswith(".ipynb"):
             return super().safe_execfile_ipy(fname, *arguments, **options)
         with open(fname, "rb") as file:
@@ -83,11 +86,11 @@ class Shell(InteractiveShell):
         return super().getoutput("true" if _INSTALLING.search(cmd) else cmd, split, depth + 1)
 
     def showtraceback(self, *arguments: Any, **options: Any) -> None:
-        """Keep the error for `run_cells` to raise, instead of printing it."""
+        """Save a cell's exception for `run_cells` to raise, instead of printing its traceback."""
         self._error = self._error or sys.exc_info()[1]
 
     def _update_code_co_name(self, code: Any) -> Any:
-        """Keep the name `<module>`, which IPython 7.34 changes for its debugger."""
+        """Leave a cell's code named `<module>`. IPython 7.34 would rename it for its debugger."""
         return code
 
     def init_virtualenv(self) -> None:

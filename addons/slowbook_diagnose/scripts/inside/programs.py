@@ -1,4 +1,4 @@
-"""Run a script, a module or a notebook once, as its owner would."""
+"""Run a script, a module or a notebook once, as the user would."""
 
 import importlib.util
 import os
@@ -20,7 +20,10 @@ def as_launched(target: JobTarget, command: list[str]) -> JobTarget:
 
 
 def run(target: JobTarget, on_start: Callable[[], object]) -> None:
-    """Run the job's script, module or notebook. `on_start` is called when its own time begins."""
+    """Run the job's script, module or notebook.
+
+    `on_start` is called at the point from which elapsed time counts as the job's, not slowbook's.
+    """
     if not target.copy:
         on_start()
     sys.argv = [target.path, *target.arguments]
@@ -63,7 +66,10 @@ def _run_module(name: str) -> None:
 
 
 def _run_notebook(target: JobTarget, on_start: Callable[[], object]) -> None:
-    """Run a notebook's cells, or only the last on a copy of a kernel's variables."""
+    """Run all of a notebook's cells in IPython.
+
+    If `target` has a copy of a Jupyter kernel's variables, load those and run only the last cell.
+    """
     if importlib.util.find_spec("IPython") is None:
         raise BadSetting(
             "A notebook's cells are run by IPython, which the job's Python lacks. Install it with: "
@@ -76,7 +82,7 @@ def _run_notebook(target: JobTarget, on_start: Callable[[], object]) -> None:
     if target.copy:
         shell = Shell.start()
         target.copy.restore(target, shell.user_ns)
-        on_start()  # in its kernel, the cell waits for no import and no copy
+        on_start()  # only now, since in Jupyter the cell would not wait for imports or the copy
         shell.run_cells(target.path, cells[-1:], first=len(cells))
     else:
         os.chdir(os.path.dirname(target.path))

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def get_state(with_gpus: bool = False) -> dict[str, Any]:
-    """Return the state of Python's, NumPy's and torch's generators."""
+    """Return the state of Python's, NumPy's and torch's random number generators."""
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
     on_gpus = torch.cuda.get_rng_state_all() if with_gpus and torch.cuda.is_initialized() else None
     state = {"python": random.getstate(), "torch": torch.get_rng_state(), "gpus": on_gpus}
@@ -15,7 +15,7 @@ def get_state(with_gpus: bool = False) -> dict[str, Any]:
 
 
 def set_state(state: dict[str, Any]) -> None:
-    """Restore the generators to a state from `get_state`."""
+    """Restore the random number generators to a state from `get_state`."""
     torch = sys.modules["torch"]
     random.setstate(state["python"])
     torch.set_rng_state(state["torch"])

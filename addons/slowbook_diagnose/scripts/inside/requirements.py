@@ -24,7 +24,7 @@ _TOO_OLD = (
 
 
 def enforce(job: Job) -> None:
-    """Check each library's version when the job imports it."""
+    """Arrange to refuse the job if it imports too old a version of torch or another library."""
     is_a_notebook = JobTarget.of(job.start.target).cells is not None
     needed = dict(OLDEST, IPython=OLDEST_IPYTHON) if is_a_notebook else OLDEST
     for module, oldest in needed.items():
@@ -32,13 +32,13 @@ def enforce(job: Job) -> None:
 
 
 def _check_library(job: Job, module: str, oldest: tuple[int, int]) -> None:
-    """Refuse the job if this module's package is too old."""
+    """Refuse the job if the package that contains `module` is older than version `oldest`."""
     package = module.partition(".")[0]
     _require(job, package, str(getattr(sys.modules[package], "__version__", "")), oldest)
 
 
 def _require(job: Job, name: str, version: str, oldest: tuple[int, int]) -> None:
-    """Refuse the job if a version is older than `oldest`."""
+    """Refuse the job if `version` of the library `name` is older than `oldest`."""
     numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if numbers and numbers < oldest:  # not raised, since the job may catch an import's errors
         job.fail(BadSetting(_TOO_OLD.format(name, version, *oldest)))

@@ -49,11 +49,14 @@ OTHER_DEVICE = (
     "The job runs on {}, whose work slowbook cannot wait for, so its times would be wrong. Run it "
     "on the CPU or on CUDA, or record a trace and diagnose that."
 )
-PATIENCE_BETWEEN_STEPS = 10  # times that for the first, since a validation may be long
+PATIENCE_BETWEEN_STEPS = 10  # times the wait for the first step, since a validation may be long
 
 
 class Script(Runner):
-    """Runs a script's steps. In a rank's interpreter, `command` has Python's own arguments."""
+    """Runs the user's unmodified script, and hands control to slowbook after each step.
+
+    In a rank's process, `command` holds the arguments that the launcher gave to Python.
+    """
 
     starts_with_a_step = True
     _routine: Routine
@@ -61,7 +64,7 @@ class Script(Runner):
     def __init__(self, job: Job, command: list[str] | None = None) -> None:
         self._job, self._recorder, self.command = job, job.recorder, command
         self.member = RankMembership(job, self.run_to_end)
-        self._ends: StepEnds | None = None  # until it has imported torch
+        self._ends: StepEnds | None = None  # None until the script has imported torch
         self._elsewhere = ChildFollower(job, self.member, self.run_to_end)
         if job.start.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -77,11 +80,15 @@ class Script(Runner):
         return self.member.launch is not None
 
     def follow(self, loader: Any, begin: Callable[[], Any]) -> Any:
-        """Start a pass over a loader, and return an iterator that times its fetches."""
+        """Start iterating over a DataLoader, and return an iterator that times each fetch."""
         return self._recorder.follow(loader, begin)
 
     def run(self, routine: Routine) -> None:
-        """Run the script, resuming `routine` after each step. It returns only by exiting."""
+        """Run the user's script, and exit the process instead of returning.
+
+        `routine` is the generator that carries out slowbook's commands. It is resumed after each
+        step.
+        """
         target, self._routine = JobTarget.of(self._job.start.target), routine
         if self.command:
             target = programs.as_launched(target, self.command)
@@ -103,7 +110,7 @@ class Script(Runner):
         self.run_to_end(lambda: programs.run(target, self._begin))
 
     def _begin(self) -> None:
-        """Start the clock for the job's own time."""
+        """Start timing the job's first step, and announce that the job has started."""
         self._recorder.began = self._recorder.clock()
         announce(self._job.events.job_starts)
 
@@ -119,7 +126,7 @@ class Script(Runner):
                 self._elsewhere.wait()
         except (Exception, SystemExit) as error:
             has_failed = not isinstance(error, SystemExit) or error.code
-            # It may check its results against its dataset, which batches of ours do not match.
+            # A script may check results against its dataset, which slowbook's batches do not match.
             has_failed = has_failed and recorder.fed_epoch_ended_at < recorder.count
             if has_failed and not identity.is_a_fork():
                 announce(self._job.events.job_ends, error)
@@ -139,7 +146,7 @@ class Script(Runner):
         say_and_exit(self._job.channel, JobEnded(recorder.count, self.marked_by))
 
     def _resume(self, step: Any) -> None:
-        """Pass a finished step to the running command, and exit if slowbook is done."""
+        """Pass a finished step's record to slowbook's command loop, and exit if that has ended."""
         team = self._recorder.team
         team.note_step()
         try:
@@ -157,7 +164,11 @@ class Script(Runner):
         self._ends = StepEnds(self._recorder, self._end_step, self._job.start.span.marked_by)
 
     def _end_step(self, device: str) -> None:
-        """Record the end of a step. After the first, apply overrides and connect to the device."""
+        """Record the end of a step, and pass the record to slowbook's command loop.
+
+        After the first step, also apply the setting overrides and start timing the job's GPU, or
+        refuse a device that slowbook cannot time.
+        """
         if not (identity.is_training_thread() or self._elsewhere.take_over()):
             return
         step = self._recorder.end_step()

@@ -1,4 +1,4 @@
-"""Have Python read other text for some of the job's files. None of them is written."""
+"""Have Python run patched versions of the job's source files, without changing them on disk."""
 
 import importlib.util
 import io
@@ -16,9 +16,9 @@ _texts: dict[str, str] = {}
 
 
 def replace(texts: dict[str, str]) -> None:
-    """Use these texts in place of their files, here and in spawned workers.
+    """Make Python load patched source for some files, in this process and in spawned workers.
 
-    `texts` has each file's bytes as Latin-1, by its real path.
+    `texts` maps each file's real path to its patched bytes, decoded as Latin-1.
     """
     _install(texts)
     path = os.path.join(scratch.folder(), "sources.json")
@@ -29,20 +29,20 @@ def replace(texts: dict[str, str]) -> None:
 
 
 def inherit() -> None:
-    """Load the replaced texts in a Python that the job has started."""
+    """Make a Python process that the job has started load the same patched source files."""
     if os.path.isfile(os.environ.get(VARIABLE, "")):
         with open(os.environ[VARIABLE]) as file:
             _install(json.load(file))
 
 
 def of_a_cell(path: str, unchanged: str) -> str:
-    """Return a cell's patched text, or its unchanged one."""
+    """Return a notebook cell's patched source, or `unchanged` if the cell has no patch."""
     text = _texts.get(os.path.realpath(path))
     return unchanged if text is None else text.encode("latin-1").decode()
 
 
 def _install(texts: dict[str, str]) -> None:
-    """Wrap the ways in which Python reads source files."""
+    """Wrap Python's source loaders, so that they read `texts` in place of the files on disk."""
     _texts.update(texts)
     patching.wrap("io:open_code", _opening)
     patching.wrap("importlib.machinery:SourceFileLoader.get_data", _reading)
@@ -50,7 +50,7 @@ def _install(texts: dict[str, str]) -> None:
 
 
 def _text(path: Any) -> bytes | None:
-    """Return a file's replaced text, or None if it has none."""
+    """Return a file's patched source, and put it in `linecache`. Return None if it has no patch."""
     text = _texts.get(os.path.realpath(path))
     if text is None:
         return None
@@ -61,17 +61,17 @@ def _text(path: Any) -> bytes | None:
 
 
 def _opening(open_code: Any, path: Any) -> Any:
-    """Open a script for `runpy`, with its replaced text if it has one."""
+    """Open a script for `runpy`, giving its patched source if there is one."""
     source = _text(path)
     return open_code(path) if source is None else io.BytesIO(source)
 
 
 def _reading(get_data: Any, loader: Any, path: Any) -> bytes:
-    """Read a module's source, or its replaced text."""
+    """Return a module file's patched source if there is one, and otherwise its bytes on disk."""
     return _text(path) or get_data(loader, path)
 
 
 def _compiling(get_code: Any, loader: Any, name: str) -> Any:
-    """Return a module's code, compiled from its replaced text if it has one."""
+    """Return a module's code object, compiled from its patched source if there is one."""
     source = _text(loader.path)  # cached bytecode would be the original's
     return loader.source_to_code(source, loader.path) if source else get_code(loader, name)

@@ -21,14 +21,20 @@ GRACE_SECONDS = 4.0
 
 
 class Leader:
-    """Picks which of several alternating things, such as a GAN's optimizers, marks the steps."""
+    """Picks the main one of several alternating optimizers or models, such as a GAN's.
+
+    Only the main one's updates or calls count as the ends of steps.
+    """
 
     def __init__(self) -> None:
         self._leader: int | None = None
         self._since_main_stepped: set[int] = set()
 
     def leads(self, thing: Any) -> bool:
-        """Note that an optimizer, loader or model has acted, and say whether it marks the steps."""
+        """Record that an optimizer has stepped or a model was called. Say if it is the main one.
+
+        Only the main one's updates or calls count as the ends of steps.
+        """
         # If another one acts twice before the main one acts again, treat it as the main one.
         if self._leader is None or id(thing) in self._since_main_stepped:
             self._leader = id(thing)
@@ -54,7 +60,7 @@ class StepEnds:
         self._optimizers, self._models = Leader(), Leader()
         self._has_optimizer = self._has_batches = False
         self._first_call_at: float | None = None
-        self._captured: list[Any] = []  # the optimizers that have stepped in a capture so far
+        self._captured: list[Any] = []  # optimizers that stepped in the current CUDA graph capture
         self._is_compiling = models.compiling_check()
         events = updates.connect(recorder.events)
         events.before_backward.append(self._before_backward)
@@ -67,9 +73,9 @@ class StepEnds:
         events.before_fetch.append(self._before_fetch)
 
     def take_for_inference(self) -> bool:
-        """Treat a job with no sign of training as inference.
+        """Treat a job with no sign of training as inference: a step is a batch or a model call.
 
-        Return whether that was decided now.
+        Return True only if this call made that decision.
         """
         if self.marked_by or self._has_optimizer or self._is_known_to_train:
             return False
@@ -80,7 +86,7 @@ class StepEnds:
         return self.marked_by is not None
 
     def _end_step(self, device: str | None) -> None:
-        """Report the end of a step, and remove the hook on all modules once it is not needed."""
+        """Call the end-of-step callback, and remove the global module hook if it is not needed."""
         self._inputs.end_step()
         if self.marked_by != MODEL_CALLS:
             self._hook.remove()  # which slows every layer down
@@ -93,18 +99,22 @@ class StepEnds:
         construct(*arguments, **options)
 
     def _before_backward(self, loss: Any) -> None:
-        """Note that the job is training on its current batch."""
+        """Before a backward pass, mark the batch as training data and count its samples."""
         self._recorder.note_training()
         self._inputs.note_backward()
 
     def _after_backward(self) -> None:
-        """End a step, if the job has no optimizer."""
+        """Treat a finished backward pass as the end of a step, if the job has no optimizer."""
         if not self._has_optimizer:
             self.marked_by = BACKWARD_PASSES
             self._end_step(None)
 
     def _on_update(self, optimizer: Any) -> None:
-        """End a step, if this optimizer is the main one or has had a new batch."""
+        """Treat an optimizer's update as the end of a step.
+
+        That applies only to the main optimizer, or if a batch was fetched since the last step. An
+        update during CUDA graph capture is saved for when the graph is replayed.
+        """
         if updates.is_capturing():
             self._captured.append(optimizer)
             return
@@ -128,13 +138,17 @@ class StepEnds:
             self._on_update(optimizer)
 
     def _before_fetch(self) -> None:
-        """End a step, in an inference job whose steps are batches."""
+        """End the current step before a batch is fetched, if the job is inference over batches."""
         self._has_batches = True
         if self.marked_by == BATCHES and self._recorder.note_training(infers=True):
             self._end_step(None)
 
     def _on_module(self, module: Any, arguments: Any) -> None:
-        """Note a model's call, and end a step in an inference job whose steps are such calls."""
+        """Record a top-level model's call, as a forward pre-hook on all modules.
+
+        The call ends a step in an inference job whose steps are model calls. A job that calls
+        models for `GRACE_SECONDS` with no sign of training is treated as inference.
+        """
         if self._is_compiling() or self._recorder.fetching or identity.is_a_fork():
             return
         if updates.is_capturing() or not is_a_model(module):

@@ -1,4 +1,4 @@
-"""Any job of the user's that slowbook can run."""
+"""Describe the user's job: which script, module, notebook or function slowbook is to run."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ class KernelVariables(Message):
 
     path: str
     search_path: list[str]
-    names: list[str]  # of all the notebook's variables, which a fix must leave alone
+    names: list[str]  # the names of all the notebook's variables, which a fix must leave alone
 
     def restore(self, target: JobTarget, variables: dict[str, Any]) -> None:
-        """Load the variables into this process."""
+        """Load the saved Jupyter kernel's variables into the namespace `variables`."""
         raise NotImplementedError
 
     def function_runner(self, job: Job) -> Runner:
-        """Return the runner for a job that is a function."""
+        """Return the runner for a job that is a function copied from a Jupyter kernel."""
         raise NotImplementedError
 
 
@@ -33,15 +33,15 @@ class JobTarget(Target):
     path: str
     function: str | None = None  # None for a script
     arguments: Sequence[str] = ()
-    folder: str = ""  # in which it runs
+    folder: str = ""  # the job's working folder
     module: str | None = None  # what `python -m` would be given; if installed, it has no path
-    cells: list[str] | None = None  # a notebook's, as plain Python
-    launcher: list[str] | None = None  # the module that starts its ranks, and that one's options
-    copy: KernelVariables | None = None  # then only the last cell is run
+    cells: list[str] | None = None  # a notebook's cells, as plain Python
+    launcher: list[str] | None = None  # the module that starts the ranks, and its options
+    copy: KernelVariables | None = None  # if given, only the last cell is run
 
     @classmethod
     def of(cls, target: Target) -> JobTarget:
-        """Convert any target to a `JobTarget`."""
+        """Convert the library's general description of what to run into a `JobTarget`."""
         return cls(**vars(target))
 
     def source(self) -> str:
@@ -51,7 +51,10 @@ class JobTarget(Target):
         return super().source()
 
     def runner(self, job: Job) -> Runner | None:
-        """Return the runner for a script or a copied function, or None for a `build`."""
+        """Return the object that runs the job: a script, or a function copied from a notebook.
+
+        Return None for a job given as `FILE.py:build`, which needs no special runner.
+        """
         if not self.function:
             return imports.load("slowbook_diagnose.scripts.inside.script:Script")(job)
         return self.copy.function_runner(job) if self.copy else None

@@ -12,13 +12,16 @@ from slowbook_diagnose.scripts.inside import hooks
 
 @functools.cache
 def connect(events: Events) -> Events:
-    """Have torch report backward passes and updates to these events. Call it after its import."""
+    """Hook torch, so that backward passes and optimizer updates call the listeners in `events`.
+
+    Call this only after torch has been imported.
+    """
     from torch.optim import optimizer
 
     running: list[Any] = []
 
     def on_backward(backward: Any, *arguments: Any, **options: Any) -> None:
-        """Run a backward pass, with the events before and after an outermost one."""
+        """Run a backward pass, and call the listeners before and after it unless it is nested."""
         # Tensor.backward calls autograd's, and checkpointing starts a pass within a pass.
         if running or is_capturing():
             return backward(*arguments, **options)
@@ -38,7 +41,10 @@ def connect(events: Events) -> Events:
 
 
 def connect_before_update(events: Events) -> None:
-    """Also connect the `before_update` event, which timed runs do without."""
+    """Hook torch like `connect`, and also announce `before_update` before each optimizer step.
+
+    This is separate because timed runs do without that event.
+    """
     from torch.optim import optimizer
 
     optimizer.register_optimizer_step_pre_hook(_announcing(connect(events).before_update))
@@ -63,7 +69,7 @@ def _keeping_hooks(patch_torch: Callable[[], None]) -> None:
 
 
 def _announcing(listeners: list[Any]) -> Any:
-    """Return an optimizer's hook, which Dynamo does not take for the job's own code."""
+    """Return an optimizer step hook that calls `listeners`, and that Dynamo does not compile."""
     import torch
 
     def hook(optimizer: Any, *_: Any) -> None:

@@ -11,7 +11,7 @@ _LIBRARY_PLACES = ("../../..", "../../../../lib")
 
 
 def _start() -> None:
-    """Join the sandbox, and then run the installation's own sitecustomize."""
+    """Apply the job's sandbox to this Python process, and run any other `sitecustomize` module."""
     here = os.path.dirname(os.path.abspath(__file__))
     # The library lies beside this package in a wheel, and in lib/ in a checkout.
     paths = (os.path.join(here, up, "slowbook/worker/packages.py") for up in _LIBRARY_PLACES)

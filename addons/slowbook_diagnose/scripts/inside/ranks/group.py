@@ -1,4 +1,4 @@
-"""The job's process group, on a port of its own."""
+"""Give the job's process group a free port, so that it cannot collide with another job's."""
 
 import os
 from collections.abc import Callable
@@ -12,21 +12,24 @@ _ARGUMENTS = ("backend", "init_method", "timeout", "world_size", "rank", "store"
 
 
 class Group:
-    """Moves the job's process group to a free port. `joining` returns the launch for a rank."""
+    """Moves the job's `torch.distributed` process group to a free port.
+
+    `joining` is given the world size, and returns the `RankLaunch` if this process is a rank.
+    """
 
     def __init__(self, joining: Callable[[int], RankLaunch | None]) -> None:
         self._joining = joining
-        # Noted now, since many a script sets these whatever its launcher chose.
+        # Read now, since many scripts overwrite the variables that their launcher set.
         has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self._agents_port = os.environ.get("MASTER_PORT") if has_agent else None
         patching.wrap(hooks.GROUP_JOINED, self._initializing)
 
     def _initializing(self, initialize: Any, *arguments: Any, **options: Any) -> None:
-        """Call `init_process_group` with the trial's own address and port."""
+        """Call `init_process_group`, on localhost and this launch's own port if this is a rank."""
         options.update(zip(_ARGUMENTS, arguments))
         launch = self._joining(max(options.get("world_size") or 1, _world_in_environment()))
         if launch:
-            # The port that it names may be another arm's, or that of a job that is running.
+            # The script's own port may be in use by another variant, or by a running job.
             port = self._agents_port or str(launch.port)
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
             method, mark, query = (options.get("init_method") or "").partition("?")
@@ -36,5 +39,5 @@ class Group:
 
 
 def _world_in_environment() -> int:
-    """Return WORLD_SIZE, or 1."""
+    """Return the number of ranks from the environment variable WORLD_SIZE, or 1 if it is unset."""
     return int(os.environ.get("WORLD_SIZE") or 1)

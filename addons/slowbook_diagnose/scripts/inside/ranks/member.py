@@ -21,7 +21,7 @@ from slowbook_sandbox.inside import Sandbox
 
 
 def inherited_launch() -> RankLaunch:
-    """Return the details of the launch, from this process's environment."""
+    """Return the world size, port, folder and sandbox that a rank inherits in its environment."""
     return codec.decode(os.environ[starting.VARIABLE])
 
 
@@ -54,7 +54,7 @@ class RankMembership:
         patching.wrap(hooks.SPAWNED, self._spawned)
 
     def become(self, rank: int, launch: RankLaunch) -> None:
-        """Make this process the rank with this number."""
+        """Set this process up as rank `rank`, to step with the others and share their sandbox."""
         self.launch = launch
         if launch.size > 1:
             self._job.recorder.team = Ranks(rank, launch.size, launch.folder)
@@ -63,10 +63,14 @@ class RankMembership:
             self._starter.is_watching = False
 
     def _joining_group(self, world_size: int) -> RankLaunch | None:
-        """Handle `init_process_group`. Return the launch, or refuse ranks that we cannot follow."""
+        """Return this rank's `RankLaunch` when the job calls `init_process_group`, or None.
+
+        A process that started the other ranks itself becomes rank 0. The job is refused if it has
+        ranks that slowbook cannot follow, such as those on other nodes.
+        """
         job, starter = self._job, self._starter
         if not self.launch and starter and starter.launch and not identity.is_a_fork():
-            # As under Lightning: it has started the others, and is the first itself.
+            # As under Lightning: this process has started the other ranks, and is itself rank 0.
             if starter.started + 1 < world_size:
                 job.fail(BadSetting(starting.SEVERAL_NODES))
             job.channel.send(Joined(0, starter.launch.size, os.getpid()))

@@ -9,7 +9,7 @@ class RankLaunch(NamedTuple):
     """What every rank needs to know about the job's launch."""
 
     size: int
-    folder: str  # the trial's
+    folder: str  # the trial's temporary folder
     port: int
     sandbox: SharedSandbox
 

@@ -7,7 +7,10 @@ from slowbook_diagnose.scripts.inside.script import Script
 
 
 def serve(number: str, *command: str) -> None:
-    """Run the rank with this number. `command` is what its launcher was giving to Python."""
+    """Connect to slowbook as rank `number`, and run the user's script under slowbook's control.
+
+    `command` holds the arguments that the launcher gave to Python.
+    """
     serving.take_charge()
     rank, launch = int(number), member.inherited_launch()
     channel = member.report(rank, launch)

@@ -1,4 +1,4 @@
-"""The job's own launcher starts its ranks. This has each of them report to slowbook first."""
+"""Make each rank that the job's own launcher starts connect to slowbook before it runs."""
 
 import multiprocessing.spawn
 import os
@@ -48,7 +48,7 @@ class Starter:
         """Run torchrun on one node, with a rendezvous of its own."""
         if int(str(options.nnodes).partition(":")[0]) > 1:
             self._fail(BadSetting(SEVERAL_NODES))
-        # A rendezvous of its own, so that it meets neither another arm nor a job that is running.
+        # A private rendezvous keeps torchrun from joining another variant or a running job.
         vars(options).update(standalone=True, local_addr="127.0.0.1", nnodes="1", node_rank=0)
         vars(options).update(max_restarts=0, redirects="0", tee="0")
         if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # there are no GPUs to share out
@@ -69,7 +69,7 @@ class Starter:
             self._fail(BadSetting(OTHER_LAUNCHER.format(os.path.basename(words[0]))))
         size = env.get("LOCAL_WORLD_SIZE") or env.get("WORLD_SIZE") if is_a_rank else 1
         self._prepare(int(size or 1))
-        # In the trial's own process group, it is paused and ended with the rest.
+        # The rank stays in the trial's Unix process group, to be paused and ended with the rest.
         options.update(env=dict(env, **{VARIABLE: os.environ[VARIABLE]}), start_new_session=False)
         options.pop("args", None)
         # torchrun may tell every rank that it is the first local one. Here there is one node.
@@ -90,7 +90,7 @@ class Starter:
         ranks, usual = iter(range(options.get("nprocs", 1))), multiprocessing.spawn.get_command_line
 
         def command_line(**given: Any) -> list[str]:
-            """Return the command for the next spawned process."""
+            """Return the command that starts the next spawned rank through slowbook's worker."""
             rank = next(ranks, None)
             return usual(**given) if rank is None else self._through_us(usual(**given), rank)
 
@@ -98,7 +98,7 @@ class Starter:
             return start(**options)
 
     def _prepare(self, size: int) -> None:
-        """Put the details of the launch in the environment, for the ranks to inherit."""
+        """Put the world size, port, folder and sandbox in an environment variable for the ranks."""
         port = self.launch.port if self.launch else _free_port()
         self.launch = RankLaunch(size, scratch.folder(), port, self._sandbox.for_ranks())
         os.environ[VARIABLE] = codec.encode(self.launch)

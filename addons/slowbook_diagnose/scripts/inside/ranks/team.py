@@ -22,12 +22,16 @@ class Ranks(Team):
     def __init__(self, rank: int, size: int, folder: str) -> None:
         self.rank, self.size, self._folder = rank, size, folder
         self._steps_owed = 0
-        self._others: list[Channel] = []  # rank 0 has all the rest, and they have only it
+        self._others: list[Channel] = []  # rank 0 connects to every other rank, and they only to it
         if rank == 0:
             self._listener = sockets.listen(folder, sockets.TO_RANK_0)
 
     def goes_on(self, wish: bool, most_steps: float = math.inf) -> bool:
-        """Say whether to take another step, after a vote if no steps are owed."""
+        """Say whether this rank should take another step, so that all ranks stop together.
+
+        Once the steps last agreed on have been taken, the ranks vote again. They go on if `wish` is
+        true on any of them, for at most `most_steps` steps before the next vote.
+        """
         if not self._steps_owed:
             self._vote(STEP if wish else STOP, math.ceil(min(self._stride, most_steps)))
         return self._steps_owed > 0
@@ -37,7 +41,7 @@ class Ranks(Team):
         self._steps_owed = max(0, self._steps_owed - 1)
 
     def gather(self, value: Any = None) -> Generator[None, Any, list[Any]]:
-        """Take steps until every rank has arrived here, and return their values."""
+        """Take steps until every rank has called `gather`, and return each rank's `value`."""
         while True:
             if self._steps_owed:
                 yield
@@ -59,7 +63,7 @@ class Ranks(Team):
         return ballots
 
     def _exchange(self, vote: str, value: Any) -> list[Any]:
-        """Send a vote through rank 0, and return every rank's."""
+        """Share a vote and a value through rank 0, and return every rank's [rank, vote, value]."""
         my_vote = [self.rank, vote, value]
         self._others = self._others or self._connect()
         if self.rank:
