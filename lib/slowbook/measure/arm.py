@@ -1,4 +1,4 @@
-"""`Arm`, which is one variant of a workload: its settings, interpreter and variables."""
+"""Defines `Arm`: a workload with its settings, Python interpreter and environment variables."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from slowbook.records.messages import JobLength
 from slowbook.worker.machine.facts import PERFORMANCE_VARIABLES
 from slowbook.worker.overrides import NAMES
 
-if TYPE_CHECKING:  # that module needs Linux, and reading a stored run must not
+if TYPE_CHECKING:  # job.py needs Linux, but reading a stored run must work without it
     from slowbook.worker.process.job import JobChange, Target
 
 KEEP_MEMORY = "keep_freed_memory"
@@ -25,7 +25,10 @@ OVERRIDES = (*NAMES, KEEP_MEMORY)
 
 
 class Change:
-    """Something that an add-on changes about how an arm runs. `in_job` is sent to its trials."""
+    """An add-on's change to how a variant runs, such as using another git revision.
+
+    `in_job` is the part of the change that is sent to each trial's process and applied there.
+    """
 
     allows_forks = True  # whether its trials may be forks of a process that has imported torch
 
@@ -33,15 +36,21 @@ class Change:
         self.in_job = in_job
 
     def located(self, target: Target) -> Target:
-        """Return the target to run instead of this one."""
+        """Return the file, function and arguments to run instead of `target`.
+
+        By default, `target` is returned unchanged.
+        """
         return target
 
     def measuring(self) -> AbstractContextManager[None]:
-        """Return a context manager that is open during each experiment on the arm."""
+        """Return a context manager that sets up and cleans up each experiment on the variant."""
         return nullcontext()
 
     def check_modules(self, arms: Sequence[Arm], arm: Arm, modules: Mapping[str, str]) -> None:
-        """Raise if a trial of `arm`, which imported these files, cannot be compared with `arms`."""
+        """Raise if the modules that `arm` imported make a comparison with `arms` invalid.
+
+        `modules` maps each module's name to its file. By default, nothing is checked.
+        """
 
     def shown_path(self, path: str) -> str:
         """Return how a file's path should be shown to the user."""
@@ -55,15 +64,17 @@ C = TypeVar("C", bound=Change)
 
 
 class Arm:
-    """One variant to measure: a workload with its settings, interpreter and variables.
+    """One variant to measure: a workload with its settings, interpreter and environment.
 
     `workload` is the name of a `%%workload` cell, `path/to/file.py:build`, or a script with its
-    arguments. Keyword arguments go to `build`, or fill a script's braces; pass one that has the
-    name of an argument here in `settings`. `outside` overrides what the job itself chooses for
-    the names in `OVERRIDES`. The file is read afresh by every trial.
+    arguments. Keyword arguments go to `build`, or fill a script's `{name}` placeholders. If a
+    setting has the same name as an argument here, pass it in `settings`. `env` sets environment
+    variables. `outside` overrides what the job itself chooses for the names in `OVERRIDES`, such as
+    `num_workers`. The file is read afresh by every trial.
 
-    It may also be a function that takes one step. Trials call it with the settings, on a copy of
-    what it uses. One whose first argument is `device` is taken for a `build`.
+    `workload` may also be a function that runs one step. Trials call it with the settings, on a
+    copy of the objects that it uses. A function whose first argument is `device` is treated as a
+    `build` function.
     """
 
     def __init__(
@@ -113,7 +124,7 @@ class Arm:
         outside: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> Arm:
-        """Return a copy under a new label, with these changes."""
+        """Return a copy of this variant with a new label, and the given arguments changed."""
         changed = Arm(
             self.workload,
             label,
@@ -127,12 +138,12 @@ class Arm:
         return changed
 
     def change(self, kind: type[C]) -> C | None:
-        """Return this variant's change of the given class, if it has one."""
+        """Return the add-on's `Change` of class `kind` that this variant has, or None."""
         return next((change for change in self.changes if isinstance(change, kind)), None)
 
     @property
     def job_changes(self) -> list[JobChange]:
-        """The changes that are applied inside the measured process."""
+        """The add-ons' changes to this variant that are applied inside the measured process."""
         return [change.in_job for change in self.changes if change.in_job]
 
     def __repr__(self) -> str:
@@ -140,7 +151,7 @@ class Arm:
 
 
 def as_arms(given: Sequence[Any]) -> list[Arm]:
-    """Wrap plain functions as variants. Lambdas, which share a name, are numbered."""
+    """Wrap each plain function in an `Arm`. Functions that share a name are numbered."""
     names = [getattr(workload, "__name__", "a function") for workload in given]
     return [
         Arm(workload, name if names.count(name) == 1 else f"{name.strip('<>')} {number}")
@@ -169,7 +180,10 @@ def check_device_name(device: str) -> None:
 
 
 def describe(arm: Arm) -> Named:
-    """Return the fields of a variant to store. Most variables' values are left out, as secrets."""
+    """Return a variant's fields as a dict, for storing in the run's folder.
+
+    The values of most environment variables are left out, because they may be secrets.
+    """
     env = {n: v if n in PERFORMANCE_VARIABLES else "(set)" for n, v in arm.env.items()}
     return vars(arm) | {"env": env, "changes": list(map(str, arm.changes))}
 

@@ -22,17 +22,17 @@ from slowbook.worker import commands
 from slowbook.worker.process.job import Command, JobSpec, Target
 
 CALIBRATION_WARMUP_SECONDS = 0.1
-CALIBRATION_SHARE = 0.05  # of the budget, at most, for each arm
-CALIBRATION_STEPS = 110  # enough to meet a cost on every 50th step twice
+CALIBRATION_SHARE = 0.05  # of the budget, at most, for each variant
+CALIBRATION_STEPS = 110  # enough to see a cost that recurs every 50 steps twice
 CALIBRATION_SECONDS = 0.3
 GPU_BUSY_STEPS = 5
 LONGER_TRIALS_AFTER = (20, 40)  # pairs. Their number is limited, so trials get longer instead
-# A comparison's first starts of new interpreters are not charged to its budget, up to these.
+# A comparison's first interpreter launches do not count against its budget, up to these limits.
 MOST_SET_UP_SECONDS, MOST_SET_UP_BUDGETS = 60.0, 3
 
 
 class Bench:
-    """Runs the experiments of one run."""
+    """Runs and stores all of a run's experiments, such as comparisons and sweeps, on one device."""
 
     def __init__(
         self,
@@ -70,15 +70,15 @@ class Bench:
         limit: float = 0.0,
         separately: str = "",
     ) -> Experiment:
-        """Measure pairs of trials until the result is settled, or there is no time for another.
+        """Time the variants in paired trials, until the result is settled or time runs out.
 
-        `limit` is the slowdown that a regression check asks about, as a fraction. `separately` is a
+        `limit` is the slowdown that a regression check allows, as a fraction. `separately` is a
         reason why the variants cannot be interleaved. It needs `steps`, and lets the calibration
         run count as the first pair.
         """
         with self._experiment(name, "compare", arms, allowance.planned) as experiment:
-            # Forked processes inherit one memory layout, which biases them all alike. So arms
-            # that have parents of their own get new ones for each pair.
+            # Forked processes inherit one memory layout, which biases them all alike. So variants
+            # with separate parent processes get new parents for each pair.
             own_parents = experiment.forks and len({parent_key(arm) for arm in arms}) > 1
             began = self.clock()
             self._round(experiment, 0).prepare(arms)
@@ -94,7 +94,7 @@ class Bench:
             began += self._grant_set_up(experiment, allowance)
 
             def planned() -> planning.Plan:
-                """Plan the trials for the time that is left."""
+                """Plan the length of the remaining trials to fit the time left in the budget."""
                 left = began + allowance.planned - self.clock()
                 plan = planning.for_comparison(calibrations, left, extra_seconds, steps, warmup)
                 experiment.partial_epoch |= plan.partial_epoch
@@ -124,7 +124,7 @@ class Bench:
                 if own_parents:
                     self.interpreters.close()
                 number = self._next_round(experiment, fitted(plan), limit)
-                # The first pair may bring other trials with it, to check the method.
+                # The first pair may include extra trials, which check that interleaving is safe.
                 rounds_run = (len(experiment.trials) - trials_before) / len(arms)
                 costs.append((self.clock() - round_began) / rounds_run)
                 cost = experiment.seconds_per_round = sum(costs[-3:]) / len(costs[-3:])
@@ -147,7 +147,7 @@ class Bench:
         steps: int | None = None,
         warmup: int | None = None,
     ) -> Experiment:
-        """Measure a few trials of each arm, for `steps` or else for an equal share of the time."""
+        """Time a few trials of each variant, each `steps` long or else sized to the budget."""
         trials = 1 if self.quick else trials
         with self._experiment(name, "sweep", arms, budget) as experiment:
             began = self.clock()
@@ -159,7 +159,7 @@ class Bench:
             plan = planning.for_sweep(calibrations, warmup)
             if any(
                 calibration.background for calibration in calibrations
-            ):  # too few trials to pay for a check
+            ):  # a sweep has too few trials to be worth checking that interleaving is safe
                 self._switch_to_sequential(
                     experiment, "a variant has background threads or workers"
                 )
@@ -186,7 +186,10 @@ class Bench:
         then: Command | None = None,
         seconds: float = 0.0,
     ) -> Experiment:
-        """Run each arm alone, once, for at least `steps` steps and `seconds`."""
+        """Run each variant once by itself, for at least `steps` steps and `seconds` seconds.
+
+        `then` is an untimed command, such as profiling, to run after the timed steps.
+        """
         with self._experiment(name, kind, arms, self.least_seconds(arms)) as experiment:
             self._round(experiment, 0).prepare(arms)
             for arm in arms:
@@ -198,7 +201,11 @@ class Bench:
     def opened(
         self, name: str, kind: str, arm: Arm, planned: Command, expected_seconds: float
     ) -> Iterator[tuple[Experiment, RunningTrial]]:
-        """Start one variant, and yield it so that the caller can send commands like `planned`."""
+        """Launch one variant, and yield its experiment and its running trial.
+
+        The caller can then send commands to the trial. `planned` is the command that the process
+        prepares for as it starts.
+        """
         expected_seconds += self.least_seconds([arm])
         with self._experiment(name, kind, [arm], expected_seconds) as experiment:
             with self._round(experiment, 0).opened(arm, planned) as running:
@@ -211,7 +218,10 @@ class Bench:
         return sum(known.get(arm.workload, min(known.values(), default=0.0)) for arm in arms)
 
     def sources(self, arms: Sequence[Arm]) -> dict[str, str]:
-        """Return the text of the arms' files, and of the notebook's workloads that they import."""
+        """Return the source code of the variants' files, by path.
+
+        Any `%%workload` cells that those files import are included.
+        """
         paths = [Path(name) for arm in arms if (name := self.locate(arm).path)]
         cells = list(self.run.workload_path("_").parent.glob("*.py"))
         sources: dict[str, str] = {}
@@ -237,13 +247,16 @@ class Bench:
         return target
 
     def profiling(self, steps: int) -> Command:
-        """Return the command that times operators. An add-on reads a GPU's times from a trace."""
+        """Return the command that runs `steps` steps under the PyTorch profiler.
+
+        The command also asks for a trace, if an add-on that reads GPU times from one is installed.
+        """
         return commands.ProfileOperators(steps, "GPU times" in addons.names("services"))
 
     def _grant_set_up(self, experiment: Experiment, allowance: TimeAllowance) -> float:
-        """Return the time for starting new interpreters that the budget is not charged for.
+        """Record and return the seconds of interpreter start-up that the budget does not count.
 
-        That covers the pairs which a first interval needs.
+        The allowance covers launching enough pairs of trials for a first confidence interval.
         """
         starting = 0.0 if experiment.forks else sum(t.startup_seconds for t in experiment.trials)
         wanted = (statistics.FEWEST_PAIRS + 1) * starting
@@ -276,7 +289,7 @@ class Bench:
         self, experiment: Experiment, seconds: float, steps: int | None, warmup: int | None
     ) -> list[Trial]:
         """Make a comparison's calibration run of each variant, and return the trials."""
-        # Given the steps, the calibration has no cycles to look for.
+        # If `steps` is given, the calibration need not run long enough to find periodic costs.
         limit = min(CALIBRATION_SHARE * seconds, CALIBRATION_SECONDS if steps else seconds)
         timed = Amount(CALIBRATION_STEPS, CALIBRATION_SECONDS, limit)
         busy = self.profiling(GPU_BUSY_STEPS) if self.device != "cpu" else None
@@ -303,7 +316,7 @@ class Bench:
         return calibrations
 
     def _next_round(self, experiment: Experiment, plan: planning.Plan, limit: float = 0.0) -> int:
-        """Run one more trial of each variant, and return the round's number."""
+        """Run one more trial of each variant, and return the number of that round of trials."""
         number = max(trial.round for trial in experiment.trials) + 1
         this = self._round(experiment, number)
         if experiment.method == "whole":
@@ -314,7 +327,7 @@ class Bench:
             except WorkloadError as error:
                 if not error.crowded:
                     raise
-                # Each ran alone in the calibration.
+                # Each variant ran alone in the calibration, so sharing must have caused the error.
                 self._switch_to_sequential(
                     experiment, "the variants could not share the device or its memory"
                 )
@@ -334,7 +347,10 @@ class Bench:
     def _interleaving_agrees(
         self, experiment: Experiment, plan: planning.Plan, limit: float
     ) -> bool:
-        """Check that each variant with a background loader runs alone as it did interleaved."""
+        """Say whether interleaving left the timing of variants with background loaders unchanged.
+
+        Each such variant is run once more by itself, and compared with its interleaved trial.
+        """
         background = {trial.arm for trial in experiment.trials if trial.background}
         is_interleaved = {trial.arm: trial for trial in experiment.trials}
         check = replace(self._round(experiment, 0), seed=self.seed + experiment.trials[-1].round)
@@ -354,7 +370,7 @@ class Bench:
         experiment.counted_rounds.clear()  # pairs of the two methods are never mixed
 
     def _round(self, experiment: Experiment, number: int) -> Round:
-        """Return the object that runs the round with this number."""
+        """Return a `Round`, which runs one trial of each variant and stores the results."""
 
         def keep(trial: Trial) -> None:
             """Add a finished trial to the experiment, and store it."""
@@ -384,7 +400,7 @@ class Bench:
     def _experiment(
         self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float
     ) -> Iterator[Experiment]:
-        """Open an experiment, with the variants' changes, such as checkouts, in place."""
+        """Yield a new experiment, with each variant's set-up, such as a git checkout, active."""
         check_arms(arms)
         with ExitStack() as held:
             for change in (change for arm in arms for change in arm.changes):
@@ -396,7 +412,7 @@ class Bench:
     def _recorded_experiment(
         self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float
     ) -> Iterator[Experiment]:
-        """Create an experiment, hold the device while it runs, and then store it."""
+        """Yield a new experiment, lock the device while it runs, and then store its results."""
         self.before_measuring()
         sources = self.sources(arms)
         redaction.learn([[arm.workload, arm.settings, arm.env] for arm in arms])
@@ -420,7 +436,7 @@ class Bench:
                 yield experiment
         except BaseException:
             self.interpreters.close()
-            with suppress(OSError):  # again, without the secrets that the job has shown us
+            with suppress(OSError):  # store it again, to redact secrets found while it ran
                 self._store(experiment)
             raise
         self.interpreters.close(keep_own=True)
@@ -432,7 +448,7 @@ class Bench:
         self._store(experiment)
 
     def _store(self, experiment: Experiment) -> None:
-        """Write experiment.json."""
+        """Write an experiment's fields, except for its trials, to its experiment.json."""
         stored = vars(experiment) | {"arms": [describe(arm) for arm in experiment.arms]}
         stored["why_whole"] = stored.pop("reason_to_run_separately")  # its name in format 1
         del stored["trials"]

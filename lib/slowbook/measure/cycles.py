@@ -1,4 +1,4 @@
-"""Find costs that recur every so many steps, so that a trial can hold them at their true weight."""
+"""Find costs that recur every N steps, so that a trial can include them in true proportion."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,10 @@ LONGEST_PERIOD = 2000
 
 
 def period(seconds: Sequence[float]) -> int:
-    """Return the period of a stall that came at least twice and never skipped a cycle, or 1."""
+    """Return N if every Nth step is unusually slow, or 1 if there is no such pattern.
+
+    `seconds` has one time for each step. The stall must occur at least twice, and in every period.
+    """
     times = np.asarray(seconds)
     usual, excess = np.median(times), {}
     for length in range(2, min(len(times) // 2, LONGEST_PERIOD) + 1):
@@ -29,7 +32,10 @@ def period(seconds: Sequence[float]) -> int:
 
 
 def stall_period(calibration: Trial) -> int:
-    """Return the fewest steps that hold whole periods of any stall, in steps or in waits."""
+    """Return the number of steps after which a calibration run's periodic stalls repeat, or 1.
+
+    Both slow steps and long waits for data count as stalls.
+    """
     window = calibration.windows[0]
     in_steps, in_waits = period(window.step_seconds), period(window.wait_seconds)
     # Waits are often next to nothing, and then any blip in them looks like a stall.

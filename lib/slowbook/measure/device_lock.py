@@ -1,4 +1,4 @@
-"""One slowbook at a time on a GPU, or on a core, among all the users of a machine."""
+"""Let only one slowbook run at a time use a GPU or a CPU core, among all users of a machine."""
 
 import fcntl
 import hashlib
@@ -11,12 +11,16 @@ import psutil
 
 from slowbook.measure import machine
 
-SLOT_BYTES = 200  # each core has a part of the lock file, which holds the name of its user
+SLOT_BYTES = 200  # each core has a part of the lock file, which names the run that holds it
 
 
 @contextmanager
 def hold(device: str, what: str, say: Callable[[str], None]) -> Iterator[None]:
-    """Wait for the device, and lock it for the block. The lock goes when its process ends."""
+    """Wait until no other slowbook run is using the device, and lock it during the block.
+
+    `what` names this run to any others that wait, and `say` shows a message to the user. The lock
+    is also released if this process ends.
+    """
     with ExitStack() as stack:
         try:
             lock = _open(_path(device))
@@ -41,7 +45,7 @@ def hold(device: str, what: str, say: Callable[[str], None]) -> Iterator[None]:
 
 
 def _holder(lock: int, slot: int) -> str:
-    """Return the name of whoever holds a part of the lock file."""
+    """Return the run, process and user that hold one core's or GPU's part of a lock file."""
     holder = os.pread(lock, SLOT_BYTES, slot * SLOT_BYTES).decode(errors="replace")
     return "".join(filter(str.isprintable, holder)).strip() or "another slowbook"
 

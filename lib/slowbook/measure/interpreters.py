@@ -25,23 +25,26 @@ _OWN: ParentKey = (sys.executable, ())
 
 
 def parent_key(arm: Arm) -> ParentKey:
-    """Return the interpreter and variables that decide which parent can fork this variant."""
+    """Return a variant's Python interpreter and environment variables, as a dict key.
+
+    Variants with the same key can be forked from the same parent process.
+    """
     return arm.python, tuple(sorted(arm.env.items()))
 
 
 class Interpreters:
-    """The parent processes, one for each interpreter and set of variables."""
+    """The parent processes that launch trials, one for each interpreter and environment."""
 
     def __init__(self) -> None:
-        self._parents: dict[ParentKey | None, Parent] = {}  # None starts the new interpreters
+        self._parents: dict[ParentKey | None, Parent] = {}  # key None: launches, never forks
 
     def prepare(self, arms: Iterable[Arm]) -> None:
-        """Start the variants' parents, and wait, so that no import overlaps a timed window."""
+        """Start the variants' parent processes and wait, so that no import overlaps timing."""
         for parent in [self._parent(parent_key(arm)) for arm in arms]:
             parent.wait_until_ready()
 
     def start_own(self) -> None:
-        """Let this interpreter's parent begin importing torch, and do not wait for it."""
+        """Start the parent process for this Python, without waiting for it to import torch."""
         self._parent(_OWN)
 
     def launch(self, arm: Arm, start: JobSpec, is_forked: bool) -> TrialProcess:
@@ -51,7 +54,7 @@ class Interpreters:
         if is_forked:
             request = StartTrial(start.target.folder, _slowbook_variables(env))
         else:
-            # Both arms of a pair must meet a set's items in one order, as forks of one parent do.
+            # Both variants must iterate over sets in the same order, as forks of one parent do.
             env.setdefault("PYTHONHASHSEED", str(start.seed % 2**32))
             command = [_program(arm.python), "-u", "-B", str(WORKER), SERVE_TRIAL]
             request = StartTrial(start.target.folder, env, command)
@@ -64,7 +67,10 @@ class Interpreters:
         return process
 
     def probe(self, device: str, python: str = sys.executable) -> tuple[str, Facts]:
-        """Return the resolved device and the facts about it, or raise if it is absent."""
+        """Resolve a device name, such as `auto`, and return it with the hardware's description.
+
+        Raises BadInput if there is no such device.
+        """
         check_device_name(device)
         parent = self._parent((python, ()))
         request = StartTrial("/", {scratch.VARIABLE: parent.scratch})
@@ -80,7 +86,7 @@ class Interpreters:
         return choice.device, choice.facts
 
     def cpu_seconds(self) -> float:
-        """Return the processor time of this process, its parents and their ended trials."""
+        """Return the CPU time of this process, the trials' parent processes and ended trials."""
         total = 0.0
         for pid in (None, *(parent.process.pid for parent in self._parents.values())):
             with suppress(psutil.Error):
@@ -88,16 +94,19 @@ class Interpreters:
         return total
 
     def close(self, keep_own: bool = False) -> None:
-        """End the parent processes. With `keep_own`, keep those of this interpreter."""
+        """End the trials' parent processes. With `keep_own`, keep those of the current Python."""
         kept = {_OWN, None} if keep_own else set()
         for key in [key for key in self._parents if key not in kept]:
             self._parents.pop(key).close()
 
     def _parent(self, key: ParentKey | None) -> Parent:
-        """Return the parent for this key, starting a new one if it is missing or out of date."""
+        """Return the parent process for an interpreter and its environment variables.
+
+        A new one is started if there is none, or if the existing one has died or is out of date.
+        """
         python, env = (key[0], variables(dict(key[1]))) if key else (sys.executable, {})
         if parent := self._parents.get(key):
-            # torch read its variables when it was imported, and a notebook may have set one since.
+            # torch reads environment variables on import, and a notebook may have set one since.
             is_stale = _other_variables(parent.env) != _other_variables(env) or not os.path.isdir(
                 parent.scratch
             )
@@ -108,7 +117,7 @@ class Interpreters:
         return self._parents[key]
 
 
-SHARED = Interpreters()  # by all the runs in a kernel
+SHARED = Interpreters()  # shared by all the runs in a Jupyter kernel
 atexit.register(SHARED.close)
 
 
@@ -120,10 +129,10 @@ def _program(python: str) -> str:
 
 
 def _slowbook_variables(env: dict[str, str]) -> dict[str, str]:
-    """Return only the SLOWBOOK_ variables."""
+    """Return the environment variables whose names start with SLOWBOOK_."""
     return {name: value for name, value in env.items() if name.startswith(scratch.OWN_VARIABLES)}
 
 
 def _other_variables(env: dict[str, str]) -> set[tuple[str, str]]:
-    """Return all variables but the SLOWBOOK_ ones."""
+    """Return the environment variables whose names do not start with SLOWBOOK_."""
     return set(env.items() - _slowbook_variables(env).items())

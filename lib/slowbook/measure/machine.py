@@ -17,7 +17,10 @@ def allowed_cores() -> list[int]:
 
 
 def busy_seconds() -> float:
-    """Return the time that our cores have spent on anyone's work, a hypervisor's included."""
+    """Return the total busy time since boot of the CPU cores that this process may use.
+
+    The work of every process counts, and so does time taken by a hypervisor.
+    """
     cores = psutil.cpu_times(percpu=True)
     return sum(
         getattr(cores[index], kind, 0.0)

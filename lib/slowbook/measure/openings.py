@@ -1,8 +1,6 @@
 """Decide whether a workload can run in a fork of a process that has imported torch.
 
-It can if, before it imports torch, it only imports what torch itself imports.
-
-It is, if the file does nothing before it imports torch but import what torch imports too.
+It can if, before it imports torch, its file only imports the standard library and NumPy.
 """
 
 import ast
@@ -16,7 +14,10 @@ _WITH_TORCH = {*sys.stdlib_module_names, "numpy"}
 
 
 def can_be_forked(target: Target) -> bool:
-    """Say whether a target is a `build` whose file begins by importing torch."""
+    """Say whether a workload can run in a fork of a process that has already imported torch.
+
+    The workload must be a `build` function whose file begins by importing torch.
+    """
     path = Path(target.path)
     return bool(target.function) and not _hides_a_module(path.parent) and _reaches_torch(path, [])
 

@@ -21,12 +21,12 @@ class OutputPipe:
         self.read_end, self.write_end = os.pipe()
         os.set_blocking(self.read_end, False)
         self.could_fill_up = True
-        with suppress(AttributeError, OSError):  # only Linux can, and only up to a limit
+        with suppress(AttributeError, OSError):  # only Linux can enlarge a pipe, up to a limit
             fcntl.fcntl(self.read_end, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
             self.could_fill_up = False
 
     def read(self) -> None:
-        """Read what is in the pipe now, without waiting."""
+        """Append the trial's pending output to `data`, without blocking."""
         try:
             data = os.read(self.read_end, PIPE_BYTES)
         except BlockingIOError:

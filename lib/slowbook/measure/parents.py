@@ -21,20 +21,20 @@ IMPORT_PATIENCE_SECONDS = 300  # torch on a cold network file system
 
 
 def variables(changes: dict[str, str]) -> dict[str, str]:
-    """Return the environment variables for a job: ours, with these changes."""
+    """Return a job's environment variables: those of this process, updated with `changes`."""
     inherited = dict(os.environ)
-    if "inline" in inherited.get("MPLBACKEND", ""):  # that backend exists only in a kernel
+    if "inline" in inherited.get("MPLBACKEND", ""):  # that backend exists only in Jupyter
         del inherited["MPLBACKEND"]
     return inherited | changes
 
 
 class Parent:
-    """A handle on one parent process, whose own code is in worker/process/parent.py."""
+    """A handle on a process that launches trials. Its code is in worker/process/parent.py."""
 
     def __init__(self, python: str, env: dict[str, str], is_warm: bool) -> None:
         self.python, self.env, self.ready = python, env, False
         folder = temporary.folder()
-        self.scratch = str(folder.path / "t")  # short, since a socket's path has to be
+        self.scratch = str(folder.path / "t")  # short, as socket paths have a length limit
         os.makedirs(self.scratch, exist_ok=True)
         option, kind = ("-u", "warm") if is_warm else ("-I", "bare")
         command = [python, option, "-B", str(WORKER), "slowbook.worker.process.parent:serve"]
@@ -68,14 +68,14 @@ class Parent:
             self.ready = True
 
     def ask(self, request: StartTrial | EndTrial, descriptors: tuple[int, ...] = ()) -> Any:
-        """Send the parent a request, and return its reply."""
+        """Ask the parent process to start or end a trial, and return its reply."""
         self.wait_until_ready()
-        with suppress(ConnectionError):  # the missing reply explains more
+        with suppress(ConnectionError):  # `_reply` raises a more helpful error
             self._control.send(request, descriptors)
         return self._reply()
 
     def close(self) -> None:
-        """Close the connection, upon which the parent ends its trials and exits."""
+        """Disconnect from the parent process, which makes it end its trials and exit."""
         self._control.connection.close()
         try:
             self.process.wait(3 if self.ready else 0)
@@ -85,7 +85,7 @@ class Parent:
         self._log.close()
 
     def _reply(self) -> Any:
-        """Wait for the parent's reply. If none comes, raise with what it printed."""
+        """Wait for the parent process's reply. If none comes, raise an error with its output."""
         with suppress(TimeoutError):
             if (reply := self._control.receive()) is not None:
                 return reply

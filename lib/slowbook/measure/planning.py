@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from slowbook.measure import cycles, statistics
 from slowbook.measure.trials import Trial
 
-# Short slices share the machine's noise best. But cold caches and a GPU's empty queue must stay a
-# small part of each.
+# A slice is the steps that one variant runs while the others are paused. Short slices spread the
+# machine's noise most evenly. But cold caches and a GPU's empty queue must stay a small part of it.
 SLICE_SECONDS = {"cpu": 0.01, "cuda": 0.1}
 # A background read can finish while its variant is paused, once in each slice. So such variants get
 # fewer slices.
@@ -34,12 +34,12 @@ class Plan:
     """The warm-up, steps and number of interleaved slices for each trial."""
 
     warmup: int
-    steps: tuple[int, ...]  # for each arm
+    steps: tuple[int, ...]  # for each variant
     slices: int
     partial_epoch: bool = False
 
     def doubled(self) -> "Plan":
-        """Return the plan with twice the steps."""
+        """Return a copy of this plan with twice as many timed steps and interleaved slices."""
         return replace(self, steps=tuple(2 * steps for steps in self.steps), slices=2 * self.slices)
 
     def within(self, most_steps: int | None) -> "Plan":
@@ -52,7 +52,7 @@ class Plan:
         return replace(self, warmup=warmup, steps=steps, slices=min(slices, *steps))
 
     def seconds(self, calibrations: Sequence[Trial]) -> float:
-        """Return what one trial of each arm should cost."""
+        """Estimate the total seconds that one trial of each variant takes under this plan."""
         timed = sum(
             n * calibration.seconds_per()
             for n, calibration in zip(self.steps, calibrations, strict=True)
@@ -61,12 +61,15 @@ class Plan:
 
 
 def longest_warmup(most_steps: int) -> int:
-    """Return the longest warm-up for a short script, which leaves most steps to be timed."""
+    """Return the most warm-up steps to allow in a script that ends after `most_steps` steps.
+
+    The limit is about a third of the script, which leaves most of its steps to be timed.
+    """
     return (most_steps - 1) // 3
 
 
 def reason_to_run_separately(calibrations: Sequence[Trial], available_bytes: int) -> str | None:
-    """Return why these variants cannot be interleaved, or None if they can."""
+    """Return why the calibrated variants cannot be interleaved, or None if they can."""
     if (
         sum(calibration.usage.peak_bytes for calibration in calibrations)
         > MEMORY_MARGIN * available_bytes
@@ -80,7 +83,7 @@ def reason_to_run_separately(calibrations: Sequence[Trial], available_bytes: int
     if on_gpu[0].facts.device.exclusive:
         return "the GPU admits one process at a time"
     # Free memory, not the card's size. Running out cannot be relied on to show it: under WSL2
-    # the driver spills to system memory, and the arms only get slower.
+    # the driver spills to system memory, and the variants only get slower.
     needed = sum(calibration.usage.gpu_reserved_bytes + GPU_CONTEXT_BYTES for calibration in on_gpu)
     if needed > min(calibration.usage.gpu_available_bytes for calibration in on_gpu):
         return "the variants do not fit in the GPU's free memory together"
@@ -88,11 +91,12 @@ def reason_to_run_separately(calibrations: Sequence[Trial], available_bytes: int
 
 
 def interleaving_agrees(alone: Trial, is_interleaved: Trial, limit: float = 0.0) -> bool:
-    """Say whether a variant with a background loader ran interleaved as it does alone.
+    """Say whether a variant with a background loader had the same timing interleaved as alone.
 
     A pause can only help a loader, by shortening the wait for it. So we compare the share of time
-    spent waiting, which is steady even when the machine's speed is not. A large share could agree
-    by chance, so then the step time must agree too. `limit` is a regression check's, as a fraction.
+    spent waiting for data, which is steady even when the machine's speed is not. A large share
+    could agree by chance, so then the step time must agree too. `limit` is the slowdown that a
+    regression check allows, as a fraction.
     """
     shares = [t.wait_seconds / t.seconds for t in (alone, is_interleaved)]
     same_time = abs(is_interleaved.seconds_per() / alone.seconds_per() - 1) <= AGREEMENT
@@ -103,7 +107,10 @@ def interleaving_agrees(alone: Trial, is_interleaved: Trial, limit: float = 0.0)
 
 
 def with_short_slices(plan: Plan, calibrations: Sequence[Trial]) -> Plan:
-    """Use short slices if no variant waits much for data, since pauses then cause no bias."""
+    """Return a plan that switches between variants more often, if none waits much for data.
+
+    Pausing such a variant causes no bias. Otherwise the plan is returned unchanged.
+    """
     if any(
         calibration.wait_seconds > LITTLE_WAITING * calibration.seconds
         for calibration in calibrations
@@ -120,9 +127,10 @@ def for_comparison(
     steps: int | None = None,
     warmup: int | None = None,
 ) -> Plan:
-    """Plan a comparison's trials: many pairs if each is long enough, and otherwise fewer.
+    """Choose the warm-up and number of steps for a comparison's trials, to fit the time left.
 
-    `extra_seconds` is what a pair costs beyond anything that its calibration runs show.
+    Many pairs of trials are preferred, as long as each is long enough to be worth launching.
+    `extra_seconds` is the time that a pair takes beyond what the calibration runs show.
     """
     warmup = _warmup(calibrations) if warmup is None else warmup
     if steps is not None:
@@ -131,7 +139,7 @@ def for_comparison(
     overhead = extra_seconds + _fixed_seconds(calibrations, warmup)
 
     def room_for(pairs: int) -> float:
-        """Return the seconds that each pair can spend on timed steps, given this many pairs."""
+        """Return the seconds that each pair of trials can spend on timed steps, given `pairs`."""
         return BUDGET_MARGIN * seconds_left / pairs - overhead
 
     rooms = [room_for(pairs) for pairs in PLANNED_PAIRS]
@@ -158,12 +166,16 @@ def for_comparison(
 
 
 def _whole_cycles(calibrations: Sequence[Trial], steps: int) -> Iterator[list[int]]:
-    """Yield step counts near `steps` that hold recurring costs at their true weight, best first."""
+    """Yield choices of step counts near `steps`, with one count for each variant, best first.
+
+    The counts cover whole epochs or whole periods of a recurring stall, so that a trial includes
+    those costs in their true proportion.
+    """
     epochs = [calibration.epoch_steps or 1 for calibration in calibrations]
     stalls = [cycles.stall_period(calibration) for calibration in calibrations]
     combined = list(map(math.lcm, epochs, stalls))
     if (shared := math.lcm(*combined)) <= max(*combined, steps):
-        combined = [shared] * len(calibrations)  # so that both arms meet the same batches
+        combined = [shared] * len(calibrations)  # so that both variants see the same batches
     # Where even the calibration could not run a round number of steps, trials cannot afford to.
     quick_steps = min(calibration.steps for calibration in calibrations) >= ROUND_STEPS
     for lengths in (combined, epochs, [math.lcm(*stalls)] * len(calibrations)):
@@ -183,7 +195,7 @@ def for_sweep(calibrations: Sequence[Trial], warmup: int | None = None) -> Plan:
 
 
 def steps_in_slice(steps: int, slices: int, slice_index: int) -> int:
-    """Return how many of a variant's steps fall in one interleaved slice."""
+    """Return the number of steps in one slice, when `steps` are split evenly into `slices`."""
     return steps * (slice_index + 1) // slices - steps * slice_index // slices
 
 
@@ -207,7 +219,7 @@ def _warmup(calibrations: Sequence[Trial]) -> int:
 def _plan(
     calibrations: Sequence[Trial], warmup: int, steps: list[int], partial: bool = False
 ) -> Plan:
-    """Make a plan for these step counts, and choose how many slices to interleave them in."""
+    """Return a plan for trials with these step counts, choosing how finely to interleave them."""
     shortest = min(
         n * calibration.seconds_per() for n, calibration in zip(steps, calibrations, strict=True)
     )

@@ -40,7 +40,7 @@ _NO_SHARED_MEMORY = re.compile(rb"</torch_\w+>: No space left|(out of|insufficie
 
 @dataclass
 class JobEndedEarly(Exception):
-    """The job ended, or was stopped for sending something, before a command was done."""
+    """The job ended, or the sandbox stopped it for sending data, before a command was done."""
 
     steps: int
     marked_by: str | None = None
@@ -49,11 +49,11 @@ class JobEndedEarly(Exception):
 
 @dataclass(eq=False)
 class ConnectedProcess:
-    """One of a trial's processes that has a channel to us."""
+    """One of a trial's processes, with the socket through which it talks to slowbook."""
 
     channel: Channel
     process: psutil.Process | None = None
-    place: int = 0  # of its reply, where several processes reply
+    place: int = 0  # its rank, which orders the replies of a distributed job
 
     @property
     def has_died(self) -> bool:
@@ -64,13 +64,16 @@ class ConnectedProcess:
 
 
 class Observer:
-    """Watches a trial for an add-on. It stops the trial by raising from an `on_` method."""
+    """A base class for add-ons that monitor a trial. Raising in an `on_` method stops the trial."""
 
     standard_input: int | None = None  # a descriptor to give the trial
     attempts: Sequence[BlockedSend] = ()
 
     def begin(self, trial: "TrialProcess", process: psutil.Process, folder: str) -> None:
-        """Called before the process is told what to run. `folder` is the trial's own."""
+        """Start monitoring a trial's process, before it is told what to run.
+
+        `folder` is the trial's temporary folder.
+        """
 
     def on_poll(self) -> None:
         """Called a few times a second while we wait for the trial."""
@@ -82,7 +85,7 @@ class Observer:
         """Called when the job has raised, so that a better error can be raised instead."""
 
     def remark(self) -> str:
-        """Return what to add to the message of any failure."""
+        """Return extra text to append to the error message if the trial fails."""
         return ""
 
     def close(self) -> None:
@@ -132,12 +135,12 @@ class TrialProcess:
 
     @property
     def attempts(self) -> list[BlockedSend]:
-        """What the job tried to send, and the sandbox stopped."""
+        """The job's attempts to send data that the sandbox blocked."""
         return [attempt for observer in self._observers for attempt in observer.attempts]
 
     @property
     def attempting(self) -> str:
-        """The name of the probe or fix that is being applied to the job, if any."""
+        """The name of the diagnostic test or fix that is being applied to the job, or ""."""
         return next(filter(None, self._attempting.values()), "")
 
     @property
@@ -146,7 +149,7 @@ class TrialProcess:
         return True
 
     def begin(self, start: JobSpec) -> None:
-        """Set up the observers, and tell the process what to run."""
+        """Start the add-ons that monitor the trial, and tell the trial's process what to run."""
         try:
             self._prepare(start, os.path.join(self.parent.scratch, str(self.pid)))
         except BaseException:
@@ -161,17 +164,17 @@ class TrialProcess:
                 member.channel.send(message)
 
     def ask(self, command: Command) -> Any:
-        """Send a command, and return the processes' replies merged into one."""
+        """Send a command to the trial's processes, and return their replies merged into one."""
         return self.merged(self.ask_each(command))
 
     def merged(self, replies: list[Any]) -> Any:
-        """Return the members' replies as one."""
+        """Merge the replies of a trial's processes into one. This class has only one to return."""
         return replies[0]
 
     def ask_each(self, command: Command, with_progress: bool = False) -> list[Any]:
-        """Send a command, and return each process's reply.
+        """Send a command to the trial's processes, and return the reply of each.
 
-        With `with_progress`, the command resumes from the last point that all of them saved.
+        With `with_progress`, the command resumes from the last point that all the processes saved.
         """
         self.command, self._saved_before = command, self._saved
         for member in self._replying():
@@ -203,7 +206,7 @@ class TrialProcess:
         return [replies[place] for place in sorted(replies)]
 
     def ended_early(self, steps: int, marked_by: str | None = None) -> JobEndedEarly:
-        """Return the exception for a job that ended after this many steps."""
+        """Return the exception for a job that ended after `steps` steps, during a command."""
         return JobEndedEarly(steps, marked_by, self._saved > self._saved_before)
 
     def suspend(self) -> None:
@@ -224,12 +227,16 @@ class TrialProcess:
         return False
 
     def end(self, grace_seconds: float = 0) -> int | None:
-        """End the whole group, and return the exit code or minus the signal."""
+        """Kill the trial's process group, and return its exit code, or minus the signal number.
+
+        The trial first has `grace_seconds` to exit by itself. Returns None if it was already ended,
+        or if its parent process does not answer.
+        """
         if self._ended:
             return None
-        self._was_full = lack_of_temporary_room(self.parent.scratch)  # ending it frees the room
+        self._was_full = lack_of_temporary_room(self.parent.scratch)  # before it is cleaned up
         offspring = []
-        with suppress(psutil.Error):  # one may have left the group, for a session of its own
+        with suppress(psutil.Error):  # a child may have left the group, for a session of its own
             offspring = self._process.children(recursive=True)
         if not (grace_seconds or mps.pipe_folder()):
             self._signal(signal.SIGKILL)  # directly, in case the parent is gone
@@ -247,7 +254,7 @@ class TrialProcess:
 
     @property
     def _saved(self) -> int:
-        """How many progress points all of the processes have saved."""
+        """The number of points for resuming a command that every process of the trial saved."""
         return min(map(len, self.progress.values()), default=0)
 
     def _replying(self) -> list[ConnectedProcess]:
@@ -255,7 +262,7 @@ class TrialProcess:
         return [self._own]
 
     def _prepare(self, start: JobSpec, folder: str) -> None:
-        """Create the trial's folder, and start the observers."""
+        """Create the trial's temporary folder, and start the add-ons that monitor the trial."""
         os.makedirs(folder, exist_ok=True)
         for observer in self._observers:
             observer.begin(self, self._process, folder)
@@ -271,7 +278,7 @@ class TrialProcess:
             signal_group(self.pid, number)
 
     def _next_message(self) -> tuple[ConnectedProcess, Any]:
-        """Wait for the next message, and return it with its sender."""
+        """Wait for a message from any process of the trial. Return the sender and the message."""
         deadline = time.monotonic() + self.patience_seconds
         while True:
             for member in self._members:
@@ -283,7 +290,10 @@ class TrialProcess:
                 observer.on_poll()
 
     def _wait(self, more_sockets: list[socket.socket]) -> list[socket.socket]:
-        """Wait a moment, read what the members have sent, and return the ready sockets."""
+        """Wait briefly for data from the trial's processes, and read it along with their output.
+
+        Returns the sockets that were readable, including any of `more_sockets`.
+        """
         sockets = [member.channel.connection for member in self._members] + more_sockets
         with selectors.PollSelector() as selector:
             for connection in sockets:
@@ -314,7 +324,7 @@ class TrialProcess:
             )
 
     def _ask_where_it_is(self, member: ConnectedProcess) -> str:
-        """Have a stuck process print its stacks. Return any text to add to the error."""
+        """Make a stuck process print its stack traces. Return any text to add to the error."""
         with suppress(psutil.Error):
             (member.process or self._process).send_signal(signal.SIGUSR1)
         time.sleep(POLL_SECONDS)
@@ -345,7 +355,7 @@ class TrialProcess:
         return self._failure(f"exited with code {status}. It must not end its process.")
 
     def _failure(self, what: str, crowded: bool = False) -> WorkloadError:
-        """Return a WorkloadError with this description and the job's last output."""
+        """Return a WorkloadError that names the variant, says `what`, and shows its last output."""
         what = redaction.redactor()(what + self._remarks())
         output = redaction.tail(self.output, 4000)
         lines = [line for line in output.splitlines() if not stacks.OUR_FOLDER.search(line)]
@@ -363,11 +373,11 @@ class TrialProcess:
         return WorkloadError(message, crowded=crowded)
 
     def _remarks(self) -> str:
-        """Return what the observers want to add to an error message."""
+        """Return the text that the add-ons monitoring the trial append to an error message."""
         return "".join(observer.remark() for observer in self._observers)
 
     def _close_descriptors(self) -> None:
-        """Close the trial's sockets and observers."""
+        """Close the trial's sockets and output pipe, and stop the add-ons that monitor it."""
         for observer in self._observers:
             observer.close()
         for member in self._members:

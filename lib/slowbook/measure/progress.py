@@ -8,13 +8,16 @@ from contextlib import contextmanager, suppress
 from slowbook.quantities import duration
 
 Show = Callable[[str], None]
-# However long one experiment takes, it stands for no more than this share of a notebook's work.
+# When estimating the time left, one experiment counts as at most this share of the run's budget.
 LARGEST_PART = 0.25
 REMINDER_SECONDS = 4.0
 
 
 class Progress:
-    """Tracks a run's time. `budget` is what it usually takes, and `ceiling` is the most it may."""
+    """Tracks the time that a run has spent measuring, and shows a progress line.
+
+    `budget` is the seconds that the run should usually take, and `ceiling` is its hard limit.
+    """
 
     def __init__(
         self,
@@ -28,21 +31,24 @@ class Progress:
         self.more_follows = False  # whether the run shares its time among several experiments
         self._show: Show = lambda text: None
         self._name, self._expected, self._began = "", 0.0, 0.0
-        self._said = object()  # a new one each time
+        self._said = object()  # replaced by each message, so that `_remind` can detect silence
 
     def budget_left(self) -> float:
-        """Return the seconds that the budget leaves, which are negative once it is overspent."""
+        """Return the seconds left in the run's time budget, which are negative if overspent."""
         return self.budget - sum(self.spent.values())
 
     def seconds_left(self, name: str = "") -> float:
-        """Return the seconds left before the ceiling. A repeated experiment gets its time back."""
+        """Return the seconds left before the run's hard time limit.
+
+        Time already spent on the experiment called `name` is not counted, so it can be repeated.
+        """
         return max(0.0, self.ceiling - sum(s for n, s in self.spent.items() if n != name))
 
     @contextmanager
     def task(self, name: str, expected_seconds: float | None = None) -> Iterator[None]:
-        """Show progress under this name during the block.
+        """Show a progress line labelled `name` during the block.
 
-        With no expected time, show no estimate.
+        Without `expected_seconds`, the line has no estimate of the time left.
         """
         self._name, self._began = name, self._clock()
         self._expected = -1.0 if expected_seconds is None else expected_seconds
@@ -60,19 +66,17 @@ class Progress:
             self._show("")
 
     def show_waiting(self, text: str) -> None:
-        """Show a line until the next task begins."""
+        """Show `text`, such as a notice that the device is busy, until the next task begins."""
         self._show = self._open_line()
         self._show(text)
 
     def _remind(self, ended: threading.Event) -> None:
-        """Say every few seconds that a silent task is still running, so that it does not look
-        stuck.
-        """
+        """Show "still running" every few seconds of silence, so a task does not look stuck."""
         message = self._said
         while not ended.wait(REMINDER_SECONDS):
             if message is self._said:
                 so_far = duration(self._clock() - self._began)
-                with suppress(OSError):  # whatever next writes to the run reports that
+                with suppress(OSError):  # the next write to the run will report the error
                     self._show(f"{self._name}: still running, after {so_far}")
             message = self._said
 

@@ -30,7 +30,7 @@ class Round:
     interpreters: Interpreters
     number: int
     seed: int
-    forks: bool  # whether its trials are forks of warm parents, or new interpreters
+    forks: bool  # whether its trials are forked from a process that has already imported torch
     describe: Callable[[Arm, int], JobSpec]  # given the seed
     spans: dict[str, JobLength]  # updated when a script is seen to end
     keep: Callable[[Trial], None]
@@ -43,7 +43,10 @@ class Round:
     def alone(
         self, arm: Arm, warmup: Amount | None, timed: Amount | None, then: Command | None = None
     ) -> Trial:
-        """Run one trial by itself. `then` is an untimed command, whose reply the trial keeps."""
+        """Run one trial of a variant, with no other variant running, and return its record.
+
+        `then` is an untimed command to run afterwards, whose reply is stored in the record.
+        """
         self.prepare([arm])
         with self._started(arm, then) as running:
             running.await_launch()
@@ -55,7 +58,10 @@ class Round:
 
     @contextmanager
     def opened(self, arm: Arm, planned: Command) -> Iterator[RunningTrial]:
-        """Start one trial, and yield it so that the caller can send commands like `planned`."""
+        """Launch one trial of a variant, and yield it so that the caller can send it commands.
+
+        `planned` is the command that the process prepares for as it starts.
+        """
         self.prepare([arm])
         with self._started(arm, planned) as running:
             running.await_launch()
@@ -69,7 +75,10 @@ class Round:
             self.alone(arm, amount(plan.warmup), amount(steps))
 
     def interleaved(self, arms: Sequence[Arm], plan: planning.Plan) -> None:
-        """Run the variants' trials in alternating slices, while the others are suspended."""
+        """Run one trial of each variant, alternating between them a few steps at a time.
+
+        While one variant runs, the others are suspended.
+        """
         self.prepare(arms)
         with ExitStack() as stack:
             order = shuffled(list(zip(arms, plan.steps, strict=True)))
@@ -77,7 +86,7 @@ class Round:
             # A build may autotune, which on a GPU must not be timed against another's load.
             for group in [order] if self.on_cpu else [[trial] for trial in order]:
                 starting = [(stack.enter_context(self._started(arm)), n) for arm, n in group]
-                # Waiting is not enough: idle OpenMP threads spin, on the other arm's cores.
+                # Waiting is not enough: idle OpenMP threads spin, on another variant's cores.
                 for running, _ in starting:
                     running.await_launch()
                     running.process.suspend()
@@ -95,10 +104,10 @@ class Round:
 
     @contextmanager
     def _started(self, arm: Arm, planned: Command | None = None) -> Iterator[RunningTrial]:
-        """Launch a variant's process, and end it after the block."""
+        """Launch a variant's process, yield the running trial, and end it after the block."""
 
         def launch(span: JobLength, planned: Command | None) -> TrialProcess:
-            """Launch the process, or launch it again after the script has ended."""
+            """Launch the variant's process, for the first time or after its script has ended."""
             start = self.describe(arm, self.seed)._replace(span=span, planned=planned)
             return self.interpreters.launch(arm, start, self.forks)
 
@@ -134,12 +143,12 @@ class Round:
 
 
 def amount(steps: int, seconds: float = 0.0) -> Amount | None:
-    """Return an amount of steps to run, or None for no steps."""
+    """Return an `Amount` of at least `steps` steps and `seconds`, or None if `steps` is 0."""
     return Amount(steps, seconds) if steps else None
 
 
 def _without_secrets(call: OperatorCall) -> OperatorCall:
-    """Remove secrets from a call's arguments, before anything escapes or shortens them."""
+    """Redact secrets in an operator call's arguments, before they are escaped or shortened."""
     return call._replace(arguments=redaction.redactor()(call.arguments))
 
 

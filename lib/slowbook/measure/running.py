@@ -20,9 +20,9 @@ Launch = Callable[[JobLength, Command | None], TrialProcess]
 
 
 class RunningTrial:
-    """A trial in progress.
+    """A trial in progress, which is launched again if its script ends too soon.
 
-    `launch` starts its process, given its length and the planned command.
+    `launch` starts the process, given the script's known length and the command to prepare for.
     """
 
     def __init__(self, launch: Launch, span: JobLength, planned: Command | None = None) -> None:
@@ -37,7 +37,7 @@ class RunningTrial:
 
     @property
     def attempts(self) -> list[BlockedSend]:
-        """What the job tried to send, in any of its launches."""
+        """The job's attempts to send data that the sandbox blocked, in all of its launches."""
         return list(dict.fromkeys([*self._earlier_attempts, *self.process.attempts]))
 
     def await_launch(self) -> None:
@@ -52,10 +52,10 @@ class RunningTrial:
         self.startup_seconds = time.monotonic() - self._launched
 
     def run(self, warmup: Amount | None, timed: Amount | None) -> None:
-        """Run warm-up steps and then timed steps, and keep their windows.
+        """Run warm-up steps and then timed steps, and store their times on this trial.
 
-        A number of steps may be spread over several launches. A length of time ends with the
-        script.
+        If the script ends first, it is launched again to complete a requested number of steps, but
+        not to complete a requested duration.
         """
         while warmup or timed:
             if self._steps_left < 1:
@@ -81,15 +81,16 @@ class RunningTrial:
             warmup, timed = None, Amount(int(owed)) if owed > 0 else None
 
     def run_slice(self, warmup: Amount | None, timed: Amount | None) -> None:
-        """Resume the job, run one slice of steps, and suspend it again."""
+        """Resume the suspended job, run the given warm-up and timed steps, and suspend it again."""
         self.process.resume()
         self.run(warmup, timed)
         self.process.suspend()
 
     def ask(self, command: Command) -> list[Any]:
-        """Send an untimed command, and return each rank's reply.
+        """Send an untimed command to the job, and return each rank's reply.
 
-        It resumes if the job ends early.
+        If the job ends early, it is launched again, and the command resumes from its last saved
+        progress.
         """
         while True:
             try:
@@ -102,9 +103,9 @@ class RunningTrial:
                 return replies
 
     def relaunch(self, planned: Command | None = None) -> None:
-        """End the process, and launch a new one.
+        """End the trial's process, launch a new one, and wait until it is ready.
 
-        `planned` replaces the command that it prepares for.
+        `planned`, if given, replaces the command that the new process prepares for as it starts.
         """
         self._planned = planned or self._planned
         self._earlier_attempts = self.attempts
@@ -120,7 +121,7 @@ class RunningTrial:
         return (self.span.most_steps or float("inf")) - self._taken
 
     def fitted(self, command: Command) -> Command:
-        """Shorten a command to fit the script's length, if that is known."""
+        """Return a command shortened to fit the script's number of steps, if that is known."""
         return command.within(self.span.most_steps) if self.span.most_steps else command
 
     def _start(self) -> None:
@@ -129,7 +130,10 @@ class RunningTrial:
         self.process = self._launch(self.span, self._planned)
 
     def _learn(self, ended: JobEndedEarly) -> None:
-        """Note how soon the job ended. Raise if it keeps ending before it makes progress."""
+        """Record how many steps the job ran before it ended early, and clean up its process.
+
+        Raises if the job has only one step, or if it keeps ending before it makes progress.
+        """
         self._earlier_attempts = self.attempts
         self.process.end()
         self._in_vain = 0 if ended.made_progress else self._in_vain + 1
@@ -140,5 +144,5 @@ class RunningTrial:
 
 
 def _within(amount: Amount | None, most_steps: float) -> Amount | None:
-    """Limit an amount to `most_steps`, or return None if no step fits."""
+    """Return `amount` capped at `most_steps` steps, or None if there is no step to run."""
     return amount._replace(most_steps=most_steps) if amount and most_steps >= 1 else None

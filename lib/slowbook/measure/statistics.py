@@ -10,18 +10,22 @@ import numpy as np
 
 FEWEST_PAIRS = 3
 MOST_PAIRS = 60
-# The result is read after every pair. At this level each, the chance that any of the readings
-# up to MOST_PAIRS misses the truth is about 5%; tests/workbook/test_statistics.py simulates it.
+# The interval is checked after every pair. With this significance level for each check, the chance
+# that any of up to MOST_PAIRS intervals misses the true ratio is about 5%.
+# tests/workbook/test_statistics.py simulates this.
 ALPHA_PER_LOOK = 0.005
 # A few pairs can agree closely by luck, so they are never credited with less spread than this.
 LEAST_SPREAD = 0.03
 EFFECT_FRACTION = 0.25  # an effect needs no more precision than this share of itself
-LARGE_RATIO = 2.0  # and none, once its whole interval lies beyond this
+LARGE_RATIO = 2.0  # an effect is precise enough once its whole interval lies beyond this ratio
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A time ratio with its 95% interval. There is no interval with too few pairs."""
+    """A variant's time divided by the baseline's, with its 95% confidence interval.
+
+    `low` and `high` are None if there are too few pairs of trials.
+    """
 
     time_ratio: float
     low: float | None = None
@@ -29,7 +33,10 @@ class Estimate:
     spread: float = field(default=0.0, compare=False)  # of one pair's log ratio
 
     def verdict(self, precision: float) -> str:
-        """Return "slower", "faster", "equivalent" or "inconclusive"."""
+        """Classify the time ratio as "slower", "faster", "equivalent" or "inconclusive".
+
+        "equivalent" means that its confidence interval includes 1, and is within `precision` of 1.
+        """
         if self.low is None or self.high is None:
             return "inconclusive"
         if self.low > 1:
@@ -39,15 +46,16 @@ class Estimate:
         return "equivalent" if self.within(precision) else "inconclusive"
 
     def within(self, precision: float) -> bool:
-        """Say whether the whole interval is within `precision` of 1."""
+        """Say whether the time ratio's whole confidence interval is within `precision` of 1."""
         if self.low is None or self.high is None:
             return False
         return 1 - precision <= self.low and self.high <= 1 + precision
 
     def outcome(self, threshold: float) -> str:
-        """Return "reproduced" if the interval is above the threshold, or "not reproduced" if below.
+        """Say whether a slowdown was reproduced, by comparing the time ratio with `threshold`.
 
-        Otherwise it is "inconclusive".
+        Returns "reproduced" if the whole confidence interval is above the threshold, "not
+        reproduced" if it is below, and otherwise "inconclusive".
         """
         if self.low is not None and self.low > threshold:
             return "reproduced"
@@ -62,22 +70,26 @@ class Estimate:
         return math.log(self.high / self.low) / 2
 
     def wanted_half_width(self, precision: float) -> float:
-        """Return the half-width that is precise enough. A larger effect allows a wider one."""
+        """Return the confidence interval's half-width at which measuring can stop.
+
+        That is `precision` for a small difference in time. A larger one allows a wider interval.
+        """
         effect = abs(math.log(self.time_ratio))
         return max(precision, EFFECT_FRACTION * effect, effect - math.log(LARGE_RATIO))
 
     def precise(self, precision: float) -> bool:
-        """Say whether more pairs would add little, given the size of the effect."""
+        """Say whether the confidence interval is narrow enough, given the size of the effect."""
         return self.half_width() <= self.wanted_half_width(precision)
 
 
 def estimate(
     baseline_seconds: Sequence[float], candidate_seconds: Sequence[float], candidates: int = 1
 ) -> Estimate:
-    """Return the Hodges-Lehmann ratio, with an interval that holds whenever measuring stops.
+    """Estimate the candidate's time over the baseline's, by the Hodges-Lehmann method.
 
-    Pass one figure a trial, for equal work. Steps in one process are not independent, so
-    step times would make the interval too narrow.
+    The confidence interval stays valid whenever measuring stops. Pass one time for each trial, for
+    equal work. Steps in one process are not independent, so step times would make the interval too
+    narrow.
     """
     pairs = zip(baseline_seconds, candidate_seconds, strict=True)
     logs = np.array([math.log(candidate / baseline) for baseline, candidate in pairs])
@@ -96,12 +108,15 @@ def estimate(
 
 
 def ranked_pairs(candidates: int = 1) -> int:
-    """Return the fewest pairs with which a signed-rank interval exists at our confidence level."""
+    """Return the fewest pairs of trials that give a Wilcoxon signed-rank confidence interval."""
     return math.ceil(math.log2(2 * candidates / ALPHA_PER_LOOK))
 
 
 def pairs_needed(spread: float, half_width: float, candidates: int = 1) -> int:
-    """Return about how many pairs with this spread give an interval as narrow as this."""
+    """Estimate how many pairs of trials narrow the confidence interval to `half_width`.
+
+    `spread` is the standard deviation of one pair's log time ratio.
+    """
     counts = range(FEWEST_PAIRS, 100 * MOST_PAIRS)
     place = bisect.bisect_left(
         counts, True, key=lambda pairs: _student_half_width(pairs, spread, candidates) <= half_width

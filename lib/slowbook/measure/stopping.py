@@ -8,7 +8,7 @@ from slowbook.measure.statistics import FEWEST_PAIRS, MOST_PAIRS
 
 @dataclass(frozen=True)
 class StoppingStatus:
-    """Whether the pairs so far answer the question, and about how many would."""
+    """Whether a comparison's result is decided and precise, and about how many pairs each needs."""
 
     decided: bool = False
     precise: bool = False
@@ -30,9 +30,10 @@ class TimeAllowance:
 
 @dataclass
 class PairLoop:
-    """Iterates until the result is settled, or there is no time for another pair.
+    """Iterates until a comparison's result is settled, or there is no time for more trials.
 
-    In each iteration the caller measures one pair, and updates the last three fields.
+    In each iteration the caller measures one pair of trials, and updates `pair_seconds`, `pairs`
+    and `stopping_status`.
     """
 
     allowance: TimeAllowance
@@ -60,7 +61,7 @@ class PairLoop:
         """Estimate how much longer the comparison will take, given that it goes on."""
 
         def until(wanted: int, limit: float) -> float:
-            """Estimate the time to reach this many pairs, within a time limit."""
+            """Estimate the seconds until `wanted` pairs are measured, within a time limit."""
             pairs_left = min(wanted, MOST_PAIRS) - self.pairs
             return min(pairs_left * self.pair_seconds, limit - self.elapsed)
 
@@ -70,7 +71,7 @@ class PairLoop:
 
     @property
     def _limit(self) -> float:
-        """The time limit that applies, given the result so far."""
+        """The comparison's time limit in seconds, which depends on its result so far."""
         if self.stopping_status.decided:
             return self.allowance.planned
         has_enough = self.pairs >= self.allowance.fewest_pairs

@@ -1,4 +1,4 @@
-"""Find the file, and the function or arguments, that a target's text names."""
+"""Find the file, and the function or arguments, named by text such as `train.py:build`."""
 
 import ast
 import os
@@ -19,7 +19,11 @@ _IMPORTING_CALLS = ("import_module", "__import__")
 
 
 def locate(text: str, run: Run | None = None) -> Target:
-    """Return the target that this text names. With `run`, it may name a `%%workload` cell."""
+    """Resolve text such as `train.py:build` to the file, function and arguments to run.
+
+    The current folder is searched first, and then the project's. With `run`, the text may also name
+    a `%%workload` cell.
+    """
     try:
         return _locate_here(text, run)
     except BadInput:
@@ -28,7 +32,10 @@ def locate(text: str, run: Run | None = None) -> Target:
 
 
 def locate_with_folder(text: str, run: Run, settings: Named) -> Target:
-    """Return the target with its working folder: the project's, or else the current one."""
+    """Resolve text such as `train.py:build` to the code to run, and choose its working folder.
+
+    The working folder is either the project's folder or the current one.
+    """
     located, here, project = locate(text, run), Path.cwd(), project_folder().resolve()
     if located.folder:
         return located
@@ -69,7 +76,7 @@ def imported_modules(source: str) -> set[str]:
 
 
 def _locate_here(text: str, run: Run | None) -> Target:
-    """Look for a target relative to the current folder."""
+    """Resolve text such as `train.py:build` to the code to run, relative to the current folder."""
     name, colon, function = text.rpartition(":")
     if not (colon and function.isidentifier()):
         name, function = text, ""

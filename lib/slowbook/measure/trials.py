@@ -11,7 +11,7 @@ from slowbook.records.steps import Window
 
 @dataclass
 class Trial:
-    """One process running one arm."""
+    """The measurements from running one variant once, in its own process."""
 
     arm: str
     round: int  # 0 is the calibration and any check; the trials of one round form a pair
@@ -24,12 +24,12 @@ class Trial:
     windows: list[Window] = field(default_factory=list)
     background: bool = False
     epoch_steps: int | None = None
-    found: PassResult = PassResult()  # by the untimed pass that followed, if one did
+    found: PassResult = PassResult()  # the result of any untimed command, such as profiling
     output: str = ""
-    rank: int = 0  # whose times these are
+    rank: int = 0  # the rank that these times come from
     ranks: int = 1
     code: dict[str, str] = field(default_factory=dict)  # digests by path, the script's first
-    is_sized: bool = True  # if not, its sizes are only a count of its batches
+    is_sized: bool = True  # False if batch sizes are unknown, so that each batch counts as 1
     modules: dict[str, str] = field(default_factory=dict)  # files by name; it is not stored
     span: JobLength = JobLength()
     unsent: list[BlockedSend] = field(default_factory=list)
@@ -51,7 +51,7 @@ class Trial:
 
     @property
     def size(self) -> float:
-        """The total size of the timed steps' batches."""
+        """The total batch size of the timed steps, in samples or the workload's own unit."""
         return sum(sum(window.size) for window in self.windows)
 
     @property
@@ -76,7 +76,7 @@ class Trial:
         return self.facts.device.type == "cuda"
 
     def seconds_per(self, unit: str = "step") -> float:
-        """Return total time over total work. Any unit but `step` is what `size` counts."""
+        """Return the mean seconds per step, or per unit of batch size for any other `unit`."""
         return self.seconds / (self.steps if unit == "step" else self.size)
 
 
@@ -96,9 +96,9 @@ class Experiment:
     partial_epoch: bool = False
     seconds: float = 0.0
     seconds_per_round: float = 0.0
-    set_up_seconds: float = 0.0  # spent on launching scripts, and not charged to the budget
-    forks: bool = False  # whether its trials were forks of warm parents
-    spans: dict[str, JobLength] = field(default_factory=dict)  # by the arm's label
+    set_up_seconds: float = 0.0  # spent on launching scripts, and not counted in the budget
+    forks: bool = False  # whether its trials were forked from a process that had imported torch
+    spans: dict[str, JobLength] = field(default_factory=dict)  # by the variant's label
     others_share: float = 0.0  # of our cores, taken by processes that are not ours
 
     @property
@@ -107,10 +107,10 @@ class Experiment:
         return min(filter(None, (span.most_steps for span in self.spans.values())), default=None)
 
     def code(self, arm: Arm) -> dict[str, str]:
-        """Return a digest of each of the user's files that the arm imported, by its path."""
+        """Return a hash of each of the user's files that a variant imported, by its path."""
         trials = (trial for trial in self.trials if trial.arm == arm.label)
         return {path: digest for trial in trials for path, digest in trial.code.items()}
 
     def counted(self, arm: Arm) -> list[Trial]:
-        """Return the arm's trials that the result rests on, in the order of their rounds."""
+        """Return the trials of a variant that count towards the result, in the order they ran."""
         return [t for t in self.trials if t.arm == arm.label and t.round in self.counted_rounds]

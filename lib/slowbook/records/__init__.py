@@ -1,4 +1,5 @@
-"""Typed records for all that crosses a process or reaches the disk.
+"""Typed records for everything that is sent between processes or written to disk.
 
-The worker loads these too, so all but `findings` keep to Python 3.6 and the standard library.
+Measured processes import these modules too, so all but `findings` use only Python 3.6 syntax and
+the standard library.
 """

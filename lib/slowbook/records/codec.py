@@ -10,13 +10,13 @@ _TAG = "$record"
 
 
 class Message:
-    """A base for records that need inheritance, which named tuples lack.
+    """A base class for records that need inheritance, which named tuples lack.
 
-    One is sent as its attributes, so its constructor must take those by name.
+    An instance is sent as its attributes, so its constructor must accept them as keyword arguments.
     """
 
     def replace(self: R, **changes: Any) -> R:
-        """Return a copy with these attributes changed."""
+        """Return a copy of this record with the given attributes changed."""
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
@@ -33,7 +33,7 @@ def decode(text: str) -> Any:
 
 
 def from_stored(kind: Type[R], stored: Mapping[str, Any]) -> R:
-    """Make a record from a run's file, which may also hold other fields."""
+    """Make a named tuple of class `kind` from a stored dict, ignoring any other keys."""
     fields = getattr(kind, "_fields", ())
     return kind(**{name: stored[name] for name in fields if name in stored})
 
@@ -51,7 +51,7 @@ def _tagged(value: Any) -> Any:
 
 
 def _restored(fields: Dict[str, Any]) -> Any:
-    """Convert a tagged dict back to its record."""
+    """Convert a dict that is tagged with a module and class to an instance of that class."""
     if _TAG not in fields:
         return fields
     module, name = fields.pop(_TAG)

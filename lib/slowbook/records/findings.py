@@ -26,7 +26,7 @@ class ComparisonRow(Ratio):
     baseline_seconds: float
     candidate_seconds: float
     verdict: str
-    # A sweep's rows have none of the rest.
+    # A sweep's rows have none of the fields below.
     about: NotRequired[str]
     subject: NotRequired[str]
     threshold: NotRequired[float | None]
@@ -42,7 +42,7 @@ class Check(TypedDict):
     same_samples: bool | None
     same_outputs: bool | None
     same_order: NotRequired[bool | None]
-    # The rest come from a check of the training.
+    # The fields below come from a training check.
     changes: NotRequired[str | None]
     why: NotRequired[str]
     run: NotRequired[str]  # "full run", "dry run" or "first steps"
@@ -59,12 +59,12 @@ class Fix(Ratio):
     predicted_time_ratio: float | None
     same_samples: bool | None
     same_outputs: bool | None
-    # A diagnosis adds the rest.
+    # A diagnosis adds the fields below.
     changes: NotRequired[str]
     in_patch: NotRequired[bool]
     measured: NotRequired[str]
     risk: NotRequired[str]  # why it is only suggested, though no difference was found
-    diff: NotRequired[str]  # of one that is not in the patch
+    diff: NotRequired[str]  # only for a fix that is not in the patch
     peak_bytes: NotRequired[int]
     baseline_peak_bytes: NotRequired[int]
     step_time_ratio: NotRequired[float]  # where `time_ratio` is that of the whole run
@@ -102,7 +102,7 @@ class Resources(TypedDict):
 
 class Reported(TypedDict):
     time_ratio: float | None
-    device: str | None  # a question of one's own has no ratio, device or address
+    device: str | None  # a user's own question has no original ratio, device or URL
     url: str | None
     claim: str
     threshold: float
@@ -188,7 +188,7 @@ class RunHeader(TypedDict):
 
 
 class Summary(TypedDict):
-    """The summary of a run in its report's head, from which the index is built."""
+    """The summary of a run that is embedded in its report, and used to build the index page."""
 
     notebook: str
     status: str

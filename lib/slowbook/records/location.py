@@ -1,10 +1,10 @@
-"""A line of code."""
+"""The location of a line of code, in a file or in a notebook cell."""
 
 import os
 import re
 from typing import NamedTuple
 
-CELL = "#cell-"  # in a path, between a notebook's own and the number of a cell
+CELL = "#cell-"  # separates a notebook's path from the number of a cell
 KERNEL = "kernel.ipynb"  # stands for a running notebook, whose cells go by the [n] on screen
 
 
@@ -15,7 +15,7 @@ class Location(NamedTuple):
     in_library: bool = False
 
     def __str__(self) -> str:
-        """Return the form of a cause's `where`."""
+        """Return the location as text, such as `train.py:42 forward`."""
         name, _, cell = os.path.basename(self.path).partition(CELL)
         if name == KERNEL:
             return "[{}]:{} {}".format(cell, self.line, self.function)

@@ -55,11 +55,11 @@ class Facts(NamedTuple):
     load: float
     build: Build
     variables: Dict[str, str]
-    guard: Optional[str] = None  # the level that a script ran under
+    guard: Optional[str] = None  # the sandbox level that a script ran under
 
 
 class DeviceChoice(NamedTuple):
-    device: Optional[str]  # None if the one that is wanted is absent
+    device: Optional[str]  # None if the requested device is absent
     gpus: int
     why: str
     facts: Optional[Facts] = None

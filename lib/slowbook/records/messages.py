@@ -7,17 +7,17 @@ from slowbook.records.machine import Facts, Usage
 from slowbook.records.steps import Window
 
 
-# To a parent.
+# To a parent process, which launches trials.
 class StartTrial(NamedTuple):
-    """Asks a parent to start a trial's process."""
+    """Asks a parent process to start a trial's process."""
 
     folder: str
-    variables: Dict[str, str]  # for a fork of a warm parent, only slowbook's own
+    variables: Dict[str, str]  # environment variables; a fork gets only the SLOWBOOK_ ones
     command: Optional[List[str]] = None  # of a new interpreter
 
 
 class EndTrial(NamedTuple):
-    """Asks a parent to end a trial's process group."""
+    """Asks a parent process to end a trial's process group."""
 
     pid: int
     grace_seconds: float
@@ -31,7 +31,7 @@ class DescribeDevice(NamedTuple):
 
 
 class JobLength(NamedTuple):
-    """What an earlier launch showed about a script that ends, or is stopped, before we are done."""
+    """How many steps a script runs before it ends or is stopped, as seen in an earlier launch."""
 
     most_steps: Optional[int] = None
     # What ends a step. A short inference job shows this only by ending.
@@ -47,15 +47,15 @@ class JobEnded(NamedTuple):
 
 
 class SavedProgress(NamedTuple):
-    """Lets a new launch resume the running command from this point."""
+    """Reports a command's progress, so that the command can resume if the job is relaunched."""
 
     changes: Dict[str, Any]  # to the fields of the running command
 
 
 class InterventionBegun(NamedTuple):
-    """Says that a probe or fix is being applied, so that a failure can be blamed on it."""
+    """Says which diagnostic test or fix is being applied, so that a failure can be blamed on it."""
 
-    name: str  # empty once that is over
+    name: str  # empty once the test or fix has ended
 
 
 class Ready(NamedTuple):
@@ -72,7 +72,7 @@ class Child(NamedTuple):
 
 
 class RunReply(NamedTuple):
-    """The steps that were recorded for one command."""
+    """The times of the warm-up steps and the timed steps that one command ran."""
 
     warmup: Optional[Window]
     timed: Optional[Window]
@@ -88,17 +88,17 @@ class TrialSummary(NamedTuple):
     code: Dict[str, str]  # a digest of each of the user's files that it imported, by its path
     ranks: int
     is_sized: bool  # whether the size of every step is known
-    modules: Dict[str, str]  # the file of each that it imported, if a change has asked for them
+    modules: Dict[str, str]  # the file of each imported module, if an add-on asked for them
 
 
 class Failure(NamedTuple):
     text: str
-    crowded: bool = False  # it might have run if it had been alone
+    crowded: bool = False  # the job lacked memory or the device, so it might succeed alone
     bad_input: bool = False
 
 
 class BlockedSend(NamedTuple):
-    """Something that the job would have sent, had a sandbox not stopped it."""
+    """A job's attempt to open a connection or send data, which the sandbox blocked."""
 
     what: str
     address: str

@@ -1,4 +1,4 @@
-"""The results of the untimed passes. Times and counts are for one step."""
+"""The results of untimed commands, such as profiling. Times and counts are for one step."""
 
 from typing import List, NamedTuple, Optional, Sequence
 
@@ -13,13 +13,16 @@ class Operator(NamedTuple):
 
 class OperatorCall(NamedTuple):
     name: str
-    arguments: str  # as source
+    arguments: str  # as Python source code
     shapes: str
     seconds: float
 
 
 class OutputFingerprint(NamedTuple):
-    """Outputs may differ by rounding, so their fingerprints are compared with a tolerance."""
+    """An output tensor's shape, and a few numbers that summarize its values.
+
+    Outputs may differ by rounding, so these numbers are compared with a tolerance.
+    """
 
     shape: List[int]
     fingerprint: List[float]
@@ -42,11 +45,11 @@ class LoaderSamples(NamedTuple):
 
 
 class PassResult(NamedTuple):
-    """Each pass fills in its own fields."""
+    """The result of an untimed command, such as profiling. Each command fills in its own fields."""
 
     operators: Sequence[Operator] = ()
     gpu_busy_seconds: Optional[float] = None
-    trace: str = ""  # the path of one, until slowbook has read the GPU's times from it
+    trace: str = ""  # the profiler trace's path, until slowbook has read the GPU's times from it
     steps: int = 0  # in that trace
     calls: Sequence[OperatorCall] = ()
     checksums: Sequence[Checksum] = ()

@@ -5,7 +5,7 @@ from typing import Any, Dict, List, NamedTuple, Optional
 from slowbook.records.machine import Sensors
 
 Signals = Optional[Dict[str, Any]]  # the plain values that a step returned, by its own names
-PAUSES = ("validation_seconds", "checkpoint_seconds")  # the signals of a script's steps
+PAUSES = ("validation_seconds", "checkpoint_seconds")  # the keys in `Signals` for a script's steps
 
 
 class Amount(NamedTuple):
@@ -21,7 +21,7 @@ class Amount(NamedTuple):
 class Step(NamedTuple):
     start: float
     wait: float  # for training batches
-    restart: float  # the part of that wait in which an epoch ended or began
+    restart: float  # the part of `wait` in which an epoch ended or began
     step: float  # the rest of the step, without validation and checkpoints
     validation: float
     checkpoint: float
@@ -32,7 +32,10 @@ class Step(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Consecutive steps, with the device idle at both ends. Each list has an item a step."""
+    """The measurements of consecutive steps, with the device synchronized before and after.
+
+    Each list has one item for each step.
+    """
 
     seconds: float  # without validation and checkpoints
     start: List[float]

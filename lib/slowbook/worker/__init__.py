@@ -1,1 +1,1 @@
-"""What runs inside a measured process: Python 3.6 syntax, the standard library and torch."""
+"""The code inside a measured process. It keeps to Python 3.6, the standard library and torch."""

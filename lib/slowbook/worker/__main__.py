@@ -6,9 +6,9 @@ from typing import Any, Dict
 
 
 def main() -> None:
-    """Make slowbook importable, and call the function that the first argument names."""
+    """Make slowbook importable, and call the "module:function" named first on the command line."""
     folder = os.path.dirname(os.path.abspath(__file__))
-    # Off the path, our modules cannot shadow the user's.
+    # Remove this folder from sys.path, so that our modules cannot shadow the user's.
     sys.path[:] = [path for path in sys.path if os.path.realpath(path) != os.path.realpath(folder)]
     packages: Dict[str, Any] = {"__file__": os.path.join(folder, "packages.py")}
     with open(packages["__file__"], "rb") as file:

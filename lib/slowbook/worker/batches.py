@@ -8,11 +8,11 @@ from slowbook.worker import patching
 
 PLAIN_TYPES = (bool, int, float, str)
 RANK_SEED = 1000003  # times the rank, so that ranks with no seed draw different numbers
-MOST_FIELDS = 12  # of a batch; a longer list is more likely one of samples
+MOST_FIELDS = 12  # in a batch; a longer list more likely holds samples than fields
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """Yield all that a value holds, however its lists, tuples and mappings are nested."""
+    """Yield each item inside a value's nested lists, tuples and mappings, or the value itself."""
     kind = type(value)
     if isinstance(value, (tuple, list)):
         for item in value:
@@ -26,7 +26,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def tensors(value: Any) -> Iterator[Any]:
     """Yield the tensors and arrays in a batch, however it is nested."""
-    # The class torch.FloatTensor has a tensor's attributes, but is none.
+    # The class torch.FloatTensor has a tensor's attributes, but is not a tensor.
     return (leaf for leaf in leaves(value) if hasattr(leaf, "shape") and not isinstance(leaf, type))
 
 
@@ -48,7 +48,7 @@ def leading_dimension(batch: Any) -> Optional[float]:
 
 
 def length(loader: Any) -> Optional[int]:
-    """Return a loader's length, or None if it has none."""
+    """Return `len(loader)`, or None if the loader has no length."""
     try:
         return len(loader)
     except (TypeError, NotImplementedError):

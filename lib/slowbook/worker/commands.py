@@ -31,7 +31,7 @@ class RunSteps(Command):
 
 
 def _window(job: Job, amount: Amount) -> Routine:
-    """Run an amount of steps on every rank, and return them with their window."""
+    """Run the requested steps on every rank, and return the steps and their `Window` of times."""
     with job.recorder.team.in_strides(1 if amount.seconds else amount.steps):
         return (yield from job.recorder.window(amount))
 
@@ -94,12 +94,12 @@ class ListSamples(Command):
         self.seconds = seconds
 
     def prepare(self, job: Job) -> None:
-        """Start noting the job's DataLoaders."""
+        """Patch DataLoader, so that the loaders that the job creates and iterates are tracked."""
         job.watch_loaders()
 
     def run(self, job: Job) -> Routine:
         """Iterate over the job's DataLoader, and return fingerprints of its samples."""
-        yield from job.first_step()  # which shows the DataLoader, however deep it lies
+        yield from job.first_step()  # a step reveals the DataLoader, however it is wrapped
         loader = job.data_loader()
         collected = (
             None if loader is None else samples.collect(loader, self.seconds, job.recorder.beat)
@@ -108,7 +108,7 @@ class ListSamples(Command):
 
 
 class SaveModelAndBatch(Command):
-    """Take one step, and reply with the path of a file that has its batch and its model."""
+    """Run one step, and reply with the path of a file that holds its batch and model."""
 
     def run(self, job: Job) -> Routine:
         """Run one step, and save the model and the batch that it used."""
@@ -117,7 +117,7 @@ class SaveModelAndBatch(Command):
         outputs: Dict[str, Any] = {}
 
         def noting(model: Any, call: Callable[[], Any]) -> Any:
-            """Remember the first model that is called."""
+            """Call a model, and remember it if it is the first model called in the step."""
             outputs.setdefault("model", getattr(model, "_orig_mod", model))
             return call()
 

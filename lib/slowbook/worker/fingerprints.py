@@ -1,4 +1,4 @@
-"""The two ways to compare values without keeping them: exactly, and approximately."""
+"""Compare values without keeping them: exactly by a hash, or approximately by a fingerprint."""
 
 import functools
 import hashlib
@@ -11,7 +11,7 @@ LENGTH, PIECE_LENGTH = 17, 17 << 14
 
 
 def digest(value: Any) -> str:
-    """Return a short text that is equal for equal values, however they are nested."""
+    """Return a short hash of the tensors and other items in a value, however they are nested."""
     total = hashlib.sha256()
     for leaf in leaves(value):
         if hasattr(leaf, "is_sparse") and not isinstance(leaf, type):  # a tensor
@@ -33,7 +33,7 @@ def fingerprint(tensor: Any) -> List[float]:
     tensor = _plain(tensor)
     total = torch.zeros(LENGTH, dtype=torch.float64, device=tensor.device)
     for number, piece in enumerate(tensor.reshape(-1).split(PIECE_LENGTH)):
-        # A mask's minus infinity would hide all the rest.
+        # Zero the infinities, as in an attention mask, which would swamp every other value.
         piece = piece.double().nan_to_num(float("nan"), 0.0, 0.0)
         rows = torch.nn.functional.pad(piece, (0, -len(piece) % LENGTH)).view(-1, LENGTH)
         total += signs(rows.device)[number % PIECE_LENGTH :][: len(rows)] @ rows
@@ -42,7 +42,7 @@ def fingerprint(tensor: Any) -> List[float]:
 
 @functools.lru_cache(maxsize=None)
 def signs(device: Any) -> Any:
-    """Return signs that look random, without drawing on the job's own random numbers."""
+    """Return a fixed tensor of random +1 and -1 values, without using the job's generator."""
     import torch
 
     generator = torch.Generator().manual_seed(0)
@@ -51,7 +51,7 @@ def signs(device: Any) -> Any:
 
 
 def _plain(tensor: Any) -> Any:
-    """Return this rank's part of a tensor as an ordinary dense one, of real numbers."""
+    """Convert any tensor to an ordinary dense, real one. If sharded, use this rank's part."""
     import torch
 
     tensor = local(tensor.detach())

@@ -1,4 +1,4 @@
-"""Run a `build` target: load its file, call it, and loop over its batches."""
+"""Run a workload's `build` function: import its file, call it, and loop over its batches."""
 
 import importlib.util
 import os
@@ -20,7 +20,7 @@ _ENDED = object()
 
 
 class BuildRunner(Runner):
-    """Runs a `build` target's steps."""
+    """Runs the steps of a workload that is defined by a `build` function."""
 
     step: Callable[[Any], Any]
 
@@ -28,7 +28,10 @@ class BuildRunner(Runner):
         self._job = job
 
     def run(self, routine: Routine) -> None:
-        """Load the file, call its `build`, and run steps for as long as the routine wants them."""
+        """Import the workload's file, call its `build` function, and run its steps.
+
+        The generator `routine` is resumed after each step, and the steps stop when it returns.
+        """
         recorder, start = self._job.recorder, self._job.start
         self._job.before_users_code([str(value) for value in start.settings.values()])
         seed_on_import(start.seed)
@@ -41,7 +44,7 @@ class BuildRunner(Runner):
         loop(recorder, batches, self.step, routine)
 
     def _load(self) -> Any:
-        """Import the target's file."""
+        """Import the file that defines the workload's `build` function, and return the module."""
         return _load_file(self._job.start.target.path)
 
     def _connect(self) -> None:
@@ -50,7 +53,10 @@ class BuildRunner(Runner):
 
 
 def loop(recorder: Recorder, batches: Any, step: Callable[[Any], Any], routine: Routine) -> Any:
-    """Run steps for as long as the routine waits for them, and return what it returns."""
+    """Call `step` on each batch until the generator `routine` returns, and return its result.
+
+    Each step is timed, and its record is sent to `routine`. The batches restart when they run out.
+    """
     iterator: Any = iter(())
     ended: Any = None
     while True:
@@ -84,14 +90,14 @@ def _first_batch(iterator: Any, steps_so_far: int) -> Any:
 
 
 def _build(module: Any, start: JobSpec) -> Any:
-    """Call the target's `build`. Return its batches, its step and its size function."""
+    """Call the workload's `build` function. Return its batches, step function and size function."""
     path, function = start.target.path, str(start.target.function)
     where = "{}() in {}".format(function, os.path.basename(path))
     builder = getattr(module, function, None)
     if not callable(builder):
         raise BadSetting("There is no {}. {}".format(where, SHAPE))
     settings = bind(builder, start.settings, where)
-    seed_all(start.seed)  # again, whatever the file drew as it was loaded
+    seed_all(start.seed)  # again, since importing the file may have drawn random numbers
     built = builder(start.device, **settings)
     if not (isinstance(built, (tuple, list)) and len(built) in (2, 3)):
         raise Misuse("{} returned one {}. {}".format(where, type(built).__name__, SHAPE))

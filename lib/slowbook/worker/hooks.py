@@ -1,4 +1,4 @@
-"""Where the library reaches into torch, as "module:Class.function". Add-ons list their own."""
+"""The functions that slowbook patches, as "module:Class.function". Add-ons list their own."""
 
 _LOADERS = ("torch.utils.data:DataLoader", "torchdata.stateful_dataloader:StatefulDataLoader")
 LOADER_MADE = tuple(name + ".__init__" for name in _LOADERS)

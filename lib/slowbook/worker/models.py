@@ -14,7 +14,7 @@ _patch = contextlib.ExitStack()
 
 @contextlib.contextmanager
 def module_calls_through(wrapper: Callable[[Any, Any, Any, Any], Any]) -> Iterator[None]:
-    """Pass every module call to `wrapper(call, module, arguments, options)`.
+    """Route each `nn.Module` call in the block to `wrapper(call, module, arguments, options)`.
 
     All wrappers share one patch of `Module.__call__`, so they can be removed in any order.
     """
@@ -30,7 +30,7 @@ def module_calls_through(wrapper: Callable[[Any, Any, Any, Any], Any]) -> Iterat
 
 
 def _patch_module_calls() -> ContextManager[None]:
-    """Replace `Module.__call__` with a function that goes through the wrappers."""
+    """Return a context manager that routes `Module.__call__` through the registered wrappers."""
     import torch
 
     original = torch.nn.Module.__call__
@@ -49,14 +49,14 @@ def _patch_module_calls() -> ContextManager[None]:
 
 
 def _wrapped(call: Any, wrapper: Any, module: Any) -> Any:
-    """Return a function that makes `call` through one wrapper."""
+    """Return a function that passes `call`, `module` and its own arguments to `wrapper`."""
     return lambda *arguments, **options: wrapper(call, module, arguments, options)
 
 
 def calls_through(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> ContextManager[None]:
-    """Pass every call of a model to `wrapper(model, call)`.
+    """Return a context manager that routes every call of a model to `wrapper(model, call)`.
 
-    A module with no parameters, such as a loss, is not a model.
+    A model is an outermost `nn.Module` with parameters, so a loss with none is not a model.
     """
     running: List[Any] = []
 
@@ -74,7 +74,7 @@ def calls_through(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> ContextMa
 
 
 def compiling_check() -> Callable[[], bool]:
-    """Return a function that is True while Dynamo traces, so that it can skip our hooks."""
+    """Return a function that says whether Dynamo is tracing, so that our hooks can be skipped."""
     import torch
 
     if hasattr(torch.compiler, "is_compiling"):
@@ -85,7 +85,7 @@ def compiling_check() -> Callable[[], bool]:
 
 
 def _keep_dynamo_out() -> None:
-    """Tell an old Dynamo not to compile slowbook's own files."""
+    """Tell Dynamo, before torch 2.3, not to compile slowbook's own files."""
     skipfiles = sys.modules["torch._dynamo.skipfiles"]
     skipfiles.SKIP_DIRS.extend(stacks.OURS)
     skipfiles._recompile_re()  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""Override a job's loader settings, threads and autotuning, and note where it set them."""
+"""Override a job's loader settings, threads and cuDNN autotuning, and note where it set them."""
 
 import copy
 import linecache
@@ -43,9 +43,10 @@ class FilteredIterator:
 
 class Overrides:
     def __init__(self, changes: Dict[str, Any], follow: Callable[[Any, Any], Any]) -> None:
-        """Patch torch.
+        """Patch DataLoader and `torch.set_num_threads`, to apply the settings in `changes`.
 
-        `follow` is called with each iterated loader and a function that starts it.
+        Whenever the job iterates a loader, `follow` is called with the loader and a function that
+        creates its iterator. The job gets the iterator that `follow` returns.
         """
         import torch
 
@@ -63,9 +64,9 @@ class Overrides:
         patching.wrap(hooks.THREADS_SET, self._setting_threads)
 
     def apply(self) -> None:
-        """Set the overridden threads and cuDNN autotuning.
+        """Apply any overrides of torch's thread count and of `cudnn.benchmark`.
 
-        Call it again after the job has set its own.
+        Call this again after the job has set its own values.
         """
         import torch
 
@@ -86,11 +87,11 @@ class Overrides:
         return self._origins.get(loader, Origin())
 
     def _constructing(self, construct: Any, loader: Any, *arguments: Any, **options: Any) -> None:
-        """Construct a DataLoader, and note the line that did so."""
+        """Construct a DataLoader, and record which line of the user's code created it."""
         construct(loader, *arguments, **options)
         self._follow_its_class(type(loader))
         origin = Origin(stacks.caller(), "transformers.trainer" in stacks.modules())
-        # Accelerate and Lightning build the user's loader again, so it keeps the line of that one.
+        # Accelerate and Lightning build the user's loader again, so keep the original's line.
         self._origins[loader] = self._being_rebuilt(loader) or origin
 
     def _follow_its_class(self, kind: Any) -> None:
@@ -100,7 +101,7 @@ class Overrides:
             kind.__iter__ = patching.wrapped(iterate, self._iterating_a_wrapper)
 
     def _being_rebuilt(self, loader: Any) -> Optional[Origin]:
-        """Return the origin of the loader that a library is rebuilding as this one, if any."""
+        """If a library is creating `loader` as a copy of another, return where that was created."""
         for frame in stacks.frames(sys._getframe()):
             if stacks.is_users(frame.f_code):
                 break
@@ -111,7 +112,11 @@ class Overrides:
         return None
 
     def _iterating(self, iterate: Any, loader: Any) -> Any:
-        """Apply the overrides to a DataLoader, and start a timed pass over it."""
+        """Apply the overridden settings to a DataLoader, and return an iterator over it.
+
+        The iterator goes through the `follow` callback, which may time it. Loaders in worker
+        processes, and slowbook's own copies of loaders, are left alone.
+        """
         if identity.is_a_worker() or vars(loader).get("slowbook_copy"):
             return iterate(loader)
         self.latest_loader = loader
@@ -120,7 +125,7 @@ class Overrides:
         return self._follow(loader, lambda: self._filtered(loader, iterate(loader)))
 
     def _filtered(self, loader: Any, iterator: Any) -> Any:
-        """Pass a loader's batches through the batch filters, if there are any."""
+        """Return a loader's iterator, wrapped by each function in `batch_filters`."""
         if not self.batch_filters:
             return iterator
         batches = iterator
@@ -129,7 +134,10 @@ class Overrides:
         return FilteredIterator(iterator, batches)
 
     def _iterating_a_wrapper(self, iterate: Any, loader: Any) -> Any:
-        """Start a timed pass over a loader that wraps or subclasses torch's."""
+        """Return an iterator over a loader that wraps or subclasses torch's DataLoader.
+
+        The iterator goes through the `follow` callback, which may time it.
+        """
         if identity.is_a_worker() or vars(loader).get("slowbook_copy"):
             return iterate(loader)
         return self._follow(loader, lambda: iterate(loader))
@@ -137,7 +145,7 @@ class Overrides:
     def _setting_threads(self, set_threads: Any, count: int) -> None:
         """Handle the job's `set_num_threads`: note its line, and apply any override."""
         wanted = self._changes.get("threads", count)
-        if not identity.is_training_thread():  # a loader's threads set theirs
+        if not identity.is_training_thread():  # a loader's threads set their own count
             return set_threads(min(count, wanted))
         self.threads_set_at = stacks.caller()
         self.threads_constant = _constant_passed(sys._getframe(2))
@@ -145,7 +153,10 @@ class Overrides:
 
 
 def _constant_passed(frame: Any) -> str:
-    """Return module.NAME, if a library's line calls set_num_threads(NAME) with a global."""
+    """Return "module.NAME" if a library's frame is calling `set_num_threads(NAME)`, or else "".
+
+    NAME must be a global variable of that module.
+    """
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     name = "".join(re.findall(r"set_num_threads\((\w+)\)", line)[:1])
     is_global = name in frame.f_globals and name not in frame.f_code.co_varnames

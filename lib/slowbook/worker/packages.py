@@ -1,4 +1,4 @@
-"""Find slowbook's three packages, and import them from where they lie.
+"""Find slowbook's three packages, and import them directly from their folders.
 
 A measured process may run in any Python, which need not have slowbook installed. So the packages
 are never looked for on `sys.path`. This file imports nothing of ours, so it can be run first.

@@ -23,7 +23,10 @@ def wrap(names: Union[str, Sequence[str]], wrapper: Callable[..., Any]) -> None:
 
 
 def announce(name: str, made: Any) -> None:
-    """Run a constructor's wrappers on an object that was made without calling it."""
+    """Run the wrappers registered for the constructor `name` on the existing object `made`.
+
+    This is for an object that was created without calling its constructor, such as by unpickling.
+    """
     for wrapper in _wrappers.get(name, ()):
         wrapper(lambda *_: None, made)
 
@@ -42,7 +45,7 @@ def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
         if original is None:  # another release may lack it
             missing.add(name)
             return
-        # One module may have taken it from another, already wrapped.
+        # The function may have been imported, already wrapped, from another module.
         if getattr(original, "_slowbook_wrapper", None) == wrapper:
             return
 
@@ -89,21 +92,21 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def _run_waiting_actions(module_name: str) -> None:
-    """Run the actions that were waiting for this module's import."""
+    """Call the functions that `after_import` registered for a module."""
     _executed.add(module_name)
     for action in _waiting.pop(module_name, []):
         action()
 
 
 def _watch_its_end(spec: Any) -> None:
-    """Run the waiting actions when an import that is in progress ends.
+    """Arrange to call a module's `after_import` callbacks when its import in progress ends.
 
     Such an import has no hook, but Python sets an attribute on the module's spec at its end.
     """
     kind = type(spec)
 
     def noting(_: Any, name: str, value: Any) -> None:
-        """Set an attribute of the spec, and run the actions if that marks the import's end."""
+        """Set a module spec's attribute. If that marks the import's end, run its callbacks."""
         object.__setattr__(spec, name, value)
         if name == "_initializing" and not value:
             object.__setattr__(spec, "__class__", kind)
@@ -115,11 +118,11 @@ def _watch_its_end(spec: Any) -> None:
 
 
 class _ImportWatcher:
-    """An import finder that runs the waiting actions after a module's code."""
+    """An import finder that calls a module's `after_import` callbacks once its code has run."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
-        """Find a module in the usual way, and arrange for its waiting actions to run."""
+        """Find a module in the usual way, and make its import run its `after_import` callbacks."""
         if name not in _waiting:
             return None
         others = [f for f in sys.meta_path if f is not _ImportWatcher and hasattr(f, "find_spec")]
@@ -128,7 +131,7 @@ class _ImportWatcher:
             execute = spec.loader.exec_module
 
             def execute_and_wrap(module: Any) -> None:
-                """Execute the module, and then run its waiting actions."""
+                """Execute a module, and then call the functions that `after_import` registered."""
                 execute(module)
                 _run_waiting_actions(module.__name__)
 

@@ -1,7 +1,7 @@
 """Record the time of each batch fetch and each step.
 
-A script runs its own loop, so whatever wants steps is a generator, which waits for each with
-`step = yield`. A `build` target's loop resumes the same generators.
+A script runs its own loop, so code that needs steps is written as a generator, which waits for each
+with `step = yield`. The loop that runs a `build` function resumes the same generators.
 """
 
 import multiprocessing
@@ -25,7 +25,7 @@ Routine = Generator[None, Step, Any]
 
 
 class LoaderPass:
-    """One pass over a loader. This record may outlive the iterator."""
+    """The state of one iteration over a loader, such as an epoch. It may outlive the iterator."""
 
     def __init__(self, loader: Any, iterator: Any, training: bool) -> None:
         self.loader, self._iterator, self.training = loader, weakref.ref(iterator), training
@@ -38,12 +38,12 @@ class LoaderPass:
         self.batches = length(loader) if self.batch_size and has_indices else None
 
     def could_be_training(self) -> bool:
-        """Say whether the pass is still going, and has not been used under `no_grad`."""
+        """Say whether the loader is still being iterated, and gave no batch under `no_grad`."""
         return not (self.ended or self.without_gradients or self._iterator() is None)
 
 
 class Fetch:
-    """One fetch from a loader. It uses slots, which are quicker to create than a NamedTuple."""
+    """The timing of one fetch from a loader. Slots make it quicker to create than a NamedTuple."""
 
     __slots__ = ("source", "asked", "seconds", "size", "is_first", "mark")
 
@@ -64,7 +64,7 @@ class TimedIterator:
         self._recorder, self._begin, self._real = recorder, begin, None
         self._pass = LoaderPass(loader, self, training)
         announce(recorder.events.before_fetch)
-        if not self._is_replaced():  # or its workers would disturb a replay
+        if not self._is_replaced():  # or its workers would slow the steps on substitute batches
             self._real = recorder.fetch(self._pass, begin, is_batch=False)
 
     def __iter__(self) -> "TimedIterator":
@@ -85,17 +85,17 @@ class TimedIterator:
         )
 
     def _is_replaced(self) -> bool:
-        """Say whether the recorder's `feed` supplies this loader's batches."""
+        """Say whether this loader's batches are being replaced by the `Recorder.feed` function."""
         return self._recorder.feed is not None and self._pass.loader is self._recorder.loader
 
     def _next(self) -> Any:
-        """Return the loader's real next batch."""
+        """Return the next batch from the loader's own iterator, creating the iterator if needed."""
         if self._real is None:
             self._real = self._begin()
         return next(self._real)
 
     def _from_feed(self) -> Any:
-        """Return the next batch from the recorder's `feed`, keeping the epoch's length."""
+        """Return a substitute batch from `Recorder.feed`, ending the epoch at its usual length."""
         if self._pass.count == length(self._pass.loader):  # schedules count on the epoch's length
             self._recorder.fed_epoch_ended_at = self._recorder.count
             raise StopIteration
@@ -111,7 +111,10 @@ class TimedIterator:
 
 
 class LazilyTimedIterator(TimedIterator):
-    """An iterator in another thread or process. It is timed if that turns out to train."""
+    """Wraps a loader's iterator that was created outside the training thread.
+
+    A fetch is timed only if the thread that makes it turns out to be the training thread.
+    """
 
     def __init__(self, recorder: "Recorder", loader: Any, begin: Callable[[], Any]) -> None:
         self._recorder, self._begin, self._real = recorder, begin, begin()
@@ -132,9 +135,10 @@ class Recorder:
         self.team, self.events = Team(), Events()
         self.size: Callable[[Any], Optional[float]] = leading_dimension
         self.is_sized = True  # until a step's size is unknown, which is then recorded as 1
-        self.input_size: Optional[float] = None  # of the models in this step, where no loader says
-        # The job's own step time, without our measuring. If it is set, a window has no more steps
-        # than the job would take in that time. With `keeps_pace`, we wait so as never to run ahead.
+        self.input_size: Optional[float] = None  # the model's batch size, if there is no loader
+        # `own_pace` is the job's normal step time. If it is set, a timed run takes no more steps
+        # than the job normally would in that time. With `keeps_pace`, we also sleep, so that the
+        # job never gets ahead of its normal schedule.
         self.own_pace, self.keeps_pace, self._first_step_at = 0.0, False, 0.0
         # If set, this function supplies the training batches. It is given a function that fetches a
         # real one.
@@ -145,8 +149,8 @@ class Recorder:
         self.loader: Any = None  # of the training loaders, the one that is waited for most
         self.background = False
         self.count, self.epoch = 0, -1
-        self.saves: List[Tuple[float, float]] = []  # each one's start and end
-        # The same, if they are being recorded.
+        self.saves: List[Tuple[float, float]] = []  # each checkpoint's start and end times
+        # Each validation's start and end times, if they are being recorded.
         self.validations: Optional[List[Tuple[float, float]]] = None
         self.began = self._last_heartbeat = self.clock()  # when this step began
         self._fetches: List[Fetch] = []
@@ -158,7 +162,10 @@ class Recorder:
         self._marks: Tuple[Any, Any] = (None, None)  # of the latest step
 
     def follow(self, loader: Any, begin: Callable[[], Any]) -> Any:
-        """Start a pass over a loader, and return an iterator that times its fetches."""
+        """Call `begin` to create a loader's iterator, and wrap it so that each fetch is timed.
+
+        An iterator that only feeds another loader is returned unwrapped.
+        """
         if self.fetching or (self.count and not identity.is_training_thread()):
             return begin()  # it feeds another loader
         return (TimedIterator if identity.is_training_thread() else LazilyTimedIterator)(
@@ -192,7 +199,11 @@ class Recorder:
             self.beat()
 
     def note_training(self, infers: bool = False) -> bool:
-        """Mark the current loaders as training ones. Return whether this step had a new batch."""
+        """Mark the loaders that fed the current step as training loaders. Say whether any did.
+
+        Batches fetched under `no_grad` are ignored, unless `infers` says that the job only runs
+        inference.
+        """
         passes = [fetch.source for fetch in self._fetches if fetch.size is not None]
         if not infers:
             passes = [
@@ -207,7 +218,10 @@ class Recorder:
         return bool(passes)
 
     def end_step(self, signals: Signals = None) -> Step:
-        """End the running step, and return its record."""
+        """End the current step, and return its time split into data wait, compute and pauses.
+
+        The pauses are validation and saving checkpoints.
+        """
         last_mark, now = self.device.mark(), self.clock()
         wait = restart = validation = size = 0.0
         batches: List[Fetch] = []
@@ -240,7 +254,7 @@ class Recorder:
         if not batches:
             size = self.input_size or float(self.loader is None)
             self.is_sized = self.is_sized and bool(self.input_size or self.loader is not None)
-        if not self.count:  # it is never timed, and a model's named arguments are not seen in it
+        if not self.count:  # step 1 is never timed, and a model's keyword arguments are not seen
             self.is_sized = self.is_sized or not batches
             self._first_step_at = time.monotonic()
         if new_epoch:
@@ -261,7 +275,7 @@ class Recorder:
         )
 
     def _interrupts_an_epoch(self, source: LoaderPass, batches: List[Fetch]) -> bool:
-        """Say whether this pass feeds a step in the middle of another loader's epoch."""
+        """Say whether the loader in `source` fed this step in the middle of another's epoch."""
         other = self._epoch_pass
         if other is None or other.loader is source.loader or not other.could_be_training():
             return False
@@ -269,12 +283,15 @@ class Recorder:
 
     @property
     def has_training_batches(self) -> bool:
-        """Whether a loader has fed the step that is running."""
+        """Whether the current step has fetched from a training loader."""
         return any(fetch.source.training for fetch in self._fetches)
 
     @property
     def fetching_since(self) -> float:
-        """The time of the running step's first fetch, which leaves out the job's start-up."""
+        """The time at which the current step first fetched from a loader.
+
+        Timing from there leaves out the job's start-up.
+        """
         return self._fetches[0].asked
 
     @property
@@ -290,7 +307,11 @@ class Recorder:
         return -(-(length(self.loader) or 0) // self.batches_a_step) or None
 
     def window(self, amount: Amount) -> Routine:
-        """Wait for steps, with the device idle at both ends. Return them, and their `Window`."""
+        """Time the job's next steps, synchronizing the device before and after them.
+
+        This generator yields once for each step, until `amount` is reached. It returns the list of
+        steps, and a `Window` of their measurements.
+        """
         steps: List[Step] = []
         marks, spent, apart = [], 0.0, 0.0
         least_steps, least_seconds, limit_seconds, watch, most_steps = amount
@@ -352,7 +373,7 @@ class Recorder:
         return float(size or 0)
 
     def _wait_until(self, moment: float) -> None:
-        """Sleep until this time, and keep telling slowbook that the job is alive."""
+        """Sleep until `time.monotonic()` reaches `moment`, while sending slowbook heartbeats."""
         while time.monotonic() < moment:
             time.sleep(max(0.0, min(moment - time.monotonic(), HEARTBEAT_SECONDS)))
             self.heartbeat()
@@ -363,5 +384,5 @@ class Recorder:
             self.background = True
 
     def _saving(self, start: float, end: float) -> float:
-        """Return how much of this interval was spent saving checkpoints."""
+        """Return the seconds between `start` and `end` that were spent saving checkpoints."""
         return sum(max(0.0, min(end, last) - max(start, first)) for first, last in self.saves)

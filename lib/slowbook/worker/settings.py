@@ -1,4 +1,4 @@
-"""Give settings to a `build`, read by the types of its defaults, or to a script's arguments."""
+"""Pass a variant's settings to a `build` function, or substitute them in a script's arguments."""
 
 import ast
 import difflib
@@ -14,7 +14,10 @@ _WANTED = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
 def fill(arguments: List[str], settings: Dict[str, Any]) -> List[str]:
-    """Put each setting in its braces. Other braces, as in JSON, are left alone."""
+    """Replace each `{name}` in a script's arguments with the setting of that name.
+
+    Other braces, as in JSON, are left alone. Raises if a setting is missing or unused.
+    """
     pattern = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")
     wanted = {name for argument in arguments for name in pattern.findall(argument)}
     for name in sorted(wanted ^ set(settings)):
@@ -28,7 +31,10 @@ def fill(arguments: List[str], settings: Dict[str, Any]) -> List[str]:
 
 
 def bind(builder: Callable[..., Any], settings: Dict[str, Any], where: str) -> Dict[str, Any]:
-    """Check settings against a `build`'s signature, and convert them to its defaults' types."""
+    """Check settings against a `build` function's signature, and return them as its arguments.
+
+    A setting given as text is converted to the type of its parameter's default.
+    """
     listed = list(inspect.signature(builder).parameters.values())
     if not listed:
         raise BadSetting("{} takes no device. Make that its first argument.".format(where))

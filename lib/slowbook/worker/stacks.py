@@ -33,7 +33,7 @@ def is_users_file(path: str) -> bool:
 
 
 def claim(paths: Iterable[str]) -> None:
-    """Count the code in these files or folders as the user's."""
+    """Treat the code in these files or folders as the user's, even if installed as a library."""
     _claimed.update(os.path.join(path, "") if os.path.isdir(path) else path for path in paths)
 
 
@@ -43,11 +43,11 @@ def location(code: Any, line: int) -> Location:
 
 
 def caller() -> Optional[Location]:
-    """Return the user's line that is running, through however many libraries."""
+    """Return the innermost line of the user's own code on the call stack, or None."""
     users = (frame for frame in frames(sys._getframe(1)) if is_users(frame.f_code))
     return next((location(frame.f_code, frame.f_lineno) for frame in users), None)
 
 
 def modules() -> Iterator[str]:
-    """Yield the names of the modules whose code is running."""
+    """Yield the module name of each frame on the call stack, innermost first."""
     return (frame.f_globals.get("__name__") or "" for frame in frames(sys._getframe(1)))

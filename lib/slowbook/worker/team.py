@@ -1,4 +1,4 @@
-"""The processes that take a job's steps together."""
+"""Keep the ranks of a distributed job running the same number of steps."""
 
 import contextlib
 import math
@@ -6,22 +6,28 @@ from typing import Any, Generator, Iterator, List
 
 
 class Team:
-    """A job that has one process is a team of one, which never waits. Ranks have a subclass."""
+    """Coordinates the steps of a job's processes. This base class is for a single process.
+
+    It never waits. A subclass coordinates the ranks of a distributed job.
+    """
 
     rank, size = 0, 1
     _stride = 1
 
     def goes_on(self, wish: bool, most_steps: float = math.inf) -> bool:
-        """Say whether to take another step. Ranks do so if any of them wishes to."""
+        """Say whether to run another step, given this process's `wish` to do so.
+
+        In a distributed job, all ranks continue if any of them wishes to.
+        """
         return wish
 
     def note_step(self) -> None:
-        """Called at the end of each step."""
+        """Tell the coordinator of the ranks that a step has ended. One process ignores this."""
 
     def gather(self, value: Any = None) -> Generator[None, Any, List[Any]]:
-        """Take steps until every rank has come here, and return their values.
+        """Keep running steps until every rank has called this, and return each rank's `value`.
 
-        Use it only where all of them are sure to come.
+        Call it only from code that every rank is sure to reach.
         """
         yield from ()
         return [value]
@@ -31,12 +37,18 @@ class Team:
         return (yield from self.gather(value))[0]
 
     def least(self, value: float) -> float:
-        """Return the least of all the ranks' values. All must ask between the same two steps."""
+        """Return the minimum of `value` over all ranks.
+
+        Every rank must call this between the same two steps.
+        """
         return value
 
     @contextlib.contextmanager
     def in_strides(self, steps: int) -> Iterator[None]:
-        """Have the ranks vote only once in this many steps, since each vote makes them wait."""
+        """Make the ranks vote on whether to continue only every `steps` steps, in the block.
+
+        Each vote makes the ranks wait for one another.
+        """
         self._stride = steps
         try:
             yield

@@ -9,7 +9,10 @@ from slowbook.worker.machine import nvml
 
 
 class Device:
-    """A CPU: work has finished by the time a call returns."""
+    """The interface for timing and describing a device. This base class is the CPU.
+
+    On a CPU, work has finished by the time a call returns, so there is nothing to wait for.
+    """
 
     type = "cpu"
 
@@ -17,10 +20,13 @@ class Device:
         """Wait for all work that has been queued, on every stream."""
 
     def mark(self) -> Any:
-        """Record an event in the device's queue, without waiting for it."""
+        """Record and return a timing event on the device, without waiting. A CPU returns None."""
 
     def seconds_between(self, first: Any, second: Any) -> Optional[float]:
-        """Return the device's time between two marks. Call it after `synchronize`."""
+        """Return the device's seconds between two timing events from `mark`, or None on a CPU.
+
+        Call `synchronize` first.
+        """
         return None
 
     def sensors(self) -> Sensors:
@@ -88,9 +94,11 @@ class Cuda(Device):
 
 
 def connect(device: str, make_current: bool = True, has_run: bool = True) -> Device:
-    """Return the device. A job that has chosen its own keeps its current one.
+    """Return the `Device` object for a name such as "cpu" or "cuda:1".
 
-    Until a job's code `has_run`, the process has no context, even if CUDA is initialized.
+    `make_current` also makes it the current CUDA device. Pass False if the job has chosen its own.
+    `has_run` says whether the job's code has run. Until then the process has no CUDA context, even
+    if CUDA is initialized.
     """
     if device == "cpu":
         return Device()
@@ -98,9 +106,11 @@ def connect(device: str, make_current: bool = True, has_run: bool = True) -> Dev
 
 
 def gpus_in_use() -> List[int]:
-    """Return the GPUs on which this process has memory, the fullest first, or else the current.
+    """Return the indices of the GPUs on which this process has reserved memory, largest first.
 
-    `model.to("cuda:1")` does not change the current device, and using another would take memory.
+    With no memory reserved, return the current GPU, or nothing if CUDA is not initialized. The
+    current GPU alone is not enough: `model.to("cuda:1")` does not change it, and touching an unused
+    GPU would take memory there.
     """
     cuda = sys.modules["torch"].cuda
     if not cuda.is_initialized():
@@ -124,7 +134,10 @@ def in_use() -> str:
 
 
 def choose_device(wanted: str) -> DeviceChoice:
-    """Resolve `auto`, `cuda` or `cuda:N`. The device is None if what is wanted is absent."""
+    """Resolve `auto`, `cpu`, `cuda` or `cuda:N` to a device that exists on this machine.
+
+    The result's `device` is None if there is no such device, and its `why` gives the reason.
+    """
     torch = sys.modules.get("torch")
     gpus, why = 0, "this interpreter cannot import torch"
     if torch and wanted != "cpu":

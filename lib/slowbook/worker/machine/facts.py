@@ -1,4 +1,4 @@
-"""What a trial records once: the build, the machine and what the process used."""
+"""What a trial records once: torch's build, the machine, and the resources the process used."""
 
 import contextlib
 import os
@@ -11,7 +11,8 @@ from typing import Any, Callable, List, Optional
 from slowbook.records.machine import Build, Facts
 from slowbook.worker.machine.devices import Device, processor_name
 
-# Windows lacks it, and only reads stored runs. A later import could find the job's own resource.py.
+# Windows lacks `resource`, but only reads stored runs. Import it now, because a later import could
+# find the job's own resource.py.
 with contextlib.suppress(ImportError):
     import resource
 
@@ -32,7 +33,7 @@ PERFORMANCE_VARIABLES = (
 
 
 def describe(device: Device) -> Facts:
-    """Return the facts about the device, the machine and the build of torch."""
+    """Return a description of the device, the machine, and torch's version and settings."""
     return Facts(
         device=device.describe(),
         processor=processor_name(),
@@ -46,7 +47,7 @@ def describe(device: Device) -> Facts:
 
 
 def children_seconds(pid: int) -> float:
-    """Return the processor time of a process's living children, where Linux says it."""
+    """Return the CPU time of a process's living children, or 0 if Linux's /proc lacks it."""
     ticks = 0
     with contextlib.suppress(OSError):
         for child in _read("/proc/{0}/task/{0}/children".format(pid)).split():
@@ -75,7 +76,10 @@ def usable_cores() -> float:
 
 
 def cgroup_folders(controller: str) -> List[str]:
-    """Return this process's cgroup and those above it, in both layouts; any may set a limit."""
+    """Return the folders of this process's cgroup and its ancestors, for cgroup v1 and v2.
+
+    Any of them may set a limit for `controller`, such as "cpu" or "memory".
+    """
     folders = []
     with contextlib.suppress(OSError):
         for line in _read("/proc/self/cgroup").splitlines():
@@ -111,7 +115,7 @@ def _torch_build(device: Device) -> Build:
         return match.group(1) if match else None
 
     def tf32(new: Callable[[], str], old: Callable[[], bool]) -> Optional[bool]:
-        """Say whether TF32 is allowed, by the old or the new setting."""
+        """Say whether TF32 is allowed, by torch's `allow_tf32` or else its `fp32_precision`."""
         # From 2.9 there are two ways to set TF32, and the old one raises after the new is used.
         allowed = _optional(old)
         return _optional(lambda: new() == "tf32") if allowed is None else allowed
@@ -121,7 +125,7 @@ def _torch_build(device: Device) -> Build:
         torch=str(torch.__version__),
         numpy=getattr(sys.modules.get("numpy"), "__version__", None),
         cuda=torch.version.cuda,
-        # Asking for it may initialize CUDA, which a run on the CPU must leave alone.
+        # Asking for the version may initialize CUDA, which a run on the CPU must leave alone.
         cudnn=_optional(cudnn.version) if device.type == "cuda" else None,
         onednn=stated(r"(?:MKL-DNN|oneDNN) v([\d.]+)"),
         blas=stated(r"BLAS_INFO=(\w+)"),

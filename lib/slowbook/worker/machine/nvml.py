@@ -13,7 +13,7 @@ _SM_CLOCK, _MEMORY_CLOCK = 1, 2
 _EXCLUSIVE_PROCESS = 3
 # A card under load routinely trims its clock to stay within its power limit.
 _POWER_CAP = 0x04
-# That, idleness and clocks that were set on purpose are not throttling, so they are left out.
+# The power cap, idleness and clocks set on purpose are not throttling, so they are left out.
 _THROTTLE_REASONS = {
     0x08: "hardware slowdown",
     0x20: "thermal limit (software)",
@@ -43,7 +43,8 @@ class Card:
             or library.nvmlDeviceGetHandleByPciBusId_v2(address, ctypes.byref(self._handle))
         )
         self._library = None if failed else library
-        # In a container, ids cannot tell who is who. A script has its context by its first step.
+        # In a container, process ids cannot identify us, so subtract our own CUDA context from the
+        # count. A script has created its context by its first step.
         count = self._process_count()
         self._others = count - 1 if count and has_context else count
 

@@ -1,1 +1,1 @@
-"""Untimed passes over a job."""
+"""Untimed inspections of a job: profiling, recording operator calls, and fingerprinting data."""

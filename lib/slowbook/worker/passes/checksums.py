@@ -1,4 +1,4 @@
-"""Fingerprints of what reaches a step and what it returns."""
+"""Fingerprint the batch that each step receives, and the output that it returns."""
 
 from typing import Any, List
 
@@ -15,10 +15,10 @@ def collect(recorder: Recorder, steps: int) -> Routine:
     taken: List[Checksum] = []
 
     def on_output(returned: Any) -> None:
-        """Store the checksum of the step that has just returned."""
+        """Store the hashes of a finished step's batch, and the fingerprints of its output."""
         taken.append(Checksum(batches[-1], list(map(_output, _as_tensors(returned)))))
 
-    # As it is fetched, since the step may change it.
+    # Hash each batch as it is fetched, since the step may change it in place.
     recorder.events.after_fetch.append(lambda _, batch: batches.append(_digests(batch)))
     recorder.events.step_returns.append(on_output)
     yield from recorder.window(Amount(steps))
@@ -31,7 +31,7 @@ def _digests(batch: Any) -> List[str]:
 
 
 def _output(tensor: Any) -> OutputFingerprint:
-    """Return an output tensor's shape and fingerprint."""
+    """Return an output tensor's shape, and a few numbers that summarize its values."""
     return OutputFingerprint(list(tensor.shape), fingerprint(tensor))
 
 

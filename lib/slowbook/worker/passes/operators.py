@@ -1,4 +1,4 @@
-"""Time by operator, from a profiled pass that is never the timed one."""
+"""Measure each operator's time with the PyTorch profiler, separately from the timed steps."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from slowbook.records.passes import Operator, PassResult
 from slowbook.worker.machine.devices import Device
 from slowbook.worker.process import scratch
 
-# Calls in which the host waits for kernels whose time is already counted.
+# Calls in which the host waits for GPU kernels whose time is already counted.
 _WAITING = re.compile(r"cuda(\w+Synchronize|Memcpy)")
 # Kineto's names for CUPTI's overhead records, which look like operators.
 _OVERHEAD = {
@@ -46,7 +46,7 @@ def exported(profiler: Any) -> str:
 
 
 def summary(profiler: Any, steps: int) -> PassResult:
-    """Return each operator's calls and self time per step."""
+    """Return each operator's number of calls and self CPU time per step, from a profiler."""
     import torch
 
     on_host = torch.autograd.DeviceType.CPU
@@ -69,14 +69,17 @@ def summary(profiler: Any, steps: int) -> PassResult:
 
 
 def _is_overhead(event: Any) -> bool:
-    """Say whether an event is the profiler's own overhead."""
+    """Say whether a profiler event records the profiler's own overhead."""
     if getattr(event, "activity_type", None) == "overhead":  # older releases give only the name
         return True
     return event.name in _OVERHEAD and not getattr(event, "is_user_annotation", False)
 
 
 def _outermost(event: Any) -> str:
-    """Return the operator as the user called it, which a shared kernel's name does not tell."""
+    """Return the name of the outermost `aten::` operator that contains a profiler event.
+
+    That is the operator that the user called, which the name of a shared inner one does not tell.
+    """
     name, parent = event.name, event.cpu_parent
     while parent and (parent.name.startswith("aten::") or _is_overhead(parent)):
         name = name if _is_overhead(parent) else parent.name

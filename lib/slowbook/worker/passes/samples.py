@@ -1,4 +1,4 @@
-"""Which samples a DataLoader gives."""
+"""Record which samples a DataLoader yields, and in what order."""
 
 import time
 from typing import Any, Callable, List
@@ -13,7 +13,11 @@ BATCHES_FOR_CONTENT = 8
 
 
 def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> LoaderSamples:
-    """Fingerprint an epoch's indices, and the content of as many samples as time allows."""
+    """Hash a DataLoader's sample indices for two epochs, and the content of its first samples.
+
+    An iterable dataset has no indices, so its content is hashed for about `seconds`. `beat` is
+    called after each batch, to show that the job is alive.
+    """
     from torch.utils.data import BatchSampler, IterableDataset
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -53,7 +57,7 @@ def collect(loader: Any, seconds: float, beat: Callable[[], None]) -> LoaderSamp
             complete = False
             break
     epochs = []
-    for epoch in range(0 if iterable else 2):  # persistence changes the order from the second
+    for epoch in range(0 if iterable else 2):  # persistent workers change the second's order
         batches = iter(probe) if epoch else batches
         for _ in iter(lambda iterator=batches: _next_or_none(iterator), None):  # type: ignore[misc]
             if len(drawn) >= MOST_INDICES:
@@ -74,7 +78,7 @@ def seed_generators(loader: Any, seed: int) -> None:
 
 
 def _next_or_none(iterator: Any) -> Any:
-    """Return an iterator's next indices without loading them, or None at the end."""
+    """Return a DataLoader iterator's next indices without loading them, or None at the end."""
     try:
         return iterator._next_index()
     except StopIteration:

@@ -1,1 +1,1 @@
-"""The parent, its forks, and how they talk to slowbook."""
+"""The parent process, the trials that it launches, and how they talk to slowbook."""

@@ -30,7 +30,7 @@ class Channel:
             self.connection.sendall(data)
 
     def fill(self) -> bool:
-        """Read what has arrived, waiting for at least a byte. False means the peer is gone."""
+        """Wait for data on the socket, and buffer it. Return False if the peer has disconnected."""
         try:
             data, attached, _, _ = self.connection.recvmsg(1 << 16, socket.CMSG_SPACE(16))
         except ConnectionError:
@@ -41,7 +41,7 @@ class Channel:
         return bool(data)
 
     def pop(self) -> Any:
-        """Return a message that has already arrived whole, if there is one."""
+        """Remove and return the next complete message in the buffer, or None if there is none."""
         end = self._buffer.find(b"\n")
         if end < 0:
             return None

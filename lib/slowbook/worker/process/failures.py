@@ -20,11 +20,14 @@ _CROWDED = ("out of memory", "can't allocate memory", "_alloc_failed", "busy or 
 _REFUSED = ["read-only file system", "readonly database", "permission denied", "unable to create"]
 _REFUSED += [
     "value too large for defined data type"
-]  # a folder that an unprivileged overlay cannot copy
+]  # raised for a folder that an unprivileged overlayfs cannot copy
 
 
 class Misuse(Exception):
-    """The workload breaks the contract. A traceback would add nothing."""
+    """The workload breaks one of slowbook's rules, such as what `build` must return.
+
+    It is reported without a traceback, which would add nothing.
+    """
 
 
 class BadSetting(Misuse):
@@ -33,7 +36,10 @@ class BadSetting(Misuse):
 
 @contextlib.contextmanager
 def reported_to(channel: Channel) -> Iterator[None]:
-    """Report any error in this block to slowbook, and exit. A fork of the job just raises it."""
+    """Report any exception in the block to slowbook's main process, and exit.
+
+    In a process that the job has forked, the exception is raised as usual.
+    """
     try:
         yield
     except BaseException as error:

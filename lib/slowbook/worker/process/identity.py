@@ -1,4 +1,4 @@
-"""Tell the process and thread that train from others, such as a loader's, that share our hooks."""
+"""Tell the training process and thread from others that share our hooks, such as a loader's."""
 
 import multiprocessing
 import os
@@ -8,22 +8,22 @@ _own = [os.getpid(), threading.get_ident()]
 
 
 def claim() -> None:
-    """Make this process and this thread the ones that train."""
+    """Record the current process and thread as the ones that run the training loop."""
     _own[:] = os.getpid(), threading.get_ident()
 
 
 def pid() -> int:
-    """Return the id of the process that trains."""
+    """Return the id of the process that runs the training loop."""
     return _own[0]
 
 
 def is_a_fork() -> bool:
-    """Say whether this process is a fork of the one that trains."""
+    """Say whether this process is a fork of the one that runs the training loop."""
     return os.getpid() != _own[0]
 
 
 def is_a_worker() -> bool:
-    """Say whether this is a loader's or a pool's process, which never comes to be the job."""
+    """Say whether this process is a DataLoader's or a pool's worker, which never trains."""
     return is_a_fork() and multiprocessing.current_process().daemon
 
 

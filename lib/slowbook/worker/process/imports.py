@@ -17,7 +17,10 @@ _ONLY_OURS = ("fractions", "getpass", "resource", "statistics")
 
 
 def load(name: str) -> Any:
-    """Import and return slowbook's "module:name". The job's files cannot shadow its imports."""
+    """Import one of slowbook's modules, and return the attribute named by "module:attribute".
+
+    The job's folders are off `sys.path` meanwhile, so its files cannot shadow our imports.
+    """
     module, _, attribute = name.partition(":")
     with standard_only():
         return getattr(importlib.import_module(module), attribute)
@@ -35,7 +38,10 @@ def standard_only() -> Iterator[None]:
 
 
 def unload_shadowing_modules() -> None:
-    """Unload modules of ours that would shadow the job's. Our code keeps its references."""
+    """Remove modules that slowbook imported from `sys.modules`, if the job may have its own.
+
+    They would shadow the job's modules of the same name. Our code keeps its references to them.
+    """
     ahead = _ahead_of_the_standard()
     loaded = {name.partition(".")[0] for name in sys.modules} - _AT_START
     loaded -= {*packages.FOLDERS, "sitecustomize", *sys.builtin_module_names}
@@ -45,7 +51,7 @@ def unload_shadowing_modules() -> None:
 
 
 def _is_elsewhere(name: str, folders: List[str]) -> bool:
-    """Say whether these folders hold a module of this name other than the loaded one."""
+    """Say whether `folders` hold a module called `name` that is not the one already imported."""
     spec = importlib.machinery.PathFinder.find_spec(name, folders)
     origin = spec.origin if spec and spec.has_location else None
     return origin not in (None, getattr(sys.modules.get(name), "__file__", None))

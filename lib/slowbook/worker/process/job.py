@@ -14,7 +14,7 @@ from slowbook.worker.recorder import Recorder, Routine
 
 
 class Runner:
-    """Runs a target's steps, and resumes a routine at the end of each."""
+    """A base class that runs a script or `build` function, and resumes a generator at each step."""
 
     starts_with_a_step = False  # whether the first step comes before any command
 
@@ -25,20 +25,24 @@ class Runner:
 
     @property
     def marked_by(self) -> Optional[str]:
-        """What ends a step, in words."""
+        """The kind of event that ends a step, such as an optimizer's step, as text."""
         return "build"
 
     def follow(self, loader: Any, begin: Callable[[], Any]) -> Any:
-        """Return the iterator for a pass over any DataLoader. A `build` follows its own batches."""
+        """Return the iterator to use when the job iterates a DataLoader. `begin` creates it.
+
+        By default it is not wrapped for timing, since a `build` function's batches are timed by the
+        loop that runs them.
+        """
         return begin()
 
     def run(self, routine: Routine) -> None:
-        """Run the job, and resume `routine` after each step."""
+        """Run the job, and resume the generator `routine` after each step."""
         raise NotImplementedError
 
 
 class Target(Message):
-    """A file with a `build` function. Add-ons have other kinds of target."""
+    """The code to measure: a file and its `build` function. Add-ons define other kinds."""
 
     arguments: Sequence[str] = ()
 
@@ -46,23 +50,26 @@ class Target(Message):
         self.path, self.function, self.folder = path, function, folder
 
     def source(self) -> str:
-        """Return the text of the target's file."""
+        """Return the source code of the file to be measured."""
         with tokenize.open(self.path) as file:
             return file.read()
 
     def runner(self, job: "Job") -> Optional[Runner]:
-        """Return the runner for this kind of target, or None to run its function as a `build`."""
+        """Return the object that runs this kind of workload, or None for a `build` function."""
         return None
 
 
 class JobChange(Message):
-    """Something that is done to a job as it starts. These methods are called in this order."""
+    """A base class for changes that are applied inside a job's process as it starts.
+
+    Its methods are hooks, which are called in the order in which they are defined.
+    """
 
     needs_torch = False  # whether `prepare` must be called, even if the job never imports torch
     needs_modules = False  # whether the trial is to list all that the job has imported
 
     def before_start(self, job: "Job") -> None:
-        """Called in every process of the job, before anything else."""
+        """Called in every process of the job as it starts, before any other hook."""
 
     def before_users_code(self, job: "Job", arguments: List[str]) -> None:
         """Called before the user's code runs, in the trial's first process but not in its ranks."""
@@ -72,14 +79,17 @@ class JobChange(Message):
 
 
 class Command(JobChange):
-    """Something that a running job is asked to do. A launch prepares for the planned command."""
+    """A request that slowbook sends to a running job, such as to time or profile some steps.
+
+    If a command is planned before the launch, its `JobChange` hooks are called as the job starts.
+    """
 
     def within(self, most_steps: int) -> "Command":
         """Return this command, shortened for a job that ends after `most_steps` steps."""
         return self
 
     def run(self, job: "Job") -> Routine:
-        """Wait for each step with `yield`, and return the reply."""
+        """Carry out the command, and return its reply. Each `yield` waits for one step."""
         raise NotImplementedError
 
 
@@ -109,7 +119,7 @@ class NoSandbox:
 
 
 class Job:
-    """The job that runs in this process, with its recorder and its channel to slowbook."""
+    """The job that runs in this process, with its step timer and its connection to slowbook."""
 
     runner: Runner
     prepared: Any  # what the planned command has set up for itself
@@ -124,7 +134,7 @@ class Job:
 
     @property
     def changes(self) -> List[JobChange]:
-        """The changes to apply to the job, including the planned command."""
+        """The `JobChange` hooks to call as the job starts: the add-ons' and a planned command's."""
         return [*self.start.changes, *filter(None, [self.start.planned])]
 
     @property
@@ -134,25 +144,28 @@ class Job:
 
     @property
     def overrides(self) -> Overrides:
-        """The job's overrides. Reading this patches torch's loaders."""
+        """The object that overrides the job's settings. The first access patches DataLoader."""
         return self.watch_loaders()
 
     def watch_loaders(self) -> Overrides:
-        """Patch torch's loaders, once. A `build` needs that only to be overridden or profiled."""
+        """Patch DataLoader to track and override the job's loaders, and return the `Overrides`.
+
+        The patch is applied once. A `build` function needs it only to be overridden or profiled.
+        """
         self._overrides = self._overrides or Overrides(self.start.overrides, self.runner.follow)
         return self._overrides
 
     def before_users_code(self, arguments: List[str]) -> None:
-        """Tell the add-ons' changes to this variant that the user's code is about to run."""
+        """Call each add-on's and planned command's hook, just before the user's code runs."""
         for change in self.changes:
             change.before_users_code(self, arguments)
 
     def save_progress(self, **changes: Any) -> None:
-        """Save changes to the running command, so that a new launch can resume it."""
+        """Send slowbook the running command's updated fields, so that a relaunch can resume it."""
         self.channel.send(SavedProgress(changes))
 
     def apply_overrides(self) -> None:
-        """Apply the variant's overrides of threads and autotuning, if it has any."""
+        """Apply the variant's overrides of the thread count and `cudnn.benchmark`, if any."""
         if self.start.overrides:
             self.overrides.apply()
 
@@ -161,7 +174,7 @@ class Job:
         return self.overrides.behind(self.recorder.loader)
 
     def first_step(self) -> Routine:
-        """Wait for the job's first step if it has not happened, and return it."""
+        """Return the record of the job's first step, waiting for that step if necessary."""
         if self.first is None:
             (self.first,), _ = yield from self.recorder.window(Amount(1))
         return self.first

@@ -7,7 +7,7 @@ import signal
 from typing import Iterator
 
 _SET_CHILD_SUBREAPER = 36
-# It removes its clients' shared memory when they end, and then exits by itself.
+# torch_shm_manager removes its clients' shared memory when they end, and then exits by itself.
 _SPARED = "(torch_shm_manag"
 
 
@@ -32,10 +32,10 @@ def end_all() -> None:
 
 
 def _children() -> Iterator[int]:
-    """Yield the ids of the children that we may kill."""
+    """Yield the ids of the child processes that we may kill. torch_shm_manager is spared."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError), open("/proc/" + pid + "/stat", "rb") as file:
             name, _, fields = file.read().decode(errors="replace").rpartition(")")
             if fields and int(fields.split()[1]) == os.getpid() and _SPARED not in name:
-                os.kill(int(pid), 0)  # one that has become another user's cannot be ended
+                os.kill(int(pid), 0)  # skip a process that now belongs to another user
                 yield int(pid)

@@ -18,10 +18,14 @@ from slowbook.worker.process.channel import Channel
 
 
 def serve(control_descriptor: str, lease_descriptor: str, kind: str) -> None:
-    """Start and end trials on request. The lease keeps their temporary folder while they use it."""
+    """Run the parent process: start and end trials on request, until slowbook disconnects.
+
+    Holding `lease_descriptor` open keeps the trials' temporary folder from being removed. If `kind`
+    is "warm", torch is imported first, so that forked trials start quickly.
+    """
     control, lease = Channel.over(int(control_descriptor)), int(lease_descriptor)
     os.set_inheritable(lease, False)
-    # A failure is reported by the trial that needs torch, with the user's own import line.
+    # An import error is reported by the trial that needs torch, with the user's own import line.
     with contextlib.suppress(Exception):
         if kind == "warm":
             import torch  # noqa: F401
@@ -52,7 +56,7 @@ def serve(control_descriptor: str, lease_descriptor: str, kind: str) -> None:
 
 
 def signal_group(pid: int, number: int) -> None:
-    """Signal a trial with all it has started, if it leads its own group; else only the trial."""
+    """Send a signal to a trial's process group, or only to its process if it leads no group."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         if os.getpgid(pid) == pid:
             os.killpg(pid, number)
@@ -98,7 +102,7 @@ def _end(pid: int, grace_seconds: float) -> int:
         if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             break
         time.sleep(0.002)
-    if mps.pipe_folder():  # stopped, it queues no more work
+    if mps.pipe_folder():  # pause the trial, so that its GPU work drains before it is killed
         signal_group(pid, signal.SIGSTOP)
         time.sleep(mps.DRAINING_SECONDS)
     signal_group(pid, signal.SIGKILL)

@@ -21,7 +21,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def serve(descriptor: str) -> None:
-    """Answer one probe, or run one job, and exit."""
+    """Run a trial's process: describe a device or run one job, as slowbook asks, and exit.
+
+    `descriptor` is the file descriptor of the socket that is connected to slowbook.
+    """
     take_charge()
     scratch.begin_trial()
     channel = Channel.over(int(descriptor))
@@ -42,14 +45,14 @@ def serve(descriptor: str) -> None:
 
 
 def take_charge() -> None:
-    """Mark this process as the one that trains, and let slowbook ask for its stacks."""
+    """Mark this process as the training process, and have it dump stacks on a crash or SIGUSR1."""
     identity.claim()
     faulthandler.enable(file=2)
     faulthandler.register(signal.SIGUSR1, file=2)  # slowbook asks where a hang is
 
 
 def keep_freed_memory() -> None:
-    """Have glibc keep what is freed, here and in any Python that the job spawns."""
+    """Stop glibc's malloc from returning freed memory to the OS, here and in child processes."""
     os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**31 - 1))
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt:
@@ -58,7 +61,7 @@ def keep_freed_memory() -> None:
 
 
 def run(job: Job) -> None:
-    """Apply the job's changes, and run it until slowbook has finished with it."""
+    """Call the add-ons' start-up hooks, and run the job until slowbook tells it to finish."""
     if job.start.keeps_memory:
         keep_freed_memory()
     for change in job.changes:
@@ -71,7 +74,7 @@ def run(job: Job) -> None:
 
 
 def _prepare(job: Job) -> None:
-    """Apply the job's changes, once torch has been imported."""
+    """Set up overrides and call the add-ons' `prepare` hooks, once the job has imported torch."""
     # We end the job abruptly, so its sockets must be where they will be removed.
     vars(multiprocessing.current_process())["_config"]["tempdir"] = scratch.folder()
     if job.start.overrides:
@@ -87,12 +90,12 @@ def _serve_commands(job: Job) -> Routine:
     try:
         # Starting may have queued work, which must not run into another variant's slice.
         job.recorder.device.synchronize()
-        job.sandbox.keep_caches()  # now, in case the job is stopped for sending
+        job.sandbox.keep_caches()  # now, in case the sandbox stops the job for sending data
         job.channel.send(Ready())
         for command in iter(job.channel.receive, None):
             if isinstance(command, Finish):
                 job.channel.send(job.ending())
-                if job.runner.is_a_rank:  # its launcher would take its end for a failure
+                if job.runner.is_a_rank:  # its launcher would treat an exit as a failure
                     break
                 return
             reply = yield from command.run(job)

@@ -1,4 +1,4 @@
-"""Remove what a trial made in /dev/shm, when it had no overlay of its own there."""
+"""Remove the files that a trial created in /dev/shm, if it had no private overlay there."""
 
 import contextlib
 import glob
@@ -10,7 +10,7 @@ from typing import List
 from slowbook.worker.process import scratch
 
 FOLDER = "/dev/shm"
-# LLVM's and Intel's OpenMP leave one for each process that does not exit in the usual way.
+# LLVM's and Intel's OpenMP leave such a file for each process that does not exit normally.
 _REGISTRATION = re.compile(r"__KMP_REGISTERED_LIB_(\d+)_{}".format(os.getuid()))
 _began = time.time() - 1
 
@@ -21,12 +21,12 @@ def entry_of(path: str) -> str:
 
 
 def from_a_library(name: str) -> bool:
-    """Say whether an entry belongs to OpenMP or CUDA, which must be able to open it."""
+    """Say whether a file in /dev/shm belongs to OpenMP or CUDA, which must be able to open it."""
     return name.startswith(("__KMP_", "cuda", "nvidia"))
 
 
 def files_of_cuda() -> List[str]:
-    """Return the files through which CUDA's processes share memory, as MPS's do."""
+    """Return CUDA's shared memory files in /dev/shm, which its Multi-Process Service uses."""
     return glob.glob(FOLDER + "/cuda.shm.*")
 
 
@@ -36,18 +36,18 @@ def has_others_files() -> bool:
 
 
 def claim(name: str, trial_folder: str) -> None:
-    """Record that a trial is about to create this entry, so that it is removed afterwards."""
+    """Record that a trial is about to create `name` in /dev/shm, so that it is removed later."""
     with open(_claims(trial_folder), "ab", buffering=0) as file:
         file.write(b"/" + os.fsencode(name) + b"/")
 
 
 def is_claimed(name: str, trial_folder: str) -> bool:
-    """Say whether this trial created the entry."""
+    """Say whether the trial that owns `trial_folder` has recorded creating `name` in /dev/shm."""
     return b"/" + os.fsencode(name) + b"/" in _claimed(trial_folder)
 
 
 def remove_claimed(trial_folder: str) -> None:
-    """Remove the entries that a trial created."""
+    """Remove the files and folders that a trial recorded creating in /dev/shm."""
     for name in set(os.fsdecode(_claimed(trial_folder)).split("/")) - {"", ".", ".."}:
         try:
             os.unlink(os.path.join(FOLDER, name))
@@ -58,7 +58,11 @@ def remove_claimed(trial_folder: str) -> None:
 
 
 def remove_registrations(also_of: int = 0) -> None:
-    """Remove the OpenMP registration files left by processes that ended since we started."""
+    """Remove the OpenMP registration files that ended processes have left in /dev/shm.
+
+    Only files newer than this process are removed. `also_of` is the id of a live process whose file
+    is removed too.
+    """
     for name in os.listdir(FOLDER) if os.path.isdir(FOLDER) else ():
         match, path = _REGISTRATION.fullmatch(name), os.path.join(FOLDER, name)
         if match and (int(match.group(1)) == also_of or not os.path.exists("/proc/" + match[1])):
@@ -68,12 +72,12 @@ def remove_registrations(also_of: int = 0) -> None:
 
 
 def _claimed(trial_folder: str) -> bytes:
-    """Return the contents of a trial's list of claimed entries."""
+    """Return the contents of the file that lists what a trial created in /dev/shm."""
     with contextlib.suppress(FileNotFoundError), open(_claims(trial_folder), "rb") as file:
         return file.read()
     return b""
 
 
 def _claims(trial_folder: str) -> str:
-    """Return the path of a trial's list of claimed entries."""
+    """Return the path of the file that lists what a trial created in /dev/shm."""
     return os.path.join(trial_folder, "shared-memory")
