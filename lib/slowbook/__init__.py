@@ -34,7 +34,7 @@ _MODULES = {
     "measure.arm": "Arm",
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names.split()}
-# These measure nothing, so they work on any system.
+# These names measure nothing, so they work on any operating system.
 _PORTABLE = ("BadInput", "SlowbookError", "WorkloadError", "load_runs")
 
 

@@ -13,13 +13,13 @@ from slowbook.errors import BadInput
 from slowbook.worker import packages
 
 Point = Literal[
-    "names",  # of `slowbook`
-    "portable_names",  # the same, for those that work on other systems than Linux too
+    "names",  # public names that are added to the `slowbook` package
+    "portable_names",  # public names that also work on systems other than Linux
     "run",  # methods and properties of what `start` returns
     "magics",
     "commands",
     "rules",
-    "checks",  # of a notebook's parameters together, by the notebook's name
+    "checks",  # checks on combinations of a notebook's parameters, by the notebook's name
     "services",  # single functions and classes, which the library asks for by name
     "observers",
     "before_runs",
@@ -45,7 +45,7 @@ def _entries() -> Extensions:
 
 
 def names(point: Point) -> list[str]:
-    """Return the names of the entries at an extension point."""
+    """Return the names that add-ons have registered at an extension point."""
     return list(_entries()[point])
 
 
@@ -56,12 +56,15 @@ def get(point: Point, name: str) -> Any:
 
 
 def every(point: Point) -> list[Any]:
-    """Import and return all entries at an extension point."""
+    """Import and return every object that add-ons have registered at an extension point."""
     return [get(point, name) for name in names(point)]
 
 
 def service(name: str, needed_for: str) -> Any:
-    """Return an add-on's service. If it is missing, raise an error that says what needed it."""
+    """Return the function or class that an add-on registered as the service `name`.
+
+    If it is missing, raise BadInput with a message that names the feature, `needed_for`.
+    """
     if entry := get("services", name):
         return entry
     raise BadInput(

@@ -19,11 +19,11 @@ class SlowbookError(Exception):
 
 
 class BadInput(SlowbookError):
-    """Something asked for cannot be done as written. Nothing was measured."""
+    """The user's request cannot be carried out as written. Nothing was measured."""
 
 
 class Unavailable(SlowbookError):
-    """An environment could not be built on this machine."""
+    """A Python environment could not be built on this machine."""
 
 
 class WorkloadError(SlowbookError):
@@ -31,20 +31,20 @@ class WorkloadError(SlowbookError):
 
     def __init__(self, message: str, *, crowded: bool = False) -> None:
         super().__init__(message)
-        # Out of memory, or locked out of the GPU: it might have run if it had been alone.
+        # True if the job ran out of memory or was locked out of the GPU. It might run by itself.
         self.crowded = crowded
 
 
 class SendingRefused(WorkloadError):
-    """The job tried to send something, before enough of it had been measured."""
+    """The sandbox blocked the job from sending data, before enough of the job was measured."""
 
 
 class OutOfTime(SlowbookError):
-    """The budget has no room for an exploratory experiment. `run.explore` catches this."""
+    """The time budget is too short for an optional experiment. `run.explore` catches this."""
 
 
 class Unmeasured(SlowbookError):
-    """What differs between two arms did not run, so their times would say nothing about it."""
+    """The code that differs between two variants never ran, so their times say nothing about it."""
 
 
 def is_linux() -> bool:
@@ -76,7 +76,7 @@ def last_line(error: Exception) -> str:
 
 
 def lack_of_temporary_room(folder: str) -> str:
-    """Return a message if this temporary folder's disk is full, or an empty string."""
+    """Return an error message if a temporary folder's disk is full, or else an empty string."""
     with suppress(OSError):
         room = os.statvfs(folder)
         if room.f_blocks and room.f_bavail * room.f_frsize < LEAST_ROOM_BYTES:
@@ -89,7 +89,7 @@ def lack_of_temporary_room(folder: str) -> str:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """Return sentences that suggest the closest choice and list them all."""
+    """Return a "Did you mean" message with the choice closest to `word`, and all the choices."""
     choices = list(choices)
     closest = difflib.get_close_matches(word, choices, n=1, cutoff=0)
     if not closest:

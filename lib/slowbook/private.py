@@ -1,4 +1,4 @@
-"""The names and paths that a run lists, so that its report can leave them out."""
+"""List the user's private names and paths, so that a run's report can leave them out."""
 
 import getpass
 import socket
@@ -10,9 +10,9 @@ from slowbook.worker import packages
 
 
 def words(run_folder: Path) -> dict[str, str]:
-    """Return a placeholder for each private name and path of this machine.
+    """Map the user's name, the host's name and local paths to placeholders, such as "<user>".
 
-    They are stored with a run, since another machine may publish it.
+    The mapping is stored with a run, since another machine may publish the run's report.
     """
     replacements = {
         str(Path.cwd()): ".",

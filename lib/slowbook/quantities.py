@@ -44,5 +44,5 @@ def duration(seconds: float) -> str:
 
 
 def rough(value: float) -> str:
-    """Format a time, rounded to whole units if it is over 10 seconds."""
+    """Format a time, rounded to whole seconds, minutes or hours if it is over 10 seconds."""
     return duration(value) if value > 10 else seconds(value)

@@ -1,4 +1,4 @@
-"""Keep secrets out of runs and pages. docs/safety.md says what counts as one."""
+"""Keep passwords and tokens out of stored runs and reports. docs/safety.md defines a secret."""
 
 import functools
 import html
@@ -30,18 +30,18 @@ _NO_VALUE = re.compile(
 
 _NAME = r"(?<![\w.-])(?P<name>[A-Za-z_-][\w.-]{1,80})"
 _QUOTED = r"""(?P<quote>\\?["'])(?P<quoted>[^\n]{1,400}?)(?P=quote)"""
-# A comma, a semicolon or a bracket ends it only where no more of a word follows.
+# A comma, semicolon or bracket ends an unquoted value only if no more of a word follows.
 _WORD = r"""[^\s"'\\”,;)}<\x1b]+"""
 _BARE = rf"(?P<scheme>(?:Bearer|Basic|Token) )?(?P<bare>{_WORD}(?:[,;)}}]\w++(?!=)(?:{_WORD})?)*)"
-# Looking ahead, so that one pair does not swallow the next, as in `train.py --token ...`.
+# A lookahead keeps one name and value from swallowing the next, as in `train.py --token ...`.
 _PAIR = re.compile(rf"""{_NAME}(?=(?P<between>["']?\]? ?[:=] *|["'], *| +)(?:{_QUOTED}|{_BARE}))""")
 _IN_ADDRESS = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
-# Whoever has a signed address, as of S3, Google Cloud Storage or Azure, can use it.
+# Anyone who has a signed URL, such as one for S3, Google Cloud Storage or Azure, can use it.
 _SIGNATURE = re.compile(
     r"""(?i)[?&;](?:[\w-]*[-_])?(?:sig|signature|hmac|credential|security-token)=([^\s&"'\\<>)]+)"""
 )
 _PRIVATE_KEY = re.compile(r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY.*?(-----END [A-Z0-9 ]+-----|$)")
-# Those that detect-secrets lacks: Hugging Face's, the many that follow OpenAI's, and W&B's.
+# Token formats that detect-secrets lacks: Hugging Face's, the many like OpenAI's, and W&B's.
 _PREFIXED = r"(?:hf_|sk-|gsk_|github_pat_|wandb_v1_|AIza)(?=[\w-]*[A-Z0-9])[\w-]{20,}"
 _RANDOM = r"(?=[a-z0-9]*[A-Z])(?=[A-Z0-9]*[a-z])(?=(?:[A-Za-z]*\d){4})[A-Za-z0-9]{24,200}"
 _TOKEN = re.compile(rf"(?<![\w+/-])(?:{_PREFIXED}|{_RANDOM})(?![\w+/])")
@@ -57,7 +57,7 @@ _known: set[str] = set()
 
 
 def learn(given: Any, name: str = "") -> None:
-    """Note the secrets in arguments or settings, so that they are hidden wherever they recur."""
+    """Remember the secrets in arguments or settings, so that they are hidden in later output."""
     if isinstance(given, Mapping):
         for key, value in given.items():
             learn(value, str(key))
@@ -75,7 +75,7 @@ def learn(given: Any, name: str = "") -> None:
 
 
 def learn_variable(name: str, value: str) -> None:
-    """Note a variable that a job has set for itself, as from a .env file."""
+    """Remember any secret in an environment variable that a job set, as from a .env file."""
     _known.update(_secrets_of_variable(name, value))
 
 
@@ -93,7 +93,7 @@ def redactor() -> Callable[[str], str]:
 
 
 def redacted(value: Any, redact: Callable[[str], str] | None = None, name: str = "") -> Any:
-    """Return a copy of plain JSON values, with no secret in any key or text. Images are kept."""
+    """Return a copy of JSON data without secrets in its keys or strings. Images are kept."""
     redact = redact or redactor()
     if isinstance(value, dict):
         return {redact(key): redacted(item, redact, key) for key, item in value.items()}
@@ -101,22 +101,28 @@ def redacted(value: Any, redact: Callable[[str], str] | None = None, name: str =
         return [redacted(item, redact, name) for item in value]
     if not isinstance(value, str) or name in ("image/png", "image/jpeg"):
         return value
-    # A grid's `key` is a digest of ours.
+    # A field named exactly `key` holds slowbook's hash of a parameter grid, which is no secret.
     return SECRET if name != "key" and _is_secret(name, value) else redact(value)
 
 
 def tail(text: str, characters: int) -> str:
-    """Return the end of a text. Secrets are removed first, since half of one is not recognized."""
+    """Return the last `characters` characters of a text, with its secrets removed.
+
+    Secrets are removed before the text is cut, since half of a secret would not be recognized.
+    """
     return redactor()(text[-characters - LONGEST_SECRET :])[-characters:]
 
 
 def command_line(words: Iterable[str]) -> str:
-    """Join the words for a shell, with their secrets removed first."""
+    """Join arguments into a quoted shell command, with their secrets removed first."""
     return shlex.join(map(_as_a_word, words))
 
 
 def restored(command: str, typed: Iterable[str]) -> str:
-    """Put back the secrets that the user typed, so that a command in their terminal will run."""
+    """Put the secrets that the user typed back into a redacted command, so that it can be run.
+
+    The result is meant for the user's own terminal.
+    """
     for text in typed:
         arguments = text.partition(".py ")[2] or text
         command = command.replace(_within_quotes(_as_a_word(arguments)), _within_quotes(arguments))
@@ -134,8 +140,8 @@ def _within_quotes(text: str) -> str:
 
 
 def _options(text: str) -> Iterator[tuple[str, str]]:
-    """Yield each option with its whole value, as the script will get it."""
-    with suppress(ValueError):  # it is no command line
+    """Yield each option in a command line with its value, split as a shell would split them."""
+    with suppress(ValueError):  # the text is not a command line
         words = shlex.split(text)
         for word, following in zip(words, [*words[1:], ""], strict=False):
             option, equals, value = word.partition("=")
@@ -179,7 +185,7 @@ def _holds_a_secret(pair: re.Match[str]) -> bool:
         return (
             name[:1] == "-" and (bare or "")[:1] != "-" and _is_secret(name, pair["quoted"] or bare)
         )
-    # With no quotes, it may be a line of code or a sentence.
+    # An unquoted value may be part of a line of code or of a sentence.
     if bare and (
         set(bare) & set("([") or (between != "=" and _is_plain(bare) and not pair["scheme"])
     ):
@@ -188,7 +194,7 @@ def _holds_a_secret(pair: re.Match[str]) -> bool:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """Say whether a value is a secret, judging mainly by its name."""
+    """Say whether an option's or a variable's value is a secret, judging mainly by its name."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).strip("_").lower()
     if not name or not value or _NO_VALUE.fullmatch(value):
         return False
@@ -219,7 +225,7 @@ def _known_secrets_pattern(
 ) -> re.Pattern[str]:
     """Return a pattern that matches each known secret, in every escaped form."""
     secrets = known.union(*(_secrets_of_variable(*variable) for variable in variables))
-    # As the job itself may have printed it.
+    # The job may have printed a secret in any of these escaped forms.
     forms: list[Callable[[str], str]] = [str, html.escape, quote_plus, lambda s: quote(s, safe="")]
     forms += [lambda text: json.dumps(text)[1:-1], lambda text: repr(text)[1:-1]]
     forms += [lambda text: ascii(text)[1:-1], lambda text: repr(text.encode())[2:-1]]
@@ -231,7 +237,7 @@ def _known_secrets_pattern(
 
 @functools.cache
 def _vendors_patterns() -> list[re.Pattern[str]]:
-    """Return the patterns of well-known services' tokens, from detect-secrets."""
+    """Return regular expressions for well-known services' tokens, mostly from detect-secrets."""
     modules = [importlib.import_module(f"detect_secrets.plugins.{name}") for name in _DETECTORS]
     return [re.compile(_JSON_WEB_TOKEN)] + [
         pattern

@@ -1,6 +1,7 @@
-"""The bundled notebooks as they were shipped. scripts/write_stock.py makes the record.
+"""Read stock.json, a record of the bundled notebooks as they were shipped.
 
-In a clone those notebooks are the very files that users edit, so they cannot vouch for themselves.
+scripts/write_stock.py writes the record. In a git clone, users edit the bundled notebooks
+themselves, so those files cannot show what was shipped.
 """
 
 import json
@@ -20,26 +21,29 @@ class BundledNotebook:
     order: float
     opt_in: bool
     summary: str
-    reported: Reported | None  # what it gives run.predict, named as in a finding
+    reported: Reported | None  # its arguments to run.predict, named as in a finding
     workloads: dict[str, str]
 
 
 @cache
 def notebooks() -> dict[str, BundledNotebook]:
-    """Return the notebooks by name, in the workbook's order."""
+    """Return the record of each bundled notebook as it was shipped, by name, in listing order."""
     return {
         name: BundledNotebook(**fields) for name, fields in json.loads(RECORD.read_bytes()).items()
     }
 
 
 def workloads(notebook: str) -> dict[str, str]:
-    """Return the source of each `%%workload` cell by name; nothing for a user's own notebook."""
+    """Return the shipped source of each `%%workload` cell of a bundled notebook, by name.
+
+    The result is empty for a user's own notebook.
+    """
     shipped = notebooks().get(notebook)
     return dict(shipped.workloads) if shipped else {}
 
 
 def is_a_workload(source: str) -> bool:
-    """Say whether this text is one of the bundled `%%workload` cells or parts, unedited."""
+    """Say whether `source` is an unedited bundled `%%workload` cell, or a module in `parts`."""
     text = re.sub(r"\A# %%workload .*", "", source).strip()
     shipped = [workload for book in notebooks().values() for workload in book.workloads.values()]
     return text in map(str.strip, [*shipped, *parts.sources().values()])

@@ -17,7 +17,7 @@ from slowbook.errors import BadInput
 from slowbook.records.findings import Finding, GridPlace, Named, RunHeader
 
 FORMAT = 1
-RUN_VARIABLE = "SLOWBOOK_RUN"  # how `slowbook run` hands a run's folder to the kernel
+RUN_VARIABLE = "SLOWBOOK_RUN"  # how `slowbook run` hands a run's folder to the Jupyter kernel
 REPORT_PREFIX_VARIABLE = "TEST_REPORT_FILE_PREFIX"
 EXPLORER, TIMELINE = "explorer.json", "trace.json"  # of a diagnosis
 RESERVE_BYTES = 128 * 1024
@@ -35,7 +35,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def project_folder() -> Path:
-    """Return the user's project folder, which is one up from a notebooks/ folder."""
+    """Return the user's project folder: the working folder, or its parent if it is notebooks/."""
     return Path("..") if Path.cwd().name == "notebooks" else Path()
 
 
@@ -50,7 +50,10 @@ def require_writable(folder: Path, option: str) -> None:
 
 
 def blank_finding(notebook: str, parameters: Named) -> Finding:
-    """Return the finding that a run has until it concludes, which marks it as interrupted."""
+    """Return the initial contents of a run's finding.json, which mark the run as interrupted.
+
+    They are replaced when the run saves its real results.
+    """
     return {
         "format": FORMAT,
         "notebook": notebook,
@@ -85,7 +88,7 @@ class Run:
     def create(
         cls, runs_dir: Path, notebook: str, parameters: Named, grid: GridPlace | None = None
     ) -> "Run":
-        """Create a run's folder, with its first files."""
+        """Create a new run's folder, with run.json, parameters.json and a blank finding.json."""
         redaction.learn(parameters)
         run = cls(runs_dir.absolute() / new_name(notebook))
         started, words = datetime.now(UTC).isoformat(), private.words(run.folder)
@@ -96,7 +99,8 @@ class Run:
             )
             run.write("parameters.json", {"parameters": parameters})
             run.write("finding.json", blank_finding(notebook, parameters))
-            # Room to say that the disk is full. Random, since some file systems compress.
+            # Reserve space to record an error if the disk fills up. The bytes are random,
+            # since some file systems compress.
             (run.folder / ".reserve").write_bytes(os.urandom(RESERVE_BYTES))
         except OSError:
             shutil.rmtree(run.folder)
@@ -104,13 +108,13 @@ class Run:
         return run
 
     def add_private_words(self, more: Mapping[str, str] | None = None) -> None:
-        """Store this machine's private names in the run, so that its report can hide them."""
+        """Store this machine's user name, host name and paths in run.json, for reports to hide."""
         opened = self.opening()
         words = opened["private"] | private.words(self.folder) | dict(more or {})
         self.write("run.json", opened | {"private": words})
 
     def release_reserve(self) -> None:
-        """Delete the file that reserves disk space for writing the final status."""
+        """Delete the file that reserves disk space for writing the run's final status."""
         (self.folder / ".reserve").unlink(missing_ok=True)
 
     @property
@@ -130,12 +134,12 @@ class Run:
 
     @property
     def progress_path(self) -> Path:
-        """The path of the file through which the kernel reports progress."""
+        """The path of the file in which the Jupyter kernel writes its current progress line."""
         return self.folder / "progress.txt"
 
     @property
     def news_path(self) -> Path:
-        """The path of the file through which the kernel reports early results."""
+        """The path of the file in which the Jupyter kernel writes early results to print."""
         return self.folder / "news.txt"
 
     def workload_path(self, name: str) -> Path:
@@ -159,20 +163,20 @@ class Run:
 
     @property
     def patch_path(self) -> Path:
-        """The path of a diagnosis's patch."""
+        """The path of the patch file with the fixes that a diagnosis found."""
         return self.folder / "fix.patch"
 
     @property
     def fixed_notebook_path(self) -> Path:
-        """The path of a diagnosed notebook's patched copy."""
+        """The path of the copy of the user's notebook that has a diagnosis's fixes applied."""
         return self.folder / "fixed.ipynb"
 
     def opening(self) -> RunHeader:
-        """Read run.json."""
+        """Read run.json, which has the run's name, start time, grid position and private names."""
         return self.read("run.json")
 
     def finding(self) -> Finding:
-        """Read finding.json."""
+        """Read finding.json, which has the run's status, results and conclusions."""
         return self.read("finding.json")
 
     def read(self, relative: str) -> Any:
@@ -191,16 +195,19 @@ class Run:
         return content
 
     def has_results(self) -> bool:
-        """Say whether any experiment has a counted trial."""
+        """Say whether any experiment in this run has a timed trial that counts towards a result."""
         stored = self.folder.glob("experiments/*/experiment.json")
         return any(self.read(str(path))["counted_rounds"] for path in stored)
 
     def amend_finding(self, **fields: Any) -> None:
-        """Change these fields of the stored finding."""
+        """Update the given fields in the run's finding.json."""
         self.write("finding.json", self.read("finding.json") | fields)
 
     def export_comparisons(self) -> None:
-        """Write the comparisons where a test harness collects results, if one asked for that."""
+        """Write the run's comparisons as JSON for a test harness, if it asked for them.
+
+        A harness asks by setting the environment variable TEST_REPORT_FILE_PREFIX.
+        """
         if prefix := os.environ.get(REPORT_PREFIX_VARIABLE):
             finding = self.read("finding.json")
             kept = {name: finding[name] for name in ("format", "notebook", "device", "comparisons")}
@@ -234,7 +241,7 @@ def _slug(text: str) -> str:
 
 
 def _portable(value: Any) -> Any:
-    """Return plain JSON values: no NaN, and no NumPy scalars."""
+    """Convert a value to types that JSON can hold. NaN becomes None, and arrays become lists."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, int):

@@ -1,7 +1,8 @@
-"""A temporary folder for each of our processes, which is removed however that process ends.
+"""Give each slowbook process a temporary folder, which is removed however that process ends.
 
-Whoever uses the folder holds a lease: a lock that the kernel drops when its last holder ends. A
-janitor process waits for that. If the janitor is killed too, the next command sweeps up.
+Every process that uses the folder holds a lease: a file lock that Linux releases when its last
+holder ends. A clean-up process, the janitor, waits for the lock and then deletes the folder. If the
+janitor is killed too, the next slowbook command deletes the folder.
 """
 
 import atexit
@@ -34,7 +35,7 @@ class Folder:
     janitor: subprocess.Popen[bytes]
 
     def remove(self) -> None:
-        """Delete the folder, and stop its janitor process."""
+        """Delete the temporary folder, and stop the process that was waiting to clean it up."""
         scratch.remove(str(self.path))
         self.janitor.kill()
         self.janitor.wait()
@@ -56,11 +57,11 @@ def folder(within: str | None = None) -> Folder:
 
 
 def _new(within: str) -> Folder:
-    """Create a temporary folder, lock it, and start the janitor that will remove it."""
+    """Create and lock a temporary folder, and start a process to delete it once it is unlocked."""
     path = Path(tempfile.mkdtemp(prefix=PREFIX, dir=within))
-    # Locked before it has its name, so that no sweep finds it free.
+    # Lock the file before it gets its final name, so that `_sweep` never finds it unlocked.
     lease = os.open(path / "new", os.O_RDWR | os.O_CREAT, 0o600)
-    with suppress(OSError):  # a cluster's file system may have no locks; then nobody sweeps
+    with suppress(OSError):  # a cluster's file system may have no locks; `_sweep` then skips it
         fcntl.flock(lease, fcntl.LOCK_EX)
     (path / "new").rename(path / LEASE)
     library = Path(__file__).parent.parent
@@ -83,6 +84,6 @@ def _sweep(within: Path) -> None:
 
 @atexit.register
 def _remove_all(owner: int = os.getpid()) -> None:
-    """Remove this process's temporary folders at exit. A fork leaves them alone."""
+    """Remove this process's temporary folders at exit. A forked child leaves them alone."""
     while _folders and os.getpid() == owner:
         _folders.popitem()[1].remove()

@@ -1,1 +1,1 @@
-"""Finding, checking and executing notebooks, and what their cells call."""
+"""Find, check and execute notebooks, and provide the functions that their cells call."""

@@ -20,7 +20,7 @@ BUNDLED = (_PACKAGE if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent.pa
 
 @dataclass(frozen=True)
 class Notebook:
-    """A slowbook notebook on disk, with its parameters' defaults and rules."""
+    """A slowbook notebook on disk, with its parameters' defaults and validation rules."""
 
     path: Path
     name: str
@@ -33,7 +33,7 @@ class Notebook:
 
 
 def read(path: Path) -> Notebook:
-    """Read a notebook's parameters, rules and budgets without running it."""
+    """Read a notebook's parameters, validation rules and time budgets without running it."""
     try:
         content = json.loads(path.read_bytes())
         cells = [(cell, "".join(cell["source"])) for cell in content["cells"]]
@@ -66,12 +66,15 @@ def read(path: Path) -> Notebook:
 
 
 def bundled() -> list[Path]:
-    """Return the bundled notebooks that measure. `start_here` only installs and calls slowbook."""
+    """Return the paths of the bundled notebooks, except `start_here`, which only calls slowbook."""
     return [path for path in BUNDLED.glob("*.ipynb") if path.stem != "start_here"]
 
 
 def available() -> dict[str, Notebook]:
-    """Return notebooks by name. A copy here or in ./notebooks wins over the installed one."""
+    """Return the bundled notebooks and the user's own, by name.
+
+    A copy in the working folder or in ./notebooks takes the place of the bundled notebook.
+    """
     notebooks = {path.stem: read(path) for path in bundled()}
     copies = [Path(f"{name}.ipynb") for name in notebooks]
     for path in [*Path("notebooks").glob("*.ipynb"), *filter(Path.is_file, copies)]:
@@ -84,7 +87,7 @@ def available() -> dict[str, Notebook]:
 
 
 def select(names: list[str]) -> list[Notebook]:
-    """Return the notebooks with these names or paths, or the default ones if there are none."""
+    """Return the notebooks with these names or paths, or the default ones if `names` is empty."""
     known = available()
     if not names:
         return [notebook for notebook in known.values() if not notebook.opt_in]
@@ -122,11 +125,10 @@ def copy_out(folder: Path) -> dict[Path, bool]:
 
 
 def declared_calls(source: str, functions: tuple[str, ...]) -> list[Named]:
-    """Return the arguments of each call of these functions in a cell.
+    """Parse a cell's source, and return the arguments of each call to one of `functions`.
 
-    The first positional argument has the name "".
-
-    Each must be a plain value, or a name to which the cell assigns one.
+    Arguments are keyed by keyword, and the first positional argument by "". Each argument must be a
+    literal, or a name to which the cell assigns a literal.
     """
     try:
         calls = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]

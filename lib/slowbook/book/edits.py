@@ -15,7 +15,7 @@ from slowbook.store import Run
 def describe_edits(
     notebook: str, run: Run, experiments: Iterable[Experiment]
 ) -> tuple[list[Edit], str | None]:
-    """Return a diff of each edited workload, and a digest of the edited workloads."""
+    """Return a diff of each `%%workload` cell that the user edited, and one hash of those cells."""
     shipped = {name: _lines(text) for name, text in stock.workloads(notebook).items()}
     measured = {
         Path(path).stem: lines

@@ -1,4 +1,4 @@
-"""Execute notebooks with papermill, each into its own run, and publish them."""
+"""Execute notebooks with papermill, each into its own run folder, and write their reports."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ from slowbook.store import RUN_VARIABLE, Run, write_atomically
 
 
 def run_all(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> Iterator[Finding]:
-    """Execute the planned runs in order, and yield each finding.
+    """Execute the planned notebook runs in order, and yield each run's results (its finding).
 
     A failure does not stop the rest.
     """
@@ -53,7 +53,7 @@ def run_all(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> Iterator
 
 
 def publish_run(planned: PlannedRun, run: Run, say: Callable[[str], None]) -> Finding:
-    """Write a run's report. Return its finding, with the paths of the run and the report."""
+    """Write a run's HTML report. Return its finding.json, plus the paths of the run and report."""
     from slowbook.publish import site
 
     try:
@@ -107,7 +107,7 @@ def execute(planned: PlannedRun, run: Run, alone: bool, time_limit: float | None
             took = duration(time.monotonic() - began)
             crashed, problem = True, f"It ran out of time after {took}. Raise --budget."
         except papermill.PapermillExecutionError as error:
-            # Only the measured process can check a target's settings. At most a calibration run has
+            # Only the measured process can check a job's settings. At most a calibration run has
             # been made by then.
             if error.ename == BadInput.__name__ and alone and not run.has_results():
                 raise BadInput(error.evalue) from None
@@ -154,12 +154,12 @@ def _short_folder() -> str:
 
 
 def _kernel_manager(scratch: str) -> type:
-    """Return the class with which papermill starts the kernel."""
+    """Return the class with which papermill starts the Jupyter kernel."""
     from jupyter_client import AsyncKernelManager
     from jupyter_client.kernelspec import KernelSpec
 
     class OwnKernel(AsyncKernelManager):
-        """Starts a kernel in this interpreter, on sockets that no other user can reach."""
+        """Starts a Jupyter kernel in this Python, on sockets that no other user can reach."""
 
         def __init__(self, **options: object) -> None:
             super().__init__(**options, transport="ipc", ip=os.path.join(scratch, "kernel"))
@@ -169,13 +169,13 @@ def _kernel_manager(scratch: str) -> type:
         def kernel_spec(self) -> KernelSpec:
             """The command that starts a Jupyter kernel in this Python."""
             command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-            # So that torch is imported beside the notebook's first cell, not after it.
+            # Start importing torch in parallel with the notebook's first cell, not after it.
             early = "__import__('slowbook.measure.interpreters', fromlist='_').SHARED.start_own()"
             command.append(f"--IPKernelApp.code_to_run={early}")
             # Colab's system-wide settings name a kernel and extensions that only its Python has.
             command.append("--IPKernelApp.kernel_class=ipykernel.ipkernel.IPythonKernel")
             command.append("--IPKernelApp.reraise_ipython_extension_failures=False")
-            # Kept off our own streams: standard output is for findings alone.
+            # Send the kernel's output to a log, since our standard output is only for results.
             logged = ["sh", "-c", 'exec "$@" >"$0" 2>&1', os.path.join(scratch, "kernel.log")]
             return KernelSpec(argv=logged + command, language="python")
 

@@ -27,7 +27,7 @@ from slowbook.measure.stopping import TimeAllowance
 from slowbook.measure.trials import Experiment
 from slowbook.worker import commands
 
-# Of a notebook's time, for each of its main comparison, related case and fixes.
+# The share of a notebook's time planned for each of: main comparison, related case and fixes.
 PLANNED_SHARE = 1 / 3
 LATER_SHARE, EXPLORING_SHARE = 0.25, 0.15  # of the time that is left
 USUAL_WHY_LIMIT = 10.0  # percent
@@ -88,7 +88,7 @@ def compare(
     if role == "reported" and not state.reported:
         raise BadInput("Call run.predict() before measuring the comparison that it predicts.")
     if state.reported and role != "reported" and percents["share"] is None:
-        percents["share"] = LATER_SHARE  # others may follow it
+        percents["share"] = LATER_SHARE  # leave time for later comparisons
     if role in ("reported", "analogue") and state.reported:
         threshold = state.reported["threshold"]
     question = Question(
@@ -124,10 +124,13 @@ def compare(
 
 
 def fit(arm: Arm, setting: str, *, seconds: tuple[float, float], limits: tuple[int, int]) -> int:
-    """Return a multiple of 8 for `setting`, within `limits`, at which a step takes `seconds`.
+    """Find a value of an integer setting at which a step's time is within the range `seconds`.
 
-    Pass the baseline, with a first guess. No other arm is run, so no ratio can steer the choice.
-    If no value reaches that range, the nearest is returned.
+    The values tried are multiples of 8 within `limits`. If none reaches the range, the nearest is
+    returned.
+
+    Pass the baseline variant, with a first guess for `setting`. No other variant is run, so no time
+    ratio can steer the choice.
     """
     check_arms([arm])
     if not isinstance(value := arm.settings.get(setting), int):
@@ -154,7 +157,10 @@ def fit(arm: Arm, setting: str, *, seconds: tuple[float, float], limits: tuple[i
 
 
 def _next_guess(misses: dict[int, float]) -> int:
-    """Choose the next size to try, assuming that time grows as a power of the size."""
+    """Choose the next size to try for a wanted step time, assuming time is a power of the size.
+
+    `misses` maps each size tried so far to the log of its step time over the wanted time.
+    """
     *earlier, (size, miss) = misses.items()
     power = (miss - earlier[-1][1]) / math.log(size / earlier[-1][0]) if earlier else 1.5
     factor = math.exp(-miss / min(max(power, 0.5), 3))
@@ -173,7 +179,7 @@ def sweep(
 ) -> Sweep:
     """Time the variants a few times at every combination of the settings in `over`.
 
-    A point that a comparison of this run has already measured is given that comparison's trials.
+    If a comparison in this run has already measured a combination, its trials are reused.
     """
     check_arms(arms)
     check_amounts(budget, steps, warmup)
@@ -182,7 +188,7 @@ def sweep(
     groups = [[_at_point(arm, point) for arm in arms] for point in points]
     sources, others = state.bench.sources(arms), [r for n, r in state.results.items() if n != name]
     earlier = [repeats.earlier_trials(group, sources, (steps, warmup), others) for group in groups]
-    # The user is repeating them on purpose.
+    # If every point was measured before, the user is repeating the sweep on purpose.
     earlier = [None] * len(earlier) if all(earlier) else earlier
     new = [arm for group, known in zip(groups, earlier, strict=True) if not known for arm in group]
     usual = max(min(state.progress.budget, _seconds_left(state, name)), SHORTEST_PLAN_SECONDS)
@@ -200,12 +206,12 @@ def sweep(
 
 
 def _at_point(arm: Arm, point: Mapping[str, Any]) -> Arm:
-    """Return a copy of the variant with the settings of one point of a sweep."""
+    """Return a copy of a variant with one combination of a sweep's settings applied."""
     return arm.but(", ".join([arm.label, *(f"{k}={value}" for k, value in point.items())]), **point)
 
 
 def trace(*arms: Arm, steps: int, warmup: int = 0, name: str | None = None) -> Trace:
-    """Run each variant once, by itself, and record every step."""
+    """Run each variant once, by itself, and record the time of every step."""
     check_arms(arms)
     check_amounts(None, steps, warmup)
     name = name or _default_name("trace", arms)
@@ -217,7 +223,7 @@ def profile(
 ) -> Profile:
     """Time each variant's operators with the PyTorch profiler, in a separate run.
 
-    With `calls`, the frame has a row for every call from Python, with its arguments.
+    With `calls`, the result's data frame has a row for every call from Python, with its arguments.
     """
     check_arms(arms)
     check_amounts(None, steps, warmup)
@@ -225,7 +231,8 @@ def profile(
     command = commands.RecordCalls if calls else active()[0].bench.profiling
     experiment = run_once(name, kind, arms, warmup, then=command(steps))
     if not calls and any(t.on_gpu and t.found.gpu_busy_seconds is None for t in experiment.trials):
-        # A build without Kineto records no kernels, and blames their time on whatever waits next.
+        # A torch built without Kineto records no GPU kernels, and adds their time to the next
+        # operator that waits for the GPU.
         waiting = [arm.but(arm.label, env={"CUDA_LAUNCH_BLOCKING": 1}) for arm in arms]
         experiment = run_once(name, kind, waiting, warmup, then=command(steps))
     return keep_result(CallProfile(experiment) if calls else Profile(experiment))
@@ -255,7 +262,7 @@ def same_work(
 
 
 def try_step(arm: Arm) -> None:
-    """Run one step of an arm, and show what it prints, or its traceback."""
+    """Run one step of a variant, and show what it prints, or its traceback."""
     check_arms([arm])
     trial = run_once(f"try {arm.label}", "try_step", [arm], steps=1).trials[0]
     took = wording.seconds(trial.seconds_per())
@@ -263,9 +270,9 @@ def try_step(arm: Arm) -> None:
 
 
 def show(plot: Any, alt: str, opening: bool = False) -> None:
-    """Show a figure, axes or seaborn grid, with a description for those who cannot see it.
+    """Display a matplotlib figure, axes or seaborn grid, with `alt` as its alternative text.
 
-    An `opening` figure takes the place of the plot of ratios on the report's first screen.
+    With `opening`, the figure replaces the plot of time ratios at the top of the report.
     """
     state, _ = active()
     png = figures.to_png(plot.figure, state.scrub)
@@ -289,13 +296,13 @@ def _time_allowance(
 
 
 def _seconds_left(state: State, name: str) -> float:
-    """Return how long the experiment with this name may still measure for."""
+    """Return the seconds of the run's time limit that the named experiment may still use."""
     # Without `start` there is no notebook to share the time, so each call has all of it.
     return state.progress.ceiling if state.implicit else state.progress.seconds_left(name)
 
 
 def keep_result(result: R) -> R:
-    """Store a result in the open run, and return it."""
+    """Store an experiment's result in the notebook's current run, and return the result."""
     state, session = active()
     state.keep(result)
     edited, _ = edits.describe_edits(
@@ -314,13 +321,13 @@ def keep_result(result: R) -> R:
 def run_once(
     name: str, kind: str, arms: Sequence[Arm], warmup: int = 0, **asked: Any
 ) -> Experiment:
-    """Run each variant once, by itself, and return the experiment."""
+    """Run each variant once, by itself, and return the Experiment that holds the trials."""
     _require_time(arms)
     return active()[0].bench.once(name, kind, arms, warmup, **asked)
 
 
 def _require_time(arms: Sequence[Arm]) -> None:
-    """Raise OutOfTime inside `run.explore` if these variants no longer fit in the budget."""
+    """Inside `run.explore`, raise OutOfTime if there is no time for one trial of each variant."""
     state, _ = active()
     fits = state.bench.least_seconds(arms) < state.progress.seconds_left()
     if state.exploring and not (fits or state.values["quick"]):
@@ -328,12 +335,12 @@ def _require_time(arms: Sequence[Arm]) -> None:
 
 
 def _default_name(kind: str, arms: Sequence[Arm]) -> str:
-    """Name an experiment after its kind and its variants."""
+    """Return a default name for an experiment, such as "compare of A and B"."""
     return f"{kind} of {' and '.join(arm.label for arm in arms)}"
 
 
 def check_amounts(budget: float | None, steps: int | None, warmup: int | None) -> None:
-    """Raise BadInput unless the budget, steps and warm-up are valid or None."""
+    """Raise BadInput unless the time budget, steps and warm-up steps are each valid or None."""
     if budget is not None and not (isinstance(budget, int | float) and budget > 0):
         raise BadInput(f"budget cannot be {budget!r}. Give a number of seconds above 0.")
     for name, count, least in (("steps", steps, 1), ("warmup", warmup, 0)):

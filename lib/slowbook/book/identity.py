@@ -1,4 +1,4 @@
-"""Digests that say whether two runs had the same machine, and the same workload."""
+"""Compute hashes that show whether two runs had the same machine, and the same workload."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ def machine_id() -> str:
 
 
 def main_workload_digest(results: Iterable[Result], fitted: Collection[str]) -> str | None:
-    """Return a digest of what the main comparison ran: its code, settings and steps.
+    """Return a hash of the code, settings and step counts of a notebook's main comparison.
 
     With no main comparison, the related case stands in. Settings that are `fitted` to each
     machine are left out. A comparison of two interpreters has no digest, since its result does

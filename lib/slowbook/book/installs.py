@@ -1,4 +1,4 @@
-"""The part of a run that finds other interpreters and commits, and installs them where it must."""
+"""Find or install other releases of torch, and other packages, for a notebook's run."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ class InstallMethods:
     _state: State
 
     def note(self, code: str, text: str) -> None:
-        """Add a caveat to the finding. `Session` implements this."""
+        """Add a caveat to the run's report. `Session` implements this."""
         raise NotImplementedError
 
     def not_run(self, what: str, why: str) -> None:
@@ -35,11 +35,14 @@ class InstallMethods:
         beside: str | None = None,
         wheels: bool = False,
     ) -> dict[str, str]:
-        """Return a Python for each `named` interpreter, or else for each release, by label.
+        """Return the paths of the Pythons to compare, keyed by labels such as "torch 2.3.1".
 
-        A release that cannot be installed is recorded as not run, unless it is `required`. With
-        none, this is the notebook's own interpreter. `beside` is a Python whose other packages
-        each release is to see. With `wheels`, releases come from pip, each with its own cuDNN.
+        They are the `named` interpreters, or else one for each torch release in `versions`. A
+        release that cannot be installed is recorded as not run, or raises BadInput if `required`.
+        If that leaves no Python, the notebook's own is returned.
+
+        `beside` is a Python whose other packages each release must be able to import. With
+        `wheels`, releases come from pip, each with its own cuDNN.
         """
         pythons = list(named)
         for version in () if named else versions:
@@ -59,7 +62,7 @@ class InstallMethods:
         return labelled
 
     def releases(self) -> list[str]:
-        """Return the releases of torch that are served for this device, oldest first."""
+        """Return the releases of torch that can be installed for this device, oldest first."""
         try:
             with self._state.progress.task("the list of releases"):
                 return releases.served(self._gpu())
@@ -69,7 +72,7 @@ class InstallMethods:
             return releases.cached(self._gpu())
 
     def nearest_releases(self, older: str, newer: str) -> list[str]:
-        """Return these two releases, or the nearest two that this device and Python can run."""
+        """Return the torch releases `older` and `newer`, or the nearest two that can run here."""
         try:
             if {older, newer} <= set(releases.cached(self._gpu())):
                 return [older, newer]
@@ -83,8 +86,9 @@ class InstallMethods:
         return chosen
 
     def install(self, name: str, *, conda: Sequence[str], pip: Sequence[str]) -> str | None:
-        """Return the Python of a cached environment with these packages, or None if installing
-        fails.
+        """Install conda and pip packages into a cached environment, and return its Python's path.
+
+        If installing fails, record `name` as not run and return None.
         """
         try:
             with self._state.progress.task(name):
@@ -94,7 +98,10 @@ class InstallMethods:
             return None
 
     def has_cpp_compiler(self) -> bool:
-        """Say whether torch.compile can build kernels here. If not, record that as not run."""
+        """Say whether the C++ compiler that torch.compile needs is installed.
+
+        If it is not, record the notebook's main comparison as not run.
+        """
         name = os.environ.get("CXX") or "g++"
         if not (compiler := shutil.which(name)):
             self.not_run(

@@ -28,9 +28,10 @@ def attach(
     on_error: Callable[[BaseException], None],
     remarks: Sequence[dict[str, Any]],
 ) -> None:
-    """Register `%%workload`, and callbacks for the parameters cell and for a cell's failure.
+    """Register `%%workload`, and callbacks for when the parameters cell runs or any cell fails.
 
-    What a cell adds to `remarks` is taken out again when that cell is next run.
+    `remarks` are dicts that cells add to, such as the run's caveats. A cell's entries are removed
+    when that cell is run again.
     """
     shell = get_ipython()
     if shell is None:
@@ -39,17 +40,20 @@ def attach(
     before: list[dict[str, Any]] = [{} for _ in remarks]
 
     def workload(line: str, cell: str) -> None:
-        """Write this cell to a file that arms can name. The kernel never runs it."""
+        """Save this cell as a file that variants can name. The Jupyter kernel never runs it."""
         on_workload(line.strip(), cell)
 
     def before_cell(cell: Any) -> None:
-        """Remove what this cell added to the finding when it last ran."""
+        """Before a cell runs again, remove the caveats and answers that it added last time."""
         for remark, key in added_by.pop(cell.cell_id or cell.raw_cell, ()):
             remark.pop(key, None)
         before[:] = map(dict, remarks)
 
     def after_cell(result: Any) -> None:
-        """Note what the cell added to the finding, and report an error or changed parameters."""
+        """Record the caveats and answers that a cell added, and call the matching callback.
+
+        There is one callback for a cell that failed, and one for the parameters cell.
+        """
         if result is None:
             return
         added_by[result.info.cell_id or result.info.raw_cell] = [
@@ -81,7 +85,7 @@ def _show_interrupt(shell: Any, kind: type, error: Any, frames: Any, tb_offset: 
 
 
 def write_workload(run: Run, name: str, source: str) -> None:
-    """Save a `%%workload` cell as a file in the run, with the bundled parts that it imports."""
+    """Save a `%%workload` cell as a file in the run's folder, with the bundled modules it uses."""
     if not name.isidentifier() or keyword.iskeyword(name):
         raise BadInput("Give the workload a one-word name, as in `%%workload training`.")
     if name in sys.stdlib_module_names or name in ("torch", "numpy", "PIL"):

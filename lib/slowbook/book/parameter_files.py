@@ -1,4 +1,4 @@
-"""Read a parameter file, in YAML or JSON, as people save them."""
+"""Read notebook parameters from a YAML or JSON file."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,13 +11,13 @@ from slowbook.records.findings import Named
 
 LARGEST_BYTES = 64 * 1024
 DEEPEST = 4  # the file, its grid, an axis, and a value that is a list
-MOST_VALUES = 10_000  # an alias counts as all that it stands for
+MOST_VALUES = 10_000  # a YAML alias counts as all the values that it expands to
 _ADVICE = "Write one `name: value` on each line, and save it as UTF-8."
 
 
 @dataclass
 class GivenParameters:
-    """The parameters and grid that a user gave.
+    """The notebook parameters that a user gave, and the grid of values to run them over.
 
     Values stay text, because YAML would turn 2.10 into 2.1 and `no` into False.
     """
@@ -27,7 +27,7 @@ class GivenParameters:
     places: dict[str, str] = field(default_factory=dict)  # the file and line of each name
 
     def set(self, name: str, value: Any, place: str = "", in_grid: bool = False) -> None:
-        """Set a parameter or a grid axis, replacing any earlier setting of that name."""
+        """Set a parameter's value, or its list of grid values, replacing any earlier setting."""
         (self.values if in_grid else self.grid).pop(name, None)
         (self.grid if in_grid else self.values)[name] = value
         self.places[name] = place

@@ -1,7 +1,8 @@
-"""Check a notebook's parameters, in the same way on the command line and in a kernel.
+"""Check a notebook's parameters, in the same way on the command line and in a Jupyter kernel.
 
-A rule is a name in `_NAMED` or an add-on's; a list of choices; or `(lowest, highest)`, of whole
-numbers if both are, with a third item None if None is allowed.
+Each parameter has a rule, which is a name in `_NAMED` or from an add-on, a list of choices, or a
+range `(lowest, highest)`. A range of two integers allows only whole numbers. A third item, None,
+allows the value None.
 """
 
 import ast
@@ -39,7 +40,7 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 def check(notebook: str, rules: Named, given: Mapping[str, Any]) -> Named:
-    """Check parameters against their rules, and return them converted to their types."""
+    """Validate a notebook's parameters by `rules`, and return them converted to their types."""
     check_names(notebook, rules, given)
     checked = {}
     for name, value in given.items():
@@ -57,7 +58,7 @@ def check_together(notebook: str, values: Named) -> None:
 
 
 def names_a_target(rules: Named, values: Named) -> bool:
-    """Say whether the parameters name a job of the user's own."""
+    """Say whether a notebook's parameters name a script or function of the user's to measure."""
     return any(values[name] for name, rule in rules.items() if rule in ("target", "targets"))
 
 
@@ -69,7 +70,7 @@ def check_names(notebook: str, rules: Named, names: Iterable[str]) -> None:
 
 
 def assignments(source: str) -> dict[str, ast.expr]:
-    """Return the expression that a cell assigns to each plain name."""
+    """Parse a cell's source, and return the expression assigned to each top-level variable."""
     try:
         statements = ast.parse(source).body
     except SyntaxError:
@@ -84,7 +85,7 @@ def assignments(source: str) -> dict[str, ast.expr]:
 
 
 def _convert(rule: Any, value: Any) -> Any:
-    """Convert one value by its rule, or raise BadInput."""
+    """Validate one parameter's value against its rule and convert it, or raise BadInput."""
     value = value.strip() if isinstance(value, str) else value
     if isinstance(rule, tuple):
         return _number(value, rule[0], rule[1], optional=len(rule) > 2)
@@ -128,7 +129,7 @@ def _flag(value: Any) -> bool:
 
 
 def _device(value: Any) -> str:
-    """Check a device's name, and return it."""
+    """Check that a value is a device name, such as "cpu" or "cuda:0", and return it."""
     check_device_name(str(value))
     return value
 
@@ -143,7 +144,10 @@ def _folder(value: Any) -> str | None:
 
 
 def text_or_none(value: Any) -> str | None:
-    """Return the text, or None if it is empty or spells None. Refuse other types."""
+    """Return a string unchanged, or None if it is empty or a word such as "none" or "null".
+
+    Raise BadInput for a value that is neither a string nor None.
+    """
     if not (value is None or isinstance(value, str)):
         raise BadInput("It takes a string, in quotes.")
     return None if _is_nothing(value) else value
@@ -172,9 +176,9 @@ def _settings(value: Any) -> list[str]:
 
 
 def _target(value: Any) -> str | None:
-    """Check that a target exists, and return its text."""
+    """Check that the script or function to measure exists, and return the text that names it."""
     if text := text_or_none(value):
-        from slowbook.measure import targets  # which needs Linux, as `slowbook list` must not
+        from slowbook.measure import targets  # needs Linux, which `slowbook list` must not need
 
         targets.locate(text)
     return text
@@ -182,7 +186,7 @@ def _target(value: Any) -> str | None:
 
 def _version(value: Any) -> str:
     """Check that a value names a release of torch, and return it."""
-    from slowbook.environments.releases import check_version  # as for a target
+    from slowbook.environments.releases import check_version  # which needs Linux too
 
     check_version(value)
     return value

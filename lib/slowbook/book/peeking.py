@@ -39,7 +39,7 @@ def peek(arm: Arm) -> ModelAndBatch:
 
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    """Allow imports from this folder, where the model's classes are defined.
+    """Put the folder that defines the model's classes on `sys.path` during a `with` block.
 
     Its modules are unloaded afterwards, in case the user edits them.
     """

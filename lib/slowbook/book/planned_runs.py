@@ -30,13 +30,13 @@ class PlannedRun:
     values: Named
     runs_dir: Path
     reports_dir: Path
-    device: str  # a guess, where it is auto
+    device: str  # a guess, if the parameter is "auto"
     budget: float
     grid: GridPlace | None = None
 
     @property
     def title(self) -> str:
-        """The notebook's name, with this run's point in the grid."""
+        """The notebook's name, with this run's values of the parameters that a grid varies."""
         point = self.grid["point"] if self.grid else {}
         return " ".join([self.notebook.name, *(f"{name}={v}" for name, v in point.items())])
 
@@ -48,7 +48,7 @@ class PlannedRun:
 def plan(
     notebooks: Sequence[Notebook], given: GivenParameters, local: bool = True
 ) -> list[PlannedRun]:
-    """Return a run for each notebook and grid point, after checking all their parameters."""
+    """Check all parameters, and plan a run for each notebook and combination of grid values."""
     count = len(notebooks) * math.prod(map(len, given.grid.values()))
     if count > LARGEST_GRID:
         raise BadInput(f"The grid has {count:,} runs, and the limit is {LARGEST_GRID:,}. Split it.")
@@ -82,7 +82,10 @@ def plan(
 
 
 def resumed(plans: Sequence[PlannedRun]) -> tuple[list[PlannedRun], list[Run]]:
-    """Split a grid's runs into those still to be made and those that its last attempt finished."""
+    """For `--resume`, split a parameter grid's runs into those left to do and those finished.
+
+    Only the latest attempt at the same grid counts.
+    """
     if not all(planned.grid for planned in plans):
         raise BadInput("--resume continues a grid. Give the same --grid or -f as before.")
     latest: dict[str, str] = {}
@@ -111,7 +114,7 @@ def _values(book: Notebook, given: GivenParameters) -> Named:
 
 
 def _axes(book: Notebook, given: GivenParameters) -> dict[str, list[Any]]:
-    """Return the checked values of each of the grid's axes."""
+    """Return the validated list of values for each parameter that the grid varies."""
     axes = {n: [_checked(book, given, n, v) for v in listed] for n, listed in given.grid.items()}
     for name, listed in axes.items():
         where = f"{given.places[name]}: " if given.places[name] else ""
@@ -123,7 +126,7 @@ def _axes(book: Notebook, given: GivenParameters) -> dict[str, list[Any]]:
 
 
 def _checked(book: Notebook, given: GivenParameters, name: str, value: Any) -> Any:
-    """Check one parameter. An error names the file and line that set it."""
+    """Validate and convert one parameter's value. An error names the file and line that set it."""
     try:
         return parameters.check(book.name, book.rules, {name: value})[name]
     except BadInput as error:

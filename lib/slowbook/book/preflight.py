@@ -30,7 +30,10 @@ def folders(values: Named) -> tuple[Path, Path]:
 
 
 def probe_interpreter(interpreters: Interpreters, python: str, device: str) -> Facts:
-    """Return the facts of an interpreter that has torch and can use the device."""
+    """Return a Python interpreter's torch build and hardware details.
+
+    Raise BadInput if the interpreter cannot import torch or use the device.
+    """
     try:
         facts = interpreters.probe(device, python)[1]
     except (BadInput, WorkloadError) as error:
@@ -41,7 +44,10 @@ def probe_interpreter(interpreters: Interpreters, python: str, device: str) -> F
 
 
 def check_machine(interpreters: Interpreters, rules: Named, values: Named) -> tuple[str, Facts]:
-    """Return the device and its facts, having checked that each named interpreter can use it."""
+    """Return the device to measure on, and a description of the machine.
+
+    Raise BadInput if a Python interpreter named in the parameters cannot use that device.
+    """
     device, facts = interpreters.probe(values["device"])
     for name in (name for name, rule in rules.items() if rule == "interpreters"):
         for python in values[name]:
@@ -65,11 +71,15 @@ def likely_device(interpreters: Interpreters | None, rules: Named, values: Named
 
 
 def budget_seconds(values: Named, budgets: Named, device_type: str) -> float:
-    """Return a run's budget: the user's, or else the notebook's default for the device."""
+    """Return a run's time budget in seconds: the user's, or else the default for the device."""
     usual = budgets.get(device_type, DEFAULT_BUDGET_SECONDS)
     return values.get("budget") or (QUICK_BUDGET_SECONDS if values.get("quick") else usual)
 
 
 def ceiling_seconds(values: Named, budget: float) -> float:
-    """Return the most that a run may measure for. A budget that was given is a cap."""
+    """Return the most seconds that a run may spend measuring.
+
+    The user's own budget, or a quick run's, is a hard limit. A default budget may be exceeded up to
+    `CEILING_FACTOR` times.
+    """
     return budget if values.get("budget") or values.get("quick") else CEILING_FACTOR * budget

@@ -1,4 +1,4 @@
-"""Recognize variants that a run has already measured, so that each gets only one figure."""
+"""Recognize variants that a run has already measured, so that each gets only one result."""
 
 import ast
 import itertools
@@ -15,7 +15,8 @@ from slowbook.measure.arm import Arm
 from slowbook.measure.trials import Experiment, Trial
 from slowbook.records.findings import Caveat, Named
 
-# A few runs have no interval. They disagree only with what lies this far outside their range.
+# A result from only a few trials has no confidence interval. Its range of ratios, widened by this
+# factor, is used instead.
 EXPLORATORY_MARGIN = 1.1
 
 
@@ -25,7 +26,10 @@ def earlier_trials(
     amounts: tuple[int | None, int | None],
     results: Iterable[Result],
 ) -> tuple[str, list[list[Trial]]] | None:
-    """Find a comparison with the same variants, steps and warm-up. Return its name and trials."""
+    """Find an earlier comparison of the same variants, with the same step and warm-up counts.
+
+    Return its name and each variant's trials, or None if there is no such comparison.
+    """
     wanted = [_identity(arm, sources) for arm in arms]
     for result in results:
         if isinstance(result, Comparison) and result.amounts == amounts:
@@ -38,7 +42,7 @@ def earlier_trials(
 
 
 def disagreements(experiments: Iterable[Experiment]) -> Iterator[Caveat]:
-    """Yield a caveat for each pair of variants that two experiments timed differently."""
+    """Yield a caveat wherever two experiments got conflicting time ratios for the same variants."""
     timed = [
         (experiment, _by_identity(experiment))
         for experiment in experiments
@@ -64,7 +68,7 @@ _TIMED = ("compare", "sweep")
 
 
 def _ratio(experiment: Experiment, *arms: Arm) -> tuple[float, float, float]:
-    """Return the ratio of two arms' steps, and the range that it could be in."""
+    """Return the second variant's step time over the first's, with a lower and an upper bound."""
     baseline, candidate = ([t.seconds_per() for t in experiment.counted(arm)] for arm in arms)
     result = statistics.estimate(baseline, candidate)
     if experiment.kind == "compare" and result.low and result.high:
@@ -74,7 +78,7 @@ def _ratio(experiment: Experiment, *arms: Arm) -> tuple[float, float, float]:
 
 
 def _by_identity(experiment: Experiment) -> dict[str, Arm]:
-    """Return an experiment's variants, keyed by what they run."""
+    """Return an experiment's variants, keyed by their code, settings and environment."""
     return {_identity(arm, experiment.sources): arm for arm in experiment.arms}
 
 
@@ -87,7 +91,10 @@ def _identity(arm: Arm, sources: Mapping[str, str]) -> str:
 
 
 def _defaults(arm: Arm, sources: Mapping[str, str]) -> Named:
-    """Return the literal defaults of a variant's `build`, since passing one changes nothing."""
+    """Return the literal default arguments of a variant's `build` function.
+
+    A variant that passes a default explicitly is the same as one that leaves it out.
+    """
     file, _, function = arm.workload.partition(":")
     text = next((text for path, text in sources.items() if Path(path).stem == Path(file).stem), "")
     defaults = {}

@@ -28,7 +28,7 @@ from slowbook.store import RUN_VARIABLE, Run, blank_finding, write_atomically
 
 MAIN_COMPARISON = "the main comparison"
 LARGE_GPU = {"multiprocessors": 80, "memory_bytes": 20e9}
-SMALLEST_GPU = {"multiprocessors": 8, "memory_bytes": 4e9}  # a lesser card gets the CPU's sizes
+SMALLEST_GPU = {"multiprocessors": 8, "memory_bytes": 4e9}  # a smaller GPU gets the CPU's sizes
 SHORTEST_PATIENCE_SECONDS = 60.0
 KEEPS_MEMORY = (
     "In every variant, unless its name says otherwise, glibc is set to keep freed memory. "
@@ -45,11 +45,11 @@ def start(
     rules: Named | None = None,
     budgets: Mapping[str, float] | None = None,
 ) -> "Session":
-    """Check the parameters in `namespace`, find the device and open a new run.
+    """Validate a notebook's parameters, choose the device, and open a new run to store results.
 
-    `rules` says what the notebook's own parameters may be, and `budgets` how many seconds it
-    usually measures on a "cpu" and on "cuda". Write both as plain values: the command line
-    reads them without running the notebook.
+    `namespace` holds the notebook's variables. `rules` says what values the notebook's own
+    parameters may have, and `budgets` how many seconds it usually measures on "cpu" and on "cuda".
+    Write both as literals: the command line reads them without running the notebook.
     """
     return _start(notebook, namespace, parameters.COMMON_RULES | (rules or {}), dict(budgets or {}))
 
@@ -90,7 +90,10 @@ def _parameters(notebook: str, namespace: dict[str, Any], rules: Named) -> Named
 
 
 def active(device: str | None = None) -> tuple[State, "Session"]:
-    """Return the open run. If `start` was not called, open one that saves after each result."""
+    """Return the state and the session of the notebook's current run.
+
+    If `start` was not called, open a run that saves itself after each result.
+    """
     state = _active[0][0] if _active else None
     if not state or (state.implicit and device not in (None, state.values["device"])):
         values = parameters.COMMON_DEFAULTS | {"device": device or "auto"}
@@ -112,7 +115,10 @@ def _open(
     follow_parameters: Callable[[], None] | None = None,
     session: "Session | None" = None,
 ) -> "Session":
-    """Open a run, for a new `session` or for the one that a notebook already holds."""
+    """Set up a run's folder, device and time budget, and make it the notebook's current run.
+
+    Return the run's session, which is `session` if the notebook already has one.
+    """
     implicit = follow_parameters is None
     runs_dir, reports_dir = preflight.folders(values)
     device, facts = preflight.check_machine(SHARED, rules, values)
@@ -138,7 +144,7 @@ def _open(
         patience_seconds=max(SHORTEST_PATIENCE_SECONDS, budget),
         allow_network=bool(values.get("allow_network")),
     )
-    bench.has_device = bool(given)  # the command holds it for the whole run
+    bench.has_device = bool(given)  # the command holds the device's lock for the whole run
     # Under `slowbook run` the command publishes, since it has the executed notebook too.
     publish_to = None if given or implicit else reports_dir.absolute()
     state = State(run, values, facts, progress, bench, publish_to, implicit)
@@ -171,7 +177,10 @@ def separate_run(notebook: str, rules: Named, given: Named, budgets: Named) -> I
 
 
 def load_extension(shell: Any) -> None:
-    """Add the magics. No run is opened until something is measured, or a workload is written."""
+    """Register slowbook's IPython magics.
+
+    No run is opened until something is measured, or a `%%workload` cell is run.
+    """
     for register in addons.every("magics"):
         register(shell)
     SHARED.start_own()
@@ -180,7 +189,7 @@ def load_extension(shell: Any) -> None:
 
 
 def _attach(state: State | None) -> None:
-    """Send the kernel's cell events to this run, or to none."""
+    """Send the Jupyter kernel's cell events to the given run, or ignore them if `state` is None."""
     if state is None:
         kernel.attach(_write_workload, lambda: None, lambda error: None, ())
         return
@@ -200,7 +209,10 @@ def _write_workload(name: str, source: str) -> None:
 
 
 class Session(InstallMethods):
-    """What `start` returns. Its public attributes describe the machine and the budget."""
+    """A notebook's handle on its run, as `start` returns it.
+
+    Its public attributes describe the machine and the time budget.
+    """
 
     def attach(self, state: State) -> None:
         """Point this session at a newly opened run."""
@@ -219,10 +231,11 @@ class Session(InstallMethods):
         url: str | None = None,
         on_gpu: bool = False,
     ) -> TextResult:
-        """State a claim, and the time ratio that would bear it out.
+        """Record a claim about a slowdown, and the time ratio, `threshold`, that would confirm it.
 
-        If someone else reported it, give their `ratio`, `device` and `url`, and say whether that
-        was `on_gpu`. With none of them, the pages call it your prediction.
+        If someone else reported the slowdown, give their `ratio`, `device` and `url`, and say
+        whether that was `on_gpu`. With no ratio, device or URL, the report calls the claim your
+        prediction.
         """
         reported = self._state.reported = {
             "time_ratio": ratio,
@@ -289,7 +302,7 @@ class Session(InstallMethods):
         return SimpleNamespace(**chosen)
 
     def borrow(self, notebook: str) -> Path:
-        """Write another notebook's workloads into this run, and return their folder."""
+        """Copy another notebook's `%%workload` cells into this run, and return their folder."""
         folder = self._state.run.workload_path(notebook).with_suffix("")
         cells = catalog.workloads(catalog.select([notebook])[0])
         for name, source in (parts.sources() | cells).items():
@@ -297,11 +310,14 @@ class Session(InstallMethods):
         return folder
 
     def source(self, workload: str) -> str:
-        """Return the text of a `%%workload` cell, so that advice can be the code that was timed."""
+        """Return a `%%workload` cell's code, so that advice can quote exactly what was timed."""
         return self._state.run.workload_path(workload).read_text().partition("\n")[2]
 
     def note(self, code: str, text: str) -> None:
-        """Add a caveat to the finding. It goes when its cell is run again without adding it."""
+        """Add a caveat to the run's report, under the identifier `code`, and display it.
+
+        The caveat is removed if its cell is run again and does not add it.
+        """
         self._state.notes[code] = text
         display(TextResult(f"Caveat: {text}"))
 
@@ -311,9 +327,10 @@ class Session(InstallMethods):
         display(TextResult(f"Not run: {what}. {why}"))
 
     def time_for(self, question: str, *arms: Arm, points: int = 1, share: float = 0.1) -> float:
-        """Return the seconds that a sweep may take: its `share` of the budget, or what is left.
+        """Return the seconds that a sweep may take: `share` of the time budget, or what is left.
 
-        If one trial of each arm at each point would not fit, return 0 and record it as not run.
+        If one trial of each variant at each of `points` settings would not fit, record `question`
+        as not run and return 0.
         """
         left, needed = (
             self._state.progress.seconds_left(),
@@ -326,7 +343,7 @@ class Session(InstallMethods):
 
     @contextmanager
     def explore(self, question: str) -> Iterator[None]:
-        """Run the experiments in this block if the budget has room, or else list it as not run."""
+        """Run a `with` block's experiments if time allows, or else record `question` as not run."""
         self._state.exploring = True
         try:
             yield
@@ -336,7 +353,7 @@ class Session(InstallMethods):
             self._state.exploring = False
 
     def keep_freed_memory(self) -> None:
-        """Have glibc keep freed memory in every variant, so that page faults sway no ratio.
+        """Have glibc keep freed memory in every variant, so that page faults do not skew timings.
 
         A variant with `outside={"keep_freed_memory": False}` gets glibc's usual behaviour.
         """
@@ -344,7 +361,10 @@ class Session(InstallMethods):
         display(TextResult(KEEPS_MEMORY))
 
     def expect(self, prediction: str, holds: bool | None, seen: str) -> None:
-        """Say whether a prediction held, and what was seen. With None, it was not decided."""
+        """Record and display whether a prediction held, with `seen` as the evidence.
+
+        `holds=None` means that the prediction was not decided.
+        """
         holds = None if holds is None or self._state.values["quick"] else bool(holds)
         verdict = {True: "held", False: "failed", None: "was not decided"}[holds]
         self._state.predictions[prediction] = {
@@ -355,9 +375,9 @@ class Session(InstallMethods):
         self.answer(prediction, f"We predicted that {prediction}. That {verdict}. {seen}")
 
     def mechanism(self, claim: str, holds: bool | None, seen: str, related: bool = False) -> None:
-        """Record whether the cause that the original issue names holds here.
+        """Record whether the cause given in the original GitHub issue was confirmed in this run.
 
-        With `related`, it was tested on a related case, and not on the issue's own.
+        With `related`, the cause was tested on a related case, and not on the issue's own.
         """
         holds = None if holds is None else bool(holds)
         outcome = {True: "reproduced", False: "not reproduced", None: "inconclusive"}[holds]
@@ -366,18 +386,18 @@ class Session(InstallMethods):
         display(Conclusion(wording.mechanism(self._state.mechanism)))
 
     def answer(self, question: str, text: str, why: bool = False) -> None:
-        """Record what an experiment showed.
+        """Record and display `text` as an experiment's answer to `question`.
 
-        With `why`, it also appears at the top of the report.
+        With `why`, the answer also appears at the top of the report.
         """
         self._state.answers[question] = text, why
         display(Conclusion(text))
 
     def decide(self, question: str, result: Comparison, *, above: str, below: str) -> bool | None:
-        """Answer a question under "Why", by whether a comparison's ratio is above or below its
-        limit.
+        """Answer a question with the text `above` or `below`, by a comparison's ratio and limit.
 
-        Return True if it lies above, False if below, and None if the comparison did not decide.
+        The answer appears under "Why" in the report. Return True if the time ratio lies above the
+        limit, False if below, and None if the comparison did not decide.
         """
         if result.gate is None:
             raise BadInput('Give that comparison role="why" or a limit, to be decided against.')
@@ -399,10 +419,10 @@ class Session(InstallMethods):
         markdown: str = "",
         section: finding.Section = finding.NO_SECTION,
     ) -> TextResult:
-        """Save the finding, from the latest result of each experiment.
+        """Finish the run: save finding.json from each experiment's latest result, and summarize it.
 
         `advice` is words, or a pair of words and code to paste. It may be given for each fix, by
-        the label of its arm; the best fix's is then used.
+        the label of its variant; the best fix's is then used.
         `details["listing"]`, texts by name, is shown with the headline. `outcome` is for a
         notebook that predicts nothing itself. With `details["gate"]`, a summary in Markdown is
         saved too, which `markdown` adds to. A `section` comes from an add-on's result.

@@ -45,7 +45,7 @@ class SlurmResources:
 
     def check(self) -> None:
         """Raise BadInput if the request is invalid, or if Slurm cannot be used here."""
-        # These go into a shell script.
+        # These values go into a shell script, so they are checked strictly.
         if self.partition and not re.fullmatch(r"\w[\w.,-]*", self.partition):
             raise BadInput(f"{self.partition!r} is not a partition's name. `sinfo` lists them.")
         if (self.gpus or 0) < 0 or min(self.cpus or 1, self.time_limit or 1) < 1:
@@ -61,7 +61,10 @@ class SlurmResources:
 def run_all(
     jobs: Sequence[PlannedRun], asked: SlurmResources, say: Callable[[str], None]
 ) -> Iterator[Finding]:
-    """Submit every run, and yield each finding as its job ends. An interrupt cancels the rest."""
+    """Submit each run as a Slurm job, and yield its results (its finding) when the job ends.
+
+    An interrupt cancels the remaining jobs.
+    """
     if any(job.values["device"].startswith("cuda") for job in jobs) and _torch_is_cpu_only():
         raise BadInput(
             "The torch here is a CPU-only build, so a job could not use its node's GPU. In a "
@@ -87,7 +90,7 @@ def run_all(
             job, run = waiting.pop(number)
             _drop_secrets(run)
             finding = run.finding()
-            # Slurm signals every process at once, so a run may blame its kernel for that.
+            # Slurm signals every process at once, so a run may blame its Jupyter kernel instead.
             own_cause = finding["status"] == "failed" and ending not in _BY_SLURM
             if finding["status"] != "finished" and not own_cause:
                 status = "interrupted" if ending == "CANCELLED" else "failed"
@@ -110,7 +113,7 @@ def _drop_secrets(run: Run) -> None:
 
 
 def on_node(job: PlannedRun, run: Run) -> None:
-    """Execute one run. This is the function that the Slurm job calls."""
+    """Execute one notebook run on a compute node. This is the function that the Slurm job calls."""
     _drop_secrets(run)
     redaction.learn(job.values)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # which submitit would ignore
@@ -131,7 +134,7 @@ def _torch_is_cpu_only() -> bool:
 
 
 def _default_minutes(job: PlannedRun) -> int:
-    """Return a job's default time limit: twice its longest budget, plus time to set up."""
+    """Return a Slurm job's default minutes: twice its longest time budget, plus time to set up."""
     # The node's device is not known here, so the longest of the usual budgets counts.
     usual = max([preflight.DEFAULT_BUDGET_SECONDS, *job.notebook.budgets.values()])
     longest_seconds = job.values["budget"] or preflight.CEILING_FACTOR * usual
@@ -149,12 +152,12 @@ def _submit(job: PlannedRun, run: Run, asked: SlurmResources) -> str:
         partition=asked.partition,
         gpus_per_node=gpus or None,
         cpus_per_task=asked.cpus or 2,
-        # From Slurm 22.05 until 23.11, srun does not take this over from the job.
+        # From Slurm 22.05 until 23.11, srun does not inherit this option from the job.
         srun_args=[f"--cpus-per-task={asked.cpus or 2}"],
         time=asked.time_limit or _default_minutes(job),
         stderr_to_stdout=True,
         # A run is never made twice in one folder. And submitit's own warning of the time limit
-        # would reach the kernel too, and end it.
+        # would reach the Jupyter kernel too, and end it.
         additional_parameters={"no-requeue": True, "signal": "CONT"},
     )
     try:
@@ -166,7 +169,7 @@ def _submit(job: PlannedRun, run: Run, asked: SlurmResources) -> str:
 
 
 def _endings(numbers: list[str], say: Callable[[str], None]) -> Iterator[tuple[str, str]]:
-    """Yield each job's number and final state as it ends.
+    """Yield each Slurm job's number and final state as the job ends.
 
     This polls squeue. Without Slurm's accounting, submitit would wait for a dead job for ever.
     """
@@ -207,7 +210,7 @@ def _states(numbers: Sequence[str]) -> dict[str, tuple[str, str]] | None:
 
 
 def _early_end_message(number: str, ending: str, run: Run) -> str:
-    """Return the error message for a job that ended before its run finished."""
+    """Return the error message for a Slurm job that ended before its notebook had finished."""
     advice = (
         "Raise --time-limit." if "TIME" in ending.upper() else "Its log is in slurm/ in the run."
     )

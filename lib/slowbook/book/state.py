@@ -21,7 +21,7 @@ from slowbook.records.machine import Build, Facts
 from slowbook.store import Run, write_atomically
 
 OVER_BUDGET = 1.25
-# The facts of a build that an interpreter brings, and that no workload sets.
+# The fields of a `Build` that depend on the installation, and that no workload can set.
 INSTALLED = ("python", "torch", "numpy", "cuda", "cudnn", "onednn", "blas", "mkl", "simd")
 _CONCLUSIONS = shutil.ignore_patterns(
     "run.json",
@@ -46,15 +46,15 @@ class State:
     results: dict[str, Result] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     not_run: dict[str, str] = field(default_factory=dict)
-    # And whether each goes under "Why".
+    # The answer to each question, and whether it goes under "Why" in the report.
     answers: dict[str, tuple[str, bool]] = field(default_factory=dict)
-    builds: dict[str, Build] = field(default_factory=dict)  # by the interpreters of the arms
+    builds: dict[str, Build] = field(default_factory=dict)  # by each variant's interpreter
     sizes: Named = field(default_factory=dict)
-    fitted: set[str] = field(default_factory=set)  # the settings that follow the machine
+    fitted: set[str] = field(default_factory=set)  # the settings that were sized to this machine
     reported: Reported | None = None
     opening_figure: tuple[bytes, str] | None = None
     mechanism: Named | None = None  # the verdict on the cause that the original issue gives
-    predictions: dict[str, Named] = field(default_factory=dict)  # by their words
+    predictions: dict[str, Named] = field(default_factory=dict)  # by the prediction's text
     exploring: bool = False  # within `run.explore`
     concluded: bool = False
     # Set when the parameters cell is run again. It opens a new run if they have changed.
@@ -74,7 +74,7 @@ class State:
         )
 
     def keep(self, result: Result) -> None:
-        """Store a result, replacing any earlier one of the same name."""
+        """Store an experiment's result, replacing any earlier result of the same name."""
         self._note_what_was_used(result.experiment)
         name = result.experiment.name
         # Results from `per` and `as_fix` used the trials that have now been replaced.
@@ -88,8 +88,9 @@ class State:
             self.run.amend_finding(comparisons=[r for e in self.results.values() for r in e.rows()])
 
     def reopen(self) -> None:
-        """Continue in a copy of the run if it has been published, so that its report stays as it
-        is.
+        """If the run's report has been published, switch to a copy of the run for further work.
+
+        The published report then stays as it is.
         """
         if not (self.concluded and self.reports_dir):
             return
@@ -107,7 +108,7 @@ class State:
         self.concluded = False
 
     def tell(self, lines: list[str]) -> None:
-        """Have the command that is watching this run print these lines now."""
+        """Have the `slowbook` command print `lines` at once, if it is running this notebook."""
         if self.bench.has_device:
             write_atomically(self.run.news_path, redaction.redactor()("\n".join(lines)))
 
@@ -116,7 +117,7 @@ class State:
         return privacy.scrubber(private.words(self.run.folder))(redaction.redactor()(text))
 
     def caveats(self) -> list[Caveat]:
-        """Return all of the run's caveats, the most important first."""
+        """Return all warnings about the reliability of the run's results, most important first."""
         notes = dict(self.notes)
         if self.values["quick"]:
             notes["quick"] = (
@@ -153,16 +154,16 @@ class State:
         return finding.most_important_first(listed + first) + finding.most_important_first(rest)
 
     def cell_failed(self, error: BaseException) -> None:
-        """Mark the run as failed or interrupted, unless it has already concluded."""
+        """Mark the run as failed or interrupted after a cell's error, unless it has concluded."""
         if isinstance(error, KeyboardInterrupt):
             status, text = "interrupted", "A cell was interrupted."
         else:
             status, text = "failed", describe_error(error)
-        if not self.concluded:  # a slip while exploring must not undo a saved finding
+        if not self.concluded:  # an error in a later cell must not undo a saved finding
             self.run.mark_stopped(status, text)
 
     def environment(self) -> Named:
-        """Return the contents of environment.json."""
+        """Return the run's hardware and software versions, as stored in environment.json."""
         return environment_of(self.facts, self.builds.values())
 
     def record_environment(self) -> None:
@@ -183,14 +184,14 @@ class State:
 
 
 def environment_of(facts: Facts, arms_builds: Iterable[Build] = ()) -> Named:
-    """Return what environment.json holds."""
+    """Return the contents of environment.json: the hardware and each variant's library versions."""
     builds = [{name: getattr(build, name) for name in INSTALLED} for build in arms_builds]
     return facts._asdict() | {
         "device": facts.device._asdict(),
         "build": facts.build._asdict() | (builds[0] if builds else {}),
         "builds": builds,
         "slowbook": _own_version(),
-        "own_torch": facts.build.torch,  # the notebook's, whatever its variants ran
+        "own_torch": facts.build.torch,  # the notebook's torch; variants may use others
         "machine_id": identity.machine_id(),
     }
 

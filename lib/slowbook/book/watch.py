@@ -1,4 +1,4 @@
-"""Show on standard error the progress that a notebook's kernel writes to its run."""
+"""Show on standard error the progress that a notebook's Jupyter kernel writes to files."""
 
 import shutil
 import sys
@@ -15,7 +15,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 @contextmanager
 def watching(path: Path, news: Path) -> Iterator[None]:
-    """Print a run's progress and news from a background thread, for the length of the block."""
+    """Print a run's progress and early results from a background thread during a `with` block."""
     stop = threading.Event()
     thread = threading.Thread(target=_follow, args=(path, news, stop), daemon=True)
     thread.start()
@@ -29,7 +29,7 @@ def watching(path: Path, news: Path) -> Iterator[None]:
 
 
 def _follow(path: Path, news: Path, stop: threading.Event) -> None:
-    """Poll the two files, and print what is new until `stop` is set."""
+    """Poll a run's files of progress and early results, and print new text until `stop` is set."""
     terminal, shown, shown_at = sys.stderr.isatty(), "", 0.0
     while not stop.wait(POLL_SECONDS):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""What each command does."""
+"""Carry out each `slowbook` command."""
 
 import argparse
 import json
@@ -36,7 +36,7 @@ def run_command(argv: Sequence[str] | None = None) -> int:
 
 
 def _list(options: argparse.Namespace) -> int:
-    """Run `slowbook list`."""
+    """Run `slowbook list`: print each notebook's name, summary and default parameters."""
     for notebook in catalog.available().values():
         defaults = (
             f"{n}={v}" for n, v in notebook.defaults.items() if n not in parameters.COMMON_RULES
@@ -49,7 +49,7 @@ def _list(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    """Run `slowbook run`."""
+    """Run `slowbook run`: execute the chosen notebooks, here or on Slurm, and print the results."""
     require_linux("`slowbook run`")
     from slowbook.book import execute, planned_runs, slurm
 
@@ -88,7 +88,10 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def run_notebook(options: argparse.Namespace) -> int:
-    """Run the notebook that has the command's name. The options are its parameters."""
+    """Run the notebook named after the command, such as `doctor`, and return the exit code.
+
+    The command-line options become the notebook's parameters.
+    """
     require_linux(f"Measuring a job with `slowbook {options.command}`")
     from slowbook.book import execute, planned_runs
 
@@ -106,12 +109,12 @@ def run_notebook(options: argparse.Namespace) -> int:
 
 
 def given_options(options: argparse.Namespace, names: Iterable[str]) -> Named:
-    """Return those of the named options that the user set."""
+    """Return the command-line options in `names` that the user set, with their values."""
     return {name: value for name, value in vars(options).items() if name in names and value}
 
 
 def print_findings(options: argparse.Namespace, findings: Iterable[Finding]) -> int:
-    """Print each finding, and return the exit code for all of them."""
+    """Print a summary of each run's results, and return one exit code for all the runs."""
     code = FINISHED
     for finding in findings:
         if finding["status"] != "finished":
@@ -132,14 +135,14 @@ def print_findings(options: argparse.Namespace, findings: Iterable[Finding]) -> 
 
 
 def _typed_arguments(options: argparse.Namespace) -> list[str]:
-    """Return the target, settings and parameters as the user typed them."""
+    """Return the job to measure, its settings and the parameter values, as the user typed them."""
     given = vars(options)
     texts = [given.get("target"), *(given.get("settings") or ())]
     return [text for text in texts + [v for _, v in given.get("parameters", ())] if text]
 
 
 def _survey(options: argparse.Namespace) -> int:
-    """Run `slowbook survey`."""
+    """Run `slowbook survey`: measure four known slowdowns on this machine, and write one file."""
     require_linux("`slowbook survey`")
     from slowbook.surveys import printing, record, running
 
@@ -158,7 +161,7 @@ def _survey(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    """Run `slowbook report`."""
+    """Run `slowbook report`: render stored runs and surveys as HTML pages, with an index."""
     from slowbook.publish import site
 
     pages, problems = site.rebuild(options.runs, options.runs_dir, options.reports_dir)
@@ -169,7 +172,7 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _environments(options: argparse.Namespace) -> int:
-    """Run `slowbook environments`."""
+    """Run `slowbook environments`: list the cached Python environments, or remove some."""
     require_linux("`slowbook environments`")
     from slowbook.environments import cache
 
@@ -186,7 +189,7 @@ def _environments(options: argparse.Namespace) -> int:
 
 
 def _init(options: argparse.Namespace) -> int:
-    """Run `slowbook init`."""
+    """Run `slowbook init`: copy the bundled notebooks to a folder where the user can edit them."""
     for path, written in catalog.copy_out(options.folder).items():
         print(f"Wrote {path}" if written else f"Kept {path}, which was already there")
     return FINISHED
@@ -198,5 +201,5 @@ def _say(text: str) -> None:
 
 
 def _tell(options: argparse.Namespace, text: str) -> None:
-    """Print a result on standard output, or on standard error if that is reserved for `--json`."""
+    """Print a result on standard output, or on standard error if `--json` was given."""
     print(text, file=sys.stderr if options.json else sys.stdout, flush=True)

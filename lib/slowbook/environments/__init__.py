@@ -1,1 +1,1 @@
-"""Other releases of torch: which build suits the machine, and the cache of environments."""
+"""Install other releases of torch: choose a build for this machine, and cache environments."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from slowbook.environments import builds, cache
 from slowbook.errors import Unavailable
 
-# These are compiled against one release of torch, so each environment needs its own.
+# These packages are compiled against one release of torch, so each environment needs its own.
 COMPANIONS = ("torchvision", "torchaudio")
 _SURVEY = """
 import importlib.metadata as m, json, site, sys
@@ -25,7 +25,10 @@ pathlib.Path(site.getsitepackages()[0], "the_job.pth").write_text("".join(lines)
 
 
 def interpreter(job: str, version: str, gpu: builds.Gpu | None, say: Callable[[str], None]) -> str:
-    """Return a Python that has this release of torch, and can import all else that `job` can."""
+    """Return the path of a Python that has torch `version` and the user's other packages.
+
+    `job` is the path of the user's own Python. The environment is built if it is not cached.
+    """
     python, sites, installed = json.loads(cache.run([job, "-c", _SURVEY]).splitlines()[-1])
     companions = [name for name in COMPANIONS if name in installed]
     numpy = installed.get("numpy", "")
@@ -33,7 +36,7 @@ def interpreter(job: str, version: str, gpu: builds.Gpu | None, say: Callable[[s
     others = [*companions, *(["numpy<2" if is_too_new else f"numpy=={numpy}"] if numpy else [])]
 
     def recipes(prefix: Path) -> list[cache.Recipe]:
-        """Return the ways to install it, to be tried in order."""
+        """Return the alternative lists of commands that build the environment, in order to try."""
         new_python, installs = str(prefix / "bin/python"), []
         if conda := builds.find_conda():
             specs = [f"python {python}.*", *builds.conda_torch(f"{version}.*", gpu), *others]

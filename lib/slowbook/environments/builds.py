@@ -1,4 +1,4 @@
-"""Which PyTorch build suits this machine, and the commands that install it.
+"""Choose the PyTorch build that suits this machine, and make the commands that install it.
 
 scripts/setup_env.py loads this file before anything is installed, so it keeps to the
 standard library and to Python 3.8.
@@ -13,7 +13,7 @@ from typing import Any, List, NamedTuple, Optional, Tuple
 
 Version = Tuple[int, ...]
 
-# For each generation of card, by compute capability: the first CUDA and torch with its kernels.
+# Each row has a GPU's compute capability, and the first CUDA and torch that have kernels for it.
 _FIRST_SUPPORT = [
     ((10, 0), (12, 8), (2, 7)),
     ((9, 0), (12, 0), (2, 1)),  # CUDA 11.8 knows these, but conda-forge's builds for it do not
@@ -32,7 +32,8 @@ _WHEEL_CUDA = [
     ((0, 0), (10, 2)),
 ]
 
-# A cluster's cards cannot be asked from its login node. Drivers for CUDA 12 and 13 both run this.
+# A cluster's GPUs cannot be queried from its login node, so we assume a CUDA version that drivers
+# for both CUDA 12 and 13 can run.
 _ASSUMED_CUDA = (12, 8)
 _NO_CARD_CODES = (6, 9)  # of nvidia-smi: it found no device, or no driver is loaded
 _OTHER_MAKERS = re.compile(r"amd|instinct|radeon|(?<![a-z])mi\d|intel|pvc|gaudi", re.IGNORECASE)
@@ -50,14 +51,14 @@ class Gpu(NamedTuple):
     remote: bool = False  # it is on a cluster's nodes, so nothing can be tried on it here
 
     def cuda_range(self) -> Tuple[Version, Version]:
-        """Return the oldest and newest CUDA that both the card and the driver can run."""
+        """Return the oldest and newest CUDA versions that both this GPU and its driver can run."""
         oldest = next(cuda for card, cuda, _ in _FIRST_SUPPORT if self.capability >= card)
         # A driver runs any build of its own major version. CUDA 13 dropped cards before Turing.
         major = min(self.driver_cuda[0], 12 if self.capability < (7, 5) else 99)
         return oldest, (major, 99)
 
     def oldest_torch(self, wheel: bool = False) -> Version:
-        """Return the oldest release of torch that has kernels for this card.
+        """Return the oldest release of torch that has CUDA kernels for this GPU.
 
         With `wheel`, only default wheels count, which may be built with an older CUDA.
         """
@@ -87,7 +88,7 @@ def dotted(version: Version) -> str:
 
 
 def find_gpu(card: Any = None) -> Optional[Gpu]:
-    """Ask nvidia-smi about the GPU, and return None if there is none.
+    """Return a GPU's name, compute capability and CUDA version from nvidia-smi, or None if no GPU.
 
     This needs no torch. It describes `card`, or else the first GPU.
     """
@@ -115,7 +116,7 @@ def find_gpu(card: Any = None) -> Optional[Gpu]:
 
 
 def named_gpu() -> Optional[Gpu]:
-    """Return the nodes' GPU, if SLOWBOOK_CUDA names their CUDA."""
+    """Describe a cluster's GPUs from the CUDA version in SLOWBOOK_CUDA, or return None if unset."""
     named = os.environ.get("SLOWBOOK_CUDA")
     if not named:
         return None
@@ -129,7 +130,7 @@ def named_gpu() -> Optional[Gpu]:
 
 
 def slurm_gpu() -> Optional[Gpu]:
-    """Return the nodes' GPU, if Slurm lists any that could be NVIDIA's."""
+    """Guess a cluster's GPU from what Slurm lists. Return None if none could be NVIDIA's."""
     listed = _slurm_resources()
     if all(_OTHER_MAKERS.search(kind) for kind in re.findall(r"\bgpu:[^,\s]+", listed)):
         return None
@@ -138,7 +139,7 @@ def slurm_gpu() -> Optional[Gpu]:
 
 
 def _slurm_resources() -> str:
-    """Return the generic resources, such as GPUs, that sinfo lists."""
+    """Return the generic resources, such as GPUs, that Slurm's sinfo lists, or "" if it fails."""
     try:
         return _output("sinfo", "--noheader", "--format=%G", seconds=10)
     except (OSError, subprocess.SubprocessError):
@@ -146,19 +147,22 @@ def _slurm_resources() -> str:
 
 
 def _assumed_capability(cuda: Version, listed: str) -> Version:
-    """Return the compute capability of the oldest card that the nodes may have."""
-    # A driver before 12.8 runs no card too new for the builds that still suit the oldest.
+    """Guess the compute capability of a cluster's oldest GPU, from its CUDA and sinfo's listing."""
+    # A driver before CUDA 12.8 supports no GPU that is too new for builds made for the oldest GPUs.
     if cuda < (12, 8) or re.search(r"\b(p100|p40|gtx_?10)", listed, re.IGNORECASE):
         return (6, 0)
     return (7, 0) if "v100" in listed.lower() else (8, 9)
 
 
 def find_conda() -> Optional[str]:
-    """Return micromamba, mamba or conda; SLOWBOOK_INSTALLER names one, or pip for none."""
+    """Return the path of micromamba, mamba or conda, or None if pip is to be used.
+
+    The environment variable SLOWBOOK_INSTALLER can name one of them, or "pip".
+    """
     wanted = os.environ.get("SLOWBOOK_INSTALLER")
     if wanted:
         return None if wanted == "pip" else shutil.which(wanted) or wanted
-    # Where they are shell functions, only the variables say where the programs are.
+    # If conda or mamba is a shell function, only an environment variable gives the program's path.
     names = ["micromamba", "mamba", "conda", os.getenv("MAMBA_EXE"), os.getenv("CONDA_EXE")]
     return next(filter(None, (shutil.which(name) for name in names if name)), None)
 
@@ -170,7 +174,7 @@ def conda_create(conda: str, prefix: str, specs: List[str]) -> List[str]:
 
 
 def conda_torch(version: str, gpu: Optional[Gpu]) -> List[str]:
-    """Return the conda specs for a release. They name the CPU or CUDA build explicitly."""
+    """Return the conda package specs for a release of torch, naming its CPU or CUDA build."""
     if gpu is None:
         return ["pytorch {} cpu*".format(version)]
     oldest, newest = gpu.cuda_range()
@@ -213,7 +217,7 @@ def pip_torch(python: str, version: str) -> List[str]:
 
 
 def why_wheel_cannot_run(version: str, gpu: Optional[Gpu]) -> Optional[str]:
-    """Return why a release's default wheel cannot run on this GPU, or None if it can."""
+    """Return why a torch release's default pip wheel cannot run on the GPU, or None if it can."""
     if gpu is None or os.environ.get("SLOWBOOK_TORCH_INDEX"):
         return None
     release = parse_version(version)
@@ -231,7 +235,7 @@ def why_wheel_cannot_run(version: str, gpu: Optional[Gpu]) -> Optional[str]:
 
 def check_command(python: str, gpu: Optional[Gpu]) -> List[str]:
     """Return a command that fails unless torch computes on the device that it was chosen for."""
-    # A product needs cuBLAS, and a convolution cuDNN, which each support their own range of cards.
+    # Run a matrix product (cuBLAS) and a convolution (cuDNN): each library has its own GPU range.
     code = (
         "import torch; x = torch.ones(8, 8, 8, 8, device={!r}); "
         "torch.nn.functional.conv2d(x @ x, x).sum().item()"

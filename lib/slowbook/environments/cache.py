@@ -1,4 +1,4 @@
-"""The cache of environments. Each is built once, under a lock, and is complete or absent."""
+"""The cache of Python environments. Each is built once, under a lock, and is complete or absent."""
 
 import ctypes
 import fcntl
@@ -25,23 +25,26 @@ _in_use: dict[Path, IO[str]] = {}  # shared locks, held until this process ends
 
 
 def folder() -> Path:
-    """Return the folder that holds the cached environments."""
+    """Return the folder that holds the cached Python environments."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slowbook"
     return Path(os.environ.get("SLOWBOOK_CACHE") or default).absolute() / "environments"
 
 
 def names() -> list[str]:
-    """Return the names of the cached environments."""
+    """Return the names of the cached Python environments."""
     return sorted(path.name for path in folder().glob("*/"))
 
 
 def is_complete(name: str) -> bool:
-    """Say whether an environment was built to the end."""
+    """Say whether a cached Python environment has finished building."""
     return (folder() / name / READY).exists() and (folder() / name / "bin/python").exists()
 
 
 def python(name: str, recipes: Callable[[Path], list[Recipe]], say: Callable[[str], None]) -> str:
-    """Return an environment's Python. If it is not cached, try each recipe until one works."""
+    """Return the path of a cached environment's Python, building the environment if needed.
+
+    `recipes` gives alternative lists of install commands, which are tried until one works.
+    """
     prefix = folder() / name
     with suppress(OSError):  # a read-only cache can still be used, and cannot be removed
         if prefix not in _in_use:
@@ -66,7 +69,7 @@ def python(name: str, recipes: Callable[[Path], list[Recipe]], say: Callable[[st
 
 
 def disk_bytes(*chosen: str) -> int:
-    """Return the disk space of these environments, counting hard-linked files once."""
+    """Return the disk space of the named cached environments, counting hard-linked files once."""
     files = {}
     for name in chosen:
         for parent, _, listed in os.walk(folder() / name):
@@ -78,7 +81,7 @@ def disk_bytes(*chosen: str) -> int:
 
 
 def remove(chosen: Sequence[str]) -> None:
-    """Remove these environments. If any is unknown or in use, remove none."""
+    """Delete the named environments from the cache. If any is unknown or in use, delete none."""
     with ExitStack() as locks:
         for name in dict.fromkeys(chosen):
             if name not in names():
@@ -97,7 +100,7 @@ def remove(chosen: Sequence[str]) -> None:
 
 
 def run(command: list[str], lock: int | None = None) -> str:
-    """Run an installer, and return its standard output."""
+    """Run an installer's command and return its standard output. Raise Unavailable if it fails."""
     try:
         process = subprocess.Popen(
             command,
@@ -107,7 +110,7 @@ def run(command: list[str], lock: int | None = None) -> str:
             text=True,
             errors="replace",
             start_new_session=True,
-            pass_fds=[] if lock is None else [lock],  # while it lives, it keeps others out
+            pass_fds=[] if lock is None else [lock],  # the installer holds the lock too
             preexec_fn=_die_with_us(),
         )
     except OSError as error:
@@ -136,8 +139,8 @@ def _die_with_us() -> Callable[[], None] | None:
 
 
 def _build(prefix: Path, recipes: list[Recipe], lock: int) -> None:
-    """Build an environment with the first recipe that works."""
-    # An environment cannot be moved into place, so a marker says when it is whole.
+    """Build a Python environment at `prefix`, trying each list of commands until one works."""
+    # An environment cannot be moved into place, so a marker file says when it is complete.
     failure = ""
     for recipe in recipes:
         shutil.rmtree(prefix, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Which releases of PyTorch are served, and recipes for environments that hold one."""
+"""List the releases of PyTorch that can be installed, and build an environment for one."""
 
 import hashlib
 import json
@@ -31,14 +31,14 @@ def check_version(version: object) -> None:
 def interpreter(
     version: str, gpu: builds.Gpu | None, say: Callable[[str], None], wheels: bool = False
 ) -> str:
-    """Return the Python of an environment with this release, building it if it is not cached.
+    """Return the path of a Python that has torch `version`, building its environment if needed.
 
-    With `wheels` it comes from pip, even where conda is installed.
+    With `wheels`, torch comes from pip, even where conda is installed.
     """
     check_version(version)
 
     def recipes(prefix: Path) -> list[cache.Recipe]:
-        """Return the ways to install the release, each followed by a check that it runs."""
+        """Return alternative lists of commands that install torch and then check that it runs."""
         check = builds.check_command(str(prefix / "bin/python"), gpu)
         return [[*commands, check] for commands in _torch_recipes(prefix, version, gpu, wheels)]
 
@@ -55,10 +55,13 @@ def interpreter(
 def with_packages(
     name: str, conda: Sequence[str], pip: Sequence[str], say: Callable[[str], None]
 ) -> str:
-    """Return the Python of an environment with exactly these packages."""
+    """Return the Python of a cached environment with the given conda and pip packages.
+
+    The environment is built if it is not cached.
+    """
 
     def recipes(prefix: Path) -> list[cache.Recipe]:
-        """Return the one way to install the packages, which needs conda."""
+        """Return the commands that install the packages. Raise Unavailable if conda is missing."""
         if not (installer := builds.find_conda()):
             raise Unavailable("It needs micromamba, mamba or conda. Install one of them.")
         install = [str(prefix / "bin/python"), "-m", "pip", "install", "--quiet", *pip]
@@ -69,7 +72,10 @@ def with_packages(
 
 
 def served(gpu: builds.Gpu | None) -> list[str]:
-    """Return the releases that the package source has for this kind of device, oldest first."""
+    """Return the torch releases that conda-forge or pip offers for this device, oldest first.
+
+    With SLOWBOOK_OFFLINE set, return only the cached releases.
+    """
     if os.environ.get("SLOWBOOK_OFFLINE"):
         return cached(gpu)
     if conda := builds.find_conda():
@@ -90,7 +96,10 @@ def served(gpu: builds.Gpu | None) -> list[str]:
 
 
 def nearest_two(older: str, newer: str, gpu: builds.Gpu | None) -> list[str]:
-    """Return the two minor releases that can be run, and that come nearest to these."""
+    """Return the two torch releases nearest to `older` and `newer` that can run on this device.
+
+    The two always have different minor versions.
+    """
     number = builds.parse_version
     usable = [version for version in served(gpu) if not _why_it_cannot_run(version, gpu)]
     before = [version for version in usable if number(version) <= number(older)]
@@ -105,7 +114,7 @@ def nearest_two(older: str, newer: str, gpu: builds.Gpu | None) -> list[str]:
 
 
 def _why_it_cannot_run(version: str, gpu: builds.Gpu | None, wheels: bool = False) -> str | None:
-    """Return why a release cannot run on this GPU, or None if it can."""
+    """Return why a release of torch cannot run on the GPU, or None if it can."""
     has_conda = builds.find_conda() is not None and not wheels
     if gpu and builds.parse_version(version) < (oldest := gpu.oldest_torch(wheel=not has_conda)):
         return f"It has no kernels for that card. Choose {builds.dotted(oldest)} or later."
@@ -113,7 +122,7 @@ def _why_it_cannot_run(version: str, gpu: builds.Gpu | None, wheels: bool = Fals
 
 
 def cached(gpu: builds.Gpu | None) -> list[str]:
-    """Return the releases in the cache for this kind of device, oldest first."""
+    """Return the torch releases that have a cached environment for this device, oldest first."""
     pattern = rf"torch-(\d+\.\d+\.\d+)-{re.escape(_kind(gpu))}"
     matches = (re.fullmatch(pattern, name) for name in cache.names() if cache.is_complete(name))
     return sorted((match[1] for match in matches if match), key=builds.parse_version)
@@ -149,9 +158,9 @@ def _base_pythons() -> dict[str, str]:
 def _torch_recipes(
     prefix: Path, version: str, gpu: builds.Gpu | None, wheels: bool = False
 ) -> list[cache.Recipe]:
-    """Return the ways to install a release of torch, best first.
+    """Return alternative lists of commands that install a release of torch, best first.
 
-    The first keeps Python, NumPy and the BLAS the same for all variants.
+    The first list keeps Python, NumPy and the BLAS the same for all variants.
     """
     release = builds.parse_version(version)
     if problem := _why_it_cannot_run(version, gpu, wheels):
@@ -165,7 +174,7 @@ def _torch_recipes(
             for others in (["python 3.10.*", numpy, *blas], [numpy], ["numpy"])
         ]
     python = str(prefix / "bin/python")
-    # NumPy 1 has no wheels from Python 3.13 on. Every torch that has them can use NumPy 2.
+    # NumPy 1 has no wheels from Python 3.13 on. Every torch for such a Python can use NumPy 2.
     by_python = [f"{numpy}; python_version < '3.13'", "numpy; python_version >= '3.13'"]
     installs = [
         builds.pip_torch(python, version if len(release) == 3 else f"{version}.*"),

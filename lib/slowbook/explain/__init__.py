@@ -1,1 +1,1 @@
-"""From trials to results, caveats, findings and figures."""
+"""Turn timed trials into results, caveats, conclusions and figures."""

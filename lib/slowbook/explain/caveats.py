@@ -19,11 +19,11 @@ ATTEMPTS_SHOWN = 3
 BUSY_SHARE = 0.15  # of our cores, taken by other processes
 EXPLAINED_SHARE = 0.5  # of a difference, spent in the operating system
 TOTALS_MARGIN = 0.15  # a reader who divides the table's times would notice a gap this large
-LEAST_FAULT_SHIFT = 0.05  # of a ratio
+LEAST_FAULT_SHIFT = 0.05  # the least change in a time ratio, from page faults, worth a caveat
 DEAREST_FAULT_SECONDS = 10e-6
 TREND_P_VALUE = 0.005
 MACHINE_DRIFT = 0.2  # in the baseline's own time, from the first pairs to the last
-STILL_WARMING = 1.1  # a trial's first steps over its last
+STILL_WARMING = 1.1  # the time of a trial's first steps, divided by that of its last
 
 
 def of_experiment(experiment: Experiment, checked: Sequence[Trial] = ()) -> list[Caveat]:
@@ -163,11 +163,14 @@ def _still_warming(trials: Sequence[Trial]) -> bool:
 
 class _PageFaults(NamedTuple):
     per_step: float
-    most_share: float  # the largest share of a step's time that they can have taken
+    most_share: float  # the largest share of a step's time that page faults can have taken
 
 
 def _page_faults(trials: Sequence[Trial]) -> _PageFaults | None:
-    """Count the steps' page faults. Return None if they cannot be told from a validation's."""
+    """Return the page faults per step, and the largest share of time that they can have taken.
+
+    Return None if they cannot be told apart from the faults of validation or checkpoints.
+    """
     windows = [w for trial in trials for w in trial.windows if _holds_only_steps(w)]
     if not windows:
         return None
@@ -180,14 +183,15 @@ def _page_faults(trials: Sequence[Trial]) -> _PageFaults | None:
 
 
 def _holds_only_steps(window: Window) -> bool:
-    """Say whether a window has no validation or checkpoint, which cause page faults too."""
+    """Say whether a group of timed steps has no validation or checkpoint, which also page-fault."""
     return not any(signals.get(name) for signals in window.signals if signals for name in PAUSES)
 
 
 def _lacks_kernels(device: Hardware) -> bool:
-    """Say whether this build of torch has no compiled kernels for the card.
+    """Say whether the build of torch lacks compiled CUDA kernels for the GPU.
 
-    A kernel runs on cards of its own major version, from its own minor version on.
+    A CUDA kernel runs on GPUs whose compute capability has the same major version, and the same or
+    a later minor version.
     """
     if not (device.capability and device.architectures):
         return False
@@ -197,5 +201,5 @@ def _lacks_kernels(device: Hardware) -> bool:
 
 
 def _as_caveats(texts: dict[str, str]) -> list[Caveat]:
-    """Convert a dict of texts by code to a list of caveats."""
+    """Convert a dict that maps each caveat's identifier to its text into a list of caveats."""
     return [{"code": code, "text": text} for code, text in texts.items()]

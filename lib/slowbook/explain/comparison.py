@@ -28,7 +28,7 @@ PAIRS_TO_PUBLISH = 5  # on fewer, even a decided ratio has an interval too wide 
 
 @dataclass(frozen=True)
 class Question:
-    """What a comparison is for, and how it is to be read."""
+    """A comparison's options: its name, role, unit, wanted precision and threshold."""
 
     name: str
     role: str = "user"
@@ -40,7 +40,7 @@ class Question:
     quick: bool = False
     subject: str = ""
     second_reading: bool = False  # the trials were measured to answer another question
-    is_reversed: bool = False  # the last arm is the baseline
+    is_reversed: bool = False  # the last variant is the baseline
     amounts: tuple[int | None, int | None] = (None, None)  # the steps and warm-up asked for
 
 
@@ -57,7 +57,7 @@ class Comparison(Result):
         super().__init__(experiment)
         self._question, self._keep, self._scrub = question, keep, scrub
         self.amounts = question.amounts
-        self.irrelevant_caveats: set[str] = set()  # the codes of those to leave out
+        self.irrelevant_caveats: set[str] = set()  # the codes of the caveats to leave out
         arms = experiment.arms[:: -1 if question.is_reversed else 1]
         self._baseline, *self._candidates = map(experiment.counted, arms)
         self._unit = question.unit or _natural_unit([self._baseline, *self._candidates])
@@ -72,7 +72,7 @@ class Comparison(Result):
 
     @property
     def frame(self) -> pd.DataFrame:
-        """A row for each candidate, with the fields of a finding's `comparisons`."""
+        """A data frame with each candidate variant's times, time ratio, interval and verdict."""
         return pd.DataFrame(self.rows())
 
     @property
@@ -91,26 +91,26 @@ class Comparison(Result):
 
     @property
     def imported(self) -> dict[str, dict[str, str]]:
-        """For each arm's label, the user's files that it imported, each with a digest."""
+        """For each variant's label, the user's files that it imported, each with a hash."""
         return {arm.label: _imported(self.experiment, arm) for arm in self.experiment.arms}
 
     @property
     def build_changes(self) -> str:
-        """In words, what differs between the first and the last arm's builds of torch."""
+        """A phrase that says how the first and last variants' builds of torch differ."""
         arms = self.experiment.arms
         return builds.in_words(builds.differences(self.builds, [arms[0].label, arms[-1].label]))
 
     @property
     def is_above(self) -> bool | None:
-        """Whether the ratio lies above its limit: True, False, or None if that is undecided."""
+        """Whether a candidate's time ratio is above the limit, or None if that is undecided."""
         return {"tripped": True, "passed": False}.get(self.gate or "")
 
     def in_words(self) -> str:
-        """Return the first candidate's ratio, as in `1.31× the time (1.27 to 1.35)`."""
+        """Describe the first candidate variant's result, as in `1.31× the time (1.27 to 1.35)`."""
         return wording.measured(self.rows()[0])
 
     def plot(self) -> plt.Axes:
-        """Draw each candidate's ratio and interval, with the ratios of single pairs of runs."""
+        """Draw each variant's time ratio to the baseline, its interval, and each pair of runs."""
         ratios = [
             [
                 theirs.seconds_per(self._unit) / ours.seconds_per(self._unit)
@@ -121,7 +121,7 @@ class Comparison(Result):
         return figures.pairs(self.rows(), ratios)
 
     def _ipython_display_(self) -> None:
-        """Show the plot and the table in a notebook."""
+        """Show the comparison's plot and table in a notebook."""
         with plt.rc_context():  # in a user's own notebook, the theme is theirs
             figures.set_theme()
             png = figures.to_png(cast(Figure, self.plot().figure), self._scrub)
@@ -129,34 +129,37 @@ class Comparison(Result):
         display({"text/html": self.html(), "text/plain": repr(self)}, raw=True)
 
     def step_seconds(self, candidate: Arm) -> tuple[float, float]:
-        """Return the time of a step of the baseline, and of that candidate."""
+        """Return the mean seconds per step of the baseline, and of the variant `candidate`."""
         theirs = self.experiment.counted(candidate)
         return seconds_per(self._baseline, "step"), seconds_per(theirs, "step")
 
     def per(self, unit: str) -> "Comparison":
-        """Read the same trials per `unit`, the thing that the workload's `size` counts."""
+        """Return this comparison as time per `unit`, such as "token", instead of time per step.
+
+        `unit` names what the workload's `size` counts. Nothing is measured again.
+        """
         return self._reinterpreted(name=f"{self._question.name} per {unit}", unit=unit)
 
     def as_fix(self) -> "Comparison":
-        """Read the same trials the other way round: as the gain from undoing the change."""
+        """Return this comparison with its two variants swapped, so a slowdown reads as a gain."""
         if self._candidates[1:]:
             raise BadInput("Only a comparison of two variants can be read as a fix.")
         name = f"{self._question.name}, as a fix"
         return self._reinterpreted(name=name, role="fix", subject="", is_reversed=True)
 
     def of(self, experiment: Experiment) -> "Comparison":
-        """Return the same comparison, worked out from another experiment's trials."""
+        """Return a comparison with the same options, computed from another experiment's trials."""
         return Comparison(experiment, self._question, self._keep, self._scrub)
 
     def _reinterpreted(self, **changes: Any) -> "Comparison":
-        """Store and return another result from the same trials, with a changed question."""
+        """Store and return a new comparison of the same trials, with `changes` to its options."""
         question = replace(self._question, threshold=None, second_reading=True, **changes)
         again = Comparison(self.experiment, question, self._keep, self._scrub)
         self._keep(question.name, again)
         return again
 
     def stopping_status(self) -> StoppingStatus:
-        """Say whether the result is decided and precise yet, and how many pairs that needs."""
+        """Say whether the comparison is decided and precise, and the pairs of runs that needs."""
         asked, estimates = self._question, self._estimates
         if estimates[0].low is None:
             return StoppingStatus()
@@ -173,7 +176,7 @@ class Comparison(Result):
         has_pairs = asked.role == "user" or len(self._baseline) >= PAIRS_TO_PUBLISH
 
         def pairs_for(half_width: Callable[[statistics.Estimate], float]) -> int:
-            """Estimate the pairs needed to narrow every interval to the given half-width."""
+            """Estimate the pairs of runs that narrow every confidence interval to `half_width`."""
             candidates = len(self._candidates)
             return max(
                 statistics.pairs_needed(e.spread, half_width(e), candidates) for e in estimates
@@ -191,7 +194,7 @@ class Comparison(Result):
         )
 
     def rows(self) -> list[ComparisonRow]:
-        """Return each candidate's entry for the finding's `comparisons`."""
+        """Return each candidate variant's times, ratio and verdict, as stored in finding.json."""
         asked, rows = self._question, list[ComparisonRow]()
         for candidate, estimate in zip(self._candidates, self._estimates, strict=True):
             label, verdict = candidate[0].arm, estimate.verdict(asked.precision)
@@ -222,7 +225,7 @@ class Comparison(Result):
         return rows
 
     def caveats(self) -> list[Caveat]:
-        """Return what could make this result misleading."""
+        """Return warnings about what could make this comparison misleading, such as drift."""
         if self._question.is_reversed:  # the original comparison has them
             return []
         collected = caveats.of_experiment(self.experiment)
@@ -238,14 +241,14 @@ class Comparison(Result):
         return [caveat for index, caveat in enumerate(collected) if caveat not in collected[:index]]
 
     def _has_confirmed_a_gain(self) -> bool:
-        """Say whether a fix is clearly faster, and meets its threshold at the best estimate."""
+        """Say whether a fix is clearly faster, and its estimated time ratio meets the threshold."""
         threshold = self._question.threshold
         if self._question.role != "fix" or threshold is None:
             return False
         return all(is_clear_gain(row, threshold) for row in self.rows())
 
     def _undecided_caveats(self) -> list[Caveat]:
-        """Return a caveat with the time that an undecided result would need."""
+        """If the comparison is undecided, return a caveat that says how much time it would need."""
         pairs, stopping_status = len(self._baseline), self.stopping_status()
         if stopping_status.decided or self._has_confirmed_a_gain():
             return []
@@ -280,7 +283,7 @@ class Comparison(Result):
         ]
 
     def answers(self) -> list[str]:
-        """Return a sentence with each candidate's verdict."""
+        """Return a sentence for each candidate variant, on how it compares with the baseline."""
         return [wording.sentence(row) for row in self.rows()]
 
     def table(self) -> pd.DataFrame:
@@ -297,7 +300,7 @@ class Comparison(Result):
 
 
 def _imported(experiment: Experiment, arm: Arm) -> dict[str, str]:
-    """Return a digest of each of the user's files that a variant imported, by path."""
+    """Return a hash of each of the user's files that a variant imported, by path."""
     digests = dict(sorted(experiment.code(arm).items()))
     for change in arm.changes:
         digests = {change.shown_path(path): digest for path, digest in digests.items()}
@@ -305,7 +308,10 @@ def _imported(experiment: Experiment, arm: Arm) -> dict[str, str]:
 
 
 def _is_decided(estimate: statistics.Estimate, asked: Question) -> bool:
-    """Say whether one candidate's interval answers the question."""
+    """Say whether a variant's confidence interval is narrow enough to give a verdict.
+
+    If the comparison has a threshold, the interval must lie wholly on one side of it.
+    """
     if asked.threshold is not None:
         return estimate.outcome(asked.threshold) != "inconclusive"
     if asked.role == "fix" and estimate.outcome(1 - asked.precision) == "reproduced":
@@ -314,7 +320,7 @@ def _is_decided(estimate: statistics.Estimate, asked: Question) -> bool:
 
 
 def _is_enough_alone(estimate: statistics.Estimate, asked: Question) -> bool:
-    """Say whether this candidate answers the question, whatever the others turn out to be."""
+    """Say whether one variant's result decides the comparison, whatever the other variants show."""
     if asked.threshold is not None:
         return estimate.outcome(asked.threshold) == "reproduced"
     wanted = {"fix": "faster", "analogue": "slower"}.get(asked.role)
@@ -323,18 +329,18 @@ def _is_enough_alone(estimate: statistics.Estimate, asked: Question) -> bool:
 
 
 def _size_of_effect(estimate: statistics.Estimate, asked: Question) -> float:
-    """Return a fix's gain, or any other candidate's slowdown, as a fraction."""
+    """Return the fraction of time that a fix saves, or that any other variant adds."""
     return 1 - estimate.time_ratio if asked.role == "fix" else estimate.time_ratio - 1
 
 
 def _half_width_to_decide(estimate: statistics.Estimate, asked: Question) -> float:
-    """Return how narrow the interval must be to decide the question, in log ratio."""
+    """Return the confidence interval's half-width, in log ratio, that would decide a comparison."""
     gap = abs(math.log(estimate.time_ratio / (asked.threshold or 1)))
     return max(gap, asked.precision / 2 if asked.threshold else asked.precision - gap)
 
 
 def _natural_unit(arms: Sequence[Sequence[Trial]]) -> str:
-    """Return "sample" if the variants' batch sizes differ, and otherwise "step"."""
+    """Choose the unit to compare times in: "sample" if batch sizes differ, or else "step"."""
     if not all(trial.is_sized for arm in arms for trial in arm):
         return "step"
     sizes = [sum(t.size for t in arm) / sum(t.steps for t in arm) for arm in arms]

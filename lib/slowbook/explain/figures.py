@@ -63,7 +63,7 @@ def show_png(png: bytes, alt: str) -> None:
 
 
 def pairs(rows: Sequence[ComparisonRow], ratios: Sequence[Sequence[float]]) -> plt.Axes:
-    """Draw each candidate's ratio and interval, over the ratios of its single pairs of runs."""
+    """Draw each variant's time ratio and confidence interval, with a tick for each pair of runs."""
     axes = plt.subplots(figsize=(6.4, 0.9 + 0.62 * len(rows)), layout="constrained")[1]
     for place, (row, row_ratios) in enumerate(zip(rows, ratios, strict=True)):
         axes.plot(row_ratios, [place + 0.2] * len(row_ratios), "|", color="0.45")
@@ -77,7 +77,10 @@ def pairs(rows: Sequence[ComparisonRow], ratios: Sequence[Sequence[float]]) -> p
 
 
 def ratios(finding: Finding, scrub: Callable[[str], str] = str) -> bytes | None:
-    """Draw each comparison as a point and an interval: slowdowns right, and speed-ups left."""
+    """Plot a run's time ratios with their intervals, and return the PNG, or None if it has none.
+
+    Slowdowns lie to the right, and speed-ups to the left.
+    """
     order = list(wording.ROLE_NAMES)
     rows = [row for row in finding["comparisons"] if row["role"] in order]
     rows.sort(key=lambda row: order.index(row["role"]))
@@ -87,7 +90,7 @@ def ratios(finding: Finding, scrub: Callable[[str], str] = str) -> bytes | None:
 
 
 def swept(points: pd.DataFrame, settings: Sequence[str], baseline: str) -> plt.Axes:
-    """Draw a sweep's ratios, each with the range of its runs."""
+    """Plot a sweep's time ratios against its first setting, each with the range of its runs."""
     axes = plt.subplots()[1]
     across, others = (settings[0], ["arm", *settings[1:]]) if settings else ("arm", [])
     places = {value: place for place, value in enumerate(dict.fromkeys(points[across].map(str)))}
@@ -118,7 +121,7 @@ def swept(points: pd.DataFrame, settings: Sequence[str], baseline: str) -> plt.A
 def _forest(
     reported: Reported | None, rows: list[ComparisonRow], scrub: Callable[[str], str]
 ) -> Figure:
-    """Draw a forest plot of the comparisons, below the original issue's ratio."""
+    """Draw a forest plot of time ratios, with the original GitHub issue's ratio at the top."""
     marks: list[tuple[str, Any]] = [(_caption(row, reported), row) for row in rows]
     if reported and reported["time_ratio"]:
         where = f", on {reported['device']}" if reported["device"] else ""
@@ -133,7 +136,10 @@ def _forest(
 
 
 def _mark(axes: plt.Axes, place: int, caption: str, row: Any) -> None:
-    """Draw a ratio with its interval, under its caption. Someone else's figure is a diamond."""
+    """Draw one row of a forest plot: a caption, a time ratio and its confidence interval.
+
+    A ratio that someone else reported is drawn as a diamond.
+    """
     wrapped, across = textwrap.fill(caption, 68, max_lines=2), axes.get_yaxis_transform()
     axes.text(0, place - 0.16, wrapped, transform=across, size=9.5, va="bottom", bbox=BEHIND_TEXT)
     colour = VERDICT_COLOURS.get(row.get("verdict"), "0.35")
@@ -143,7 +149,7 @@ def _mark(axes: plt.Axes, place: int, caption: str, row: Any) -> None:
 
 
 def _finish(axes: plt.Axes, marks: int, limit: float | None) -> None:
-    """Add the lines at 1 and at the limit to a plot of ratios, and set its log scale."""
+    """Add vertical lines at 1 and at `limit` to a plot of time ratios, and set its log scale."""
     axes.axvline(1, color="0.2", linewidth=1)
     if limit and limit != 1:
         axes.axvline(limit, color="#b3261e", linewidth=1, linestyle="--")

@@ -1,4 +1,4 @@
-"""Work out a finding's outcome, headline, fixes and caveats from a notebook's results."""
+"""Work out a run's finding (its outcome, headline, fixes and caveats) from its results."""
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from slowbook.records.findings import Caveat, Check, ComparisonRow, Finding, Fix
 
 Advice = str | tuple[str, str]  # words, or words and code
 
-# What most changes how a result should be read comes first. A notebook's own follow these.
+# The codes of the most important caveats, in order. A notebook's own caveats come after these.
 _FIRST_CAVEATS = ["unsent", "quick", "edited_workload", "same_code", "unreached"]
 _FIRST_CAVEATS += ["different_work", "different_devices", "measured_twice", "totals_disagree"]
 _FIRST_CAVEATS += ["compiles_kernels", "no_interval", "inconclusive"]
@@ -22,11 +22,11 @@ _FIRST_CAVEATS += ["over_budget", "busy_machine", "throttled"]
 
 
 class Section(NamedTuple):
-    """What an add-on's result adds to a finding, beyond the usual arguments of `conclude`."""
+    """The extra fields, files and figure that an add-on's result adds to a run's saved results."""
 
-    fields: Mapping[str, Any] = {}  # which replace those of the finding
-    files: Mapping[str, Named] = {}  # stored beside it, as JSON
-    figure: Any = None  # that opens the report
+    fields: Mapping[str, Any] = {}  # these replace the finding's fields of the same name
+    files: Mapping[str, Named] = {}  # stored as JSON beside finding.json
+    figure: Any = None  # shown at the top of the report
     figure_alt: str = ""
 
 
@@ -34,7 +34,10 @@ NO_SECTION = Section()
 
 
 def with_role(comparisons: Iterable[ComparisonRow], role: str) -> list[ComparisonRow]:
-    """Return the rows of a role, slowest first, in the unit in which it was first measured."""
+    """Return the comparisons that have the given role, such as "fix", slowest first.
+
+    For the role "reported", keep only those in the same unit as the first one.
+    """
     rows = [row for row in comparisons if row["role"] == role]
     if role == "reported":
         rows = [row for row in rows if row["unit"] == rows[0]["unit"]]
@@ -42,9 +45,10 @@ def with_role(comparisons: Iterable[ComparisonRow], role: str) -> list[Compariso
 
 
 def outcome(comparisons: Sequence[ComparisonRow], threshold: float) -> str:
-    """Return whether the original issue was reproduced.
+    """Return whether the slowdown in the original GitHub issue was reproduced.
 
-    Only the main comparison counts. One slow candidate among several is enough.
+    The result is "reproduced", "not reproduced", "inconclusive" or "not run". Only the main
+    comparison counts. One slow variant among several is enough.
     """
     outcomes = {
         Estimate(row["time_ratio"], row["low"], row["high"]).outcome(threshold)
@@ -57,7 +61,10 @@ def outcome(comparisons: Sequence[ComparisonRow], threshold: float) -> str:
 def headline(
     finding: Finding, fell_back: bool, why_not_run: str = "", custom: str | None = None
 ) -> str:
-    """Return the headline: the outcome and device, then `custom` or the main comparison."""
+    """Return a report's opening line: the outcome, the device and the main comparison's result.
+
+    `custom`, if given, takes the place of the comparison's result.
+    """
     where = wording.device(finding["device"], fell_back)
     result = finding["outcome"] and wording.outcome(finding["outcome"], finding["reported"])
     comparisons = finding["comparisons"]
@@ -74,10 +81,10 @@ def headline(
 
 
 def fixes(results: Sequence[Result], least_gain: float = 0.0) -> list[Fix]:
-    """Return the confirmed fixes, best first.
+    """Return the optimizations that were confirmed to be faster, best first.
 
-    A fix is confirmed if its whole interval is on the faster side, its gain is at least
-    `least_gain`, and no check found that it changes the work.
+    A fix is confirmed if its whole confidence interval is on the faster side, its gain is at least
+    `least_gain`, and no check found that it changes the batches or outputs.
     """
     entries = [
         Fix(
@@ -98,7 +105,7 @@ def fixes(results: Sequence[Result], least_gain: float = 0.0) -> list[Fix]:
 
 
 def ruled_out(comparisons: Sequence[ComparisonRow]) -> str:
-    """Return a sentence with the largest slowdown that the main comparison leaves possible."""
+    """Return a sentence that gives the upper bound on the main comparison's slowdown."""
     row = with_role(comparisons, "reported")[0]
     change = row.get("subject") or f"“{row['candidate']}”"
     about = f"for {row['about']}, " if row.get("about") else ""
@@ -107,7 +114,7 @@ def ruled_out(comparisons: Sequence[ComparisonRow]) -> str:
 
 
 def advice(by_fix: Mapping[str, Advice], confirmed: Sequence[Fix]) -> tuple[str, str]:
-    """Return the words and code for the best fix that was confirmed."""
+    """Return the text and code of the advice for the fastest confirmed fix that has any."""
     if advised := [by_fix[fix["change"]] for fix in confirmed if fix["change"] in by_fix]:
         return words_and_code(advised[0])
     return "No fix was confirmed in this run, so none is advised.", ""
@@ -120,13 +127,16 @@ def words_and_code(given: Advice) -> tuple[str, str]:
 
 
 def most_important_first(caveats: Sequence[Caveat]) -> list[Caveat]:
-    """Sort caveats by how much they change the reading of a result."""
+    """Sort caveats so that those which most affect trust in a result come first."""
     ranks = {code: rank for rank, code in enumerate(_FIRST_CAVEATS)}
     return sorted(caveats, key=lambda caveat: ranks.get(caveat["code"], len(ranks)))
 
 
 def gathered_caveats(results: Mapping[str, Result], named: bool) -> list[Caveat]:
-    """Return each caveat once. If `named`, it says which experiments it applies to."""
+    """Collect the caveats of all the results, without duplicates.
+
+    If `named`, each caveat's text says which experiments it applies to.
+    """
     names: dict[tuple[str, str], list[str]] = {}
     for name, result in results.items():
         for caveat in result.caveats():
@@ -149,7 +159,7 @@ def _experiments(names: list[str]) -> str:
 
 
 def resources(experiments: Iterable[Experiment]) -> list[Resources]:
-    """Return what each compared arm used, for the report's table."""
+    """Return each compared variant's threads, memory, page faults and GPU clocks."""
     return [_resources_of(e, arm) for e in experiments if e.kind == "compare" for arm in e.arms]
 
 
@@ -189,5 +199,5 @@ def _checked_fixes(results: Sequence[Result]) -> list[tuple[ComparisonRow, Check
 
 
 def _changes_the_work(check: Check | None) -> bool:
-    """Say whether a check found different samples or outputs."""
+    """Say whether a `same_work` check found that two variants' samples or outputs differ."""
     return check is not None and False in (check["same_samples"], check["same_outputs"])

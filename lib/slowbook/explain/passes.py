@@ -1,4 +1,4 @@
-"""Results of running each arm once: its steps, its operators, or a check of its work."""
+"""Results of running each variant once: step times, operator times, or a check of its outputs."""
 
 import math
 from collections import Counter
@@ -24,7 +24,7 @@ class Trace(Result):
 
     @property
     def frame(self) -> pd.DataFrame:
-        """A row for each variant, with the last 20,000 characters that it printed."""
+        """A row for each variant: step time, data wait and the last 20,000 characters printed."""
         return pd.DataFrame(
             {
                 "arm": trial.arm,
@@ -36,7 +36,7 @@ class Trace(Result):
         )
 
     def plot(self, y: str = "ms", x: str = "step", **labels: Any) -> plt.Axes:
-        """Draw a column of `steps` against another, for each variant. `ms` is a step's time.
+        """Plot column `y` of the `steps` frame against `x`, for each variant. `ms` is step time.
 
         Other arguments, such as `ylabel` or `yscale`, go to the axes.
         """
@@ -50,9 +50,10 @@ class Trace(Result):
         return axes
 
     def timeline(self) -> plt.Axes:
-        """Draw when each step ran, and when its batch was loaded.
+        """Draw a timeline of when each step ran, and when its batch was loaded.
 
-        The step must return the keys `began` and `ended`: the loading's `time.perf_counter()`.
+        The step must return the keys `began` and `ended`: the values of `time.perf_counter()`
+        before and after its batch was loaded.
         """
         by_arm = self.steps.query("phase == 'timed'").groupby("arm", sort=False)
         size = 6.4, 0.7 + 1.05 * len(by_arm)
@@ -68,11 +69,11 @@ class Trace(Result):
         return axes
 
     def lines(self) -> list[str]:
-        """Return the note shown above the table, that this is only one run of each variant."""
+        """Return the note shown above the table, which warns that each variant ran only once."""
         return ["Exploratory: one run of each variant."]
 
     def table(self) -> pd.DataFrame:
-        """Return the table of steps to display."""
+        """Return a table with each variant's mean step time and share of time waiting for data."""
         return self.frame.drop(columns="output").rename(columns={"arm": "variant"})
 
 
@@ -91,7 +92,7 @@ class Profile(Result):
         )
 
     def _by_arm(self) -> pd.DataFrame:
-        """Return the self times as a table of operators by variants."""
+        """Return a table of self time per step, with operators as rows and variants as columns."""
         table = self.frame.pivot_table("seconds", "name", "arm", "sum", fill_value=0.0)
         return table[[arm.label for arm in self.experiment.arms]]
 
@@ -107,7 +108,7 @@ class Profile(Result):
         return axes
 
     def gained(self) -> list[OperatorRow]:
-        """Return the operators that take longer in the last arm than in the first."""
+        """Return the operators that slowed down most from the first variant to the last."""
         table = self._by_arm()
         added = (table.iloc[:, -1] - table.iloc[:, 0]).nlargest(OPERATORS_SHOWN)
         within = {entry.name: entry.within for entry in self.counted()[-1].found.operators}
@@ -141,7 +142,7 @@ class CallProfile(Profile):
 
     @property
     def frame(self) -> pd.DataFrame:
-        """A row for each call, in order. `seconds` is its time divided by the number of steps."""
+        """A row for each operator call, in order. `seconds` is its time divided by the steps."""
         return pd.DataFrame(
             {"arm": trial.arm} | call._asdict()
             for trial in self.counted()
@@ -150,15 +151,18 @@ class CallProfile(Profile):
 
 
 class CheckResult(Result):
-    """The base class of results that say whether variants do the same work."""
+    """The base class of results that say whether variants get the same batches and outputs."""
 
     @property
     def frame(self) -> pd.DataFrame:
-        """A row for each candidate. A check is None where there was nothing to compare."""
+        """A row for each candidate variant, on whether its samples and outputs match the baseline.
+
+        A value is None where there was nothing to compare.
+        """
         return pd.DataFrame(self.checks())
 
     def checks(self) -> list[Check]:
-        """Return one check for each candidate."""
+        """Return whether each candidate variant's samples and outputs match the baseline's."""
         raise NotImplementedError
 
 
@@ -199,7 +203,7 @@ class SameSamples(CheckResult):
     """The result of `same_work(epoch=True)`: whether the loaders give the same samples."""
 
     def checks(self) -> list[Check]:
-        """Return whether each candidate's loader gives the baseline's samples."""
+        """Return whether each candidate variant's DataLoader gives the baseline's samples."""
         baseline, *candidates = self.counted()
         results = [
             compared_samples(baseline.found.samples, trial.found.samples) for trial in candidates
@@ -216,7 +220,7 @@ class SameSamples(CheckResult):
         ]
 
     def lines(self) -> list[str]:
-        """Return a sentence for each candidate, on whether its samples match."""
+        """Return a sentence for each variant, on whether its samples match the baseline's."""
         words = {True: "the same samples", False: "DIFFERENT samples", None: "not checked"}
         return [
             f"“{check['candidate']}”: {words[check['same_samples']]}"
@@ -228,7 +232,10 @@ class SameSamples(CheckResult):
 def compared_samples(
     first: LoaderSamples | None, second: LoaderSamples | None
 ) -> tuple[bool | None, bool]:
-    """Say whether two loaders give the same samples, and in the same order. None is unknown."""
+    """Return whether two DataLoaders give the same samples, and whether the order is the same.
+
+    The first value is None if that cannot be told.
+    """
     if not (first and second):
         return None, False
     count = min(len(first.content), len(second.content))
@@ -246,7 +253,7 @@ def compared_samples(
 
 
 def _same_samples(first: Sequence[Checksum], second: Sequence[Checksum]) -> bool | None:
-    """Say whether two runs got identical batches, or return None if they had none."""
+    """Say whether two runs got identical batches, or return None if neither had any batches."""
     ours, theirs = ([step.batch for step in steps] for steps in (first, second))
     return ours == theirs if any(ours + theirs) else None
 
@@ -254,7 +261,7 @@ def _same_samples(first: Sequence[Checksum], second: Sequence[Checksum]) -> bool
 def _same_outputs(
     first: Sequence[Checksum], second: Sequence[Checksum], tolerance: float
 ) -> bool | None:
-    """Say whether two runs' outputs agree within `tolerance`, or return None if they had none."""
+    """Say whether two runs' outputs agree within `tolerance`, or None if neither had outputs."""
     ours, theirs = ([out for step in steps for out in step.output] for steps in (first, second))
     if not ours + theirs:
         return None

@@ -16,7 +16,7 @@ _STEP_FIELDS = ("start", "wait_seconds", "step_seconds", "device_seconds", "size
 
 
 class TextResult:
-    """Sentences and an optional table, shown as text and never as markup."""
+    """Sentences and an optional table to show in a notebook, with any markup in them escaped."""
 
     def __init__(self, *lines: str) -> None:
         self.given = list(lines)
@@ -43,7 +43,7 @@ class TextResult:
         return self.html()
 
     def _without_secrets(self) -> tuple[list[str], pd.DataFrame | None, list[str]]:
-        """Return the lines, table and answers without secrets, before any HTML escaping."""
+        """Return the result's sentences, table and conclusions with secrets removed, unescaped."""
         table = self.table()
         table = None if table is None else table.map(redaction.redacted).map(wording.yes_or_no)
         return redaction.redacted(self.lines()), table, redaction.redacted(self.answers())
@@ -68,7 +68,7 @@ class Conclusion(TextResult):
     """Concluding sentences, shown in bold."""
 
     def lines(self) -> list[str]:
-        """Return no introduction, since a conclusion has only answers."""
+        """Return no introductory sentences, since all of a conclusion is shown in bold."""
         return []
 
     def answers(self) -> list[str]:
@@ -103,14 +103,14 @@ class Result(TextResult):
 
     @property
     def steps(self) -> pd.DataFrame:
-        """A row for each step, warm-up included, with the plain values that it returned."""
+        """A data frame with each step's times and returned values, warm-up steps included."""
         return pd.DataFrame(
             row for trial in self.counted() for row in _step_rows(trial, self.tags(trial))
         ).astype({"device_seconds": float})
 
     @property
     def trials(self) -> pd.DataFrame:
-        """A row for each counted trial, with its mean step time."""
+        """A data frame with the mean step time of each trial that the result is based on."""
         return pd.DataFrame(
             self.tags(trial)
             | {"round": trial.round, "steps": trial.steps, "seconds": trial.seconds_per()}
@@ -128,15 +128,15 @@ class Result(TextResult):
         return [trial for arm in self.experiment.arms for trial in self.experiment.counted(arm)]
 
     def tags(self, trial: Trial) -> Named:
-        """Return the columns that identify a trial in the frames."""
+        """Return the column values that identify a trial's variant in the result's data frames."""
         return {"arm": trial.arm}
 
     def rows(self) -> list[ComparisonRow]:
-        """Return this result's entries for the finding's `comparisons`."""
+        """Return the time ratios that this result adds to finding.json. The base class has none."""
         return []
 
     def caveats(self) -> list[Caveat]:
-        """Return what could make this result misleading."""
+        """Return warnings about what could make this result misleading. The base class has none."""
         return []
 
 
@@ -152,7 +152,7 @@ def seconds_per(trials: Sequence[Trial], unit: str) -> float:
 
 
 def _step_rows(trial: Trial, tags: Named) -> list[Named]:
-    """Return a trial's rows for the `steps` frame."""
+    """Return a data frame row for each step of a trial, with its times and returned values."""
     rows: list[Named] = []
     windows = [("warmup", trial.warmup)] if trial.warmup else []
     for phase, window in [*windows, *(("timed", window) for window in trial.windows)]:
@@ -166,6 +166,9 @@ def _step_rows(trial: Trial, tags: Named) -> list[Named]:
 
 
 def is_clear_gain(row: ComparisonRow, most_time_ratio: float) -> bool:
-    """Say whether the whole interval is on the faster side, and the estimate is low enough."""
+    """Say whether a variant is clearly faster, with a time ratio of at most `most_time_ratio`.
+
+    The whole confidence interval must lie below 1, and the gain must not be negligible.
+    """
     is_faster = row["verdict"] == "faster" and not row["negligible"]
     return is_faster and row["time_ratio"] <= most_time_ratio

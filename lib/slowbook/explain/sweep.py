@@ -19,8 +19,8 @@ class Point(NamedTuple):
     """The trials of every variant at one combination of settings."""
 
     settings: Named
-    trials: list[list[Trial]]  # of each arm, the baseline first
-    taken_from: str = ""  # the comparison that had already measured it
+    trials: list[list[Trial]]  # of each variant, the baseline first
+    taken_from: str = ""  # the comparison that had already measured these settings, if any
 
 
 class Sweep(Result):
@@ -35,9 +35,9 @@ class Sweep(Result):
 
     @property
     def frame(self) -> pd.DataFrame:
-        """A row for each trial.
+        """A data frame with a row for each trial of the sweep.
 
-        `time_ratio` is against the first variant, at the same point and round.
+        `time_ratio` is against the first variant, with the same settings and in the same round.
         """
         return pd.DataFrame(
             tags
@@ -53,9 +53,9 @@ class Sweep(Result):
 
     @property
     def points(self) -> pd.DataFrame:
-        """A row for each variant and point.
+        """A data frame with each variant's time and time ratio at each combination of settings.
 
-        `lowest` and `highest` are the ratios of single runs.
+        `lowest` and `highest` are the extremes among the ratios of single runs.
         """
         return pd.DataFrame(
             tags
@@ -70,11 +70,11 @@ class Sweep(Result):
         )
 
     def plot(self) -> plt.Axes:
-        """Draw each arm's ratio to the first, against the first setting that was swept."""
+        """Plot each variant's time ratio to the first variant, against the first swept setting."""
         return figures.swept(self._candidates, list(self._points[0].settings), self._labels[0])
 
     def in_words(self) -> str:
-        """Return a sentence with each variant's ratio to the first, at every point."""
+        """Return a sentence with each variant's time ratio to the first, at every swept setting."""
         names, sentences = list(self._points[0].settings), []
         for arm, arm_points in self._candidates.groupby("arm", sort=False):
             ratios = [
@@ -89,32 +89,34 @@ class Sweep(Result):
     def rises(self) -> bool | None:
         """Say whether the last variant gets clearly slower, relative to the first, along the sweep.
 
-        It is False if it clearly falls anywhere, or ends no higher; and None if it is unclear.
+        It is False if the ratio clearly falls anywhere, or ends no higher; and None if it is
+        unclear.
         """
         return _rises(self._last_arm[["lowest", "time_ratio", "highest"]].to_numpy())
 
     def falls(self) -> bool | None:
         """Say whether the last variant gets clearly faster, relative to the first, along the sweep.
 
-        It is the reverse of `rises`.
+        It is False if the ratio clearly rises anywhere, or ends no lower; and None if it is
+        unclear.
         """
         return _rises(-self._last_arm[["highest", "time_ratio", "lowest"]].to_numpy())
 
     @property
     def _last_arm(self) -> pd.DataFrame:
-        """The rows of `points` for the last variant."""
+        """The last variant's times and ratios at each combination of settings, as a data frame."""
         return self.points[self.points.arm == self._labels[-1]]
 
     def counted(self) -> list[Trial]:
-        """Return the trials of every point of the sweep."""
+        """Return the trials of every variant at every combination of settings in the sweep."""
         return [trial for _, _, trials in self._arms() for trial in trials]
 
     def tags(self, trial: Trial) -> Named:
-        """Return the settings of the point that a trial belongs to."""
+        """Return the swept settings and the variant's label for a trial, as data frame columns."""
         return self._tags[id(trial)]
 
     def rows(self) -> list[ComparisonRow]:
-        """Return each point's entry for the finding's `comparisons`."""
+        """Return the sweep's time ratios for finding.json, except those from reused trials."""
         return [
             {
                 "id": f"{self.experiment.name}: {trials[0].arm}",
@@ -151,7 +153,7 @@ class Sweep(Result):
         ]
 
     def table(self) -> pd.DataFrame:
-        """Return a table with each point's time and time ratio."""
+        """Return a table of each variant's time and time ratio at each combination of settings."""
         points = self.points
         ratios = points.time_ratio.map(wording.ratio) + "×"
         names = points[[*self._points[0].settings, "arm"]].rename(columns={"arm": "variant"})
@@ -167,18 +169,22 @@ class Sweep(Result):
 
     @property
     def _candidates(self) -> pd.DataFrame:
-        """The rows of `points` for every variant but the baseline."""
+        """The sweep's times and ratios without the baseline's, unless it is the only variant."""
         points = self.points
         return points[points.arm != self._labels[0]] if self._labels[1:] else points
 
     def _arms(self) -> Iterator[tuple[Named, list[Trial], list[Trial]]]:
-        """Yield each arm at each point: its tags, its baseline's trials and its own."""
+        """Yield three items for each variant at each combination of settings.
+
+        They are the settings with the variant's label, the baseline's trials, and the variant's
+        own.
+        """
         for point in self._points:
             for label, trials in zip(self._labels, point.trials, strict=True):
                 yield point.settings | {"arm": label}, point.trials[0], trials
 
     def _ratios(self, baseline: list[Trial], trials: list[Trial]) -> list[float]:
-        """Return the ratio of each trial to the baseline's trial in the same round."""
+        """Return each trial's time divided by that of the baseline's trial in the same round."""
         pairs = zip(baseline, trials, strict=True)
         return [
             arm_points.seconds_per(self._unit) / first.seconds_per(self._unit)
@@ -186,13 +192,16 @@ class Sweep(Result):
         ]
 
     def _ratio(self, baseline: list[Trial], trials: list[Trial]) -> float:
-        """Return the Hodges-Lehmann estimate of the trials' ratio to the baseline's."""
+        """Return the Hodges-Lehmann estimate of a variant's time ratio to the baseline."""
         ratios = self._ratios(baseline, trials)
         return statistics.estimate([1.0] * len(ratios), ratios).time_ratio
 
 
 def _rises(points: np.ndarray) -> bool | None:
-    """Say whether a series rises. Each row has a point's lowest, central and highest ratio."""
+    """Say whether a series of time ratios clearly rises, or return None if that is unclear.
+
+    Each row of `points` has the lowest, central and highest ratio at one setting.
+    """
     falls_somewhere = any(later[2] < first[0] for first, later in itertools.combinations(points, 2))
     if falls_somewhere or points[-1][1] <= points[0][1]:
         return False

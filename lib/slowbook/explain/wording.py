@@ -30,9 +30,7 @@ ROLE_NAMES = {
     "user": "A comparison",
 }
 CHECK_STATES = {"passed": "passed", "tripped": "failed", "undecided": "undecided"}
-QUICKLY_TESTED = (
-    "in a quick A/B test"  # as a stored finding says that a fix had only a quick A/B test
-)
+QUICKLY_TESTED = "in a quick A/B test"  # a fix's `measured` field, if it had no final benchmark
 R = TypeVar("R", bound=Ratio)
 
 
@@ -47,13 +45,16 @@ def is_from_an_issue(reported: Reported | None) -> bool:
 
 
 def outcome(word: str, reported: Reported | None) -> str:
-    """Word an outcome. An issue is "reproduced", but one's own prediction is "confirmed"."""
+    """Return an outcome to display, with "confirmed" for "reproduced" if no issue made the claim.
+
+    A slowdown from someone's issue is "reproduced", but the user's own prediction is "confirmed".
+    """
     is_own = reported and not is_from_an_issue(reported)
     return word.replace("reproduced", "confirmed") if is_own else word
 
 
 def role(name: str, reported: Reported | None) -> str:
-    """Return the heading for a comparison's role."""
+    """Return the heading for a comparison's role, such as "A test of the cause" for "why"."""
     if name == "reported" and not is_from_an_issue(reported):
         return "The prediction"
     return ROLE_NAMES.get(name, name)
@@ -70,14 +71,14 @@ def ratio(value: float, row: Ratio | None = None) -> str:
 
 
 def interval(row: Ratio) -> str:
-    """Format a row's interval, as in "1.27 to 1.35"."""
+    """Format a time ratio's confidence interval, as in "1.27 to 1.35"."""
     if row["low"] is None or row["high"] is None:
         return "no interval"
     return f"{ratio(row['low'], row)} to {ratio(row['high'], row)}"
 
 
 def ratio_with_interval(row: Ratio) -> str:
-    """Format a row's ratio, as in "1.31× (1.27 to 1.35)"."""
+    """Format a time ratio with its confidence interval, as in "1.31× (1.27 to 1.35)"."""
     return f"{ratio(row['time_ratio'], row)}× ({interval(row)})"
 
 
@@ -88,31 +89,34 @@ def device(described: DeviceName, fell_back: bool = False) -> str:
 
 
 def device_name(hardware: Hardware) -> DeviceName:
-    """Return the type and name of a device, as a finding stores them."""
+    """Return a device's type and name, in the form that finding.json stores."""
     return {"type": hardware.type, "name": hardware.name}
 
 
 def oriented(row: R) -> R:
-    """Return a row as it is shown: the time with the problem, over the time without it."""
+    """Return a comparison for display, with a fix's time ratio inverted into a speed-up.
+
+    Every ratio shown is then the time with the problem, over the time without it.
+    """
     # An entry of a finding's `fixes` has no role.
     return _inverted(row) if row.get("role", "fix") == "fix" else row
 
 
 def _inverted(row: R) -> R:
-    """Return a row with the reciprocal of its ratio and interval."""
+    """Return a copy of a comparison with the reciprocals of its time ratio and interval."""
     low, high = (end and 1 / end for end in (row["high"], row["low"]))
     return cast(R, {**row, "time_ratio": 1 / row["time_ratio"], "low": low, "high": high})
 
 
 def speed_up(row: Ratio) -> str:
-    """Return, say, `1.60× faster (1.50 to 1.70)`, or `1.20× slower (1.10 to 1.30)`."""
+    """Format a time ratio as `1.60× faster (1.50 to 1.70)` or `1.20× slower (1.10 to 1.30)`."""
     gain = _inverted(row)
     shown, how = (gain, "faster") if gain["time_ratio"] >= 1 else (row, "slower")
     return f"{ratio(shown['time_ratio'], shown)}× {how} ({interval(shown)})"
 
 
 def measured(row: ComparisonRow) -> str:
-    """Return a fix as a speed-up, and any other row as `1.31× the time (1.27 to 1.35)`."""
+    """Format a comparison as `1.31× the time (1.27 to 1.35)`, or as a speed-up for a fix."""
     if row["role"] == "fix":
         return speed_up(row)
     per = "" if row["unit"] == "step" else f" per {row['unit']}"
@@ -132,12 +136,15 @@ def verdict(row: ComparisonRow, reported: Reported | None = None) -> str:
 
 
 def _outcome(row: Ratio, threshold: float) -> str:
-    """Return "reproduced", "not reproduced" or "inconclusive" for a row against a threshold."""
+    """Return "reproduced" if a time ratio's confidence interval lies above `threshold`.
+
+    Return "not reproduced" if it lies below, and otherwise "inconclusive".
+    """
     return Estimate(row["time_ratio"], row["low"], row["high"]).outcome(threshold)
 
 
 def sentence(row: ComparisonRow, joint: str = ": ") -> str:
-    """Return what a comparison found, and what is known if it decided nothing."""
+    """Return a sentence with a comparison's variants, verdict, time ratio and interval."""
     subject = row.get("subject") or f"“{row['candidate']}”, against “{row['baseline']}”,"
     about = f"for {row['about']}, " if row.get("about") else ""
     text = f"{about}{subject} {_verdict_phrase(row)}{joint}{measured(row)}."
@@ -147,7 +154,10 @@ def sentence(row: ComparisonRow, joint: str = ": ") -> str:
 
 
 def related(row: ComparisonRow, reported: Reported) -> str:
-    """Describe a related case. It shows the effect only if it passes the issue's threshold."""
+    """Return sentences on whether a slowdown appears in a case related to the original issue's.
+
+    The slowdown counts as appearing only if its ratio is above the threshold set for that issue.
+    """
     opening = {
         "reproduced": "The effect appears in a related case.",
         "not reproduced": "A related case stayed under the threshold.",
@@ -171,7 +181,7 @@ def _verdict_phrase(row: ComparisonRow) -> str:
 
 
 def _against_threshold(row: ComparisonRow, threshold: float) -> str:
-    """Return the verdict phrase for a comparison that has a threshold."""
+    """Return a phrase, such as "was slower", for how a time ratio compares with `threshold`."""
     outcome, bar = _outcome(row, threshold), f"the {threshold:g}× that we set"
     if outcome == "reproduced":
         return "was slower"
@@ -185,7 +195,7 @@ def _against_threshold(row: ComparisonRow, threshold: float) -> str:
 
 
 def fix(row: Fix) -> str:
-    """Return a sentence for an entry of a finding's `fixes`."""
+    """Return a sentence that says how much faster a fix was, and how that was checked."""
     if row.get("risk"):
         return f"“{row['change']}” was {speed_up(row)} over the first steps. It is only suggested."
     if row.get("measured") == QUICKLY_TESTED and (row["high"] or 1) >= 1:
@@ -206,20 +216,24 @@ def fix(row: Fix) -> str:
 
 
 def mechanism(verdict: Named) -> str:
-    """Return the sentences about the suspected mechanism, and whether it holds."""
+    """Return sentences that give a slowdown's suspected cause, and whether the run confirmed it."""
     phrase = {"reproduced": "That holds here", "not reproduced": "That does not hold here"}
     answer = phrase.get(verdict["outcome"], "This run did not decide that")
     return f"The suspected mechanism is that {verdict['claim']}. {answer}. {verdict['seen']}"
 
 
 def headline_first(finding: Finding) -> list[str]:
-    """Return a finding's summary, with the headline as its first line."""
+    """Return the lines that summarize a run's results, with the headline moved to the top."""
     headline = finding["headline"]
     return [headline, *(line for line in summary(finding) if line != headline)]
 
 
 def slow_lines(lines: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Format each slow line of code with its facts. The first line's heading is the headline."""
+    """Return paragraphs that show each slow line of code, with the notes measured about it.
+
+    Every line but the first gets a heading. The first line's heading is left out because the caller
+    prints it as the run's headline.
+    """
     paragraphs = []
     for number, line in enumerate(lines):
         paragraphs += [line["heading"]] if number else []
@@ -230,7 +244,7 @@ def slow_lines(lines: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def summary(finding: Finding) -> list[str]:
-    """Return a finding in a few lines, for a terminal or a cell."""
+    """Return lines that summarize a run's results, fixes and caveats, for a terminal or a cell."""
     listing, patch = finding["details"].get("listing", {}), finding.get("patch")
     if "slow_lines" in finding["details"]:  # a diagnosis leaves its method to the report
         listing = {name: text for name, text in listing.items() if name == "Not checked"}
@@ -276,17 +290,20 @@ def _suggestion_lines(suggestion: Named) -> list[str]:
 
 
 def facts(environment: Named) -> dict[str, str]:
-    """Return what a run recorded about its machine, by name, leaving out what it lacks."""
+    """Return a run's hardware and software details as display text, keyed by a readable label.
+
+    Details that the run did not record are left out.
+    """
     machine = from_stored(Facts, environment)
     card, build = (
         from_stored(Hardware, environment["device"]),
         from_stored(Build, environment["build"]),
     )
-    # Arms in several interpreters have several builds, and each is named.
+    # Variants in several interpreters have several builds, and each is named.
     builds = environment.get("builds") or [environment["build"]]
 
     def used(name: str) -> str:
-        """List the values that one build fact has across the variants."""
+        """Join the distinct values of one build field, such as "cuda", across the variants."""
         return ", ".join(dict.fromkeys(str(build[name]) for build in builds if build.get(name)))
 
     known = {

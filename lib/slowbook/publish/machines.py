@@ -1,4 +1,4 @@
-"""The top of the index: tables of machines against notebooks, each with its plot.
+"""Build the index page's tables and plots of each machine's results for each notebook.
 
 Results share a table only if they ran the same workloads on the same kind of device.
 """
@@ -19,14 +19,14 @@ _MARGIN = 1.15  # around the ratios, on the plot's axis
 
 @dataclass(frozen=True)
 class Cell:
-    """One notebook's result on one machine. Only one with a digest has a ratio."""
+    """One notebook's result on one machine. It has a time ratio only if it has a workload hash."""
 
     verdict: str
     ratio: Ratio | None = None
     digest: str | None = None
-    mechanism: str | None = None  # its verdict
+    mechanism: str | None = None  # the verdict on the slowdown's suspected cause
     link: str | None = None
-    error: str | None = None  # its last line
+    error: str | None = None  # the last line of the error message
 
 
 @dataclass
@@ -43,14 +43,14 @@ class Row:
 
 @dataclass
 class MachineTable:
-    """The rows that ran the same workloads on the same kind of device."""
+    """A table of the machines that ran the same workloads on the same kind of device."""
 
     device_type: str
     digests: dict[str, str] = field(default_factory=dict)  # by notebook
     rows: list[Row] = field(default_factory=list)
 
     def accepts(self, row: Row) -> bool:
-        """Say whether a row ran the same workloads as this table, on the same kind of device."""
+        """Say whether a machine's row has the same workloads and kind of device as this table."""
         return row.machine.device_type == self.device_type and all(
             self.digests.get(notebook, cell.digest) == cell.digest
             for notebook, cell in row.cells.items()
@@ -58,12 +58,15 @@ class MachineTable:
         )
 
     def verdicts(self, notebook: str) -> list[str]:
-        """Return the verdicts of a column, where the original issue's comparison was made."""
+        """Return each machine's verdict for a notebook, such as "reproduced".
+
+        Machines that did not run the original GitHub issue's own comparison are left out.
+        """
         cells = (row.cells[notebook] for row in self.rows if notebook in row.cells)
         return [cell.verdict for cell in cells if cell.ratio and cell.verdict != RELATED_CASE]
 
     def plot(self) -> Named | None:
-        """Return a strip of points for each notebook, and their shared logarithmic axis."""
+        """Return the data to plot each notebook's time ratios on a shared log axis, or None."""
         strips, values = [], [1.0]
         for notebook in NOTEBOOKS:
             cells = [(row, row.cells.get(notebook)) for row in self.rows]
@@ -80,7 +83,7 @@ class MachineTable:
         low, high = min(values) / _MARGIN, max(values) * _MARGIN
 
         def place(ratio: float) -> float:
-            """Return a ratio's place on the axis, in percent of its width."""
+            """Return a ratio's position on the logarithmic axis, in percent of the axis's width."""
             return round(100 * math.log(ratio / low) / math.log(high / low), 1)
 
         ticks = [t for t in (_TICKS if high / low < 20 else _SPARSE_TICKS) if low < t < high]
@@ -88,7 +91,7 @@ class MachineTable:
 
 
 def survey_row(survey: Survey, is_published: bool) -> Row:
-    """Return a table row for a survey."""
+    """Convert one machine's survey to a row of the index page's table of machines."""
     cells = {n: _survey_cell(survey.notebooks[n]) for n in NOTEBOOKS if n in survey.notebooks}
     source = "quick survey" if survey.quick else "survey"
     return Row(survey.machine, source, is_published, survey.started, cells, survey.doctor.problems)
@@ -105,7 +108,7 @@ def _survey_cell(result: NotebookResult) -> Cell:
 
 
 def run_row(run: Summary, is_published: bool) -> Row:
-    """Return a row with one cell, for a finished run of one of the four notebooks."""
+    """Convert a finished run of one of the four survey notebooks to a machine row with one cell."""
     device = {"device_type": run["device"]["type"], "device": run["device"]["name"]}
     machine = Machine.model_validate({**(run["machine"] or {}), **device})
     main = run["leading"]["reported"] or run["leading"]["analogue"]
@@ -119,10 +122,13 @@ def run_row(run: Summary, is_published: bool) -> Row:
 
 
 def tables(rows: Iterable[Row]) -> list[MachineTable]:
-    """Sort rows into tables, with the user's own first. A machine's latest results are shown."""
+    """Group machines' rows into tables of comparable results, with the user's own tables first.
+
+    If a machine has several results for a notebook, its latest is shown.
+    """
     machine_tables: list[MachineTable] = []
     merged: dict[tuple[object, ...], Row] = {}
-    # A survey has all four digests, so surveys found the tables and single runs join them.
+    # A survey has all four workload hashes, so surveys start the tables and single runs join them.
     for row in sorted(rows, key=lambda row: (len(row.cells), row.started), reverse=True):
         table = next((table for table in machine_tables if table.accepts(row)), None)
         if table is None:

@@ -44,7 +44,7 @@ def render(path: Path, private: Mapping[str, str], parameters: Mapping[str, Any]
 
 
 def _sections(cells: list[Any]) -> list[list[Any]]:
-    """Split the cells wherever one begins with a heading."""
+    """Split a notebook's cells into sections, starting one at each Markdown heading."""
     sections: list[list[Any]] = []
     for cell in cells:
         if not sections or (cell.cell_type == "markdown" and cell.source.startswith("#")):
@@ -54,7 +54,10 @@ def _sections(cells: list[Any]) -> list[list[Any]]:
 
 
 def _has_run(section: list[Any]) -> bool:
-    """Say whether a section showed any output, or has no code that should."""
+    """Say whether a notebook section belongs in the report because it ran or has no code.
+
+    Its code counts as run if a cell has output, or is a `%%workload` or parameters cell.
+    """
     code = [cell for cell in section if cell.cell_type == "code"]
     return not code or any(
         cell.outputs or cell.source.startswith(("%%workload", "# Parameters")) for cell in code

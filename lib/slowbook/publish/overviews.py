@@ -1,4 +1,4 @@
-"""Pages about many runs, made from their reports' summaries: the index, and a grid's."""
+"""Render the pages that cover many runs: the index, and the page of a parameter grid."""
 
 import base64
 import math
@@ -24,7 +24,7 @@ class Entry:
 
     notebook: str
     edit: str | None = None  # the digest of the edited workloads
-    runs: dict[str, list[Summary]] = field(default_factory=dict)  # by machine, the leading first
+    runs: dict[str, list[Summary]] = field(default_factory=dict)  # by machine, in display order
 
     @property
     def anchor(self) -> str:
@@ -33,7 +33,7 @@ class Entry:
 
     @property
     def shipped(self) -> stock.BundledNotebook | None:
-        """The bundled notebook, unless this entry is for an edited one."""
+        """The bundled notebook's record, or None for an edited notebook or the user's own."""
         return None if self.edit else stock.notebooks().get(self.notebook)
 
     @property
@@ -43,7 +43,7 @@ class Entry:
 
     @property
     def reported(self) -> Reported | None:
-        """The claim that this notebook tests, if it has one."""
+        """The slowdown claim that this notebook passes to `run.predict`, if it has one."""
         shipped = self.shipped.reported if self.shipped else None
         claims = [shipped, *(run["reported"] for run in self.all_runs)]
         return next(filter(None, claims), None)
@@ -98,7 +98,7 @@ def index(
 
 
 def grid(summaries: Sequence[Summary]) -> str:
-    """Render a grid's page, with the latest finished run at each point."""
+    """Render a parameter grid's page, with the latest finished run of each set of values."""
     ordered = sorted(summaries, key=lambda s: (s["status"] == "finished", s["started"]))
     runs = [run for _, run in sorted({_place(s)["number"]: s for s in ordered}.items())]
     measured = [run for run in runs if run["leading"]["main"]]
@@ -107,7 +107,7 @@ def grid(summaries: Sequence[Summary]) -> str:
 
 
 def _edit(summary: Summary) -> str | None:
-    """Return the digest of a run's edits to a bundled notebook, or None if it has none."""
+    """Return a hash of the user's edits to a bundled notebook's workloads, or None if unedited."""
     digest = summary.get("workloads_digest")
     if summary.get("edited") or (digest and summary["notebook"] in _WORKBOOK):
         return digest or "unknown"
@@ -115,7 +115,7 @@ def _edit(summary: Summary) -> str | None:
 
 
 def _machine_name(run: Summary) -> str:
-    """Name a run's device, and its host and torch where it recorded them."""
+    """Return a label with a run's device, and its torch version and machine id if recorded."""
     device, machine = wording.device(run["device"]), run.get("machine")
     if not machine:
         return device
@@ -123,7 +123,7 @@ def _machine_name(run: Summary) -> str:
 
 
 def _place(run: Summary) -> GridPlace:
-    """Return a run's place in its grid."""
+    """Return which parameter grid a run belongs to, and its number and values in that grid."""
     return cast(GridPlace, run["grid"])
 
 
@@ -133,12 +133,12 @@ def _main(run: Summary) -> ComparisonRow:
 
 
 def _is_full(run: Summary) -> bool:
-    """Say whether a run finished, and was not a quick one."""
+    """Say whether a run finished, and was not a `--quick` smoke run."""
     return run["status"] == "finished" and not run["quick"]
 
 
 def _rank(summary: Summary) -> tuple[bool, ...]:
-    """Return a sort key that puts finished, full, single runs first."""
+    """Return a sort key that puts finished runs first, then those not quick, then non-grid ones."""
     return summary["status"] != "finished", summary["quick"], bool(summary["grid"])
 
 
@@ -148,10 +148,13 @@ def _is_of_a_fix(run: Summary) -> bool:
 
 
 def _history(runs: Sequence[Summary]) -> Named | None:
-    """Return the points of a small plot of the runs that asked the same question as the first."""
+    """Return the data to plot the time ratio by date, for the runs comparable to the first.
+
+    Return None if fewer than two runs are comparable.
+    """
 
     def question(run: Summary) -> tuple[Any, ...]:
-        """Return what must match for two runs to share a history."""
+        """Return what two runs must share to be plotted together, such as their parameters."""
         asked = {name: v for name, v in run["parameters"].items() if name not in _SAME_QUESTION}
         return asked, run.get("workloads_digest"), _is_of_a_fix(run)
 
@@ -177,7 +180,7 @@ def _history(runs: Sequence[Summary]) -> Named | None:
 
 
 def _grid_figure(runs: Sequence[Summary]) -> bytes:
-    """Plot each grid point's ratio and interval, and return the PNG."""
+    """Plot the time ratio and interval of each run in a parameter grid, and return the PNG."""
     import matplotlib.pyplot as plt
     import pandas as pd
     import seaborn as sns

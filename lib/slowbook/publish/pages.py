@@ -23,10 +23,10 @@ from slowbook.publish.privacy import scrubbed, scrubber
 from slowbook.records.findings import Finding, Fix, Named, Summary
 from slowbook.store import EXPLORER, Run
 
-PLACES = ("style", "opening", "overview", "details")  # in a report, which add-ons can fill
+PLACES = ("style", "opening", "overview", "details")  # the parts of a report that add-ons fill
 ORIGINALS = "original_frameworks"
 _INDEXED = ("notebook", "status", "quick", "outcome", "headline", "reported", "device")
-_ROLES = ("reported", "user", "analogue", "fix")  # a run's main ratio is of the first that it has
+_ROLES = ("reported", "user", "analogue", "fix")  # in order of preference for a run's main ratio
 
 
 def report(run: Run) -> str:
@@ -34,7 +34,7 @@ def report(run: Run) -> str:
     opened = run.opening()
     private, scrub = opened["private"], scrubber(opened["private"])
     stored = run.finding()
-    redaction.learn(stored["parameters"])  # an earlier release may have stored some
+    redaction.learn(stored["parameters"])  # an earlier release may have stored secrets
     finding = scrubbed(redaction.redacted(stored), scrub)
     grid = opened.get("grid")
     has_environment = (run.folder / "environment.json").exists()
@@ -88,7 +88,7 @@ def report(run: Run) -> str:
 
 
 def fingerprint(run: Run) -> str:
-    """Return a digest of all that a page is made from, so that an unchanged one can be kept."""
+    """Hash a run's files and the rendering code, to tell whether its report is up to date."""
     inputs = (
         "run.json",
         "finding.json",
@@ -116,7 +116,10 @@ def _renderer() -> bytes:
 
 
 def _originals(finding: Finding) -> Named:
-    """Return the results in the original frameworks, by notebook. Early runs kept only a text."""
+    """Return the results of the `original_frameworks` run, keyed by the notebook each is about.
+
+    Return an empty dict for a run of any other notebook. Early runs stored only a text.
+    """
     details = finding["details"]
     if finding["notebook"] != ORIGINALS:
         return {}
@@ -127,7 +130,10 @@ def _originals(finding: Finding) -> Named:
 
 
 def _machine(environment: Named) -> Named | None:
-    """Return what tells this run's machine from others. Earlier releases recorded no id."""
+    """Return a run's machine id, core count and torch version, or None if it recorded no id.
+
+    Earlier releases of slowbook recorded none.
+    """
     if "machine_id" not in environment:
         return None
     return {
@@ -143,7 +149,7 @@ def _is_advised(fix: Fix) -> bool:
 
 
 def caveats(finding: Finding) -> list[str]:
-    """Return the texts of a finding's caveats, and of its experiments that did not run."""
+    """Return the texts of a run's caveats, and a line for each experiment that did not run."""
     skipped = (f"Not run: {entry['what']}. {entry['why']}" for entry in finding.get("not_run", []))
     return [*(caveat["text"] for caveat in finding["caveats"]), *skipped]
 
@@ -182,12 +188,12 @@ def _list_contents(page: BeautifulSoup) -> None:
 
 @cache
 def templates() -> jinja2.Environment:
-    """Return the library's Jinja environment."""
+    """Return the cached Jinja environment with slowbook's page templates."""
     return new_templates()
 
 
 def new_templates(*more: jinja2.BaseLoader) -> jinja2.Environment:
-    """Return a Jinja environment with the library's templates and filters, and any others."""
+    """Return a new Jinja environment with slowbook's templates and filters, and `more` loaders."""
     loaded = jinja2.Environment(
         loader=jinja2.ChoiceLoader([jinja2.PackageLoader("slowbook.publish"), *more]),
         autoescape=True,

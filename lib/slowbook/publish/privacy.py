@@ -11,7 +11,7 @@ _OWN_WORDS = {"notebook", "status", "outcome", "type", "role", "method", "unit",
 
 
 def scrubber(private: Mapping[str, str], markup: bool = False) -> Callable[[str], str]:
-    """Return a function that replaces each private word with its placeholder."""
+    """Return a function that replaces private names and paths in a text with their placeholders."""
     escape = partial(html.escape, quote=False) if markup else str
     stand_ins = {escape(word): escape(stand_in) for word, stand_in in private.items()}
     if not stand_ins:
@@ -21,18 +21,21 @@ def scrubber(private: Mapping[str, str], markup: bool = False) -> Callable[[str]
     pattern = re.compile(rf"(?:(?<![^\W_])|(?<=[0-9\[]m))(?:{words})(?![^\W_])")
 
     def scrub(text: str) -> str:
-        """Replace the private words in a text."""
+        """Replace the user's name, host name and paths in a text with placeholders."""
         return pattern.sub(lambda match: stand_ins[match.group()], text)
 
     def scrub_between_tags(text: str) -> str:
-        """Replace the private words in HTML, but not inside its tags."""
+        """Replace the user's name, host name and paths in HTML text, but not inside its tags."""
         return "".join(p if p[:1] == "<" else scrub(p) for p in re.split(r"(<[^>]*>)", text))
 
     return scrub_between_tags if markup else scrub
 
 
 def scrubbed(value: Any, scrub: Callable[[str], str]) -> Any:
-    """Return a copy of JSON values with `scrub` applied to their texts."""
+    """Return a copy of JSON data with `scrub` applied to its strings, to hide private names.
+
+    Fields that hold slowbook's own words, such as "status", are left as they are.
+    """
     if isinstance(value, dict):
         return {k: v if k in _OWN_WORDS else scrubbed(v, scrub) for k, v in value.items()}
     if isinstance(value, list):

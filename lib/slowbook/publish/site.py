@@ -1,4 +1,4 @@
-"""The folder of reports. Its index is made from the pages in it, so it needs no runs."""
+"""Write the folder of reports. Its index is built from the pages, so it needs no stored runs."""
 
 import hashlib
 import html
@@ -20,7 +20,7 @@ from slowbook.records.findings import Summary
 from slowbook.store import Run, find_runs, require_writable, write_atomically
 from slowbook.surveys import record
 
-ADDED_SURVEYS = "surveys"  # the folder, within that of the reports, which has a copy of each
+ADDED_SURVEYS = "surveys"  # the subfolder of the reports that has a copy of each added survey
 _SUMMARY = re.compile(r'<meta name="slowbook-run" content="([^"]*)"')
 _HEAD_LINES = 20
 _DAMAGE: tuple[type[Exception], ...]
@@ -39,9 +39,9 @@ def publish(run: Run, reports_dir: Path) -> Path:
 def rebuild(
     named: Sequence[Path], runs_dir: Path, reports_dir: Path
 ) -> tuple[list[Path], list[str]]:
-    """Add the named runs and surveys to the folder of reports, or all that are in `runs_dir`.
+    """Publish the named runs and surveys to `reports_dir`, or all in `runs_dir` if none are named.
 
-    Return the pages and the surveys' copies, and why anything was skipped.
+    Return the paths of the pages and the copied surveys, and a message for each item skipped.
     """
     require_writable(reports_dir, "--reports")
     require_own_page(reports_dir / "index.html")
@@ -61,7 +61,7 @@ def rebuild(
 
 
 def _find(places: Sequence[Path]) -> tuple[list[Run], list[Path]]:
-    """Return the runs in these places, and the survey files that are named or lie in them."""
+    """Return the runs and the survey files found at the given file and folder paths."""
     runs, survey_files = [], []
     for place in places:
         if place.is_file() or (place.suffix == ".json" and not place.is_dir()):
@@ -80,7 +80,7 @@ def _find(places: Sequence[Path]) -> tuple[list[Run], list[Path]]:
 
 
 def _copy_survey(survey: record.Survey, reports_dir: Path) -> Path:
-    """Keep a checked copy beside the pages, so that later indexes have it too."""
+    """Save a validated survey in the reports folder, so that later indexes include it too."""
     text = survey.as_json()
     copy = reports_dir / ADDED_SURVEYS / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.json"
     write_atomically(copy, text)
@@ -88,7 +88,7 @@ def _copy_survey(survey: record.Survey, reports_dir: Path) -> Path:
 
 
 def _survey_rows(reports_dir: Path) -> tuple[list[machines.Row], list[str]]:
-    """Return a row for each published and each added survey, and why any file was skipped."""
+    """Return a table row for each bundled or user-added survey, and why any file was skipped."""
     published, problems = record.read_all(record.files_in(record.PUBLISHED))
     added, more_problems = record.read_all(record.files_in(reports_dir / ADDED_SURVEYS))
     known = {(survey.machine, survey.started) for survey in published}
@@ -103,7 +103,7 @@ def _survey_rows(reports_dir: Path) -> tuple[list[machines.Row], list[str]]:
 
 def _write_page(run: Run, reports_dir: Path) -> Path:
     """Write a run's report unless it is up to date, and return its path."""
-    # By the name that it was given: folders from two machines may have been renamed alike.
+    # Use the run's original name, since folders from two machines may have been renamed alike.
     page = reports_dir / _file_name(run.opening().get("name", run.name))
     summary = _summary(page)
     if not summary or summary["fingerprint"] != pages.fingerprint(run):
@@ -114,7 +114,10 @@ def _write_page(run: Run, reports_dir: Path) -> Path:
 
 
 def _write_overviews(reports_dir: Path, changed: Iterable[Path]) -> list[str]:
-    """Write the index and the changed grids' pages. Return why any survey was skipped."""
+    """Write the index, and the page of each parameter grid that has a report in `changed`.
+
+    Return a message for each survey file that was skipped.
+    """
     reports_dir.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
         with suppress(ImportError, OSError):  # not every system can lock a folder
@@ -144,7 +147,7 @@ def _write_overviews(reports_dir: Path, changed: Iterable[Path]) -> list[str]:
 
 
 def _write_own(page: Path, text: str) -> None:
-    """Write a page, unless that would replace a file that slowbook did not write."""
+    """Write an HTML page. Raise BadInput if that would replace a file slowbook did not write."""
     require_own_page(page)
     write_atomically(page, text)
 
@@ -164,7 +167,7 @@ def _is_valid_summary(summary: Summary) -> bool:
 
 
 def _summary(page: Path) -> Summary | None:
-    """Read the summary in a report's head. Return None for any other page."""
+    """Read the run summary embedded in a report's HTML head. Return None for any other page."""
     # The folder may hold other people's pages too.
     with suppress(OSError, *_DAMAGE), open(page, encoding="utf-8") as file:
         summary = _parsed("".join(file.readline() for _ in range(_HEAD_LINES)), page)
@@ -173,7 +176,7 @@ def _summary(page: Path) -> Summary | None:
 
 
 def _parsed(text: str, page: Path) -> Summary:
-    """Return the summary in a report's text, with a link to its page."""
+    """Extract the JSON run summary from a report's HTML, and add a link to the report."""
     return json.loads(html.unescape(_SUMMARY.findall(text)[0])) | {"link": quote(page.name)}
 
 

@@ -4,7 +4,7 @@ import copy
 
 from bs4 import BeautifulSoup, Tag
 
-# What fits across 390 px, in characters, and what the gap between two columns takes of it.
+# The characters that fit across a 390 px screen, and those lost to each gap between columns.
 PHONE_CHARACTERS = 40
 GAP_CHARACTERS = 2
 PHONE_COLUMNS = 3
@@ -26,7 +26,10 @@ def label_wide(page: BeautifulSoup) -> None:
 
 
 def _by_column(rows: list[Tag]) -> list[list[Tag]]:
-    """Return each row's cell for every column. One that spans rows is repeated in each."""
+    """Expand an HTML table's rows into a grid with one cell for each row and column.
+
+    A cell that spans rows is copied into each of them, which changes the table in place.
+    """
     grid: list[list[Tag]] = []
     carried: dict[int, tuple[Tag, int]] = {}  # by column: a cell, and how many rows it has left
     for row in rows:
@@ -49,7 +52,7 @@ def _by_column(rows: list[Tag]) -> list[list[Tag]]:
 
 
 def _span(cell: Tag, name: str) -> int:
-    """Return a cell's rowspan or colspan."""
+    """Return an HTML table cell's rowspan or colspan, as a number from 1 to 1000."""
     text = str(cell.get(name, ""))
     return min(max(int(text), 1), 1000) if text.isdecimal() else 1  # the limits are a browser's
 

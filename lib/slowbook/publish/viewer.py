@@ -16,7 +16,10 @@ EMBEDDED_BYTES = 1_500_000  # of reports in one index
 
 
 def name_link_targets(page: BeautifulSoup) -> None:
-    """Add a text after each link that names its target, to be shown in the viewer."""
+    """After each link, add plain text that names the linked file, for JupyterLab's HTML viewer.
+
+    Links to other files do not work in that viewer, so it shows this text instead.
+    """
     for link in page.select("a[href]:not(.has-copy, .contents a, [download])"):
         target = unquote(str(link["href"]).partition("#")[0]).removeprefix("./")
         text = page.new_tag("span", attrs={"class": "in-viewer"})
@@ -25,7 +28,10 @@ def name_link_targets(page: BeautifulSoup) -> None:
 
 
 class EmbeddedReports:
-    """Returns the top of each report that is asked for, until the index is full."""
+    """A callable that returns the top of a report's HTML, to embed in the index page.
+
+    It returns None for a report that cannot be read, or would pass the index's size limit.
+    """
 
     def __init__(self, reports_dir: Path) -> None:
         self._reports_dir, self._bytes_left = reports_dir, EMBEDDED_BYTES

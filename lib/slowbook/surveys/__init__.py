@@ -1,1 +1,1 @@
-"""A short run of the workbook on one machine, and the small file that holds its results."""
+"""A survey: a short run of four bundled notebooks on one machine, saved in one small file."""

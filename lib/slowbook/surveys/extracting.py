@@ -20,7 +20,10 @@ _CAVEATS_KEPT = 6
 
 
 def notebook_result(run: Run) -> record.NotebookResult:
-    """Return a notebook's results. A run that failed keeps the comparisons that it finished."""
+    """Extract one notebook's anonymized results from its run, for the survey file.
+
+    A run that failed keeps the comparisons that it finished.
+    """
     finding = run.finding()
     details = finding["details"]
     mechanism = details.get("mechanism")
@@ -43,23 +46,26 @@ def notebook_result(run: Run) -> record.NotebookResult:
 
 
 def doctor_result(run: Run) -> record.DoctorResult:
-    """Return the results of the `doctor` notebook's checks."""
+    """Extract the results of the `doctor` notebook's machine checks, for the survey file."""
     checks = run.finding()["details"].get("checks", [])
     return record.DoctorResult.model_validate({"error": _traceback(run), "checks": checks})
 
 
 def name(original: str) -> str:
-    """Make a name anonymous, and cut it to the survey's limit."""
+    """Remove private details from a name, and cut it to the length that a survey file allows."""
     return text(original)[: record.LONGEST_NAME]
 
 
 def text(original: str) -> str:
-    """Make a text anonymous, and cut it to one line within the survey's limit."""
+    """Remove private details from a text, and cut it to one line that fits in a survey file."""
     return " ".join(anonymous(original).split())[: record.LONGEST_TEXT]
 
 
 def anonymous(original: str, private_words: Mapping[str, str] | None = None) -> str:
-    """Remove secrets, paths, and the user's and host's names. A source file keeps its own name."""
+    """Remove secrets, paths and the user's and host's names from a text.
+
+    The path of a source file is reduced to the file's name.
+    """
     words = {**private.words(Path(tempfile.gettempdir())), **(private_words or {})}
     # Known folders go first, since their names may hold spaces.
     stand_ins = {word: "/" if "/" in word else stand_in for word, stand_in in words.items()}
@@ -77,7 +83,10 @@ def _without_folders(path: re.Match[str]) -> str:
 
 
 def _traceback(run: Run) -> str | None:
-    """Return the end of the failed cell's traceback, which holds the measured process's too."""
+    """Return the anonymized end of a failed run's traceback, or None if the run finished.
+
+    The failed cell's traceback includes that of the measured process.
+    """
     finding = run.finding()
     if finding["status"] == "finished":
         return None

@@ -30,7 +30,7 @@ def summary(survey: Survey, published: Sequence[Survey], path: Path) -> str:
 
 
 def _own_lines(result: NotebookResult) -> list[str]:
-    """Return the lines with this machine's result for one notebook."""
+    """Return the lines to print for one notebook's main comparison on this machine."""
     lines = []
     if main := result.main:
         lines.append(f"  “{main.candidate}” against “{main.baseline}”")
@@ -39,7 +39,7 @@ def _own_lines(result: NotebookResult) -> list[str]:
 
 
 def _explanation_lines(result: NotebookResult) -> list[str]:
-    """Return the lines with a notebook's tests of the cause, caveats and error."""
+    """Return the lines to print for a notebook's tests of a slowdown's cause, caveats and error."""
     texts = [
         f"A test of the cause, “{row.candidate}” against “{row.baseline}”: {_ratio(row)}."
         for row in result.comparisons
@@ -53,7 +53,10 @@ def _explanation_lines(result: NotebookResult) -> list[str]:
 
 
 def _published_lines(notebook: str, survey: Survey, published: Sequence[Survey]) -> list[str]:
-    """List the published results of the same workload. With none, list others, and say so."""
+    """Return lines to print with other machines' published results for the same workload.
+
+    If there are none, list the notebook's results for other workloads or devices, and say so.
+    """
     alike, unlike = [], []
     for other in published:
         result = other.notebooks.get(notebook)
@@ -73,7 +76,7 @@ def _published_lines(notebook: str, survey: Survey, published: Sequence[Survey])
 
 
 def _workload(survey: Survey, notebook: str) -> tuple[str, str | None]:
-    """Return the device type and workload digest, which must match for results to be comparable."""
+    """Return the device type and workload hash, which must match for results to be comparable."""
     return survey.machine.device_type, survey.notebooks[notebook].workload_digest
 
 
@@ -84,12 +87,12 @@ def _described(survey: Survey) -> str:
 
 
 def _measured(row: TimeRatio) -> str:
-    """Format a ratio and its verdict as two columns."""
+    """Format a time ratio and its verdict, such as "reproduced", as two columns."""
     return f"{_ratio(row):24} {row.verdict:14}"
 
 
 def _ratio(row: TimeRatio) -> str:
-    """Format a ratio with its interval."""
+    """Format a time ratio with its confidence interval."""
     return wording.ratio_with_interval(row.ratio)
 
 

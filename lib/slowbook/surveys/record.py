@@ -58,7 +58,7 @@ class TimeRatio(SurveyModel):
 
     @pydantic.model_validator(mode="after")
     def check_interval(self) -> Self:
-        """Refuse an interval that does not contain its ratio."""
+        """Raise ValueError if the confidence interval does not contain the time ratio."""
         if self.low is None and self.high is None:
             return self
         if self.low is None or self.high is None or not self.low <= self.time_ratio <= self.high:
@@ -67,12 +67,16 @@ class TimeRatio(SurveyModel):
 
     @property
     def ratio(self) -> Ratio:
-        """The time ratio with its interval."""
+        """The time ratio with its confidence interval."""
         return Ratio(time_ratio=self.time_ratio, low=self.low, high=self.high)
 
     @property
     def verdict(self) -> str:
-        """The outcome, worked out from the interval. A related case reproduces nothing."""
+        """Whether the slowdown was "reproduced", "not reproduced" or "inconclusive".
+
+        The confidence interval is compared with the threshold. A related case is not the original
+        issue's comparison, so its verdict is always "related case".
+        """
         if self.role == "analogue":
             return RELATED_CASE
         return Estimate(self.time_ratio, self.low, self.high).outcome(self.threshold)
@@ -95,7 +99,7 @@ class NotebookResult(SurveyModel):
 
     @property
     def main(self) -> TimeRatio | None:
-        """The comparison that the original issue made, or else the related case."""
+        """The comparison from the original GitHub issue, or else the notebook's related case."""
         by_role = {row.role: row for row in self.comparisons}
         return by_role.get("reported") or by_role.get("analogue")
 
@@ -112,7 +116,7 @@ class DoctorResult(SurveyModel):
 
     @property
     def problems(self) -> list[str]:
-        """The checks that failed or were undecided, in words."""
+        """A phrase for each machine check of `slowbook doctor` that failed or was undecided."""
         if not self.checks:
             return ["it did not finish"]
         troubled = (check for check in self.checks if check.result != "passed")

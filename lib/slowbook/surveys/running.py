@@ -26,18 +26,19 @@ from slowbook.surveys import extracting, record
 
 LAST_CELL_TAG = "end-of-survey"
 TOTAL_SECONDS = {"cpu": 360.0, "cuda": 600.0}
-# What a notebook's budget does not cover: starting its kernel, drawing, and its last trial.
+# What a notebook's budget does not cover: starting its Jupyter kernel, drawing, and its last trial.
 OVERHEAD_SECONDS = 18.0
-STOPPING_SECONDS = 10.0  # to end a kernel that has run out of time, and write the file
+STOPPING_SECONDS = 10.0  # to end a notebook that has run out of time, and write the file
 
 
 def run_survey(
     values: Named, output: Path, keep: Path | None, say: Callable[[str], None]
 ) -> record.Survey:
-    """Measure, and write the survey to `output`. Ctrl-C writes what has been measured so far.
+    """Run the machine checks and four short notebooks, and write their results to `output`.
 
-    `values` has the parameters `device`, `quick` and `budget`, which is for the whole survey.
-    The notebooks' runs are stored in `keep`, or else dropped.
+    Ctrl-C writes what has been measured so far. `values` has the parameters `device`, `quick` and
+    `budget`, which is for the whole survey. The notebooks' runs are stored in `keep`, or else
+    dropped.
     """
     began, started = time.monotonic(), datetime.now(UTC)
     _require_no_other_file(output)
@@ -69,14 +70,14 @@ def run_survey(
                 origin = time.monotonic() - spent  # waiting for the device does not count
                 _run_each(notebooks, given, origin + seconds, origin + most_seconds, runs, say)
         except KeyboardInterrupt:
-            if runs and not output.exists():  # a part must not replace an earlier whole
+            if runs and not output.exists():  # a partial survey must not replace an earlier one
                 write()
             raise
         return write()
 
 
 def _require_no_other_file(output: Path) -> None:
-    """Raise BadInput if the output cannot be written, or would replace some other file."""
+    """Raise BadInput if `output` cannot be written, or is an existing file that is not a survey."""
     require_writable(output.parent, "--output")
     try:
         if output.exists():
@@ -89,7 +90,7 @@ def _require_no_other_file(output: Path) -> None:
 
 
 def _shortened(name: str, folder: Path) -> catalog.Notebook:
-    """Copy a bundled notebook into `folder`, and end it after the cell that has the tag."""
+    """Copy a bundled notebook into `folder`, ending it after the cell tagged "end-of-survey"."""
     content = nbformat.read(catalog.BUNDLED / f"{name}.ipynb", as_version=4)
     for number, cell in enumerate(content.cells):
         if LAST_CELL_TAG in cell.metadata.get("tags", []):
@@ -121,17 +122,20 @@ def _run_each(
 
 
 def budget_of_next(seconds_left: float, notebooks_left: int) -> float:
-    """Return the next notebook's budget: an equal share of the time that is left."""
+    """Return the next notebook's seconds to measure: an equal share of the rest, less overhead."""
     return max(1.0, round(seconds_left / notebooks_left - OVERHEAD_SECONDS, 0))
 
 
 def time_limit_of_next(seconds_left: float, notebooks_left: int) -> float:
-    """Return the next notebook's time limit: twice the share of each later notebook."""
+    """Return the seconds after which the survey's next notebook is stopped.
+
+    It gets twice as much of the remaining time as each later notebook, less the time to stop it.
+    """
     return 2 * seconds_left / (notebooks_left + 1) - STOPPING_SECONDS
 
 
 def _planned(notebook: catalog.Notebook, given: Named, budget: float) -> PlannedRun:
-    """Plan the run of one notebook, with this budget."""
+    """Return the plan to run one of the survey's notebooks, with `budget` seconds to measure."""
     given = given | {"budget": budget}
     if "interpreters" in notebook.rules:  # so that it installs no other release of torch
         given["interpreters"] = [sys.executable]
