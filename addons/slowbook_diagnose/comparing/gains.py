@@ -107,12 +107,12 @@ class Gains(Result):
         """Return the phases and source lines that got slower as Markdown, for a pull request."""
         rows = [
             [
-                regression_check.code(_place(rows)),
-                rows["phase"],
-                self._added(rows),
-                regression_check.code(rows["source"]),
+                regression_check.code(_place(row)),
+                row["phase"],
+                self._added(row),
+                regression_check.code(row["source"]),
             ]
-            for rows in self.by_line
+            for row in self.by_line
         ]
         table = regression_check.table(["Line", "Phase", "Slower by", "Source"], rows)
         return self.lines()[0] + (f"\n\n{table}" if rows else "")

@@ -3,7 +3,7 @@
 EXTENSIONS = {
     "names": {
         "Diagnosis": "notebook:Diagnosis",
-        "analyse": "reporting.examination:analyse",
+        "analyse": "reporting.profiling_run:analyse",
         "run_diagnosis": "whole:run_diagnosis",
     },
     "commands": {"diagnose": "command"},

@@ -129,21 +129,21 @@ def _require_submodule(tree: Path, its_commit: str, commit: str) -> None:
     )
 
 
-def _link(in_checkout: Path, aside: Path) -> None:
+def _link(in_tree: Path, aside: Path) -> None:
     """Symlink an untracked file or folder at `aside`, without hiding the commit's own files."""
-    if "__pycache__" in in_checkout.parts:  # which was compiled from other code
+    if "__pycache__" in in_tree.parts:  # which was compiled from other code
         return
     if not os.path.lexists(aside):
         if all(parent.is_dir() or not os.path.lexists(parent) for parent in aside.parents):
             aside.parent.mkdir(parents=True, exist_ok=True)
-            aside.symlink_to(in_checkout)
-    elif in_checkout.is_dir() and aside.is_dir() and not aside.is_symlink():
-        _link_missing(in_checkout, aside)
+            aside.symlink_to(in_tree)
+    elif in_tree.is_dir() and aside.is_dir() and not aside.is_symlink():
+        _link_missing(in_tree, aside)
 
 
-def _link_missing(in_checkout: Path, aside: Path, but: str = "") -> None:
-    """Symlink into the folder `aside` each entry of `in_checkout` that it lacks, except `but`."""
-    for entry in in_checkout.iterdir() if os.access(in_checkout, os.R_OK) else ():
+def _link_missing(in_tree: Path, aside: Path, but: str = "") -> None:
+    """Symlink into the folder `aside` each entry of `in_tree` that it lacks, except `but`."""
+    for entry in in_tree.iterdir() if os.access(in_tree, os.R_OK) else ():
         if entry.name != but and not aside.is_relative_to(entry):
             _link(entry, aside / entry.name)
 

@@ -156,7 +156,7 @@ def _still_warming(trials: Sequence[Trial]) -> bool:
     if len(trials) < 3 or trials[0].steps < 8:
         return False
     # Medians, so that a recurring stall which happens to come early does not count.
-    quarters = (np.array_split(trial.steps, 4) for trial in trials)
+    quarters = (np.array_split(trial.step_times, 4) for trial in trials)
     slower = [np.median(parts[0]) > STILL_WARMING * np.median(parts[3]) for parts in quarters]
     return sum(slower) >= 0.8 * len(trials)
 

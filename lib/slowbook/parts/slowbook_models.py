@@ -90,7 +90,6 @@ class Bottleneck(nn.Module):
         self.shortcut = nn.Identity() if same else _convolution(inputs, 4 * width, 1, stride)
 
     def forward(self, x: Any) -> Any:
-        """Apply the residual block."""
         return (self.body(x) + self.shortcut(x)).relu_()
 
 

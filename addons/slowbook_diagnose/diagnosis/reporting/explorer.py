@@ -110,7 +110,7 @@ def _sources(
     sources = []
     for path in list(dict.fromkeys([*sorted(path for path, _ in marked), *shares]))[:MOST_FILES]:
         lines, timed = texts.lines(path), shares[path]
-        wanted = {*timed, *(line for file_lines, line in marked if file_lines == path)}
+        wanted = {*timed, *(line for file, line in marked if file == path)}
         rows = [
             {"line": n, "text": text, "shares": timed.get(n, {}), "marked": (path, n) in marked}
             for n, text in enumerate(lines, start=1)

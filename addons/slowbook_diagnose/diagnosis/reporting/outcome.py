@@ -282,7 +282,7 @@ class Benchmarked(NamedTuple):
         """
         seen, declared = self.check["changes"] or "nothing", [fix.changes for fix in fixes]
         if seen == "nothing":
-            declared = [precondition for precondition in declared if precondition != "rounding"]
+            declared = [change for change in declared if change != "rounding"]
         is_of_loader = any(fix.group == LOADER for fix in fixes)
         if len(fixes) == len(self.chosen.fixes) or (is_of_loader and seen == "sample order"):
             declared.append(seen)

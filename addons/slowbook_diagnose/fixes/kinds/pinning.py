@@ -24,7 +24,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
 def write(measured: Measurements, lines: list[Location], patch: Patch) -> None:
     """Add `pin_memory=True` to the loader, and `non_blocking=True` to the copies."""
     loader_settings.write(measured, {"pin_memory": True}, patch)
-    for at in (line_time for line_time in lines if not line_time.in_library):
+    for at in (location for location in lines if not location.in_library):
         for call in patch.calls(at, "to|cuda"):
             # A copy back to the host that does not block could be read before it is done.
             if "cpu" not in call.source.text(call.node):
