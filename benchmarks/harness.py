@@ -111,7 +111,7 @@ def examined(target: str, *options: str) -> tuple[Row, float]:
         for said in process.stderr or ():
             if said.startswith("A step takes") and math.isnan(seconds):
                 seconds = round(time.monotonic() - began, 1)
-            if said.lstrip().startswith("screen"):
+            if said.lstrip().startswith("quick test"):
                 process.send_signal(signal.SIGINT)
                 break
         printed = process.communicate()[0]

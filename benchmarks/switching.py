@@ -8,7 +8,7 @@ import slowbook
 from slow_scripts import SCRIPTS
 from slowbook.book.session import active
 from slowbook_diagnose.fixes.inside.switches import NoCleanup, Settings
-from slowbook_diagnose.fixes.proposal import AS_IT_IS, Proposal
+from slowbook_diagnose.fixes.proposal import UNCHANGED, Proposal
 from slowbook_diagnose.fixes.trying.fixing import Fixer
 from slowbook_diagnose.fixes.trying.quick_tests import QuickResults, QuickTester
 from slowbook_diagnose.profile import recorder
@@ -48,7 +48,7 @@ def nothing(script: str) -> harness.Row:
 
 def loader(script: str) -> harness.Row:
     arm, outside = job(script), {"num_workers": LOADERS[script]}
-    fix = Proposal("workers", 1.0, "", Settings(outside), against=AS_IT_IS)
+    fix = Proposal("workers", 1.0, "", Settings(outside), against=UNCHANGED)
     result = switched(arm, [fix]).results[fix.change]
     changed = arm.but("changed", outside=outside)
     alone = [slowbook.trace(arm, changed, steps=24, warmup=8).frame.seconds for _ in range(3)]

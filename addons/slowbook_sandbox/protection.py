@@ -16,15 +16,15 @@ from slowbook.measure.parents import WORKER
 from slowbook.records.findings import Caveat, Finding, Named
 from slowbook.store import Run
 from slowbook.worker.process import scratch
-from slowbook_sandbox import inside as guard
+from slowbook_sandbox import inside
 
 _PRINT_LEVEL = "slowbook_sandbox.inside:print_best_level"
 PROMISES = {
-    guard.COPY_ON_WRITE: "Your job and all that it starts work on a copy-on-write overlay, so no "
+    inside.COPY_ON_WRITE: "Your job and all that it starts work on a copy-on-write overlay, so no "
     "file of yours is changed.",
-    guard.LANDLOCK: "What your job writes through Python goes to a temporary folder, and the "
+    inside.LANDLOCK: "What your job writes through Python goes to a temporary folder, and the "
     "kernel refuses any other write.",
-    guard.PYTHON: "Only Python protects your files. What your job writes through Python goes to a "
+    inside.PYTHON: "Only Python protects your files. What your job writes through Python goes to a "
     "temporary folder, but NOT protected is whatever another program or a native library writes, "
     "deletes or sends. Back up your checkpoints first.",
 }
@@ -32,9 +32,9 @@ PROMISES = {
 
 def level() -> str:
     """Return the sandbox level that a job would get here: copy-on-write, landlock or python."""
-    asked = os.environ.get(guard.VARIABLE)
-    if asked and asked not in guard.LEVELS:
-        raise BadInput(f"{guard.VARIABLE} cannot be {asked!r}. {nearest(asked, guard.LEVELS)}")
+    asked = os.environ.get(inside.VARIABLE)
+    if asked and asked not in inside.LEVELS:
+        raise BadInput(f"{inside.VARIABLE} cannot be {asked!r}. {nearest(asked, inside.LEVELS)}")
     return _tried(asked, os.getcwd(), tempfile.gettempdir())
 
 
@@ -52,8 +52,8 @@ def give_notice(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> None
     """
     if not any(names_a_target(planned.notebook.rules, planned.values) for planned in plans):
         return
-    if level() == guard.PYTHON and os.environ.get(guard.VARIABLE) != guard.PYTHON:
-        raise BadInput(guard.NOT_CHOSEN)
+    if level() == inside.PYTHON and os.environ.get(inside.VARIABLE) != inside.PYTHON:
+        raise BadInput(inside.NOT_CHOSEN)
     network = "Its GET and HEAD requests go out, and all other sending is stopped."
     if any(planned.values.get("allow_network") for planned in plans):
         network = "With --allow-network, every launch sends whatever your job sends."
@@ -72,13 +72,13 @@ def warn_early(run: Run, rules: Named, values: Named) -> None:
 def add_level(finding: Finding, state: State, markdown: str) -> None:
     """Record in a run's result the weakest sandbox level of its trials, with any caveat."""
     levels = [trial.facts.guard for experiment in state.experiments for trial in experiment.trials]
-    finding["guard"] = max(filter(None, levels), key=guard.LEVELS.index, default=None)
+    finding["guard"] = max(filter(None, levels), key=inside.LEVELS.index, default=None)
     finding["caveats"][:0] = _caveats(finding["guard"])
 
 
 def _caveats(level: str | None) -> list[Caveat]:
     """Return a caveat that files are not fully protected, if the sandbox level is "python"."""
-    return [{"code": "unprotected", "text": PROMISES[level]}] if level == guard.PYTHON else []
+    return [{"code": "unprotected", "text": PROMISES[level]}] if level == inside.PYTHON else []
 
 
 @cache
@@ -92,4 +92,4 @@ def _tried(*circumstances: str | None) -> str:
     env = os.environ | {scratch.VARIABLE: folder}
     printed = subprocess.run(command, env=env, capture_output=True, text=True).stdout.strip()
     scratch.remove(folder)
-    return printed or guard.PYTHON
+    return printed or inside.PYTHON

@@ -38,7 +38,7 @@ class VersionSearch:
         self.between: list[str] = []
         self.builds: list[pd.DataFrame] = []
         self.differ = self.found = False
-        self.confirmation: Comparison | None = None
+        self.final_comparison: Comparison | None = None
         self._seconds: dict[str, float] = {}  # the time of one step, by version
 
     def compare_ends(self) -> Comparison:
@@ -48,7 +48,7 @@ class VersionSearch:
         )
         self._count = self._steps_for(calibration.frame.seconds[0])
         pair = self.arms[self.good], self.arms[self.bad]
-        self.ends = self.gate(*pair, "the two ends", self._count, share=0.4)
+        self.ends = self.compare(*pair, "the two ends", self._count, share=0.4)
         self._note(self.bad, self.ends)
         ratio = self.ratios[self.bad]
         # A quick run has no confidence interval, so the ratio alone decides.
@@ -79,13 +79,13 @@ class VersionSearch:
         Return None if the original good and bad versions showed no slowdown.
         """
         if self.differ:
-            self.confirmation = self.gate(*self.pair, "the final pair", self.pair_steps, share=0.7)
-            self.found = self._quick or self.confirmation.gate == "tripped"
+            self.final_comparison = self.compare(*self.pair, "the final pair", self.pair_steps, share=0.7)
+            self.found = self._quick or self.final_comparison.gate == "tripped"
             if self.last_good == self.good:  # replace the earlier timing of the same pair
-                self._note(self.first_slow, self.confirmation)
-        return self.confirmation
+                self._note(self.first_slow, self.final_comparison)
+        return self.final_comparison
 
-    def gate(
+    def compare(
         self, first: Arm, second: Arm, name: str, steps: int, share: float, limit: float = 0.0
     ) -> Comparison:
         """Time two variants, and check whether the second is over `limit` percent slower.
@@ -169,7 +169,7 @@ class VersionSearch:
             arm = self.arms[version] = self._arm(version)
             if self.by_commit:
                 limit = 100 * (self.margin - 1)
-                probe = self.gate(good, arm, name, self._count, 0.15, limit)
+                probe = self.compare(good, arm, name, self._count, 0.15, limit)
                 probe.irrelevant_caveats.add("same_code")  # many commits change only other files
                 self._note(version, probe)
             else:

@@ -60,8 +60,8 @@ class Bisection:
     def explain(self) -> None:
         """Report what got slower: source lines for commits, or the operator for torch releases."""
         search = self._search
-        if search.found and search.confirmation and search.by_commit:
-            self._by_line = gains(search.confirmation)
+        if search.found and search.final_comparison and search.by_commit:
+            self._by_line = gains(search.final_comparison)
             self._run.answer("Which lines?", "\n".join(self._by_line.lines()), why=True)
         elif search.found:
             operator = self._operator = SlowOperator(search)
@@ -100,7 +100,7 @@ class Bisection:
         )
         steps = max(self._operator.steps - WARMUP_STEPS, 1)
         try:
-            self._alone = self._search.gate(first, second, "the script", steps, share=1.0)
+            self._alone = self._search.compare(first, second, "the script", steps, share=1.0)
         except (BadInput, WorkloadError) as error:
             self._run.not_run("the stand-alone script", str(error).splitlines()[-1])
         return self._alone
@@ -108,12 +108,12 @@ class Bisection:
     def bug_report(self) -> str:
         """Return a bug report for PyTorch's maintainers, or "" if no release is to blame."""
         search, operator = self._search, self._operator
-        if not (operator and search.confirmation):
+        if not (operator and search.final_comparison):
             return ""
-        build, row = operator.profile.builds.iloc[-1], search.confirmation.rows()[0]
+        build, row = operator.profile.builds.iloc[-1], search.final_comparison.rows()[0]
         return (
             f"Title: {operator.called_as} is slower in {search.first_slow} than in "
-            f"{search.last_good}\n\nOur workload takes {_ratio(search.confirmation)} the time in "
+            f"{search.last_good}\n\nOur workload takes {_ratio(search.final_comparison)} the time in "
             f"torch {search.first_slow} that it takes in {search.last_good} (95% interval, "
             f"{row['pairs']} pairs of processes). Most of the added time is in "
             f"{operator.called_as}, on inputs such as {operator.calls.shapes.iloc[0]}. The script "
@@ -173,13 +173,13 @@ class Bisection:
     def _headline(self) -> str:
         """Return the sentence that names the first slow version, or says why there is none."""
         search = self._search
-        if not search.confirmation:
+        if not search.final_comparison:
             how = "is not" if search.ends.gate == "passed" else "was not shown to be"
             return (
                 f"{search.prefix}{search.bad} {how} over {search.precision:g}% slower than "
                 f"{search.good}, so nothing was bisected."
             )
-        taking = f"{_ratio(search.confirmation)} the time of {search.last_good}"
+        taking = f"{_ratio(search.final_comparison)} the time of {search.last_good}"
         if search.found:
             first = search.prefix + search.first_slow
             among = " of those measured" if self._gaps() else ""

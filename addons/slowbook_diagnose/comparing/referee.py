@@ -64,10 +64,10 @@ def referee(comparison: Comparison) -> RefereeResult:
         del times[label]
         if is_regression_check:
             doubts.setdefault(label, "a run that was to time more than its steps did not finish")
-    ruling = RefereeResult(checked, comparison, times, doubts)
-    if ruling.gate == "passed" or (ruling.gate == "undecided" and comparison.gate == "passed"):
+    result = RefereeResult(checked, comparison, times, doubts)
+    if result.gate == "passed" or (result.gate == "undecided" and comparison.gate == "passed"):
         scope.require_all_measured(experiment, check.trials)
-    return experiments.keep_result(ruling)
+    return experiments.keep_result(result)
 
 
 def _estimated_times(

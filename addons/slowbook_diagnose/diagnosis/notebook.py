@@ -71,11 +71,11 @@ class Diagnosis:
         returned.
         """
         self._pipeline.confirm()
-        return self._confirmation
+        return self._final_benchmark
 
     def show_steps(self) -> None:
         """Plot a few steps, with and without the patch."""
-        figures.show_steps(self._pipeline.profiling_run, self._confirmation)
+        figures.show_steps(self._pipeline.profiling_run, self._final_benchmark)
 
     def show_gains(self) -> None:
         """Plot each fix's measured speed-up."""
@@ -95,7 +95,7 @@ class Diagnosis:
         return self._begun
 
     @property
-    def _confirmation(self) -> Comparison | None:
+    def _final_benchmark(self) -> Comparison | None:
         """The first final benchmark, if there was one."""
         return next((outcome.comparison for outcome in self._pipeline.tried), None)
 

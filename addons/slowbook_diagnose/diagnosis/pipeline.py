@@ -25,7 +25,7 @@ from slowbook_diagnose.profile.measurements import least_waiting
 from slowbook_diagnose.profile.rest_of_run import with_the_rest
 from slowbook_diagnose.training.check import TrainingCheck
 
-PROFILING_RUN = "examination"
+PROFILING_RUN = "profiling"
 PROBING_SHARE = 0.1  # of the budget, where steps are slow
 RUN_SHARE = 0.15  # of the budget, that one full or dry run may take
 

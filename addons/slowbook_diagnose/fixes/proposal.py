@@ -18,7 +18,7 @@ from slowbook_diagnose.profile.measurements import Measurements
 CHANGES = ("nothing", "rounding", "sample order", "precision", "behaviour")
 COMPILING = "torch.compile"  # the group that is tried last, and only on a large budget
 LOADER = "loader"  # the group of loader settings and threads, which are chosen together
-AS_IT_IS = Settings({})  # the job's own loader settings, with a new iterator
+UNCHANGED = Settings({})  # the job's own loader settings, with a new iterator
 Causes = Mapping[str, Found]  # by their kind
 
 

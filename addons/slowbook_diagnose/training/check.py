@@ -27,7 +27,7 @@ from slowbook_sandbox.inside import PYTHON
 
 LEAST_SECONDS = 10.0  # a run may take this long after its first step, however small the budget
 UNFINISHED_SECONDS = 15.0  # if the baseline's run did not finish, later runs repeat this much of it
-UNGUARDED_STEPS = 4
+STEPS_WITHOUT_SANDBOX = 4
 ESTIMATE_MARGIN = 1.25  # a full run is tried if its estimated time, times this, fits the limit
 SLOWEST_RATIO = 3  # a changed version may take this many times the baseline's time limit
 # A changed version is stopped once its memory passes twice the original's, plus this.
@@ -68,7 +68,7 @@ class TrainingCheck:
         share: float = 1.0,
         *,
         first_steps: int = 0,
-        safe_steps: int = UNGUARDED_STEPS,
+        safe_steps: int = STEPS_WITHOUT_SANDBOX,
         sampling: Any = None,
     ) -> None:
         self._bench, self._baseline, self._share, self._sampling = bench, baseline, share, sampling

@@ -18,7 +18,7 @@ from slowbook.worker.process import sockets
 from slowbook_sandbox.inside import kernel, natives
 from slowbook_sandbox.inside.shadow_tree import TOO_LARGE, ShadowTree, mode_at, real
 
-ALONE_VARIABLE = "SLOWBOOK_MIRROR_ALONE"  # set if Landlock does not back up the redirection
+ALONE_VARIABLE = "SLOWBOOK_REDIRECT_ALONE"  # set if Landlock does not back up the redirection
 LONGEST_SOCKET_PATH = 100
 _READING = frozenset(("r", "rb", "rt"))
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC

@@ -21,7 +21,7 @@ from slowbook_sandbox.inside import kernel
 
 real: Any = types.SimpleNamespace(**vars(posix))  # the original `os` functions, not redirected
 
-ROOT_VARIABLE = "SLOWBOOK_MIRROR"  # tells child Python processes where the tree is
+ROOT_VARIABLE = "SLOWBOOK_SHADOW_TREE"  # tells child Python processes where the tree is
 PLACEHOLDER = "/./."  # comes before the real path in a placeholder's target
 LARGEST_COPY_BYTES = 256 << 20
 TOO_LARGE = "slowbook protects this file, which is too large to copy. Open it only to read"

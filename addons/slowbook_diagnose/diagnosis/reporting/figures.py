@@ -29,11 +29,11 @@ def show_time(profiled: ProfilingRun) -> None:
     show(axes, breakdown_in_words(profiled.measured))
 
 
-def show_steps(profiled: ProfilingRun, confirmation: Comparison | None) -> None:
+def show_steps(profiled: ProfilingRun, final_benchmark: Comparison | None) -> None:
     """Plot the first steps as data waiting and computing, without the fix and with it."""
     lanes = {"as it is": profiled.steps}
-    if confirmation:
-        steps = confirmation.steps.query("phase == 'timed' and round == round.max()")
+    if final_benchmark:
+        steps = final_benchmark.steps.query("phase == 'timed' and round == round.max()")
         by_arm = [arm_steps for _, arm_steps in steps.groupby("arm", sort=False)]
         lanes = {"as it is": by_arm[0], "with the change": by_arm[1]}
     axes = plt.subplots(figsize=(6.4, 1.9))[1]

@@ -7,7 +7,7 @@ from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.kinds import loader_settings
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.fixes.precondition import Precondition
-from slowbook_diagnose.fixes.proposal import AS_IT_IS, LOADER, Causes, Proposal
+from slowbook_diagnose.fixes.proposal import UNCHANGED, LOADER, Causes, Proposal
 from slowbook_diagnose.profile.measurements import Measurements
 from slowbook_diagnose.training.inside.records import LoaderUse
 
@@ -39,7 +39,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
             causes=("repeated_work", "input"),
             preconditions=(Precondition(RISK, "", measured.made_at, _why_samples_change),),
             group=LOADER,
-            against=AS_IT_IS,
+            against=UNCHANGED,
             changes_loading=True,
         )
     ]

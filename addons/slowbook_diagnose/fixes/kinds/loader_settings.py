@@ -13,7 +13,7 @@ from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.patching import Unwritable
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.fixes.precondition import Precondition
-from slowbook_diagnose.fixes.proposal import AS_IT_IS, LOADER, Causes, Proposal
+from slowbook_diagnose.fixes.proposal import UNCHANGED, LOADER, Causes, Proposal
 from slowbook_diagnose.profile.inside.evidence import LoaderTimes
 from slowbook_diagnose.profile.measurements import Measurements
 from slowbook_diagnose.training.inside.records import LoaderUse
@@ -174,7 +174,7 @@ def proposal(measured: Measurements, overrides: dict[str, Any], share: float) ->
             if n in overrides
         ),
         group=LOADER,
-        against=AS_IT_IS,
+        against=UNCHANGED,
         needs_new_process=is_missed or measured.restarts_every_step,
         needs_whole_epochs=measured.share(measured.restart) >= LEAST_SHARE,
         changes_loading=True,

@@ -7,7 +7,7 @@ from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.patching import Unwritable
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.fixes.precondition import Precondition
-from slowbook_diagnose.fixes.proposal import AS_IT_IS, LOADER, Causes, Proposal
+from slowbook_diagnose.fixes.proposal import UNCHANGED, LOADER, Causes, Proposal
 from slowbook_diagnose.profile.measurements import Measurements
 from slowbook_diagnose.training.inside.records import LoaderUse
 
@@ -35,7 +35,7 @@ def propose(measured: Measurements, causes: Causes) -> list[Proposal]:
                 Precondition(RISK, "sampler|^batch_size$", measured.made_at, _why_unsafe),
             ),
             group=LOADER,
-            against=AS_IT_IS,
+            against=UNCHANGED,
             changes_loading=True,
         )
     ]

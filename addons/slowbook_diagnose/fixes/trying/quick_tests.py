@@ -154,7 +154,7 @@ class QuickTester:
         if not list(filter(self._could_gain, groups)):
             return
         bench, arm, planned = self._context.bench, self._fixing.original, self._round(groups[0], [])
-        opened = bench.opened("screening", "screen", arm, planned, self._seconds * len(groups))
+        opened = bench.opened("quick tests", "screen", arm, planned, self._seconds * len(groups))
         with opened as (experiment, running):
             self._deadline += running.startup_seconds
             for alternatives in groups:
@@ -318,7 +318,7 @@ class QuickTester:
         winners = self._quick_results.winners
         arms = self._fixing.arm(winners), self._fixing.arm([*winners, fix])
         return self._context.bench.compare(
-            f"screen {arms[1].label}",
+            f"quick test of {arms[1].label}",
             arms,
             TimeAllowance(0, 0, 0),
             lambda _: StoppingStatus(),
