@@ -304,4 +304,22 @@ def test_only_the_statements_that_use_slowbook_are_left_out():
         "run.conclude()\nrun = 2\nprint(run)",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
-    assert cells.to_run(notebook) == ["\nx = 1\n\n\n", "\nrun = 2\nprint(run)\n"]
+    assert cells.to_run(notebook) == ["pass\nx = 1\npass\n\n", "pass\nrun = 2\nprint(run)\n"]
+
+
+@pytest.mark.parametrize(
+    ("source", "kept"),
+    [
+        (
+            "for n in range(3):\n    train()\n    s.show(n)",
+            "for n in range(3):\n    train()\n    pass",
+        ),
+        ("print('é'); s.show(1); train()", "print('é'); pass; train()"),
+        ("try: train()\nexcept OSError: s.show(1)", "try: train()\nexcept OSError: pass"),
+        ("def train(s):\n    return s + 1", "def train(s):\n    return s + 1"),
+    ],
+)
+def test_the_code_around_a_call_of_slowbook_still_runs(source, kept):
+    sources = ["import slowbook as s", source]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    assert cells.to_run(notebook)[1].strip() == kept

@@ -60,6 +60,14 @@ def test_a_change_that_wins_in_two_groups_is_kept_once():
     assert quick_tests.QuickTester(fixing, 5.0).of(fixes).winners == fixes[:1]
 
 
+def test_a_fix_that_was_timed_is_never_called_untried():
+    results = quick_tests.QuickResults(0.05, {"timed": Estimate(0.5)})
+    results.untried = dict.fromkeys(["timed", "skipped"], "the time ran out")
+    fixes = [Proposal(name, 0.5, "") for name in results.untried]
+    outcomes = [row["outcome"].partition(":")[0] for row in tried_fixes.rows(fixes, results, [])]
+    assert outcomes == ["not tested further", "not tried"]
+
+
 def noisy_and_then(later):
     return itertools.chain([0.7, 1.5, 0.7, 1.5, 1.0], itertools.cycle(later))
 

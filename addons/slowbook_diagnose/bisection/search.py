@@ -79,7 +79,9 @@ class VersionSearch:
         Return None if the original good and bad versions showed no slowdown.
         """
         if self.differ:
-            self.final_comparison = self.compare(*self.pair, "the final pair", self.pair_steps, share=0.7)
+            self.final_comparison = self.compare(
+                *self.pair, "the final pair", self.pair_steps, share=0.7
+            )
             self.found = self._quick or self.final_comparison.gate == "tripped"
             if self.last_good == self.good:  # replace the earlier timing of the same pair
                 self._note(self.first_slow, self.final_comparison)

@@ -3,6 +3,7 @@
 import ast
 import difflib
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def read(path: str) -> Any:
 
 
 def to_run(notebook: Any) -> list[str]:
-    """Return each cell as Python. Text cells, and statements that use slowbook, become empty."""
+    """Return each cell as Python. Text cells, and statements that use slowbook, are left out."""
     ours: set[str] = set()
     sources = (cell.source if cell.cell_type == "code" else "" for cell in notebook.cells)
     return [_without_slowbook(as_python(source), ours) for source in sources]
@@ -53,7 +54,7 @@ def with_its_magics(cell: str, python: str, edited: str) -> str:
 
 
 def _without_slowbook(cell: str, ours: set[str]) -> str:
-    """Return a notebook cell with blank lines in place of the statements that use slowbook.
+    """Return a notebook cell with `pass` in place of each statement that uses slowbook.
 
     `ours` collects, from cell to cell, the names that are imported or computed from slowbook.
     """
@@ -61,21 +62,36 @@ def _without_slowbook(cell: str, ours: set[str]) -> str:
         statements = ast.parse(cell).body if ours or "slowbook" in cell else []
     except (SyntaxError, ValueError):  # running the cell will report the error
         return cell
-    lines = cell.split("\n")
+    lines = cell.encode().split(b"\n")  # columns are counted in bytes
+    for statement in reversed(list(_using_slowbook(statements, ours))):
+        first, last = statement.lineno - 1, (statement.end_lineno or 0) - 1
+        before, after = (
+            lines[first][: statement.col_offset],
+            lines[last][statement.end_col_offset :],
+        )
+        lines[first : last + 1] = [before + b"pass" + after] + [b""] * (last - first)
+    return b"\n".join(lines).decode()
+
+
+def _using_slowbook(statements: Sequence[ast.AST], ours: set[str]) -> Iterator[Any]:
+    """Yield the statements that use slowbook, looking inside loops and other blocks."""
     for statement in statements:
-        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-        bound = {alias.id for alias in names if isinstance(alias.ctx, ast.Store)}
+        parts = list(ast.iter_child_nodes(statement))
+        blocks = [part for part in parts if isinstance(part, ast.stmt | ast.ExceptHandler)]
+        nodes = [node for part in parts if part not in blocks for node in ast.walk(part)]
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        bound = {name.id for name in names if isinstance(name.ctx, ast.Store)}
         imported = _imported_from_slowbook(statement)
-        if imported or any(alias.id in ours and alias.id not in bound for alias in names):
+        uses_ours = any(name.id in ours and name.id not in bound for name in names)
+        if isinstance(statement, ast.stmt) and (imported or uses_ours):
             ours |= imported | bound
-            for number in range(statement.lineno - 1, statement.end_lineno or 0):
-                lines[number] = ""
-        else:
+            yield statement
+        elif not isinstance(statement, ast.FunctionDef | ast.ClassDef):  # their names are local
             ours -= bound
-    return "\n".join(lines)
+            yield from _using_slowbook(blocks, ours)
 
 
-def _imported_from_slowbook(statement: ast.stmt) -> set[str]:
+def _imported_from_slowbook(statement: ast.AST) -> set[str]:
     """Return the names that a statement imports from slowbook."""
     if isinstance(statement, ast.ImportFrom) and statement.module == "slowbook":
         import slowbook

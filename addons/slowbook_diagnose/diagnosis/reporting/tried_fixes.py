@@ -37,7 +37,7 @@ def why_no_patch(rows: list[TriedFixRow], precision: float) -> str:
     changes: dict[str, list[str]] = defaultdict(list)
     for row in rows:
         outcome = row["outcome"]
-        has_advice = outcome.startswith(("unsafe", "not tried: the time"))
+        has_advice = outcome.startswith("unsafe") or ": the time" in outcome
         changes[outcome if has_advice else outcome.partition(":")[0]].append(_name(row))
     text = (
         f"No patch, because no fix was confirmed to be both safe and {100 * precision:g}% faster."
@@ -81,8 +81,11 @@ def _outcome(fix: Proposal, quick_results: QuickResults, tried: list[Benchmarked
         return "in the patch" if outcome.fixing.patch([fix]).sources() else "in the flags"
     for _, why in (change for change in quick_results.unsafe if change[0].change == fix.change):
         return f"unsafe: {why}"
-    if not (result := quick_results.results.get(fix.change)) or fix.change in quick_results.untried:
-        return f"not tried: {quick_results.untried.get(fix.change, 'the diagnosis ended first')}"
+    result, why_left = quick_results.results.get(fix.change), quick_results.untried.get(fix.change)
+    if not result:
+        return f"not tried: {why_left or 'the diagnosis ended first'}"
+    if why_left:
+        return f"not tested further: {why_left}"
     low, high = result.low or 0.0, result.high or math.inf
     if fix in quick_results.suggested and high < 1:
         return "suggested"

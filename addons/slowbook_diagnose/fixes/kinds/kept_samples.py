@@ -7,7 +7,7 @@ from slowbook_diagnose.fixes.inside import switches
 from slowbook_diagnose.fixes.kinds import loader_settings
 from slowbook_diagnose.fixes.patching.patch import Patch
 from slowbook_diagnose.fixes.precondition import Precondition
-from slowbook_diagnose.fixes.proposal import UNCHANGED, LOADER, Causes, Proposal
+from slowbook_diagnose.fixes.proposal import LOADER, UNCHANGED, Causes, Proposal
 from slowbook_diagnose.profile.measurements import Measurements
 from slowbook_diagnose.training.inside.records import LoaderUse
 

@@ -33,7 +33,8 @@ class BatchWatch:
     def _fetched(self, source: LoaderPass, batch: Any) -> None:
         """Note a training batch's shapes, or the wait for another loader."""
         if source.loader is not self._recorder.loader:
-            if not source.training and len(self._waits) < MOST_LOADERS:
+            has_room = id(source.loader) in self._waits or len(self._waits) < MOST_LOADERS
+            if not source.training and has_room:
                 self._note_wait(source, is_start=batch is None or source.count == 1)
             return
         if batch is not None:
