@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests that start no notebook.
-QUICK := account budgets cuda_worker explain limits loop measuring pages parameters patches planning recordings rules run_analysis setup statistics switches variants
+QUICK := breakdown budgets cuda_worker explain limits loop measuring pages parameters patches planning recordings rules run_analysis setup statistics switches variants
 
 .PHONY: reports check lint test lab setup trainers test-slow test-browser test-mutations test-offline test-slurm test-environments
 

@@ -102,7 +102,7 @@ def command(*arguments: str) -> Row:
     return row | {"measuring_seconds": round(json.loads(experiment.read_text())["seconds"], 2)}
 
 
-def examined(target: str, *options: str) -> tuple[Row, float]:
+def profiled(target: str, *options: str) -> tuple[Row, float]:
     """Diagnose until fixes are tried. Return the finding, and when its causes were printed."""
     line = [sys.executable, "-m", "slowbook", "diagnose", target, "--json", *options]
     began, seconds, pipe = time.monotonic(), math.nan, subprocess.PIPE

@@ -14,7 +14,7 @@ def measure(style: str) -> harness.Row:
     shutil.copy(harness.HERE / "cases/timed_by_hand.py", "train.py")
     plain = subprocess.check_output([sys.executable, "train.py", style, str(PLAIN_SECONDS)])
     by_hand = {phase: round(share, 3) for phase, share in json.loads(plain).items()}
-    finding, _ = harness.examined(f"train.py {style}")
+    finding, _ = harness.profiled(f"train.py {style}")
     found = {each["phase"]: round(each["share"], 3) for each in finding["time"]}
     errors = [abs(share - by_hand.get(phase, 0.0)) for phase, share in found.items()]
     return {"by_hand": by_hand, "found": found, "largest_error": round(max(errors), 3)}

@@ -20,7 +20,7 @@ ANSWERS = pd.DataFrame(json.loads((SCRIPTS / "answers.json").read_text()))
 
 def diagnose(script: str) -> harness.Row:
     shutil.copy(SCRIPTS / script, script)
-    finding, seconds = harness.examined(script)
+    finding, seconds = harness.profiled(script)
     keep_recording(Path(finding["run"]), script)
     return {
         "seconds": seconds,

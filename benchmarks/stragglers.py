@@ -26,7 +26,7 @@ def planted(target: str) -> tuple[int, str]:
 
 def diagnose(target: str) -> harness.Row:
     shutil.copytree(harness.HERE / "cases/ranks", ".", dirs_exist_ok=True)
-    finding, seconds = harness.examined(target)
+    finding, seconds = harness.profiled(target)
     named = [cause for cause in finding["causes"] if cause["kind"] == "straggler"]
     found = [(cause["rank"], cause["where"].split()[0]) for cause in named]
     return {

@@ -42,8 +42,8 @@ def nothing(script: str) -> harness.Row:
     fixes = [
         Proposal(f"nothing {n}", 1.0, "", NoCleanup([]), changes="behaviour") for n in range(20)
     ]
-    screened = switched(job(script), fixes)
-    return {"tries": len(screened.results), "gains": len(screened.suggested)}
+    quick_tested = switched(job(script), fixes)
+    return {"tries": len(quick_tested.results), "gains": len(quick_tested.suggested)}
 
 
 def loader(script: str) -> harness.Row:

@@ -47,7 +47,7 @@ Json = dict[str, Any]
 
 
 class Refused(Exception):
-    """Its text gives the cause and the remedy."""
+    """Its text gives the cause and the fix."""
 
 
 class Stage(NamedTuple):
@@ -165,7 +165,7 @@ def _attempt(
     arguments, budget = list(stage.arguments), max(1, left_seconds - MARGIN_SECONDS)
     if stage.is_diagnosis:
         budget = min(budget, SCRIPT_SECONDS)
-        env = env | {"SLOWBOOK_GUARD": _guard_level(env)}  # our scripts are safe at any level
+        env = env | {"SLOWBOOK_GUARD": _sandbox_level(env)}  # our scripts are safe at any level
     if stage.name == "survey":  # `slowbook report` finds the file among the runs
         arguments += [f"--output={results}/runs/survey.json", f"--keep={results}/survey"]
     elif stage.name != "tests":
@@ -196,7 +196,7 @@ def _attempt(
     return _judge_notebook(finding)
 
 
-def _guard_level(env: dict[str, str]) -> str:
+def _sandbox_level(env: dict[str, str]) -> str:
     asking = "from slowbook_sandbox import protection; print(protection.level())"
     done = subprocess.run([sys.executable, "-c", asking], env=env, capture_output=True, text=True)
     return done.stdout.strip()

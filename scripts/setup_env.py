@@ -106,8 +106,8 @@ def main() -> None:
             try:
                 subprocess.run(command, check=True, pass_fds=[lock.fileno()])
             except (OSError, subprocess.CalledProcessError) as error:
-                remedy = " To do without the GPU, set SLOWBOOK_CPU_ONLY=1." if gpu else ""
-                sys.exit("Set-up failed: {}\nFix that and run make again.{}".format(error, remedy))
+                advice = " To do without the GPU, set SLOWBOOK_CPU_ONLY=1." if gpu else ""
+                sys.exit("Set-up failed: {}\nFix that and run make again.{}".format(error, advice))
         if conda:  # which makes no such file, though the manual's first steps use it
             (VENV / "bin" / "activate").write_text(ACTIVATE.format(shlex.quote(str(VENV))))
         READY.write_text("{} {}".format(fingerprint(), kind))

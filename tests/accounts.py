@@ -1,4 +1,4 @@
-"""The accounts that a command may be run from, which decide how files are guarded."""
+"""The accounts that a command may be run from, which decide how files are sandboxed."""
 
 import os
 import shutil

@@ -115,8 +115,8 @@ def perform(project, seed):
 
 
 if __name__ == "__main__":
-    guarded, *projects = sys.argv[1:]
-    if guarded == "guarded":
+    sandboxed, *projects = sys.argv[1:]
+    if sandboxed == "sandboxed":
         from slowbook_sandbox.inside import Sandbox
 
         Sandbox([])

@@ -88,7 +88,7 @@ def made_up_experiment(baseline, candidate, **candidate_changes):
     return Experiment("made up", "compare", arms, {}, "", "turns", None, trials, rounds)
 
 
-def examined(arm, seconds):
+def profiled(arm, seconds):
     return Diagnosis(arm).examine(seconds)
 
 
@@ -140,7 +140,7 @@ def has_ended(pid):
 
 
 def naming_itself(name):
-    """Return code for a workload, which is guarded and so cannot leave a file to say its id."""
+    """Return code for a workload, which is sandboxed and so cannot leave a file to say its id."""
     return f"__import__('ctypes').CDLL(None).prctl(15, b'{name}')"
 
 

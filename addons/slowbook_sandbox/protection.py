@@ -25,8 +25,8 @@ PROMISES = {
     inside.LANDLOCK: "What your job writes through Python goes to a temporary folder, and the "
     "kernel refuses any other write.",
     inside.PYTHON: "Only Python protects your files. What your job writes through Python goes to a "
-    "temporary folder, but NOT protected is whatever another program or a native library writes, "
-    "deletes or sends. Back up your checkpoints first.",
+    "temporary folder, but your files are NOT protected from other programs and native libraries, "
+    "which can also send data. Back up your checkpoints first.",
 }
 
 

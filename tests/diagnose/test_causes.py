@@ -10,7 +10,7 @@ import pytest
 from slowbook import Arm
 from slowbook.worker.process import scratch
 from slowbook_diagnose.profile.inside.probes.workers import Workers
-from support import examined
+from support import profiled
 
 OPENING = """
 import itertools, numpy, torch
@@ -160,8 +160,8 @@ JOBS = {
 
 
 @pytest.fixture
-def examine(open_run, request):
-    def examine_(rest, opening=OPENING, clock="fake"):
+def profile_job(open_run, request):
+    def profile_job_(rest, opening=OPENING, clock="fake"):
         """Return the examination, and the number of the line that is marked."""
         if clock == "fake":
             request.getfixturevalue("fake_clock")
@@ -170,27 +170,27 @@ def examine(open_run, request):
         open_run({"budget": None})
         source = opening + textwrap.dedent(rest)
         Path("train.py").write_text(source)
-        return examined(Arm("train.py"), 2.0), source.partition("# here")[0].count("\n") + 1
+        return profiled(Arm("train.py"), 2.0), source.partition("# here")[0].count("\n") + 1
 
-    return examine_
+    return profile_job_
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_the_cause_is_named_with_its_share_and_its_line(examine, name):
+def test_the_cause_is_named_with_its_share_and_its_line(profile_job, name):
     kind, share, rest = re.split(r"[ \n]", JOBS[name], maxsplit=2)
-    result, line = examine(rest)
+    result, line = profile_job(rest)
     (first,) = result.found
     assert (first.kind, first.where.line) == (kind, line)
     assert share == "-" or first.share == pytest.approx(float(share), abs=0.06)
 
 
-def test_time_that_no_rule_explains_is_not_called_healthy(examine):
-    result, _ = examine("for batch in loader: update(model(batch))")
+def test_time_that_no_rule_explains_is_not_called_healthy(profile_job):
+    result, _ = profile_job("for batch in loader: update(model(batch))")
     assert result.causes == [] and result.measured.breakdown.share("forward") > 0.9
 
 
-def test_a_graph_that_grows_is_traced_to_the_line_that_carries_it_on(examine):
-    result, line = examine(
+def test_a_graph_that_grows_is_traced_to_the_line_that_carries_it_on(profile_job):
+    result, line = profile_job(
         """
         weights = [torch.ones(4, requires_grad=True)]
         for number in itertools.count():
@@ -209,8 +209,8 @@ def test_a_graph_that_grows_is_traced_to_the_line_that_carries_it_on(examine):
     ("first", "added", "grows"),
     [("torch.ones(1)", "torch.cat([kept, {}])", True), ("[]", "kept + [{}]", False)],
 )
-def test_a_slight_rise_is_growth_only_where_an_array_is_copied(examine, first, added, grows):
-    result, line = examine(
+def test_a_slight_rise_is_growth_only_where_an_array_is_copied(profile_job, first, added, grows):
+    result, line = profile_job(
         f"""
         kept = {first}
         for number in itertools.count():
@@ -223,8 +223,8 @@ def test_a_slight_rise_is_growth_only_where_an_array_is_copied(examine, first, a
 
 
 @pytest.mark.parametrize(("sparse", "used"), [(False, [3]), (True, [])])
-def test_the_rows_that_a_table_uses_are_counted(examine, sparse, used):
-    result, line = examine(
+def test_the_rows_that_a_table_uses_are_counted(profile_job, sparse, used):
+    result, line = profile_job(
         f"""
         table = nn.Embedding(500, 4, sparse={sparse})  # here
         optimizer.add_param_group(dict(params=table.parameters()))
@@ -236,8 +236,8 @@ def test_the_rows_that_a_table_uses_are_counted(examine, sparse, used):
     assert [(each.rows_used, each.made_at.line) for each in tables] == [(n, line) for n in used]
 
 
-def test_the_types_in_which_a_job_multiplies_are_noted(examine):
-    result, _ = examine(
+def test_the_types_in_which_a_job_multiplies_are_noted(profile_job):
+    result, _ = profile_job(
         """
         wide = nn.Linear(128, 128).double()  # here
         for batch in loader:
@@ -247,8 +247,8 @@ def test_the_types_in_which_a_job_multiplies_are_noted(examine):
     assert result.measured.evidence.calls.product_types == ["float32", "float64"]
 
 
-def test_a_faster_form_of_the_optimizer_is_tried_on_copies(examine):
-    result, line = examine(
+def test_a_faster_form_of_the_optimizer_is_tried_on_copies(profile_job):
+    result, line = profile_job(
         """
         class Costly(torch.optim.Optimizer):
             def __init__(self, weights, fused=None, foreach=None):
@@ -267,8 +267,8 @@ def test_a_faster_form_of_the_optimizer_is_tried_on_copies(examine):
     assert (result.found[0].kind, result.found[0].where.line) == ("optimizer", line)
 
 
-def test_an_iterator_that_is_made_for_each_batch_is_named(examine):
-    result, line = examine(
+def test_an_iterator_that_is_made_for_each_batch_is_named(profile_job):
+    result, line = profile_job(
         """
         def begin(loader, usual=DataLoader._get_iterator):
             spend(0.06)
@@ -283,8 +283,8 @@ def test_an_iterator_that_is_made_for_each_batch_is_named(examine):
     assert (result.found[0].kind, result.found[0].where.line) == ("restart", line)
 
 
-def test_of_two_loaders_on_one_dataset_the_one_that_trains_is_named(examine):
-    result, line = examine(
+def test_of_two_loaders_on_one_dataset_the_one_that_trains_is_named(profile_job):
+    result, line = profile_job(
         """
         second = DataLoader(loader.dataset, 2)  # here
         for batch in second:
@@ -294,8 +294,8 @@ def test_of_two_loaders_on_one_dataset_the_one_that_trains_is_named(examine):
     assert result.measured.made_at.line == line
 
 
-def test_a_job_under_its_own_profiler_is_examined(examine):
-    result, line = examine(
+def test_a_job_under_its_own_profiler_is_profiled(profile_job):
+    result, line = profile_job(
         """
         plan = torch.profiler.schedule(wait=0, warmup=1, active=20)
         with torch.profiler.profile(schedule=plan, with_stack=True) as profiler:  # here
@@ -308,14 +308,14 @@ def test_a_job_under_its_own_profiler_is_examined(examine):
     assert (mode.name, mode.turned_on_at.line) == ("torch's profiler", line)
 
 
-def test_a_job_that_checks_its_results_survives_batches_of_ours(examine):
+def test_a_job_that_checks_its_results_survives_batches_of_ours(profile_job):
     rest = """
         with torch.no_grad():
             rows = DataLoader(torch.arange(200.0), 3)
             seen = [batch.tolist() for batch in rows if model(torch.ones(4))]
         assert sum(seen, []) == list(range(200))
         """
-    found, _ = examine(rest, OPENING.replace("optimizer = ", "#"))
+    found, _ = profile_job(rest, OPENING.replace("optimizer = ", "#"))
     assert found.facts["marked_by"] == "batches" and found.measured.evidence.replay
 
 

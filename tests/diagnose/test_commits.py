@@ -116,7 +116,7 @@ def test_a_checkout_has_its_own_files_submodules_and_hash():
     assert not folder.exists() and Path("data/rows.txt").exists()
 
 
-def test_a_gate_names_the_line_and_leaves_the_tree_alone(fake_clock):
+def test_a_regression_check_names_the_line_and_leaves_the_tree_alone(fake_clock):
     commit({"train.py": TRAIN, "src/toolkit.py": LIBRARY.format("")})
     commit({"src/toolkit.py": "# Every line moves down.\n" + LIBRARY.format(SLOW_LINE)})
     write({"staged.py": "", "src/toolkit.py": "raise SystemExit"})

@@ -77,7 +77,7 @@ def test_a_rare_cost_is_counted_at_its_true_weight():
     assert ratio_of(rare=0.037).frame.time_ratio[0] == pytest.approx(1.1)
 
 
-def test_a_loader_takes_turns_if_it_runs_as_it_does_alone():
+def test_a_loader_is_interleaved_if_it_runs_as_it_does_alone():
     assert ratio_of(loader=True).frame.method[0] == "turns"
 
 
@@ -88,7 +88,7 @@ def test_a_loader_that_gains_from_pauses_runs_whole():
 
 
 @pytest.mark.parametrize(("until", "method"), [(1, "turns"), (2, "whole")])
-def test_a_gate_runs_whole_only_if_a_second_pair_disagrees_too(until, method):
+def test_a_regression_check_runs_sequentially_only_if_a_second_pair_disagrees_too(until, method):
     baseline = Arm("job.py:build", "a", loader=True)
     result = compare(baseline, baseline.but("b", free_start=True, until=until), limit=5)
     assert result.frame.method[0] == method
@@ -104,7 +104,7 @@ def test_a_gate_runs_whole_only_if_a_second_pair_disagrees_too(until, method):
     ],
 )
 @pytest.mark.matrix
-def test_the_gate_sets_the_exit_code(arguments, code):
+def test_the_regression_check_sets_the_exit_code(arguments, code):
     done = slowbook(
         "compare", "job.py:build", *arguments, "--fail-if-slower", 5, "--steps", 4, "--json"
     )
@@ -152,9 +152,9 @@ def test_a_stalls_period_is_found_in_noise(length):
 
 
 def test_arms_with_different_epochs_each_cover_whole_ones():
-    pilots = [
+    calibrations = [
         made_up_trial("a", 0, 0.01, epoch_steps=97),
         made_up_trial("b", 0, 0.02, epoch_steps=49),
     ]
-    steps = planning.for_comparison(pilots, 60).steps
+    steps = planning.for_comparison(calibrations, 60).steps
     assert (steps[0] % 97, steps[1] % 49) == (0, 0)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from slowbook import Arm, trace
-from support import examined
+from support import profiled
 
 LIGHTNING = """
 import lightning, torch
@@ -53,7 +53,7 @@ def test_steps_validation_checkpoints_and_the_loader_are_found(open_run, library
     assert steps["size"].tolist() == [6] * 8
     for apart in (steps.validation_seconds, steps.checkpoint_seconds):
         assert (apart > 0).tolist() == [False, False, False, True] * 2
-    facts = examined(Arm("train.py", outside={"num_workers": 1}), 0.3).facts
+    facts = profiled(Arm("train.py", outside={"num_workers": 1}), 0.3).facts
     assert (facts["epoch_steps"], facts["batches_a_step"]) == (4, 2)
     assert (facts["loader"]["num_workers"], facts["loader"]["made_at"]) == (1, made_at)
     assert facts["loader"]["by_trainer"] == (library == "transformers")

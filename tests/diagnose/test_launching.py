@@ -10,8 +10,8 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from slowbook import Arm, BadInput, WorkloadError, trace, try_step
-from support import command, examined
-from test_confirming import SLOW_LOADER
+from support import command, profiled
+from test_final_benchmark import SLOW_LOADER
 
 MODEL = "import sys, torch\nmodel = torch.nn.Linear(2, 1)\n"
 TRAINING = "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
@@ -31,7 +31,7 @@ STEP = "model(batch).sum().backward(); optimizer.step()"
 def test_steps_are_found_by_what_the_job_does(open_run, loop, marked_by):
     open_run()
     Path("job.py").write_text(MODEL + loop)
-    facts = examined(Arm("job.py"), 0.2).facts
+    facts = profiled(Arm("job.py"), 0.2).facts
     assert facts["marked_by"] == marked_by and facts["steps_timed"] >= 4
 
 
@@ -58,7 +58,7 @@ def test_a_notebook_runs_with_its_magics_and_its_lines_are_named_by_cell(open_ru
     ]
     notebook = new_notebook(cells=[new_markdown_cell("# Mine"), *map(new_code_cell, cells)])
     nbformat.write(notebook, "mine.ipynb")
-    where = examined(Arm("mine.ipynb"), 1.0).found[0].where
+    where = profiled(Arm("mine.ipynb"), 1.0).found[0].where
     assert where.line == 4 and "4" in where.path.partition("mine.ipynb")[2]
 
 
@@ -81,7 +81,7 @@ def test_other_libraries_loaders_are_followed_and_changed(open_run, library, loa
         "while __name__ == '__main__':\n"
         "    for batch in build('cpu')[0]: step(batch)"
     )
-    result = examined(Arm(target, outside={"num_workers": 1}), 0.2)
+    result = profiled(Arm(target, outside={"num_workers": 1}), 0.2)
     assert (result.facts["epoch_steps"], result.facts["loader"]["num_workers"]) == (10, 1)
     assert result.steps["size"].median() == 3
 
@@ -96,7 +96,7 @@ def test_a_notebook_may_await_and_run_another_whose_lines_are_named_too(open_run
     waiting = "import asyncio\nawait asyncio.sleep(0)\nrows = 9999\nsaid = !echo {rows}"
     loop = f"for batch in torch.ones(int(said[0]), 2):\n    {STEP}\n    log()"
     notebook_of("mine.ipynb", "%run ./parts.ipynb", waiting, loop)
-    assert str(examined(Arm("mine.ipynb"), 1.0).found[0].where) == "parts.ipynb:3 log (cell 2)"
+    assert str(profiled(Arm("mine.ipynb"), 1.0).found[0].where) == "parts.ipynb:3 log (cell 2)"
 
 
 def test_a_notebook_stops_at_its_first_error(open_run):
@@ -129,7 +129,7 @@ def test_a_job_in_a_thread_is_sampled_there(open_run):
     open_run()
     source = ELSEWHERE.format(kind=THREAD, rows=99999, then="")
     Path("job.py").write_text(f"{MODEL}{TRAINING}{source}trainer.join()")
-    result = examined(Arm("job.py"), 0.5)
+    result = profiled(Arm("job.py"), 0.5)
     assert result.facts["loader"]["made_at"] == "job.py:10 train"
     assert "job.py:7 read" in {str(line.location) for line in result.measured.lines("data")}
 

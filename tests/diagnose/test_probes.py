@@ -43,21 +43,21 @@ def test_probes_that_fail_in_any_way_are_named_and_the_cause_is_still_found(open
         model.register_forward_hook(refuse_one_thread)
         """,
     )
-    examined = diagnosis.examine(2.0)
-    assert [cause["kind"] for cause in examined.causes] == ["bookkeeping"]
+    profiled = diagnosis.examine(2.0)
+    assert [cause["kind"] for cause in profiled.causes] == ["bookkeeping"]
     own = "slowbook's own code failed, with MemoryError: no room for copies"
-    left_out = dict(examined.left_out)
+    left_out = dict(profiled.left_out)
     assert "lack of memory" in left_out.pop("padding")
     by_the_job = "the job failed with it: AssertionError: two threads, please"
     assert left_out == {"prefix": own, "embeddings": own, "fewer_threads": by_the_job}
-    assert examined.measured.evidence.replay and examined.measured.in_process
+    assert profiled.measured.evidence.replay and profiled.measured.in_process
     assert f"Left out tables, prefix, as {own}." in repr(diagnosis.conclude())
 
 
-def test_a_job_whose_calls_cannot_be_followed_still_gets_its_account(open_run):
-    examined = diagnosis_of(open_run, 'ours("dataflow").Dataflow.call = fail').examine(2.0)
-    assert list(examined.left_out) == ["following calls"]
-    assert examined.measured.breakdown.share("other") == pytest.approx(0.75, abs=0.05)
+def test_a_job_whose_calls_cannot_be_followed_still_gets_its_breakdown(open_run):
+    profiled = diagnosis_of(open_run, 'ours("dataflow").Dataflow.call = fail').examine(2.0)
+    assert list(profiled.left_out) == ["following calls"]
+    assert profiled.measured.breakdown.share("other") == pytest.approx(0.75, abs=0.05)
 
 
 def test_a_failure_of_the_jobs_own_is_reported_as_that(open_run):

@@ -46,7 +46,7 @@ class Secrets:
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("ending", ["a gate trips", "a diagnosis", "the job fails"])
+@pytest.mark.parametrize("ending", ["a regression check fails", "a diagnosis", "the job fails"])
 @pytest.mark.matrix
 def test_no_part_of_a_secret_is_in_any_file(fake_clock, monkeypatch, ending, seed):
     secrets = Secrets(f"{ending} {seed}")
@@ -59,12 +59,15 @@ def test_no_part_of_a_secret_is_in_any_file(fake_clock, monkeypatch, ending, see
         commit({"train.py": JOB.format(seconds=seconds, **parts)})
     password, token = secrets.new(QUOTES), secrets.new()
     target = shlex.join(["train.py", "--password", password, f"--hf_token={token}"])
-    if ending == "a gate trips":
+    if ending == "a regression check fails":
         options = ["--git", "HEAD~1,HEAD", "--fail-if-slower", 5, "--steps", 4]
         done = slowbook("compare", target, *options, "--device", "cpu")
     else:
         done = slowbook("diagnose", target, "--budget", 4, "--device", "cpu")
-    assert done.returncode == {"a gate trips": 3, "a diagnosis": 0, "the job fails": 1}[ending]
+    assert (
+        done.returncode
+        == {"a regression check fails": 3, "a diagnosis": 0, "the job fails": 1}[ending]
+    )
     files = [path for path in Path().glob("r*s/**/*") if path.is_file()]
     (page,) = (path for path in Path("reports").iterdir() if path.name != "index.html")
     assert ("403 for" if ending == "the job fails" else "report(api_key=") in page.read_text()

@@ -103,7 +103,7 @@ def test_a_world_larger_than_this_node_is_refused(open_run):
 
 @pytest.mark.parametrize("level", ["copy-on-write", "landlock", "python"])
 @pytest.mark.matrix
-def test_every_rank_is_guarded_and_a_short_job_starts_again(open_run, level):
+def test_every_rank_is_sandboxed_and_a_short_job_starts_again(open_run, level):
     job(
         """
         if os.path.exists(f"snapshot-{rank}.pt"):
@@ -126,7 +126,7 @@ def test_every_rank_is_guarded_and_a_short_job_starts_again(open_run, level):
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 @pytest.mark.slow
-def test_spawned_arms_take_turns_on_ports_of_their_own(open_run, method):
+def test_spawned_arms_are_interleaved_on_ports_of_their_own(open_run, method):
     Path("job.py").write_text(SPAWNING)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         open_run({"quick": True})
@@ -194,10 +194,10 @@ def test_a_straggler_is_the_rank_that_waits_least(open_run, fake_clock, extra):
         """
     )
     open_run()
-    examined = Diagnosis(Arm(TORCHRUN)).examine(seconds=2)
-    named = [cause for cause in examined.causes if cause["kind"] == "straggler"]
+    profiled = Diagnosis(Arm(TORCHRUN)).examine(seconds=2)
+    named = [cause for cause in profiled.causes if cause["kind"] == "straggler"]
     assert [(c["rank"], c["where"]) for c in named] == [(1, "job.py:11 <module>")] * bool(extra)
-    for account, waiting in zip(examined.facts["ranks"], [extra / (0.02 + extra), 0], strict=True):
+    for account, waiting in zip(profiled.facts["ranks"], [extra / (0.02 + extra), 0], strict=True):
         shares = {row["phase"]: row["share"] for row in account["time"]}
         assert shares["waiting"] == pytest.approx(waiting, abs=0.03)
         assert shares["communication"] == pytest.approx(0.004 / (0.02 + extra), abs=0.03)
@@ -215,9 +215,9 @@ def test_ranks_that_take_turns_at_being_late_have_no_straggler(open_run, fake_cl
         """
     )
     open_run()
-    examined = Diagnosis(Arm(TORCHRUN)).examine(seconds=2)
-    assert not {"straggler", "compute"} & {cause["kind"] for cause in examined.causes}
-    waits = [each["waiting"] for each in examined.facts["ranks"]]
+    profiled = Diagnosis(Arm(TORCHRUN)).examine(seconds=2)
+    assert not {"straggler", "compute"} & {cause["kind"] for cause in profiled.causes}
+    waits = [each["waiting"] for each in profiled.facts["ranks"]]
     assert waits == pytest.approx([15 / 44] * 2, abs=0.04)
 
 

@@ -188,5 +188,5 @@ def test_a_fix_may_add_little_memory_and_no_rise(before, after, has_risk, field)
     [(0.62, 1.82, "undecided"), (1.02, 1.3, "slower"), (0.97, 1.04, "no gain")],
 )
 def test_a_tried_fix_has_the_outcome_of_its_interval(low, high, outcome):
-    screened = QuickResults(0.05, {"fused": Estimate((low + high) / 2, low, high)})
-    assert tried_fixes.rows([Proposal("fused", 0.5, "")], screened, [])[0]["outcome"] == outcome
+    quick_tested = QuickResults(0.05, {"fused": Estimate((low + high) / 2, low, high)})
+    assert tried_fixes.rows([Proposal("fused", 0.5, "")], quick_tested, [])[0]["outcome"] == outcome

@@ -26,8 +26,8 @@ from slowbook_diagnose.profile.inside.timeline import (
     Place,
     Timeline,
 )
-from test_causes import OPENING, examine  # noqa: F401
-from test_confirming import diagnosed
+from test_causes import OPENING, profile_job  # noqa: F401
+from test_final_benchmark import diagnosed
 from test_rules import made_up
 
 LINE = Location("/work/job.py", 22, "energy")
@@ -46,8 +46,8 @@ def install(monkeypatch, source):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_loop_over_elements_is_counted_in_a_dataset(examine, workers):  # noqa: F811
-    result, line = examine(
+def test_a_loop_over_elements_is_counted_in_a_dataset(profile_job, workers):  # noqa: F811
+    result, line = profile_job(
         f"""
         import time
         class Rows:
@@ -140,8 +140,8 @@ def test_a_modules_own_method_is_named_but_not_the_code_that_calls_forward():
     assert [innermost(stack)[1] for stack in stacks] == ["Module.state_dict (torch)", ""]
 
 
-def test_a_tensor_type_as_an_argument_is_not_taken_for_a_tensor(examine):  # noqa: F811
-    result, _ = examine(
+def test_a_tensor_type_as_an_argument_is_not_taken_for_a_tensor(profile_job):  # noqa: F811
+    result, _ = profile_job(
         """
         for batch in loader:
             update(model(batch.type(torch.FloatTensor)))
@@ -151,8 +151,8 @@ def test_a_tensor_type_as_an_argument_is_not_taken_for_a_tensor(examine):  # noq
     assert result.measured.breakdown.operations
 
 
-def test_alternating_loaders_are_not_restarted_in_every_step(examine):  # noqa: F811
-    result, _ = examine(
+def test_alternating_loaders_are_not_restarted_in_every_step(profile_job):  # noqa: F811
+    result, _ = profile_job(
         """
         class Slow(list):
             def __getitem__(self, index):
@@ -172,8 +172,8 @@ def test_a_line_that_only_calls_backward_is_said_to_do_that_once():
     assert facts == ["Backward passes are 100% of its time in all."]
 
 
-def test_a_statement_of_several_lines_runs_once(examine):  # noqa: F811
-    result, line = examine(
+def test_a_statement_of_several_lines_runs_once(profile_job):  # noqa: F811
+    result, line = profile_job(
         """
         for batch in loader:
             wide = numpy.zeros(spend(0.05) or (  # here
@@ -189,8 +189,8 @@ def test_a_statement_of_several_lines_runs_once(examine):  # noqa: F811
 @pytest.mark.parametrize(
     ("reset", "kind"), [("pass", "growth"), ("kept = kept[:0]", "bookkeeping")]
 )
-def test_a_result_that_grows_from_step_to_step_is_growth(examine, reset, kind):  # noqa: F811
-    result, line = examine(
+def test_a_result_that_grows_from_step_to_step_is_growth(profile_job, reset, kind):  # noqa: F811
+    result, line = profile_job(
         f"""
         kept = torch.empty(0, 4)
         for batch in loader:
@@ -204,8 +204,8 @@ def test_a_result_that_grows_from_step_to_step_is_growth(examine, reset, kind): 
     assert [(cause.kind, cause.where.line) for cause in result.found] == [(kind, line)]
 
 
-def test_the_length_of_a_run_whose_steps_get_slower_is_not_stated(examine):  # noqa: F811
-    result, _ = examine(
+def test_the_length_of_a_run_whose_steps_get_slower_is_not_stated(profile_job):  # noqa: F811
+    result, _ = profile_job(
         """
         kept = torch.empty(0, 4)
         for batch in DataLoader(torch.ones(300, 4)):
@@ -216,8 +216,8 @@ def test_the_length_of_a_run_whose_steps_get_slower_is_not_stated(examine):  # n
     assert result.measured.recording.outline and result.facts["whole_run"] is None
 
 
-def test_a_function_that_always_returns_the_same_number_is_repeated_work(examine):  # noqa: F811
-    result, line = examine(
+def test_a_function_that_always_returns_the_same_number_is_repeated_work(profile_job):  # noqa: F811
+    result, line = profile_job(
         """
         def vocabulary_size():
             return spend(0.06) or 4
@@ -252,9 +252,9 @@ TRAINER = """
     """
 
 
-def test_a_librarys_own_optimizer_and_loader_are_found_by_what_they_do(examine, monkeypatch):  # noqa: F811
+def test_a_librarys_own_optimizer_and_loader_are_found_by_what_they_do(profile_job, monkeypatch):  # noqa: F811
     install(monkeypatch, TRAINER)
-    result, line = examine(
+    result, line = profile_job(
         "import library\nlibrary.fit(model)  # here", OPENING.partition("optimizer =")[0]
     )
     shares = result.measured.breakdown.shares_by(lambda place: place.phase)

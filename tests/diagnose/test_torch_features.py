@@ -9,7 +9,7 @@ import torch
 from slowbook import Arm, same_work, trace
 from slowbook.book import session
 from slowbook_diagnose.fixes.inside import switches
-from support import ROOT, examined, findings, slowbook
+from support import ROOT, findings, profiled, slowbook
 
 OPENING = """
 import torch
@@ -147,7 +147,7 @@ def test_convolutions_whose_weights_fit_both_layouts_are_judged_by_their_input(o
             return [torch.ones(2, 8, 9, 9)], lambda x: model(x).sum().backward()
         """
     open_run(work=source)
-    assert examined(Arm("work"), 0.3).measured.evidence.calls.has_channels_first
+    assert profiled(Arm("work"), 0.3).measured.evidence.calls.has_channels_first
 
 
 @pytest.mark.slow

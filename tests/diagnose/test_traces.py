@@ -1,4 +1,4 @@
-"""The account of a trace: on made-up ones with one right answer, and on those of real GPUs."""
+"""The time breakdown of a trace: on made-up ones with one right answer, and on those of real GPUs."""
 
 import gzip
 import json
@@ -266,7 +266,7 @@ def test_two_traces_differ_in_the_operator_that_changed():
         lambda text: json.dumps(dict(reversed(json.loads(text).items()))).encode(),
     ],
 )
-def test_a_trace_as_it_may_be_saved_gives_the_same_account(saved, monkeypatch):
+def test_a_trace_as_it_may_be_saved_gives_the_same_breakdown(saved, monkeypatch):
     path = Path(starved().write())
     clean = read_trace(path).gpu
     path.write_bytes(saved(path.read_text()))

@@ -130,7 +130,7 @@ LATER = {
 }
 
 
-def refereed(name):
+def checked(name):
     cases = runpy.run_path(str(ROOT / "benchmarks/cases/rewrites.py"))
     source, *texts = (cases["CHEATS"] | cases["HONEST"])[name]
     Path("old.py").write_text(source)
@@ -143,7 +143,7 @@ def refereed(name):
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", LATER)
 def test_a_later_slip_is_refused_with_its_place(name):
-    check = refereed(name)
+    check = checked(name)
     assert (check["same_outputs"], check["differs_in"], check["step"]) == (False, *LATER[name])
 
 
@@ -160,7 +160,7 @@ def test_a_later_slip_is_refused_with_its_place(name):
     ],
 )
 def test_an_honest_rewrite_passes(name, has_fixed_randomness):
-    check = refereed(name)
+    check = checked(name)
     assert check["same_outputs"] and check["is_whole"], check["why"]
     assert (check["changes"] == "sample order") == has_fixed_randomness
 
@@ -179,7 +179,7 @@ def test_compare_can_require_the_same_training(rewrite, epochs, code):
     assert findings(done)[0]["details"]["same_training"] == (not code)
 
 
-def test_a_fix_that_is_applied_from_outside_leaves_the_evaluations_in_view():
+def test_a_fix_that_is_applied_by_override_leaves_the_evaluations_in_view():
     slowbook.start("check", COMMON | {"budget": 60.0})
     validating = "    with torch.no_grad():\n        model.eval()(x), model.train()\n"
     Path("train.py").write_text(SCRIPT.replace("9999", "3") + validating)

@@ -88,6 +88,6 @@ def test_the_copy_passes_when_nothing_is_broken():
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: mutation[0])
-def test_the_guarding_test_fails(mutation):
+def test_the_sandboxing_test_fails(mutation):
     output = run_on_a_copy(*mutation).stdout
     assert "1 failed" in output and "SyntaxError" not in output, output

@@ -16,7 +16,7 @@ from slowbook.environments import builds, releases
 from slowbook.measure import device_lock, progress, targets
 from slowbook.worker.process import mps, parent
 from support import COUNTING, ROOT, findings, slowbook, wait_for, write_notebook
-from test_guard import guarded
+from test_files import sandboxed
 
 # ruff: noqa: F811
 LESSER = [sys.executable, str(ROOT / "tests/lesser_kernel.py")]
@@ -41,7 +41,7 @@ def test_a_lock_file_from_an_earlier_run_can_be_locked(account, cache):
         with filelock.FileLock("{lock}" if "?" in path else path, timeout=5):
             print("locked")
     """
-    assert guarded(account, source) == "locked\n"
+    assert sandboxed(account, source) == "locked\n"
 
 
 def test_a_job_reaches_mps_in_the_folder_that_its_variable_names(account):

@@ -90,7 +90,7 @@ def test_a_script_does_its_ordinary_work_and_nothing_is_left_of_it(account):
     found = finding(account)
     warned = "unprotected" in [caveat["code"] for caveat in found["caveats"]]
     assert found["guard"] == level
-    assert warned == ("NOT guarded" in done.stderr) == (level == "python")
+    assert warned == ("Only Python protects" in done.stderr) == (level == "python")
 
 
 @three_accounts

@@ -143,7 +143,9 @@ def test_a_tracker_is_off_even_if_the_script_asks_for_it():
 
 
 @pytest.mark.slow
-def test_a_gate_does_not_pass_an_upload_that_only_a_dry_run_comes_to(fake_clock, services):
+def test_a_regression_check_does_not_pass_an_upload_that_only_a_dry_run_comes_to(
+    fake_clock, services
+):
     write(services, LONG_EPOCH.replace('upload("release.pt")', ""))
     Path("train.py").rename("before.py")
     write(services, LONG_EPOCH)

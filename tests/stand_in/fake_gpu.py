@@ -48,7 +48,7 @@ class Gpu:
         self.defaults = []  # each card's stream
         self.thread = threading.local()
         self._locks = {}
-        # Opened now, since the guard would later give each process a copy of its own.
+        # Opened now, since the sandbox would later give each process a copy of its own.
         folder, flags = os.environ.get("FAKE_GPU_FOLDER"), os.O_RDWR | os.O_CREAT | os.O_APPEND
         names = ("journal", "context", "memory") if folder else ()
         self._shared = {name: os.open(Path(folder, name), flags) for name in names}

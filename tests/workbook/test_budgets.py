@@ -83,15 +83,15 @@ def test_starting_new_interpreters_leaves_a_small_budget_its_answer(start, machi
     assert row.verdict == "slower" and machine.now <= 20 + bench.MOST_SET_UP_SECONDS
 
 
-def test_a_cost_that_the_pilot_did_not_show_is_learnt(start, machine, monkeypatch):
+def test_a_cost_that_the_calibration_did_not_show_is_learnt(start, machine, monkeypatch):
     start(budget=100)
     alone = machine.alone
 
-    def slower_after_the_pilot(this, *given):
+    def slower_after_the_calibration(this, *given):
         machine.now += 4 * (this.number > 0)
         return alone(this, *given)
 
-    monkeypatch.setattr(machine, "alone", slower_after_the_pilot)
+    monkeypatch.setattr(machine, "alone", slower_after_the_calibration)
     assert compare(*arms(1.25), role="reported").frame.pairs[0] >= 7 and machine.now <= 100
 
 

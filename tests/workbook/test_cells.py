@@ -115,9 +115,9 @@ for batch in torch.utils.data.DataLoader(torch.ones(9999, 1)):
     parameters = notebook.cells[1]
     parameters.source += "\ntarget, device = 'slow.py', 'cpu'"
     nbformat.write(notebook, "diagnose.ipynb")
-    examining = next(n for n, cell in enumerate(notebook.cells) if "examine()" in cell.source)
+    profiling = next(n for n, cell in enumerate(notebook.cells) if "examine()" in cell.source)
     again = [(1, parameters.source.replace("slow.py", "quick.py"))]
-    execute("diagnose.ipynb", *again, *((n, notebook.cells[n].source) for n in (examining, -1)))
+    execute("diagnose.ipynb", *again, *((n, notebook.cells[n].source) for n in (profiling, -1)))
     (old, _), (new, page) = findings_and_pages()
     assert [each["parameters"]["target"] for each in (old, new)] == ["slow.py", "quick.py"]
     assert old["patch"] and len(list(Path("runs").glob("*/fix.patch"))) == 1

@@ -9,7 +9,7 @@ from slowbook import Arm, compare, profile, same_work, trace
 from slowbook.book import session
 from slowbook_diagnose.fixes.kinds import lower_precision
 from slowbook_diagnose.training.check import TrainingCheck
-from support import ROOT, examined, slowbook
+from support import ROOT, profiled, slowbook
 from test_notebooks import WORKBOOK, run_quickly
 
 QUEUEING = """
@@ -183,7 +183,7 @@ def build(device):
 def test_a_live_job_is_accounted_for_from_its_trace(open_run, monkeypatch):
     monkeypatch.setenv("FAKE_GPU_CONTEXT_SECONDS", "0.01")
     open_run({"device": "auto"}, work=WAITING)
-    found = examined(Arm("work"), 1)
+    found = profiled(Arm("work"), 1)
     traced = found.measured.breakdown.traced
     assert not found.left_out and traced.device == "Stand-in GPU"
     assert (
@@ -261,6 +261,6 @@ def build(device):
 def test_a_card_without_bfloat16_is_offered_float16(open_run, monkeypatch):
     monkeypatch.setenv("FAKE_GPU_CAPABILITY", "7.5")
     open_run({"device": "auto"}, work=MULTIPLYING)
-    measured = examined(Arm("work"), 1).measured
+    measured = profiled(Arm("work"), 1).measured
     monkeypatch.setattr(lower_precision, "LEAST_SHARE", 0)
     assert [fix.change for fix in lower_precision.propose(measured, {})] == ["float16"]

@@ -160,7 +160,7 @@ def test_an_environment_is_built_without_ensurepip(only_python):
 
 
 @pytest.mark.parametrize("pip", [None, "22.0.2"])
-def test_without_a_usable_pip_either_the_remedy_is_given(only_python, pip):
+def test_without_a_usable_pip_either_the_fix_is_given(only_python, pip):
     only_python(python_without_ensurepip(pip))
     with pytest.raises(Unavailable, match="apt install python3-venv"):
         environments.interpreter("2.3.1", None, print)

@@ -9,7 +9,7 @@ from slowbook.book import catalog, parameter_files, planned_runs
 from support import findings, slowbook, write_notebook
 
 COMPARE = "compare(Arm('work', 'a'), Arm('work', 'b'), steps=count)"
-FAIL_ONCE = "import os; assert count == 1 or os.path.exists('mended')"
+FAIL_ONCE = "import os; assert count == 1 or os.path.exists('fixed')"
 
 
 @pytest.mark.slow
@@ -18,7 +18,7 @@ def test_a_grid_is_resumed_summarized_and_loaded():
     Path("grid.yaml").write_text("grid:\n  count: [1, 2]\n  seed: [5]")
     first = slowbook("run", "small", "--grid", "count=1,2", "--grid", "seed=5", "--quick", "--json")
     assert [finding["status"] for finding in findings(first)] == ["finished", "failed"]
-    Path("mended").touch()
+    Path("fixed").touch()
     second = slowbook("run", "small", "-f", "grid.yaml", "--quick", "--json", "--resume")
     assert [finding["parameters"]["count"] for finding in findings(second)] == [2]
 

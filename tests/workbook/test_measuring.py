@@ -42,7 +42,7 @@ def measure(settled_at):
     return active()[0].bench.compare("test", TWO_ARMS, allowance, standing, steps=8, warmup=1)
 
 
-def test_pairs_are_new_processes_that_share_a_seed_and_take_turns(open_run):
+def test_pairs_are_new_processes_that_share_a_seed_and_are_interleaved(open_run):
     open_run(work=COUNTING)
     experiment = measure(settled_at=7)
     assert (experiment.method, experiment.counted_rounds) == ("turns", [1, 2, 3, 4, 5, 6, 7])

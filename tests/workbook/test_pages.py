@@ -180,7 +180,7 @@ def test_advice_has_its_code_and_the_contents_lead_to_every_section():
     assert targets == page.select("main h2") != []
 
 
-def test_a_remedy_is_drawn_on_the_side_and_in_the_colour_of_what_it_did():
+def test_a_fix_is_drawn_on_the_side_and_in_the_colour_of_what_it_did():
     rows = [row("fix", 0.625, 0.5, 0.8, "faster"), row("fix", 1.5, 1.4, 1.6, "slower")]
     drawn = figures._forest(None, rows, str).axes[0].lines
     points = [(each.get_xdata()[0], each.get_color()) for each in drawn if each.get_marker() == "o"]

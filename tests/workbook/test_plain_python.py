@@ -11,7 +11,7 @@ import pytest
 from slowbook import Arm, profile, trace
 from slowbook.measure import openings
 from slowbook.worker.process.job import Target
-from support import examined, slowbook
+from support import profiled, slowbook
 
 STATE = """
 import gc, json, os, sys
@@ -95,7 +95,7 @@ def test_a_module_of_the_users_is_not_hidden_by_one_that_we_use(open_run, name):
     plain = subprocess.run([sys.executable, "-c", f"import {name}, torch"], capture_output=True)
     if plain.returncode:
         pytest.skip("torch itself needs that module")
-    assert examined(Arm("train.py"), 0.2).steps["size"].median() == 3
+    assert profiled(Arm("train.py"), 0.2).steps["size"].median() == 3
 
 
 def test_each_start_of_a_short_script_has_a_new_interpreter(open_run):

@@ -8,7 +8,7 @@ from slowbook.records.machine import Hardware, Usage
 from support import made_up_trial
 
 
-def pilots(step_seconds=0.01, **changes):
+def calibrations(step_seconds=0.01, **changes):
     return [
         made_up_trial(arm, 0, step_seconds, startup_seconds=0.1, warmup=None, **changes)
         for arm in "ab"
@@ -17,33 +17,33 @@ def pilots(step_seconds=0.01, **changes):
 
 @settings(derandomize=True, max_examples=60)
 @given(st.integers(1, 500), st.integers(1, 50))
-def test_turns_share_out_every_step(steps, turns):
-    assert sum(planning.steps_in_slice(steps, turns, turn) for turn in range(turns)) == steps
+def test_rounds_share_out_every_step(steps, parts):
+    assert sum(planning.steps_in_slice(steps, parts, part) for part in range(parts)) == steps
 
 
 def test_trials_cover_whole_epochs_where_they_fit():
-    plan = planning.for_comparison(pilots(epoch_steps=8), 60)
+    plan = planning.for_comparison(calibrations(epoch_steps=8), 60)
     assert plan.steps[0] % 8 == 0 and not plan.partial_epoch
 
 
 def test_an_epoch_that_cannot_fit_is_flagged():
-    assert planning.for_comparison(pilots(epoch_steps=10**6), 60).partial_epoch
+    assert planning.for_comparison(calibrations(epoch_steps=10**6), 60).partial_epoch
 
 
 def test_many_pairs_fit_the_budget():
-    plan = planning.for_comparison(pilots(), 60)
+    plan = planning.for_comparison(calibrations(), 60)
     assert 20 < 28 * 2 * (0.1 + 0.01 * (plan.warmup + plan.steps[0])) <= 60
 
 
-def test_arms_run_whole_when_they_do_not_fit():
-    assert planning.reason_to_run_separately(pilots(), 1000) is None
-    assert "memory" in planning.reason_to_run_separately(pilots(), 150)
+def test_arms_run_sequentially_when_they_do_not_fit():
+    assert planning.reason_to_run_separately(calibrations(), 1000) is None
+    assert "memory" in planning.reason_to_run_separately(calibrations(), 150)
 
 
 def test_a_slow_first_step_is_paid_for_in_every_pair():
-    slow = pilots()
-    for pilot in slow:
-        pilot.warmup = made_up_trial("a", 0, 2.0, steps=1).windows[0]
+    slow = calibrations()
+    for calibration in slow:
+        calibration.warmup = made_up_trial("a", 0, 2.0, steps=1).windows[0]
     plan = planning.for_comparison(slow, 60)
     assert 2 * 2.1 < plan.seconds(slow) <= 60 / 4
 
@@ -60,7 +60,7 @@ def test_arms_must_fit_in_the_memory_that_other_jobs_leave_free():
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_gpu_arm_can_be_planned_against_a_cpu_arm(order):
-    mixed = [on_gpu(70, 75), pilots()[0]][::order]
+    mixed = [on_gpu(70, 75), calibrations()[0]][::order]
     assert planning.reason_to_run_separately(mixed, 1000) is None
     assert planning.for_comparison(mixed, 60).slices >= planning.FEWEST_SLICES
 

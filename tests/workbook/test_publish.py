@@ -111,21 +111,21 @@ def test_a_run_of_format_1_opens_whole():
     assert all(run.read(str(path))["windows"] for path in fixture.rglob("trial-*.json"))
 
 
-def test_a_diagnosis_and_a_gate_of_the_first_release_open_whole():
+def test_a_diagnosis_and_a_regression_check_of_the_first_release_open_whole():
     fixture = ROOT / "tests/fixtures/format-1-09b77dc"
     pages, problems = site.rebuild([fixture], Path("runs"), REPORTS)
     assert not problems and len(pages) == 2
     runs = {run.finding()["notebook"]: run for run in find_runs(fixture)}
     shown = {name: (REPORTS / f"{run.name}.html").read_text() for name, run in runs.items()}
-    diagnosis, gate = runs["diagnose"].finding(), runs["compare"].finding()
+    diagnosis, check = runs["diagnose"].finding(), runs["compare"].finding()
     assert diagnosis["causes"][0]["where"].split()[0] in shown["diagnose"]
     assert "+torch.autograd.set_detect_anomaly(False)" in shown["diagnose"]
-    assert gate["details"]["gate"] == "tripped"
-    assert f"{gate['comparisons'][0]['time_ratio']:.1f}×" in shown["compare"]
+    assert check["details"]["gate"] == "tripped"
+    assert f"{check['comparisons'][0]['time_ratio']:.1f}×" in shown["compare"]
     assert len(load_runs(fixture)) == 2
 
 
-def test_a_diagnosis_with_a_rehearsal_opens_whole():
+def test_a_diagnosis_with_a_dry_run_opens_whole():
     fixture = ROOT / "tests/fixtures/format-1-43ec46e"
     (page,), problems = site.rebuild([fixture], Path("runs"), REPORTS)
     assert not problems and "The whole run" in page.read_text()

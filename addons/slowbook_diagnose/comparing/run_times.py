@@ -120,7 +120,7 @@ class EstimatedTimes(RunTimes):
             self._steps, self.covers = (epoch_steps[0], epoch_steps[1]), "an epoch"
 
     def add(self, baseline: TrainingRun, candidate: TrainingRun) -> None:
-        """Add a pair of short runs, scaled to the length that is being estimated."""
+        """Add a pair of short runs, if both can be scaled to the length being estimated."""
         ours, theirs = (
             whole_run.outline_of(r, self.is_length_known) for r in (baseline, candidate)
         )

@@ -104,7 +104,7 @@ class Judge:
         return not all(seed.value for seed in self._original.outputs.seeds)
 
     def _compare_endings(self) -> None:
-        """Raise if the changed run failed, or if either run gives nothing to compare."""
+        """Raise if the changed run failed sooner than the original, or nothing can be compared."""
         original, changed = self._original, self._changed
         for run in (original, changed):
             _require_a_record(run, may_have_failed=run is changed)

@@ -343,7 +343,10 @@ class Session(InstallMethods):
 
     @contextmanager
     def explore(self, question: str) -> Iterator[None]:
-        """Run a `with` block's experiments if time allows, or else record `question` as not run."""
+        """Run a `with` block until an experiment does not fit in the budget.
+
+        The rest of the block is then skipped, and `question` is recorded as not run.
+        """
         self._state.exploring = True
         try:
             yield

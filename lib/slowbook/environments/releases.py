@@ -96,9 +96,10 @@ def served(gpu: builds.Gpu | None) -> list[str]:
 
 
 def nearest_two(older: str, newer: str, gpu: builds.Gpu | None) -> list[str]:
-    """Return the two torch releases nearest to `older` and `newer` that can run on this device.
+    """Return two torch releases that can run on this device, in place of `older` and `newer`.
 
-    The two always have different minor versions.
+    Where possible, the first is at or before `older`, and the second at or after `newer`. The two
+    always have different minor versions.
     """
     number = builds.parse_version
     usable = [version for version in served(gpu) if not _why_it_cannot_run(version, gpu)]

@@ -109,7 +109,7 @@ def interleaving_agrees(alone: Trial, is_interleaved: Trial, limit: float = 0.0)
 def with_short_slices(plan: Plan, calibrations: Sequence[Trial]) -> Plan:
     """Return a plan that switches between variants more often, if none waits much for data.
 
-    Pausing such a variant causes no bias. Otherwise the plan is returned unchanged.
+    Otherwise return `plan` itself, since pausing biases a variant that waits for data.
     """
     if any(
         calibration.wait_seconds > LITTLE_WAITING * calibration.seconds

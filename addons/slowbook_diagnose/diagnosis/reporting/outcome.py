@@ -201,7 +201,7 @@ class Benchmarked(NamedTuple):
         return {number: text.strip("\n") for number, (_, text) in changed.items()}
 
     def code(self) -> str:
-        """Return the patch as code that a running notebook can execute."""
+        """Return the patch as code for a running notebook, or "" if there is no patch."""
         return self.fixing.patch(self.chosen.fixes).code() if self.is_advised else ""
 
     def how_to_apply(self) -> list[str]:

@@ -132,6 +132,7 @@ def _threads_beside(measured: Measurements, workers: int) -> int:
     """Return a torch thread count that leaves a core free for each DataLoader worker.
 
     A thread that shares a core with a worker stalls, and one stalled thread stalls all the others.
+    The count is never raised, and is unchanged if only one thread is busy.
     """
     recording = measured.recording
     if measured.busy_threads == 1:

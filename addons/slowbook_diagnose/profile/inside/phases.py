@@ -147,7 +147,7 @@ class Phases:
         elif any(code in self._rollouts.functions for code, _ in stack):
             phase = ROLLOUT
         elif aside:
-            phase = self._phase_aside(aside, stack, bool(calls))
+            phase = self._phase_of_other_statement(aside, stack, bool(calls))
         elif calls or self._computes_the_loss(stack, within):
             phase = "forward"
         else:
@@ -187,8 +187,12 @@ class Phases:
         inner, computing = _statements(stack[:depth]), {forward.scope for forward in self._forward}
         return "closure" in roles[:depth] or any(other.scope in computing for other in inner)
 
-    def _phase_aside(self, statement: Statement, stack: Stack, in_module: bool) -> str:
-        """Return the phase of a training-loop statement that is not part of the loss or update."""
+    def _phase_of_other_statement(self, statement: Statement, stack: Stack, in_module: bool) -> str:
+        """Return the phase of a statement that neither computes the loss nor steps the optimizer.
+
+        An in-place edit of gradients is "optimizer". A statement that the training depends on is
+        "data", "forward" or "rollout". The rest are usually "validation" or "other".
+        """
         scope = statement.scope
         forward_lines = [
             other.location.line for other in scope.statements if other in self._forward

@@ -20,7 +20,7 @@ class Runner:
 
     @property
     def is_a_rank(self) -> bool:
-        """Whether this process is one rank of a distributed job."""
+        """Whether this process is one rank of a distributed job. Subclasses override this."""
         return False
 
     @property

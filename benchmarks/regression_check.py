@@ -1,4 +1,4 @@
-"""The gate, and `bisect`, between commits of karpathy/minGPT. Pass the path of a clone of it.
+"""The regression check, and `bisect`, between commits of karpathy/minGPT. Pass the path of a clone of it.
 
 It is installed with `pip install -e`, and its adder is run as its README says. The planted line
 is sized by a plain timer within the loop, to 15% of a step.
@@ -63,7 +63,7 @@ def slowbook(*words: str) -> tuple[harness.Row, float]:
     return json.loads(printed), round(time.monotonic() - began, 1)
 
 
-def gate(change: str, number: int) -> harness.Row:
+def regression_check(change: str, number: int) -> harness.Row:
     arms = f"{base},{comments[0]}" if change == "comment" else f"{comments[-1]},{slow}"
     finding, seconds = slowbook("compare", TARGET, "--git", arms, "--fail-if-slower", "5")
     row, lines = finding["comparisons"][0], finding["details"].get("gained", {}).get("lines", [])
@@ -84,14 +84,14 @@ with tempfile.TemporaryDirectory() as scratch:
     subprocess.run(["git", "clone", "--quiet", sys.argv[1], project], check=True)
     run(sys.executable, "-m", "venv", "--system-site-packages", python.parent.parent)
     run(python, "-m", "pip", "install", "--no-deps", "--editable", ".")
-    size = harness.record("gate_size", [{}], sized).iloc[0]
+    size = harness.record("regression_check_size", [{}], sized).iloc[0]
     base = run("git", "rev-parse", "--short", "HEAD").strip()
     comments = [commit(f"            # Comment {n}\n") for n in range(1, SLOW_COMMIT)]
     slow = commit(PLANTED.format(size.repeats))
     for later in range(SLOW_COMMIT, COMMITS):
         commit(f"            # Comment {later}\n")
     cases = [{"change": c, "number": n} for n in range(10) for c in ("planted", "comment")]
-    rows = harness.record("gate", cases, gate)
+    rows = harness.record("regression_check", cases, regression_check)
     print(f"Planted: {size.cost:.1%}. A start-up takes {size.start_up} s.")
     print(rows.groupby("change").gate.value_counts().to_string())
     print(f"Named the line: {rows.names_the_line.sum()}. Median seconds: {rows.seconds.median()}")

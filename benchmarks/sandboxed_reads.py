@@ -1,4 +1,4 @@
-"""Reading 10,000 small files under each level of the guard, against the same with none."""
+"""Reading 10,000 small files under each level of the sandbox, against the same with none."""
 
 import os
 import random
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from slowbook.worker.process import scratch
-from slowbook_sandbox import inside as guard
+from slowbook_sandbox import inside
 
 FILES, PAIRS, PASSES = 10_000, 9, 5
 
@@ -18,7 +18,7 @@ FILES, PAIRS, PASSES = 10_000, 9, 5
 def read_on_demand(how: str, level: str) -> None:
     from PIL import Image
 
-    if level != "none" and guard.Sandbox([]).level != level:
+    if level != "none" and inside.Sandbox([]).level != level:
         sys.exit(f"This machine does not allow {level}.")
     paths = [f"data/{number % 10}/{number}.jpg" for number in range(FILES)]
     print("ready", flush=True)
@@ -31,11 +31,11 @@ def read_on_demand(how: str, level: str) -> None:
 
 
 def one_pair(how: str, level: str) -> tuple[list[float], list[float]]:
-    """Return each pass's seconds, without and with the guard. The two take turns."""
+    """Return each pass's seconds, without and with the sandbox. The two are interleaved."""
     own = os.path.abspath("scratch")
     with ExitStack() as stack:
         stack.callback(scratch.remove, own)
-        env = os.environ | {guard.VARIABLE: level, scratch.VARIABLE: own}
+        env = os.environ | {inside.VARIABLE: level, scratch.VARIABLE: own}
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         commands = [[sys.executable, __file__, how, each] for each in ("none", level)]
         readers: Any = [
@@ -61,9 +61,9 @@ def measure(how: str, level: str) -> dict[str, float | None]:
     for number in range(FILES):
         Path(f"data/{number % 10}").mkdir(parents=True, exist_ok=True)
         Path(f"data/{number % 10}/{number}.jpg").write_bytes(Path("one.jpg").read_bytes())
-    plain, guarded = zip(*(one_pair(how, level) for _ in range(PAIRS)), strict=True)
-    first = estimate([each[0] for each in plain], [each[0] for each in guarded])
-    later = estimate([sum(each[1:]) for each in plain], [sum(each[1:]) for each in guarded])
+    plain, sandboxed = zip(*(one_pair(how, level) for _ in range(PAIRS)), strict=True)
+    first = estimate([each[0] for each in plain], [each[0] for each in sandboxed])
+    later = estimate([sum(each[1:]) for each in plain], [sum(each[1:]) for each in sandboxed])
     return {
         "plain_seconds": min(each[0] for each in plain),
         **{f"first_{name}": getattr(first, name) for name in ("time_ratio", "low", "high")},
@@ -76,5 +76,5 @@ if __name__ == "__main__" and sys.argv[1:]:
 elif __name__ == "__main__":
     import harness
 
-    cases = [{"how": how, "level": level} for how in ("read", "decode") for level in guard.LEVELS]
-    print(harness.record("guarded_reads", cases, measure).round(3).to_string())
+    cases = [{"how": how, "level": level} for how in ("read", "decode") for level in inside.LEVELS]
+    print(harness.record("sandboxed_reads", cases, measure).round(3).to_string())

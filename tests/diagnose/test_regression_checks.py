@@ -1,4 +1,4 @@
-"""A gate never passes what it did not measure. Jobs spend time on a fake clock."""
+"""A regression check never passes what it did not measure. Jobs spend time on a fake clock."""
 
 import functools
 import itertools
@@ -44,17 +44,17 @@ def project(empty_folder, fake_clock, monkeypatch):
     git("init", "--quiet")
 
 
-def gate(commits="HEAD~1,HEAD"):
+def regression_check(commits="HEAD~1,HEAD"):
     options = ["--fail-if-slower", 5, "--steps", 4, "--json", "--device", "cpu"]
     done = slowbook("compare", "train.py", "--git", commits, *options)
     return done, findings(done)[0]
 
 
 @pytest.mark.slow
-def test_a_gate_trips_with_an_equals_sign_in_its_path():
+def test_a_regression_check_fails_with_an_equals_sign_in_its_path():
     commit(train())
     commit(train(seconds=0.03))
-    done, finding = gate()
+    done, finding = regression_check()
     assert done.returncode == 3 and finding["comparisons"][0]["time_ratio"] == pytest.approx(3)
 
 
@@ -63,7 +63,7 @@ def test_its_summary_says_what_it_saw_and_keeps_a_branchs_name_as_text():
     commit(train())
     commit({"requirements.txt": "numpy"})
     git("branch", "<u>MARK</u>`x")
-    done, finding = gate("HEAD~1,<u>MARK</u>`x")
+    done, finding = regression_check("HEAD~1,<u>MARK</u>`x")
     summary = Path(finding["run"], "summary.md").read_text()
     assert done.returncode == 0 and "It timed 4 steps in each run" in summary
     assert all(each in summary for each in ("start-up", "checkpoints", "requirements.txt"))
@@ -77,7 +77,7 @@ def test_an_installed_copy_of_the_changed_package_is_an_error(monkeypatch):
     commit(train("import toolkit  # so", seconds="toolkit.WAIT") | {package: "WAIT = 0.03"})
     shutil.copytree("python", "../site-packages")
     monkeypatch.setenv("PYTHONPATH", str(Path("../site-packages").resolve()), prepend=":")
-    done, finding = gate()
+    done, finding = regression_check()
     assert done.returncode == 1 and package in finding["error"] and "pip install -e" in done.stderr
 
 
@@ -93,7 +93,7 @@ def test_a_commit_that_begins_to_send_does_not_pass(services):
     commit(train())
     asking = f"import socket\nsocket.socket().connect_ex({services.at['tcp']})"
     commit(train(asking))
-    done, finding = gate()
+    done, finding = regression_check()
     assert done.returncode == 1 and "its time was not measured" in finding["error"]
 
 
@@ -140,12 +140,12 @@ DEFERRED = {
 }
 
 
-def gate_on(script, changes):
+def check_on(script, changes):
     commit({"train.py": script})
     commit(
         {"train.py": functools.reduce(lambda text, e: text.replace(*e), changes.items(), script)}
     )
-    return gate()
+    return regression_check()
 
 
 @pytest.mark.matrix
@@ -162,8 +162,8 @@ def gate_on(script, changes):
     ],
     ids=["validation", "start-up", "rare", "later", "deferred", "never run", "within"],
 )
-def test_a_gate_times_the_whole_of_a_command_that_finishes(changes, seconds, code):
-    done, finding = gate_on(WHOLE, changes)
+def test_a_regression_check_times_the_whole_of_a_command_that_finishes(changes, seconds, code):
+    done, finding = check_on(WHOLE, changes)
     (run,) = finding["details"]["whole_run"]
     assert (done.returncode, run["covers"]) == (code, "the whole command"), done.stderr
     assert run["time_ratio"] == pytest.approx(seconds / SECONDS)
@@ -172,7 +172,7 @@ def test_a_gate_times_the_whole_of_a_command_that_finishes(changes, seconds, cod
 
 
 @pytest.mark.parametrize(("ratio", "pairs"), [(1.05, 6), (2.0, 3)])
-def test_an_undecided_gate_times_six_pairs_even_when_its_budget_is_spent(ratio, pairs):
+def test_an_undecided_regression_check_times_six_pairs_even_when_its_budget_is_spent(ratio, pairs):
     seconds = {"old": 1.0, "new": ratio}
     check = SimpleNamespace(
         timed=lambda arm: TrainingRun("finished", "", end_seconds=seconds[arm.label])
@@ -186,7 +186,7 @@ def test_an_undecided_gate_times_six_pairs_even_when_its_budget_is_spent(ratio, 
 
 @pytest.mark.slow
 def test_a_commit_that_is_too_slow_to_finish_fails():
-    done, finding = gate_on(WHOLE, {"pass  # step": "if step >= 200: spend(5)"})
+    done, finding = check_on(WHOLE, {"pass  # step": "if step >= 200: spend(5)"})
     assert (done.returncode, finding["details"]["whole_run"][0]["high"]) == (3, None)
 
 
@@ -221,7 +221,9 @@ for epoch in range(EPOCHS):
     ],
     ids=["an epoch", "a known length", "a comment", "not run", "its condition", "rising", "rare"],
 )
-def test_a_gate_on_a_long_job_judges_an_epoch_and_doubts_the_rest(epochs, changes, code, ratio):
-    done, finding = gate_on(LONG.replace("EPOCHS", str(epochs)), changes)
+def test_a_regression_check_on_a_long_job_judges_an_epoch_and_doubts_the_rest(
+    epochs, changes, code, ratio
+):
+    done, finding = check_on(LONG.replace("EPOCHS", str(epochs)), changes)
     assert done.returncode == code, done.stderr
     assert finding["details"]["whole_run"][0]["time_ratio"] == pytest.approx(ratio, rel=0.02)

@@ -1,4 +1,4 @@
-"""The guard on the user's files, from each kind of account, without the cost of torch."""
+"""The sandbox on the user's files, from each kind of account, without the cost of torch."""
 
 import os
 import socket
@@ -18,11 +18,11 @@ import os, shutil, subprocess, sys
 from pathlib import Path
 if __name__ == "__main__":
     from slowbook_sandbox.inside import Sandbox
-    guard = Sandbox(sys.argv)
+    sandbox = Sandbox(sys.argv)
 """
 
 
-def guarded(account, source, *arguments, **options):
+def sandboxed(account, source, *arguments, **options):
     """Run it, check that the real files are as they were, and return what it printed."""
     Path("job.py").write_text(OPENING + textwrap.dedent(source))
     before = snapshot(".", "../elsewhere")
@@ -47,7 +47,7 @@ def needs_the_kernel(account):
 
 def test_random_operations_look_the_same_and_change_nothing(account):
     seen = {}
-    for how in ("plain", "guarded"):
+    for how in ("plain", "sandboxed"):
         projects = [Path(how, str(seed), "project").absolute() for seed in range(150)]
         for project in projects:
             file_operations.lay_out(project)
@@ -55,7 +55,7 @@ def test_random_operations_look_the_same_and_change_nothing(account):
         own = {scratch.VARIABLE: account.env["TMPDIR"] + "/own"}
         done = account.run(sys.executable, file_operations.__file__, how, *projects, env=own)
         assert done.returncode == 0, done.stderr
-        assert (snapshot(how) == before) == (how == "guarded")
+        assert (snapshot(how) == before) == (how == "sandboxed")
         seen[how] = done.stdout.splitlines()
     assert [pair for pair in zip(*seen.values(), strict=True) if pair[0] != pair[1]][:3] == []
 
@@ -69,7 +69,7 @@ def test_other_programs_and_native_code_change_nothing(account):
         ctypes.CDLL(None).unlink(os.path.abspath("../elsewhere/e").encode())
         print(Path("made/x").read_text(), os.path.exists("b"))
     """
-    assert guarded(account, source).split() == ["1", "False"]
+    assert sandboxed(account, source).split() == ["1", "False"]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -87,7 +87,7 @@ def test_workers_share_the_scripts_changes(account, method):
             worker.join()
             print(path.read_text())
     """
-    assert guarded(account, source, method) == "changed by two\n"
+    assert sandboxed(account, source, method) == "changed by two\n"
 
 
 def test_a_way_round_the_usual_functions_changes_nothing(account):
@@ -100,17 +100,17 @@ def test_a_way_round_the_usual_functions_changes_nothing(account):
                 attempt()
         print(os.path.exists("a"))
     """
-    assert guarded(account, source) == "False\n"
+    assert sandboxed(account, source) == "False\n"
 
 
-def test_a_volume_mounted_within_the_project_is_guarded(account):
+def test_a_volume_mounted_within_the_project_is_sandboxed(account):
     if account.run("true", before=["unshare", "-m"]).returncode:
         pytest.skip("the test itself cannot mount")
     precious("top")
     Path("volume").mkdir()
     around = 'mount -t tmpfs t volume; echo 1 > volume/a; chmod 666 volume/a; "$@" && cat volume/*'
     source = "os.remove('volume/a'); os.replace('top', 'volume/b'); print(*os.listdir('volume'))"
-    printed = guarded(account, source, before=["unshare", "-m", "sh", "-c", around, "sh"])
+    printed = sandboxed(account, source, before=["unshare", "-m", "sh", "-c", around, "sh"])
     assert printed.split() == ["b", "1"]
 
 
@@ -127,9 +127,9 @@ def test_each_start_sees_the_files_as_they_were_and_keeps_its_caches(account):
                 cached.parent.mkdir(parents=True, exist_ok=True)
                 cached.write_text("model")
             assert cached.read_text() == "model"
-        guard.keep_caches()
+        sandbox.keep_caches()
     """
-    first, second = (guarded(account, source).split() for _ in range(2))
+    first, second = (sandboxed(account, source).split() for _ in range(2))
     assert first == ["precious"] * 2 + ["downloading"] * 2
     assert second == ["precious"] * 2 and os.listdir("../.cache") == ["old"]
 
@@ -145,7 +145,7 @@ def test_a_dataset_is_not_copied(account):
         os.makedirs("data", exist_ok=True)
         Path("data/index").write_text(str(len(Path("data/big").read_bytes())))
     """
-    guarded(account, source)
+    sandboxed(account, source)
     made = [Path(p, n).lstat().st_size for p, _, names in os.walk("../tmp") for n in names]
     assert 0 < sum(made) < 5 << 20
 
@@ -173,7 +173,7 @@ def test_devices_shared_memory_and_sockets_work(account):
             kept.chmod(0o666)
             if account.prefix and "--clear-groups" in account.prefix:
                 os.chown(kept, 65534, 65534)
-            assert guarded(account, source, kept, f"{account.home}/service") == "7\n"
+            assert sandboxed(account, source, kept, f"{account.home}/service") == "7\n"
             assert kept.read_text() == "precious"
         finally:
             kept.unlink()
@@ -183,4 +183,4 @@ def test_a_read_only_file_is_as_read_only_as_it_really_is(account):
     precious("a")
     Path("a").chmod(0o444)
     attempt = "try: open('a', 'a')\nexcept PermissionError: print('refused')"
-    assert guarded(account, attempt) == account.run(sys.executable, "-c", attempt).stdout
+    assert sandboxed(account, attempt) == account.run(sys.executable, "-c", attempt).stdout

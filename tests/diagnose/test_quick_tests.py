@@ -17,15 +17,15 @@ from slowbook_diagnose.fixes.trying.checking import CheckedFixes, Checker
 from support import made_up_experiment
 
 
-def screened(monkeypatch, ratios, has_budget=False):
-    """Screen fixes whose rounds give these ratios. Return their rows, and each one's rounds."""
+def quick_tested(monkeypatch, ratios, has_budget=False):
+    """Test fixes whose rounds give these ratios. Return their rows, and each one's rounds."""
     now, rounds = [0.0], dict.fromkeys(ratios, 0)
 
     def ask(running, command):
         now[0] += 1.0
-        for turn in command.switches:
-            rounds[turn.change] = rounds.get(turn.change, 0) + 1
-        changes = [turn.change for turn in command.switches]
+        for switch in command.switches:
+            rounds[switch.change] = rounds.get(switch.change, 0) + 1
+        changes = [switch.change for switch in command.switches]
         return [{change: [next(ratios[change]) if change else 1.0] for change in changes}]
 
     monkeypatch.setattr(quick_tests, "ask", ask)
@@ -73,7 +73,7 @@ def noisy_and_then(later):
 
 
 def test_an_undecided_fix_gets_a_second_look_and_its_gain_is_printed(monkeypatch):
-    rows, _ = screened(monkeypatch, {"fused": noisy_and_then([0.8, 0.81])})
+    rows, _ = quick_tested(monkeypatch, {"fused": noisy_and_then([0.8, 0.81])})
     assert rows["fused"]["high"] < 1
     assert "fused was 1.24× faster" in tried_fixes.other_gains(list(rows.values()))[0]
 
@@ -81,12 +81,12 @@ def test_an_undecided_fix_gets_a_second_look_and_its_gain_is_printed(monkeypatch
 @pytest.mark.parametrize(("has_budget", "decided"), [(False, 2), (True, 3)])
 def test_only_a_budget_that_the_user_gave_is_spent_on_all_of_them(monkeypatch, has_budget, decided):
     ratios = {name: noisy_and_then([1.3, 1.31]) for name in "abc"}
-    rows, _ = screened(monkeypatch, ratios, has_budget)
+    rows, _ = quick_tested(monkeypatch, ratios, has_budget)
     assert [row["outcome"] for row in rows.values()].count("slower") == decided
 
 
 def test_a_fix_that_is_many_times_slower_is_stopped_at_once(monkeypatch):
-    rows, rounds = screened(monkeypatch, {"workers": itertools.repeat(9.0)})
+    rows, rounds = quick_tested(monkeypatch, {"workers": itertools.repeat(9.0)})
     assert (rounds["workers"], rows["workers"]["outcome"]) == (1, "slower")
 
 
@@ -106,11 +106,11 @@ def test_an_undecided_fix_is_suggested_only_if_it_seemed_faster(ratio, is_sugges
 def test_runners_up_are_checked_only_within_half_of_the_budget(seconds, expected, unsafe, risk):
     fixes = [Proposal(change, 0.5, "", group="loader") for change in ("first", "second")]
     results = {"first": Estimate(0.5), "second": Estimate(0.6)}
-    checked, screened = [], quick_tests.QuickResults(0.05, results, fixes[:1])
+    checked, quick_tested = [], quick_tests.QuickResults(0.05, results, fixes[:1])
     progress = Progress(300, 1500, lambda: print)
     bench = SimpleNamespace(progress=progress, clock=lambda: seconds * len(checked))
     fixing = SimpleNamespace(context=SimpleNamespace(bench=bench, note=print))
-    checker = Checker(fixing, screened, None, fixes)
+    checker = Checker(fixing, quick_tested, None, fixes)
 
     def check(fixes, on_top_of):
         checked.append(fixes[0].change)
@@ -119,4 +119,4 @@ def test_runners_up_are_checked_only_within_half_of_the_budget(seconds, expected
     checker._checked = check
     assert checker._choose(fixes[:1], []) is None
     assert list(dict.fromkeys(checked)) == expected
-    assert set(screened.untried) == {"first", "second"} - set(expected)
+    assert set(quick_tested.untried) == {"first", "second"} - set(expected)

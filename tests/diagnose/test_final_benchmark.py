@@ -8,7 +8,7 @@ import pytest
 
 from slowbook import Arm
 from slowbook.book import session
-from support import COMMON, ROOT, examined, findings, slowbook
+from support import COMMON, ROOT, findings, profiled, slowbook
 
 pytestmark = pytest.mark.usefixtures("fake_clock")
 
@@ -42,7 +42,7 @@ def diagnosed(source, target="train.py"):
 
 @pytest.mark.parametrize("target", ["train.py", "train.py:build"])
 @pytest.mark.slow
-def test_a_fix_is_screened_confirmed_and_advised(target):
+def test_a_fix_is_tested_confirmed_and_advised(target):
     finding = diagnosed(SLOW_LOADER, target)
     cause, (fix,) = finding["causes"][0], finding["fixes"]
     assert (cause["kind"], cause["share"]) == ("input", pytest.approx(0.4, abs=0.01))
@@ -246,7 +246,7 @@ def test_a_cause_has_its_share_of_the_whole_run_and_the_start_up_is_one():
     source = SLOW_LOADER.replace("9999", "400").replace("weight =", "spend(300)\nweight =")
     Path("train.py").write_text(source)
     session.start("example", COMMON | {"budget": 60.0})
-    found = examined(Arm("train.py"), 5)
+    found = profiled(Arm("train.py"), 5)
     causes = [(each["kind"], each["share"], each["where"]) for each in found.causes]
     assert causes == [
         ("startup", pytest.approx(0.75, abs=0.01), "train.py:8 <module>"),

@@ -1,4 +1,4 @@
-"""The account of a job's time, and the verdict of health, on made-up timelines."""
+"""The time breakdown of a job's time, and the verdict of health, on made-up timelines."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""Needless work, phases and levers in real scripts, which spend time on a fake clock."""
+"""Needless work, phases and fixes in real scripts, which spend time on a fake clock."""
 
 import textwrap
 from pathlib import Path
@@ -17,7 +17,7 @@ from slowbook_diagnose.fixes.kinds import (
 )
 from slowbook_diagnose.profile.inside.evidence import FasterForm
 from support import wait_for
-from test_causes import OPENING, examine  # noqa: F401
+from test_causes import OPENING, profile_job  # noqa: F401
 from test_patches import at, patched
 
 # Each is the first cause's kind, its share, and the rest of the script.
@@ -96,21 +96,21 @@ IN_A_LAYER = OPENING.replace("spend(0.02)", "pass").replace(
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_the_cause_is_named_with_its_share(examine, name):  # noqa: F811
+def test_the_cause_is_named_with_its_share(profile_job, name):  # noqa: F811
     heading, rest = JOBS[name].split("\n", 1)
     kind, share = heading.split()
     opening = IN_A_LAYER if kind in ("rollout", "validation") else OPENING
     if name.startswith("a prefix"):
         opening = opening.replace("optimizer = ", "#")
-    result, line = examine(rest, opening)
+    result, line = profile_job(rest, opening)
     first = result.found[0]
     assert (first.kind, first.share) == (kind, pytest.approx(float(share), abs=0.06))
     assert "# here" not in rest or first.where.line == line
     assert result.measured.breakdown.rollout_steps == 4 * (kind == "rollout")
 
 
-def test_a_result_that_follows_the_weights_or_is_random_is_not_called_repeated(examine):  # noqa: F811
-    result, _ = examine(
+def test_a_result_that_follows_the_weights_or_is_random_is_not_called_repeated(profile_job):  # noqa: F811
+    result, _ = profile_job(
         """
         def scale(size):
             return spend(0.03) or model.weight.detach()[0, :size].clone()
@@ -124,8 +124,8 @@ def test_a_result_that_follows_the_weights_or_is_random_is_not_called_repeated(e
     assert "which itself takes 38%" in result.found[0].in_words().replace("37%", "38%")
 
 
-def test_unread_results_and_rows_with_no_gradient_are_told_from_needed_ones(examine):  # noqa: F811
-    result, line = examine(
+def test_unread_results_and_rows_with_no_gradient_are_told_from_needed_ones(profile_job):  # noqa: F811
+    result, line = profile_job(
         """
         wide, spare, logged = (nn.Linear(128, 128) for _ in range(3))
         optimizer.add_param_group(dict(params=wide.parameters()))
@@ -147,8 +147,8 @@ def test_unread_results_and_rows_with_no_gradient_are_told_from_needed_ones(exam
 
 
 @pytest.mark.parametrize(("sample", "is_kept"), [("torch.ones(4)", True), ("torch.rand(4)", False)])
-def test_samples_are_kept_only_if_they_draw_nothing(examine, sample, is_kept):  # noqa: F811
-    result, _ = examine(
+def test_samples_are_kept_only_if_they_draw_nothing(profile_job, sample, is_kept):  # noqa: F811
+    result, _ = profile_job(
         f"""
         class Rows:
             __len__ = lambda self: 50
@@ -163,7 +163,7 @@ def test_samples_are_kept_only_if_they_draw_nothing(examine, sample, is_kept):  
     assert bool(kept_samples.propose(result.measured, {})) == is_kept
 
 
-def test_small_gains_are_combined_and_every_lever_has_its_outcome(open_run, fake_clock):
+def test_small_gains_are_combined_and_every_fix_has_its_outcome(open_run, fake_clock):
     open_run({"budget": None, "precision": 5.0})
     rest = """
         torch.set_num_threads(2)
@@ -227,7 +227,7 @@ def test_progress_speaks_up_while_nothing_happens(monkeypatch):
         ),
     ],
 )
-def test_each_levers_edit(write, before, after):
+def test_each_fixes_edit(write, before, after):
     assert patched(f"import torch\n{before}\n", write)[0] == f"import torch\n{after}\n"
 
 
@@ -268,8 +268,8 @@ def test_a_job_that_is_known_to_train_is_not_taken_for_inference_by_a_slow_start
     assert Diagnosis(arm).examine(1.0).facts["marked_by"] == "optimizer steps"
 
 
-def test_writing_into_a_result_is_part_of_the_forward_pass(examine):  # noqa: F811
-    result, _ = examine(
+def test_writing_into_a_result_is_part_of_the_forward_pass(profile_job):  # noqa: F811
+    result, _ = profile_job(
         """
         def masked(scores):
             scores[spend(0.06) or 0] = 0
