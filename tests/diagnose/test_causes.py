@@ -323,7 +323,7 @@ def test_a_worker_that_is_ending_charges_no_line_of_its_parents(tmp_path, monkey
     monkeypatch.setattr(scratch, "folder", lambda: str(tmp_path))
     workers = Workers(replay=None)
     workers._last, workers._has_fetched = 0.0, False
-    monkeypatch.setattr(workers, "_arm", lambda: None)
+    monkeypatch.setattr(workers, "_schedule", lambda: None)
 
     def _worker_loop():
         workers._sample(0, sys._getframe())

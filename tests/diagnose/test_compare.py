@@ -83,7 +83,7 @@ def test_a_loader_is_interleaved_if_it_runs_as_it_does_alone():
 
 def test_a_loader_that_gains_from_pauses_runs_whole():
     result = ratio_of(loader=True, free_start=True)
-    assert result.frame.method[0] == "whole" and "differently in turns" in repr(result)
+    assert result.frame.method[0] == "whole" and "differently when interleaved" in repr(result)
     assert {trial.method for trial in result.counted()} == {"whole"}
 
 

@@ -72,7 +72,7 @@ def test_a_switch_of_ours_that_fails_is_blamed_on_us_and_the_next_fix_is_tried(o
         """
         import gc
         from slowbook_diagnose.fixes.inside import switches
-        switches.NoTidying.on = fail
+        switches.NoCleanup.on = fail
         torch.autograd.set_detect_anomaly(True)
         model.register_forward_hook(lambda *_: spend(0.1 * torch.is_anomaly_enabled()))
         for batch in loader:

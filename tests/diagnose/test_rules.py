@@ -158,7 +158,7 @@ def test_a_rule_or_a_fix_that_fails_is_named_and_the_rest_go_on(monkeypatch):
     monkeypatch.setattr(no_cleanup, "propose", lambda *_: {}["line"])
     fixes, failed = propose_fixes(job, find_causes(job)[0])
     assert [fix.change for fix in fixes] == ["num_workers=1", "torch.set_num_threads(4)"]
-    assert failed == {"the fix tidying": "slowbook's own code failed, with KeyError: 'line'"}
+    assert failed == {"the fix no_cleanup": "slowbook's own code failed, with KeyError: 'line'"}
     monkeypatch.setattr(input_cause, "lost_to_loading", lambda *_: 1 / 0)
     causes, failed = find_causes(job)
     assert ([cause.kind for cause in causes], list(failed)) == (["shapes"], ["the rule for input"])

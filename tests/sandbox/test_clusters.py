@@ -121,7 +121,7 @@ HOLDING = """
 import os, sys
 from slowbook.measure import device_lock, machine
 machine.allowed_cores = lambda: list(map(int, sys.argv[1:]))
-with device_lock.held("cpu", "a job", lambda text: print(text, flush=True)):
+with device_lock.hold("cpu", "a job", lambda text: print(text, flush=True)):
     print("held", flush=True)
     sys.stdin.read()
 """

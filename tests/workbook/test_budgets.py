@@ -33,7 +33,7 @@ class Machine:
 def machine(monkeypatch):
     machine = Machine()
     monkeypatch.setattr(rounds.Round, "alone", lambda *given: machine.alone(*given))
-    monkeypatch.setattr(rounds.Round, "turns", rounds.Round.whole)
+    monkeypatch.setattr(rounds.Round, "interleaved", rounds.Round.sequential)
     # The order of the arms decides which gets which draw of the noise, and it is not seeded.
     monkeypatch.setattr(rounds, "shuffled", list)
     monkeypatch.setattr(bench.Bench, "_store", lambda *given: None)

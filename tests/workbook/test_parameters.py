@@ -43,7 +43,7 @@ def test_text_is_read_as_it_was_meant(name, given, meant):
         ("size", "reprot", "Did you mean report"),
         ("quick", "flase", "Did you mean false"),
         ("device", "gpu", "Did you mean cuda"),
-        ("versions", 2.1, "in quotes"),
+        ("versions", 2.1, "a list of strings"),
         ("versions", "latest", "not a PyTorch release"),
         ("interpreters", "no/such/python", "not a program"),
     ],

@@ -68,10 +68,9 @@ def _name(row: TriedFixRow) -> str:
 def _outcome(fix: Proposal, quick_results: QuickResults, tried: list[Benchmarked]) -> str:
     """Return what became of a fix, such as "in the patch" or "no gain"."""
     for outcome in tried:
-        for suggested in (
-            suggested for suggested in outcome.suggested if suggested.change == fix.change
-        ):
-            return f"suggested: {suggested.risk}"
+        for suggested in outcome.suggested:
+            if suggested.change == fix.change:
+                return f"suggested: {suggested.risk}"
         if fix.change not in (chosen.change for chosen in outcome.chosen.fixes):
             continue
         if not outcome.confirmed:
@@ -79,8 +78,9 @@ def _outcome(fix: Proposal, quick_results: QuickResults, tried: list[Benchmarked
         if obstacle := outcome.fixing.obstacle(fix):
             return f"confirmed, but not written: {obstacle}"
         return "in the patch" if outcome.fixing.patch([fix]).sources() else "in the flags"
-    for _, why in (change for change in quick_results.unsafe if change[0].change == fix.change):
-        return f"unsafe: {why}"
+    for unsafe, why in quick_results.unsafe:
+        if unsafe.change == fix.change:
+            return f"unsafe: {why}"
     result, why_left = quick_results.results.get(fix.change), quick_results.untried.get(fix.change)
     if not result:
         return f"not tried: {why_left or 'the diagnosis ended first'}"

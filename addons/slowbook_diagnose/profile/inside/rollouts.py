@@ -41,11 +41,7 @@ class Rollouts:
 def _with_its_loop(statement: Statement, training: set[Statement]) -> set[Statement]:
     """Return all statements of the innermost loop around `statement`, unless that loop trains."""
     loops = [block for block in statement.around if isinstance(block[0], (ast.For, ast.While))]
-    inside = {
-        statement
-        for statement in statement.scope.statements
-        if loops and loops[-1] in statement.around
-    }
+    inside = {other for other in statement.scope.statements if loops and loops[-1] in other.around}
     return set() if inside & training else inside
 
 

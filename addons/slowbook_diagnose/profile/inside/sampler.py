@@ -150,7 +150,7 @@ class Sampler:
         if self._samples is None:
             return
         stack = self._seen_while_late
-        if not stack or stack[0][0].co_name in ("_on_signal", "_arm", "ring_in"):
+        if not stack or stack[0][0].co_name in ("_on_signal", "_schedule", "ring_in"):
             stack = sampled_stack(frame)
         # A full or dry run is sampled from before torch is imported.
         has_gradients = getattr(sys.modules.get("torch._C"), "is_grad_enabled", bool)

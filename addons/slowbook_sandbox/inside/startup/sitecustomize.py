@@ -1,6 +1,5 @@
 """Runs in each Python that a sandboxed job starts, such as a spawned worker, to sandbox it too."""
 
-import importlib
 import importlib.machinery
 import importlib.util
 import os
@@ -19,11 +18,12 @@ def _start() -> None:
     with open(packages["__file__"], "rb") as file:
         exec(file.read(), packages)
     packages["make_importable"]()
-    imports = importlib.import_module("slowbook.worker.process.imports")
+    from slowbook.worker.process import imports
+
     imports.load("slowbook_sandbox.inside:join")()
     # Python has yet to add the script's folder.
     sys.path.insert(0, os.path.dirname(os.path.realpath(getattr(sys, "argv", [""])[0] or "-")))
-    imports.make_way()
+    imports.unload_shadowing_modules()
     del sys.path[0]
 
     # This file hides the installation's own, if there is one.
