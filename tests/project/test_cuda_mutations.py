@@ -57,7 +57,7 @@ MUTATIONS = [
         "if True",
     ),
     ("every_gpu_in_use", DEVICES, "{self.index, *gpus_in_use()}", "{self.index}"),
-    ("queued_time", COMMAND, "if self._watch and identity.is_the_loop():", "if False:"),
+    ("queued_time", COMMAND, "if self._watch and identity.is_training_thread():", "if False:"),
     ("do_not_repeat", WATCH, "deterministic_algorithms(True", "deterministic_algorithms(False"),
     ("cached_memory", "addons/slowbook_diagnose/cells/copying.py", "torch.cuda.empty_cache()", ""),
     ("too_large_to_share", PLANNING, "if needed >", "if 0 >"),
@@ -88,6 +88,6 @@ def test_the_copy_passes_when_nothing_is_broken():
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: mutation[0])
-def test_the_sandboxing_test_fails(mutation):
+def test_a_broken_line_fails_its_test(mutation):
     output = run_on_a_copy(*mutation).stdout
     assert "1 failed" in output and "SyntaxError" not in output, output
