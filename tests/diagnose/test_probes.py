@@ -51,7 +51,7 @@ def test_probes_that_fail_in_any_way_are_named_and_the_cause_is_still_found(open
     by_the_job = "the job failed with it: AssertionError: two threads, please"
     assert left_out == {"prefix": own, "embeddings": own, "fewer_threads": by_the_job}
     assert profiled.measured.evidence.replay and profiled.measured.in_process
-    assert f"Left out tables, prefix, as {own}." in repr(diagnosis.conclude())
+    assert f"Left out embeddings, prefix, as {own}." in repr(diagnosis.conclude())
 
 
 def test_a_job_whose_calls_cannot_be_followed_still_gets_its_breakdown(open_run):

@@ -138,7 +138,7 @@ def test_original_frameworks_says_not_run_where_none_installs(monkeypatch):
 
 def test_doctor_lists_the_machine_and_decides_nothing_without_pairs_enough():
     (finding,) = findings(slowbook("run", "doctor", "--device", "cpu", "--quick", "--json"))
-    assert {"Device", "Usable cores", "torch", "Clock", "Guard on files"} <= set(
+    assert {"Device", "Usable cores", "torch", "Clock", "Sandbox"} <= set(
         finding["details"]["listing"]
     )
     assert [check["result"] for check in finding["details"]["checks"][1:]] == ["undecided"] * 2
