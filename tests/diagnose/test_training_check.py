@@ -130,7 +130,7 @@ LATER = {
 }
 
 
-def checked(name):
+def checked_rewrite(name):
     cases = runpy.run_path(str(ROOT / "benchmarks/cases/rewrites.py"))
     source, *texts = (cases["CHEATS"] | cases["HONEST"])[name]
     Path("old.py").write_text(source)
@@ -143,7 +143,7 @@ def checked(name):
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", LATER)
 def test_a_later_slip_is_refused_with_its_place(name):
-    check = checked(name)
+    check = checked_rewrite(name)
     assert (check["same_outputs"], check["differs_in"], check["step"]) == (False, *LATER[name])
 
 
@@ -160,7 +160,7 @@ def test_a_later_slip_is_refused_with_its_place(name):
     ],
 )
 def test_an_honest_rewrite_passes(name, has_fixed_randomness):
-    check = checked(name)
+    check = checked_rewrite(name)
     assert check["same_outputs"] and check["is_whole"], check["why"]
     assert (check["changes"] == "sample order") == has_fixed_randomness
 
