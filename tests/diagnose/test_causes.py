@@ -39,6 +39,16 @@ JOBS = {
             update(loss)
             report(loss)
         """,
+    "a statistic of the weights, with gradients on": """bookkeeping 0.75
+        for batch in loader:
+            update(model(batch))
+            size = spend(0.06) or model.weight.norm().item()  # here
+        """,
+    "the same, before the forward pass": """bookkeeping 0.75
+        for batch in loader:
+            size = spend(0.06) or model.weight.norm()  # here
+            update(model(batch))
+        """,
     "a cost that comes in step with the replay": """bookkeeping 0.83
         for number, batch in enumerate(loader):
             update(model(batch))

@@ -229,7 +229,7 @@ def _name(arm: Arm, asked: RunJob) -> str:
         "with rounding errors": asked.perturbs_from is not None,
         "repeated": asked.skews_readings,
     }
-    return ", ".join([f"{kind} of {arm.label}", *(name for name in purposes if purposes[name])])
+    return ", ".join([f"{kind} of “{arm.label}”", *(name for name in purposes if purposes[name])])
 
 
 def _code_covered(run: TrainingRun) -> int:

@@ -153,7 +153,9 @@ class Dataflow:
         hook = functools.partial(self._on_node, call)
         while waiting and len(self._nodes) < MOST_CALLS:
             node = waiting.pop()
-            if node is not None and node not in self._nodes:
+            # A weight's own node, which has no inputs, is shared by every call that reads the
+            # weight. It runs even if the loss does not depend on this call.
+            if node is not None and node.next_functions and node not in self._nodes:
                 self._nodes[node] = node.register_prehook(hook)
                 waiting += [earlier for earlier, _ in node.next_functions]
 
