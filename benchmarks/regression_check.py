@@ -1,4 +1,4 @@
-"""The regression check, and `bisect`, between commits of karpathy/minGPT. Pass the path of a clone of it.
+"""The regression check and `bisect`, on commits of karpathy/minGPT. Pass the path of a clone.
 
 It is installed with `pip install -e`, and its adder is run as its README says. The planted line
 is sized by a plain timer within the loop, to 15% of a step.

@@ -1,4 +1,4 @@
-"""The time breakdown of a trace: on made-up ones with one right answer, and on those of real GPUs."""
+"""The time breakdown of a trace: on made-up ones with a known answer, and on real ones."""
 
 import gzip
 import json

@@ -113,8 +113,8 @@ class Bisection:
         build, row = operator.profile.builds.iloc[-1], search.final_comparison.rows()[0]
         return (
             f"Title: {operator.called_as} is slower in {search.first_slow} than in "
-            f"{search.last_good}\n\nOur workload takes {_ratio(search.final_comparison)} the time in "
-            f"torch {search.first_slow} that it takes in {search.last_good} (95% interval, "
+            f"{search.last_good}\n\nOur workload takes {_ratio(search.final_comparison)} the time "
+            f"in torch {search.first_slow} that it takes in {search.last_good} (95% interval, "
             f"{row['pairs']} pairs of processes). Most of the added time is in "
             f"{operator.called_as}, on inputs such as {operator.calls.shapes.iloc[0]}. The script "
             f"below {self._script_result}.\n\nDevice: {self._run.environment['Device']}, "
