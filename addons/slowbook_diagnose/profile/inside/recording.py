@@ -10,7 +10,7 @@ from slowbook_diagnose.traces.inside.traced import TraceSummary
 from slowbook_diagnose.training.inside.outline import Outline
 
 # Raise VERSION with any change but a new field that has a default, and migrate in storage.py.
-VERSION = 4
+VERSION = 5
 OWN_FAILURE = "slowbook's own code failed, with"
 
 
