@@ -9,6 +9,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 from slowbook import analyse, load_runs
+from slowbook.explain import wording
 from slowbook.explain.comparison import Comparison, Question
 from slowbook.explain.results import TextResult
 from slowbook.publish import site
@@ -123,6 +124,11 @@ def test_a_diagnosis_and_a_regression_check_of_the_first_release_open_whole():
     assert check["details"]["gate"] == "tripped"
     assert f"{check['comparisons'][0]['time_ratio']:.1f}×" in shown["compare"]
     assert len(load_runs(fixture)) == 2
+
+
+def test_a_stored_fix_that_had_only_a_quick_test_is_not_shown_as_benchmarked():
+    stored = {"change": "fused", "time_ratio": 0.5, "low": 0.4, "high": 0.6}
+    assert "in a quick test" in wording.fix(stored | {"measured": "in screening"})
 
 
 def test_a_diagnosis_with_a_dry_run_opens_whole():

@@ -30,7 +30,7 @@ ROLE_NAMES = {
     "user": "A comparison",
 }
 CHECK_STATES = {"passed": "passed", "tripped": "failed", "undecided": "undecided"}
-QUICKLY_TESTED = "in a quick A/B test"  # a fix's `measured` field, if it had no final benchmark
+QUICKLY_TESTED = "in screening"  # the stored `measured` of a fix that had only a quick A/B test
 R = TypeVar("R", bound=Ratio)
 
 
