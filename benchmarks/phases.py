@@ -1,6 +1,7 @@
 """Each phase's share in a diagnosis, against timers that are placed in the script by hand."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,9 @@ import sys
 import harness
 
 PLAIN_SECONDS = 5
+# The two are timed in separate processes. Unless glibc keeps freed memory, page faults make the
+# optimizer's share differ by 20 points or more between two runs of the plain script.
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 def measure(style: str) -> harness.Row:
@@ -21,5 +25,6 @@ def measure(style: str) -> harness.Row:
 
 
 if __name__ == "__main__":
+    os.environ.update(KEEP_FREED_MEMORY)
     cases = [{"style": style} for style in ("plain", "logging", "validating", "no_loader")]
     print(harness.record("phases", cases, measure)[["style", "largest_error"]])
