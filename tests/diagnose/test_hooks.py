@@ -2,11 +2,14 @@
 
 import functools
 import importlib
+import re
 
 import pytest
 
 from slowbook.worker import patching
+from slowbook_diagnose.profile.inside import phases
 from slowbook_diagnose.scripts.inside import hooks
+from support import ROOT
 
 # slowbook uses these without wrapping them.
 PRIVATE_NAMES = (
@@ -38,3 +41,11 @@ def test_one_that_is_missing_is_noted(monkeypatch):
     monkeypatch.setattr(patching, "missing", set())
     patching.wrap("functools:partial.gone", print)
     assert patching.missing == {"functools:partial.gone"}
+
+
+def test_the_functions_that_phases_are_known_by_exist():
+    named = re.findall(r"slowbook/[^:]*:\(?([\w|]+)", " ".join(phases._ROLES.values()))
+    names = {"_timed_save", *"|".join(named).split("|")}
+    paths = [path for folder in ("lib", "addons") for path in (ROOT / folder).rglob("*.py")]
+    defined = set(re.findall(r"def (\w+)", "".join(path.read_text() for path in paths)))
+    assert len(names) > 5 and names <= defined

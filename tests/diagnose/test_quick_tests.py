@@ -48,7 +48,8 @@ def quick_tested(monkeypatch, ratios, has_budget=False):
     )
     fixes = [Proposal(name, 0.5, "", switch=name) for name in ratios]
     result = quick_tests.QuickTester(fixing, 5.0).of(fixes)
-    return {row["change"]: row for row in tried_fixes.rows(fixes, result, [])}, rounds
+    tried = tried_fixes.TriedFixes(fixes, result, [])
+    return tried, rounds
 
 
 def test_a_change_that_wins_in_two_groups_is_kept_once():
@@ -64,8 +65,8 @@ def test_a_fix_that_was_timed_is_never_called_untried():
     results = quick_tests.QuickResults(0.05, {"timed": Estimate(0.5)})
     results.untried = dict.fromkeys(["timed", "skipped"], "the time ran out")
     fixes = [Proposal(name, 0.5, "") for name in results.untried]
-    outcomes = [row["outcome"].partition(":")[0] for row in tried_fixes.rows(fixes, results, [])]
-    assert outcomes == ["not tested further", "not tried"]
+    text = tried_fixes.TriedFixes(fixes, results, []).why_no_patch(0.05)
+    assert "Not tested further: timed (the time ran out). Not tried: skipped (the time" in text
 
 
 def noisy_and_then(later):
@@ -73,21 +74,21 @@ def noisy_and_then(later):
 
 
 def test_an_undecided_fix_gets_a_second_look_and_its_gain_is_printed(monkeypatch):
-    rows, _ = quick_tested(monkeypatch, {"fused": noisy_and_then([0.8, 0.81])})
-    assert rows["fused"]["high"] < 1
-    assert "fused was 1.24× faster" in tried_fixes.other_gains(list(rows.values()))[0]
+    tried, _ = quick_tested(monkeypatch, {"fused": noisy_and_then([0.8, 0.81])})
+    assert tried.rows[0]["high"] < 1
+    assert "fused was 1.24× faster" in tried.other_gains()[0]
 
 
 @pytest.mark.parametrize(("has_budget", "decided"), [(False, 2), (True, 3)])
 def test_only_a_budget_that_the_user_gave_is_spent_on_all_of_them(monkeypatch, has_budget, decided):
     ratios = {name: noisy_and_then([1.3, 1.31]) for name in "abc"}
-    rows, _ = quick_tested(monkeypatch, ratios, has_budget)
-    assert [row["outcome"] for row in rows.values()].count("slower") == decided
+    tried, _ = quick_tested(monkeypatch, ratios, has_budget)
+    assert [row["outcome"] for row in tried.rows].count("slower") == decided
 
 
 def test_a_fix_that_is_many_times_slower_is_stopped_at_once(monkeypatch):
-    rows, rounds = quick_tested(monkeypatch, {"workers": itertools.repeat(9.0)})
-    assert (rounds["workers"], rows["workers"]["outcome"]) == (1, "slower")
+    tried, rounds = quick_tested(monkeypatch, {"workers": itertools.repeat(9.0)})
+    assert (rounds["workers"], tried.rows[0]["outcome"]) == (1, "slower")
 
 
 @pytest.mark.parametrize("ratio, is_suggested", [(0.9, True), (1.1, False)])

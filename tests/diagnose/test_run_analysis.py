@@ -189,4 +189,5 @@ def test_a_fix_may_add_little_memory_and_no_rise(before, after, has_risk, field)
 )
 def test_a_tried_fix_has_the_outcome_of_its_interval(low, high, outcome):
     quick_tested = QuickResults(0.05, {"fused": Estimate((low + high) / 2, low, high)})
-    assert tried_fixes.rows([Proposal("fused", 0.5, "")], quick_tested, [])[0]["outcome"] == outcome
+    (row,) = tried_fixes.TriedFixes([Proposal("fused", 0.5, "")], quick_tested, []).rows
+    assert row["outcome"] == outcome

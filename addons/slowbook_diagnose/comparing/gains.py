@@ -38,7 +38,7 @@ class Gains(Result):
     def __init__(self, bench: Bench, comparison: Comparison) -> None:
         baseline, *candidates = comparison.experiment.arms
         by_row = zip(comparison.rows(), candidates, strict=True)
-        row, candidate = max(by_row, key=lambda row_and_line: row_and_line[0]["time_ratio"])
+        row, candidate = max(by_row, key=lambda pair: pair[0]["time_ratio"])
         asked = RecordProfile(
             QUICK_SECONDS if bench.quick else SAMPLED_SECONDS, only_breakdown=True
         )

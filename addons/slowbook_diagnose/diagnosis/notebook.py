@@ -117,8 +117,7 @@ class Diagnosis:
         }
         for tried in self._pipeline.tried:
             first, *others = tried.chosen.fixes
-            name = (
-                "together" + (", suggested" if tried.has_risk else "") if others else first.change
-            )
+            together = "together, suggested" if tried.has_risk else "together"
+            name = together if others else first.change
             ratios.setdefault("confirmed", {})[name] = tried.comparison.rows()[0]["time_ratio"]
         return 1 / pd.DataFrame(ratios, dtype=float)

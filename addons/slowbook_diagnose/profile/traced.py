@@ -36,10 +36,11 @@ def _at_its_own_pace(traced: TraceSummary, step_seconds: float) -> Iterator[Char
     GPU kernels take as long with a profiler as without, so the idle time absorbs the difference.
     """
     charges = [charge for charge in traced.charges if charge.phase not in APART]
-    groups: list[list[Charge]] = [[], [], []]  # the most reliable times first
-    for charge in charges:
-        doubts = [charge.part == IDLE, charge.cause in _SLOWED].count(True)
-        groups[doubts].append(charge)
+    groups = [  # the most reliable times first
+        [c for c in charges if c.part != IDLE and c.cause not in _SLOWED],
+        [c for c in charges if (c.part == IDLE) != (c.cause in _SLOWED)],
+        [c for c in charges if c.part == IDLE and c.cause in _SLOWED],
+    ]
     left = step_seconds
     last = max((n for n, group in enumerate(groups) if group), default=0)
     for place, group in enumerate(groups):

@@ -70,10 +70,10 @@ class SameTraining(CheckResult):
         """Convert the verdict on whether a variant trains like the baseline to a stored record."""
         verdict, is_reordered = judged.verdict, judged.has_fixed_randomness
         changes = None if verdict.same is None else "behaviour"
-        if verdict.same:
-            changes = (
-                "sample order" if is_reordered else "nothing" if verdict.is_exact else "rounding"
-            )
+        if verdict.same and is_reordered:
+            changes = "sample order"
+        elif verdict.same:
+            changes = "nothing" if verdict.is_exact else "rounding"
         same_samples = False if verdict.what == "samples" else verdict.same or None
         unseen = [] if judged.kind == FULL_RUN else judged.changed_but_not_run
         return Check(

@@ -19,10 +19,8 @@ def call(name: str, *arguments: Any) -> int:
     """Call a function of the C library, and raise OSError if it fails."""
     if not hasattr(_library, name):
         raise OSError("this system has no " + name)
-    converted = [
-        os.fsencode(a) if isinstance(a, str) else ctypes.c_long(a) if isinstance(a, int) else a
-        for a in arguments
-    ]
+    encoded = [os.fsencode(a) if isinstance(a, str) else a for a in arguments]
+    converted = [ctypes.c_long(a) if isinstance(a, int) else a for a in encoded]
     result = getattr(_library, name)(*converted)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -26,7 +26,11 @@ def forbid_writing(but: str) -> bool:
     version = _version()
     if not version:
         return False
-    changing = _WRITE | _MAKE_AND_REMOVE | {1: 0, 2: _REFER}.get(version, _REFER | _TRUNCATE)
+    changing = _WRITE | _MAKE_AND_REMOVE
+    if version >= 2:
+        changing |= _REFER
+    if version >= 3:
+        changing |= _TRUNCATE
     writing = changing & (_WRITE | _TRUNCATE)
     rules = kernel.call("syscall", _CREATE_RULESET, struct.pack("=Q", changing), 8, 0)
     allowed = {but: changing, "/dev/shm": changing, "/dev": writing, "/proc": writing}

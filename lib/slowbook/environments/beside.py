@@ -13,7 +13,7 @@ COMPANIONS = ("torchvision", "torchaudio")
 _SURVEY = """
 import importlib.metadata as m, json, site, sys
 versions = {(d.metadata["Name"] or "").lower(): d.version for d in list(m.distributions())[::-1]}
-sites = site.getsitepackages() + [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)
+sites = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
 print(json.dumps(["%d.%d" % sys.version_info[:2], sites, versions]))
 """
 # addsitedir also reads the job's own .pth files, such as those of editable installs.
@@ -33,7 +33,7 @@ def interpreter(job: str, version: str, gpu: builds.Gpu | None, say: Callable[[s
     companions = [name for name in COMPANIONS if name in installed]
     numpy = installed.get("numpy", "")
     is_too_new = builds.parse_version(version) < (2, 3) and builds.parse_version(numpy) >= (2,)
-    others = [*companions, *(["numpy<2" if is_too_new else f"numpy=={numpy}"] if numpy else [])]
+    others = [*companions, "numpy<2" if is_too_new else f"numpy=={numpy}"] if numpy else companions
 
     def recipes(prefix: Path) -> list[cache.Recipe]:
         """Return the alternative lists of commands that build the environment, in order to try."""

@@ -20,9 +20,9 @@ class Location(NamedTuple):
         if name == KERNEL:
             return "[{}]:{} {}".format(cell, self.line, self.function)
         place = "{}:{} {}".format(name, self.line, self.function)
-        return place + (
-            " (cell {})".format(cell) if cell else (" (library)" if self.in_library else "")
-        )
+        if cell:
+            return "{} (cell {})".format(place, cell)
+        return place + " (library)" if self.in_library else place
 
     @property
     def short(self) -> str:

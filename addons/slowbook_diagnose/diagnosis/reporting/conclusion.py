@@ -69,7 +69,7 @@ def conclude(
         measured, profiled.found, any(c.kind in fixed_causes for c in profiled.found)
     )
     headline, lines, conclusions = answer(measured, causes, SourceTexts(fixing))
-    tried_rows = tried_fixes.rows(fixes, quick_results, tried)
+    considered = tried_fixes.TriedFixes(fixes, quick_results, tried)
     offers = precision_changes(fixing, quick_results)
     suggested = [suggestion for outcome in tried for suggestion in outcome.suggestions()]
     bench.run.patch_path.unlink(missing_ok=True)
@@ -87,10 +87,10 @@ def conclude(
     )
     code_to_paste = "".join(outcome.code() for outcome in tried)
     if not any(outcome.is_advised for outcome in tried):
-        conclusions.append(tried_fixes.why_no_patch(tried_rows, fixing.context.precision))
+        conclusions.append(considered.why_no_patch(fixing.context.precision))
     elif not (patch or flags or code_to_paste):
         conclusions.append(tried_fixes.CANNOT_WRITE)
-    conclusions += [outcome.in_words() for outcome in tried] + tried_fixes.other_gains(tried_rows)
+    conclusions += [outcome.in_words() for outcome in tried] + considered.other_gains()
     see_also = {rule.kind: rule.see_also for rule in all_rules().values()}
     evidence = {f"Evidence for {c.kind.replace('_', ' ')}": c.evidence for c in causes}
     details = profiled.facts | {
@@ -112,7 +112,7 @@ def conclude(
             *(row for outcome in tried for row in outcome.fixes()),
             *(row for row, _ in offers),
         ],
-        "tried": tried_rows,
+        "tried": considered.rows,
         "patch": patch,
         "operators": profiled.gained(),
     }

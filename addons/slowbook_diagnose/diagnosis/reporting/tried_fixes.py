@@ -12,52 +12,53 @@ from slowbook_diagnose.pages.rows import TriedFixRow
 
 CLEAR_LOSS = 1.5  # a time ratio that counts as slower even from too few rounds for an interval
 CANNOT_WRITE = "No patch, because slowbook cannot write the fix that it confirmed."
+# The report has a sentence of its own for a fix with one of these outcomes.
+PATCHED, FLAGGED, SUGGESTED = "in the patch", "in the flags", "suggested"
+UNWRITTEN, UNCONFIRMED = "confirmed, but not written", "not confirmed in fresh processes"
 
 
-def rows(
-    fixes: list[Proposal], quick_results: QuickResults, tried: list[Benchmarked]
-) -> list[TriedFixRow]:
-    """Return a row for each fix that was considered, with its ratio and outcome, best first."""
-    table_rows = []
-    for change, fix in {
-        f.change: f for f in [*fixes, *(f for f, _ in quick_results.unsafe)]
-    }.items():
-        result, outcome = quick_results.results.get(change), _outcome(fix, quick_results, tried)
-        ratio, low, high = (result.time_ratio, result.low, result.high) if result else [None] * 3
-        table_rows.append(
-            TriedFixRow(change=change, time_ratio=ratio, low=low, high=high, outcome=outcome)
+class TriedFixes:
+    """Every fix that was considered, with its time ratio and outcome, fastest first."""
+
+    def __init__(
+        self, fixes: list[Proposal], quick: QuickResults, tried: list[Benchmarked]
+    ) -> None:
+        considered = {fix.change: fix for fix in [*fixes, *(fix for fix, _ in quick.unsafe)]}
+        self._outcomes = {name: _outcome(fix, quick, tried) for name, fix in considered.items()}
+        self.rows: list[TriedFixRow] = []
+        for change, (kind, reason) in self._outcomes.items():
+            result, text = quick.results.get(change), f"{kind}: {reason}" if reason else kind
+            ratio, low, high = (
+                (result.time_ratio, result.low, result.high) if result else [None] * 3
+            )
+            row = TriedFixRow(change=change, time_ratio=ratio, low=low, high=high, outcome=text)
+            self.rows.append(row)
+        self.rows.sort(key=lambda row: row["time_ratio"] or math.inf)
+
+    def why_no_patch(self, precision: float) -> str:
+        """Return a sentence on why there is no patch, with what came of each fix."""
+        if not self.rows:
+            return "No patch, because none of slowbook's fixes applies to this job."
+        by_kind: dict[str, list[str]] = defaultdict(list)
+        for row in self.rows:
+            kind, reason = self._outcomes[row["change"]]
+            by_kind[kind].append(f"{_name(row)} ({reason})" if reason else _name(row))
+        wanted = f"both safe and {100 * precision:g}% faster"
+        text = f"No patch, because no fix was confirmed to be {wanted}."
+        return text + "".join(f" {k.capitalize()}: {'; '.join(by_kind[k])}." for k in by_kind)
+
+    def other_gains(self) -> list[str]:
+        """Return a sentence on fixes that won a quick test, but were not patched or suggested."""
+        gains = []
+        for row in self.rows:
+            ratio, (kind, _) = row["time_ratio"], self._outcomes[row["change"]]
+            is_told = kind in (PATCHED, FLAGGED, SUGGESTED, UNWRITTEN, UNCONFIRMED)
+            if ratio and ratio < WORTH_KEEPING and (row["high"] or 0) < 1 and not is_told:
+                gain = wording.speed_up(Ratio(time_ratio=ratio, low=row["low"], high=row["high"]))
+                gains.append(f"{_name(row)} was {gain}")
+        return (
+            [f"Not advised, but faster in a quick A/B test: {'; '.join(gains)}."] if gains else []
         )
-    return sorted(table_rows, key=lambda row: row["time_ratio"] or float("inf"))
-
-
-def why_no_patch(rows: list[TriedFixRow], precision: float) -> str:
-    """Return a sentence on why there is no patch, with what came of each fix."""
-    if not rows:
-        return "No patch, because none of slowbook's fixes applies to this job."
-    changes: dict[str, list[str]] = defaultdict(list)
-    for row in rows:
-        outcome = row["outcome"]
-        has_advice = outcome.startswith("unsafe") or ": the time" in outcome
-        changes[outcome if has_advice else outcome.partition(":")[0]].append(_name(row))
-    text = (
-        f"No patch, because no fix was confirmed to be both safe and {100 * precision:g}% faster."
-    )
-    for outcome, names in changes.items():
-        kind, _, why = outcome.partition(": ")
-        text += f" {kind.capitalize()}: {'; '.join(names)}" + (f" ({why})." if why else ".")
-    return text
-
-
-def other_gains(rows: list[TriedFixRow]) -> list[str]:
-    """Return a sentence on fixes that were faster in a quick test, but not patched or suggested."""
-    gains = []
-    for row in rows:
-        ratio = row["time_ratio"]
-        is_told = row["outcome"].startswith(("in the", "suggested", "confirmed", "not confirmed"))
-        if ratio and ratio < WORTH_KEEPING and (row["high"] or 0) < 1 and not is_told:
-            gain = wording.speed_up(Ratio(time_ratio=ratio, low=row["low"], high=row["high"]))
-            gains.append(f"{_name(row)} was {gain}")
-    return [f"Not advised, but faster in a quick A/B test: {'; '.join(gains)}."] if gains else []
 
 
 def _name(row: TriedFixRow) -> str:
@@ -65,36 +66,36 @@ def _name(row: TriedFixRow) -> str:
     return row["change"].replace("; ", " with ")
 
 
-def _outcome(fix: Proposal, quick_results: QuickResults, tried: list[Benchmarked]) -> str:
-    """Return what became of a fix, such as "in the patch" or "no gain"."""
+def _outcome(fix: Proposal, quick: QuickResults, tried: list[Benchmarked]) -> tuple[str, str]:
+    """Return what became of a fix, such as "in the patch" or "no gain", and any reason."""
     for outcome in tried:
         for suggested in outcome.suggested:
             if suggested.change == fix.change:
-                return f"suggested: {suggested.risk}"
+                return SUGGESTED, suggested.risk
         if fix.change not in (chosen.change for chosen in outcome.chosen.fixes):
             continue
         if not outcome.confirmed:
-            return "not confirmed in fresh processes"
+            return UNCONFIRMED, ""
         if obstacle := outcome.fixing.obstacle(fix):
-            return f"confirmed, but not written: {obstacle}"
-        return "in the patch" if outcome.fixing.patch([fix]).sources() else "in the flags"
-    for unsafe, why in quick_results.unsafe:
+            return UNWRITTEN, obstacle
+        return PATCHED if outcome.fixing.patch([fix]).sources() else FLAGGED, ""
+    for unsafe, why in quick.unsafe:
         if unsafe.change == fix.change:
-            return f"unsafe: {why}"
-    result, why_left = quick_results.results.get(fix.change), quick_results.untried.get(fix.change)
+            return "unsafe", why
+    result, why_left = quick.results.get(fix.change), quick.untried.get(fix.change)
     if not result:
-        return f"not tried: {why_left or 'the diagnosis ended first'}"
+        return "not tried", why_left or "the diagnosis ended first"
     if why_left:
-        return f"not tested further: {why_left}"
+        return "not tested further", why_left
     low, high = result.low or 0.0, result.high or math.inf
-    if fix in quick_results.suggested and high < 1:
-        return "suggested"
+    if fix in quick.suggested and high < 1:
+        return SUGGESTED, ""
     if low > 1 or (result.low is None and result.time_ratio >= CLEAR_LOSS):
-        return "slower"
+        return "slower", ""
     if result.time_ratio < WORTH_KEEPING and any(
         fix.group == chosen.group != "" for outcome in tried for chosen in outcome.chosen.fixes
     ):
-        return "another change to the same thing was kept"
-    if low < 1 - quick_results.precision and high >= 1:
-        return "undecided"
-    return "too little to confirm" if high < 1 else NO_GAIN
+        return "another change to the same thing was kept", ""
+    if low < 1 - quick.precision and high >= 1:
+        return "undecided", ""
+    return "too little to confirm" if high < 1 else NO_GAIN, ""

@@ -203,7 +203,8 @@ class Patch:
         if not (0 < number <= len(texts) and texts[number - 1].strip()):
             raise Unwritable("that line is not in a cell of this notebook")
         if path not in self._sources:
-            earlier = ("import torch" if "torch" in copy.names else "") if copy else earlier
+            if copy:
+                earlier = "import torch" if "torch" in copy.names else ""
             self._sources[path] = Source(path, texts[number - 1], earlier)
         return self._sources[path]
 

@@ -108,9 +108,7 @@ class Placer:
             small = sum(not call.is_large for call in calls) / steps
             scaled = [pace * time_taken / steps for time_taken in times]
             operations.append(Operation(place, name, len(calls) / steps, small, *scaled))
-        return [
-            moment for moment in operations if moment.place.phase not in (*APART, "unexplained")
-        ]
+        return [each for each in operations if each.place.phase not in (*APART, "unexplained")]
 
     def _place(self, stack: Stack, moment: float) -> Place:
         """Return the phase and source line of a call stack that was seen at time `moment`."""

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from slowbook.worker import stacks
 from slowbook.worker.recorder import Recorder
+from slowbook_diagnose.profile.inside import timer
 from slowbook_diagnose.profile.inside.timeline import LineTime
-from slowbook_diagnose.profile.inside.timer import Timer
 
 TICK_SECONDS = 0.00371  # not a round number, so that a job's own timers do not keep step with it
 LATE_SECONDS = 0.0003
@@ -110,7 +110,7 @@ class Sampler:
         self._tick, self._page_faults = int(self._recorder.clock() / TICK_SECONDS), page_faults()
         with contextlib.ExitStack() as undoing:
             if self.has_signals:
-                self._timer = Timer(self._on_signal)
+                self._timer = timer.Timer(self._on_signal)
                 undoing.callback(self._timer.close)
                 self._schedule()
             else:
@@ -150,7 +150,7 @@ class Sampler:
         if self._samples is None:
             return
         stack = self._seen_while_late
-        if not stack or stack[0][0].co_name in ("_on_signal", "_schedule", "ring_in"):
+        if not stack or stack[0][0].co_filename in (__file__, timer.__file__):
             stack = sampled_stack(frame)
         # A full or dry run is sampled from before torch is imported.
         has_gradients = getattr(sys.modules.get("torch._C"), "is_grad_enabled", bool)

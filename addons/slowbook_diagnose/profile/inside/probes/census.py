@@ -118,10 +118,8 @@ def _size(value: Any) -> tuple[Any, ...] | None:
     """Return a value's unit, its size and whether it holds tensors, or None if it has no size."""
     torch = sys.modules["torch"]
     if isinstance(value, _CONTAINERS) and getattr(value, "maxlen", None) is None:
-        items = (
-            () if isinstance(value, set) else value.values() if isinstance(value, dict) else value
-        )
-        last = next(reversed(items), None)
+        items = value.values() if isinstance(value, dict) else value
+        last = None if isinstance(items, set) else next(reversed(items), None)
         first = value[0] if value and isinstance(value, list) else None
         return "items", len(value), any(True for _ in tensors(last)), first
     if isinstance(value, torch.Tensor):

@@ -114,10 +114,10 @@ def _lines_alone(live: LiveJob, seconds: float) -> list[LineTime]:
     """Sample the stack while the DataLoader runs in this process, and return each line's time."""
     with live.sampler.sampling() as samples:
         _time_alone(live.loader, 0, seconds)
-    line_times = []
+    line_times, entry = [], _time_alone.__name__
     for sample in samples:
         names = [code.co_name for code, _ in sample.stack]
-        stack = sample.stack[: names.index("_time_alone")] if "_time_alone" in names else ()
+        stack = sample.stack[: names.index(entry)] if entry in names else ()
         if stack:
             line, within = innermost(stack)
             line_times.append(
