@@ -42,7 +42,8 @@ class TriedFixes:
         by_kind: dict[str, list[str]] = defaultdict(list)
         for row in self.rows:
             kind, reason = self._outcomes[row["change"]]
-            by_kind[kind].append(f"{_name(row)} ({reason})" if reason else _name(row))
+            needs_reason = reason and kind != SUGGESTED  # a later sentence gives its risk
+            by_kind[kind].append(f"{_name(row)} ({reason})" if needs_reason else _name(row))
         wanted = f"both safe and {100 * precision:g}% faster"
         text = f"No patch, because no fix was confirmed to be {wanted}."
         return text + "".join(f" {k.capitalize()}: {'; '.join(by_kind[k])}." for k in by_kind)
