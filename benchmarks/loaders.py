@@ -33,7 +33,7 @@ CASES: dict[str, tuple[harness.Row, harness.Row, harness.Row]] = {
 
 def run_alone(settings: dict[str, Any]) -> float:
     """Time a plain training loop, leaving out its first step."""
-    from workloads import loaded
+    from cases.workloads import loaded
 
     batches, step = loaded("cpu", **settings)
     ends: list[float] = []

@@ -16,7 +16,7 @@ import harness
 from slowbook import Arm
 
 REPEATS, PYPERF_PROCESSES, COMPARISONS = 50, 5, 3
-SETUP = f"import sys; sys.path.insert(0, {str(harness.HERE)!r}); import workloads; "
+SETUP = f"import sys; sys.path.insert(0, {str(harness.HERE / 'cases')!r}); import workloads; "
 SETUP += f"step = workloads.multiply('cpu', {REPEATS})"
 
 
