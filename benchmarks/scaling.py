@@ -1,4 +1,4 @@
-"""Memory and time of a diagnosis, with ten times the dataset, the steps or the layers."""
+"""Memory and time of a diagnosis, with ten times the dataset or the layers."""
 
 import subprocess
 import sys
@@ -23,11 +23,11 @@ for epoch in range(epochs):
 """
 
 
-def measure(rows: int, epochs: int, layers: int, budget: int) -> harness.Row:
+def measure(rows: int, epochs: int, layers: int) -> harness.Row:
     Path("train.py").write_text(SCRIPT)
     line = [sys.executable, "-m", "slowbook", "diagnose", f"train.py {rows} {epochs} {layers}"]
     began, peak = time.monotonic(), 0
-    with psutil.Popen([*line, "--budget", str(budget)], stdout=subprocess.DEVNULL) as process:
+    with psutil.Popen(line, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 peak = max(
@@ -39,7 +39,6 @@ def measure(rows: int, epochs: int, layers: int, budget: int) -> harness.Row:
 
 
 if __name__ == "__main__":
-    usual = {"rows": 100_000, "epochs": 30, "layers": 4, "budget": 300}
-    # Ten times the budget times ten times as many steps.
-    cases = [usual, *(usual | {name: 10 * usual[name]} for name in ("rows", "layers", "budget"))]
+    usual = {"rows": 100_000, "epochs": 30, "layers": 4}
+    cases = [usual, *(usual | {name: 10 * usual[name]} for name in ("rows", "layers"))]
     print(harness.record("scaling", cases, measure).drop(columns="code").to_string())

@@ -57,7 +57,7 @@ def give_notice(plans: Sequence[PlannedRun], say: Callable[[str], None]) -> None
     network = "Its GET and HEAD requests go out, and all other sending is stopped."
     if any(planned.values.get("allow_network") for planned in plans):
         network = "With --allow-network, every launch sends whatever your job sends."
-    say(f"Your job is run many times and stopped early. {PROMISES[level()]} {network}")
+    say(f"Your job is run many times, and usually stopped early. {PROMISES[level()]} {network}")
 
 
 def warn_early(run: Run, rules: Named, values: Named) -> None:

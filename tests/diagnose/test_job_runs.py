@@ -50,6 +50,14 @@ def parts(run):
     return {kind: seconds for kind, seconds in found.items() if seconds > 1e-6}
 
 
+def test_a_run_of_unknown_length_shows_no_time_left(monkeypatch):
+    lines = []
+    monkeypatch.setattr("slowbook.book.kernel.progress_line", lambda *_, **__: lines.append)
+    run_of("for step in range(500): train()")
+    assert any(line.endswith(": starting") for line in lines)
+    assert not any("left" in line for line in lines)
+
+
 EPOCHS = "for epoch in range({}):\n    for x in loader: train(x)\n"
 
 

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 MOST_LINES = {
-    "lib": 10_170,  # the aim is 8,000
+    "lib": 10_169,  # the aim is 8,000
     "addons/slowbook_diagnose": 16_133,  # the aim is 12,500
     "addons/slowbook_sandbox": 2_101,
 }

@@ -18,7 +18,7 @@ def record_trace(arm: Arm, steps: int = 5, warmup: int = 5) -> Path:
     check_arms([arm])
     experiments.check_amounts(None, steps, warmup)
     bench, asked = active()[0].bench, RecordTrace(steps)
-    with bench.opened(f"trace of {arm.label}", "profile", arm, asked, 3.0) as (experiment, running):
+    with bench.opened(f"trace of {arm.label}", "profile", arm, asked) as (experiment, running):
         running.run(Amount(warmup) if warmup else None, None)
         folder = bench.run.folder / experiment.folder / "trace"
         folder.mkdir()

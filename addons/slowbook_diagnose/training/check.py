@@ -195,7 +195,7 @@ class TrainingCheck:
         The run is a full run, a dry run or the first steps. Its summary is saved as training.json.
         """
         try:
-            opened = self._bench.opened(_name(arm, asked), "training", arm, asked, 3.0)
+            opened = self._bench.opened(_name(arm, asked), "training", arm, asked)
             with opened as (experiment, running):
                 began = self._bench.clock()
                 run = _of_all_ranks(running.ask(asked))

@@ -30,7 +30,7 @@ def peek(arm: Arm) -> ModelAndBatch:
     if not (target := bench.locate(arm)).function:
         raise BadInput("peek needs a workload with a `build`. Importing a script would run it.")
     with (
-        bench.opened(f"peek at {arm.label}", "try_step", arm, asked, 1.0) as (_, running),
+        bench.opened(f"peek at {arm.label}", "try_step", arm, asked) as (_, running),
         _importing_from(Path(target.path).parent),
     ):
         peeked = torch.load(running.ask(asked)[0], map_location="cpu", weights_only=False)

@@ -199,16 +199,17 @@ class Bench:
 
     @contextmanager
     def opened(
-        self, name: str, kind: str, arm: Arm, planned: Command, expected_seconds: float
+        self, name: str, kind: str, arm: Arm, asked: Command, expected_seconds: float | None = None
     ) -> Iterator[tuple[Experiment, RunningTrial]]:
         """Launch one variant, and yield its experiment and its running trial.
 
-        The caller can then send commands to the trial. `planned` is the command that the process
-        prepares for as it starts.
+        The caller can then send commands to the trial. `asked` is the command that the process
+        prepares for as it starts. Without `expected_seconds`, no time left is shown.
         """
-        expected_seconds += self.least_seconds([arm])
+        if expected_seconds is not None:
+            expected_seconds += self.least_seconds([arm])
         with self._experiment(name, kind, [arm], expected_seconds) as experiment:
-            with self._round(experiment, 0).opened(arm, planned) as running:
+            with self._round(experiment, 0).opened(arm, asked) as running:
                 yield experiment, running
             experiment.counted_rounds.append(0)
 
@@ -398,7 +399,7 @@ class Bench:
 
     @contextmanager
     def _experiment(
-        self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float
+        self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float | None
     ) -> Iterator[Experiment]:
         """Yield a new experiment, with each variant's set-up, such as a git checkout, active."""
         check_arms(arms)
@@ -410,7 +411,7 @@ class Bench:
 
     @contextmanager
     def _recorded_experiment(
-        self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float
+        self, name: str, kind: str, arms: Sequence[Arm], expected_seconds: float | None
     ) -> Iterator[Experiment]:
         """Yield a new experiment, lock the device while it runs, and then store its results."""
         self.before_measuring()
@@ -429,10 +430,8 @@ class Bench:
                 nullcontext() if self.has_device else exclusive,
                 self.progress.task(name, expected_seconds),
             ):
-                began, others = (
-                    self.clock(),
-                    machine.busy_seconds() - self.interpreters.cpu_seconds(),
-                )
+                began = self.clock()
+                others = machine.busy_seconds() - self.interpreters.cpu_seconds()
                 yield experiment
         except BaseException:
             self.interpreters.close()

@@ -105,4 +105,4 @@ def time_allowed(budget: float, ceiling: float) -> str:
     """Return a phrase that says how long a run may measure for."""
     if ceiling > budget:
         return f"until it has its answers, about {duration(budget)} and at most {duration(ceiling)}"
-    return f"for up to {duration(ceiling)}"
+    return f"for up to {duration(ceiling)}, not counting set-up or any training checks"
