@@ -108,10 +108,8 @@ def _time_runs(
         return
     seconds, fewest_pairs = bench.progress.budget, FEWEST_PAIRS
     if any(run_times.row.get("threshold") for run_times in times.values()):
-        seconds, fewest_pairs = (
-            max(seconds, bench.progress.seconds_left()),
-            PAIRS_FOR_A_REGRESSION_CHECK,
-        )
+        seconds = max(seconds, bench.progress.seconds_left())
+        fewest_pairs = PAIRS_FOR_A_REGRESSION_CHECK
     loop = PairLoop(
         TimeAllowance(seconds, seconds, math.inf, fewest_pairs), bench.clock, bench.clock()
     )

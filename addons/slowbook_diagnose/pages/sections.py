@@ -18,10 +18,8 @@ from slowbook.store import EXPLORER, TIMELINE, Run
 
 def of_a_report(run: Run, finding: Finding, scrub: Callable[[str], str]) -> dict[str, Markup]:
     """Render the HTML that a diagnosis adds to a report, keyed by page slot, such as "opening"."""
-    macros, explorer = (
-        _templates().get_template("sections.html.j2").module,
-        _explorer(run, finding, scrub),
-    )
+    macros = _templates().get_template("sections.html.j2").module
+    explorer = _explorer(run, finding, scrub)
     return {place: getattr(macros, place)(finding, explorer) for place in pages.PLACES}
 
 

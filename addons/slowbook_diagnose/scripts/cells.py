@@ -65,10 +65,8 @@ def _without_slowbook(cell: str, ours: set[str]) -> str:
     lines = cell.encode().split(b"\n")  # columns are counted in bytes
     for statement in reversed(list(_using_slowbook(statements, ours))):
         first, last = statement.lineno - 1, (statement.end_lineno or 0) - 1
-        before, after = (
-            lines[first][: statement.col_offset],
-            lines[last][statement.end_col_offset :],
-        )
+        before = lines[first][: statement.col_offset]
+        after = lines[last][statement.end_col_offset :]
         lines[first : last + 1] = [before + b"pass" + after] + [b""] * (last - first)
     return b"\n".join(lines).decode()
 

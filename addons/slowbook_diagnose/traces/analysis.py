@@ -260,11 +260,9 @@ class TraceAnalyser:
 
     def _kernels(self, pieces: Pieces) -> list[Kernel]:
         """Return each GPU kernel's calls and seconds per step, or each operator's on a CPU."""
-        activities, calls, times = (
-            self._host.activities,
-            Counter[Any](),
-            defaultdict[Any, float](float),
-        )
+        activities = self._host.activities
+        calls = Counter[Any]()
+        times = defaultdict[Any, float](float)
         within = self._window.between(self._starts, self._ends).tolist()
         for event, launch, time in zip(self._work, self._launches, within, strict=True):
             calls[event[3], activities[launch.activity].innermost] += 1 if time > 0 else 0

@@ -110,10 +110,8 @@ def cause_of(traced: TraceSummary, kind: str) -> Cause | None:
 
     Return None if no time is attributed to that kind.
     """
-    charges, whole = (
-        [charge for charge in traced.charges if charge.cause == kind],
-        traced.step_seconds,
-    )
+    charges = [charge for charge in traced.charges if charge.cause == kind]
+    whole = traced.step_seconds
     if not charges:
         return None
     what, advice = (_WORDS if traced.device else _WORDS | _ON_A_CPU)[kind]
@@ -142,10 +140,8 @@ def causes(traced: TraceSummary, ranks: Sequence[TraceSummary] = ()) -> list[Cau
     kept += filter(None, [_straggler(ranks)])
     kept = [cause for cause in kept if cause.share >= LEAST_SHARE]
     kept.sort(key=lambda cause: (cause.kind in WITHIN_COMPUTING, -cause.share))
-    charges, whole = (
-        [charge for charge in traced.charges if charge.part == COMPUTING],
-        traced.step_seconds,
-    )
+    charges = [charge for charge in traced.charges if charge.part == COMPUTING]
+    whole = traced.step_seconds
     share = traced.seconds_in(COMPUTING) / whole
     losses = [cause.share for cause in kept if cause.kind not in WITHIN_COMPUTING]
     if share < MOSTLY_ARITHMETIC or max(losses, default=0) >= CLEAR_SHARE:

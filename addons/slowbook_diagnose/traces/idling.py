@@ -48,20 +48,18 @@ def idle_pieces(
         # While autograd's thread has no work, it waits for the main thread.
         is_own = (threads[gaps] == thread) & ~_is_paused(host, thread, starts)
         thread_activities = host.activity_at(thread, starts[is_own])
-        activities[is_own], is_paused[is_own] = (
-            np.where(thread_activities, thread_activities, next_activities[gaps[is_own]]),
-            False,
+        activities[is_own] = np.where(
+            thread_activities, thread_activities, next_activities[gaps[is_own]]
         )
+        is_paused[is_own] = False
         periods[is_own] = np.where(
             thread_activities, _idle_periods(host, thread, starts[is_own]), 0
         )
     # Once the next kernel is in the queue, the GPU no longer waits for its launch.
     is_queued = starts >= launched[gaps]
     is_stalled = is_queued & (idle.ends - np.maximum(idle.starts, launched) > LONG_STALL)[gaps]
-    activities[is_stalled], is_brief = (
-        host.activity_at(0, starts[is_stalled]),
-        is_queued & ~is_stalled,
-    )
+    activities[is_stalled] = host.activity_at(0, starts[is_stalled])
+    is_brief = is_queued & ~is_stalled
     activities[is_brief], is_paused[is_queued] = next_activities[gaps[is_brief]], False
     periods[is_queued] = 0
     return Pieces(starts, cuts[1:][is_idle] - starts, activities, is_paused, periods, is_stalled)

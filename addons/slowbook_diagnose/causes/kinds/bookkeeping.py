@@ -28,10 +28,8 @@ def bookkeeping(measured: Measurements) -> Found | None:
         what = "a library's own work around the model"
         evidence = "It is not the model's own computing. Whether it is needed was not checked."
         if (rate := measured.rate_of("other")) and rate.value < thresholds.USUAL_LOG_STEPS:
-            where, text = (
-                rate.where or where,
-                f"{text} The job has {rate.name}={rate.value}.",
-            )
+            where = rate.where or where
+            text = f"{text} The job has {rate.name}={rate.value}."
     called = f" The loop reaches it from {heavy[0]}." if heavy[0] not in (where, *lines) else ""
     share = sum(by_statement[statement] for statement in heavy)
     return Found(share, where, what, f"{evidence}{text}{called}")

@@ -81,10 +81,8 @@ def conclude(
     ]
     for code, text in _caveats(profiled, fixes).items():
         fixing.context.note(code, text)
-    flags, checking = (
-        [flag for outcome in tried for flag in outcome.flags],
-        _how_to_check_an_edit(fixing),
-    )
+    flags = [flag for outcome in tried for flag in outcome.flags]
+    checking = _how_to_check_an_edit(fixing)
     code_to_paste = "".join(outcome.code() for outcome in tried)
     if not any(outcome.is_advised for outcome in tried):
         conclusions.append(considered.why_no_patch(fixing.context.precision))
@@ -192,10 +190,8 @@ def _listing(profiled: ProfilingRun) -> dict[str, str]:
     """Return labelled sentences about the job, such as how long a step and an epoch take."""
     measured, facts = profiled.measured, profiled.facts
     batches = wording.count(measured.recording.batches_a_step, "batch", "batches")
-    steps, epoch = (
-        wording.count(len(measured.recording.steps), "step"),
-        measured.recording.epoch_steps,
-    )
+    steps = wording.count(len(measured.recording.steps), "step")
+    epoch = measured.recording.epoch_steps
     has_batches = f", with {batches}" if measured.recording.loader else ""
     listing = {"A step": f"{wording.seconds(measured.whole)}{has_batches}. {steps} were timed."}
     gets_slower = measured.recording.outline and not measured.whole_run

@@ -212,10 +212,8 @@ class Benchmarked(NamedTuple):
         run = self.fixing.context.bench.run
         steps = cells.how_to_apply(target, patch.cells(), os.path.relpath(run.fixed_notebook_path))
         if patch.diff():
-            path, folder = (
-                os.path.relpath(run.patch_path, target.folder),
-                os.path.relpath(target.folder),
-            )
+            path = os.path.relpath(run.patch_path, target.folder)
+            folder = os.path.relpath(target.folder)
             command = ["git", *(["-C", folder] if folder != "." else []), "apply", path]
             steps.append(f"Apply it with: {shlex.join(command)}")
         if patch.diff() and target.copy:
@@ -291,10 +289,8 @@ class Benchmarked(NamedTuple):
     def _row(self, change: str, ratio: Ratio, fixes: list[Proposal]) -> Fix:
         """Return the finding's entry for some fixes: their time ratio, checks, memory and diff."""
         row = _fix(self.fixing, change, ratio, self._changes(fixes))
-        row["same_samples"], row["same_outputs"] = (
-            self.check["same_samples"],
-            self.check["same_outputs"],
-        )
+        row["same_samples"] = self.check["same_samples"]
+        row["same_outputs"] = self.check["same_outputs"]
         patch, judged = self.fixing.patch(fixes), self.chosen.checked.judged[0]
         row["in_patch"] = self.is_advised and bool(patch.sources())
         if len(fixes) == len(self.chosen.fixes):

@@ -40,10 +40,8 @@ class Checker:
         self._proposed = proposed
         self._suggested: list[Proposal] = []
         bench = fixing.context.bench
-        self._clock, self._deadline = (
-            bench.clock,
-            bench.clock() + RIVALS_SHARE * bench.progress.budget,
-        )
+        self._clock = bench.clock
+        self._deadline = bench.clock() + RIVALS_SHARE * bench.progress.budget
 
     def choose(self) -> list[CheckedFixes]:
         """Check that the faster fixes train the same, and return the sets that pass.

@@ -268,10 +268,8 @@ class QuickTester:
         lead_in, timed = Amount(1, seconds / 250), Amount(2, seconds / 40, seconds / 4)
         if renews_loader := alternatives[0].against is not None:
             # Workers must start, and then deliver in bursts.
-            lead_in, timed = (
-                Amount(3, seconds / 50, seconds / 4),
-                Amount(16, seconds / 16, seconds / 4),
-            )
+            lead_in = Amount(3, seconds / 50, seconds / 4)
+            timed = Amount(16, seconds / 16, seconds / 4)
         has_rollouts = self._fixing.measured.breakdown.rollout_steps
         if cycle > 1 and (renews_loader or has_rollouts or self._fixing.counts_everything):
             cycles = max(1, round(timed.seconds / (cycle * self._fixing.measured.whole)))
