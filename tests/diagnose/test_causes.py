@@ -9,6 +9,7 @@ import pytest
 
 from slowbook import Arm
 from slowbook.worker.process import scratch
+from slowbook_diagnose.diagnosis.reporting.conclusion import _caveats
 from slowbook_diagnose.profile.inside.probes.workers import Workers
 from support import profiled
 
@@ -197,6 +198,7 @@ def test_the_cause_is_named_with_its_share_and_its_line(profile_job, name):
 def test_time_that_no_rule_explains_is_not_called_healthy(profile_job):
     result, _ = profile_job("for batch in loader: update(model(batch))")
     assert result.causes == [] and result.measured.breakdown.share("forward") > 0.9
+    assert "short_job" not in _caveats(result, [])
 
 
 def test_a_graph_that_grows_is_traced_to_the_line_that_carries_it_on(profile_job):
@@ -342,3 +344,13 @@ def test_a_worker_that_is_ending_charges_no_line_of_its_parents(tmp_path, monkey
         _worker_loop()
         workers._sample(0, sys._getframe())
     assert [line.location.function for line in lines] == ["_worker_loop"]
+
+
+def test_a_job_of_a_few_milliseconds_is_sampled_more_often(profile_job):
+    opening = OPENING.replace("spend(0.02)", "spend(0.0004)")
+    rest = "for row in torch.ones(30, 4):\n    update(model(row))\n    spend(0.0006)  # here"
+    result, line = profile_job(rest, opening)
+    shares = result.measured.breakdown.shares_by(lambda place: place.location.line)
+    assert len(result.measured.recording.timeline.moments) > 30
+    assert shares[line] == pytest.approx(0.6, abs=0.08)
+    assert "short_job" in _caveats(result, [])

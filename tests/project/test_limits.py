@@ -8,7 +8,7 @@ from support import ROOT
 
 MOST_LINES = {
     "lib": 10_169,  # the aim is 8,000
-    "addons/slowbook_diagnose": 16_133,  # the aim is 12,500
+    "addons/slowbook_diagnose": 16_114,  # the aim is 12,500
     "addons/slowbook_sandbox": 2_101,
 }
 MOST_MONKEYPATCH_SITES = 75  # the aim is 60

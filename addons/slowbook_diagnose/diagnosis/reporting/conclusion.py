@@ -25,6 +25,7 @@ from slowbook_diagnose.fixes.proposal import Proposal
 from slowbook_diagnose.fixes.trying.fixing import Fixer
 from slowbook_diagnose.fixes.trying.quick_tests import QuickResults
 from slowbook_diagnose.profile import rows, thresholds
+from slowbook_diagnose.profile.inside.sampler import TICK_SECONDS, WANTED_SAMPLES
 from slowbook_diagnose.profile.inside.timeline import APART
 from slowbook_diagnose.traces.diagnosis import shares_of_the_gpu
 from slowbook_diagnose.training import verdicts, whole_run
@@ -177,6 +178,11 @@ def _caveats(profiled: ProfilingRun, fixes: list[Proposal]) -> dict[str, str]:
         caveats["unverified_on_gpu"] = (
             "These fixes are unverified: slowbook's own tests of them have never run on a GPU. "
             "What this report says of them was measured on your job."
+        )
+    if len(recording.steps) * profiled.measured.total < WANTED_SAMPLES * TICK_SECONDS:
+        caveats["short_job"] = (
+            "The timed steps were too short in all to sample well, so the times and shares are "
+            "rough. Give the job a few seconds of steps, such as with more epochs."
         )
     if recording.missing_hooks:
         caveats["missing_hooks"] = (

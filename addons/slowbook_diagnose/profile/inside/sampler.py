@@ -17,6 +17,8 @@ from slowbook_diagnose.profile.inside import timer
 from slowbook_diagnose.profile.inside.timeline import LineTime
 
 TICK_SECONDS = 0.00371  # not a round number, so that a job's own timers do not keep step with it
+# A job too short for this many ticks gets shorter ones, up to a point: each sample slows it.
+WANTED_SAMPLES, SHORTEST_TICK_SECONDS = 100, TICK_SECONDS / 10
 LATE_SECONDS = 0.0003
 _RESUME_OPCODE = dis.opmap.get("RESUME")  # a function's first instruction, from Python 3.11 on
 
@@ -103,11 +105,12 @@ class Sampler:
         return sys.platform == "linux" and threading.current_thread() is threading.main_thread()
 
     @contextlib.contextmanager
-    def sampling(self) -> Iterator[list[Sample]]:
-        """Sample the calling thread's stack during the block, and yield the list of samples."""
+    def sampling(self, seconds: float = math.inf) -> Iterator[list[Sample]]:
+        """Sample the calling thread's stack during a block of about `seconds`; yield the list."""
+        self._period = min(max(seconds / WANTED_SAMPLES, SHORTEST_TICK_SECONDS), TICK_SECONDS)
         samples = self._samples = []
         self._training_thread = _thread.get_ident()
-        self._tick, self._page_faults = int(self._recorder.clock() / TICK_SECONDS), page_faults()
+        self._tick, self._page_faults = int(self._recorder.clock() / self._period), page_faults()
         with contextlib.ExitStack() as undoing:
             if self.has_signals:
                 self._timer = timer.Timer(self._on_signal)
@@ -124,7 +127,7 @@ class Sampler:
     def _schedule(self) -> None:
         """Set the timer for the next stack sample."""
         now = self._recorder.clock()
-        delay = max((self._tick + 1) * TICK_SECONDS - now, 5e-5)
+        delay = max((self._tick + 1) * self._period - now, 5e-5)
         self._seen_while_late, self._due = None, now + delay
         self._timer.ring_in(delay)
 
@@ -160,10 +163,10 @@ class Sampler:
 
     def _note(self, samples: list[Sample], stack: Stack, with_gradients: bool) -> None:
         """Append a stack sample that covers the clock ticks since the previous sample."""
-        tick = int(self._recorder.clock() / TICK_SECONDS)
+        tick = int(self._recorder.clock() / self._period)
         last, self._tick = self._tick, tick
         if tick > last:
-            start, seconds = last * TICK_SECONDS, (tick - last) * TICK_SECONDS
+            start, seconds = last * self._period, (tick - last) * self._period
             stack = self._stacks.setdefault(stack, stack)
             earlier_faults, self._page_faults = self._page_faults, page_faults()
             step, faults = self._recorder.count, self._page_faults - earlier_faults

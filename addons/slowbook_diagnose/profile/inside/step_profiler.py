@@ -67,7 +67,8 @@ class StepProfiler:
         live.step_seconds = pace
         stride = yield from team.agree(max(1, int(live.seconds / STRIDES / max(pace, 1e-3))))
         self._collectives.forget()
-        with live.sampler.sampling() as samples, team.in_strides(stride):
+        left = pace * live.steps_left if team.size == 1 else math.inf  # ranks share one tick
+        with live.sampler.sampling(left) as samples, team.in_strides(stride):
             steps = yield from self._noting(self._run_timed_steps(), timed=True)
         epoch_steps, distinct_shapes = recorder.epoch_steps(), len(self.batches.shapes)
         live.set_pace(_pace(steps))
