@@ -394,7 +394,9 @@ def test_a_real_gpus_trace(name):
     assert kinds[0] == kind and "sync" not in kinds and ("input" in kinds) == (kind == "input")
 
 
-# docs/accuracy.md says where each is from. The labels are model-labelled.
+# The first cause in traces from these GitHub repositories, model-labelled. H has no cause.
+# A: gpu-mode/profiling-cuda-in-torch. B: harryjmoss/particle_transformer.
+# D and F: facebookresearch/param. E: deepseek-ai/profile-data. H: HazyResearch/zoology.
 OTHERS = {"A": "cpu_compute", "B": "startup", "D": "small_operators", "E": "compute", "F": "input"}
 
 
